@@ -1,0 +1,5 @@
+import sys
+
+from gpuce.cli import main
+
+sys.exit(main())

@@ -1,0 +1,116 @@
+"""`gpuce logs` and `gpuce wait`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from gpuce.cli.output import note, tally
+from gpuce.cli.parsing import Parser, selection
+from gpuce.cli.showing import standing
+from gpuce.model.errors import GpuceError
+from gpuce.model.states import FINAL
+from gpuce.transport import Daemon
+
+
+def logs(parser: Parser, arguments: list[str]) -> int:
+    parser.examples("gpuce logs 12", "gpuce logs -f 12")
+    parser.add_argument("id", metavar="ID")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job has ended")
+    parsed = parser.parse(arguments)
+    daemon = Daemon()
+    job = daemon.call("show", job=parsed.id)
+    if job["stdout_path"] is None and job["stderr_path"] is None:
+        note(f"job {job['id']} wrote to the terminal of `gpuce run`, so it has no logs")
+    tail = Tail(job)
+    tail.copy()
+    done = not parsed.follow
+    while not done:
+        done = daemon.call("wait", ids=[str(job["id"])], timeout=0.2)["done"]
+        tail.copy()
+    if not tail.printed and job["reason"] and not parsed.follow and sys.stderr.isatty():
+        note(f"no output; {standing(job)}")
+    return 0
+
+
+class Tail:
+    """Copies a job's streams to ours, a piece at a time."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        streams = {job["stderr_path"]: sys.stderr.buffer, job["stdout_path"]: sys.stdout.buffer}
+        self._streams: dict[str, BinaryIO] = {path: streams[path] for path in reversed(streams) if path}
+        self._offsets = dict.fromkeys(self._streams, 0)
+
+    @property
+    def printed(self) -> bool:
+        return any(self._offsets.values())
+
+    def copy(self) -> None:
+        for path, stream in self._streams.items():
+            if not os.path.isfile(path):
+                continue
+            # Opened anew each time, since that is when NFS looks for more.
+            with open(path, "rb") as log:
+                if os.fstat(log.fileno()).st_size >= self._offsets[path]:
+                    log.seek(self._offsets[path])
+                while piece := log.read(1 << 20):
+                    stream.write(piece)
+                self._offsets[path] = log.tell()
+            stream.flush()
+
+
+def wait(parser: Parser, arguments: list[str]) -> int:
+    parser.description = "Wait until jobs have ended. Exits 0 if all have succeeded, and otherwise 1."
+    parser.examples("gpuce wait 12 13", "gpuce wait sweep:12 && python plot.py", "gpuce wait --all")
+    parser.add_selection("all your jobs that are unfinished now")
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    chosen = selection(parsed)
+    daemon = Daemon()
+    ids = chosen["ids"]
+    if ids is None or parsed.state or parsed.name is not None:
+        ids = daemon.call("select", unfinished=parsed.all, **chosen)
+    status = wait_for(daemon, ids)
+    if parsed.json:
+        from gpuce.cli.listing import print_all_json
+
+        print_all_json(daemon, {"ids": ids, "strict": False})
+    return status
+
+
+def wait_for(daemon: Daemon, ids: list[str]) -> int:
+    progress = daemon.call("wait", ids=ids, timeout=0)
+    with _progress_bar(shown=sys.stderr.isatty() and not progress["done"]) as show:
+        while not progress["done"]:
+            show(progress["counts"])
+            progress = daemon.call("wait", ids=ids, timeout=0.5 if sys.stderr.isatty() else 30, strict=False)
+    for job in progress["failures"]:
+        note(standing(job))
+    total = sum(progress["counts"].values())
+    if total > 1 and (progress["failures"] or sys.stderr.isatty()):
+        note(tally(progress["counts"]))
+    if ids and not total:
+        raise GpuceError("the jobs were purged meanwhile, so how they ended is unknown")
+    return 1 if progress["failures"] else 0
+
+
+@contextmanager
+def _progress_bar(shown: bool) -> Iterator[Callable[[dict[str, int]], None]]:
+    if not shown:
+        yield lambda counts: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("")
+
+        def show(counts: dict[str, int]) -> None:
+            ended = sum(counts.get(state, 0) for state in FINAL)
+            bar.update(task, total=sum(counts.values()), completed=ended, description=tally(counts))
+
+        yield show

@@ -1,0 +1,166 @@
+"""`gpuce run`.
+
+Locally, the job's shepherd is a child of this command, so that the program has the terminal and yet
+keeps its shepherd if this command is killed. On a batch system, the job's logs are followed.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from math import inf
+from typing import Any
+
+from gpuce.cli.following import Tail
+from gpuce.cli.jobflags import needs_dashes, parse_job
+from gpuce.cli.output import note, printable
+from gpuce.cli.parsing import Parser
+from gpuce.cli.showing import standing
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.states import FINAL
+from gpuce.model.units import format_duration, parse_duration
+from gpuce.submitting import submission
+from gpuce.transport import Daemon
+
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_RELAYED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
+# The `si_code` of a signal that the terminal sent to the whole process group.
+_FROM_KERNEL = 0x80
+_NOT_STARTED = ("waiting", "held")
+
+
+def run(parser: Parser, arguments: list[str]) -> int:
+    parser.usage = "%(prog)s [options] -- COMMAND..."
+    parser.description = (
+        "Wait for idle GPUs, and run a command on this terminal. Exits with the command's status, 128 plus\n"
+        "a signal's number, 126 or 127 if it cannot be started, and 125 if gpuce itself fails."
+    )
+    parser.examples(
+        "gpuce run --gpus 2 -- python train.py", "gpuce run --gpu-mem 40G --wait-limit 30m -- bash"
+    )
+    parser.add_argument("--wait-limit", metavar="TIME", help="give up if it has not started by then")
+    parsed, command, options = parse_job(parser, arguments)
+    if parsed.words:
+        raise needs_dashes(parser, parsed.words)
+    try:
+        limit = inf if parsed.wait_limit is None else parse_duration(parsed.wait_limit)
+    except ValueError as error:
+        raise Refused(f"--wait-limit: {error}") from None
+
+    daemon = Daemon()
+    sent = submission(daemon.environ, command=command, options=options, foreground=True)
+    # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
+    heeded = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | {signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
+    accepted = daemon.call("submit", sent=sent)
+    for warning in accepted["warnings"]:
+        note(f"warning: {warning}")
+    watcher = _Watcher(daemon, str(accepted["first"]), limit, heeded)
+    if accepted["target"] == "local":
+        daemon.close()
+        watcher.shepherd = _fork_shepherd(accepted["first"], mask)
+    return watcher.until_the_end(accepted["warnings"])
+
+
+def _fork_shepherd(job: int, mask: Any) -> int:
+    from gpuce.shepherd.local import serve_foreground
+
+    group = os.getpgrp()
+    if pid := os.fork():
+        return pid
+    try:
+        serve_foreground(job, group, mask)
+    finally:
+        os._exit(0)
+
+
+class _Watcher:
+    def __init__(self, daemon: Daemon, job: str, wait_limit: float, signals: set[signal.Signals]) -> None:
+        self.shepherd: int | None = None
+        self._daemon = daemon
+        self._id = job
+        self._wait_limit = wait_limit
+        self._signals = signals
+        self._began = time.monotonic()
+        self._said: object = None
+        self._started = False
+        self._stopped_by: int | None = None
+
+    def until_the_end(self, warned: list[str]) -> int:
+        job = self._beside_shepherd(self.shepherd) if self.shepherd else self._following()
+        for warning in job["warnings"]:
+            if warning not in warned:
+                note(f"warning: {warning}")
+        if self._stopped_by is not None:
+            return 128 + self._stopped_by
+        if job["reason_code"] not in (None, "exit_code", "signal"):
+            note(standing(job))
+        if job["signal"] is not None:
+            return 128 + int(job["signal"])
+        return int(job["exit_code"] or (0 if job["state"] == "succeeded" else 125))
+
+    def _beside_shepherd(self, shepherd: int) -> dict[str, Any]:
+        while not os.waitpid(shepherd, os.WNOHANG)[0]:
+            caught = signal.sigtimedwait(self._signals, 3600 if self._started else self._interval())
+            if caught is not None and caught.si_signo == signal.SIGCHLD:
+                continue
+            if not self._started or caught is not None:
+                self._look(caught and caught.si_signo)
+            if caught is not None and self._started and caught.si_code != _FROM_KERNEL:
+                os.kill(shepherd, caught.si_signo)
+        if not self._daemon.call("wait", ids=[self._id], timeout=0)["done"]:
+            # The shepherd has gone before the job's end. The daemon ends what is left of it.
+            self._cancel(_NOT_STARTED)
+            while not self._daemon.call("wait", ids=[self._id], timeout=30)["done"]:
+                pass
+        return self._show()
+
+    def _following(self) -> dict[str, Any]:
+        tail = Tail(self._show())
+        done = False
+        while not done:
+            done = self._daemon.call("wait", ids=[self._id], timeout=0.3)["done"]
+            caught = signal.sigtimedwait(self._signals, 0)
+            if not self._started:
+                self._look(None)
+            if caught is not None and caught.si_signo in _ENDING:
+                if self._stopped_by is not None:
+                    break  # Asked twice: the daemon sees the cancel through without us.
+                self._stopped_by = caught.si_signo
+                self._cancel()
+            tail.copy()
+        return self._show()
+
+    def _interval(self) -> float:
+        """Each look reads the devices, so they grow rarer."""
+        waited = time.monotonic() - self._began
+        return min(0.3 + waited / 10, 5, max(self._wait_limit - waited, 0.3))
+
+    def _look(self, number: int | None) -> None:
+        """While the job has not started: says why, and gives up when told to or when it is time."""
+        job = self._daemon.call("why", job=self._id)
+        self._started = job["state"] not in _NOT_STARTED
+        if self._started:
+            if self._said and job["state"] not in FINAL and sys.stderr.isatty():
+                note(f"job {self._id} has started")
+            self._said = None
+        elif number in _ENDING:
+            self._stopped_by = number
+            self._cancel()
+        elif job["reason_code"] != "starting" and time.monotonic() - self._began > self._wait_limit:
+            self._cancel()
+            raise GpuceError(f"gave up after {format_duration(self._wait_limit)}: {job['reason']}")
+        elif job["reason_code"] not in ("starting", self._said):
+            self._said = job["reason_code"]
+            note(standing(job))
+            for line in job["details"]:
+                print(f"  {printable(line)}", file=sys.stderr, flush=True)
+
+    def _show(self) -> dict[str, Any]:
+        return dict(self._daemon.call("show", job=self._id))
+
+    def _cancel(self, states: tuple[str, ...] = ()) -> None:
+        self._daemon.call("control", verb="cancel", ids=[self._id], states=states, asked_at=time.time())

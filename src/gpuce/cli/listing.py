@@ -1,0 +1,85 @@
+"""`gpuce ls`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+
+from gpuce.cli.output import epoch, note, print_json, print_table, tally
+from gpuce.cli.parsing import selection
+from gpuce.model.units import format_duration
+from gpuce.transport import Daemon
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from gpuce.cli.parsing import Parser
+
+
+def ls(parser: Parser, arguments: list[str]) -> int:
+    parser.examples("gpuce ls", "gpuce ls --state failed", "gpuce ls sweep:12 --json")
+    parser.add_selection("every stored job, not just 200 unfinished and recent ones")
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    chosen = selection(parsed, required=False)
+    daemon = Daemon()
+    others = {}
+    if parsed.all or any(chosen.values()):
+        if parsed.json:
+            print_all_json(daemon, chosen)
+            return 0
+        rows = [_row(job) for job in every_job(daemon, chosen)]
+    else:
+        recent = daemon.call("recent")
+        if parsed.json:
+            print_json(recent["jobs"])
+        rows, others = [] if parsed.json else [_row(job) for job in recent["jobs"]], recent["others"]
+    if rows:
+        print_table(["ID", "NAME", "STATE", "ON", "GPUS", "TIME", "NOTE"], rows, state_column=2)
+    if others:
+        more = f"{'and' if rows else 'not shown:'} {tally(others)}; `gpuce ls --all` lists every job"
+        note(more) if parsed.json else print(more)
+    elif not rows and not parsed.json:
+        print("no pretend jobs" if daemon.home.pretend else "no jobs")
+    return 0
+
+
+def every_job(daemon: Daemon, chosen: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    after = 0
+    while page := daemon.call("jobs", after=after, **chosen):
+        yield from page
+        after = page[-1]["id"]
+
+
+def print_all_json(daemon: Daemon, chosen: dict[str, Any]) -> None:
+    """A job to a line, so that a million of them need no memory."""
+    separator = "["
+    for job in every_job(daemon, chosen):
+        sys.stdout.write(separator + json.dumps(job))
+        separator = ",\n"
+    print("[]" if separator == "[" else "]")
+
+
+def elapsed(job: dict[str, Any]) -> float | None:
+    if job["started_at"] is None:
+        return None
+    return max((epoch(job["ended_at"]) if job["ended_at"] else time.time()) - epoch(job["started_at"]), 0)
+
+
+def _row(job: dict[str, Any]) -> list[object]:
+    indices = [str(gpu["index"]) for gpu in job["gpus"] if gpu["index"] is not None]
+    seconds = elapsed(job)
+    params = " ".join(f"{name}={value}" for name, value in job["params"].items())
+    warning = "has warnings" if job["warnings"] else ""
+    return [
+        job["id"],
+        job["name"][:60],
+        job["state"] + (" (stale)" if job["stale"] else ""),
+        job["target"],
+        "#" + ",".join(indices) if indices else job["request"]["gpus"],
+        None if seconds is None else format_duration(seconds),
+        "; ".join(part for part in (params, job["reason"], warning) if part),
+    ]

@@ -1,0 +1,85 @@
+"""Printing: colour and fitted tables on a terminal, plain text in a pipe."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+_COLOURS = {
+    **dict.fromkeys(["succeeded", "free", "ok"], "green"),
+    **dict.fromkeys(["running", "allocated"], "cyan"),
+    **dict.fromkeys(["waiting", "held", "suspended", "busy", "warning"], "yellow"),
+    **dict.fromkeys(["failed", "lost", "unhealthy", "fault"], "red"),
+    **dict.fromkeys(["cancelled", "drained"], "dim"),
+}
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def note(message: str) -> None:
+    print(f"gpuce: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor or start a new row."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1].replace("\\udc", "\\x") for c in text)
+
+
+def print_table(
+    header: Sequence[str] | None, rows: Sequence[Sequence[object]], state_column: int = -1
+) -> None:
+    """The last column is the one that wraps. None is shown as a dash."""
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    if sys.stdout.isatty():
+        _print_for_terminal(header, cells, state_column)
+        return
+    lines = [header, *cells] if header else cells
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _print_for_terminal(header: Sequence[str] | None, cells: list[list[str]], state_column: int) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, show_header=bool(header), header_style="bold")
+    titles = header or [""] * len(cells[0])
+    for title in titles[:-1]:
+        table.add_column(title, no_wrap=True, max_width=32, style=None if header else "bold")
+    table.add_column(titles[-1], overflow="fold")
+    for row in cells:
+        coloured = state_column % len(row)
+        table.add_row(*(Text(cell, _colour(cell) if n == coloured else "") for n, cell in enumerate(row)))
+    Console().print(table)
+
+
+def _colour(cell: str) -> str:
+    return _COLOURS.get(cell.partition(" ")[0].rstrip(":"), "")
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+
+
+def epoch(stamp: str) -> float:
+    """A time of the JSON, in seconds since 1970."""
+    try:
+        from _datetime import datetime  # type: ignore[import-not-found,unused-ignore]
+    except ImportError:
+        from datetime import datetime
+    return float(datetime.fromisoformat(stamp).timestamp())
+
+
+def local_time(stamp: str) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(epoch(stamp)))

@@ -1,0 +1,62 @@
+"""What the commands' argument parsers share."""
+
+from __future__ import annotations
+
+import argparse
+
+from gpuce.model.errors import Refused, suggestion
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    # Without a width, argparse imports shutil, and with it three compression libraries.
+    return argparse.RawDescriptionHelpFormatter(prog, max_help_position=26, width=100)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, does: str) -> None:
+        description = does[0].upper() + does[1:] + "."
+        super().__init__(
+            f"gpuce {command}", description=description, formatter_class=_formatter, allow_abbrev=False
+        )
+
+    def examples(self, *lines: str) -> None:
+        self.epilog = "examples:\n" + "\n".join(f"  {line}" for line in lines)
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def add_target(self) -> None:
+        self.add_argument("--on", metavar="TARGET", help="default: local, or $GPUCE_TARGET")
+
+    def add_selection(self, all_means: str) -> None:
+        self.add_argument("ids", nargs="*", metavar="ID", help="an id, a range such as 12-40, or sweep:12")
+        self.add_argument("--name", help="only jobs with this name")
+        self.add_argument("--state", action="append", default=[], metavar="S", help="only jobs in this state")
+        self.add_argument("--all", "-a", action="store_true", help=all_means)
+
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args(arguments)
+        # argparse stops collecting ids at the first option.
+        if hasattr(parsed, "ids") and not any(word.startswith("-") for word in unknown):
+            parsed.ids += unknown
+        elif unknown:
+            word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+            close = suggestion(word, self._option_string_actions) if word.startswith("--") else ""
+            raise Refused(f"unknown argument {word}{close or f'; see `{self.prog} --help`'}")
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        raise Refused(f"{message}; see `{self.prog} --help`")
+
+
+def selection(parsed: argparse.Namespace, required: bool = True) -> dict[str, Any]:
+    """The arguments of `add_selection`, as the daemon takes them."""
+    if required and not (parsed.ids or parsed.all or parsed.state or parsed.name is not None):
+        raise Refused("which jobs? Give their ids, or --name, --state or --all")
+    ids = [part for word in parsed.ids for part in word.replace(",", " ").split() or [word]]
+    states = [state.strip().lower() for word in parsed.state for state in word.split(",")]
+    return {"ids": ids or None, "name": parsed.name, "states": states}

@@ -1,0 +1,94 @@
+"""`gpuce show` and `gpuce why`."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from gpuce.cli.listing import elapsed
+from gpuce.cli.output import local_time, print_json, print_table, printable
+from gpuce.cli.parsing import Parser
+from gpuce.model.units import format_duration, format_size
+from gpuce.transport import Daemon
+
+_REQUEST_UNITS = {"gpu_mem": format_size, "mem": format_size, "time": format_duration}
+
+
+def show(parser: Parser, arguments: list[str]) -> int:
+    parser.examples("gpuce show 12", "gpuce show 12 --json")
+    parser.add_argument("id", metavar="ID")
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    job = Daemon().call("show", job=parsed.id)
+    if parsed.json:
+        print_json(job)
+    else:
+        print_table(None, [row for row in _facts(job) if row[1]])
+    return 0
+
+
+def why(parser: Parser, arguments: list[str]) -> int:
+    parser.examples("gpuce why 12")
+    parser.add_argument("id", metavar="ID")
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    job = Daemon().call("why", job=parsed.id)
+    if parsed.json:
+        print_json(job)
+    else:
+        print("\n  ".join(map(printable, [standing(job), *job["details"]])))
+    return 0
+
+
+def standing(job: dict[str, Any]) -> str:
+    """Such as `job 12 has failed: exited with status 3`."""
+    verb = {"succeeded": "has", "failed": "has", "cancelled": "was", "lost": "was"}.get(job["state"], "is")
+    stale = " (when its target last answered)" if job["stale"] else ""
+    return f"job {job['id']} {verb} {job['state']}{stale}" + (f": {job['reason']}" if job["reason"] else "")
+
+
+def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
+    seconds = elapsed(job)
+    request = [
+        f"{name.replace('_', '-')} {_REQUEST_UNITS[name](value) if name in _REQUEST_UNITS else value}"
+        for name, value in job["request"].items()
+        if name == "gpus" or (value and (name, value) != ("nodes", 1))
+    ]
+    native = job["native_id"] and f"as {job['native_id']}"
+    where = [
+        job["target"],
+        native,
+        job["queue"] and f"queue {job['queue']}",
+        job["node"] and f"node {job['node']}",
+    ]
+    params = " ".join(f"{name}={value}" for name, value in job["params"].items())
+    return [
+        ("job", f"{job['id']} ({job['name']}), of {job['user']}"),
+        ("state", job["state"] + " (stale)" * job["stale"] + (f": {job['reason']}" if job["reason"] else "")),
+        *(("warning", warning) for warning in job["warnings"]),
+        ("command", shlex.join(job["command"])),
+        ("sweep", job["sweep"] and f"sweep:{job['sweep']}  {params}"),
+        ("folder", job["cwd"]),
+        ("request", ", ".join(request)),
+        ("on", ", ".join(part for part in where if part)),
+        *(
+            ("device", "  ".join(str(value) for value in gpu.values() if value is not None))
+            for gpu in job["gpus"]
+        ),
+        ("attempts", str(job["attempts"]) if job["attempts"] > 1 else None),
+        *(
+            (name, job[f"{name}_at"] and local_time(job[f"{name}_at"]))
+            for name in ("submitted", "started", "ended")
+        ),
+        ("elapsed", None if seconds is None else format_duration(seconds)),
+        ("used", _used(job["usage"])),
+        ("stdout", job["stdout_path"]),
+        ("stderr", job["stderr_path"]),
+    ]
+
+
+def _used(usage: dict[str, Any]) -> str:
+    amounts = (usage["gpu_seconds"], "GPU"), (usage["cpu_seconds"], "CPU")
+    return ", ".join(
+        f"{format_duration(seconds)} of {what} time" for seconds, what in amounts if seconds is not None
+    )

@@ -1,0 +1,90 @@
+"""`gpuce submit`."""
+
+from __future__ import annotations
+
+import sys
+
+from gpuce.cli.jobflags import is_job_file, needs_dashes, parse_job
+from gpuce.cli.output import note, print_json
+from gpuce.submitting import submission
+from gpuce.transport import Daemon
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gpuce.cli.parsing import Parser
+
+
+def submit(parser: Parser, arguments: list[str]) -> int:
+    parser.usage = "%(prog)s [options] (-- COMMAND... | FILE | --commands FILE)"
+    parser.examples(
+        "gpuce submit --gpus 2 --time 12h -- python train.py",
+        "gpuce submit --param lr=0.1,0.01 --param seed=1..5 -- python train.py --lr {lr} --seed {seed}",
+        "gpuce submit --after 12 --gpus 0 -- python plot.py",
+        "gpuce submit --gpus 4 job.toml",
+    )
+    parser.add_argument(
+        "--param", action="append", metavar="K=VALUES", help="sweep over a,b,c or 1..5 as {K}"
+    )
+    parser.add_argument(
+        "--commands", metavar="FILE", help="a job for each line, run by sh; - is standard input"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="check it, and show what would be run")
+    parser.add_argument("--wait", action="store_true", help="then wait for the jobs, as `gpuce wait` does")
+    parser.add_json()
+    parsed, command, options = parse_job(parser, arguments)
+    if parsed.words and (len(parsed.words) > 1 or not is_job_file(parsed.words[0])):
+        raise needs_dashes(parser, parsed.words)
+
+    parts: dict[str, Any] = {"command": command, "options": options, "params": parsed.param}
+    if parsed.words:
+        parts = _over_file(parsed.words[0], parts)
+    if parsed.commands is not None:
+        from gpuce.formats.text import MAX_COMMANDS_BYTES, content_lines
+        from gpuce.textfile import read_text
+
+        parts["lines"] = [line for _, line in content_lines(read_text(parsed.commands, MAX_COMMANDS_BYTES))]
+
+    daemon = Daemon()
+    answer = daemon.call("preview" if parsed.dry_run else "submit", sent=submission(daemon.environ, **parts))
+    for warning in answer["warnings"]:
+        note(f"warning: {warning}")
+    if parsed.dry_run:
+        print_json(answer["jobs"]) if parsed.json else print(answer["text"].rstrip("\n"))
+        return 0
+    return _report(daemon, answer, parsed.wait, parsed.json)
+
+
+def _over_file(path: str, typed: dict[str, Any]) -> dict[str, Any]:
+    """What was typed overrides the file. Variables and parameters do so one by one."""
+    from gpuce.formats.jobfile import parse_job_file
+    from gpuce.formats.sweep import parse_parameters
+    from gpuce.textfile import read_text
+
+    parts = parse_job_file(read_text(path), path)
+    options = {**parts["options"], **typed["options"]}
+    for name in "env", "env_file":
+        if name in options:
+            options[name] = parts["options"].get(name, []) + typed["options"].get(name, [])
+    params = {**parse_parameters(parts.get("params") or {}), **parse_parameters(typed["params"] or {})}
+    return {**parts, "command": typed["command"] or parts["command"], "options": options, "params": params}
+
+
+def _report(daemon: Daemon, accepted: dict[str, Any], wait: bool, as_json: bool) -> int:
+    first, count = accepted["first"], accepted["count"]
+    everything = [f"sweep:{first}"]
+    if not as_json:
+        print("\n".join(map(str, range(first, first + count))), flush=True)
+    if accepted["sweep"] and sys.stderr.isatty() and not wait:
+        note(f"queued as sweep:{first}; `gpuce wait sweep:{first}` shows its progress")
+    status = 0
+    if wait:
+        from gpuce.cli.following import wait_for
+
+        status = wait_for(daemon, everything)
+    if as_json:
+        from gpuce.cli.listing import print_all_json
+
+        print_all_json(daemon, {"ids": everything})
+    return status

@@ -1,0 +1,65 @@
+"""`gpuce daemon` and `gpuce doctor`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from gpuce.cli.output import local_time, print_json, print_table, tally
+from gpuce.cli.parsing import Parser
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.shepherd import tree
+from gpuce.shepherd.context import outside_job
+from gpuce.transport import Daemon
+
+
+def daemon(parser: Parser, arguments: list[str]) -> int:
+    parser.description = (
+        "Show or stop the daemon. It starts when a command needs it, and exits when it has long been idle.\n"
+        "After `stop`, running jobs go on, and waiting jobs start once any command has started it again."
+    )
+    parser.examples("gpuce daemon status --json", "gpuce daemon stop")
+    parser.add_argument("action", choices=["status", "stop"], nargs="?", default="status")
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    connection = Daemon()
+    status: dict[str, Any] = {"pid": None, "home": connection.home.root, "log": connection.home.log}
+    answer = connection.call_if_running(parsed.action)
+    if answer is None:
+        text = "no daemon is running"
+    elif parsed.action == "stop":
+        deadline = time.monotonic() + 10
+        while tree.birth(answer) is not None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        text = f"stopped the daemon (pid {answer})"
+    else:
+        status |= answer
+        since, jobs = local_time(answer["started_at"]), tally(answer["jobs"]) or "none"
+        text = f"running as pid {answer['pid']} since {since}\njobs: {jobs}\nlog: {status['log']}"
+    print_json(status) if parsed.json else print(text)
+    return 0
+
+
+def doctor(parser: Parser, arguments: list[str]) -> int:
+    parser.description = (
+        "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one."
+    )
+    parser.examples("gpuce doctor")
+    parser.add_target()
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    connection = Daemon()
+    environ = outside_job(connection.environ)
+    try:
+        findings = connection.call("doctor", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)
+    except Refused:
+        raise
+    except GpuceError as error:
+        findings = [{"check": "daemon", "status": "fault", "detail": str(error)}]
+    if parsed.json:
+        print_json(findings)
+    else:
+        print_table(
+            None, [[one["status"], one["check"], one["detail"].replace("\n", " ")] for one in findings], 0
+        )
+    return 1 if any(finding["status"] == "fault" for finding in findings) else 0

@@ -1,0 +1,242 @@
+"""The Python API. Import its names from `gpuce`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime
+from threading import local
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+
+from gpuce.formats.options import canonical
+from gpuce.formats.sweep import as_text
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.ids import to_ranges
+from gpuce.model.states import FINAL
+from gpuce.shepherd.context import outside_job
+from gpuce.submitting import submission
+from gpuce.transport import Daemon
+
+__all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
+
+Path = str | os.PathLike[str]
+Value = str | int | float | bool
+_Record = TypeVar("_Record", "Job", "Gpu", "Usage")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Over all of a job's attempts. None is unknown."""
+
+    gpu_seconds: float | None
+    cpu_seconds: float | None
+    mean_utilization: float | None
+    peak_memory_bytes: int | None
+    energy_joules: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A job as it stood when it was fetched. The fields are those of `gpuce show --json`."""
+
+    id: int
+    name: str
+    user: str
+    target: str
+    native_id: str | None
+    state: str
+    reason: str | None
+    reason_code: str | None
+    stale: bool
+    exit_code: int | None
+    signal: int | None
+    warnings: list[str]
+    command: list[str]
+    cwd: str
+    stdout_path: str | None
+    stderr_path: str | None
+    sweep: int | None
+    params: dict[str, str]
+    attempts: int
+    node: str | None
+    request: dict[str, Any]
+    gpus: list[dict[str, Any]]
+    submitted_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    usage: Usage
+
+    @property
+    def done(self) -> bool:
+        return self.state in FINAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """A row of `gpuce gpus`."""
+
+    index: int | None
+    uuid: str | None
+    vendor: str | None
+    model: str | None
+    memory_bytes: int | None
+    state: str
+    reason: str | None
+    node: str
+    target: str
+    jobs: list[int]
+
+
+class Logs(NamedTuple):
+    stdout: str
+    stderr: str
+
+
+class JobOptions(TypedDict, total=False):
+    """The command line's job options. Sizes and durations are text with a unit, such as `24G` and `2h`."""
+
+    gpus: int
+    gpu_model: str
+    gpu_mem: str
+    cpus: int
+    mem: str
+    time: str
+    name: str
+    cwd: Path
+    stdout: Path
+    stderr: Path
+    env: Mapping[str, Value] | Sequence[str]
+    env_file: Path | Sequence[Path]
+    clean_env: bool
+    priority: int
+    after: Job | int | Sequence[Job | int]
+    after_any: Job | int | Sequence[Job | int]
+    retries: int
+    max_running: int
+    grace: str
+    signal: str
+    key: str
+    on: str
+
+
+class Client:
+    """Your queue. It starts the daemon when it needs one, and may be shared between threads.
+
+    `home` and `pretend` stand for GPUCE_HOME and GPUCE_PRETEND. Methods raise `Refused` for a wrong
+    call or an invalid job, and `GpuceError` for other failures.
+    """
+
+    def __init__(self, *, home: Path | None = None, pretend: int | None = None) -> None:
+        self._overrides = {} if home is None else {"GPUCE_HOME": os.path.abspath(home)}
+        if pretend is not None:
+            self._overrides["GPUCE_PRETEND"] = str(pretend)
+        self._connections = local()
+
+    def submit(self, command: Sequence[Value | Path], **options: Unpack[JobOptions]) -> Job:
+        """Queues a command, given as its words. No shell comes between."""
+        return self.sweep(command, {}, **options)[0]
+
+    def sweep(
+        self,
+        command: Sequence[Value | Path],
+        params: Mapping[str, Iterable[Value]],
+        **options: Unpack[JobOptions],
+    ) -> list[Job]:
+        """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
+        if isinstance(command, str):
+            raise Refused('the command is a list of words, such as ["python", "train.py"]')
+        sent = submission(
+            self._environ(),
+            command=[as_text(word) for word in _plain(command)],
+            options=canonical(_plain(options), "job option"),
+            params=_plain(params),
+        )
+        accepted = self._call("submit", sent=sent)
+        return self._fetch(ids=[f"sweep:{accepted['first']}"])
+
+    def job(self, job: Job | int) -> Job:
+        return _job(self._call("show", job=str(_plain(job))))
+
+    def jobs(self, *, name: str | None = None, state: str | None = None) -> list[Job]:
+        """All of your stored jobs, or those with this name or state."""
+        return self._fetch(name=name, states=[state] if state else [])
+
+    def wait(self, jobs: Job | int | Iterable[Job | int], *, timeout: float | None = None) -> list[Job]:
+        """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
+        ids = _ids(jobs)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            if self._call("wait", ids=to_ranges(ids), timeout=min(left, 30))["done"]:
+                break
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the jobs did not end within {timeout} s")
+        found = {job.id: job for job in self._fetch(ids=to_ranges(ids))}
+        return [found.get(job_id) or self.job(job_id) for job_id in ids]
+
+    def logs(self, job: Job | int) -> Logs:
+        """What the job has written so far. Bytes that are not UTF-8 are replaced."""
+        found = self.job(job)
+        shared = found.stderr_path == found.stdout_path
+        return Logs(_read(found.stdout_path), "" if shared else _read(found.stderr_path))
+
+    def cancel(self, jobs: Job | int | Iterable[Job | int]) -> None:
+        """Returns at once; `wait` tells when they are gone. Jobs that have ended stay as they are."""
+        result = self._call("control", verb="cancel", ids=to_ranges(_ids(jobs)), asked_at=time.time())
+        if result["problems"]:
+            raise GpuceError("; ".join(result["problems"]))
+
+    def gpus(self, *, on: str | None = None) -> list[Gpu]:
+        environ = outside_job(self._environ())
+        listed = self._call("gpus", target=on or environ.get("GPUCE_TARGET"), environ=environ)
+        return [_record(Gpu, fields) for fields in listed]
+
+    def _environ(self) -> dict[str, str]:
+        return {**os.environ, **self._overrides}
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        # A connection carries one call at a time, so each thread and each forked child has its own.
+        if getattr(self._connections, "pid", None) != os.getpid():
+            self._connections.pid, self._connections.daemon = os.getpid(), Daemon(self._environ())
+        return self._connections.daemon.call(method, **arguments)
+
+    def _fetch(self, **selection: Any) -> list[Job]:
+        jobs: list[Job] = []
+        while page := self._call("jobs", after=jobs[-1].id if jobs else 0, **selection):
+            jobs += map(_job, page)
+        return jobs
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Job):
+        return value.id
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, Value) else str(value)
+
+
+def _ids(jobs: Job | int | Iterable[Job | int]) -> list[int]:
+    plain = _plain(jobs)
+    return [int(job_id) for job_id in (plain if isinstance(plain, list) else [plain])]
+
+
+def _record(kind: type[_Record], view: Mapping[str, Any]) -> _Record:
+    return kind(**{field.name: view[field.name] for field in fields(kind)})
+
+
+def _job(view: dict[str, Any]) -> Job:
+    times = {key: view[key] and datetime.fromisoformat(view[key]) for key in view if key.endswith("_at")}
+    return _record(Job, {**view, **times, "usage": _record(Usage, view["usage"])})
+
+
+def _read(path: str | None) -> str:
+    if path is None or not os.path.isfile(path):
+        return ""
+    with open(path, encoding="utf-8", errors="replace", newline="") as file:
+        return file.read()

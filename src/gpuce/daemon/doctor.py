@@ -1,0 +1,54 @@
+"""The checks of `gpuce doctor`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+
+from gpuce.daemon.site import Source, Targets
+from gpuce.model.errors import Refused
+from gpuce.model.units import format_size
+from gpuce.settings import SITE_FILE
+from gpuce.targets.target import Finding, Site
+
+
+async def examine(
+    targets: Targets, source: Source, name: str | None, environ: Mapping[str, str]
+) -> list[Finding]:
+    site = targets.site
+    findings = [_settings(targets, source), _state_folder(site), *_logout()]
+    findings += [
+        Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
+    ]
+    target = targets.get(name or site.settings.defaults_for(None).get("target", "local"))
+    return findings + await target.diagnose(environ)
+
+
+def _settings(targets: Targets, source: Source) -> Finding:
+    try:
+        targets.follow(source)
+    except Refused as error:
+        return Finding("settings", "fault", str(error))
+    read = [path for path in (SITE_FILE, source[0]) if os.path.exists(path)]
+    return Finding("settings", "ok", " and ".join(read) or f"the defaults; {source[0]} would change them")
+
+
+def _state_folder(site: Site) -> Finding:
+    if not site.room.enough():
+        return Finding("state folder", "fault", site.room.complaint)
+    free = format_size(shutil.disk_usage(site.home.local).free)
+    return Finding("state folder", "ok", f"{site.home.root}, with {free} free")
+
+
+def _logout() -> list[Finding]:
+    try:
+        with open("/etc/systemd/logind.conf") as file:
+            kills = any(line.replace(" ", "").strip().lower() == "killuserprocesses=yes" for line in file)
+    except OSError:
+        return []
+    remedy = (
+        "systemd ends a session's processes at logout. Run `loginctl enable-linger`, "
+        "and start the daemon with `systemd-run --user --scope gpuce ls`"
+    )
+    return [Finding("logout", "warning", remedy)] if kills else []

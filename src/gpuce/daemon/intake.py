@@ -1,0 +1,150 @@
+"""Taking a submission in: keys, dependencies, its target's consent, and the record."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import os
+import secrets
+import time
+from itertools import islice
+from typing import Any
+
+from gpuce.daemon.request import Request
+from gpuce.daemon.selection import Selection
+from gpuce.daemon.site import Targets
+from gpuce.daemon.views import job_view
+from gpuce.model.attempt import Context
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import Principal, Submission
+from gpuce.model.options import flag
+from gpuce.shepherd import files
+from gpuce.shepherd.context import out_of_reach
+from gpuce.store import names
+from gpuce.targets.target import EVERYWHERE, Target
+
+_MAX_PREVIEW_JOBS = 10_000
+
+
+class MakeWay(Exception):
+    """A daemon that the client starts itself would serve it better."""
+
+
+class Intake:
+    def __init__(self, targets: Targets, own_context: Context) -> None:
+        self._targets = targets
+        self._site = targets.site
+        self._ledger = targets.site.ledger
+        self._own_context = own_context
+
+    async def submit(self, sent: dict[str, Any], owner: Principal, may_make_way: bool) -> Submission:
+        request = Request(sent, self._site.settings)
+        key = _digest([owner.uid, owner.subject, request.key or sent["nonce"]])
+        fingerprint = _digest([key, request.identity])
+        target = self._targets.get(request.spec.target)
+        if (submission := self._repeated(key, fingerprint, request)) is None:
+            request.warnings += self._context_warnings(request.context, may_make_way)
+            draft = await self._check(request, target, owner, dry_run=False)
+            # Another client may have brought the same key while the target was being asked.
+            submission = self._repeated(key, fingerprint, request) or self._record(
+                request, draft, key, fingerprint
+            )
+        self._targets.local.dispatcher.guard()
+        try:
+            await target.accept(submission)
+        except Refused:
+            self._ledger.withdraw(submission)
+            raise
+        return submission
+
+    async def preview(self, sent: dict[str, Any], owner: Principal) -> dict[str, Any]:
+        request = Request(sent, self._site.settings)
+        target = self._targets.get(request.spec.target)
+        self._dependencies(request, owner)
+        draft = Submission(id=self._next_id(), **await self._check(request, target, owner, dry_run=True))
+        jobs = list(islice(request.jobs(draft), _MAX_PREVIEW_JOBS))
+        warnings = list(draft.warnings)
+        if len(jobs) < draft.count:
+            warnings.append(f"only the first {len(jobs):,} of its {draft.count:,} jobs are shown")
+        return {
+            "text": target.preview(jobs, request.context),
+            "jobs": [{**job_view(job, self._site.home, []), "id": None} for job in jobs],
+            "warnings": warnings,
+        }
+
+    async def _check(
+        self, request: Request, target: Target, owner: Principal, dry_run: bool
+    ) -> dict[str, Any]:
+        """The fields of a `Submission`, all but its id."""
+        if unexpressed := request.unexpressed(EVERYWHERE | target.expresses):
+            flags = ", ".join(map(flag, unexpressed))
+            raise Refused(
+                f"the target {target.name} cannot honour {flags}; leave that out, or use another target"
+            )
+        await asyncio.to_thread(request.check_folders)
+        terms = await target.check(request.spec, request.context, dry_run)
+        return {
+            "count": request.count,
+            "sweep": request.is_sweep,
+            "owner": owner,
+            "spec": request.spec,
+            "submitted_at": time.time(),
+            "tag": secrets.token_hex(6),
+            "warnings": (*request.warnings, *terms.warnings),
+            "terms": terms.notes,
+        }
+
+    def _repeated(self, key: str, fingerprint: str, request: Request) -> Submission | None:
+        rows = self._ledger.database.rows("SELECT id, fingerprint FROM submissions WHERE key = ?", key)
+        if rows and rows[0][1] != fingerprint:
+            raise Refused(
+                f"the key {request.key!r} belongs to job {rows[0][0]}, which is different; use another"
+            )
+        return self._ledger.jobs.submission(rows[0][0]) if rows else None
+
+    def _record(self, request: Request, draft: dict[str, Any], key: str, fingerprint: str) -> Submission:
+        home, room = self._site.home, self._site.room
+        after = self._dependencies(request, draft["owner"])
+        if not room.enough():
+            raise GpuceError(room.complaint)
+        try:
+            if request.key and (instance := names.take_key(home, key)) != home.instance:
+                raise Refused(f"the key {request.key!r} was used on {instance}; repeat the submission there")
+            submission = Submission(id=names.take_ids(home, self._next_id(), request.count), **draft)
+            os.makedirs(home.submission_folder(submission.id), exist_ok=True)
+            files.write_json(home.context_file(submission.id), request.context, durable=True)
+        except OSError as error:
+            if error.errno not in files.DISK_FULL:
+                raise GpuceError(f"cannot write to the state folder {home.base}: {error.strerror}") from None
+            room.give_up_reserve()
+            raise GpuceError(room.complaint) from None
+        self._ledger.database.remember("next_id", submission.ids.stop)
+        self._ledger.add(submission, key, fingerprint, request.jobs(submission, blocked=bool(after)), after)
+        return submission
+
+    def _next_id(self) -> int:
+        return int(self._ledger.database.recall("next_id", 1))
+
+    def _dependencies(self, request: Request, owner: Principal) -> dict[int, bool]:
+        after: dict[int, bool] = {}
+        for needs_success, words in (False, request.after_any), (True, request.after):
+            try:
+                after |= dict.fromkeys(Selection(self._ledger, owner, words).ids(), needs_success)
+            except Refused as error:
+                raise Refused(f"after: {error}") from None
+        return after
+
+    def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:
+        """Only root can raise a hard limit or a priority, so a daemon may be unable to pass on the submitter's."""
+        if not (lacking := out_of_reach(wanted, self._own_context)):
+            return []
+        if may_make_way and not out_of_reach(self._own_context, wanted):
+            raise MakeWay(f"it was started with a tighter {', '.join(lacking)}")
+        return [
+            f"the job gets the daemon's tighter {', '.join(lacking)}; `gpuce daemon stop` lets yours apply"
+        ]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,84 @@
+"""Becoming the daemon. Many may try at once, so the losers must find out before importing much."""
+
+from __future__ import annotations
+
+import _socket
+import fcntl
+import os
+import signal
+import sys
+
+from gpuce.home import Home
+from gpuce.model.errors import GpuceError
+from gpuce.shepherd import context, tree
+from gpuce.transport import socket_address
+
+_MAX_LOG_BYTES = 1 << 20
+
+
+def main() -> None:
+    """Standard error is a pipe to whoever started us. It gets the reason if we cannot serve."""
+    tree.name_this_process("gpuce-daemon")
+    own_context = context.capture()
+    _shed_inheritance()
+    home = Home()
+    try:
+        listener = _listen(home)
+        if listener is not None:
+            from gpuce.daemon.server import serve
+
+            serve(home, listener, own_context, ready=lambda: _log_to(home.log))
+    except GpuceError as error:
+        print(error, file=sys.stderr)
+    except OSError as error:
+        print(
+            f"cannot start the daemon in {home.local}: {error.strerror}. Free some space, or set GPUCE_HOME.",
+            file=sys.stderr,
+        )
+    # Threads may be stuck in a driver or a scheduler's command, and there is nothing to save.
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _shed_inheritance() -> None:
+    """Neither the daemon nor its jobs may keep anything of the client that happened to start it."""
+    if os.fork():
+        os._exit(0)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            os.closerange(descriptor, descriptor + 1)
+    os.chdir("/")
+    os.umask(0o077)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    environ = context.outside_job(os.environ)
+    os.environ.clear()
+    os.environ.update(environ)
+
+
+def _listen(home: Home) -> _socket.socket | None:
+    """None if another daemon has the folder. The lock is held, through its descriptor, until we end."""
+    try:
+        fcntl.flock(os.open(f"{home.local}/lock", os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return None
+    address = socket_address(os.open(home.local, os.O_PATH | os.O_DIRECTORY))
+    if os.path.lexists(address):
+        os.unlink(address)
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    listener.bind(address)
+    listener.listen(_socket.SOMAXCONN)
+    return listener
+
+
+def _log_to(path: str) -> None:
+    try:
+        if os.path.exists(path) and os.path.getsize(path) > _MAX_LOG_BYTES:
+            os.replace(path, path + ".old")
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    except OSError:
+        log = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(log, 2)
+    os.close(log)

@@ -1,0 +1,139 @@
+"""From a submission as a front end sends it to the job model: defaults, checks and a sweep's jobs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
+
+import msgspec
+
+from gpuce.devices.vendor import mask_variables
+from gpuce.formats import sweep
+from gpuce.formats.options import canonical, parse_options
+from gpuce.model import options
+from gpuce.model.attempt import Context
+from gpuce.model.errors import Refused
+from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.placeholders import expand, names_in
+from gpuce.settings import Settings
+from gpuce.textfile import read_env_files
+
+# The kernel's limit on one argument or variable.
+_MAX_WORD_BYTES = 128 * 1024 - 1
+
+
+class Request:
+    """A checked submission that has no ids yet. Nothing here depends on its target's answer."""
+
+    def __init__(self, sent: dict[str, Any], settings: Settings) -> None:
+        self.context: Context = sent["context"]
+        self.lines: list[str] | None = sent.get("lines")
+        self.parameters = sweep.parse_parameters(sent.get("params") or {})
+        self.is_sweep = bool(self.parameters) or self.lines is not None
+        self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
+        sweep.check_size(self.count)
+        self.warnings: list[str] = sent.get("warnings", [])
+
+        given = parse_options(canonical(sent["options"], "job"))
+        target = (
+            given.get("target") or sent.get("default_target") or settings.defaults_for(None).get("target")
+        )
+        defaults = settings.defaults_for(target or "local")
+        values = {**defaults, **given, "target": target or "local"}
+        from_files = map(options.variable, read_env_files(list(values.pop("env_file", ()))))
+        values.pop("env", None)
+        self.context["named"] = self._variables(
+            [*from_files, *defaults.get("env", ()), *given.get("env", ())]
+        )
+        self.key: str | None = values.pop("key", None)
+        self.after: list[str] = _split(values.pop("after", ()))
+        self.after_any: list[str] = _split(values.pop("after_any", ()))
+        for name in "cpus", "mem":
+            if (each := values.pop(f"{name}_per_gpu", None)) and name not in values:
+                values[name] = each * values.get("gpus", 1) or None
+        values["cwd"] = os.path.abspath(os.path.join(sent["cwd"], values.get("cwd", "")))
+        self.spec = JobSpec(
+            command=tuple(sent["command"]), foreground=sent.get("foreground", False), **values
+        )
+        # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
+        self.identity = [sent["command"], given, self.spec.target, self.spec.cwd, self.parameters, self.lines]
+        self._check()
+
+    def jobs(self, submission: Submission, blocked: bool = False) -> Iterator[Job]:
+        spec = submission.spec
+        lines: Sequence[str | None] = self.lines or (None,)
+        variants = ((line, params) for line in lines for params in sweep.combinations(self.parameters))
+        for job_id, (line, params) in zip(submission.ids, variants, strict=True):
+            program = (spec.command or ("job",))[0] if line is None else line.split()[0]
+            yield Job(
+                id=job_id,
+                submission=submission,
+                name=expand(spec.name or os.path.basename(program), params),
+                params=params,
+                line=line,
+                blocked=blocked,
+                retries_left=spec.retries,
+            )
+
+    def check_folders(self) -> None:
+        """May block, as on a network file system."""
+        if not os.path.isdir(self.spec.cwd):
+            raise Refused(f"cwd: there is no folder {self.spec.cwd}")
+        for name in "stdout", "stderr":
+            if (path := getattr(self.spec, name)) is not None:
+                path = os.path.join(self.spec.cwd, path)
+                # Folders that are named after the job are made for it.
+                folder = os.path.dirname(
+                    expand(path, dict.fromkeys(["id", "name", *self.parameters], "\0")).split("\0")[0]
+                )
+                if not os.path.isdir(folder):
+                    raise Refused(f"{name}: there is no folder {folder}; create it first")
+                if os.path.isdir(path):
+                    raise Refused(f"{name}: {path} is a folder; name a file, such as {{id}}.out in it")
+
+    def unexpressed(self, expressed: frozenset[str]) -> list[str]:
+        """The fields that it sets beyond those."""
+        return [name for name in msgspec.to_builtins(self.spec) if name not in expressed]
+
+    def _variables(self, variables: list[tuple[str, str | None]]) -> dict[str, str]:
+        named = {}
+        for name, value in variables:
+            if name in mask_variables():
+                raise Refused(
+                    f"env: gpuce sets {name} itself; to narrow the choice, export it before submitting"
+                )
+            if value is None and name not in self.context["environ"]:
+                raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")
+            named[name] = self.context["environ"][name] if value is None else value
+        return named
+
+    def _check(self) -> None:
+        spec = self.spec
+        if self.lines is not None and (spec.command or not self.lines):
+            raise Refused(
+                "give either a command or --commands" if spec.command else "the commands file has no commands"
+            )
+        if self.lines is None and not (spec.command and spec.command[0]):
+            raise Refused("there is no command; put it after --, as in `gpuce submit -- python train.py`")
+        texts = [*spec.command, *(self.lines or ()), *self.context["named"].values()]
+        if any("\0" in text or len(text) > _MAX_WORD_BYTES for text in texts):
+            raise Refused("an argument or variable holds a NUL or is longer than Linux's limit of 128 KiB")
+        if self.parameters:
+            texts += [spec.name or "", spec.stdout or "", spec.stderr or ""]
+            for name in self.parameters.keys() - set().union(*map(names_in, texts)):
+                raise Refused(
+                    f"param: {name} is not used; write {{{name}}} in an argument, the name or a variable"
+                )
+        if spec.foreground and self.is_sweep:
+            raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
+        if not spec.gpus and (spec.gpu_model or spec.gpu_mem or spec.gpu_mode or spec.gpu_vendor):
+            raise Refused("the job describes its GPUs and asks for none; set gpus to 1 or more")
+        if spec.signal and spec.signal[1] >= (spec.time or 0):
+            raise Refused("signal: the warning comes before the time limit, so it needs a longer --time")
+
+
+def _split(words: tuple[str, ...]) -> list[str]:
+    """`--after "$(gpuce submit ...)"` gives several ids in one word."""
+    return [part for word in words for part in word.replace(",", " ").split()]

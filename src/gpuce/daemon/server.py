@@ -1,0 +1,181 @@
+"""The daemon's socket and its life: requests in, replies out once they are on the disk."""
+
+from __future__ import annotations
+
+import _socket
+import asyncio
+import inspect
+import logging
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from gpuce import __version__
+from gpuce.daemon.intake import MakeWay
+from gpuce.daemon.service import Caller, Service
+from gpuce.daemon.site import Targets
+from gpuce.devices.claims import peer
+from gpuce.home import Home
+from gpuce.model.attempt import Context
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import Principal
+from gpuce.store.database import Database
+from gpuce.store.ledger import Ledger
+from gpuce.store.room import Room
+from gpuce.transport import Channel, encode
+
+log = logging.getLogger(__name__)
+
+
+def serve(home: Home, listener: _socket.socket, context: Context, ready: Callable[[], None]) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
+
+    async def run() -> None:
+        server = Server(home, socket.socket(fileno=listener.detach()), context)
+        ready()
+        await server.run()
+
+    asyncio.run(run())
+
+
+class Server:
+    def __init__(self, home: Home, listener: socket.socket, context: Context) -> None:
+        self._home = home
+        self._listener = listener
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unanswered: set[Channel] = set()
+        self._last_needed = time.monotonic()
+        self._room = Room(home)
+        try:
+            self._database = Database(home.store, self._fail)
+        except GpuceError:
+            self._room.give_up_reserve()
+            self._database = Database(home.store, self._fail)
+        self._ledger = Ledger(self._database, home)
+        self._targets = Targets(home, self._ledger, self._room, self._spawn)
+        self._service = Service(self._targets, context)
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        for number in signal.SIGTERM, signal.SIGINT:
+            loop.add_signal_handler(number, self._stop, "signalled")
+        self._listener.setblocking(False)
+        self._spawn(self._accept())
+        log.info("gpuce %s serves %s", __version__, self._home.local)
+        store = os.stat(self._home.store)
+        while True:
+            await asyncio.sleep(1)
+            if self._unanswered or self._ledger.has_unfinished():
+                self._last_needed = time.monotonic()
+            elif time.monotonic() - self._last_needed > self._targets.site.settings.daemon.idle_exit:
+                self._stop("idle")
+            if not os.path.exists(self._home.store) or not os.path.samestat(store, os.stat(self._home.store)):
+                self._stop("its store was removed")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            # Recovery is the one tested way back to a sound state. The pause keeps a lasting fault from spinning.
+            log.error("stopping, to be restarted", exc_info=error)
+            time.sleep(1)
+            os._exit(1)
+
+    def _stop(self, why: str, asker: Channel | None = None) -> NoReturn:
+        log.info("stopping: %s", why)
+        self._listener.close()
+        self._database.close()
+        self._targets.close()
+        if asker is not None:
+            with suppress(OSError):
+                asker.send({"result": os.getpid()})
+        os._exit(0)
+
+    def _fail(self, message: str) -> NoReturn:
+        """A write has failed. Nothing uncommitted was acknowledged or started, so the next daemon can go on."""
+        self._room.give_up_reserve()
+        log.error("%s", message)
+        for channel in self._unanswered:
+            with suppress(OSError):
+                channel.send({"failing": message})
+        os._exit(1)
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError as error:
+                log.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(0.2)
+            else:
+                self._spawn(self._converse(connection))
+
+    async def _converse(self, connection: socket.socket) -> None:
+        channel = Channel(connection)
+        pid, uid = peer(connection)
+        try:
+            while uid in (os.getuid(), 0):
+                request, *rest = await _receive(channel)
+                if "attach" in request:
+                    job = None if request["attach"] is None else self._ledger.jobs.get(request["attach"])
+                    self._targets.local.attempts.attach(channel, pid, job, request["token"], rest)
+                    return
+                self._unanswered.add(channel)
+                reply = await self._answer(channel, request, Principal(os.getuid()))
+                await self._database.durable()
+                self._unanswered.discard(channel)
+                self._last_needed = time.monotonic()
+                await asyncio.get_running_loop().sock_sendall(connection, encode(reply))
+        except (OSError, ValueError, TypeError):
+            self._unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
+        channel.close()
+
+    async def _answer(
+        self, channel: Channel, request: dict[str, Any], principal: Principal
+    ) -> dict[str, Any]:
+        try:
+            method, repeats = request["method"], request["repeats"]
+            if method == "stop":
+                self._stop("asked to", channel)
+            if _release(request["version"]) > _release(__version__) and not repeats and method != "status":
+                raise MakeWay(f"gpuce {request['version']} is installed")
+            action = getattr(self._service, method, None)
+            if method.startswith("_") or not inspect.iscoroutinefunction(action):
+                raise Refused(
+                    f"the running daemon has no call {method!r}; run `gpuce daemon stop` and try again"
+                )
+            source = request["config"], request["config_required"], request["pretend"]
+            return {"result": await action(Caller(principal, repeats, source), **request["arguments"])}
+        except MakeWay as reason:
+            self._stop(f"making way for another daemon: {reason}")
+        except GpuceError as error:
+            return {"error": str(error), "refused": isinstance(error, Refused)}
+        except Exception as error:
+            log.exception("a request failed")
+            return {"error": f"the daemon failed ({error!r}); the details are in {self._home.log}"}
+
+
+async def _receive(channel: Channel) -> list[Any]:
+    loop = asyncio.get_running_loop()
+    while True:
+        try:
+            if messages := channel.read():
+                return messages
+        except BlockingIOError:
+            readable = asyncio.Event()
+            loop.add_reader(channel.socket.fileno(), readable.set)
+            await readable.wait()
+            loop.remove_reader(channel.socket.fileno())
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -1,0 +1,229 @@
+"""The service layer: all that any front end can ask of the daemon. Each public coroutine is one call."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gpuce import __version__
+from gpuce.daemon import controls, doctor
+from gpuce.daemon.intake import Intake
+from gpuce.daemon.selection import Selection
+from gpuce.daemon.site import Source, Targets
+from gpuce.daemon.views import job_view, timestamp
+from gpuce.model.attempt import Context
+from gpuce.model.errors import Refused
+from gpuce.model.ids import to_ranges
+from gpuce.model.job import Job, Principal
+from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
+from gpuce.shepherd import files
+from gpuce.store.ledger import IS_UNFINISHED
+from gpuce.targets.orders import files_of
+from gpuce.targets.target import Target
+
+_LISTED = 200
+_PAGE = 2000
+_RECENT_SECONDS = 24 * 3600
+
+
+class Caller(NamedTuple):
+    principal: Principal
+    # How often this very call has been made before, to daemons that did not answer.
+    repeats: int
+    settings: Source
+
+
+class Service:
+    def __init__(self, targets: Targets, own_context: Context) -> None:
+        self._targets = targets
+        self._site = targets.site
+        self._ledger = targets.site.ledger
+        self._intake = Intake(targets, own_context)
+        self._started_at = time.time()
+
+    async def submit(self, caller: Caller, sent: dict[str, Any]) -> dict[str, Any]:
+        self._targets.follow(caller.settings)
+        submission = await self._intake.submit(sent, caller.principal, may_make_way=caller.repeats < 3)
+        return {
+            "first": submission.id,
+            "count": submission.count,
+            "sweep": submission.sweep,
+            "target": submission.spec.target,
+            "warnings": submission.warnings,
+        }
+
+    async def preview(self, caller: Caller, sent: dict[str, Any]) -> dict[str, Any]:
+        self._targets.follow(caller.settings)
+        return await self._intake.preview(sent, caller.principal)
+
+    async def recent(self, caller: Caller) -> dict[str, Any]:
+        """The jobs most worth a look, and how many others there are in each state."""
+        jobs, mine = self._ledger.jobs, caller.principal.uid
+        shown = jobs.where("state IN ('running', 'suspended') AND uid = ? LIMIT ?", mine, _LISTED)
+        ended = [
+            job
+            for state in FINAL
+            for job in jobs.where(
+                "state = ? AND ended_at > ? AND uid = ? ORDER BY ended_at DESC LIMIT ?",
+                *(state, time.time() - _RECENT_SECONDS, mine, _LISTED),
+            )
+        ]
+        ended.sort(key=lambda job: job.ended_at or 0, reverse=True)
+        for state in State.WAITING, State.HELD:
+            room = max(_LISTED - len(shown) - min(len(ended), 20), 0)
+            shown += jobs.where(
+                "state = ? AND ended_at IS NULL AND uid = ? ORDER BY id LIMIT ?", state, mine, room
+            )
+        shown += ended[: _LISTED - len(shown)]
+        others = self._counts() - Counter(job.state for job in shown)
+        return {"jobs": self._views(sorted(shown, key=lambda job: job.id)), "others": others}
+
+    async def jobs(self, caller: Caller, after: int = 0, **selection: Any) -> list[dict[str, Any]]:
+        """One page. The next starts after the last id of this one, and the last is empty."""
+        return self._views(list(islice(self._select(caller, **selection).jobs(after), _PAGE)))
+
+    async def show(self, caller: Caller, job: str) -> dict[str, Any]:
+        found = self._one(caller, job)
+        path = files_of(found, self._site.home)
+        progress = await asyncio.to_thread(files.read_progress, path) if found.open else {}
+        receipts = self._ledger.receipts(found)
+        if found.open and receipts and path == files_of(found, self._site.home):
+            receipts[-1] = {**receipts[-1], **progress}
+        view = {**job_view(found, self._site.home, receipts), **self._wait_reason(found)}
+        events = [(found.submission.submitted_at, "submitted"), *self._ledger.events(found)]
+        return {**view, "events": [{"at": timestamp(at), "event": event} for at, event in events]}
+
+    async def why(self, caller: Caller, job: str) -> dict[str, Any]:
+        found = self._one(caller, job)
+        details = (
+            await self._targets.get(found.spec.target).details(found) if found.state is State.WAITING else []
+        )
+        return {**await self.show(caller, job), "details": details}
+
+    async def select(self, caller: Caller, unfinished: bool, **selection: Any) -> list[str]:
+        return to_ranges(self._select(caller, **selection).ids(IS_UNFINISHED if unfinished else "1"))
+
+    async def wait(
+        self, caller: Caller, ids: list[str], timeout: float, strict: bool = True
+    ) -> dict[str, Any]:
+        """Returns when the jobs have all ended, or after the timeout, with how many are in each state."""
+        selection = Selection(self._ledger, caller.principal, ids, strict=strict)
+        pending = set(selection.ids(IS_UNFINISHED))
+        all_ended = asyncio.Event()
+
+        def note(job: Job) -> None:
+            if job.state in FINAL:
+                pending.discard(job.id)
+                if not pending:
+                    all_ended.set()
+
+        if pending:
+            self._ledger.listeners.append(note)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(all_ended.wait(), timeout)
+            self._ledger.listeners.remove(note)
+        counts: Counter[str] = Counter()
+        for state, count in selection.rows("state, count(*)", "GROUP BY state"):
+            counts[state] += count
+        done = not any(counts[state] for state in UNFINISHED)
+        failures = Selection(self._ledger, caller.principal, ids, states=sorted(VERBS["retry"]), strict=False)
+        return {
+            "done": done,
+            "counts": counts,
+            "failures": self._views(list(islice(failures.jobs(), 10 * done))),
+        }
+
+    async def control(self, caller: Caller, verb: str, asked_at: float, **selection: Any) -> dict[str, Any]:
+        # What an unanswered purge has removed is no longer there to be found.
+        chosen = self._select(caller, strict=not caller.repeats, **selection)
+        result = await controls.control(self._targets, verb, chosen, asked_at)
+        self._targets.local.dispatcher.guard()
+        return result
+
+    async def gpus(self, caller: Caller, target: str | None, environ: dict[str, str]) -> Any:
+        return msgspec.to_builtins(await self._target(caller, target).devices(environ))
+
+    async def drain(self, caller: Caller, what: str, reason: str | None) -> list[str]:
+        """Without a reason, puts it back into service. Returns the names of what it was."""
+        self._targets.follow(caller.settings)
+        found = {device.uuid: device.label for device in await self._targets.local.resolve(what)}
+        if not found and what not in self._site.drains:
+            try:
+                self._targets.get(what)
+            except Refused:
+                raise Refused(
+                    f"{what} is neither a device nor a target; `gpuce gpus` lists the devices"
+                ) from None
+        for name in found or [what]:
+            if reason is None:
+                self._site.drains.pop(name, None)
+            else:
+                self._site.drains[name] = reason
+        self._ledger.database.remember("drains", self._site.drains)
+        self._targets.wake()
+        return list(found.values()) or [what]
+
+    async def doctor(self, caller: Caller, target: str | None, environ: dict[str, str]) -> Any:
+        return msgspec.to_builtins(await doctor.examine(self._targets, caller.settings, target, environ))
+
+    async def status(self, caller: Caller) -> dict[str, Any]:
+        return {
+            "pid": os.getpid(),
+            "version": __version__,
+            "started_at": timestamp(self._started_at),
+            "jobs": self._counts(),
+        }
+
+    def _select(self, caller: Caller, **selection: Any) -> Selection:
+        return Selection(self._ledger, caller.principal, **selection)
+
+    def _one(self, caller: Caller, word: str) -> Job:
+        jobs = list(islice(self._select(caller, ids=[word]).jobs(), 2))
+        if len(jobs) > 1:
+            raise Refused(f"{word} is several jobs; name one, or list them with `gpuce ls {word}`")
+        return jobs[0]
+
+    def _target(self, caller: Caller, name: str | None) -> Target:
+        self._targets.follow(caller.settings)
+        return self._targets.get(name or self._site.settings.defaults_for(None).get("target", "local"))
+
+    def _counts(self) -> Counter[str]:
+        query = "SELECT count(*) FROM jobs WHERE state = ?"
+        return +Counter({str(state): self._ledger.database.value(query, state) for state in State})
+
+    def _views(self, jobs: list[Job]) -> list[dict[str, Any]]:
+        views = []
+        # The ready jobs of a submission all wait for the same reason.
+        reasons: dict[int, dict[str, Any]] = {}
+        for job in jobs:
+            view = job_view(job, self._site.home, self._ledger.receipts(job) if job.attempts else [])
+            if job.state is State.WAITING and not job.open:
+                if job.submission.id not in reasons:
+                    reasons[job.submission.id] = self._wait_reason(job)
+                view |= reasons[job.submission.id]
+            views.append(view)
+        return views
+
+    def _wait_reason(self, job: Job) -> dict[str, Any]:
+        """Worked out on demand, since storing it would cost a write for every waiting job at every change."""
+        if job.state is not State.WAITING or job.open:
+            return {}
+        if job.blocked:
+            awaited = to_ranges(self._ledger.awaited(job))
+            code, reason = (
+                "dependency",
+                f"waits for job {', '.join(awaited[:5])}{' and more' * (len(awaited) > 5)}",
+            )
+        else:
+            try:
+                code, reason = self._targets.get(job.spec.target).explain(job)
+            except Refused as error:
+                code, reason = "settings", str(error)
+        return {"reason": reason, "reason_code": code}

@@ -1,0 +1,84 @@
+"""A job as the JSON that every front end shows."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from gpuce.home import Home
+from gpuce.model.attempt import Receipt
+from gpuce.model.job import RESOURCES, Job
+from gpuce.targets.orders import command_of, folder_of, log_paths
+
+
+def timestamp(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> dict[str, Any]:
+    submission, spec = job.submission, job.spec
+    # A job that waits for another attempt shows no trace of the last one, except in its usage.
+    last: Receipt = receipts[-1] if receipts and (job.open or job.ended_at) else {}
+    stdout, stderr = log_paths(job, home)
+    on_terminal = spec.foreground and spec.target == "local"
+    warnings = [*submission.warnings, *(warning for one in receipts for warning in one.get("warnings", []))]
+    return {
+        "id": job.id,
+        "name": job.name,
+        "user": submission.owner.user,
+        "target": spec.target,
+        "native_id": job.native_id,
+        "state": job.state,
+        "reason": "being cancelled" if job.cancelling else job.reason,
+        "reason_code": job.reason_code,
+        "stale": job.stale,
+        "exit_code": last.get("exit_code"),
+        "signal": last.get("signal"),
+        "warnings": list(dict.fromkeys(warnings)),
+        "command": command_of(job),
+        "cwd": folder_of(job, home),
+        "stdout_path": None if on_terminal and not spec.stdout else stdout,
+        "stderr_path": None if on_terminal and not spec.stderr else stderr,
+        "sweep": submission.id if submission.sweep else None,
+        "params": job.params,
+        "priority": spec.priority,
+        "attempts": job.attempts,
+        "node": last.get("node"),
+        "queue": spec.queue,
+        "vo": submission.owner.vo,
+        "request": {name: getattr(spec, name) for name in RESOURCES},
+        "gpus": [
+            {key: gpu.get(key) for key in ("index", "uuid", "model")} for gpu in last.get("devices", [])
+        ],
+        "submitted_at": timestamp(submission.submitted_at),
+        "started_at": timestamp(last.get("started_at")),
+        "ended_at": timestamp(job.ended_at),
+        "usage": _usage(receipts),
+    }
+
+
+def _usage(receipts: Sequence[Receipt]) -> dict[str, Any]:
+    """Over all attempts."""
+    return {
+        "gpu_seconds": _total(_gpu_seconds(receipt) for receipt in receipts),
+        "mean_utilization": None,
+        "peak_memory_bytes": None,
+        "energy_joules": None,
+        "cpu_seconds": _total(receipt.get("cpu_seconds") for receipt in receipts),
+    }
+
+
+def _gpu_seconds(receipt: Receipt) -> float | None:
+    seconds, started_at = receipt.get("seconds"), receipt.get("started_at")
+    if receipt.get("ended_at") is None and started_at is not None:
+        seconds = max(time.time() - started_at, 0)
+    return None if seconds is None else seconds * len(receipt.get("devices", []))
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 6) if known else None

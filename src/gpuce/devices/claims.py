@@ -1,0 +1,104 @@
+"""Claims: how gpuce's users keep off one another's devices, with no file, no root and nothing stale.
+
+A claim is a listening abstract Unix socket named by the device's UUID. The kernel frees the name when
+the last holder ends, tells anyone who connects who holds it, and wakes them by closing the connection.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import os
+import sys
+from collections.abc import Iterable
+
+from gpuce.model.users import user_name
+
+# Set for a batch job whose shepherd holds the claims, so that a gpuce inside it can share them out again.
+SCOPE_VARIABLE = "GPUCE_CLAIM_SCOPE"
+
+
+def _address(name: str) -> bytes:
+    return os.fsencode(f"\0gpuce/{os.environ.get(SCOPE_VARIABLE, '')}/{name}")[:108]
+
+
+def take(name: str) -> _socket.socket | None:
+    """The claim, or None if someone holds it."""
+    claim = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    try:
+        claim.bind(_address(name))
+    except OSError as error:
+        claim.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return None
+    claim.listen(_socket.SOMAXCONN)
+    return claim
+
+
+def take_all(names: Iterable[str]) -> list[_socket.socket] | None:
+    """All of the claims, or none."""
+    claims: list[_socket.socket] = []
+    for name in names:
+        if (claim := take(name)) is None:
+            release(claims)
+            return None
+        claims.append(claim)
+    return claims
+
+
+def release(claims: Iterable[_socket.socket]) -> None:
+    for claim in claims:
+        claim.close()
+
+
+def watch(name: str) -> _socket.socket | None:
+    """A connection that becomes readable when the claim is released, or None if there is no claim.
+
+    Raises BlockingIOError if there is one whose holder has stopped draining it.
+    """
+    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    try:
+        connection.connect(_address(name))
+    except ConnectionRefusedError:
+        connection.close()
+        return None
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def holder(name: str) -> str | None:
+    """Who holds a claim, in words, or None if nobody does."""
+    try:
+        connection = watch(name)
+    except BlockingIOError:
+        return "another gpuce job"
+    if connection is None:
+        return None
+    pid, uid = peer(connection)
+    connection.close()
+    return f"a gpuce job of {user_name(uid)}'s (pid {pid})"
+
+
+def peer(connection: _socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end, on the kernel's word."""
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[:4], sys.byteorder), int.from_bytes(credentials[4:8], sys.byteorder)
+
+
+def adopt(descriptor: int) -> _socket.socket:
+    """Takes over a claim that another process made. Listening again puts our name on it."""
+    claim = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK, 0, descriptor)
+    claim.listen(_socket.SOMAXCONN)
+    return claim
+
+
+def drain(claim: _socket.socket) -> None:
+    """Closes the connections that have piled up. Those who still wait connect again."""
+    try:
+        while True:
+            os.close(claim._accept()[0])  # type: ignore[attr-defined]
+    except OSError:
+        return

@@ -1,0 +1,106 @@
+"""All the devices of this machine, of every vendor."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpuce.devices.reader import Reader, Unanswered
+from gpuce.devices.vendor import NoDriver, load_vendors
+from gpuce.model.device import Device, Grant, Reading
+
+# A card that hung is left alone this long, since each try holds up the readings of the others.
+_REST_SECONDS = 120.0
+
+
+class Machine:
+    """`discover` and `read` block for a bounded time, and are for one thread. The others do no I/O."""
+
+    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+        self.vendors = load_vendors(environ, settings)
+        masks = {name for vendor in self.vendors.values() for name in vendor.mask_variables}
+        self.reader = Reader({name: environ[name] for name in environ.keys() - masks}, settings)
+        self.devices: list[Device] = []
+        # Why a vendor has no devices here.
+        self.missing: dict[str, NoDriver] = {}
+        self._hung: dict[tuple[str, int], tuple[float, str]] = {}
+
+    def discover(self) -> list[Device]:
+        devices: list[Device] = []
+        missing = {}
+        for name, vendor in self.vendors.items():
+            try:
+                if absence := vendor.absence():
+                    raise NoDriver(absence, False)
+                count = self._ask(name, -1, "count")
+            except NoDriver as error:
+                missing[name] = error
+            except Unanswered as error:
+                missing[name] = NoDriver(f"{name}: {error}; reload the driver, or reboot", True)
+            else:
+                seen = {device.pci for device in devices if device.pci}
+                found = [device for index in range(count) for device in self._describe(name, index)]
+                devices += [device for device in found if device.pci not in seen]
+        self.devices, self.missing = devices, missing
+        return devices
+
+    def read(self, device: Device) -> Reading:
+        if device.fault:
+            return Reading(fault=device.fault)
+        try:
+            return Reading.from_json(self._ask(device.vendor, device.index, "read", device))
+        except (NoDriver, Unanswered) as error:
+            return Reading(fault=str(error))
+
+    def visible(self, environ: Mapping[str, str]) -> list[Device]:
+        """The devices that a process with this environment may use."""
+        return [
+            device
+            for name, vendor in self.vendors.items()
+            for device in vendor.visible(_of(name, self.devices), environ)
+        ]
+
+    def grant(self, granted: Sequence[Device]) -> Grant:
+        """Shows a program `granted`, and hides the machine's other devices."""
+        variables: dict[str, str | None] = {}
+        nodes: list[str] = []
+        mounts: list[str] = []
+        # Some variables speak to two vendors, so the job's own vendor has the last word.
+        for name in sorted(self.vendors, key=lambda name: bool(_of(name, granted))):
+            part = self.vendors[name].grant(_of(name, granted), _of(name, self.devices))
+            variables.update(part.variables)
+            nodes += part.nodes
+            mounts += part.mounts
+        return Grant(variables, tuple(nodes), tuple(mounts))
+
+    def close(self) -> None:
+        self.reader.close()
+
+    def _describe(self, vendor: str, index: int) -> list[Device]:
+        try:
+            found = [Device(**fields) for fields in self._ask(vendor, index, "describe", index)]
+        except (NoDriver, Unanswered) as error:
+            found = [Device(vendor, index, f"?{vendor}-{index}", fault=str(error))]
+        if found and found[0].uuid.startswith("?"):
+            # Jobs, masks and drains still refer to it by what it was.
+            known = [device for device in _of(vendor, self.devices) if device.index == index]
+            return [device._replace(fault=found[0].fault) for device in known] or found
+        return found
+
+    def _ask(self, vendor: str, index: int, method: str, *arguments: object) -> Any:
+        until, complaint = self._hung.get((vendor, index), (0.0, ""))
+        if time.monotonic() < until:
+            raise Unanswered(complaint)
+        started = time.monotonic()
+        try:
+            return self.reader.call(vendor, method, *arguments)
+        except Unanswered as error:
+            # The rest is in proportion to what the try cost, so a mere crash is soon tried again.
+            rest = min(12 * (time.monotonic() - started), _REST_SECONDS)
+            self._hung[vendor, index] = time.monotonic() + rest, str(error)
+            raise
+
+
+def _of(vendor: str, devices: Sequence[Device]) -> list[Device]:
+    return [device for device in devices if device.vendor == vendor]

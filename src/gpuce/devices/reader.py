@@ -1,0 +1,128 @@
+"""A child process that calls the vendors' libraries, so that one which hangs or crashes can be ended."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from gpuce.devices.vendor import NoDriver, load_vendors
+from gpuce.model.device import Device
+
+# Python has to start, and a driver that is not kept loaded takes seconds over each card.
+_START_SECONDS = 20.0
+
+
+class Unanswered(Exception):
+    """The library hung or crashed. The next call gets a new process."""
+
+
+class Reader:
+    """Makes one call at a time."""
+
+    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+        self._environ = environ
+        self._settings = settings
+        self._child: subprocess.Popen[bytes] | None = None
+        self._started: set[str] = set()
+
+    def call(self, vendor: str, method: str, *arguments: object) -> Any:
+        """Calls a method of a `Vendor`. Devices are sent as they are, and come back as dictionaries."""
+        if self._child is not None and self._child.poll() is not None:
+            self.close()
+        timeout = self._settings.get("timeout", 10.0)
+        if vendor not in self._started:
+            self._exchange([vendor, "absence", []], timeout + _START_SECONDS)
+            if method == "count":
+                timeout += _START_SECONDS
+            self._started.add(vendor)
+        return self._exchange([vendor, method, [_to_json(argument) for argument in arguments]], timeout)
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        self._started.clear()
+        if child is not None and child.stdin and child.stdout:
+            child.kill()
+            child.stdin.close()
+            child.stdout.close()
+            try:  # noqa: SIM105
+                child.wait(0.5)
+            except subprocess.TimeoutExpired:
+                pass  # Stuck in the driver. The subprocess module reaps it if it ever returns.
+
+    def _exchange(self, request: list[object], timeout: float) -> Any:
+        child = self._child = self._child or self._spawn()
+        assert child.stdin and child.stdout
+        answer = select.poll()
+        answer.register(child.stdout, select.POLLIN)
+        deadline = time.monotonic() + timeout
+        line = b""
+        try:
+            child.stdin.write(json.dumps(request).encode() + b"\n")
+            while not line.endswith(b"\n"):
+                if not answer.poll(max(deadline - time.monotonic(), 0) * 1000):
+                    raise Unanswered(f"its driver hangs: no answer within {timeout:g} s")
+                if not (data := os.read(child.stdout.fileno(), 1 << 16)):
+                    raise BrokenPipeError
+                line += data
+        except BrokenPipeError:
+            self.close()
+            raise Unanswered("its driver's library crashed") from None
+        except Unanswered:
+            self.close()
+            raise
+        reply = json.loads(line)
+        if "no_driver" in reply:
+            raise NoDriver(*reply["no_driver"])
+        if "failure" in reply:
+            raise Unanswered(reply["failure"])
+        return reply["result"]
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        # Our own path, since on a batch node gpuce is a zipapp and not installed.
+        path = [entry for entry in sys.path if entry]
+        package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        program = f"import sys; sys.path[:] = {[*path, package_parent]!r}; import {__name__} as r; r.serve()"
+        return subprocess.Popen(
+            [sys.executable, "-S", "-c", program, json.dumps(dict(self._settings))],
+            env=self._environ,
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+
+def serve() -> None:
+    """The child's side. It ends with its input."""
+    with open("/proc/self/comm", "w") as name:
+        name.write("gpuce-reader")
+    # Libraries print warnings, which must not mix with the replies.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    vendors = load_vendors(os.environ, json.loads(sys.argv[1]))
+    for line in sys.stdin:
+        vendor, method, arguments = json.loads(line)
+        arguments = [Device(**value) if isinstance(value, dict) else value for value in arguments]
+        try:
+            reply = {"result": _to_json(getattr(vendors[vendor], method)(*arguments))}
+        except NoDriver as error:
+            reply = {"no_driver": [str(error), error.installed]}
+        except Exception as error:
+            reply = {"failure": f"its driver's library failed: {error!r}"}
+        try:
+            print(json.dumps(reply), file=replies, flush=True)
+        except BrokenPipeError:
+            os._exit(0)
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_to_json(item) for item in value]
+    return value._asdict() if hasattr(value, "_asdict") else value

@@ -1,0 +1,74 @@
+"""What a vendor's module provides, and the table of them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any, ClassVar
+
+from gpuce.model.device import Device, Grant, Reading
+
+# Where two modules find the same card, the earlier one has it.
+VENDORS = {
+    "nvidia": "gpuce.devices.nvidia:Nvidia",
+}
+_PRETEND = {"pretend": "gpuce.devices.pretend:Pretend"}
+
+
+class NoDriver(Exception):
+    """This vendor's devices cannot be listed. The message gives the remedy."""
+
+    def __init__(self, message: str, installed: bool) -> None:
+        super().__init__(message)
+        # False where the machine simply has nothing of this vendor's.
+        self.installed = installed
+
+
+class Vendor(ABC):
+    """`count`, `describe` and `read` may hang, so they run in a reader process. The others do no I/O."""
+
+    # The variables by which a parent process narrows this vendor's devices.
+    mask_variables: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+        self.environ = environ
+        self.settings = settings
+
+    def absence(self) -> str | None:
+        """Says so if the machine plainly has no such driver, which spares starting a reader. Never hangs."""
+        return None
+
+    @abstractmethod
+    def count(self) -> int:
+        """The number of cards, or raises NoDriver."""
+
+    @abstractmethod
+    def describe(self, index: int) -> list[Device]:
+        """A card, or its partitions. A card that does not answer is one device with a `fault`."""
+
+    @abstractmethod
+    def read(self, device: Device) -> Reading: ...
+
+    @abstractmethod
+    def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
+        """Those of this vendor's devices that a process with this environment may use."""
+
+    @abstractmethod
+    def grant(self, granted: Sequence[Device], devices: Sequence[Device]) -> Grant:
+        """Shows a program `granted` out of this vendor's `devices`, as 0 to N-1. With none, hides them."""
+
+
+def load_vendors(environ: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, Vendor]:
+    table = _PRETEND if environ.get("GPUCE_PRETEND", "") not in ("", "0") else VENDORS
+    return {name: _load(path)(environ, settings) for name, path in table.items()}
+
+
+def mask_variables() -> set[str]:
+    return {name for path in VENDORS.values() for name in _load(path).mask_variables}
+
+
+def _load(path: str) -> type[Vendor]:
+    module, _, name = path.partition(":")
+    vendor: type[Vendor] = getattr(import_module(module), name)
+    return vendor

@@ -1,0 +1,74 @@
+"""Where things are in the state folder. The quick commands load this module, so it imports little.
+
+ids/, keys/             shared by all hosts that mount the folder
+jobs/SHARD/ID/          a job's logs and receipts
+submissions/SHARD/ID/   what a submission's jobs share, under the id of the first
+hosts/INSTANCE/         one daemon's store, socket and log
+pretend/                the same again, for pretend GPUs
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+# For each batch system, the variables that tell one of its jobs from another. The first is always set.
+_ALLOCATIONS = (
+    ("SLURM_JOB_ID",),
+    ("PBS_JOBID",),
+    ("LSB_JOBID", "LSB_JOBINDEX"),
+    ("SGE_JOB_SPOOL_DIR",),
+    ("_CONDOR_JOB_AD",),
+)
+
+
+class Home:
+    """The state folder that an environment names."""
+
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        state = environ.get("XDG_STATE_HOME") or _under_home(environ, ".local/state")
+        self.base = os.path.abspath(environ.get("GPUCE_HOME") or os.path.join(state, "gpuce"))
+        self.pretend = environ.get("GPUCE_PRETEND", "") not in ("", "0")
+        self.root = os.path.join(self.base, "pretend") if self.pretend else self.base
+        # A daemon inside an allocation ends with it and sees only its devices, so it serves no one else.
+        self.instance = os.uname().nodename + _allocation(environ)
+        self.local = os.path.join(self.root, "hosts", self.instance)
+        self.store = os.path.join(self.local, "store.db")
+        self.log = os.path.join(self.local, "daemon.log")
+
+    def job_folder(self, job_id: int) -> str:
+        return f"{self.root}/jobs/{job_id // 1000}/{job_id}"
+
+    def submission_folder(self, first_id: int) -> str:
+        return f"{self.root}/submissions/{first_id // 1000}/{first_id}"
+
+    def context_file(self, first_id: int) -> str:
+        return f"{self.submission_folder(first_id)}/context.json"
+
+    def create(self) -> None:
+        os.makedirs(self.base, mode=0o700, exist_ok=True)
+        os.makedirs(self.local, mode=0o700, exist_ok=True)
+
+
+def user_settings_file(environ: Mapping[str, str]) -> str:
+    folder = environ.get("XDG_CONFIG_HOME") or _under_home(environ, ".config")
+    return os.path.abspath(environ.get("GPUCE_CONFIG") or os.path.join(folder, "gpuce", "config.toml"))
+
+
+def _under_home(environ: Mapping[str, str], path: str) -> str:
+    home = environ.get("HOME") or os.path.expanduser("~")
+    if home == "~" or (home == "/" and os.getuid() != 0):
+        # A uid with no passwd entry, as in a container, has no home of its own.
+        home = f"/tmp/gpuce-{os.getuid()}"
+    return os.path.join(home, path)
+
+
+def _allocation(environ: Mapping[str, str]) -> str:
+    for names in _ALLOCATIONS:
+        if names[0] in environ:
+            value = "-".join(environ[name] for name in names if name in environ)
+            return "+" + "".join(c if c.isalnum() else "-" for c in value[-60:])
+    return ""

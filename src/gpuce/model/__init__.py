@@ -1,0 +1,1 @@
+"""Jobs, devices, states and receipts. Imports nothing else of gpuce."""

@@ -1,0 +1,130 @@
+"""Devices, their readings, and what it takes to give them to a job. None always means unknown."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+FREE, ALLOCATED, BUSY, UNHEALTHY, DRAINED = "free", "allocated", "busy", "unhealthy", "drained"
+
+# A card sold as 24G reports a little less, since ECC and firmware take their part.
+_USABLE_MEMORY = 0.93
+
+
+class Device(NamedTuple):
+    """Something that a job can have to itself: a card, or a partition of one."""
+
+    vendor: str
+    # The host's number for the card, as the vendor's own tools show it.
+    index: int  # type: ignore[assignment]
+    # Unique on the machine. Claims are named by it.
+    uuid: str
+    model: str | None = None
+    memory_bytes: int | None = None
+    # `gpu`, or `mic` for Xeon Phi.
+    kind: str = "gpu"
+    pci: str | None = None
+    # A process can use only one such device, so it never joins others in a job.
+    solo: bool = False
+    # Why it could not be described. Its `uuid` may then be a placeholder that starts with `?`.
+    fault: str | None = None
+    # Whatever else its vendor's module needs to remember.
+    details: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind.upper()} {self.index}" + (f" ({self.uuid[:12]})" if self.solo else "")
+
+
+class Process(NamedTuple):
+    pid: int
+    memory_bytes: int | None = None
+    # False for one that only draws, as a display server does.
+    computes: bool = True
+
+
+class Reading(NamedTuple):
+    """One look at a device. None is a reading that it does not support; one that failed is a `fault`."""
+
+    processes: list[Process] | None = None
+    # Without what the driver reserves for itself.
+    memory_used: int | None = None
+    # From 0 to 1.
+    utilization: float | None = None
+    temperature: float | None = None
+    throttle: str | None = None
+    fault: str | None = None
+    # A counter, whose zero is long ago.
+    energy_joules: float | None = None
+    power_watts: float | None = None
+    mode: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Reading:
+        listed = fields["processes"]
+        return cls(**{**fields, "processes": listed and [Process(*process) for process in listed]})
+
+
+class Grant(NamedTuple):
+    """What makes exactly some devices visible to a program, in a container or not."""
+
+    # None removes the variable.
+    variables: dict[str, str | None]
+    nodes: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
+
+
+class Verdict(NamedTuple):
+    state: str
+    reason: str | None = None
+
+
+def model_matches(wanted: str | None, model: str | None) -> bool:
+    """Whether `wanted` is a run of whole words of `model`, whatever the case and punctuation."""
+    if wanted is None:
+        return True
+    words = re.findall(r"[a-z0-9]+", (model or "").lower())
+    joined = "".join(re.findall(r"[a-z0-9]+", wanted.lower()))
+    return any("".join(words[a:b]) == joined for b in range(len(words) + 1) for a in range(b))
+
+
+def memory_suffices(wanted: int | None, memory: int | None) -> bool:
+    return wanted is None or (memory or 0) >= wanted * _USABLE_MEMORY
+
+
+class Need(NamedTuple):
+    """The devices that a job needs of one node."""
+
+    gpus: int = 0
+    gpu_model: str | None = None
+    gpu_mem: int | None = None
+    gpu_vendor: str | None = None
+    mics: int = 0
+
+    def suits(self, device: Device) -> bool:
+        if device.kind == "mic":
+            return self.mics > 0
+        return (
+            self.gpus > 0
+            and (self.gpus == 1 or not device.solo)
+            and self.gpu_vendor in (None, device.vendor)
+            and model_matches(self.gpu_model, device.model)
+            and memory_suffices(self.gpu_mem, device.memory_bytes)
+        )
+
+    def choose(self, suitable: list[Device]) -> list[Device] | None:
+        """The earliest of `suitable` that meet the need: of one vendor, and of one model if they can be."""
+        mics = [device for device in suitable if device.kind == "mic"][: self.mics]
+        if len(mics) < self.mics:
+            return None
+        if not self.gpus:
+            return mics
+        for by_model in True, False:
+            groups: dict[tuple[str, str | None], list[Device]] = {}
+            for device in suitable:
+                if device.kind == "gpu":
+                    group = groups.setdefault((device.vendor, device.model if by_model else None), [])
+                    group.append(device)
+                    if len(group) == self.gpus:
+                        return sorted(group, key=lambda chosen: chosen.index) + mics
+        return None

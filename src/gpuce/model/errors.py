@@ -1,0 +1,24 @@
+"""The errors that users see. A message names the cause and, where there is one, the remedy."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+
+class GpuceError(Exception):
+    """Something failed that was not the caller's mistake."""
+
+
+class Refused(GpuceError):
+    """A wrong call, an invalid job, or a request that cannot be honoured."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: what was probably meant, or nothing."""
+    from difflib import get_close_matches
+
+    spellings = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), spellings, n=1)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""

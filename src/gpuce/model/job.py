@@ -1,0 +1,135 @@
+"""The one job model. Front ends translate into it, and targets out of it.
+
+Text in it may hold the surrogate escapes that stand for bytes which are not UTF-8. It is stored and sent
+as ASCII JSON, which keeps them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from gpuce.model.states import State
+from gpuce.model.users import user_name
+
+
+class Principal(Struct, frozen=True):
+    """On whose behalf a request is made."""
+
+    uid: int
+    subject: str | None = None
+    vo: str | None = None
+
+    @property
+    def user(self) -> str:
+        return user_name(self.uid)
+
+
+class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What was asked for. Sizes are in bytes and times in seconds; `model.options` describes the fields.
+
+    Variables are not here: they may be secrets, so they stay in the submission's context file.
+    """
+
+    command: tuple[str, ...] = ()
+    target: str = "local"
+    cwd: str = "/"
+    name: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    clean_env: bool = False
+
+    gpus: int = 1
+    gpu_model: str | None = None
+    gpu_vendor: str | None = None
+    gpu_mem: int | None = None
+    gpu_mode: str | None = None
+    mics: int = 0
+    cpus: int | None = None
+    mem: int | None = None
+    time: float | None = None
+    nodes: int = 1
+
+    queue: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    native: tuple[str, ...] = ()
+
+    priority: int = 0
+    retries: int = 0
+    max_running: int | None = None
+    grace: float = 10.0
+    signal: tuple[str, float] | None = None
+
+    # Set by `run`: the job has its submitter's terminal, and does not outwait the submitter.
+    foreground: bool = False
+
+
+RESOURCES = ("gpus", "gpu_model", "gpu_vendor", "gpu_mem", "gpu_mode", "mics", "cpus", "mem", "time", "nodes")
+
+
+class Submission(Struct, frozen=True, kw_only=True):
+    """One acknowledged request: the template of the jobs `id` to `id + count - 1`."""
+
+    id: int
+    count: int
+    sweep: bool
+    owner: Principal
+    spec: JobSpec
+    submitted_at: float
+    # Random, and so unique beyond this state folder.
+    tag: str
+    warnings: tuple[str, ...] = ()
+    # What the target found out when it checked the request, for its own later use.
+    terms: dict[str, Any] = {}
+
+    @property
+    def ids(self) -> range:
+        return range(self.id, self.id + self.count)
+
+
+class Job(Struct, kw_only=True, weakref=True, eq=False):
+    """One job and how it stands now."""
+
+    id: int
+    submission: Submission
+    name: str
+    params: dict[str, str] = {}
+    # Its line of a `--commands` file.
+    line: str | None = None
+
+    state: State = State.WAITING
+    reason: str | None = None
+    reason_code: str | None = None
+    # The target has not answered lately, so `state` is only the last that was known.
+    stale: bool = False
+    ended_at: float | None = None
+
+    # Other jobs must end before this one may start.
+    blocked: bool = False
+    retries_left: int = 0
+    attempts: int = 0
+    # Numbers the latest attempt's files. Unlike `attempts`, it counts voided attempts too.
+    serial: int = 0
+    # An attempt is with the target, and `handle` is what the target needs to find it again.
+    open: bool = False
+    handle: dict[str, Any] = {}
+    native_id: str | None = None
+    # A cancel was asked for, and takes effect when the open attempt has ended.
+    cancelling: bool = False
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.submission.spec
+
+    @property
+    def ready(self) -> bool:
+        """Whether nothing but its target keeps it from starting."""
+        return self.state is State.WAITING and not self.open and not self.blocked
+
+    @property
+    def token(self) -> str:
+        """Names the latest attempt, uniquely everywhere."""
+        return f"{self.submission.tag}.{self.id}.{self.serial}"

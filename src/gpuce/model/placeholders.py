@@ -1,0 +1,17 @@
+"""`{name}` in a job's text. Only known names are replaced; other braces and `${name}` stay as they are."""
+
+from __future__ import annotations
+
+import re
+
+_PLACEHOLDER = r"(?<!\$)\{([A-Za-z_][\w.-]*)\}"
+
+
+def expand(template: str, values: dict[str, str]) -> str:
+    if not values or "{" not in template:
+        return template
+    return re.sub(_PLACEHOLDER, lambda match: values.get(match[1], match[0]), template)
+
+
+def names_in(template: str) -> set[str]:
+    return set(re.findall(_PLACEHOLDER, template))

@@ -1,0 +1,175 @@
+"""The settings: the site's file, and over it the user's."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gpuce.devices.idle import Thresholds
+from gpuce.formats.options import canonical, parse_options
+from gpuce.formats.toml import parse_toml
+from gpuce.model import options
+from gpuce.model.errors import Refused, suggestion
+from gpuce.model.units import parse_duration, parse_size
+from gpuce.textfile import read_text
+
+SITE_FILE = "/etc/gpuce/config.toml"
+_PER_GPU = {"cpus_per_gpu": options.whole(1), "mem_per_gpu": options.size}
+S = TypeVar("S", bound=Struct)
+
+
+class Size(int):
+    """A setting written as `512M`, in bytes."""
+
+
+class Duration(float):
+    """A setting written as `30s`, in seconds."""
+
+
+class IdleSettings(Struct, frozen=True):
+    """Each has its default and its meaning in `Thresholds`."""
+
+    max_memory: Size | None = None
+    max_display_memory: Size | None = None
+    max_utilization: float | None = None
+    max_temperature: float | None = None
+    utilization_lag: Duration | None = None
+    ignore_processes: tuple[str, ...] | None = None
+
+
+class DeviceSettings(Struct, frozen=True):
+    # Name whole NVIDIA cards to a job by UUID rather than by index.
+    by_uuid: bool = False
+    # Give out cards although they report memory faults.
+    ignore_ecc: bool = False
+    # How long a vendor's library may take to answer before its card counts as hung.
+    timeout: Duration = Duration(10)
+
+
+class DaemonSettings(Struct, frozen=True):
+    idle_exit: Duration = Duration(600)
+
+
+class Settings(Struct, frozen=True, dict=True):
+    idle: IdleSettings = IdleSettings()
+    devices: DeviceSettings = DeviceSettings()
+    daemon: DaemonSettings = DaemonSettings()
+    defaults: dict[str, Any] = {}
+    # Each table is checked by its target's own class.
+    targets: dict[str, dict[str, Any]] = {}
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(**plain(self.idle))
+
+    @cached_property
+    def for_nodes(self) -> dict[str, dict[str, Any]]:
+        """The sections that a shepherd reads, as plain data."""
+        return {"idle": plain(self.idle), "devices": plain(self.devices)}
+
+    def defaults_for(self, target: str | None) -> dict[str, Any]:
+        """The checked default options of a target, with `cpus_per_gpu` and `mem_per_gpu` among them."""
+        table = self.targets.get(target or "", {})
+        return {
+            **_parse_defaults(self.defaults, "[defaults]"),
+            **_parse_defaults({key: table[key] for key in _PER_GPU if key in table}, f"[targets.{target}]"),
+            **_parse_defaults(table.get("defaults", {}), f"[targets.{target}.defaults]"),
+        }
+
+
+def own_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A target's table, less the keys that every target has."""
+    return {key: value for key, value in table.items() if key not in ("kind", "defaults", *_PER_GPU)}
+
+
+def read_tables(user_file: str, required: bool = False) -> dict[str, Any]:
+    """The two files, each checked, as one table for `convert`."""
+    if required and not os.path.exists(user_file):
+        raise Refused(f"GPUCE_CONFIG names {user_file}, which does not exist")
+    merged: dict[str, Any] = {}
+    for path in SITE_FILE, user_file:
+        table = parse_toml(read_text(path), path) if os.path.exists(path) else {}
+        try:
+            one = convert(table, Settings)
+            for target in [None, *one.targets]:
+                one.defaults_for(target)
+        except Refused as error:
+            raise Refused(f"{path}: {error}") from None
+        merged = _merge(merged, table)
+    return merged
+
+
+def stamp(user_file: str) -> list[object]:
+    """Changes whenever `read_tables` might give something else."""
+    stamps: list[object] = [user_file]
+    for path in SITE_FILE, user_file:
+        try:
+            status = os.stat(path)
+            stamps.append((status.st_ino, status.st_size, status.st_ctime_ns))
+        except OSError:
+            stamps.append(None)
+    return stamps
+
+
+def convert(table: Mapping[str, Any], kind: type[S], section: str = "") -> S:
+    """A table of settings as a struct, or a refusal that names the key."""
+    _refuse_unknown(table, kind, section)
+    try:
+        return msgspec.convert(table, kind, dec_hook=_with_unit)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        complaint, _, place = str(error).partition(" - at `$.")
+        key = re.sub(r"`|\[\.\.\.\]", "", place)
+        raise Refused(f"setting {section}{key}: {complaint}") from None
+
+
+def plain(section: Struct) -> dict[str, Any]:
+    """A section as JSON data, without what is unset."""
+    data = msgspec.to_builtins(section, enc_hook=lambda value: value + 0)
+    return {key: value for key, value in data.items() if value is not None}
+
+
+def _with_unit(kind: type, value: object) -> object:
+    return kind(parse_size(value) if kind is Size else parse_duration(value))
+
+
+def _refuse_unknown(table: Mapping[str, Any], kind: type[Struct], section: str) -> None:
+    fields = {field.name: field.default for field in msgspec.structs.fields(kind)}
+    for key, value in table.items():
+        if key not in fields:
+            raise Refused(f"unknown setting {section}{key}{suggestion(key, fields) or _elsewhere(key)}")
+        if isinstance(fields[key], Struct) and isinstance(value, Mapping):
+            _refuse_unknown(value, type(fields[key]), f"{section}{key}.")
+
+
+def _elsewhere(key: str) -> str:
+    for field in msgspec.structs.fields(Settings):
+        if key in getattr(field.default, "__struct_fields__", ()):
+            return f"; it belongs under [{field.name}]"
+    return "; job options belong under [defaults]" if key in options.OPTIONS else ""
+
+
+def _parse_defaults(table: object, section: str) -> dict[str, Any]:
+    if not isinstance(table, Mapping):
+        raise Refused(f"{section} must be a table of job options")
+    given = canonical(table, section, also=tuple(_PER_GPU))
+    per_gpu = {}
+    for name in _PER_GPU.keys() & given.keys():
+        try:
+            per_gpu[name] = _PER_GPU[name](given.pop(name))
+        except ValueError as error:
+            raise Refused(f"{section} {name}: {error}") from None
+    return {**parse_options(given, f"{section} "), **per_gpu}
+
+
+def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(under)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(under.get(key), dict)
+        merged[key] = _merge(under[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,228 @@
+"""One attempt, from its order to its receipt."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import subprocess
+import time
+
+from gpuce.devices import claims
+from gpuce.shepherd import context, files
+from gpuce.shepherd.environment import Port, named_variables, own_variables
+from gpuce.shepherd.steps import Failure, Step, steps_for
+from gpuce.shepherd.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from collections.abc import Callable
+    from typing import Any
+
+    from gpuce.model.attempt import Context, Order, Receipt
+    from gpuce.shepherd.events import Events
+
+# Above the descriptors that shell scripts redirect, and below the smallest usual limit.
+_CLAIM_DESCRIPTOR = 180
+_SAVE_SECONDS = 30.0
+
+
+class Shepherd:
+    """What stays the same from one attempt to the next. `spawn_options` go to `subprocess.Popen`."""
+
+    def __init__(self, events: Events, **spawn_options: Any) -> None:
+        self.events = events
+        self.spawn_options = spawn_options
+        self.node = os.uname().nodename
+        self.port = Port()
+        self.context = context.capture()
+        self._last_read: tuple[str, Context] = ("", {})
+
+    def take(self, order: Order) -> bool:
+        return files.take(order["files"], f"{self.node} {os.getpid()}")
+
+    def context_of(self, order: Order) -> Context:
+        if self._last_read[0] != order["context"]:
+            if (found := files.read_json(order["context"])) is None:
+                raise Failure("not_started", f"its environment is gone: {order['context']} was removed")
+            self._last_read = order["context"], found
+        return self._last_read[1]
+
+
+class Attempt:
+    """Steps work through its public attributes and methods."""
+
+    def __init__(self, shepherd: Shepherd, order: Order, held: list[_socket.socket]) -> None:
+        self.shepherd = shepherd
+        self.order = order
+        self.claims = held
+        self.command = list(order["command"])
+        self.cwd = order["cwd"]
+        self.context: Context = {}
+        # The program's variables are these, each over the one before. None removes a variable.
+        self.inherited: dict[str, str] = {}
+        self.named: dict[str, str] = {}
+        self.variables: dict[str, str | None] = {}
+        # Descriptors for standard input, output and error. None leaves the shepherd's own.
+        self.streams: list[int | None] = [None, None, None]
+        # Called in the child, between fork and exec.
+        self.child_setup: list[Callable[[], None]] = []
+        self.receipt: Receipt = {"node": shepherd.node, "started_at": time.time(), "warnings": []}
+        self.supervisor = Supervisor(shepherd.events, order, self._tick)
+        self._began = time.monotonic()
+        self._save_at = self._began + 1
+        self._steps: list[Step] = []
+        self._opened: list[int] = []
+
+    def run(self) -> Receipt:
+        """Runs the program with its steps, and lets go of the devices. A failure is in the receipt."""
+        self._guarded(self._run_program)
+        for step in reversed(self._steps):
+            self._guarded(step.end)
+        self._report()
+        self.receipt["ended_at"] = time.time()
+        for descriptor in self._opened:
+            os.close(descriptor)
+        claims.release(self.claims)
+        return self.receipt
+
+    def environment(self) -> dict[str, str]:
+        merged = {**self.inherited, **self.named, **self.variables}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def execute(self, command: list[str], **overrides: Any) -> int:
+        """Runs a program as part of the job, to its last process. Returns a status as `subprocess` does."""
+        options = {
+            "cwd": self.cwd,
+            "env": self.environment(),
+            "umask": self.context.get("umask", -1),
+            **dict(zip(("stdin", "stdout", "stderr"), self.streams)),
+            "close_fds": False,
+            "preexec_fn": self._set_up_child if self.child_setup else None,
+            **self.shepherd.spawn_options,
+            **overrides,
+        }
+        try:
+            process = subprocess.Popen(command, **options)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC and "/" in command[0]:
+                # As a shell would, take a file with no `#!` line for a shell script.
+                return self.execute(["/bin/sh", *command], **overrides)
+            raise _not_started(command[0], options["cwd"], error) from None
+        process.returncode = os.waitstatus_to_exitcode(self.supervisor.watch(process.pid))
+        return process.returncode
+
+    def open(self, path: str, flags: int) -> int:
+        """Opens a file for the program. It is closed when the attempt ends."""
+        umask = os.umask(self.context.get("umask", 0o077))
+        try:
+            if flags & os.O_CREAT and not os.path.isdir(os.path.dirname(path)):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._opened.append(os.open(path, flags, 0o666))
+        except OSError as error:
+            remedy = "; free some space, then retry it" if error.errno in files.DISK_FULL else ""
+            raise Failure("not_started", f"cannot open {path}: {error.strerror}{remedy}") from None
+        finally:
+            os.umask(umask)
+        return self._opened[-1]
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.receipt["warnings"]:
+            self.receipt["warnings"].append(warning)
+            self._save_at = 0
+
+    def save_progress(self) -> None:
+        self._report()
+        try:  # noqa: SIM105
+            files.write_json(self.order["files"] + ".progress", self.receipt)
+        except OSError:
+            pass  # A full disk must not end a job that may not need it.
+
+    def prepare(self) -> None:
+        """The job's context, streams and devices, before any step."""
+        self.context = self.shepherd.context_of(self.order)
+        self.child_setup += context.adjustments(self.context, self.shepherd.context)
+        self.inherited = {} if self.order["spec"].get("clean_env") else self.context["environ"]
+        self.named = named_variables(self.order, self.context)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if self.order["append"] else os.O_TRUNC)
+        for number, path in (1, self.order["stdout"]), (2, self.order["stderr"]):
+            if path is not None:
+                self.streams[number] = self.open(path, flags)
+
+    def _run_program(self) -> None:
+        self.prepare()
+        self._bind_devices()
+        for step in steps_for(self):
+            if self.supervisor.cause is None:
+                self._steps.append(step)
+                step.begin()
+        if self.supervisor.cause is None:
+            status = self.execute(self.command)
+            self.receipt["exit_code"] = status if status >= 0 else None
+            self.receipt["signal"] = -status if status < 0 else None
+        if self.supervisor.cause is not None:
+            raise Failure(self.supervisor.cause, self.supervisor.message or "")
+
+    def _bind_devices(self) -> None:
+        self.receipt["devices"] = [
+            {key: device[key] for key in ("index", "uuid", "model", "vendor", "kind")}  # type: ignore[misc]
+            for device in self.order["devices"]
+        ]
+        base = {**self.inherited, **self.named}
+        self.variables.update(own_variables(self.order, base, self.shepherd.port.free()))
+        # The program holds the claims too, so they stand even if this shepherd is killed.
+        lowest = min(_CLAIM_DESCRIPTOR, self.shepherd.context["limits"]["NOFILE"][0] // 2 + 52)
+        self._opened += [fcntl.fcntl(claim.fileno(), fcntl.F_DUPFD, lowest) for claim in self.claims]
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+            return
+        except Failure as error:
+            failure = error
+        except Exception as error:
+            failure = Failure("shepherd_failure", f"gpuce failed on {self.shepherd.node}: {error!r}")
+        if self.receipt.get("cause"):
+            self.warn(str(failure))
+            return
+        self.receipt["cause"], self.receipt["message"] = failure.cause, str(failure)
+        if failure.exit_code is not None:
+            self.receipt["exit_code"] = failure.exit_code
+
+    def _set_up_child(self) -> None:
+        for action in self.child_setup:
+            action()
+
+    def _report(self) -> None:
+        self.receipt["seconds"] = time.monotonic() - self._began
+        self.receipt["cpu_seconds"] = round(self.supervisor.cpu_seconds(), 6)
+        for step in self._steps:
+            step.report()
+
+    def _tick(self) -> float:
+        soonest = min([step.tick() for step in self._steps], default=_SAVE_SECONDS)
+        now = time.monotonic()
+        if now >= self._save_at:
+            self.save_progress()
+            for claim in self.claims:
+                claims.drain(claim)
+            # Often while the job is young, so that little of a short one's use can be lost.
+            self._save_at = now + min(max((now - self._began) / 4, 1), _SAVE_SECONDS)
+        return min(soonest, self._save_at - now)
+
+
+def _not_started(program: str, cwd: str, error: OSError) -> Failure:
+    if error.filename == cwd and cwd != program:
+        return Failure("not_started", f"cannot enter the folder {cwd}: {error.strerror}", 126)
+    if error.errno != errno.ENOENT:
+        return Failure("not_started", f"cannot run {program}: {error.strerror}", 126)
+    if "/" in program and os.path.exists(os.path.join(cwd, program)):
+        hint = "the interpreter on its #! line is missing, or that line has a Windows ending"
+    elif os.path.exists(os.path.join(cwd, program)):
+        hint = f"it is not on the job's PATH; write ./{program}"
+    elif " " in program:
+        hint = "no such program; give its arguments as separate words, or use sh -c"
+    else:
+        hint = "no such program"
+    return Failure("not_started", f"cannot run {program}: {hint}", 127)

@@ -1,0 +1,77 @@
+"""The variables that a job sees."""
+
+from __future__ import annotations
+
+import _socket
+import json
+import os
+
+from gpuce.devices import claims
+from gpuce.model.placeholders import expand
+from gpuce.shepherd.context import CHANGES
+from gpuce.shepherd.tree import MARK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.model.attempt import Context, Order
+
+# Below the range from which the kernel picks ports for outgoing connections.
+_PORTS = range(20000, 29000)
+
+
+class Port:
+    """A TCP port that is free, and that no other gpuce job on this machine is given."""
+
+    def __init__(self) -> None:
+        self._number = os.getpid() * 7
+        self._claim: _socket.socket | None = None
+
+    def free(self) -> int | None:
+        for _ in _PORTS:
+            port = _PORTS[self._number % len(_PORTS)]
+            self._claim = self._claim or claims.take(f"port/{port}")
+            if self._claim is not None and _can_bind(port):
+                return port
+            claims.release([self._claim] if self._claim else [])
+            self._claim = None
+            self._number += 1
+        return None
+
+
+def _can_bind(port: int) -> bool:
+    probe = _socket.socket()
+    try:
+        probe.bind(("", port))
+    except OSError:
+        return False
+    finally:
+        probe.close()
+    return True
+
+
+def named_variables(order: Order, context: Context) -> dict[str, str]:
+    return {name: expand(value, order["params"]) for name, value in context.get("named", {}).items()}
+
+
+def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[str, str | None]:
+    """What gpuce adds to `base`, the job's inherited and named variables. None removes one."""
+    devices = order["devices"]
+    gpus = [device for device in devices if device["kind"] == "gpu"]
+    facts = {
+        "GPUCE_JOB_ID": str(order["job"]),
+        "GPUCE_ATTEMPT": str(order["attempt"]),
+        "GPUCE_GPU_COUNT": str(len(gpus) if devices else order["spec"].get("gpus", 1)),
+        "GPUCE_GPU_UUIDS": ",".join(gpu["uuid"] for gpu in gpus),
+        "GPUCE_GPU_INDICES": ",".join(str(gpu["index"]) for gpu in gpus),
+        "GPUCE_PORT": str(port or ""),
+        MARK: order["token"],
+    }
+    wanted = {"MASTER_PORT": port, "PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": order["spec"].get("cpus")}
+    defaults = {name: str(value) for name, value in wanted.items() if value and name not in base}
+    binding = order["grant"]["variables"]
+    changes: dict[str, tuple[str | None, str | None]] = dict.fromkeys(facts, (None, None))
+    changes.update({name: (None, value) for name, value in defaults.items()})
+    if "allocation" not in order:
+        # Jobs that this one submits are bound by its submitter's mask. In an allocation, they share its own.
+        changes.update({name: (base.get(name), None) for name in binding})
+    return {**facts, **defaults, **binding, CHANGES: json.dumps(changes, separators=(",", ":"))}

@@ -1,0 +1,51 @@
+"""What a shepherd waits for: signals, and word from its daemon if it has one."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gpuce.shepherd.link import Link
+
+_CAUGHT = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
+
+
+class Events:
+    def __init__(self, link: Link | None = None) -> None:
+        self.link = link
+        self.terminated = False
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, _only_wake)
+        for name in _CAUGHT:
+            # What `nohup` has us ignore, the program should ignore too.
+            if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
+                signal.signal(signal.Signals[name], _only_wake)
+
+    def wait(self, timeout: float) -> list[dict[str, Any]]:
+        """Messages, with each signal as `{"do": "signal"}`. A child's end only cuts the wait short."""
+        waiting = select.poll()
+        waiting.register(self._signals, select.POLLIN)
+        if self.link is not None:
+            if (channel := self.link.mended()) is None:
+                timeout = min(timeout, self.link.RETRY_SECONDS)
+            else:
+                waiting.register(channel.socket, select.POLLIN)
+        messages: list[dict[str, Any]] = []
+        for descriptor, _ in waiting.poll(max(timeout, 0) * 1000):
+            if descriptor == self._signals:
+                numbers = [number for number in os.read(descriptor, 4096) if number != signal.SIGCHLD]
+                self.terminated = self.terminated or signal.SIGTERM in numbers
+                messages += [{"do": "signal", "number": number} for number in numbers]
+            elif self.link is not None:
+                messages += self.link.receive()
+        return messages
+
+
+def _only_wake(number: int, frame: object) -> None:
+    """The wakeup pipe carries the signal; a handler must merely exist."""

@@ -1,0 +1,79 @@
+"""A local shepherd's connection to its daemon. It mends itself, and starts a daemon if the last one died."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpuce import transport
+from gpuce.home import Home
+from gpuce.model.errors import GpuceError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.transport import Channel, Message
+
+
+class Link:
+    RETRY_SECONDS = 0.1
+
+    def __init__(self, channel: Channel | None) -> None:
+        self.home = Home()
+        self.channel = channel
+        # What to tell a new daemon. Without it, none is looked for.
+        self.greeting: Message | None = None
+        # The daemon was stopped on purpose, so it is not ours to start another.
+        self.dismissed = False
+        # Descriptors that came with the messages.
+        self.descriptors: list[int] = []
+        self._revive_at = 0.0
+        self._patience = 0.25
+
+    def send(self, message: Message) -> bool:
+        try:
+            if self.channel is not None:
+                self.channel.send(message)
+        except OSError:
+            # What it sent before it went, a dismissal perhaps, is still there for `receive`.
+            return False
+        return self.channel is not None
+
+    def receive(self) -> list[Message]:
+        assert self.channel is not None
+        try:
+            messages = self.channel.read()
+        except OSError:
+            self.channel.close()
+            self.channel = None
+            # Every shepherd notices at once. Spread out, so that one starts a daemon and the rest find it.
+            self._revive_at = time.monotonic() + self._patience * (os.getpid() % 8) / 4
+            return []
+        self._patience = 0.25
+        self.descriptors += self.channel.descriptors
+        self.channel.descriptors.clear()
+        self.dismissed = self.dismissed or any(message["do"] == "dismiss" for message in messages)
+        return messages
+
+    def mended(self) -> Channel | None:
+        if self.channel is None and self.greeting is not None:
+            try:
+                self.channel = transport.connect(self.home) or self._revive()
+            except (GpuceError, OSError):
+                return None
+            if self.channel is not None:
+                self.dismissed = False
+                self.send(self.greeting)
+        return self.channel
+
+    @property
+    def deserted(self) -> bool:
+        """No daemon is to be expected."""
+        return self.channel is None and (self.dismissed or not os.path.exists(self.home.store))
+
+    def _revive(self) -> Channel | None:
+        if self.deserted or time.monotonic() < self._revive_at:
+            return None
+        self._patience = min(self._patience * 2, 30)
+        self._revive_at = time.monotonic() + self._patience
+        transport.start_daemon(self.home, os.environ)
+        return transport.connect(self.home)

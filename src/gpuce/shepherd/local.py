@@ -1,0 +1,115 @@
+"""Shepherds of the local queue. They run the orders that a daemon sends, one after another.
+
+From the daemon: `run` (with the claims as descriptors), `cancel`, `suspend`, `resume`, `guard`, `dismiss`
+and `leave`. To it: `ended` with the receipt, or `declined` if the program was certainly not started.
+"""
+
+from __future__ import annotations
+
+import _socket
+import os
+import signal
+import time
+
+from gpuce.devices import claims
+from gpuce.shepherd import files, tree
+from gpuce.shepherd.attempt import Attempt, Shepherd
+from gpuce.shepherd.events import Events
+from gpuce.shepherd.link import Link
+from gpuce.transport import Channel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.model.attempt import Order, Receipt
+    from gpuce.transport import Message
+
+
+def main() -> None:
+    """A daemon's own shepherd, whose standard input is the channel."""
+    tree.name_this_process("gpuce-shepherd")
+    tree.become_subreaper()
+    channel = Channel(_socket.socket(fileno=os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    link = Link(channel)
+    shepherd = Shepherd(Events(link), process_group=0)
+    guarding = False
+    while link.channel is channel and not shepherd.events.terminated:
+        messages = shepherd.events.wait(3600)
+        for position, message in enumerate(messages):
+            if message["do"] == "guard":
+                guarding = message["on"]
+            elif message["do"] == "leave":
+                return
+            elif message["do"] == "run":
+                guarding = True
+                link.greeting = _greeting(message["order"]["job"], message["order"]["token"])
+                _run(shepherd, link, message["order"], messages[position + 1 :])
+                link.greeting = None
+    # The daemon is gone. If there is work, see to it that there is another.
+    link.greeting = _greeting(None, None)
+    give_up = time.monotonic() + 3600
+    while guarding and link.mended() is None and not link.deserted and not shepherd.events.terminated:
+        guarding = time.monotonic() < give_up
+        shepherd.events.wait(link.RETRY_SECONDS)
+
+
+def serve_foreground(job: int, group: int, mask: set[int]) -> None:
+    """The shepherd behind `gpuce run`, which has the process group `group` and had the signal mask `mask`."""
+    submitter = os.getppid()
+    # Out of that group, so that the terminal's signals reach the program once and do not stop us.
+    os.setpgid(0, 0)
+    tree.become_subreaper()
+    link = Link(None)
+    shepherd = Shepherd(Events(link), process_group=group)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    while os.getppid() == submitter and not shepherd.events.terminated:
+        link.greeting, link.dismissed = _greeting(job, None), False
+        messages = shepherd.events.wait(0.2)
+        for position, message in enumerate(messages):
+            if message["do"] == "leave":
+                return
+            if message["do"] == "run" and os.getppid() == submitter:
+                link.greeting = _greeting(job, message["order"]["token"])
+                _run(shepherd, link, message["order"], messages[position + 1 :])
+
+
+def _greeting(job: int | None, token: str | None) -> Message:
+    return {"attach": job, "token": token}
+
+
+def _run(shepherd: Shepherd, link: Link, order: Order, already_heard: list[Message]) -> None:
+    held = [claims.adopt(descriptor) for descriptor in link.descriptors]
+    link.descriptors.clear()
+    try:
+        taken, complaint = shepherd.take(order), None
+    except OSError as error:
+        taken, complaint = False, error.strerror
+    if not taken:
+        claims.release(held)
+        link.send({"declined": order["token"], "why": complaint})
+        return
+    attempt = Attempt(shepherd, order, held)
+    for message in already_heard:
+        attempt.supervisor.obey(message)
+    _deliver(shepherd, link, order, attempt.run())
+
+
+def _deliver(shepherd: Shepherd, link: Link, order: Order, receipt: Receipt) -> None:
+    """On a full disk, keeps the receipt until it can be written or a daemon has stored it."""
+    told = None
+    while True:
+        try:
+            # A daemon will store it durably in a moment. Without one, the file has to last.
+            files.write_json(order["files"] + ".receipt", receipt, durable=link.channel is None)
+            break
+        except OSError as error:
+            if error.errno not in files.DISK_FULL:
+                break
+        if told is not link.channel and link.send(
+            {"ended": order["token"], "receipt": receipt, "confirm": True}
+        ):
+            told = link.channel
+        if any(message["do"] in ("stored", "leave") for message in shepherd.events.wait(1)):
+            link.send({"idle": True})
+            return
+    link.send({"ended": order["token"], "receipt": receipt})

@@ -1,0 +1,49 @@
+"""Steps: what is done around the program, each concern in a module of its own.
+
+They begin in the order of the table, and end in reverse.
+"""
+
+from __future__ import annotations
+
+from math import inf
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gpuce.model.attempt import Order
+    from gpuce.shepherd.attempt import Attempt
+
+# A step's class, and whether an order needs it. The module is imported only then.
+STEPS: dict[str, Callable[[Order], object]] = {}
+
+
+class Failure(Exception):
+    """Fails the attempt with a reason code and a message for its owner."""
+
+    def __init__(self, cause: str, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.cause, self.exit_code = cause, exit_code
+
+
+class Step:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+
+    def begin(self) -> None:
+        """Before the program. It may change the attempt's command, folder and variables, or raise Failure."""
+
+    def tick(self) -> float:
+        """Called now and then while anything runs. Returns the seconds until it wants the next call."""
+        return inf
+
+    def report(self) -> None:
+        """Brings its part of the attempt's receipt up to date, just before that is saved."""
+
+    def end(self) -> None:
+        """After the program's last process, however it ended, and also if `begin` failed half-way."""
+
+
+def steps_for(attempt: Attempt) -> list[Step]:
+    paths = [path.split(":") for path, wanted in STEPS.items() if wanted(attempt.order)]
+    return [getattr(__import__(module, fromlist=[name]), name)(attempt) for module, name in paths]

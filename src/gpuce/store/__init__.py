@@ -1,0 +1,1 @@
+"""The durable record of jobs. Only the daemon writes it."""

@@ -1,0 +1,66 @@
+-- Format 1. Text that came from users is ASCII JSON or a BLOB, since it may not be UTF-8.
+-- Times are seconds since 1970.
+
+CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+
+CREATE TABLE submissions (
+    id INTEGER PRIMARY KEY,  -- of its first job
+    key TEXT NOT NULL UNIQUE,  -- a hash of the owner and the key
+    fingerprint TEXT NOT NULL,  -- a hash of what was asked for
+    document TEXT NOT NULL
+);
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    submission INTEGER NOT NULL,
+    uid INTEGER NOT NULL,
+    target TEXT NOT NULL,
+    name BLOB NOT NULL,
+    priority INTEGER NOT NULL,
+    variant TEXT,  -- its parameters and its line of a commands file
+    state TEXT NOT NULL,
+    lane TEXT,  -- set while it is ready to start; jobs that ask for the same share a lane
+    open INTEGER NOT NULL DEFAULT 0,
+    ended_at REAL,
+    standing TEXT NOT NULL  -- the rest of what changes
+);
+CREATE INDEX jobs_ready ON jobs (lane, priority DESC, id) WHERE lane IS NOT NULL;
+CREATE INDEX jobs_open ON jobs (id) WHERE open;
+CREATE INDEX jobs_by_state ON jobs (state, ended_at);
+
+CREATE TABLE dependencies (
+    submission INTEGER NOT NULL,
+    upon INTEGER NOT NULL,
+    needs_success INTEGER NOT NULL,
+    PRIMARY KEY (submission, upon)  -- deleted once it is met
+) WITHOUT ROWID;
+CREATE INDEX dependencies_upon ON dependencies (upon);
+
+CREATE TABLE attempts (
+    job INTEGER NOT NULL,
+    serial INTEGER NOT NULL,
+    receipt TEXT NOT NULL,  -- without `ended_at` while the attempt is open
+    PRIMARY KEY (job, serial)
+) WITHOUT ROWID;
+
+CREATE TABLE events (
+    job INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    at REAL NOT NULL,
+    event TEXT NOT NULL,
+    PRIMARY KEY (job, number)
+) WITHOUT ROWID;
+
+-- A row for each model of device that an attempt held, or one with none. Purging a job keeps these.
+CREATE TABLE usage (
+    job INTEGER NOT NULL,
+    serial INTEGER NOT NULL,
+    user TEXT NOT NULL,
+    target TEXT NOT NULL,
+    model TEXT,
+    devices INTEGER NOT NULL,
+    started_at REAL NOT NULL,
+    ended_at REAL NOT NULL,
+    seconds REAL NOT NULL,
+    cpu_seconds REAL
+);

@@ -1,0 +1,1 @@
+"""The local queue: this machine, as a target."""

@@ -1,0 +1,249 @@
+"""Carries out what placement decides: claim the devices, read them afresh, and start the job if they are idle.
+
+A device counts as free until a claim or a reading says otherwise. Each such surprise is noted, and
+placement is asked again, so a busy card is passed over for the next.
+"""
+
+from __future__ import annotations
+
+import _socket
+import asyncio
+import logging
+import os
+import time
+from collections import Counter
+from math import inf
+
+from msgspec import Struct
+
+from gpuce.devices import claims
+from gpuce.model.device import ALLOCATED, DRAINED, FREE, UNHEALTHY, Device, Need, Verdict
+from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.placement.policy import Holding, Node, Plan, Shape, Waiting, place
+from gpuce.targets.local.attempts import Attempts
+from gpuce.targets.local.cards import Cards
+from gpuce.targets.local.turns import Turns
+from gpuce.targets.target import Site
+
+log = logging.getLogger(__name__)
+
+_SURVEY_SECONDS = 1.0
+_DISCOVERY_SECONDS = 60.0
+# How long a `gpuce run` has to get its shepherd in touch, after submitting or after the daemon's restart.
+_ATTACH_SECONDS = 20.0
+
+
+class LocalSettings(Struct, frozen=True):
+    # How many later jobs may delay the first waiting one, where no time limit says when that can start.
+    max_passes: int = 8
+    # How many jobs that need no device may run at once.
+    max_cpu_jobs: int = max(32, os.cpu_count() or 1)
+
+
+def need_of(spec: JobSpec) -> Need:
+    return Need(spec.gpus, spec.gpu_model, spec.gpu_mem, spec.gpu_vendor, spec.mics)
+
+
+class Dispatcher:
+    def __init__(self, name: str, site: Site, settings: LocalSettings) -> None:
+        self.settings = settings
+        self.cards = Cards(site)
+        self.turns = Turns(self.wake)
+        self.attempts = Attempts(site, self._released)
+        self.plan = Plan()
+        self.cpus = os.cpu_count() or 1
+        self.mem = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._name = name
+        self._site = site
+        self._ledger = site.ledger
+        self._woken = asyncio.Event()
+        self._survey_due = False
+        self._claiming: set[str] = set()
+        self._passes: Counter[int] = Counter()
+        self._unattached_since: dict[int, float] = {}
+        self._shapes: dict[str, Shape] = {}
+        self._shapes_of: object = None
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        self._tick()
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            await self._round()
+
+    def holders(self) -> dict[str, Job]:
+        return {uuid: job for job in self.attempts.running.values() for uuid in job.handle["uuids"]}
+
+    def verdict(self, device: Device, holders: dict[str, Job]) -> Verdict:
+        """How a device stands, by the latest that is known."""
+        uuid = device.uuid
+        if device.fault:
+            return Verdict(UNHEALTHY, device.fault)
+        if job := holders.get(uuid):
+            draining = "; drained once that ends" if uuid in self._site.drains else ""
+            return Verdict(ALLOCATED, f"held by job {job.id} ({job.name}){draining}")
+        if uuid in self._site.drains:
+            return Verdict(DRAINED, self._site.drains[uuid])
+        if uuid in self.turns.elsewhere:
+            return Verdict(ALLOCATED, self.turns.elsewhere[uuid])
+        return self.cards.obstacles.get(uuid) or Verdict(FREE)
+
+    def shape(self, submission: Submission) -> Shape:
+        if self._shapes_of is not self.cards.devices or len(self._shapes) > 10_000:
+            self._shapes, self._shapes_of = {}, self.cards.devices
+        lane = self._ledger.jobs.lane(submission.id)
+        if lane not in self._shapes:
+            spec, need, allowed = submission.spec, need_of(submission.spec), submission.terms.get("allowed")
+            suitable = [device.uuid for device in self.cards.devices if need.suits(device)]
+            self._shapes[lane] = Shape(
+                need,
+                frozenset(uuid for uuid in suitable if allowed is None or uuid in allowed),
+                spec.cpus or 0,
+                spec.mem or 0,
+                inf if spec.time is None else spec.time + spec.grace,
+            )
+        return self._shapes[lane]
+
+    def halted(self) -> tuple[str, str] | None:
+        """The reason code and the reason, if no job at all may start."""
+        if self._name in self._site.drains:
+            return "drained", f"{self._name} is drained: {self._site.drains[self._name]}"
+        if not self._site.room.enough():
+            return "disk_full", self._site.room.complaint
+        reason, until = self.attempts.pause
+        return ("paused", reason) if time.monotonic() < until else None
+
+    async def survey(self) -> None:
+        """Looks at every device that is not ours."""
+        ours = self.holders().keys() | self._claiming
+        others = [device for device in self.cards.devices if device.uuid not in ours]
+        for device in others:
+            self.turns.look(device.uuid)
+        await self.cards.read([device for device in others if device.uuid not in self.turns.elsewhere])
+
+    def _tick(self) -> None:
+        asyncio.get_running_loop().call_later(_SURVEY_SECONDS, self._tick)
+        self._survey_due = True
+        self.wake()
+
+    def _released(self, uuids: list[str]) -> None:
+        self.cards.released(uuids)
+        self.wake()
+
+    async def _round(self) -> None:
+        survey, self._survey_due = self._survey_due, False
+        if survey:
+            self.attempts.pool.tidy()
+            self.guard()
+        if not self._ledger.jobs.heads(self._name, 1) or self.halted():
+            self.turns.wait_for(())
+            return
+        await self.cards.discover(_DISCOVERY_SECONDS)
+        if survey:
+            await self.survey()
+        jobs = self._candidates()
+        waiting = [Waiting(job.id, self.shape(job.submission), self._passes[job.id]) for job in jobs.values()]
+        self.plan = plan = place(waiting, self._node(), time.time(), self.settings.max_passes)
+        if plan.starts:
+            await self._start([(jobs[job_id], devices) for job_id, devices in plan.starts.items()], plan)
+            self.wake()
+        else:
+            wanted = {uuid for job in waiting for uuid in job.shape.suitable if uuid in self.turns.elsewhere}
+            reserved = plan.reservation.uuids if wanted and plan.reservation else frozenset()
+            self.turns.wait_for(wanted | (reserved - self.holders().keys()))
+
+    def guard(self) -> None:
+        try:
+            self.attempts.pool.guard(self._ledger.has_unfinished())
+        except OSError as error:
+            log.warning("cannot start a shepherd: %s", error)
+
+    def _candidates(self) -> dict[int, Job]:
+        """The ready jobs that may start if there is room, in the order in which they should."""
+        running = self.attempts.running.values()
+        cpu_slots = self.settings.max_cpu_jobs - sum(not job.handle["uuids"] for job in running)
+        candidates = []
+        for jobs in self._ledger.jobs.heads(
+            self._name, max(len(self.cards.devices) - len(running), 2) + 1
+        ).values():
+            submission, spec = jobs[0].submission, jobs[0].spec
+            if spec.max_running:
+                jobs = jobs[
+                    : max(spec.max_running - sum(job.submission.id == submission.id for job in running), 0)
+                ]
+            if not spec.foreground or self._is_attached(submission.id):
+                candidates += jobs
+        chosen = {}
+        for job in sorted(candidates, key=lambda job: (-job.spec.priority, job.id)):
+            if job.spec.gpus or job.spec.mics or (cpu_slots := cpu_slots - 1) >= 0:
+                chosen[job.id] = job
+        return chosen
+
+    def _is_attached(self, job_id: int) -> bool:
+        if job_id in self.attempts.shepherds:
+            self._unattached_since.pop(job_id, None)
+            return True
+        if time.monotonic() - self._unattached_since.setdefault(job_id, time.monotonic()) > _ATTACH_SECONDS:
+            del self._unattached_since[job_id]
+            if job := self._ledger.jobs.get(job_id):
+                self.attempts.abandon(job)
+        return False
+
+    def _node(self) -> Node:
+        holders = self.holders()
+        holdings = [Holding((uuid,)) for uuid in self.turns.elsewhere]
+        for job in self.attempts.running.values():
+            shape = self.shape(job.submission)
+            holdings.append(
+                Holding(job.handle["uuids"], shape.cpus, shape.mem, job.handle["at"] + shape.duration)
+            )
+        usable = [
+            device
+            for device in self.cards.devices
+            if not device.fault
+            and device.uuid not in self._site.drains
+            and (
+                device.uuid not in self.cards.obstacles
+                or device.uuid in holders
+                or device.uuid in self.turns.elsewhere
+            )
+        ]
+        return Node(usable, holdings, self.cpus, self.mem)
+
+    async def _start(self, starts: list[tuple[Job, list[Device]]], plan: Plan) -> None:
+        """Starts them in order, up to the first surprise: the rest of the plan was built on that one."""
+        claimed: list[tuple[Job, list[Device], list[_socket.socket]]] = []
+        for job, devices in starts:
+            if (held := self.turns.claim([device.uuid for device in devices])) is None:
+                await asyncio.sleep(0)
+                break
+            claimed.append((job, devices, held))
+            self._claiming.update(device.uuid for device in devices)
+        try:
+            readings = await self.cards.read([device for _, devices, _ in claimed for device in devices])
+            while claimed and self._may_start(*claimed[0][:2]):
+                job, devices, held = claimed[0]
+                grant = self.cards.machine.grant(devices)
+                self.attempts.start(job, devices, [readings[device.uuid] for device in devices], grant, held)
+                del claimed[0]
+                self._passes.pop(job.id, None)
+                if job.id in plan.passing and plan.reservation:
+                    self._passes[plan.reservation.job] += 1
+        except OSError as error:
+            self.attempts.pause = f"cannot start a shepherd: {error.strerror}", time.monotonic() + 1
+        finally:
+            self._claiming.clear()
+            for _, _, held in claimed:
+                claims.release(held)
+
+    def _may_start(self, job: Job, devices: list[Device]) -> bool:
+        """Things may have changed while the devices were read."""
+        return (
+            job.ready
+            and (not job.spec.foreground or job.id in self.attempts.shepherds)
+            and self._name not in self._site.drains
+            and not any(one.uuid in self.cards.obstacles or one.uuid in self._site.drains for one in devices)
+        )

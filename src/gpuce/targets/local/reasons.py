@@ -1,0 +1,66 @@
+"""Why a job waits in the local queue, or can never run there, in words."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from math import inf
+
+from gpuce.model.device import FREE, Device
+from gpuce.model.job import Job, JobSpec
+from gpuce.model.units import counted, format_duration, format_size
+from gpuce.targets.local.dispatcher import Dispatcher
+
+
+def wanted(spec: JobSpec) -> str:
+    """Such as `2 a100 GPUs with 24G each`."""
+    kind = " ".join(word for word in (spec.gpu_vendor, spec.gpu_model, "GPU") if word)
+    memory = f" with {format_size(spec.gpu_mem)}{' each' if spec.gpus > 1 else ''}" if spec.gpu_mem else ""
+    parts = [counted(spec.gpus, kind) + memory] if spec.gpus or not spec.mics else []
+    return " and ".join(parts + ([counted(spec.mics, "Xeon Phi card")] if spec.mics else []))
+
+
+def inventory(devices: Sequence[Device]) -> str:
+    kinds = Counter(
+        (device.model or "unknown model")
+        + (f" ({format_size(device.memory_bytes)})" if device.memory_bytes else "")
+        for device in devices
+    )
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "none"
+
+
+def explain(job: Job, dispatcher: Dispatcher) -> tuple[str, str]:
+    if halted := dispatcher.halted():
+        return halted
+    spec, shape = job.spec, dispatcher.shape(job.submission)
+    running = dispatcher.attempts.running.values()
+    if (
+        spec.max_running
+        and sum(other.submission.id == job.submission.id for other in running) >= spec.max_running
+    ):
+        return "throttled", f"its sweep may run {counted(spec.max_running, 'job')} at once"
+
+    holders = dispatcher.holders()
+    suitable = [device for device in dispatcher.cards.devices if device.uuid in shape.suitable]
+    verdicts = [dispatcher.verdict(device, holders) for device in suitable]
+    free = [device for device, verdict in zip(suitable, verdicts, strict=True) if verdict.state == FREE]
+    reservation = dispatcher.plan.reservation
+    if shape.need.choose(free) is None:
+        states = Counter(verdict.state for verdict in verdicts)
+        found = ", ".join(f"{count} {state}" for state, count in states.items()) or "none is here now"
+        start = ""
+        if reservation and reservation.job == job.id and reservation.at < inf:
+            start = f"; starts within {format_duration(max(reservation.at - time.time(), 0))}"
+        return "devices", f"needs {wanted(spec)}: {found}{start}"
+
+    if spec.cpus and spec.cpus > (cpus := dispatcher.cpus - sum(other.spec.cpus or 0 for other in running)):
+        return "cpus", f"needs {counted(spec.cpus, 'CPU')}, and running jobs leave {cpus}"
+    if spec.mem and spec.mem > (mem := dispatcher.mem - sum(other.spec.mem or 0 for other in running)):
+        return "memory", f"needs {format_size(spec.mem)} of memory, and running jobs leave {format_size(mem)}"
+    limit = dispatcher.settings.max_cpu_jobs
+    if not shape.suitable and sum(not other.handle["uuids"] for other in running) >= limit:
+        return "throttled", f"{limit} jobs without GPUs are running, which is the setting max_cpu_jobs"
+    if reservation and reservation.job != job.id:
+        return "priority", f"what is free is kept for job {reservation.job}, which is ahead of it"
+    return "starting", "about to start"

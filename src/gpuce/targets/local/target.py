@@ -1,0 +1,169 @@
+"""This machine as a target."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+
+from gpuce.model.attempt import Context
+from gpuce.model.device import FREE, UNHEALTHY, Device
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.states import State
+from gpuce.model.units import counted, format_size
+from gpuce.targets.local import reasons
+from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
+from gpuce.targets.orders import command_of
+from gpuce.targets.target import DeviceStatus, Finding, Site, Target, Terms
+
+_TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
+
+
+class LocalTarget(Target):
+    Settings = LocalSettings
+    expresses = frozenset({"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "grace", "signal"})
+
+    def __init__(self, name: str, site: Site, settings: LocalSettings) -> None:
+        super().__init__(name, site, settings)
+        self.dispatcher = Dispatcher(name, site, settings)
+        self.attempts = self.dispatcher.attempts
+        self._cards = self.dispatcher.cards
+        self.ledger.listeners.append(self.attempts.changed)
+        for job in self.open_jobs():
+            self.attempts.recover(job)
+
+    def configure(self, settings: LocalSettings) -> None:
+        self.settings = self.dispatcher.settings = settings
+        self._cards.configure()
+
+    async def run(self) -> None:
+        await self.dispatcher.run()
+
+    def wake(self) -> None:
+        self.dispatcher.wake()
+
+    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
+        if (spec.cpus or 0) > self.dispatcher.cpus:
+            raise Refused(f"the job needs {spec.cpus} CPUs, and this machine has {self.dispatcher.cpus}")
+        if spec.mem and spec.mem > self.dispatcher.mem:
+            has = format_size(self.dispatcher.mem)
+            raise Refused(f"the job needs {format_size(spec.mem)} of memory, and this machine has {has}")
+        need = need_of(spec)
+        if not need.gpus and not need.mics:
+            return Terms()
+        # A refusal must not rest on an old list.
+        for max_age in 60, 0:
+            await self._cards.discover(max_age)
+            visible = self._cards.machine.visible(context["environ"])
+            if need.choose([device for device in visible if need.suits(device)]) is not None:
+                masked = len(visible) < len(self._cards.devices)
+                return Terms({"allowed": [device.uuid for device in visible]} if masked else {})
+        raise Refused(self._shortfall(spec, visible, context["environ"]))
+
+    def preview(self, jobs: Sequence[Job], context: Context) -> str:
+        spec = jobs[0].spec
+        heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {reasons.wanted(spec)}, in {spec.cwd}"
+        return "\n".join([heading, *(shlex.join(command_of(job)) for job in jobs)])
+
+    async def accept(self, submission: Submission) -> None:
+        self.wake()
+
+    async def control(self, verb: str, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if verb != "cancel":
+                self.ledger.move(job, State.SUSPENDED if verb == "suspend" else State.RUNNING)
+            self.attempts.instruct(job)
+
+    def explain(self, job: Job) -> tuple[str, str]:
+        return reasons.explain(job, self.dispatcher)
+
+    async def details(self, job: Job) -> list[str]:
+        if not job.ready:
+            return []
+        await self._cards.discover(60)
+        await self.dispatcher.survey()
+        holders, shape = self.dispatcher.holders(), self.dispatcher.shape(job.submission)
+        suitable = [device for device in self._cards.devices if device.uuid in shape.suitable]
+        verdicts = [(device, self.dispatcher.verdict(device, holders)) for device in suitable]
+        return [f"{one.label} is {state}: {reason}" for one, (state, reason) in verdicts if state != FREE]
+
+    async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
+        await self._cards.discover(0)
+        if not self._cards.devices:
+            raise GpuceError(self._no_devices())
+        await self.dispatcher.survey()
+        self.wake()
+        holders = self.dispatcher.holders()
+        visible = self._cards.machine.visible(environ)
+        return [self._status(device, holders) for device in self._cards.devices if device in visible]
+
+    async def resolve(self, name: str) -> list[Device]:
+        """The devices that an index, a UUID or the start of one names."""
+        await self._cards.discover(0)
+        devices = self._cards.devices
+        if name.isdecimal():
+            found = [device for device in devices if device.index == int(name)]
+        else:
+            found = [device for device in devices if device.uuid == name]
+            found = found or [device for device in devices if len(name) > 4 and device.uuid.startswith(name)]
+        if len({(device.vendor, device.index) for device in found}) > 1:
+            raise Refused(f"{name} could be several devices; name one by its UUID (`gpuce gpus --json`)")
+        return found
+
+    async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
+        await self._cards.discover(0)
+        missing = self._cards.machine.missing
+        findings = [
+            Finding(vendor, "fault", str(error)) for vendor, error in missing.items() if error.installed
+        ]
+        if not self._cards.devices:
+            return findings or [Finding("devices", "warning", self._no_devices())]
+        findings.append(Finding("devices", "ok", reasons.inventory(self._cards.devices)))
+        statuses = await self.devices(environ)
+        if len(statuses) < len(self._cards.devices):
+            findings.append(Finding("mask", "warning", f"{self._mask(environ)} leaves you {len(statuses)}"))
+        unhealthy = [status for status in statuses if status.state == UNHEALTHY]
+        return findings + [
+            Finding(f"GPU {status.index}", "fault", status.reason or "") for status in unhealthy
+        ]
+
+    def close(self) -> None:
+        self.attempts.pool.dismiss()
+
+    def _status(self, device: Device, holders: dict[str, Job]) -> DeviceStatus:
+        state, reason = self.dispatcher.verdict(device, holders)
+        return DeviceStatus(
+            index=device.index,
+            uuid=None if device.uuid.startswith("?") else device.uuid,
+            vendor=device.vendor,
+            model=device.model,
+            memory_bytes=device.memory_bytes,
+            state=state,
+            reason=reason,
+            node=os.uname().nodename,
+            target=self.name,
+            jobs=[holders[device.uuid].id] if device.uuid in holders else [],
+        )
+
+    def _no_devices(self) -> str:
+        missing = list(self._cards.machine.missing.values())
+        if faults := [str(error) for error in missing if error.installed]:
+            return "; ".join(faults)
+        return (
+            f"this machine has no GPU: {missing[0] if missing else 'its driver lists none'}.\n{_TRY_PRETEND}"
+        )
+
+    def _mask(self, environ: Mapping[str, str]) -> str:
+        names = [name for vendor in self._cards.machine.vendors.values() for name in vendor.mask_variables]
+        return " and ".join(f"{name}={environ[name]}" for name in dict.fromkeys(names) if name in environ)
+
+    def _shortfall(self, spec: JobSpec, visible: list[Device], environ: Mapping[str, str]) -> str:
+        if not self._cards.devices:
+            return self._no_devices()
+        masked = len(visible) < len(self._cards.devices)
+        has = f"{self._mask(environ)} leaves you" if masked else "this machine has"
+        slices = (
+            "; a job can use only one MIG slice" if spec.gpus > 1 and any(d.solo for d in visible) else ""
+        )
+        return f"the job needs {reasons.wanted(spec)}, and {has} {reasons.inventory(visible)}{slices}"

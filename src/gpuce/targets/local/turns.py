@@ -1,0 +1,90 @@
+"""Taking turns with other users' queues.
+
+A waiter binds `UUID/next`, which every claimant must pass, and connects to the claim to be woken.
+"""
+
+from __future__ import annotations
+
+import _socket
+import asyncio
+import time
+from collections.abc import Callable, Collection
+
+from gpuce.devices import claims
+
+# A turn that is not used within this long is ignored, so a waiter that hangs or needs more blocks nobody.
+TURN_SECONDS = 1.0
+
+
+class Turns:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        # The devices that another queue holds or has the next turn on, with the reason.
+        self.elsewhere: dict[str, str] = {}
+        self._wake = wake
+        self._turns: dict[str, _socket.socket] = {}
+        self._watches: dict[str, tuple[_socket.socket | None, asyncio.TimerHandle | None]] = {}
+        self._deferring_since: dict[str, float] = {}
+
+    def claim(self, uuids: list[str]) -> list[_socket.socket] | None:
+        """All the claims, or none. Whatever was in the way is then in `elsewhere`."""
+        if any([self._is_others_turn(uuid) for uuid in uuids]):  # noqa: C419 (each must be looked at)
+            return None
+        taken = claims.take_all(sorted(uuids))
+        for uuid in uuids:
+            if taken is None:
+                self.look(uuid)
+            else:
+                self._deferring_since.pop(uuid, None)
+                if turn := self._turns.pop(uuid, None):
+                    turn.close()
+        return taken
+
+    def look(self, uuid: str) -> None:
+        """Notes whether another queue holds a device that we do not."""
+        if uuid not in self.elsewhere and (holder := claims.holder(uuid)):
+            self._deferring_since.pop(uuid, None)
+            self._watch(uuid, uuid, f"held by {holder}")
+
+    def wait_for(self, uuids: Collection[str]) -> None:
+        """Takes the next turn on these devices where it can, and gives up all others."""
+        for uuid in self._turns.keys() - uuids:
+            self._turns.pop(uuid).close()
+        for uuid in sorted(set(uuids) - self._turns.keys()):
+            if turn := claims.take(f"{uuid}/next"):
+                self._turns[uuid] = turn
+
+    def _is_others_turn(self, uuid: str) -> bool:
+        if uuid in self._turns or claims.holder(f"{uuid}/next") is None:
+            self._deferring_since.pop(uuid, None)
+            return False
+        self.look(uuid)
+        if uuid in self.elsewhere:
+            return True
+        left = self._deferring_since.setdefault(uuid, time.monotonic()) + TURN_SECONDS - time.monotonic()
+        if left > 0:
+            self._watch(uuid, f"{uuid}/next", "it is another user's turn", left)
+        return left > 0
+
+    def _watch(self, uuid: str, name: str, reason: str, timeout: float | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            connection = claims.watch(name)
+            timeout = timeout if connection else 0
+        except BlockingIOError:
+            connection, timeout = None, timeout or 0.5
+        if connection is not None:
+            loop.add_reader(connection.fileno(), self._forget, uuid)
+        timer = None if timeout is None else loop.call_later(timeout, self._forget, uuid)
+        self.elsewhere[uuid], self._watches[uuid] = reason, (connection, timer)
+
+    def _forget(self, uuid: str) -> None:
+        connection, timer = self._watches.pop(uuid)
+        if connection is not None:
+            asyncio.get_running_loop().remove_reader(connection.fileno())
+            connection.close()
+        if timer is not None:
+            timer.cancel()
+        del self.elsewhere[uuid]
+        # Its holder may only have drained its connections, or have passed it straight on.
+        self.look(uuid)
+        self._wake()

@@ -1,0 +1,67 @@
+"""From a job to what it runs, where its files are, and its shepherd's order."""
+
+from __future__ import annotations
+
+import os
+
+import msgspec
+
+from gpuce.home import Home
+from gpuce.model.attempt import Order
+from gpuce.model.job import Job
+from gpuce.model.placeholders import expand, names_in
+from gpuce.settings import Settings
+
+
+def command_of(job: Job) -> list[str]:
+    words = job.spec.command if job.line is None else ("sh", "-c", job.line)
+    return [expand(word, job.params) for word in words]
+
+
+def folder_of(job: Job, home: Home) -> str:
+    """Where the program runs."""
+    return job.spec.cwd
+
+
+def log_paths(job: Job, home: Home) -> tuple[str, str]:
+    """Where standard output and standard error go, unless they go to the terminal of `run`."""
+
+    def path(template: str | None, default: str) -> str:
+        if template is None:
+            return f"{home.job_folder(job.id)}/{default}"
+        values = {**job.params, "id": str(job.id), "name": job.name.replace("/", "_")}
+        return os.path.join(folder_of(job, home), expand(template, values))
+
+    return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stderr")
+
+
+def files_of(job: Job, home: Home) -> str:
+    """The latest attempt's files are this path with a suffix."""
+    return f"{home.job_folder(job.id)}/{job.serial}"
+
+
+def order_for(job: Job, home: Home, settings: Settings) -> Order:
+    """The latest attempt's order, still without its devices."""
+    stdout, stderr = log_paths(job, home)
+    return {
+        "job": job.id,
+        "attempt": job.attempts,
+        "token": job.token,
+        "files": files_of(job, home),
+        "context": home.context_file(job.submission.id),
+        "spec": msgspec.to_builtins(job.spec),
+        "params": job.params,
+        "command": command_of(job),
+        "cwd": folder_of(job, home),
+        "stdout": stdout,
+        "stderr": stderr,
+        "append": job.attempts > 1 or _shares_logs(job),
+        "grace": job.spec.grace,
+        "settings": settings.for_nodes,
+    }
+
+
+def _shares_logs(job: Job) -> bool:
+    """Whether other jobs of its sweep may write to the same file."""
+    names = [names_in(path) for path in (job.spec.stdout, job.spec.stderr) if path and job.submission.sweep]
+    return any("id" not in used and (job.line is not None or not used >= job.params.keys()) for used in names)

@@ -1,0 +1,132 @@
+"""What the daemon asks of every target. Its methods run on the daemon's loop, and must not block it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from gpuce.home import Home
+from gpuce.model.attempt import Context
+from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.settings import Settings
+from gpuce.store.ledger import Ledger
+from gpuce.store.room import Room
+
+# What the daemon sees to itself, wherever a job runs.
+EVERYWHERE = frozenset(
+    {"command", "target", "name", "cwd", "stdout", "stderr", "clean_env"}
+    | {"priority", "retries", "max_running", "foreground"}
+)
+
+
+@dataclass
+class Site:
+    """The daemon's side, as targets see it."""
+
+    home: Home
+    ledger: Ledger
+    room: Room
+    settings: Settings
+    # The daemon's starting environment.
+    environ: dict[str, str]
+    # The reason for each target and device that is out of service, by name or UUID.
+    drains: dict[str, str]
+
+
+class Terms(Struct, frozen=True):
+    """A target's answer to a request that it can honour. `notes` come back as `Submission.terms`."""
+
+    notes: dict[str, Any] = {}
+    warnings: tuple[str, ...] = ()
+
+
+class DeviceStatus(Struct, kw_only=True):
+    """A row of `gpuce gpus`."""
+
+    index: int | None
+    uuid: str | None = None
+    vendor: str | None = None
+    model: str | None = None
+    memory_bytes: int | None = None
+    state: str
+    reason: str | None = None
+    node: str
+    target: str
+    jobs: list[int] = []
+
+
+class Finding(Struct, frozen=True):
+    """A line of `gpuce doctor`. `status` is ok, warning or fault."""
+
+    check: str
+    status: str
+    detail: str
+
+
+class NoSettings(Struct, frozen=True):
+    pass
+
+
+class Target(ABC):
+    # The keys of its `[targets.NAME]` table.
+    Settings: ClassVar[type[Struct]] = NoSettings
+    # The fields of `JobSpec` that it honours, besides `EVERYWHERE`. A job that sets another is refused.
+    expresses: frozenset[str] = frozenset()
+
+    def __init__(self, name: str, site: Site, settings: Any) -> None:
+        self.name = name
+        self.site = site
+        self.ledger = site.ledger
+        self.settings = settings
+
+    def configure(self, settings: Any) -> None:
+        """The settings have changed: its own, or the site's."""
+        self.settings = settings
+
+    def open_jobs(self) -> list[Job]:
+        return [job for job in self.ledger.open.values() if job.spec.target == self.name]
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Recovers its open attempts, then starts and follows jobs until it is cancelled."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Its ready jobs, or the drains, have changed."""
+
+    @abstractmethod
+    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
+        """Raises Refused for a request that it can never honour."""
+
+    @abstractmethod
+    def preview(self, jobs: Sequence[Job], context: Context) -> str:
+        """What it would be handed for these jobs, which are of one submission."""
+
+    @abstractmethod
+    async def accept(self, submission: Submission) -> None:
+        """Takes up stored jobs. If it raises Refused, none of them exists there, and they are withdrawn."""
+
+    @abstractmethod
+    async def control(self, verb: str, jobs: Sequence[Job]) -> None:
+        """Cancels, holds, releases, suspends or resumes open attempts, and tells the ledger."""
+
+    @abstractmethod
+    def explain(self, job: Job) -> tuple[str, str]:
+        """The reason code and the reason for a ready job's wait, from what is known already."""
+
+    async def details(self, job: Job) -> list[str]:
+        """More about a job's wait, freshly found out."""
+        return []
+
+    @abstractmethod
+    async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]: ...
+
+    @abstractmethod
+    async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """The daemon is stopping on purpose. Running jobs go on."""

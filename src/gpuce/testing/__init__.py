@@ -1,0 +1,1 @@
+"""For testing targets, here and in plug-ins. Needs pytest."""

@@ -1,0 +1,204 @@
+"""Talking to the daemon: lines of ASCII JSON over a Unix socket, and starting a daemon when there is none.
+
+The quick commands use this directly, so it imports little: `socket` alone costs a third of Python's start.
+"""
+
+from __future__ import annotations
+
+import _socket
+import json
+import os
+import sys
+import time
+
+from gpuce import __version__
+from gpuce.home import Home, user_settings_file
+from gpuce.model.errors import GpuceError, Refused
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any
+
+    Message = dict[str, Any]
+
+# How long a client keeps trying when daemons die under it or are slow to start.
+PATIENCE = 60.0
+_MAX_DESCRIPTORS = 253
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def socket_address(folder: int) -> str:
+    """The socket in an open folder. The folder's own path may be too long for an address."""
+    return f"/proc/self/fd/{folder}/socket"
+
+
+class Channel:
+    """Messages over a stream socket, and the descriptors that came with them."""
+
+    def __init__(self, sock: _socket.socket) -> None:
+        self.socket = sock
+        self.descriptors: list[int] = []
+        self._buffer = bytearray()
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        data = encode(message)
+        if descriptors:
+            packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in descriptors)
+            rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)]
+            data = data[self.socket.sendmsg([data], rights, _socket.MSG_NOSIGNAL) :]
+        if data:
+            self.socket.sendall(data, _socket.MSG_NOSIGNAL)
+
+    def read(self) -> list[Message]:
+        """Reads once, and returns the messages that are now whole. Raises ConnectionError at the end."""
+        room = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        data, rights, _, _ = self.socket.recvmsg(1 << 16, room, _socket.MSG_CMSG_CLOEXEC)
+        if not data:
+            raise ConnectionResetError("the other side has closed the connection")
+        for _, _, packed in rights:
+            self.descriptors += memoryview(packed).cast("i")
+        self._buffer += data
+        if b"\n" not in data:
+            return []
+        *lines, self._buffer = self._buffer.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def connect(home: Home) -> Channel | None:
+    """A channel to the running daemon, or None if there is none."""
+    sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    try:
+        folder = os.open(home.local, os.O_PATH | os.O_DIRECTORY)
+        try:
+            sock.connect(socket_address(folder))
+        finally:
+            os.close(folder)
+    except (FileNotFoundError, ConnectionError):
+        sock.close()
+        return None
+    except OSError as error:
+        sock.close()
+        raise _unusable(home, error) from None
+    return Channel(sock)
+
+
+def python_command(module: str) -> list[str]:
+    """Runs a module of this very installation, whatever the environment and the folder say."""
+    package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    program = f"import sys; sys.path.append({package_parent!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-X", "utf8", "-c", program]
+
+
+def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
+    """Returns once a daemon serves `home`, or raises with its reason for not starting."""
+    try:
+        home.create()
+    except OSError as error:
+        raise _unusable(home, error) from None
+    command = python_command("gpuce.daemon.main")
+    reader, writer = os.pipe()
+    try:
+        pid = os.posix_spawn(
+            command[0],
+            command,
+            {**environ, "GPUCE_HOME": home.base},
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, writer, 2),
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+            ],
+            setsid=True,
+        )
+    finally:
+        os.close(writer)
+    # The daemon lets go of this pipe once it listens. Until then, it is where complaints go.
+    with open(reader, errors="replace") as pipe:
+        complaint = pipe.read().strip()
+    try:  # noqa: SIM105
+        os.waitpid(pid, 0)
+    except ChildProcessError:
+        pass  # The caller ignores SIGCHLD, or reaps its children itself.
+    if complaint and connect(home) is None:
+        raise GpuceError(complaint.splitlines()[-1])
+
+
+def _unusable(home: Home, error: OSError) -> GpuceError:
+    return GpuceError(
+        f"cannot use the state folder {home.base}: {error.strerror}. Mend that, or set GPUCE_HOME to another."
+    )
+
+
+class Daemon:
+    """Calls the daemon's service. Every call is safe to repeat, so one whose daemon dies is made again."""
+
+    def __init__(self, environ: Mapping[str, str] | None = None) -> None:
+        self.environ = dict(os.environ if environ is None else environ)
+        self.home = Home(self.environ)
+        self._channel: Channel | None = None
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        first_failure = None
+        failed_writes = 0
+        for repeats in range(1000):
+            if not self._connected():
+                start_daemon(self.home, self.environ)
+            reply = self._exchange(method, arguments, repeats)
+            if "result" in reply:
+                return reply["result"]
+            # A daemon whose write fails frees its reserve as it goes, so the next one may well succeed.
+            failed_writes += "failing" in reply
+            if "error" in reply or failed_writes > 1:
+                raise (Refused if reply.get("refused") else GpuceError)(
+                    reply.get("error") or reply["failing"]
+                )
+            # It died, or is making way for a daemon that suits us better.
+            self.close()
+            first_failure = first_failure or time.monotonic()
+            if time.monotonic() - first_failure > PATIENCE:
+                break
+            time.sleep(min(0.01 * repeats, 0.5))
+        raise GpuceError(f"the daemon keeps stopping before it answers; see {self.home.log}")
+
+    def call_if_running(self, method: str) -> Any:
+        """None if no daemon answers. Never starts one."""
+        return self._exchange(method, {}, 0).get("result")
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+
+    def _connected(self) -> Channel | None:
+        self._channel = self._channel or connect(self.home)
+        return self._channel
+
+    def _exchange(self, method: str, arguments: Message, repeats: int) -> Message:
+        """The reply, which is empty if there was none."""
+        if (channel := self._connected()) is None:
+            return {}
+        request = {
+            "method": method,
+            "arguments": arguments,
+            "repeats": repeats,
+            "version": __version__,
+            "config": user_settings_file(self.environ),
+            "config_required": bool(self.environ.get("GPUCE_CONFIG")),
+            "pretend": self.environ.get("GPUCE_PRETEND", "") if self.home.pretend else "",
+        }
+        try:
+            channel.send(request)
+            while not (replies := channel.read()):
+                pass
+        except ConnectionError:
+            return {}
+        except BaseException:
+            self.close()  # Otherwise the next call would get this one's reply.
+            raise
+        return replies[0]

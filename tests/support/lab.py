@@ -1,0 +1,48 @@
+"""The real batch systems of tests/lab/, each in namespaces of its own with no route out."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+
+SCRIPTS = Path(__file__).parents[1] / "lab"
+# Where what Debian 12 does not package is unpacked, once.
+CACHE = Path("/var/cache/gpuce-lab")
+ALICE = 4242
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        # `Driver` prefixes: inside the lab as the user alice, and as root.
+        self.user = [str(folder / "urun")]
+        self.root = [str(folder / "run")]
+
+    def admin(self, *command, check=True):
+        result = subprocess.run([*self.root, *map(str, command)], capture_output=True, text=True)
+        assert not check or result.returncode == 0, result.stderr
+        return result.stdout
+
+
+@contextlib.contextmanager
+def running(system, **variables):
+    """Installs the system if need be, and starts it."""
+    if not os.environ.get("GPUCE_TEST_LAB"):
+        pytest.skip(f"needs GPUCE_TEST_LAB=1, which lets the tests install and start {system}")
+    needs.as_user(ALICE)
+    folder = Path(tempfile.mkdtemp(prefix="gpuce-lab-", dir="/var/tmp"))
+    script = ["bash", SCRIPTS / f"{system}.sh", folder]
+    prefixes = {"CONDOR_PREFIX": str(CACHE / "htcondor"), "K8S_PREFIX": str(CACHE / "kubernetes")}
+    environ = {**os.environ, **prefixes, **variables}
+    try:
+        subprocess.run(script, env=environ, stdin=subprocess.DEVNULL, check=True)
+        yield Lab(folder)
+    finally:
+        subprocess.run([*script, "down"], env=environ, check=True)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,69 @@
+"""Stand-in NVIDIA cards, behind the real NVML binding. tests/lab/README.md describes the table."""
+
+import subprocess
+import uuid
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[1] / "lab/nvml-standin/nvml_standin.c"
+IDLE_A100 = {
+    "name": "NVIDIA A100-SXM4-40GB",
+    "mem_total": 40960, "mem_reserved": 500, "mem_used": 0, "util": 0, "temp": 35, "throttle": "0x1",
+    "ecc": 1, "retire_pending": 0, "remapped": "0,0,0,0", "mig": 0, "mode": 0,
+    "power_mw": 50000, "energy_mj": 1000000,
+}
+
+
+def build_library(folder):
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-O1", "-pthread", "-o", folder / "libnvidia-ml.so.1", SOURCE], check=True
+    )
+    return folder
+
+
+class Standin:
+    """A machine of idle A100s that a test can change at any moment. Its UUIDs are its own, and so its claims."""
+
+    def __init__(self, library, folder, count=8):
+        self.table = folder / "nvml-table.txt"
+        self.environ = {"LD_LIBRARY_PATH": str(library), "NVML_STANDIN_TABLE": str(self.table)}
+        self.system = {"driver": "550.54.15"}
+        # Rows of other kinds, as (kind, keys).
+        self.rows = []
+        self.gpus = []
+        self.resize(count)
+
+    @property
+    def uuids(self):
+        return [gpu["uuid"] for gpu in self.gpus]
+
+    def resize(self, count):
+        self.gpus = [{"uuid": f"GPU-{uuid.uuid4()}", **IDLE_A100} for _ in range(count)]
+        self.save()
+
+    def set(self, index, **keys):
+        """None removes a key, which makes its reading unsupported."""
+        self.gpus[index].update(keys)
+        self.save()
+
+    def add(self, kind, **keys):
+        self.rows.append((kind, keys))
+        self.save()
+
+    def occupy(self, index, pid=1, mem=4096, **keys):
+        self.gpus[index]["mem_used"] = mem
+        self.add("proc", on=self.uuids[index], pid=pid, mem=mem, **keys)
+
+    def vacate(self, index):
+        self.rows = [(kind, keys) for kind, keys in self.rows if keys.get("on") != self.uuids[index]]
+        self.set(index, mem_used=0, util=0)
+
+    def save(self):
+        rows = [("system", self.system), *(("gpu", gpu) for gpu in self.gpus), *self.rows]
+        lines = [
+            " ".join([kind, *(f'{key}="{value}"' for key, value in keys.items() if value is not None)])
+            for kind, keys in rows
+        ]
+        draft = self.table.with_suffix(".new")
+        draft.write_text("\n".join(lines) + "\n")
+        draft.chmod(0o666)
+        draft.replace(self.table)
