@@ -100,6 +100,10 @@ class JobOptions(TypedDict, total=False):
     gpus: int
     gpu_model: str
     gpu_mem: str
+    gpu_vendor: str
+    gpu_mode: str
+    mics: int
+    isolate: bool
     cpus: int
     mem: str
     time: str
@@ -110,6 +114,10 @@ class JobOptions(TypedDict, total=False):
     env: Mapping[str, Value] | Sequence[str]
     env_file: Path | Sequence[Path]
     clean_env: bool
+    image: str
+    runtime: str
+    mount: Path | Sequence[Path]
+    entrypoint: str
     priority: int
     after: Job | int | Sequence[Job | int]
     after_any: Job | int | Sequence[Job | int]
@@ -119,6 +127,12 @@ class JobOptions(TypedDict, total=False):
     signal: str
     key: str
     on: str
+    queue: str
+    nodes: int
+    account: str
+    qos: str
+    constraint: str
+    native: str | Sequence[str]
 
 
 class Client:

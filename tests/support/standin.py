@@ -7,9 +7,19 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "lab/nvml-standin/nvml_standin.c"
 IDLE_A100 = {
     "name": "NVIDIA A100-SXM4-40GB",
-    "mem_total": 40960, "mem_reserved": 500, "mem_used": 0, "util": 0, "temp": 35, "throttle": "0x1",
-    "ecc": 1, "retire_pending": 0, "remapped": "0,0,0,0", "mig": 0, "mode": 0,
-    "power_mw": 50000, "energy_mj": 1000000,
+    "mem_total": 40960,
+    "mem_reserved": 500,
+    "mem_used": 0,
+    "util": 0,
+    "temp": 35,
+    "throttle": "0x1",
+    "ecc": 1,
+    "retire_pending": 0,
+    "remapped": "0,0,0,0",
+    "mig": 0,
+    "mode": 0,
+    "power_mw": 50000,
+    "energy_mj": 1000000,
 }
 
 

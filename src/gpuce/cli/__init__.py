@@ -27,10 +27,15 @@ COMMANDS = {
     "resume": ("controls", "let suspended jobs go on"),
     "retry": ("controls", "queue unsuccessful jobs again, under the same ids"),
     "purge": ("controls", "delete ended jobs and their logs"),
+    "output": ("grid", "fetch a JDL job's output files"),
+    "usage": ("usage", "report GPU-hours held, used and wasted"),
     "drain": ("devices", "take a device or a target out of service"),
     "undrain": ("devices", "put it back"),
     "daemon": ("upkeep", "show or stop the daemon"),
     "doctor": ("upkeep", "check drivers, targets and settings"),
+    "blahp": ("grid", "serve the BLAH protocol on standard input and output"),
+    "apel": ("apel", "write accounting records for APEL"),
+    "glue": ("glue", "print the site's GLUE 2 description"),
 }
 
 _HELP = """\

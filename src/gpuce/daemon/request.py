@@ -50,9 +50,14 @@ class Request:
         self.key: str | None = values.pop("key", None)
         self.after: list[str] = _split(values.pop("after", ()))
         self.after_any: list[str] = _split(values.pop("after_any", ()))
+        if values.get("mics") and "gpus" not in given:
+            values["gpus"] = 0
         for name in "cpus", "mem":
             if (each := values.pop(f"{name}_per_gpu", None)) and name not in values:
                 values[name] = each * values.get("gpus", 1) or None
+        if "image" not in values:
+            for name in {"runtime", "mount"} - given.keys():
+                values.pop(name, None)
         values["cwd"] = os.path.abspath(os.path.join(sent["cwd"], values.get("cwd", "")))
         self.spec = JobSpec(
             command=tuple(sent["command"]), foreground=sent.get("foreground", False), **values
@@ -66,7 +71,7 @@ class Request:
         lines: Sequence[str | None] = self.lines or (None,)
         variants = ((line, params) for line in lines for params in sweep.combinations(self.parameters))
         for job_id, (line, params) in zip(submission.ids, variants, strict=True):
-            program = (spec.command or ("job",))[0] if line is None else line.split()[0]
+            program = (spec.command or (spec.image or "",))[0] if line is None else line.split()[0]
             yield Job(
                 id=job_id,
                 submission=submission,
@@ -115,7 +120,7 @@ class Request:
             raise Refused(
                 "give either a command or --commands" if spec.command else "the commands file has no commands"
             )
-        if self.lines is None and not (spec.command and spec.command[0]):
+        if self.lines is None and not (spec.command[0] if spec.command else spec.image):
             raise Refused("there is no command; put it after --, as in `gpuce submit -- python train.py`")
         texts = [*spec.command, *(self.lines or ()), *self.context["named"].values()]
         if any("\0" in text or len(text) > _MAX_WORD_BYTES for text in texts):
@@ -130,6 +135,8 @@ class Request:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
         if not spec.gpus and (spec.gpu_model or spec.gpu_mem or spec.gpu_mode or spec.gpu_vendor):
             raise Refused("the job describes its GPUs and asks for none; set gpus to 1 or more")
+        if not spec.image and (spec.runtime or spec.mount or spec.entrypoint is not None):
+            raise Refused("--runtime, --mount and --entrypoint are for containers, so they need --image")
         if spec.signal and spec.signal[1] >= (spec.time or 0):
             raise Refused("signal: the warning comes before the time limit, so it needs a longer --time")
 

@@ -15,7 +15,7 @@ _REST_SECONDS = 120.0
 
 
 class Machine:
-    """`discover` and `read` block for a bounded time, and are for one thread. The others do no I/O."""
+    """Methods that ask a device block for a bounded time, and are for one thread. `visible` and `grant` do not."""
 
     def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         self.vendors = load_vendors(environ, settings)
@@ -53,6 +53,21 @@ class Machine:
         except (NoDriver, Unanswered) as error:
             return Reading(fault=str(error))
 
+    def process_loads(self, device: Device) -> dict[int, float] | None:
+        try:
+            loads = self._ask(device.vendor, device.index, "process_loads", device)
+        except (NoDriver, Unanswered):
+            return None
+        return None if loads is None else dict(loads)
+
+    def set_mode(self, device: Device, mode: str) -> str | None:
+        """Returns why it could not, if so."""
+        try:
+            refusal: str | None = self._ask(device.vendor, device.index, "set_mode", device, mode)
+        except (NoDriver, Unanswered) as error:
+            return str(error)
+        return refusal
+
     def visible(self, environ: Mapping[str, str]) -> list[Device]:
         """The devices that a process with this environment may use."""
         return [
@@ -66,13 +81,15 @@ class Machine:
         variables: dict[str, str | None] = {}
         nodes: list[str] = []
         mounts: list[str] = []
+        cdi: list[str] = []
         # Some variables speak to two vendors, so the job's own vendor has the last word.
         for name in sorted(self.vendors, key=lambda name: bool(_of(name, granted))):
             part = self.vendors[name].grant(_of(name, granted), _of(name, self.devices))
             variables.update(part.variables)
             nodes += part.nodes
             mounts += part.mounts
-        return Grant(variables, tuple(nodes), tuple(mounts))
+            cdi += part.cdi
+        return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi))
 
     def close(self) -> None:
         self.reader.close()

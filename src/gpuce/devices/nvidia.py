@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -105,6 +106,18 @@ class Nvidia(Vendor):
         except self._nvml.NVMLError as error:
             self._handles.pop(uuid, None)
             return Reading(fault=_card_fault(error))
+
+    def process_loads(self, device: Device) -> list[tuple[int, float]] | None:
+        self._start()
+        since = int((time.time() - 2) * 1e6)
+        try:
+            samples = self._nvml.nvmlDeviceGetProcessUtilization(self._open(device)[0], since)
+        except self._nvml.NVMLError as error:
+            return [] if error.value == _NOT_FOUND else None
+        latest = {
+            sample.pid: sample.smUtil / 100 for sample in sorted(samples, key=lambda one: one.timeStamp)
+        }
+        return list(latest.items())
 
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
         if "CUDA_VISIBLE_DEVICES" not in environ:

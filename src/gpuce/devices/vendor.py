@@ -26,7 +26,7 @@ class NoDriver(Exception):
 
 
 class Vendor(ABC):
-    """`count`, `describe` and `read` may hang, so they run in a reader process. The others do no I/O."""
+    """Methods that ask the device may hang, so they run in a reader process. `visible` and `grant` do not."""
 
     # The variables by which a parent process narrows this vendor's devices.
     mask_variables: ClassVar[tuple[str, ...]] = ()
@@ -49,6 +49,14 @@ class Vendor(ABC):
 
     @abstractmethod
     def read(self, device: Device) -> Reading: ...
+
+    def process_loads(self, device: Device) -> list[tuple[int, float]] | None:
+        """Each process's recent utilisation, from 0 to 1, or None if the device cannot say."""
+        return None
+
+    def set_mode(self, device: Device, mode: str) -> str | None:
+        """Sets the compute mode, or returns why it could not."""
+        return "the device has no compute modes"
 
     @abstractmethod
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:

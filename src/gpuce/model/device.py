@@ -72,6 +72,8 @@ class Grant(NamedTuple):
     variables: dict[str, str | None]
     nodes: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
+    # The same devices in the Container Device Interface, such as `nvidia.com/gpu=GPU-...`.
+    cdi: tuple[str, ...] = ()
 
 
 class Verdict(NamedTuple):

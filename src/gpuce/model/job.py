@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gpuce.model.sandbox import Sandbox
 from gpuce.model.states import State
 from gpuce.model.users import user_name
 
@@ -50,6 +51,13 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mem: int | None = None
     time: float | None = None
     nodes: int = 1
+    isolate: bool = False
+
+    image: str | None = None
+    runtime: str | None = None
+    mount: tuple[str, ...] = ()
+    entrypoint: str | None = None
+    sandbox: Sandbox | None = None
 
     queue: str | None = None
     account: str | None = None

@@ -110,6 +110,10 @@ GROUPS = {
         Option("gpus", whole(0), "N", "whole GPUs on one node (default 1)"),
         Option("gpu_model", word, "M", "a100 matches NVIDIA A100-SXM4-40GB; a10 does not"),
         Option("gpu_mem", size, "SIZE", "each GPU has at least this much, such as 24G"),
+        Option("gpu_vendor", one_of("nvidia", "amd", "intel", "opencl"), "V", "nvidia, amd, intel or opencl"),
+        Option("gpu_mode", one_of(*GPU_MODES), "M", "compute mode, such as exclusive_process"),
+        Option("mics", whole(0), "N", "Xeon Phi cards; --gpus then defaults to 0"),
+        Option("isolate", switch, None, "make other devices impossible to open"),
         Option("cpus", whole(1), "N", "CPU cores to reserve"),
         Option("mem", size, "SIZE", "main memory to reserve, such as 8G"),
         Option("time", positive(parse_duration), "TIME", "time limit, such as 90m, 2d or 02:00:00"),
@@ -123,6 +127,12 @@ GROUPS = {
         Option("env_file", text, "FILE", "read variables from a file of K=V lines", many=True),
         Option("clean_env", switch, None, "inherit no other variables"),
     ],
+    "containers": [
+        Option("image", word, "REF", "run in this image; the command is then optional"),
+        Option("runtime", one_of("podman", "docker", "apptainer"), "R", "podman, docker or apptainer"),
+        Option("mount", text, "SRC[:DST][:ro]", "a path that the container sees too", many=True),
+        Option("entrypoint", text, "PROGRAM", "in place of the image's entry point"),
+    ],
     "order and endings": [
         Option("priority", whole(-1_000_000), "N", "higher goes first (default 0)"),
         Option("after", job_ids, "ID", "start once these have succeeded, or else be cancelled", many=True),
@@ -135,9 +145,15 @@ GROUPS = {
     ],
     "where": [
         Option("target", word, "TARGET", "local (the default, or $GPUCE_TARGET) or a batch system"),
+        Option("queue", word, "Q", "its queue or partition"),
+        Option("nodes", whole(1), "N", "resources are per node, and the program starts on the first"),
+        Option("account", word, "A", "the account or project to charge"),
+        Option("qos", word, "Q", "quality of service"),
+        Option("constraint", word, "C", "which nodes will do, in the batch system's own terms"),
+        Option("native", word, "ARG", "one more argument for the batch system, as --native=ARG", many=True),
     ],
 }
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 
 # Other names for an option, as flags and as keys in files.
-ALIASES = {"on": "target"}
+ALIASES = {"on": "target", "partition": "queue"}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from gpuce.devices.machine import Machine
     from gpuce.model.attempt import Context, Order, Receipt
     from gpuce.shepherd.events import Events
 
@@ -37,10 +38,18 @@ class Shepherd:
         self.node = os.uname().nodename
         self.port = Port()
         self.context = context.capture()
+        self._machine: Machine | None = None
         self._last_read: tuple[str, Context] = ("", {})
 
     def take(self, order: Order) -> bool:
         return files.take(order["files"], f"{self.node} {os.getpid()}")
+
+    def machine(self, order: Order) -> Machine:
+        """The node's devices. Its reader process starts on first use, and is kept."""
+        from gpuce.devices.machine import Machine
+
+        self._machine = self._machine or Machine(os.environ, order["settings"]["devices"])
+        return self._machine
 
     def context_of(self, order: Order) -> Context:
         if self._last_read[0] != order["context"]:

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
 
 # A step's class, and whether an order needs it. The module is imported only then.
-STEPS: dict[str, Callable[[Order], object]] = {}
+STEPS: dict[str, Callable[[Order], object]] = {
+    "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
+    "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],
+    "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"],
+    "gpuce.shepherd.containers:Container": lambda order: "image" in order["spec"],
+}
 
 
 class Failure(Exception):

@@ -21,6 +21,10 @@ EVERYWHERE = frozenset(
     {"command", "target", "name", "cwd", "stdout", "stderr", "clean_env"}
     | {"priority", "retries", "max_running", "foreground"}
 )
+# What the shepherd sees to, on every target that runs it.
+BY_SHEPHERD = frozenset(
+    {"grace", "signal", "gpu_mode", "isolate", "image", "runtime", "mount", "entrypoint", "sandbox"}
+)
 
 
 @dataclass
@@ -57,6 +61,10 @@ class DeviceStatus(Struct, kw_only=True):
     node: str
     target: str
     jobs: list[int] = []
+    kind: str = "gpu"
+    utilization: float | None = None
+    memory_used_bytes: int | None = None
+    temperature: float | None = None
 
 
 class Finding(Struct, frozen=True):

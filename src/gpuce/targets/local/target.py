@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -12,17 +13,18 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
 from gpuce.model.units import counted, format_size
+from gpuce.targets import preflight
 from gpuce.targets.local import reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
 from gpuce.targets.orders import command_of
-from gpuce.targets.target import DeviceStatus, Finding, Site, Target, Terms
+from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, Site, Target, Terms
 
 _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
 
 
 class LocalTarget(Target):
     Settings = LocalSettings
-    expresses = frozenset({"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "grace", "signal"})
+    expresses = BY_SHEPHERD | {"gpus", "gpu_model", "gpu_vendor", "gpu_mem", "mics", "cpus", "mem", "time"}
 
     def __init__(self, name: str, site: Site, settings: LocalSettings) -> None:
         super().__init__(name, site, settings)
@@ -49,16 +51,22 @@ class LocalTarget(Target):
         if spec.mem and spec.mem > self.dispatcher.mem:
             has = format_size(self.dispatcher.mem)
             raise Refused(f"the job needs {format_size(spec.mem)} of memory, and this machine has {has}")
+        warnings = await asyncio.to_thread(
+            preflight.check, spec, context["environ"], self.site.settings, dry_run
+        )
+        return Terms(await self._check_devices(spec, context), tuple(warnings))
+
+    async def _check_devices(self, spec: JobSpec, context: Context) -> dict[str, list[str]]:
         need = need_of(spec)
         if not need.gpus and not need.mics:
-            return Terms()
+            return {}
         # A refusal must not rest on an old list.
         for max_age in 60, 0:
             await self._cards.discover(max_age)
             visible = self._cards.machine.visible(context["environ"])
             if need.choose([device for device in visible if need.suits(device)]) is not None:
                 masked = len(visible) < len(self._cards.devices)
-                return Terms({"allowed": [device.uuid for device in visible]} if masked else {})
+                return {"allowed": [device.uuid for device in visible]} if masked else {}
         raise Refused(self._shortfall(spec, visible, context["environ"]))
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
@@ -112,6 +120,10 @@ class LocalTarget(Target):
         return found
 
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
+        others = await asyncio.to_thread(preflight.diagnose, environ, self.site.settings)
+        return await self._diagnose_devices(environ) + others
+
+    async def _diagnose_devices(self, environ: Mapping[str, str]) -> list[Finding]:
         await self._cards.discover(0)
         missing = self._cards.machine.missing
         findings = [
@@ -139,6 +151,7 @@ class LocalTarget(Target):
             vendor=device.vendor,
             model=device.model,
             memory_bytes=device.memory_bytes,
+            kind=device.kind,
             state=state,
             reason=reason,
             node=os.uname().nodename,

@@ -17,6 +17,16 @@ from gpuce.formats.toml import parse_toml
 from gpuce.model import options
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
+from gpuce.settings.sections import (
+    ContainerSettings,
+    DaemonSettings,
+    DeviceSettings,
+    IdleSettings,
+    MeterSettings,
+    TransferSettings,
+)
+from gpuce.settings.site import SiteSettings
+from gpuce.settings.values import Size
 from gpuce.textfile import read_text
 
 SITE_FILE = "/etc/gpuce/config.toml"
@@ -24,41 +34,13 @@ _PER_GPU = {"cpus_per_gpu": options.whole(1), "mem_per_gpu": options.size}
 S = TypeVar("S", bound=Struct)
 
 
-class Size(int):
-    """A setting written as `512M`, in bytes."""
-
-
-class Duration(float):
-    """A setting written as `30s`, in seconds."""
-
-
-class IdleSettings(Struct, frozen=True):
-    """Each has its default and its meaning in `Thresholds`."""
-
-    max_memory: Size | None = None
-    max_display_memory: Size | None = None
-    max_utilization: float | None = None
-    max_temperature: float | None = None
-    utilization_lag: Duration | None = None
-    ignore_processes: tuple[str, ...] | None = None
-
-
-class DeviceSettings(Struct, frozen=True):
-    # Name whole NVIDIA cards to a job by UUID rather than by index.
-    by_uuid: bool = False
-    # Give out cards although they report memory faults.
-    ignore_ecc: bool = False
-    # How long a vendor's library may take to answer before its card counts as hung.
-    timeout: Duration = Duration(10)
-
-
-class DaemonSettings(Struct, frozen=True):
-    idle_exit: Duration = Duration(600)
-
-
 class Settings(Struct, frozen=True, dict=True):
     idle: IdleSettings = IdleSettings()
     devices: DeviceSettings = DeviceSettings()
+    containers: ContainerSettings = ContainerSettings()
+    transfer: TransferSettings = TransferSettings()
+    meter: MeterSettings = MeterSettings()
+    site: SiteSettings = SiteSettings()
     daemon: DaemonSettings = DaemonSettings()
     defaults: dict[str, Any] = {}
     # Each table is checked by its target's own class.
@@ -71,7 +53,10 @@ class Settings(Struct, frozen=True, dict=True):
     @cached_property
     def for_nodes(self) -> dict[str, dict[str, Any]]:
         """The sections that a shepherd reads, as plain data."""
-        return {"idle": plain(self.idle), "devices": plain(self.devices)}
+        return {
+            name: plain(getattr(self, name))
+            for name in ("idle", "devices", "containers", "transfer", "meter")
+        }
 
     def defaults_for(self, target: str | None) -> dict[str, Any]:
         """The checked default options of a target, with `cpus_per_gpu` and `mem_per_gpu` among them."""
