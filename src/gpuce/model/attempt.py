@@ -58,9 +58,21 @@ class DeviceUse(TypedDict, total=False):
     model: str | None
     vendor: str | None
     kind: str
+    # The part of a shared card that the job reserved, from 0 to 1. Absent for a whole device.
+    share: float
+    # For how long its utilisation is known. The mean is over that time.
+    measured_seconds: float
     mean_utilization: float | None
+    peak_utilization: float | None
     peak_memory_bytes: int | None
     energy_joules: float | None
+    # For how long it had been idle at the last reading.
+    idle_seconds: float | None
+    # The mean utilisation in per cent, for each `series_seconds` from the start.
+    series: list[int | None]
+    series_seconds: float
+    # Why a reading is unknown, by `utilization`, `memory` or `energy`.
+    unknown: dict[str, str]
 
 
 class Receipt(TypedDict, total=False):
@@ -78,4 +90,5 @@ class Receipt(TypedDict, total=False):
     message: str | None
     devices: list[DeviceUse]
     cpu_seconds: float | None
+    host_memory_bytes: int | None
     warnings: list[str]

@@ -1,7 +1,42 @@
 """`[site]`: the facts about a grid site that APEL and GLUE publish."""
 
-from msgspec import Struct
+import os
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpuce.model.errors import Refused
 
 
 class SiteSettings(Struct, frozen=True):
+    # As registered with the grid.
     name: str | None = None
+    # The compute element's public name. Default: this machine's.
+    host: str | None = None
+    # The VO of jobs that name none.
+    default_vo: str = "local"
+
+    # For APEL: the compute element's id (default: `HOST/TARGET`), and the benchmark of one CPU core.
+    submit_host: str | None = None
+    benchmark: Annotated[float, Meta(gt=0, lt=1e7)] | None = None
+    benchmark_type: Literal["hepscore23", "hepspec", "si2k"] = "hepscore23"
+
+    # For GLUE: the VOs that may submit (default: `default_vo`), where they do, and what nodes can reach.
+    vos: tuple[str, ...] = ()
+    endpoint_url: str | None = None
+    quality_level: Literal["development", "testing", "pre-production", "production"] = "production"
+    connectivity_in: bool = False
+    connectivity_out: bool = True
+
+    @property
+    def public_host(self) -> str:
+        return self.host or os.uname().nodename
+
+    def named(self, option: str | None) -> str:
+        """The site's name: what `--site` says, or else the settings."""
+        name = (option or self.name or "").strip()
+        if not name:
+            raise Refused("which site? Give --site NAME, or set name under [site] in the settings")
+        if not all(c.isascii() and (c.isalnum() or c in "-_.") for c in name) or len(name) > 255:
+            raise Refused(f"{name[:60]!r} is not a site's name; use letters, digits, '-', '_' and '.'")
+        return name

@@ -51,16 +51,31 @@ CREATE TABLE events (
     PRIMARY KEY (job, number)
 ) WITHOUT ROWID;
 
--- A row for each model of device that an attempt held, or one with none. Purging a job keeps these.
+-- A `model.usage.Usage` as a row for each of its holdings. Purging a job keeps these.
 CREATE TABLE usage (
-    job INTEGER NOT NULL,
-    serial INTEGER NOT NULL,
-    user TEXT NOT NULL,
+    system TEXT NOT NULL,
+    native_id TEXT NOT NULL,
     target TEXT NOT NULL,
-    model TEXT,
-    devices INTEGER NOT NULL,
+    user TEXT NOT NULL,
     started_at REAL NOT NULL,
     ended_at REAL NOT NULL,
-    seconds REAL NOT NULL,
-    cpu_seconds REAL
+    queue TEXT,
+    vo TEXT,
+    subject TEXT,
+    cpus INTEGER,
+    nodes INTEGER,
+    cpu_seconds REAL,
+    host_memory_bytes INTEGER,
+    part INTEGER NOT NULL,  -- numbers the holdings from 0
+    model TEXT,
+    devices REAL NOT NULL,
+    kind TEXT NOT NULL,
+    measured_seconds REAL NOT NULL,
+    used_seconds REAL NOT NULL,
+    energy_joules REAL
+);
+CREATE INDEX usage_in_batch ON usage (system) WHERE system != 'local';
+-- Holds all that reports read, in the order in which they sum it, so that they never sort.
+CREATE INDEX usage_by_group ON usage (
+    user, vo, model, target, ended_at, started_at, part, devices, measured_seconds, used_seconds, energy_joules
 );

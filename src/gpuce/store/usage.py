@@ -2,21 +2,90 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from sqlite3 import Connection
+from typing import Any
 
-from gpuce.model.attempt import Receipt
+from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.job import Job
+from gpuce.model.usage import SYSTEMS, Holding, Usage
 from gpuce.store.database import Database
+
+_OF_RUN = len(Usage._fields) - 1
+INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(
+    ", ".join("?" * (_OF_RUN + 1 + len(Holding._fields)))
+)
 
 
 def record_usage(database: Database, job: Job, receipt: Receipt) -> None:
-    started_at, seconds = receipt.get("started_at"), receipt.get("seconds")
-    if started_at is None or seconds is None:
+    started_at = receipt.get("started_at")
+    if started_at is None:
         return
-    models = Counter(device.get("model") for device in receipt.get("devices", [])) or {None: 0}
-    for position, (model, count) in enumerate(models.items()):
-        database.write(
-            "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            *(job.id, job.serial, job.submission.owner.user, job.spec.target, model, count),
-            *(started_at, started_at + seconds, seconds, 0 if position else receipt.get("cpu_seconds")),
-        )
+    spec, owner = job.spec, job.submission.owner
+    usage = Usage(
+        system=_system_of(spec.target, database),
+        native_id=job.native_id or str(job.id) + (f".{job.attempts}" if job.attempts > 1 else ""),
+        target=spec.target,
+        user=owner.user,
+        started_at=started_at,
+        # An attempt that was lost before its first save is counted, with no time.
+        ended_at=started_at + (receipt.get("seconds") or 0),
+        queue=spec.queue,
+        vo=owner.vo,
+        subject=owner.subject,
+        cpus=spec.cpus and spec.cpus * spec.nodes,
+        nodes=spec.nodes,
+        cpu_seconds=receipt.get("cpu_seconds"),
+        host_memory_bytes=receipt.get("host_memory_bytes"),
+        holdings=holdings_of(job, receipt),
+    )
+    database.write_many(INSERT, to_rows(usage))
+
+
+def holdings_of(job: Job, receipt: Receipt) -> tuple[Holding, ...]:
+    """A receipt tells of the first node only, so the other nodes' devices are held but not measured."""
+    spec = job.spec
+    # Where a node showed no driver, the job held its devices all the same.
+    unseen = [DeviceUse(kind="gpu")] * spec.gpus + [DeviceUse(kind="mic")] * spec.mics
+    by_model: dict[tuple[str | None, str], list[DeviceUse]] = {}
+    for device in receipt.get("devices") or unseen:
+        by_model.setdefault((device.get("model"), device.get("kind") or "gpu"), []).append(device)
+    return tuple(_holding(*key, devices, spec.nodes) for key, devices in by_model.items())
+
+
+def to_rows(usage: Usage) -> list[list[Any]]:
+    return [
+        [_storable(value) if type(value) is str else value for value in (*usage[:_OF_RUN], part, *holding)]
+        for part, holding in enumerate(usage.holdings or [Holding()])
+    ]
+
+
+def read_usage(connection: Connection, condition: str, values: Sequence[object] = ()) -> Iterator[Usage]:
+    rows = connection.execute(f"SELECT * FROM usage WHERE {condition} ORDER BY rowid", values)
+    for run, parts in groupby(rows, lambda row: row[:_OF_RUN]):
+        yield Usage._make((*run, tuple(Holding._make(row[_OF_RUN + 1 :]) for row in parts)))
+
+
+def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int) -> Holding:
+    count = measured = used = 0.0
+    for device in devices:
+        share, seconds = device.get("share", 1), device.get("measured_seconds", 0)
+        count += share
+        measured += seconds * share
+        # On a shared card, a job may use more than the part that it is charged for.
+        used += seconds * min(device.get("mean_utilization") or 0, share)
+    energies = [joules for device in devices if (joules := device.get("energy_joules")) is not None]
+    return Holding(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
+
+
+def _system_of(target: str, database: Database) -> str:
+    if target == "local":
+        return target
+    kind: str = database.recall("settings", {}).get("targets", {}).get(target, {}).get("kind", target)
+    return SYSTEMS.get(kind, kind)
+
+
+def _storable(text: str) -> str:
+    """Bytes that are not UTF-8 are spelt out, since reports and records can only show them so."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")

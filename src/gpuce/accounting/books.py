@@ -1,0 +1,55 @@
+"""Accounting's own SQLite files, which commands write, apart from the daemons' stores.
+
+They keep a rollback journal, since that works between hosts that share a folder and WAL does not.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from gpuce.home import Home
+from gpuce.model.errors import GpuceError
+from gpuce.store.database import explain
+
+FORMAT = 1
+_WAIT_SECONDS = 120
+
+
+def book_path(home: Home, name: str) -> str:
+    return os.path.join(home.root, "accounting", f"{name}.db")
+
+
+@contextmanager
+def open_book(home: Home, name: str, schema: Sequence[str]) -> Iterator[sqlite3.Connection]:
+    """Creates it if need be. Transactions are the caller's to begin, and one left open is rolled back."""
+    path = book_path(home, name)
+    for folder in home.base, os.path.dirname(path):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as book:
+            if _format(book) == 0:
+                with transaction(book):
+                    if _format(book) == 0:
+                        for statement in *schema, f"PRAGMA user_version = {FORMAT}":
+                            book.execute(statement)
+            if _format(book) > FORMAT:
+                raise GpuceError(
+                    f"{path} has format {_format(book)}, and this gpuce knows only up to {FORMAT}. Upgrade gpuce."
+                )
+            yield book
+    except sqlite3.Error as error:
+        raise GpuceError(explain(error, path)) from None
+
+
+@contextmanager
+def transaction(book: sqlite3.Connection) -> Iterator[None]:
+    book.execute("BEGIN IMMEDIATE")
+    with book:
+        yield
+
+
+def _format(book: sqlite3.Connection) -> int:
+    return int(book.execute("PRAGMA user_version").fetchone()[0])

@@ -1,0 +1,44 @@
+"""What one run of a job held and used: the unit of all accounting."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# The kinds of target whose accounting is another's.
+SYSTEMS = {"maui": "torque", "lsf-legacy": "lsf"}
+
+
+class Holding(NamedTuple):
+    """The devices of one model that a run held, on all its nodes. Its seconds are summed over them."""
+
+    model: str | None = None
+    # A fraction for part of a shared card.
+    devices: float = 0
+    # `gpu`, or `mic` for Xeon Phi.
+    kind: str = "gpu"
+    # For how long utilisation is known, and that time weighted by the utilisation.
+    measured_seconds: float = 0
+    used_seconds: float = 0
+    energy_joules: float | None = None
+
+
+class Usage(NamedTuple):
+    """The devices were held from `started_at` to `ended_at`, in seconds since 1970. None is unknown."""
+
+    # The target's kind, after `SYSTEMS`.
+    system: str
+    # As the job's `native_id` is written for that kind. Locally, the job's id, and `ID.N` for attempt N > 1.
+    native_id: str
+    target: str
+    user: str
+    started_at: float
+    ended_at: float
+    queue: str | None = None
+    vo: str | None = None
+    subject: str | None = None
+    # On all its nodes.
+    cpus: int | None = None
+    nodes: int | None = None
+    cpu_seconds: float | None = None
+    host_memory_bytes: int | None = None
+    holdings: tuple[Holding, ...] = ()
