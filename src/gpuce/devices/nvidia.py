@@ -23,6 +23,10 @@ _CARD_FAULTS = {
     15: "lost: it has fallen off the bus, and needs a reset or a reboot",
     16: "it needs a reset (nvidia-smi --gpu-reset)",
 }
+_MODE_REFUSALS = {
+    3: "the device does not support it",
+    4: "only root may set it; the site can name a command that does, as mode_helper under [devices]",
+}
 # Being idle or at the power cap is no fault.
 _THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 MODES = {0: "default", 1: "exclusive_thread", 2: "prohibited", 3: "exclusive_process"}
@@ -118,6 +122,15 @@ class Nvidia(Vendor):
             sample.pid: sample.smUtil / 100 for sample in sorted(samples, key=lambda one: one.timeStamp)
         }
         return list(latest.items())
+
+    def set_mode(self, device: Device, mode: str) -> str | None:
+        self._start()
+        number = next(number for number, name in MODES.items() if name == mode)
+        try:
+            self._nvml.nvmlDeviceSetComputeMode(self._open(device)[0], number)
+        except self._nvml.NVMLError as error:
+            return _MODE_REFUSALS.get(error.value, f"NVML failed: {error}")
+        return None
 
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
         if "CUDA_VISIBLE_DEVICES" not in environ:

@@ -9,7 +9,7 @@ import subprocess
 import time
 
 from gpuce.devices import claims
-from gpuce.shepherd import context, files
+from gpuce.shepherd import context, files, undo
 from gpuce.shepherd.environment import Port, named_variables, own_variables
 from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
@@ -162,6 +162,8 @@ class Attempt:
     def _run_program(self) -> None:
         self.prepare()
         self._bind_devices()
+        for complaint in undo.recover([device["uuid"] for device in self.order["devices"]]):
+            self.warn(complaint)
         for step in steps_for(self):
             if self.supervisor.cause is None:
                 self._steps.append(step)
