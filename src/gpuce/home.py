@@ -37,6 +37,8 @@ class Home:
         self.instance = os.uname().nodename + _allocation(environ)
         self.local = os.path.join(self.root, "hosts", self.instance)
         self.store = os.path.join(self.local, "store.db")
+        # A daemon that stops on purpose removes it. One that is left behind calls for another daemon.
+        self.socket = os.path.join(self.local, "socket")
         self.log = os.path.join(self.local, "daemon.log")
 
     def job_folder(self, job_id: int) -> str:

@@ -125,8 +125,10 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
         os.waitpid(pid, 0)
     except ChildProcessError:
         pass  # The caller ignores SIGCHLD, or reaps its children itself.
-    if complaint and connect(home) is None:
-        raise GpuceError(complaint.splitlines()[-1])
+    if complaint:
+        if (channel := connect(home)) is None:
+            raise GpuceError(complaint.splitlines()[-1])
+        channel.close()
 
 
 def _unusable(home: Home, error: OSError) -> GpuceError:
@@ -144,12 +146,20 @@ class Daemon:
         self._channel: Channel | None = None
 
     def call(self, method: str, **arguments: Any) -> Any:
+        """An argument named `timeout` counts from now, however often the call is made."""
+        began, timeout = time.monotonic(), arguments.get("timeout")
         first_failure = None
-        failed_writes = 0
-        for repeats in range(1000):
+        repeats = failed_writes = 0
+        for tries in range(1000):
             if not self._connected():
                 start_daemon(self.home, self.environ)
-            reply = self._exchange(method, arguments, repeats)
+            if timeout:
+                arguments["timeout"] = max(began + timeout - time.monotonic(), 0)
+            reply = {}
+            # There may be no daemon yet, if another client's has won the folder and is still starting.
+            if self._connected():
+                reply = self._exchange(method, arguments, repeats)
+                repeats += 1
             if "result" in reply:
                 return reply["result"]
             # A daemon whose write fails frees its reserve as it goes, so the next one may well succeed.
@@ -161,9 +171,9 @@ class Daemon:
             # It died, or is making way for a daemon that suits us better.
             self.close()
             first_failure = first_failure or time.monotonic()
-            if time.monotonic() - first_failure > PATIENCE:
+            if time.monotonic() - first_failure > PATIENCE + (timeout or 0):
                 break
-            time.sleep(min(0.01 * repeats, 0.5))
+            time.sleep(min(0.01 * tries, 0.5))
         raise GpuceError(f"the daemon keeps stopping before it answers; see {self.home.log}")
 
     def call_if_running(self, method: str) -> Any:

@@ -26,6 +26,7 @@ from gpuce.transport import Daemon
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _RELAYED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
+_WAKING = {signal.SIGCHLD, signal.SIGALRM}
 # The `si_code` of a signal that the terminal sent to the whole process group.
 _FROM_KERNEL = 0x80
 _NOT_STARTED = ("waiting", "held")
@@ -52,7 +53,7 @@ def run(parser: Parser, arguments: list[str]) -> int:
     daemon = Daemon()
     sent = submission(daemon.environ, command=command, options=options, foreground=True)
     # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
-    heeded = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | {signal.SIGCHLD}
+    heeded = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
     accepted = daemon.call("submit", sent=sent)
@@ -71,10 +72,11 @@ def _fork_shepherd(job: int, mask: Any) -> int:
     group = os.getpgrp()
     if pid := os.fork():
         return pid
+    stayed = False
     try:
-        serve_foreground(job, group, mask)
+        stayed = serve_foreground(job, group, mask)
     finally:
-        os._exit(0)
+        os._exit(not stayed)
 
 
 class _Watcher:
@@ -90,7 +92,10 @@ class _Watcher:
         self._stopped_by: int | None = None
 
     def until_the_end(self, warned: list[str]) -> int:
-        job = self._beside_shepherd(self.shepherd) if self.shepherd else self._following()
+        if self.shepherd:
+            self._stay_beside(self.shepherd)
+        self._follow(None if self.shepherd else Tail(self._show()))
+        job = self._show()
         for warning in job["warnings"]:
             if warning not in warned:
                 note(f"warning: {warning}")
@@ -102,37 +107,35 @@ class _Watcher:
             return 128 + int(job["signal"])
         return int(job["exit_code"] or (0 if job["state"] == "succeeded" else 125))
 
-    def _beside_shepherd(self, shepherd: int) -> dict[str, Any]:
-        while not os.waitpid(shepherd, os.WNOHANG)[0]:
-            caught = signal.sigtimedwait(self._signals, 3600 if self._started else self._interval())
-            if caught is not None and caught.si_signo == signal.SIGCHLD:
+    def _stay_beside(self, shepherd: int) -> None:
+        while not (ended := os.waitpid(shepherd, os.WNOHANG))[0]:
+            # Not `sigtimedwait`: after Ctrl-Z has outlasted its timeout, CPython returns a made-up signal.
+            signal.setitimer(signal.ITIMER_REAL, 0 if self._started else self._interval())
+            caught = signal.sigwaitinfo(self._signals)
+            if caught.si_signo == signal.SIGCHLD:
                 continue
-            if not self._started or caught is not None:
-                self._look(caught and caught.si_signo)
-            if caught is not None and self._started and caught.si_code != _FROM_KERNEL:
+            if not self._started:
+                self._look(caught.si_signo)
+            if self._started and caught.si_signo in _RELAYED and caught.si_code != _FROM_KERNEL:
                 os.kill(shepherd, caught.si_signo)
-        if not self._daemon.call("wait", ids=[self._id], timeout=0)["done"]:
-            # The shepherd has gone before the job's end. The daemon ends what is left of it.
+        if ended[1]:
+            # Without its shepherd the job cannot start. If it has, the daemon ends what is left of it.
             self._cancel(_NOT_STARTED)
-            while not self._daemon.call("wait", ids=[self._id], timeout=30)["done"]:
-                pass
-        return self._show()
 
-    def _following(self) -> dict[str, Any]:
-        tail = Tail(self._show())
+    def _follow(self, tail: Tail | None) -> None:
         done = False
         while not done:
             done = self._daemon.call("wait", ids=[self._id], timeout=0.3)["done"]
-            caught = signal.sigtimedwait(self._signals, 0)
-            if not self._started:
+            caught = None if done else signal.sigtimedwait(self._signals, 0)
+            if not self._started and not done:
                 self._look(None)
             if caught is not None and caught.si_signo in _ENDING:
                 if self._stopped_by is not None:
-                    break  # Asked twice: the daemon sees the cancel through without us.
+                    return  # Asked twice: the daemon sees the cancel through without us.
                 self._stopped_by = caught.si_signo
                 self._cancel()
-            tail.copy()
-        return self._show()
+            if tail is not None:
+                tail.copy()
 
     def _interval(self) -> float:
         """Each look reads the devices, so they grow rarer."""

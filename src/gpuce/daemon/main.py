@@ -65,11 +65,14 @@ def _listen(home: Home) -> _socket.socket | None:
     except BlockingIOError:
         return None
     address = socket_address(os.open(home.local, os.O_PATH | os.O_DIRECTORY))
-    if os.path.lexists(address):
-        os.unlink(address)
+    # Replaced in one step, since shepherds take its absence for a stop on purpose.
+    draft = address + ".new"
+    if os.path.lexists(draft):
+        os.unlink(draft)
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
-    listener.bind(address)
+    listener.bind(draft)
     listener.listen(_socket.SOMAXCONN)
+    os.rename(draft, address)
     return listener
 
 

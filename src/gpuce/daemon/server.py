@@ -56,6 +56,7 @@ class Server:
         except GpuceError:
             self._room.give_up_reserve()
             self._database = Database(home.store, self._fail)
+        self._store = os.stat(home.store)
         self._ledger = Ledger(self._database, home)
         self._targets = Targets(home, self._ledger, self._room, self._spawn)
         self._service = Service(self._targets, context)
@@ -67,15 +68,20 @@ class Server:
         self._listener.setblocking(False)
         self._spawn(self._accept())
         log.info("gpuce %s serves %s", __version__, self._home.local)
-        store = os.stat(self._home.store)
         while True:
             await asyncio.sleep(1)
             if self._unanswered or self._ledger.has_unfinished():
                 self._last_needed = time.monotonic()
             elif time.monotonic() - self._last_needed > self._targets.site.settings.daemon.idle_exit:
                 self._stop("idle")
-            if not os.path.exists(self._home.store) or not os.path.samestat(store, os.stat(self._home.store)):
+            if not self._has_its_store():
                 self._stop("its store was removed")
+
+    def _has_its_store(self) -> bool:
+        try:
+            return os.path.samestat(self._store, os.stat(self._home.store))
+        except FileNotFoundError:
+            return False
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -93,6 +99,9 @@ class Server:
     def _stop(self, why: str, asker: Channel | None = None) -> NoReturn:
         log.info("stopping: %s", why)
         self._listener.close()
+        if self._has_its_store():  # Otherwise the folder may be another daemon's by now.
+            with suppress(OSError):
+                os.unlink(self._home.socket)
         self._database.close()
         self._targets.close()
         if asker is not None:

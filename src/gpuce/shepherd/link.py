@@ -22,8 +22,8 @@ class Link:
         self.channel = channel
         # What to tell a new daemon. Without it, none is looked for.
         self.greeting: Message | None = None
-        # The daemon was stopped on purpose, so it is not ours to start another.
-        self.dismissed = False
+        # Whether to start a daemon even if the last one was stopped on purpose.
+        self.insists = False
         # Descriptors that came with the messages.
         self.descriptors: list[int] = []
         self._revive_at = 0.0
@@ -34,7 +34,7 @@ class Link:
             if self.channel is not None:
                 self.channel.send(message)
         except OSError:
-            # What it sent before it went, a dismissal perhaps, is still there for `receive`.
+            # What it sent before it went is still there for `receive`.
             return False
         return self.channel is not None
 
@@ -43,16 +43,19 @@ class Link:
         try:
             messages = self.channel.read()
         except OSError:
-            self.channel.close()
-            self.channel = None
+            self.close()
             # Every shepherd notices at once. Spread out, so that one starts a daemon and the rest find it.
             self._revive_at = time.monotonic() + self._patience * (os.getpid() % 8) / 4
             return []
         self._patience = 0.25
         self.descriptors += self.channel.descriptors
         self.channel.descriptors.clear()
-        self.dismissed = self.dismissed or any(message["do"] == "dismiss" for message in messages)
         return messages
+
+    def close(self) -> None:
+        if self.channel is not None:
+            self.channel.close()
+            self.channel = None
 
     def mended(self) -> Channel | None:
         if self.channel is None and self.greeting is not None:
@@ -61,17 +64,16 @@ class Link:
             except (GpuceError, OSError):
                 return None
             if self.channel is not None:
-                self.dismissed = False
                 self.send(self.greeting)
         return self.channel
 
     @property
     def deserted(self) -> bool:
-        """No daemon is to be expected."""
-        return self.channel is None and (self.dismissed or not os.path.exists(self.home.store))
+        """No daemon is to be expected: the last was stopped on purpose, or its store is gone."""
+        return self.channel is None and not all(map(os.path.exists, (self.home.socket, self.home.store)))
 
     def _revive(self) -> Channel | None:
-        if self.deserted or time.monotonic() < self._revive_at:
+        if (self.deserted and not self.insists) or time.monotonic() < self._revive_at:
             return None
         self._patience = min(self._patience * 2, 30)
         self._revive_at = time.monotonic() + self._patience

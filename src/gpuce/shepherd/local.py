@@ -1,7 +1,7 @@
 """Shepherds of the local queue. They run the orders that a daemon sends, one after another.
 
-From the daemon: `run` (with the claims as descriptors), `cancel`, `suspend`, `resume`, `guard`, `dismiss`
-and `leave`. To it: `ended` with the receipt, or `declined` if the program was certainly not started.
+From the daemon: `run` (with the claims as descriptors), `cancel`, `suspend`, `resume`, `guard` and `leave`.
+To it: `ended` with the receipt, or `declined` if the program was certainly not started.
 """
 
 from __future__ import annotations
@@ -45,16 +45,25 @@ def main() -> None:
                 link.greeting = _greeting(message["order"]["job"], message["order"]["token"])
                 _run(shepherd, link, message["order"], messages[position + 1 :])
                 link.greeting = None
-    # The daemon is gone. If there is work, see to it that there is another.
+    if guarding:
+        _see_to_a_daemon(link, shepherd.events)
+
+
+def _see_to_a_daemon(link: Link, events: Events) -> None:
+    """Stays until a new daemon answers, by when that has a shepherd of its own to do the same for it."""
+    link.close()
     link.greeting = _greeting(None, None)
     give_up = time.monotonic() + 3600
-    while guarding and link.mended() is None and not link.deserted and not shepherd.events.terminated:
-        guarding = time.monotonic() < give_up
-        shepherd.events.wait(link.RETRY_SECONDS)
+    while not link.deserted and not events.terminated and time.monotonic() < give_up:
+        if any(message["do"] == "leave" for message in events.wait(1)):
+            return
 
 
-def serve_foreground(job: int, group: int, mask: set[int]) -> None:
-    """The shepherd behind `gpuce run`, which has the process group `group` and had the signal mask `mask`."""
+def serve_foreground(job: int, group: int, mask: set[int]) -> bool:
+    """The shepherd behind `gpuce run`, which has the process group `group` and had the signal mask `mask`.
+
+    Returns whether it stayed for as long as the daemon wanted it.
+    """
     submitter = os.getppid()
     # Out of that group, so that the terminal's signals reach the program once and do not stop us.
     os.setpgid(0, 0)
@@ -63,14 +72,15 @@ def serve_foreground(job: int, group: int, mask: set[int]) -> None:
     shepherd = Shepherd(Events(link), process_group=group)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     while os.getppid() == submitter and not shepherd.events.terminated:
-        link.greeting, link.dismissed = _greeting(job, None), False
+        link.greeting, link.insists = _greeting(job, None), True
         messages = shepherd.events.wait(0.2)
         for position, message in enumerate(messages):
             if message["do"] == "leave":
-                return
+                return True
             if message["do"] == "run" and os.getppid() == submitter:
-                link.greeting = _greeting(job, message["order"]["token"])
+                link.greeting, link.insists = _greeting(job, message["order"]["token"]), False
                 _run(shepherd, link, message["order"], messages[position + 1 :])
+    return False
 
 
 def _greeting(job: int | None, token: str | None) -> Message:

@@ -94,6 +94,8 @@ class Attempts:
         shepherd = self.pool.adopt(channel, pid)
         runs_it = job is not None and job.id in self.running and token == job.token
         awaits_it = job is not None and job.spec.foreground and job.state not in FINAL
+        if job is not None and (other := self.shepherds.get(job.id)) and other.pid != pid:
+            awaits_it = False  # A second `gpuce run` with the same key only waits for the first one's job.
         if job is None or not (runs_it or awaits_it):
             shepherd.tell("leave")
             return
