@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import defaultdict
 from typing import Any
 
@@ -37,9 +38,7 @@ async def control(targets: Targets, verb: str, selection: Selection, asked_at: f
         try:
             if ledger.jobs.get(job.id) is not job:
                 continue
-            if verb == "retry" and any(
-                event == "retry" and at >= asked_at for at, event in ledger.events(job)
-            ):
+            if verb == "retry" and _retried_since(ledger, job, asked_at):
                 changed.append(job.id)  # Done already, by a daemon that died before it could say so.
             elif job.state not in VERBS[verb]:
                 if job.id in selection.named and job.state not in _ALREADY.get(verb, ()):
@@ -60,6 +59,11 @@ async def control(targets: Targets, verb: str, selection: Selection, asked_at: f
         except GpuceError as error:
             problems.append(str(error))
     return {"changed": to_ranges(changed), "count": len(changed), "problems": problems[:_MAX_PROBLEMS]}
+
+
+def _retried_since(ledger: Ledger, job: Job, asked_at: float) -> bool:
+    # An event in the future is an old one, from before the clock was set back.
+    return any(event == "retry" and asked_at <= at <= time.time() for at, event in ledger.events(job))
 
 
 def _act(ledger: Ledger, verb: str, job: Job) -> None:

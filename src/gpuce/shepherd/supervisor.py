@@ -57,6 +57,8 @@ class Supervisor:
         if self.cause is not None:
             # Clearing up after a stop gets a grace of its own, and no more.
             self._kill_at = time.monotonic() + self._grace
+        elif self._suspended_at is not None:
+            self._freeze()
         while self._status is None:
             self.pause(inf)
         self._end_leftovers()
@@ -128,11 +130,14 @@ class Supervisor:
     def _suspend(self) -> None:
         if self._suspended_at is None and self.cause is None:
             self._suspended_at = time.monotonic()
-            stopped: set[int] = set()
-            # A process may fork between being listed and being stopped.
-            while running := [pid for pid in self.processes() if pid not in stopped]:
-                tree.send(running, signal.SIGSTOP)
-                stopped.update(running)
+            self._freeze()
+
+    def _freeze(self) -> None:
+        stopped: set[int] = set()
+        # A process may fork between being listed and being stopped.
+        while running := [pid for pid in self.processes() if pid not in stopped]:
+            tree.send(running, signal.SIGSTOP)
+            stopped.update(running)
 
     def _resume(self) -> None:
         if self._suspended_at is not None:

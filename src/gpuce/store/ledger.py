@@ -205,4 +205,4 @@ class Ledger:
                 ):
                     for job in self.jobs.each(ids, IS_UNFINISHED):
                         job.blocked = False
-                        self._change(job, job.state)
+                        self._change(job, job.state, job.reason, job.reason_code)

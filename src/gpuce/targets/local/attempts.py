@@ -10,6 +10,7 @@ from __future__ import annotations
 import _socket
 import asyncio
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -165,6 +166,7 @@ class Attempts:
         rebooted = handle["boot"] != self._boot
         kill_at = inf
         delay = 0.005
+        found_none = False
         while job.id in self.running and job.token == token:
             # In this order: a shepherd may write its receipt and exit between the two looks.
             alive = (
@@ -190,9 +192,11 @@ class Attempts:
                 witnessed = witnessed or alive
                 if not alive:
                     left = await asyncio.to_thread(_survivors, job, token, handle["pid"], witnessed)
-                    if not left and job.id in self.running and job.token == token:
-                        return self._lose(job, "its shepherd was killed, so its exit status is unknown")
-                    if kill_at == inf:
+                    # One look can miss a process in the middle of a fork or an exec.
+                    if found_none and not left and job.id in self.running and job.token == token:
+                        return self._lose(job, f"{_mishap(path)}, so its exit status is unknown")
+                    found_none = not left
+                    if left and kill_at == inf:
                         kill_at = time.monotonic() + job.spec.grace
                         tree.send(left, signal.SIGTERM)
                         tree.send(left, signal.SIGCONT)
@@ -206,6 +210,10 @@ class Attempts:
         known = self._ledger.receipts(job)[-1]
         progress = files.read_progress(files_of(job, self._site.home))
         self._close(job, {**known, **progress, "cause": "lost", "message": message})
+
+
+def _mishap(path: str) -> str:
+    return "its receipt is damaged" if os.path.exists(path + ".receipt") else "its shepherd was killed"
 
 
 def _survivors(job: Job, token: str, shepherd: int, witnessed: bool) -> list[int]:
