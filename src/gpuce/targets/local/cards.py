@@ -58,16 +58,17 @@ class Cards:
                 self.obstacles.pop(uuid, None)
             else:
                 self.obstacles[uuid] = verdict
-                # Someone else has been there since, so its load is no longer our job's echo.
+                # Someone else has been there since, so its load is no longer that job's echo.
                 if reading.processes and any(process.computes for process in reading.processes):
                     self._released_at.pop(uuid, None)
         return readings
 
     def released(self, uuids: Iterable[str]) -> None:
-        """A job of ours has just left these."""
+        """A gpuce job, anyone's, has just left these."""
         for uuid in uuids:
-            self._released_at[uuid] = time.monotonic()
-            self.obstacles.pop(uuid, None)
+            # One that we know as busy may have been claimed only to be read, and its load is no echo.
+            if self.obstacles.pop(uuid, None) is None:
+                self._released_at[uuid] = time.monotonic()
 
     def _read_all(self, devices: Sequence[Device]) -> dict[str, Reading]:
         machine = self.machine

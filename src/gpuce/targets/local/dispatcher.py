@@ -48,7 +48,7 @@ class Dispatcher:
     def __init__(self, name: str, site: Site, settings: LocalSettings) -> None:
         self.settings = settings
         self.cards = Cards(site)
-        self.turns = Turns(self.wake)
+        self.turns = Turns(self._released)
         self.attempts = Attempts(site, self._released)
         self.plan = Plan()
         self.cpus = os.cpu_count() or 1

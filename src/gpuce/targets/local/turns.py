@@ -17,10 +17,12 @@ TURN_SECONDS = 1.0
 
 
 class Turns:
-    def __init__(self, wake: Callable[[], None]) -> None:
+    """`released` is called when something has changed, with the devices that another queue has left."""
+
+    def __init__(self, released: Callable[[list[str]], None]) -> None:
         # The devices that another queue holds or has the next turn on, with the reason.
         self.elsewhere: dict[str, str] = {}
-        self._wake = wake
+        self._released = released
         self._turns: dict[str, _socket.socket] = {}
         self._watches: dict[str, tuple[_socket.socket | None, asyncio.TimerHandle | None]] = {}
         self._deferring_since: dict[str, float] = {}
@@ -73,11 +75,11 @@ class Turns:
         except BlockingIOError:
             connection, timeout = None, timeout or 0.5
         if connection is not None:
-            loop.add_reader(connection.fileno(), self._forget, uuid)
-        timer = None if timeout is None else loop.call_later(timeout, self._forget, uuid)
+            loop.add_reader(connection.fileno(), self._forget, uuid, name)
+        timer = None if timeout is None else loop.call_later(timeout, self._forget, uuid, name)
         self.elsewhere[uuid], self._watches[uuid] = reason, (connection, timer)
 
-    def _forget(self, uuid: str) -> None:
+    def _forget(self, uuid: str, name: str) -> None:
         connection, timer = self._watches.pop(uuid)
         if connection is not None:
             asyncio.get_running_loop().remove_reader(connection.fileno())
@@ -87,4 +89,4 @@ class Turns:
         del self.elsewhere[uuid]
         # Its holder may only have drained its connections, or have passed it straight on.
         self.look(uuid)
-        self._wake()
+        self._released([uuid] if name == uuid and uuid not in self.elsewhere else [])
