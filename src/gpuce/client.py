@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields
 from datetime import datetime
-from threading import local
+from itertools import islice
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from gpuce.formats.options import canonical
-from gpuce.formats.sweep import as_text
+from gpuce.formats.sweep import MAX_JOBS, as_text
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import to_ranges
 from gpuce.model.states import FINAL
@@ -146,7 +147,6 @@ class Client:
         self._overrides = {} if home is None else {"GPUCE_HOME": os.path.abspath(home)}
         if pretend is not None:
             self._overrides["GPUCE_PRETEND"] = str(pretend)
-        self._connections = local()
 
     def submit(self, command: Sequence[Value | Path], **options: Unpack[JobOptions]) -> Job:
         """Queues a command, given as its words. No shell comes between."""
@@ -159,13 +159,13 @@ class Client:
         **options: Unpack[JobOptions],
     ) -> list[Job]:
         """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
-        if isinstance(command, str):
+        if not isinstance(words := _plain(command), list):
             raise Refused('the command is a list of words, such as ["python", "train.py"]')
         sent = submission(
             self._environ(),
-            command=[as_text(word) for word in _plain(command)],
+            command=[as_text(word) for word in words],
             options=canonical(_plain(options), "job option"),
-            params=_plain(params),
+            params={name: _plain(_bounded(values)) for name, values in params.items()},
         )
         accepted = self._call("submit", sent=sent)
         return self._fetch(ids=[f"sweep:{accepted['first']}"])
@@ -211,16 +211,20 @@ class Client:
         return {**os.environ, **self._overrides}
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        # A connection carries one call at a time, so each thread and each forked child has its own.
-        if getattr(self._connections, "pid", None) != os.getpid():
-            self._connections.pid, self._connections.daemon = os.getpid(), Daemon(self._environ())
-        return self._connections.daemon.call(method, **arguments)
+        with closing(Daemon(self._environ())) as daemon:
+            return daemon.call(method, **arguments)
 
     def _fetch(self, **selection: Any) -> list[Job]:
         jobs: list[Job] = []
         while page := self._call("jobs", after=jobs[-1].id if jobs else 0, **selection):
             jobs += map(_job, page)
         return jobs
+
+
+def _bounded(values: Iterable[Value]) -> Iterable[Value]:
+    """Enough of them for the daemon to refuse a sweep that is too large, or endless."""
+    several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+    return islice(values, MAX_JOBS + 1) if several else values
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from gpuce.cli.output import note, tally
 from gpuce.cli.parsing import Parser, selection
 from gpuce.cli.showing import standing
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
 from gpuce.transport import Daemon
 
@@ -73,6 +73,8 @@ def wait(parser: Parser, arguments: list[str]) -> int:
     ids = chosen["ids"]
     if ids is None or parsed.state or parsed.name is not None:
         ids = daemon.call("select", unfinished=parsed.all, **chosen)
+        if not ids and parsed.name is not None and not (parsed.all or parsed.state):
+            raise Refused(f"no job is named {parsed.name!r}; `gpuce ls --all` lists those that there are")
     status = wait_for(daemon, ids)
     if parsed.json:
         from gpuce.cli.listing import print_all_json
