@@ -63,6 +63,18 @@ class Standin:
         self.gpus[index]["mem_used"] = mem
         self.add("proc", on=self.uuids[index], pid=pid, mem=mem, **keys)
 
+    def hang(self, index, call="GetUtilizationRates"):
+        self.set(index, fail=f"{call}:-1")
+
+    def split(self, index, count):
+        """Turns MIG on, and returns the UUIDs of the new slices."""
+        slices = [f"MIG-{uuid.uuid4()}" for _ in range(count)]
+        self.set(index, mig=1)
+        for number, name in enumerate(slices):
+            keys = {"name": f"{IDLE_A100['name']} MIG 1g.10gb", "mem_total": 9984, "gi": number, "ci": 0}
+            self.add("mig", parent=self.uuids[index], uuid=name, **keys)
+        return slices
+
     def vacate(self, index):
         self.rows = [(kind, keys) for kind, keys in self.rows if keys.get("on") != self.uuids[index]]
         self.set(index, mem_used=0, util=0)

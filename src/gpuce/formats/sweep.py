@@ -68,7 +68,9 @@ def _values(name: str, given: object) -> list[str]:
             width = len(bounds[1]) if bounds[1].startswith("0") else 0
             values += [str(number).zfill(width) for number in range(first, last + 1)]
         elif re.fullmatch(r"\s*-?\d[\d.e-]*?\.\.[\d.e-]*\d\s*", item):
-            raise Refused(f"param: {name}={item} is no range of whole numbers; list its values, as {name}=a,b")
+            raise Refused(
+                f"param: {name}={item} is no range of whole numbers; list its values, as {name}=a,b"
+            )
         else:
             values.append(item.replace("\\,", ","))
     return values

@@ -1,0 +1,191 @@
+"""Which cards a job gets, through the real NVML binding."""
+
+import psutil
+
+from gpuce.testing.driver import eventually
+from tests.support.jobs import alive, cards, gated, lines, open_gate, started, states
+
+VISIBLE = "--", "printenv", "CUDA_VISIBLE_DEVICES"
+
+
+def test_mixed_cards_are_given_as_indices_in_bus_order(gpuce, standin):
+    for index in 0, 1:
+        standin.set(index, name="NVIDIA A10", mem_total=23028)
+    standin.set(6, name="NVIDIA H100 80GB HBM3", mem_total=81559)
+    names = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPUCE_GPU_INDICES", "GPUCE_GPU_UUIDS"
+    shown = gpuce("run", "--gpu-model", "a100", "--gpus", 2, "--", "printenv", *names).stdout
+    assert shown.split() == ["2,3", "PCI_BUS_ID", "2,3", ",".join(standin.uuids[2:4])]
+    assert gpuce("run", "--gpu-mem", "80G", *VISIBLE).stdout == "6\n"
+
+    refusal = gpuce.refusal("submit", "--gpu-model", "a10", "--gpus", 3, "--", "true")
+    assert "3 a10 GPUs" in refusal and "2 x NVIDIA A10 (22.5G)" in refusal
+    assert "this machine has" in gpuce.refusal("submit", "--gpu-mem", "100G", "--", "true")
+
+    gpuce.configure("[devices]\nby_uuid = true")
+    assert gpuce("run", "--gpu-model", "h100", *VISIBLE).stdout == standin.uuids[6] + "\n"
+
+
+def test_a_mask_binds_its_submitter_and_nobody_else(gpuce):
+    mask = {"CUDA_VISIBLE_DEVICES": "2,3"}
+    assert [gpu["index"] for gpu in gpuce.json("gpus", env=mask)] == [2, 3]
+    assert gpuce.output(gpuce.submit("--gpus", 2, *VISIBLE, env=mask)) == "2,3\n"
+    assert "CUDA_VISIBLE_DEVICES=2,3 leaves you" in gpuce.refusal("submit", "--gpus", 3, *VISIBLE, env=mask)
+    assert gpuce.output(gpuce.submit("--gpus", 8, *VISIBLE)) == "0,1,2,3,4,5,6,7\n"
+
+
+def test_four_mig_slices_run_four_jobs_and_their_card_none(gpuce, standin):
+    standin.resize(1)
+    slices = standin.split(0, 4)
+    script = "echo $CUDA_VISIBLE_DEVICES >> slices; until [ -e gate ]; do sleep 0.1; done # {n}"
+    gpuce.sweep("--param", "n=1..5", "--", "sh", "-c", script)
+    assert sorted(lines(gpuce, "slices", 4)) == sorted(slices)
+    assert states(gpuce) == ["running"] * 4 + ["waiting"]
+    assert "one MIG slice" in gpuce.refusal("submit", "--gpus", 2, "--", "true")
+    open_gate(gpuce)
+    usage = gpuce.json("wait", "1-5")[0]["usage"]
+    assert usage["gpu_seconds"] > 0 and usage["mean_utilization"] is None
+
+
+def test_a_card_with_no_memory_reading_is_usable(gpuce, standin):
+    standin.resize(1)
+    standin.set(0, name="NVIDIA GB10", mem_total=None)
+    assert [(gpu["state"], gpu["memory_bytes"]) for gpu in gpuce.json("gpus")] == [("free", None)]
+    job = gpuce.finish(gpuce.submit("--", "true"))
+    assert job["usage"]["gpu_seconds"] > 0 and job["usage"]["peak_memory_bytes"] is None
+
+
+def test_fifty_jobs_from_four_shells_never_overlap_on_a_card(gpuce, standin):
+    standin.resize(4)
+    script = "mkdir card$CUDA_VISIBLE_DEVICES && sleep 0.05 && rmdir card$CUDA_VISIBLE_DEVICES # {n}"
+    shells = [
+        gpuce.start("submit", "--wait", "--param", f"n=1..{count}", "--", "sh", "-c", script)
+        for count in (12, 12, 13, 13)
+    ]
+    ids = [int(line) for shell in shells for line in shell.communicate()[0].split()]
+    assert sorted(ids) == list(range(1, 51))
+    assert [shell.returncode for shell in shells] == [0] * 4
+    assert states(gpuce) == ["succeeded"] * 50
+
+
+def test_a_card_is_read_again_just_before_it_is_given_out(gpuce, standin):
+    assert {gpu["state"] for gpu in gpuce.json("gpus")} == {"free"}
+    standin.occupy(0)
+    assert gpuce.output(gpuce.submit(*VISIBLE)) == "1\n"
+
+
+def test_gpus_and_why_name_what_is_in_the_way(gpuce, standin):
+    me = psutil.Process()
+    standin.occupy(0, pid=me.pid)
+    standin.set(1, mem_used=30 * 1024)
+    standin.set(2, temp=95)
+    standin.set(3, fail="*:15")
+    standin.occupy(4, mem=900, type="G")
+    gpuce("drain", 5, 6, "--reason", "fan is failing")
+    standin.set(7, ecc_uncorrected=2)
+    expected = [
+        ("busy", f"{me.username()}'s {me.name()[:15]}"),
+        ("busy", "30G of memory"),
+        ("unhealthy", "too hot"),
+        ("unhealthy", "lost"),
+        ("free", ""),
+        ("drained", "fan is failing"),
+        ("drained", "fan is failing"),
+        ("unhealthy", "ECC"),
+    ]
+    job = gpuce.submit("--gpus", 2, "--", "true")
+    why = gpuce("why", job).stdout
+    for gpu, (state, reason) in zip(gpuce.json("gpus"), expected, strict=True):
+        assert gpu["state"] == state and reason in (gpu["reason"] or "") and reason in why
+    assert "too hot" in gpuce("doctor", status=1).stdout
+
+    gpuce.kill_daemon()
+    gpuce("undrain", standin.uuids[6])
+    assert cards(gpuce.finish(job)) == [4, 6]
+    gpuce.configure("[idle]\nmax_temperature = 99")
+    assert gpuce.json("gpus")[2]["state"] == "free"
+
+
+def test_a_card_that_hangs_is_unhealthy_and_the_others_work(gpuce, standin):
+    standin.resize(2)
+    standin.hang(0)
+    gpuce.configure('[devices]\ntimeout = "2s"')
+    assert cards(gpuce.finish(gpuce.submit("--", "true"))) == [1]
+    hung = gpuce.json("gpus")[0]
+    assert hung["state"] == "unhealthy" and "hangs" in hung["reason"]
+
+
+def test_a_leftover_child_is_ended_and_its_card_waits_for_the_memory(gpuce, standin):
+    standin.resize(1)
+    first = gpuce.submit(
+        "--", "sh", "-c", "sleep 1000 & echo $! > child; until [ -e gate ]; do sleep 0.1; done"
+    )
+    child = psutil.Process(int(lines(gpuce, "child")[0]))
+    standin.occupy(0, pid=child.pid, mem=30 * 1024)
+    second = gpuce.submit("--", "true")
+    open_gate(gpuce)
+    assert gpuce.finish(first)["state"] == "succeeded"
+    assert not alive(child)
+    assert "GPU 0 is busy" in gpuce("why", second).stdout
+    standin.vacate(0)
+    assert gpuce.finish(second)["state"] == "succeeded"
+
+
+def test_a_job_without_gpus_passes_a_backlog_and_sees_no_card(gpuce, standin):
+    standin.resize(1)
+    jobs = gpuce.sweep("--param", "n=1..20", *gated("{n}"))
+    started(gpuce, jobs[0])
+    assert gpuce.output(gpuce.submit("--gpus", 0, *VISIBLE)) == "\n"
+    assert states(gpuce, "1-20") == ["running"] + ["waiting"] * 19
+
+
+def test_only_a_bounded_number_of_small_jobs_pass_a_large_one(gpuce):
+    gpuce.configure("[targets.local]\nmax_passes = 3")
+    started(gpuce, gpuce.submit(*gated()))
+    large = gpuce.submit("--gpus", 8, "--", "true")
+    small = gpuce.sweep("--param", "n=1..10", "--", "true", "{n}")
+    gpuce("wait", *small[:3])
+    assert f"kept for job {large}" in gpuce("why", small[3]).stdout
+    open_gate(gpuce)
+    ended = gpuce.json("wait", large, *small[3:])
+    assert all(job["started_at"] >= ended[0]["ended_at"] for job in ended[1:])
+
+
+def test_twenty_thousand_jobs_wait_with_no_process_or_descriptor_each(gpuce, standin):
+    standin.resize(1)
+    standin.occupy(0)
+    gpuce.prefix = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"]
+    assert len(gpuce.sweep("--param", "n=1..20000", "--", "true", "{n}")) == 20_000
+    daemon = psutil.Process(gpuce.daemon_pid())
+    assert daemon.num_fds() < 30 and len(daemon.children()) <= 2
+    assert "19,800 waiting" in gpuce("ls").stdout
+    standin.vacate(0)
+    gpuce("wait", 1)
+
+
+def test_no_driver_and_a_mismatched_one_each_give_the_remedy(make_driver, standin):
+    standin.system["fail"] = "Init:18"
+    standin.save()
+    mismatched = make_driver(standin.environ)
+    assert "reboot" in mismatched("gpus", status=1).stderr
+    assert "does not match its library" in mismatched.refusal("submit", "--", "true")
+    assert "does not match its library" in mismatched("doctor", status=1).stdout
+    standin.system["fail"] = None
+    standin.save()
+    eventually(lambda: mismatched("gpus", status=None).returncode == 0, "the mended driver to be seen")
+
+    without = make_driver()
+    if without("gpus", status=None).returncode:  # Unless this machine has real cards.
+        assert "--pretend" in without("run", "--", "true", status=125).stderr
+    assert without("run", "--gpus", 0, "--", "echo", "hello").stdout == "hello\n"
+
+
+def test_pretend_gpus_are_labelled_and_kept_apart(gpuce):
+    pretend = {"GPUCE_PRETEND": "3"}
+    try:
+        assert gpuce("--pretend", 3, "run", "--gpus", 3, "--", "printenv", "GPUCE_GPU_COUNT").stdout == "3\n"
+        assert [gpu["model"] for gpu in gpuce.json("gpus", env=pretend)] == ["Pretend GPU"] * 3
+        assert len(gpuce.json("ls", env=pretend)) == 1
+        assert gpuce.json("ls") == []
+        assert "up to 64" in gpuce.refusal("--pretend", "many", "ls")
+    finally:
+        gpuce("daemon", "stop", env=pretend)
