@@ -46,3 +46,11 @@ def running(system, **variables):
     finally:
         subprocess.run([*script, "down"], env=environ, check=True)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def oldest_python():
+    """The oldest Python that a node may have."""
+    python = CACHE / "python3.9/bin/python3.9"
+    if not python.exists():
+        pytest.skip("needs Python 3.9, which .ci/install unpacks")
+    return python

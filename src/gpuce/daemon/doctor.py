@@ -10,6 +10,7 @@ from gpuce.daemon.site import Source, Targets
 from gpuce.model.errors import Refused
 from gpuce.model.units import format_size
 from gpuce.settings import SITE_FILE
+from gpuce.targets.registry import KINDS, load_kind, plugins
 from gpuce.targets.target import Finding, Site
 
 
@@ -17,7 +18,7 @@ async def examine(
     targets: Targets, source: Source, name: str | None, environ: Mapping[str, str]
 ) -> list[Finding]:
     site = targets.site
-    findings = [_settings(targets, source), _state_folder(site), *_logout()]
+    findings = [_settings(targets, source), _state_folder(site), *_logout(), *_plugins()]
     findings += [
         Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
     ]
@@ -39,6 +40,20 @@ def _state_folder(site: Site) -> Finding:
         return Finding("state folder", "fault", site.room.complaint)
     free = format_size(shutil.disk_usage(site.home.local).free)
     return Finding("state folder", "ok", f"{site.home.root}, with {free} free")
+
+
+def _plugins() -> list[Finding]:
+    findings = []
+    for kind, path in plugins().items():
+        try:
+            if kind in KINDS:
+                raise Refused(f"{path} is ignored, since gpuce has a target {kind} of its own")
+            load_kind(kind, [])
+        except Refused as error:
+            findings.append(Finding("plug-in", "fault", str(error)))
+        else:
+            findings.append(Finding("plug-in", "ok", f"{kind}, from {path}"))
+    return findings
 
 
 def _logout() -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,6 +47,10 @@ class Nvidia(Vendor):
     def absence(self) -> str | None:
         import ctypes
 
+        # On a batch node this path is the submitter's, which our own loader has never seen.
+        folders = self.environ.get("LD_LIBRARY_PATH", "").split(":")
+        if any(os.path.exists(f"{folder}/libnvidia-ml.so.1") for folder in folders if folder):
+            return None
         try:
             ctypes.CDLL("libnvidia-ml.so.1")
         except OSError:

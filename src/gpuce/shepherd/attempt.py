@@ -78,7 +78,7 @@ class Attempt:
         # Called in the child, between fork and exec.
         self.child_setup: list[Callable[[], None]] = []
         self.receipt: Receipt = {"node": shepherd.node, "started_at": time.time(), "warnings": []}
-        self.supervisor = Supervisor(shepherd.events, order, self._tick)
+        self.supervisor = Supervisor(shepherd.events, order, self.tick)
         self._began = time.monotonic()
         self._save_at = self._began + 1
         self._steps: list[Step] = []
@@ -161,7 +161,7 @@ class Attempt:
 
     def _run_program(self) -> None:
         self.prepare()
-        self._bind_devices()
+        self.bind()
         for complaint in undo.recover([device["uuid"] for device in self.order["devices"]]):
             self.warn(complaint)
         for step in steps_for(self):
@@ -175,7 +175,7 @@ class Attempt:
         if self.supervisor.cause is not None:
             raise Failure(self.supervisor.cause, self.supervisor.message or "")
 
-    def _bind_devices(self) -> None:
+    def bind(self) -> None:
         self.receipt["devices"] = [
             {key: device[key] for key in ("index", "uuid", "model", "vendor", "kind")}  # type: ignore[misc]
             for device in self.order["devices"]
@@ -211,7 +211,7 @@ class Attempt:
         for step in self._steps:
             step.report()
 
-    def _tick(self) -> float:
+    def tick(self) -> float:
         soonest = min([step.tick() for step in self._steps], default=_SAVE_SECONDS)
         now = time.monotonic()
         if now >= self._save_at:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from gpuce.home import Home
 from gpuce.model.attempt import Context
@@ -19,12 +19,17 @@ from gpuce.store.room import Room
 # What the daemon sees to itself, wherever a job runs.
 EVERYWHERE = frozenset(
     {"command", "target", "name", "cwd", "stdout", "stderr", "clean_env"}
-    | {"priority", "retries", "max_running", "foreground"}
+    | {"retries", "max_running", "foreground"}
 )
 # What the shepherd sees to, on every target that runs it.
 BY_SHEPHERD = frozenset(
     {"grace", "signal", "gpu_mode", "isolate", "image", "runtime", "mount", "entrypoint", "sandbox"}
 )
+
+
+def unexpressed(spec: JobSpec, expressed: frozenset[str]) -> list[str]:
+    """The fields that a job sets beyond those."""
+    return [name for name in to_builtins(spec) if name not in expressed]
 
 
 @dataclass

@@ -8,17 +8,10 @@ from collections.abc import Sequence
 from math import inf
 
 from gpuce.model.device import FREE, Device
-from gpuce.model.job import Job, JobSpec
+from gpuce.model.job import Job
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.targets.local.dispatcher import Dispatcher
-
-
-def wanted(spec: JobSpec) -> str:
-    """Such as `2 a100 GPUs with 24G each`."""
-    kind = " ".join(word for word in (spec.gpu_vendor, spec.gpu_model, "GPU") if word)
-    memory = f" with {format_size(spec.gpu_mem)}{' each' if spec.gpus > 1 else ''}" if spec.gpu_mem else ""
-    parts = [counted(spec.gpus, kind) + memory] if spec.gpus or not spec.mics else []
-    return " and ".join(parts + ([counted(spec.mics, "Xeon Phi card")] if spec.mics else []))
+from gpuce.targets.wording import wanted
 
 
 def inventory(devices: Sequence[Device]) -> str:

@@ -18,13 +18,24 @@ from gpuce.targets.local import reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
 from gpuce.targets.orders import command_of
 from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, Site, Target, Terms
+from gpuce.targets.wording import wanted
 
 _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
 
 
 class LocalTarget(Target):
     Settings = LocalSettings
-    expresses = BY_SHEPHERD | {"gpus", "gpu_model", "gpu_vendor", "gpu_mem", "mics", "cpus", "mem", "time"}
+    expresses = BY_SHEPHERD | {
+        "gpus",
+        "gpu_model",
+        "gpu_vendor",
+        "gpu_mem",
+        "mics",
+        "cpus",
+        "mem",
+        "time",
+        "priority",
+    }
 
     def __init__(self, name: str, site: Site, settings: LocalSettings) -> None:
         super().__init__(name, site, settings)
@@ -71,7 +82,7 @@ class LocalTarget(Target):
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
         spec = jobs[0].spec
-        heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {reasons.wanted(spec)}, in {spec.cwd}"
+        heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {wanted(spec)}, in {spec.cwd}"
         return "\n".join([heading, *(shlex.join(command_of(job)) for job in jobs)])
 
     async def accept(self, submission: Submission) -> None:
@@ -179,4 +190,4 @@ class LocalTarget(Target):
         slices = (
             "; a job can use only one MIG slice" if spec.gpus > 1 and any(d.solo for d in visible) else ""
         )
-        return f"the job needs {reasons.wanted(spec)}, and {has} {reasons.inventory(visible)}{slices}"
+        return f"the job needs {wanted(spec)}, and {has} {reasons.inventory(visible)}{slices}"

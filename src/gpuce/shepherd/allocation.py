@@ -1,0 +1,65 @@
+"""What a batch system has given a job: its variables, and its devices."""
+
+from __future__ import annotations
+
+import os
+import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+# A node's own, where the scheduler or the node sets them.
+_OF_THE_NODE = ("TMPDIR", "TMP", "TEMP", "HOSTNAME")
+_OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL", "GPUCE_BEFORE_SETUP")
+
+
+def is_outer(name: str, outer: Mapping[str, list[str]]) -> bool:
+    """Whether a submitter's variable describes the job or node that the submitter is in."""
+    if name in outer["kept"]:
+        return False
+    return name.startswith(tuple(outer["prefixes"])) or name in outer["devices"] or name in outer["names"]
+
+
+def job_environment(
+    submitted: Mapping[str, str], node: Mapping[str, str], outer: Mapping[str, list[str]]
+) -> dict[str, str]:
+    """The submitter's variables, with the scheduler's own and what the site's set-up lines changed."""
+    environ = {name: value for name, value in submitted.items() if not is_outer(name, outer)}
+    before = f"\n{node['GPUCE_BEFORE_SETUP']}\n" if "GPUCE_BEFORE_SETUP" in node else None
+    for name, value in node.items():
+        if is_outer(name, outer) or name in _OF_THE_NODE:
+            environ[name] = value
+        elif name in outer["kept"]:
+            environ.setdefault(name, value)
+        elif before is not None and f"\n{name}={value}\n" not in before and name not in _OF_THE_SHELL:
+            # In a search path the submitter's entries stay first, so that a virtual environment holds.
+            paths = [environ.get(name), value] if name.endswith("PATH") else [value]
+            environ[name] = ":".join(path for path in paths if path is not None)
+    return environ
+
+
+def assigned(assignment: Mapping[str, Any], node: Mapping[str, str]) -> list[str] | None:
+    """The indices or UUIDs that the scheduler's own variable or file lists, or None if it says nothing."""
+    text = node.get(assignment["variable"] or "", "")
+    if path := node.get(assignment["file_variable"] or ""):
+        try:
+            with open(path) as file:
+                lines = file.read().split()
+        except OSError:
+            lines = []
+        # With several nodes, each line starts with its host, and this is the first.
+        hosts = [line.rstrip("0123456789") for line in lines]
+        here = [host for host in hosts if host.startswith((_host() + "-", _host() + "."))]
+        text += " ".join(line for line, host in zip(lines, hosts) if host == (here or hosts)[0])
+    names = []
+    for word in text.replace(",", " ").split():
+        number = re.search(r"\d+$", word)
+        is_uuid = re.match(r"(GPU|MIG)-[0-9a-fA-F]{8}", word)
+        names.append(word if is_uuid or not number else str(int(number[0])))
+    return list(dict.fromkeys(names)) or None
+
+
+def _host() -> str:
+    return os.uname().nodename.partition(".")[0]

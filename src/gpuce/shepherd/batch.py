@@ -1,0 +1,199 @@
+"""The shepherd in a batch script. It starts in the batch's folder, with its task's number as its argument."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from itertools import islice
+
+from gpuce.devices import claims
+from gpuce.model.device import FREE, Device, Need
+from gpuce.model.units import format_duration
+from gpuce.shepherd import files, tree
+from gpuce.shepherd.allocation import assigned, is_outer, job_environment
+from gpuce.shepherd.attempt import Attempt, Shepherd
+from gpuce.shepherd.events import Events
+from gpuce.shepherd.steps import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.devices.machine import Machine
+    from gpuce.model.attempt import Order
+
+_CANCEL_CHECK_SECONDS = 1.0
+
+
+def main() -> None:
+    with open("orders", "rb") as orders:
+        order: Order = json.loads(next(islice(orders, int(sys.argv[1]) - 1, None)))
+    tree.become_subreaper()
+    # The program stays in the script's process group, where the scheduler's own signals reach it.
+    shepherd = Shepherd(Events())
+    if not shepherd.take(order):
+        print("gpuce: this attempt was cancelled, or has run before", file=sys.stderr)
+        os._exit(0)
+    attempt = BatchAttempt(shepherd, order, [])
+    receipt = attempt.run()
+    files.write_json(order["files"] + ".receipt", receipt, durable=(receipt.get("seconds") or 0) > 10)
+    attempt.leave_note("ended")
+    # Only for the scheduler's own records. Some schedulers take other statuses as an order to run again.
+    os._exit(0 if receipt.get("exit_code") == 0 and not receipt.get("cause") else 1)
+
+
+class BatchAttempt(Attempt):
+    def prepare(self) -> None:
+        allocation, node = self.order["allocation"], dict(os.environ)
+        super().prepare()
+        # Limits and CPUs are the scheduler's to give.
+        self.child_setup.clear()
+        folder = os.getcwd()
+        self.inherited = {
+            # Such as SLURM_SUBMIT_DIR: scripts expect their own folder there.
+            name: self.cwd
+            if value.startswith("/")
+            and is_outer(name, allocation["outer"])
+            and os.path.realpath(value) == folder
+            else value
+            for name, value in job_environment(self.inherited, node, allocation["outer"]).items()
+        }
+        # Drivers and container runtimes may need the submitter's settings, such as LD_LIBRARY_PATH.
+        self.context = {
+            **self.context,
+            "environ": {**node, **job_environment(self.context["environ"], node, allocation["outer"])},
+        }
+        os.environ.update(self.context["environ"])
+        self._find_devices(node)
+
+    def leave_note(self, event: str) -> None:
+        """Only a hint, which spares the daemon asking the scheduler so often."""
+        if inbox := self.order["allocation"]["inbox"]:
+            try:  # noqa: SIM105
+                os.close(os.open(f"{inbox}/{self.order['job']}.{event}", os.O_WRONLY | os.O_CREAT, 0o600))
+            except OSError:
+                pass
+
+    def bind(self) -> None:
+        super().bind()
+        if not self.order["devices"]:
+            # The scheduler holds them for the job, although this node cannot say which they are.
+            counts = {"gpu": self.order["spec"].get("gpus", 1), "mic": self.order["spec"].get("mics", 0)}
+            self.receipt["devices"] = [{"kind": kind} for kind, count in counts.items() for _ in range(count)]
+        self.save_progress()
+        self.leave_note("started")
+
+    def tick(self) -> float:
+        if os.path.lexists(self.order["files"] + ".cancel"):
+            self.supervisor.obey({"do": "cancel"})
+        return min(super().tick(), _CANCEL_CHECK_SECONDS)
+
+    def _find_devices(self, node: dict[str, str]) -> None:
+        order, spec, allocation = self.order, self.order["spec"], self.order["allocation"]
+        need = Need(
+            spec.get("gpus", 1),
+            spec.get("gpu_model"),
+            spec.get("gpu_mem"),
+            spec.get("gpu_vendor"),
+            spec.get("mics", 0),
+        )
+        order["devices"], order["readings"], order["grant"] = (
+            [],
+            [],
+            {"variables": {}, "nodes": [], "mounts": [], "cdi": []},
+        )
+        machine = self.shepherd.machine(order)
+        machine.discover()
+        listed = assigned(allocation["assignment"], node)
+        if not need.gpus and not need.mics:
+            order["grant"] = machine.grant([])._asdict()
+            return
+        if allocation["assignment"]["required"] and len(listed or ()) < need.gpus:
+            raise self._too_few(len(listed or ()), need)
+        if not machine.devices:
+            self._run_unchecked(machine, need, listed, node)
+            return
+
+        allowed = machine.visible(node)
+        if listed is not None and any(_is_among(device, listed) for device in machine.devices):
+            # A list of the host's numbers means nothing where a cgroup has renumbered the devices.
+            named = [device for device in allowed if device.kind != "gpu" or _is_among(device, listed)]
+            allowed = named if len(named) >= need.gpus or len(listed) < need.gpus else allowed
+        if need.choose([device for device in allowed if need.suits(device)]) is None:
+            # The site's word for a model need not be the driver's, and the scheduler has matched it already.
+            need = need._replace(gpu_model=None)
+        suitable = [device for device in allowed if need.suits(device)]
+        if need.choose(suitable) is None:
+            raise self._too_few(sum(device.kind == "gpu" for device in suitable), need)
+        devices = self._claim_idle(machine, need, suitable)
+        order["devices"] = [device._asdict() for device in devices]
+        order["grant"] = machine.grant(devices)._asdict()
+        # The job may share out its allocation with a gpuce of its own, which must not wait for our claims.
+        self.variables[claims.SCOPE_VARIABLE] = order["token"]
+
+    def _run_unchecked(
+        self, machine: Machine, need: Need, listed: list[str] | None, node: dict[str, str]
+    ) -> None:
+        if faults := [str(error) for error in machine.missing.values() if error.installed]:
+            raise Failure("no_driver", f"on {self.shepherd.node}, {faults[0]}")
+        mask = node.get("CUDA_VISIBLE_DEVICES")
+        given = listed if mask is None else [entry for entry in mask.split(",") if entry]
+        if given is not None and len(given) < need.gpus:
+            raise self._too_few(len(given), need)
+        if mask is None and listed is not None:
+            self.order["grant"]["variables"] = {
+                "CUDA_VISIBLE_DEVICES": ",".join(listed),
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            }
+        self.warn(
+            f"no GPU driver is visible on {self.shepherd.node}, so the job has the scheduler's variables unchecked"
+        )
+
+    def _claim_idle(self, machine: Machine, need: Need, suitable: list[Device]) -> list[Device]:
+        from gpuce.devices.idle import Thresholds, judge
+
+        limits = Thresholds(**self.order["settings"]["idle"])
+        patience = self.order["allocation"]["device_wait"]
+        deadline = time.monotonic() + patience
+        while self.supervisor.cause is None:
+            obstacles: dict[str, str] = {}
+            while chosen := need.choose([device for device in suitable if device.uuid not in obstacles]):
+                held = claims.take_all(sorted(device.uuid for device in chosen))
+                if held is None:
+                    holders = [(device, claims.holder(device.uuid)) for device in chosen]
+                    obstacles.update(
+                        {one.uuid: f"{one.label} is held by {who}" for one, who in holders if who}
+                    )
+                    continue
+                readings = [machine.read(device) for device in chosen]
+                verdicts = [(one, judge(reading, limits)) for one, reading in zip(chosen, readings)]
+                if all(verdict.state == FREE for _, verdict in verdicts):
+                    self.claims, self.order["readings"] = held, [reading._asdict() for reading in readings]
+                    return chosen
+                claims.release(held)
+                obstacles.update(
+                    {
+                        one.uuid: f"{one.label} is {state}: {why}"
+                        for one, (state, why) in verdicts
+                        if state != FREE
+                    }
+                )
+            in_the_way = "; ".join(list(obstacles.values())[:4])
+            if time.monotonic() > deadline:
+                message = f"no idle devices on {self.shepherd.node} within {format_duration(patience)}: {in_the_way}"
+                raise Failure("devices_busy", message)
+            self.supervisor.pause(0.5)
+        raise Failure(self.supervisor.cause, self.supervisor.message or "")
+
+    def _too_few(self, count: int, need: Need) -> Failure:
+        target = self.order["allocation"]["target"]
+        return Failure(
+            "unassigned",
+            f"{target} gave it {count} of the {need.gpus} GPUs that it needs on {self.shepherd.node}",
+        )
+
+
+def _is_among(device: Device, names: list[str]) -> bool:
+    return any(
+        str(device.index) == name if name.isdecimal() else device.uuid.startswith(name) for name in names
+    )

@@ -1,0 +1,107 @@
+"""A target's way to its scheduler: in whose environment, in which thread, and with what kept from before."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+from typing import Any, NamedTuple, TypeVar
+
+from gpuce.devices.claims import SCOPE_VARIABLE
+from gpuce.devices.vendor import mask_variables
+from gpuce.model.attempt import Context
+from gpuce.model.errors import GpuceError
+from gpuce.model.job import Job, Submission
+from gpuce.shepherd import files
+from gpuce.shepherd.allocation import is_outer
+from gpuce.targets.batch.inventory import with_site_memory
+from gpuce.targets.batch.scheduler import Node, Scheduler
+from gpuce.targets.batch.shell import Shell, Unreadable
+from gpuce.targets.target import Site
+
+T = TypeVar("T")
+
+
+class Session(NamedTuple):
+    scheduler: Scheduler
+    shell: Shell
+
+
+class Cluster:
+    def __init__(self, name: str, site: Site, scheduler: Scheduler) -> None:
+        self.name = name
+        self.site = site
+        # Where shepherds leave word that they have started or ended, so that one listing finds it all.
+        self.inbox = f"{site.home.local}/inbox/{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        # Threads of its own, so that a scheduler which hangs delays no other target.
+        self._threads = ThreadPoolExecutor(6, f"target-{name}")
+        self.use(scheduler)
+
+    def use(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.settings = scheduler.settings
+        self._dialects: dict[str, Scheduler] = {}
+        self._inventories: dict[str, tuple[float, list[Node] | None]] = {}
+
+    async def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Runs blocking work. Whatever goes wrong in a scheduler's code comes back as a GpuceError."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+        except GpuceError:
+            raise
+        except OSError as error:
+            if error.errno in files.DISK_FULL:
+                self.site.room.give_up_reserve()
+            raise GpuceError(
+                f"{error.strerror}: {error.filename}" if error.filename else str(error)
+            ) from error
+        except Exception as error:
+            raise Unreadable(f"cannot make sense of {self.name}'s answer: {error!r}") from error
+
+    def which(self, environ: Mapping[str, str]) -> str:
+        """Tells apart the clusters that one target's name may stand for in different environments."""
+        values = [environ.get(name) for name in self.scheduler.site_variables]
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
+
+    def outer(self, scheduler: Scheduler) -> dict[str, list[str]]:
+        """The variables that belong to a job in which the submitter runs, and not to the one submitted."""
+        devices = sorted({*mask_variables(), "GPU_DEVICE_ORDINAL", "CUDA_DEVICE_ORDER"})
+        return {
+            "prefixes": list(scheduler.job_variables),
+            "kept": list(scheduler.site_variables),
+            "devices": devices,
+            "names": [SCOPE_VARIABLE, "HOSTNAME"],
+        }
+
+    def batch_folder(self, job: Job) -> str:
+        return f"{self.site.home.submission_folder(job.submission.id)}/{job.handle['batch']}"
+
+    # These block.
+
+    def session(self, environ: Mapping[str, str]) -> Session:
+        outer = self.outer(self.scheduler)
+        kept = {name: value for name, value in environ.items() if not is_outer(name, outer)}
+        shell = Shell(kept, self.settings.command_timeout)
+        if (which := self.which(environ)) not in self._dialects:
+            self._dialects[which] = self.scheduler.dialect(shell)
+        return Session(self._dialects[which], shell)
+
+    def context(self, submission: Submission) -> Context:
+        context: Context | None = files.read_json(self.site.home.context_file(submission.id))
+        return context or {"environ": self.site.environ}
+
+    def session_of(self, submission: Submission) -> Session:
+        return self.session(self.context(submission)["environ"])
+
+    def inventory(self, session: Session, max_age: float) -> list[Node] | None:
+        which = self.which(session.shell.environ)
+        read_at, nodes = self._inventories.get(which, (-inf, None))
+        if time.monotonic() - read_at > max_age:
+            nodes = session.scheduler.inventory(session.shell)
+            nodes = nodes and with_site_memory(nodes, self.settings)
+            self._inventories[which] = time.monotonic(), nodes
+        return nodes

@@ -1,0 +1,131 @@
+"""A request against a cluster's inventory: the site's models that will do, or why no node ever will."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpuce.model.device import memory_suffices, model_matches
+from gpuce.model.errors import Refused, suggestion
+from gpuce.model.job import JobSpec
+from gpuce.model.units import counted, format_size
+from gpuce.targets.batch.scheduler import BatchSettings, Card, Node
+from gpuce.targets.wording import wanted
+
+
+def with_site_memory(nodes: Sequence[Node], settings: BatchSettings) -> list[Node]:
+    """Fills in the GPU memory that the scheduler does not know and the settings do."""
+
+    def complete(card: Card) -> Card:
+        stated = settings.gpu_memory.get(card.model or "")
+        return replace(card, memory_bytes=int(stated)) if stated else card
+
+    return [replace(node, cards=[complete(card) for card in node.cards]) for node in nodes]
+
+
+def models_for(
+    spec: JobSpec, nodes: Sequence[Node] | None, settings: BatchSettings, matches_memory: bool, target: str
+) -> list[str] | None:
+    """None if the request needs no particular model. Without an inventory, only the settings can tell."""
+    aliases = {alias.lower(): name for alias, name in settings.gpu_models.items()}
+    model = spec.gpu_model and aliases.get(spec.gpu_model.lower(), spec.gpu_model)
+    by_memory = bool(spec.gpu_mem) and not matches_memory
+    if nodes is None and not by_memory:
+        return [model] if model else None
+
+    def suits(card: Card) -> bool:
+        unjudged = matches_memory and card.memory_bytes is None
+        return (
+            card.kind == "gpu"
+            and model_matches(model, card.model)
+            and (unjudged or memory_suffices(spec.gpu_mem, card.memory_bytes))
+        )
+
+    if nodes is None:
+        stated = [Card(model=name, memory_bytes=size) for name, size in settings.gpu_memory.items()]
+        cards = [card for card in stated if suits(card)]
+        if not cards:
+            raise Refused(_memory_unknown(target))
+    else:
+        nodes = _in_queue(spec, nodes, target)
+        groups = [
+            group for node in nodes if _has_room(spec, node) for group in [list(filter(suits, node.cards))]
+        ]
+        if sum(len(group) >= spec.gpus for group in groups) < spec.nodes:
+            raise Refused(_shortfall(spec, nodes, by_memory, target))
+        # A model of which one node has enough comes before those that would have to be mixed.
+        cards = [card for group in groups if len(group) >= spec.gpus for card in group]
+        enough = {
+            name for group in groups for name, n in Counter(c.model for c in group).items() if n >= spec.gpus
+        }
+        cards = [card for card in cards if card.model in enough] or cards
+        if not model and (not by_memory or all(suits(card) for node in nodes for card in node.cards)):
+            return None
+    counts = Counter(card.model for card in cards)
+    cards.sort(
+        key=lambda card: (
+            (card.model or "").lower() != (model or "").lower(),
+            card.memory_bytes or 0,
+            -counts[card.model],
+        )
+    )
+    if not (names := list(dict.fromkeys(card.model for card in cards if card.model))):
+        raise Refused(
+            f"{target} does not name its GPUs' models, so those with enough memory cannot be asked for"
+        )
+    return names
+
+
+def _in_queue(spec: JobSpec, nodes: Sequence[Node], target: str) -> Sequence[Node]:
+    if spec.queue is None:
+        return nodes
+    names = {name.partition("@")[0] for name in spec.queue.split(",")}
+    chosen = [node for node in nodes if node.queues is None or names & set(node.queues)]
+    if not chosen and nodes:
+        known = sorted({queue for node in nodes for queue in node.queues or ()})
+        close = suggestion(spec.queue, known) or f"; it has {', '.join(known)}"
+        raise Refused(f"{target} has no queue {spec.queue!r}{close}")
+    return chosen
+
+
+def _has_room(spec: JobSpec, node: Node) -> bool:
+    return (
+        (node.cpus is None or (spec.cpus or 0) <= node.cpus)
+        and (node.memory_bytes is None or (spec.mem or 0) <= node.memory_bytes)
+        and spec.mics <= sum(card.kind == "mic" for card in node.cards)
+    )
+
+
+def _shortfall(spec: JobSpec, nodes: Sequence[Node], by_memory: bool, target: str) -> str:
+    if by_memory and not any(card.memory_bytes for node in nodes for card in node.cards):
+        return _memory_unknown(target)
+    needs = [
+        wanted(spec),
+        spec.cpus and counted(spec.cpus, "CPU"),
+        spec.mem and f"{format_size(spec.mem)} of memory",
+    ]
+    each = f" on each of {spec.nodes} nodes" if spec.nodes > 1 else " on one node"
+    has = "; ".join(
+        f"{counted(n, 'node')} with {kind}" for kind, n in Counter(map(describe, nodes)).most_common(5)
+    )
+    return f"the job needs {', '.join(need for need in needs if need)}{each}, and {target} has {has or 'no nodes'}"
+
+
+def describe(node: Node) -> str:
+    cards = Counter(
+        (card.model or card.kind.upper())
+        + (f" ({format_size(card.memory_bytes)})" if card.memory_bytes else "")
+        for card in node.cards
+    )
+    parts = [f"{count} x {kind}" for kind, count in cards.items()] or ["no GPU"]
+    parts += [counted(node.cpus, "CPU")] if node.cpus else []
+    return ", ".join(parts + ([format_size(node.memory_bytes)] if node.memory_bytes else []))
+
+
+def _memory_unknown(target: str) -> str:
+    return (
+        f"{target} does not say which of its GPUs have that much memory. Use --gpu-model, or state it in the "
+        f'settings: [targets.{target}] gpu_memory = {{ a100 = "40G" }}'
+    )

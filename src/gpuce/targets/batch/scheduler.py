@@ -1,0 +1,245 @@
+"""A batch system, as builders and parsers. The runner does the rest; docs/plugins.md walks through it."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from gpuce.model.attempt import Order
+from gpuce.model.errors import Refused
+from gpuce.model.job import JobSpec
+from gpuce.settings.values import Duration, Size
+from gpuce.targets.batch.shell import Shell
+
+
+class BatchSettings(Struct, frozen=True, kw_only=True):
+    """The settings of every batch target. A scheduler adds its own in a subclass."""
+
+    # Shell lines for the node, such as `module load cuda`.
+    setup: tuple[str, ...] = ()
+    python: str = "python3"
+    # The site's name for a model, by the name that users give; and each site name's memory.
+    gpu_models: dict[str, str] = {}
+    gpu_memory: dict[str, Size] = {}
+    # Status is asked for this often, and less often while nothing changes.
+    poll_interval: Duration = Duration(5)
+    command_timeout: Duration = Duration(60)
+    # How long a receipt, or a job that the scheduler does not list, is waited for.
+    patience: Duration = Duration(90)
+    # How long the shepherd waits on the node for devices that are not idle.
+    device_wait: Duration = Duration(600)
+    # The most jobs that are with the scheduler at once. The others wait in gpuce.
+    max_queued: int = 5000
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """One device, as far as the scheduler knows it. `model` is the site's own word."""
+
+    model: str | None = None
+    memory_bytes: int | None = None
+    state: str = "free"
+    reason: str | None = None
+    index: int | None = None
+    uuid: str | None = None
+    vendor: str | None = None
+    kind: str = "gpu"
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    """None is unknown, and then limits nothing."""
+
+    name: str
+    cards: Sequence[Card] = ()
+    cpus: int | None = None
+    memory_bytes: int | None = None
+    queues: Sequence[str] | None = None
+    # Why it takes no jobs at present.
+    down: str | None = None
+
+
+class Assignment(Struct, frozen=True, kw_only=True):
+    """How the shepherd learns which devices are the job's. A vendor's own mask is always kept to.
+
+    If nothing on the node names any, the shepherd picks idle ones and claims them.
+    """
+
+    # A variable that lists them, or one that names a file which does. Each word is a UUID or ends in an index.
+    variable: str | None = None
+    file_variable: str | None = None
+    # The scheduler always assigns, so a job that was given nothing must fail rather than pick.
+    required: bool = False
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    """What one submission to the scheduler runs: one job, or an array of tasks numbered from 1.
+
+    Commands run in its folder, where the file `script` holds the `Handover`'s text. A task's own
+    complaints should go to `log.TASK` there.
+    """
+
+    # Safe in any scheduler, and unique: a letter, then letters, digits, `_`, `-` and `.`. It ends in `tag`.
+    name: str
+    # Unique by itself: 14 lower-case letters and digits, starting with a letter.
+    tag: str
+    spec: JobSpec
+    # What `Scheduler.resolve` returned.
+    words: Mapping[str, Any]
+    folder: str
+    # One for each task. A scheduler may change their paths in `prepare`.
+    orders: Sequence[Order]
+    # For each task, the variables that it named. They may be secrets; `--dry-run` hides their values.
+    variables: Sequence[Mapping[str, str]]
+    settings: BatchSettings
+
+    @property
+    def size(self) -> int:
+        return len(self.orders)
+
+    def script(self, directives: Sequence[str], task: str = "1", folder: str | None = None) -> str:
+        """A script that starts the shepherd.
+
+        `task` is shell text for the task's number. `folder` is shell text for the batch's folder, such
+        as `$PBS_O_WORKDIR`, unless the script starts in it.
+        """
+        lines = ["#!/bin/bash -l" if self.settings.setup else "#!/bin/sh", *directives]
+        lines.append(f'cd "{folder}" || exit 125' if folder else "")
+        launch = f'exec {self.settings.python} -I -S -X utf8 shepherd.pyz "{task}"'
+        if self.settings.setup:
+            lines += ["GPUCE_BEFORE_SETUP=$(env); gpuce_folder=$PWD", "set -e", *self.settings.setup]
+            lines.append('export GPUCE_BEFORE_SETUP; cd "$gpuce_folder"')
+        return "\n".join(line for line in [*lines, launch] if line) + "\n"
+
+
+class Handover(Struct, frozen=True):
+    """A script or manifest, and the command that submits it. Users' text may stand only in the command."""
+
+    text: str
+    command: Sequence[str]
+
+
+class Status(Struct, frozen=True):
+    """How a job stands. One whose state the parser does not know is `unknown`, and keeps its last."""
+
+    state: Literal["waiting", "held", "running", "suspended", "ended", "unknown"]
+    # The scheduler's own words.
+    reason: str | None = None
+    # If the scheduler ended it: timeout, oom, preempted, node_failure, cancelled or not_started.
+    cause: str | None = None
+    node: str | None = None
+    # The job has ended, but is parked in the scheduler, as in an error state. The runner cancels it.
+    parked: bool = False
+    # These make the receipt where no shepherd runs.
+    exit_code: int | None = None
+    signal: int | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+
+
+class Tracked(Struct, frozen=True):
+    """An attempt that is with the scheduler."""
+
+    native_id: str
+    folder: str
+    task: int
+    # As the daemon sees it, whatever `prepare` changed.
+    order: Order
+    status: Status
+
+
+class Scheduler(ABC):
+    """Methods run in threads, and may block on `shell`. They keep no state, since the daemon may be killed.
+
+    Any exception but Refused means that nothing was learnt: jobs keep their last state, marked stale.
+    """
+
+    Settings: ClassVar[type[BatchSettings]] = BatchSettings
+    # The fields of `JobSpec` that it honours, besides those of the daemon and the shepherd.
+    expresses: frozenset[str] = frozenset({"gpus"})
+    # What `control` can do, of cancel, hold, release, suspend and resume.
+    verbs: frozenset[str] = frozenset({"cancel"})
+    # The commands that `doctor` looks for.
+    programs: tuple[str, ...] = ()
+    # How the variables begin that it sets for a job. They reach the program, and never a nested submission.
+    job_variables: tuple[str, ...] = ()
+    # The variables that tell its commands which cluster is meant. They are always kept.
+    site_variables: tuple[str, ...] = ()
+    # The most tasks in an array, or 1 if it has none. `resolve` may return a site's own as `max_array`.
+    max_array: int = 1
+    # It applies `spec.max_running` to an array.
+    throttles_arrays: bool = False
+    # It can ask for an amount of GPU memory. Otherwise the runner turns the amount into models.
+    matches_gpu_memory: bool = False
+    # False if the command runs directly, as in a pod. `Status` and `collect` then give the receipt and logs.
+    runs_shepherd: bool = True
+    # False if nodes do not see the state folder. The job then gets only the variables that it named.
+    shared_folder: bool = True
+    assignment: Assignment = Assignment()
+    # A pattern for failures of the submit command that may pass, and so are not refusals.
+    transient: str = r"timed? ?out|unable to contact|cannot connect|connection refused|temporarily"
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def dialect(self, shell: Shell) -> Scheduler:
+        """The scheduler that really is at this site, for a name that may mean several."""
+        return self
+
+    @abstractmethod
+    def inventory(self, shell: Shell) -> list[Node] | None:
+        """All nodes, or None if this user may not know."""
+
+    def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
+        """The request in the site's words, as JSON data. Raises Refused for one that would never run.
+
+        `models` are the site's models that will do, best first, or None if any will. `shell` is None in
+        a dry run that cannot reach the scheduler. Texts under the key `warnings` go to the user.
+        """
+        return {"models": models}
+
+    @abstractmethod
+    def render(self, batch: Batch) -> Handover:
+        """Does no I/O. It must turn the scheduler's own reruns off."""
+
+    def prepare(self, shell: Shell, batch: Batch) -> None:  # noqa: B027
+        """Writes any further files into the batch's folder, before the orders are written."""
+
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        """The native id of each task."""
+        return self.parse_ids(shell(*handover.command), batch.size)
+
+    @abstractmethod
+    def parse_ids(self, reply: str, size: int) -> list[str]:
+        """The native id of each task, from what the submit command printed."""
+
+    @abstractmethod
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        """The native id of each task of the batch with this name, or None if there certainly is none."""
+
+    @abstractmethod
+    def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        """With one command for all. Jobs that the scheduler does not list are left out."""
+
+    def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        """The same from its accounting, for jobs that have left the listing."""
+        return {}
+
+    @abstractmethod
+    def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
+        """Cancelling a job that has ended, or is unknown, is no error."""
+
+    def collect(self, shell: Shell, attempts: Sequence[Tracked]) -> None:  # noqa: B027
+        """Without a shared folder: brings logs and receipts to their orders' paths. Follows each status call."""
+
+    def forget(self, shell: Shell, ids: Sequence[str]) -> None:  # noqa: B027
+        """These jobs' endings are stored, so what the scheduler keeps of them may go."""
+
+
+def site_word(text: str, what: str) -> str:
+    """Text that is about to stand in a directive, where only a plain word is safe."""
+    if not re.fullmatch(r"[A-Za-z0-9_][\w.+-]*", text, re.ASCII):
+        raise Refused(f"{what} {text!r} cannot be said to this scheduler; use letters, digits and . _ + -")
+    return text

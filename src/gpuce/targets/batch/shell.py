@@ -1,0 +1,87 @@
+"""Runs a scheduler's commands: as lists of words, in the submitter's environment, and for a bounded time."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from gpuce.model.errors import GpuceError
+
+
+class Unreadable(GpuceError):
+    """A scheduler's answer is not what was expected, so nothing may be concluded from it."""
+
+
+class CommandFailed(GpuceError):
+    """`status` is None if the command gave no answer, so that it may or may not have had its effect."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotInstalled(CommandFailed):
+    pass
+
+
+@dataclass(frozen=True)
+class Shell:
+    environ: Mapping[str, str]
+    timeout: float
+    cwd: str = "/"
+    # Descriptors that a command keeps open for as long as it lives.
+    keep: tuple[int, ...] = ()
+
+    def __call__(self, *command: str, stdin: str = os.devnull) -> str:
+        """The standard output of a command that must succeed. `stdin` names a file."""
+        return self.run(command, stdin=stdin).stdout
+
+    def without(self, *prefixes: str) -> Shell:
+        """The same, less the variables that begin so."""
+        kept = {name: value for name, value in self.environ.items() if not name.startswith(prefixes)}
+        return replace(self, environ=kept)
+
+    def run(
+        self, command: Sequence[str], ok: Collection[int] | None = (0,), stdin: str = os.devnull
+    ) -> subprocess.CompletedProcess[str]:
+        """Raises CommandFailed, in the command's own words, unless its status is in `ok`. None accepts any."""
+        with open(os.path.join(self.cwd, stdin), "rb") as source:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    stdin=source,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    cwd=self.cwd,
+                    env={**self.environ, "PWD": self.cwd},
+                    pass_fds=self.keep,
+                    start_new_session=True,
+                    encoding="utf-8",
+                    errors="replace",
+                )
+            except FileNotFoundError:
+                message = f"{command[0]} is not on your PATH; use a host that has it, or load its module"
+                raise NotInstalled(message, 127) from None
+            except OSError as error:
+                raise CommandFailed(f"cannot run {command[0]}: {error.strerror}", 126) from None
+        with process:
+            try:
+                stdout, stderr = process.communicate(timeout=self.timeout)
+            except subprocess.TimeoutExpired:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise CommandFailed(f"{command[0]} gave no answer within {self.timeout:g} s", None) from None
+        result = subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+        if result.returncode < 0 or (ok is not None and result.returncode not in ok):
+            raise failure(result)
+        return result
+
+
+def failure(result: subprocess.CompletedProcess[str]) -> CommandFailed:
+    lines = [line.strip() for line in (result.stderr.strip() or result.stdout).splitlines() if line.strip()]
+    message = "; ".join(lines)[:600] or f"{result.args[0]} exited with status {result.returncode}"
+    return CommandFailed(message, result.returncode if result.returncode >= 0 else None)

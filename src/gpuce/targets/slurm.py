@@ -1,0 +1,294 @@
+"""Slurm. Its plain listings are parsed, since its JSON changes with every release and ignores filters."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gpuce.model.units import format_duration
+from gpuce.targets.batch import (
+    Batch,
+    BatchSettings,
+    Card,
+    CommandFailed,
+    Handover,
+    JobSpec,
+    Node,
+    Refused,
+    Scheduler,
+    Shell,
+    Status,
+    Unreadable,
+    site_word,
+)
+
+_LIVE = {
+    **dict.fromkeys(["PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESV_DEL_HOLD"], "waiting"),
+    **dict.fromkeys(["RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"], "running"),
+    **dict.fromkeys(["SUSPENDED", "STOPPED"], "suspended"),
+    **dict.fromkeys(["REQUEUE_HOLD", "SPECIAL_EXIT"], "held"),
+}
+_ENDED = {
+    **dict.fromkeys(["COMPLETED", "FAILED"]),
+    **dict.fromkeys(["TIMEOUT", "DEADLINE"], "timeout"),
+    **dict.fromkeys(["NODE_FAIL", "BOOT_FAIL"], "node_failure"),
+    **dict.fromkeys(["CANCELLED", "REVOKED"], "cancelled"),
+    "OUT_OF_MEMORY": "oom",
+    "PREEMPTED": "preempted",
+}
+_OUT_OF_SERVICE = r"down|drain|fail|maint|future|inval|unknown|reserved|\*"
+# A user's own settings for these commands would filter or reshape what is parsed here.
+_DISPLAY_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_")
+
+
+class SlurmSettings(BatchSettings, frozen=True, kw_only=True):
+    # The generic resources that stand for GPUs and for Xeon Phi cards.
+    gres: str = "gpu"
+    mic_gres: str = "mic"
+
+
+class Slurm(Scheduler):
+    Settings = SlurmSettings
+    expresses = frozenset(
+        {"gpus", "gpu_model", "gpu_mem", "mics", "cpus", "mem", "time", "nodes", "priority"}
+        | {"queue", "account", "qos", "constraint", "native"}
+    )
+    verbs = frozenset({"cancel", "hold", "release", "suspend", "resume"})
+    programs = ("sbatch", "squeue", "sinfo", "scancel", "scontrol")
+    job_variables = ("SLURM_", "SLURMD_", "SRUN_CPUS_PER_TASK")
+    site_variables = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+    max_array = 1000
+    throttles_arrays = True
+
+    def inventory(self, shell: Shell) -> list[Node]:
+        fields = "NodeList", "StateLong", "Partition", "CPUs", "Memory", "Gres", "GresUsed", "Reason"
+        listing = _plain(shell)("sinfo", "--Node", "--noheader", "--all", _format(fields))
+        queues: dict[str, list[str]] = {}
+        nodes = {}
+        for name, state, partition, cpus, megabytes, gres, used, reason in _rows(listing, len(fields)):
+            queues.setdefault(name, []).append(partition.rstrip("*"))
+            nodes[name] = Node(
+                name=name,
+                cards=[
+                    *_cards(gres, used, self.settings.gres, "gpu"),
+                    *_cards(gres, used, self.settings.mic_gres, "mic"),
+                ],
+                cpus=int(cpus.rstrip("+")),
+                # A site that does not schedule memory leaves it at 1.
+                memory_bytes=int(megabytes.rstrip("+")) << 20 if megabytes != "1" else None,
+                queues=queues[name],
+                down=f"its node is {state}: {reason}" if re.search(_OUT_OF_SERVICE, state) else None,
+            )
+        return list(nodes.values())
+
+    def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
+        if spec.priority > 0:
+            raise Refused("Slurm lets users only lower a priority; give the other jobs a negative one")
+        words: dict[str, Any] = {"model": models and site_word(models[0], "the GPU model")}
+        if shell is not None:
+            if spec.time or spec.nodes > 1:
+                _refuse_beyond_partition(_plain(shell), spec)
+            with suppress(CommandFailed):
+                if size := re.search(r"^MaxArraySize\s*=\s*(\d+)", shell("scontrol", "show", "config"), re.M):
+                    words["max_array"] = max(int(size[1]) - 1, 1)
+        return words
+
+    def render(self, batch: Batch) -> Handover:
+        spec = batch.spec
+        gres = [
+            ":".join(filter(None, [self.settings.gres, batch.words["model"], str(spec.gpus)]))
+            if spec.gpus
+            else "",
+            f"{self.settings.mic_gres}:{spec.mics}" if spec.mics else "",
+        ]
+        throttle = f"%{spec.max_running}" if spec.max_running else ""
+        directives = {
+            "nodes": spec.nodes,
+            "gres": ",".join(filter(None, gres)),
+            "cpus-per-task": spec.cpus,
+            "mem": spec.mem and f"{math.ceil(spec.mem / (1 << 20))}M",
+            "time": spec.time and _clock(spec.time),
+            "nice": -spec.priority,
+            "array": batch.size > 1 and f"1-{batch.size}{throttle}",
+            "output": "log.%a" if batch.size > 1 else "log.1",
+        }
+        lines = [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
+        text = batch.script([*lines, "#SBATCH --no-requeue"], task="${SLURM_ARRAY_TASK_ID:-1}")
+        words = {
+            "partition": spec.queue,
+            "account": spec.account,
+            "qos": spec.qos,
+            "constraint": spec.constraint,
+        }
+        options = [f"--{name}={value}" for name, value in words.items() if value]
+        # The name goes last, so that no native argument can make the job unfindable.
+        ours = ["--export=ALL", "--export-file=exported", "--chdir=.", f"--job-name={batch.name}"]
+        return Handover(text, ["sbatch", "--parsable", *options, *spec.native, *ours, "script"])
+
+    def prepare(self, shell: Shell, batch: Batch) -> None:
+        # Slurm stores what is exported. `--export=NONE` would also make every `srun` in the job lose its variables.
+        names = [name for name in ("PATH", "HOME", "USER", "LOGNAME", "SLURM_CONF") if name in shell.environ]
+        with open(f"{batch.folder}/exported", "wb") as file:
+            file.write(b"".join(os.fsencode(f"{name}={shell.environ[name]}\0") for name in names))
+
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        # sbatch lets its variables override a script's directives, which would drop part of the request.
+        overriding = tuple(
+            f"SBATCH_{name}" for name in ("GRES", "GPUS", "ARRAY", "OUTPUT", "REQUEUE", "WAIT")
+        )
+        overriding += ("SBATCH_TIMELIMIT",) * bool(batch.spec.time) + ("SBATCH_MEM",) * bool(batch.spec.mem)
+        return super().submit(shell.without(*overriding), batch, handover)
+
+    def parse_ids(self, reply: str, size: int) -> list[str]:
+        if not (match := re.search(r"^(\d+)(;\S+)?\s*$", reply, re.M)):
+            raise Unreadable(f"sbatch printed no job id: {reply.strip()!r}")
+        return _task_ids(match[1], size)
+
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        fields = "ArrayJobID", "State", "NodeList"
+        listing = _plain(shell)(
+            "squeue", "--noheader", "--all", "--states=all", f"--name={name}", _format(fields)
+        )
+        # A request that Slurm refuses may still use up an id, and show as a job that failed on no node.
+        found = [job for job, state, node in _rows(listing, len(fields)) if state != "FAILED" or node]
+        return _task_ids(found[0], size) if found else None
+
+    def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        fields = "JobArrayID", "State", "NodeList", "Reason"
+        command = [
+            "squeue",
+            "--noheader",
+            "--all",
+            "--array",
+            "--states=all",
+            f"--user={os.getuid()}",
+            _format(fields),
+        ]
+        rows = _rows(_plain(shell)(*command), len(fields))
+        return {job: _status(state, node, reason) for job, state, node, reason in rows}
+
+    def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        jobs = ",".join(sorted({native_id.partition("_")[0] for native_id in ids})[:2000])
+        command = ["sacct", "--allocations", "--noheader", "--parsable2", "--format=JobID,State,NodeList"]
+        rows = _rows(_plain(shell)(*command, f"--jobs={jobs}"), 3)
+        statuses = {
+            job: _status(state.split()[0], node, "")
+            for listed, state, node in rows
+            for job in _expand(listed)
+        }
+        # The database may go on calling a job running that the controller has lost.
+        return {job: status for job, status in statuses.items() if status.state == "ended"}
+
+    def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
+        if verb == "cancel":
+            _plain(shell)("scancel", "--quiet", *ids)
+        else:
+            shell("scontrol", "uhold" if verb == "hold" else verb, ",".join(ids))
+
+
+def _plain(shell: Shell) -> Shell:
+    return shell.without(*_DISPLAY_VARIABLES)
+
+
+def _format(fields: Sequence[str]) -> str:
+    """Each field at its natural width, with `|` between."""
+    return "--Format=" + ":|,".join(fields) + ":"
+
+
+def _rows(listing: str, width: int) -> Iterator[list[str]]:
+    for line in listing.splitlines():
+        if line.strip() and not line.startswith("CLUSTER:"):
+            if len(row := line.split("|", width - 1)) != width:
+                raise Unreadable(f"Slurm printed something unexpected: {line[:200]!r}")
+            yield [field.strip() for field in row]
+
+
+def _status(state: str, node: str, reason: str) -> Status:
+    if state in _ENDED:
+        return Status("ended", state, _ENDED[state], node or None)
+    live: Any = "held" if state == "PENDING" and "held" in reason.lower() else _LIVE.get(state, "unknown")
+    return Status(live, None if reason in ("None", "") else reason, node=node or None)
+
+
+def _task_ids(job: str, size: int) -> list[str]:
+    return [job] if size == 1 else [f"{job}_{task}" for task in range(1, size + 1)]
+
+
+def _numbers(ranges: str) -> list[int]:
+    """`0,2-3` gives 0, 2 and 3."""
+    pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return [number for first, last in pairs for number in range(int(first), int(last or first) + 1)]
+
+
+def _expand(listed: str) -> list[str]:
+    """sacct has one row, such as `28_[2-3%2]`, for the tasks that never started."""
+    match = re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", listed)
+    return [f"{match[1]}_{task}" for task in _numbers(match[2])] if match else [listed]
+
+
+def _cards(gres: str, used: str, name: str, kind: str) -> list[Card]:
+    """From `gpu:k20m:2(S:0),gpu:a100:2` and `gpu:k20m:1(IDX:0),gpu:a100:0(IDX:N/A)`."""
+    entry = (
+        rf"(?:^|,){re.escape(name)}(?::([^:,()]+|\(null\)))??(?::no_consume)?:(\d+)(?:\(([^)]*)\))?(?=,|$)"
+    )
+    taken = {
+        model.replace("(null)", ""): (int(count), detail) for model, count, detail in re.findall(entry, used)
+    }
+    cards: list[Card] = []
+    for model, count, _ in re.findall(entry, gres):
+        in_use, detail = taken.get(model, (0, ""))
+        indices = range(len(cards), len(cards) + int(count))
+        busy = [index for index in _numbers(detail) if index in indices]
+        busy = busy if len(busy) == in_use else list(indices[:in_use])
+        # Sites and NVML's detection often put the size in the name: a100_80gb, 3g.20gb.
+        size = re.search(r".*(?<![\d])(\d+)gb\b", model.lower().replace("_", " "))
+        cards += [
+            Card(
+                model=model or None,
+                memory_bytes=int(size[1]) << 30 if size else None,
+                state="allocated" if index in busy else "free",
+                reason="held by a Slurm job" if index in busy else None,
+                index=index,
+                kind=kind,
+            )
+            for index in indices
+        ]
+    return cards
+
+
+def _clock(seconds: float) -> str:
+    """Slurm counts whole minutes. The shepherd keeps to the exact limit."""
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f"{f'{hours // 24}-' if hours >= 24 else ''}{hours % 24:02}:{minutes:02}:00"
+
+
+def _refuse_beyond_partition(shell: Shell, spec: JobSpec) -> None:
+    """Slurm accepts too much time or too many nodes, and lets the job wait for ever. A QoS may lift the limits."""
+    if spec.qos or spec.native:
+        return
+    queue = spec.queue or shell.environ.get("SBATCH_PARTITION")
+    fields = "Partition", "Time", "Size"
+    complaints = []
+    for name, limit, sizes in _rows(shell("sinfo", "--noheader", "--all", _format(fields)), len(fields)):
+        if name.rstrip("*") in queue.split(",") if queue else name.endswith("*"):
+            clock = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)
+            seconds = clock and sum(
+                int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True)
+            )
+            most = sizes.rpartition("-")[2]
+            if seconds and (spec.time or 0) > seconds:
+                complaints.append(
+                    f"the partition {name.rstrip('*')} allows at most {format_duration(seconds)}"
+                )
+            elif most.isdecimal() and spec.nodes > int(most):
+                complaints.append(f"the partition {name.rstrip('*')} allows at most {most} nodes")
+            else:
+                return
+    if complaints:
+        raise Refused(
+            f"{complaints[0]}, so the job would wait for ever; ask for less, or use another --queue"
+        )

@@ -1,0 +1,261 @@
+"""What every target must do. docs/plugins.md shows how to run it against a scheduler of your own.
+
+A subclass states the facts below, and has a fixture `gpuce`: a `Driver` in which the target works.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from gpuce.testing.driver import Driver, Word, eventually
+
+AWKWARD = [
+    "a b",
+    "",
+    "$USER",
+    "$(HOME)",
+    "$$",
+    'x"y',
+    "it's",
+    "{}",
+    "two\nlines",
+    "#SBATCH -x",
+    "é",
+    "\\n",
+    "-n",
+]
+FOREVER = ["sh", "-c", "echo up; exec sleep 900"]
+
+
+class TargetContract:
+    # The name for `--on`, and options that every job needs there, such as `--image`.
+    target: str
+    options: Sequence[str] = ()
+    # At least two GPUs are on one node, and no node has 64. If set, a model that it has, and a size that fits.
+    model: str | None = None
+    gpu_mem: str | None = None
+    # What a user may do there.
+    verbs = frozenset({"cancel", "hold", "release"})
+    runs_shepherd = True
+    shared_folder = True
+
+    def submit(self, gpuce: Driver, *words: Word, **options: Any) -> int:
+        return gpuce.submit("--on", self.target, *self.options, *words, **options)
+
+    def refusal(self, gpuce: Driver, *words: Word) -> str:
+        return gpuce.refusal("submit", "--on", self.target, *self.options, *words, "--", "true")
+
+    def start(self, gpuce: Driver, *options: Word, command: Sequence[str] = FOREVER) -> int:
+        """A job that is running, and whose first line has reached its log."""
+        job = self.submit(gpuce, *options, "--", *command)
+        gpuce.reach(job, "running")
+        eventually(lambda: gpuce("logs", job).stdout.startswith("up\n"), "a live log")
+        return job
+
+    def test_a_job_leaves_its_streams_its_status_and_a_receipt(self, gpuce: Driver) -> None:
+        script = "echo out $GPUCE_JOB_ID $GPUCE_GPU_COUNT; echo err >&2; sleep 1; exit 3"
+        job = self.submit(
+            gpuce, "--gpus", 2, "--cpus", 1, "--mem", "200M", "--time", "5m", "--", "sh", "-c", script
+        )
+        gpuce("wait", job, status=1)
+        shown, logs = gpuce.show(job), gpuce("logs", job)
+        assert (shown["state"], shown["exit_code"], shown["attempts"]) == ("failed", 3, 1), shown
+        assert shown["target"] == self.target and shown["node"] and len(shown["gpus"]) == 2
+        assert shown["started_at"] <= shown["ended_at"] and shown["usage"]["gpu_seconds"] > 0
+        assert f"out {job} 2\n" in logs.stdout
+        # A pod has one log for both streams.
+        assert "err\n" in (logs.stderr if self.runs_shepherd else logs.stdout + logs.stderr)
+
+    def test_text_stays_text(self, gpuce: Driver) -> None:
+        name = "9 lives; $(touch x) `id` 'é\"\n#PBS -q no"
+        words = [*AWKWARD, "\udcff\udcfe"] if self.runs_shepherd else AWKWARD
+        value = " $HOME, a=b 'c' \"d\"\n$(id)"
+        script = 'printf "[%s]" "$@" "$NAMED"'
+        job = self.submit(
+            gpuce, "--name", name, "--env", f"NAMED={value}", "--", "sh", "-c", script, "sh", *words
+        )
+        assert gpuce.output(job) == "".join(f"[{word}]" for word in [*words, value])
+        assert gpuce.show(job)["name"] == name
+        if not self.runs_shepherd:
+            assert "UTF-8" in gpuce.refusal(
+                "submit", "--on", self.target, *self.options, "--", "echo", "\udcff"
+            )
+
+    def test_the_environment_is_inherited_only_through_a_shared_folder(self, gpuce: Driver) -> None:
+        environ = {"EXPORTED": "s3cret", "CUDA_DEVICE_ORDER": "outer"}
+        script = 'echo "${EXPORTED:-absent}"; [ "$CUDA_DEVICE_ORDER" != outer ] && pwd'
+        job = self.submit(gpuce, "--", "sh", "-c", script, env=environ)
+        lines = gpuce.output(job).splitlines()
+        inherits = self.runs_shepherd and self.shared_folder
+        assert lines[0] == ("s3cret" if inherits else "absent")
+        assert not inherits or lines[1] == str(gpuce.folder)
+        holders = gpuce.execute("grep", "-rl", "s3cret", gpuce.home).stdout.splitlines()
+        assert {path.rpartition("/")[2] for path in holders} <= {"context.json", "stdout"}
+
+    def test_a_sweep_and_what_depends_on_it(self, gpuce: Driver) -> None:
+        sweep = ["--param", "n=1..3", "--max-running", "2", "--", "sh", "-c", "echo {n}; [ {n} != 2 ]"]
+        jobs = gpuce.sweep("--on", self.target, *self.options, *sweep)
+        needs_first = self.submit(gpuce, "--gpus", 0, "--after", jobs[0], "--", "echo", "next")
+        needs_all = self.submit(gpuce, "--after", f"sweep:{jobs[0]}", "--", "true")
+        assert [gpuce.finish(job)["state"] for job in jobs] == ["succeeded", "failed", "succeeded"]
+        assert [gpuce("logs", job).stdout for job in jobs] == ["1\n", "2\n", "3\n"]
+        assert gpuce.output(needs_first) == "next\n"
+        assert gpuce.finish(needs_all)["reason_code"] == "dependency"
+
+    def test_retries_keep_the_id_and_append_the_logs(self, gpuce: Driver) -> None:
+        job = self.submit(
+            gpuce, "--retries", 1, "--", "sh", "-c", "echo $GPUCE_ATTEMPT; [ $GPUCE_ATTEMPT = 2 ]"
+        )
+        assert gpuce.output(job) == "1\n2\n"
+        assert gpuce.show(job)["attempts"] == 2
+
+    def test_a_time_limit_ends_the_job(self, gpuce: Driver) -> None:
+        shown = gpuce.finish(self.submit(gpuce, "--time", "4s", "--", *FOREVER))
+        assert (shown["state"], shown["reason_code"]) == ("failed", "timeout"), shown
+
+    def test_a_running_job_outlives_the_daemon_and_is_cancelled_with_grace(self, gpuce: Driver) -> None:
+        script = "trap 'echo saved; exit 0' TERM; echo up; sleep 900 & wait"
+        job = self.start(gpuce, command=["sh", "-c", script])
+        gpuce.kill_daemon()
+        assert gpuce.show(job)["state"] == "running"
+        gpuce("cancel", job)
+        shown = gpuce.finish(job)
+        assert (shown["state"], shown["attempts"]) == ("cancelled", 1), shown
+        assert not (self.runs_shepherd and self.shared_folder) or "saved" in gpuce("logs", job).stdout
+
+    def test_a_waiting_job_has_a_reason_and_can_be_held_and_cancelled(self, gpuce: Driver) -> None:
+        devices = gpuce.json("gpus", "--on", self.target)
+        nodes = [device["node"] for device in devices]
+        fillers = [self.start(gpuce, "--gpus", nodes.count(node)) for node in dict.fromkeys(nodes)]
+        eventually(lambda: all(one["state"] != "free" for one in gpuce.json("gpus", "--on", self.target)))
+        held, dropped = (self.submit(gpuce, "--", "echo", "ran") for _ in range(2))
+        waiting = gpuce.json("why", held)
+        assert waiting["state"] == "waiting" and waiting["reason"]
+        gpuce("cancel", dropped)
+        assert (gpuce.finish(dropped)["state"], gpuce("logs", dropped).stdout) == ("cancelled", "")
+        if "hold" in self.verbs:
+            gpuce("hold", held)
+        gpuce("cancel", *fillers)
+        if "hold" in self.verbs:
+            # A later job overtakes it, so it has had its chance to start.
+            assert gpuce.output(self.submit(gpuce, "--", "true")) == ""
+            assert gpuce.show(held)["state"] == "held"
+            gpuce("release", held)
+        assert gpuce.output(held) == "ran\n"
+
+    def test_suspending_works_or_is_refused(self, gpuce: Driver) -> None:
+        job = self.start(gpuce)
+        if "suspend" in self.verbs:
+            gpuce("suspend", job)
+            gpuce.reach(job, "suspended")
+            gpuce("resume", job)
+        else:
+            assert "suspend" in gpuce.refusal("suspend", job)
+        gpuce.reach(job, "running")
+
+    def test_run_streams_the_output_and_passes_on_the_status(self, gpuce: Driver) -> None:
+        run = ["run", "--on", self.target, *self.options, "--"]
+        assert gpuce(*run, "sh", "-c", "echo hello; exit 7", status=7).stdout == "hello\n"
+        if self.runs_shepherd:
+            assert "no-such-program" in gpuce(*run, "no-such-program", status=127).stderr
+
+    def test_a_request_is_met_or_refused_at_once(self, gpuce: Driver) -> None:
+        assert "64" in self.refusal(gpuce, "--gpus", 64)
+        assert self.refusal(gpuce, "--gpu-model", "nosuch9000")
+        assert self.refusal(gpuce, "--gpu-mem", "900G")
+        assert self.refusal(gpuce, "--cpus", 9000)
+        assert gpuce.json("ls", "--all") == []
+        wishes = {"--gpu-model": self.model, "--gpu-mem": self.gpu_mem}
+        words = [word for flag, value in wishes.items() if value for word in (flag, value)]
+        assert gpuce.output(self.submit(gpuce, *words, "--", "echo", "met")) == "met\n"
+
+    def test_dry_run_and_doctor_start_nothing(self, gpuce: Driver) -> None:
+        dry_run = [
+            "submit",
+            "--on",
+            self.target,
+            *self.options,
+            "--dry-run",
+            "--env",
+            "TOKEN=s3cret",
+            "--gpus",
+            "2",
+        ]
+        text = gpuce(*dry_run, "--", "true").stdout
+        assert "2" in text and "s3cret" not in text
+        assert not [one for one in gpuce.json("doctor", "--on", self.target) if one["status"] == "fault"]
+        assert gpuce.json("ls", "--all") == []
+
+
+class SchedulerContract(TargetContract):
+    """More for a `Scheduler`: its commands are made to fail, by wrappers on the PATH."""
+
+    # A program, and a shell pattern for those of its argument lists that submit, or that ask for status.
+    submit_command: tuple[str, str]
+    status_command: tuple[str, str]
+    # Options that gpuce lets through and the scheduler refuses, and some of the words that it does so in.
+    refused: tuple[Sequence[str], str]
+
+    def cancel_outside(self, gpuce: Driver, native_id: str) -> None:
+        """Cancels a job with the scheduler's own command. A subclass must say how."""
+        raise AssertionError(f"{type(self).__name__} must define cancel_outside")
+
+    def wrap(self, gpuce: Driver, command: tuple[str, str], script: str) -> dict[str, str]:
+        """Variables under which `script` runs in place of the command. There, `real` runs the command."""
+        program, pattern = command
+        real, path = gpuce.execute("sh", "-c", f'command -v {program}; echo "$PATH"').stdout.splitlines()
+        (gpuce.folder / "wrappers").mkdir(exist_ok=True)
+        lines = [
+            "#!/bin/sh",
+            f"here={shlex.quote(str(gpuce.folder))}",
+            f'real() {{ {shlex.quote(real)} "$@"; }}',
+        ]
+        lines += [f'case "$*" in {pattern}) ;; *) exec {shlex.quote(real)} "$@" ;; esac', script]
+        gpuce.write(f"wrappers/{program}", "\n".join(lines) + "\n", 0o755)
+        return {"PATH": f"{gpuce.folder}/wrappers:{path}"}
+
+    def _runs_once_despite(self, gpuce: Driver, mishap: str) -> None:
+        """The mishap befalls the first call only. In it, `submit` hands the job over."""
+        script = f"""
+            submit() {{ real "$@" >"$here/reply" && echo accepted >>"$here/accepted"; }}
+            if mkdir "$here/once" 2>/dev/null; then {mishap}; fi
+            submit "$@" && cat "$here/reply"
+        """
+        job = self.submit(gpuce, "--", "echo", "ran", env=self.wrap(gpuce, self.submit_command, script))
+        assert gpuce.output(job) == "ran\n"
+        assert (gpuce.folder / "accepted").read_text() == "accepted\n"
+        assert [(one["id"], one["attempts"]) for one in gpuce.json("ls", "--all")] == [(job, 1)]
+
+    def test_a_job_accepted_without_an_answer_is_found(self, gpuce: Driver) -> None:
+        self._runs_once_despite(gpuce, 'submit "$@"; echo "Socket timed out" >&2; exit 1')
+
+    def test_a_daemon_killed_before_the_handover_hands_over_again(self, gpuce: Driver) -> None:
+        self._runs_once_despite(gpuce, "kill -KILL $PPID; exit 1")
+
+    def test_a_submit_command_that_outlives_its_daemon_is_waited_for(self, gpuce: Driver) -> None:
+        self._runs_once_despite(gpuce, 'kill -KILL $PPID; sleep 6; submit "$@"; exit 0')
+
+    def test_a_refusal_is_in_the_schedulers_words_and_leaves_no_job(self, gpuce: Driver) -> None:
+        options, words = self.refused
+        assert words in self.refusal(gpuce, *options)
+        assert gpuce.json("ls", "--all") == []
+
+    def test_a_status_that_fails_or_is_garbled_makes_the_state_stale(self, gpuce: Driver) -> None:
+        script = '[ -e "$here/mishap" ] && exec sh "$here/mishap"; real "$@"'
+        gpuce.environ |= self.wrap(gpuce, self.status_command, script)
+        job = self.start(gpuce)
+        for mishap in "echo cannot connect >&2; exit 1", "echo Scheduled maintenance tonight":
+            gpuce.write("mishap", mishap)
+            eventually(lambda: gpuce.show(job)["stale"], "the state to become stale")
+            assert gpuce.show(job)["state"] == "running"
+            (gpuce.folder / "mishap").unlink()
+            eventually(lambda: not gpuce.show(job)["stale"], "the state to be fresh again")
+        assert gpuce.show(job)["state"] == "running"
+
+    def test_a_job_cancelled_outside_gpuce_ends_so(self, gpuce: Driver) -> None:
+        job = self.start(gpuce)
+        self.cancel_outside(gpuce, gpuce.show(job)["native_id"])
+        shown = gpuce.finish(job)
+        assert shown["state"] == "cancelled" and "outside" in shown["reason"], shown

@@ -1,0 +1,156 @@
+"""Against the real Slurm: two nodes, each with two K20s and two A100s."""
+
+import json
+import sys
+from itertools import pairwise
+
+import pytest
+
+from gpuce.testing.contract import SchedulerContract
+from gpuce.testing.driver import eventually
+from tests.support import lab
+
+SETTINGS = '[targets.slurm]\npoll_interval = "1s"\ngpu_memory = { a100 = "40G", k20m = "5G" }\n'
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with lab.running("slurm") as running:
+        yield running
+
+
+@pytest.fixture
+def gpuce(make_driver, slurm):
+    driver = make_driver(prefix=slurm.user)
+    driver.configure(SETTINGS)
+    return driver
+
+
+class TestSlurm(SchedulerContract):
+    target = "slurm"
+    model, gpu_mem = "a100", "30G"
+    submit_command, status_command = ("sbatch", "*"), ("squeue", "*--array*")
+    refused = ["--constraint", "hopper"], "Invalid feature specification"
+
+    def cancel_outside(self, gpuce, native_id):
+        gpuce.execute("scancel", native_id)
+
+    def test_a_sweep_is_one_array_and_all_share_one_status_call(self, gpuce):
+        gpuce.configure('[targets.slurm]\npoll_interval = "2s"\n')
+        gpuce.environ |= self.wrap(gpuce, self.status_command, 'date +%s.%N >>"$here/calls"; real "$@"')
+        jobs = gpuce.sweep("--on", "slurm", "--native=--hold", "--param", "n=1..2000", "--", "echo", "{n}")
+        waiters = [gpuce.start("wait", job) for job in jobs[:10]]
+        gpuce.reach(jobs[-1], "held")
+        arrays = {job["native_id"].partition("_")[0] for job in gpuce.json("ls", "--all")}
+        assert len(arrays) == 2  # Slurm's MaxArraySize is 1001.
+        calls = gpuce.folder / "calls"
+        eventually(lambda: len(calls.read_text().split()) >= 4)
+        times = [float(line) for line in calls.read_text().split()]
+        assert min(later - earlier for earlier, later in pairwise(times)) >= 2
+        gpuce("cancel", "--all")
+        for waiter in waiters:
+            waiter.communicate()
+            assert waiter.returncode == 1
+
+    def test_a_hanging_command_delays_no_other_target(self, gpuce, standin):
+        gpuce.environ |= standin.environ
+        script = 'touch "$here/hanging"; while [ ! -e "$here/mended" ]; do sleep 0.2; done; real "$@"'
+        gpuce.environ |= self.wrap(gpuce, self.status_command, script)
+        job = self.submit(gpuce, "--gpus", 0, "--", "true")
+        eventually((gpuce.folder / "hanging").exists)
+        assert gpuce("run", "--", "echo", "local").stdout == "local\n"
+        assert gpuce.show(job)["ended_at"] is None
+        gpuce.write("mended", "")
+        assert gpuce.output(job) == ""
+
+    @pytest.mark.parametrize(("state", "code"), [("OUT_OF_MEMORY", "oom"), ("PREEMPTED", "preempted")])
+    def test_slurms_verdict_outweighs_a_zero_exit(self, gpuce, state, code):
+        environ = self.wrap(gpuce, self.status_command, f'real "$@" | sed s/COMPLETED/{state}/')
+        shown = gpuce.finish(self.submit(gpuce, "--", "true", env=environ))
+        assert (shown["state"], shown["reason_code"], shown["exit_code"]) == ("failed", code, 0)
+
+
+def test_the_job_has_slurms_variables_the_sites_set_up_and_a_warning(gpuce):
+    gpuce.configure(SETTINGS + 'setup = ["export SITE=ready PATH=/opt/site:$PATH"]')
+    outer = {
+        "SLURM_JOB_ID": "999999",
+        "SLURM_MEM_PER_NODE": "77",
+        "SQUEUE_STATES": "CD",
+        "SBATCH_GRES": "gpu:1",
+    }
+    gpuce.environ |= outer | {"CUDA_VISIBLE_DEVICES": "7", "PATH": "/venv/bin:/usr/bin:/bin"}
+    program = "import json, os; print(json.dumps(dict(os.environ)))"
+    job = gpuce.submit("--on", "slurm", "--gpus", 2, "--gpu-mem", "30G", "--", sys.executable, "-c", program)
+    seen, shown = json.loads(gpuce.output(job)), gpuce.show(job)
+    assert seen["SLURM_JOB_ID"] == shown["native_id"] and "SLURM_MEM_PER_NODE" not in seen
+    assert seen["CUDA_VISIBLE_DEVICES"] == "2,3" and seen["SLURM_CONF"].endswith("slurm.conf")
+    assert seen["SLURM_SUBMIT_DIR"] == str(gpuce.folder)
+    assert seen["SITE"] == "ready" and seen["PATH"].startswith("/venv/bin:") and "/opt/site" in seen["PATH"]
+    assert "no GPU driver" in shown["warnings"][0]
+
+
+def test_the_shepherd_keeps_to_the_assigned_cards_and_a_gpuce_inside_shares_them_out(gpuce, standin):
+    standin.resize(4)
+    inner = f"{sys.executable} -m gpuce"
+    script = f"""
+        {inner} submit --gpus 3 -- true; echo "three: $?"
+        {inner} run --gpus 2 -- printenv CUDA_VISIBLE_DEVICES
+        {inner} daemon stop >/dev/null
+    """
+    words = "--on", "slurm", "--gpus", 2, "--gpu-model", "A100", "--", "sh", "-c", script
+    job = gpuce.submit(*words, env=standin.environ)
+    assert gpuce.output(job) == "three: 2\n2,3\n"
+    assert [gpu["uuid"] for gpu in gpuce.show(job)["gpus"]] == standin.uuids[2:]
+
+
+def test_an_assigned_card_that_an_outsider_uses_is_not_used(gpuce, standin):
+    gpuce.configure(SETTINGS + 'device_wait = "1s"')
+    standin.resize(4)
+    standin.occupy(3)
+    words = "--on", "slurm", "--gpus", 2, "--gpu-model", "a100", "--", "echo", "ran"
+    job = gpuce.submit(*words, env=standin.environ)
+    shown = gpuce.finish(job)
+    assert shown["reason_code"] == "devices_busy" and "GPU 3 is busy" in shown["reason"]
+    assert gpuce("logs", job).stdout == ""
+
+
+def test_several_nodes_and_what_would_wait_for_ever(gpuce):
+    job = gpuce.submit(
+        "--on",
+        "slurm",
+        "--nodes",
+        2,
+        "--",
+        "srun",
+        "sh",
+        "-c",
+        "echo $SLURMD_NODENAME $MINE",
+        env={"MINE": "x"},
+    )
+    assert sorted(gpuce.output(job).splitlines()) == ["n1 x", "n2 x"]
+    assert "3 nodes" in gpuce.refusal("submit", "--on", "slurm", "--nodes", 3, "--", "true")
+    assert "at most 1d" in gpuce.refusal("submit", "--on", "slurm", "--time", "5d", "--", "true")
+    assert "did you mean gpu" in gpuce.refusal("submit", "--on", "slurm", "--partition", "gpus", "--", "true")
+
+
+def test_what_an_administrator_does_is_followed(gpuce, slurm):
+    job = gpuce.submit("--on", "slurm", "--", "sh", "-c", "echo up; sleep 900")
+    native_id = gpuce.reach(job, "running")["native_id"]
+    eventually(lambda: gpuce("logs", job).stdout)
+    slurm.admin("scontrol", "suspend", native_id)
+    gpuce.reach(job, "suspended")
+    slurm.admin("scontrol", "resume", native_id)
+    gpuce.reach(job, "running")
+    slurm.admin("scontrol", "update", f"JobId={native_id}", "Requeue=1")
+    slurm.admin("scontrol", "requeue", native_id)
+    assert gpuce.finish(job)["reason_code"] == "preempted"
+    assert gpuce("logs", job).stdout == "up\n"
+    eventually(lambda: slurm.admin("squeue", "--noheader") == "", "the requeued job to be removed")
+
+
+def test_a_node_without_python_is_named_and_an_old_one_will_do(gpuce):
+    gpuce.configure(SETTINGS + 'python = "python2.5"')
+    shown = gpuce.finish(gpuce.submit("--on", "slurm", "--", "true"))
+    assert shown["reason_code"] == "not_started" and "python2.5" in shown["reason"]
+    gpuce.configure(SETTINGS + f'python = "{lab.oldest_python()}"')
+    assert gpuce.output(gpuce.submit("--on", "slurm", "--", "echo", "3.9")) == "3.9\n"
