@@ -74,6 +74,15 @@ def test_a_guardian_puts_it_back_with_no_daemon(gpuce, standin):
     assert gpuce.finish(job)["state"] == "lost"
 
 
+def test_the_daemon_puts_it_back_if_the_guardian_is_killed_too(gpuce, standin):
+    standin.resize(1)
+    job = start_sleeper(gpuce, "prohibited")
+    shepherd, guardians = keepers(gpuce)
+    kill_together(*guardians, shepherd)
+    assert gpuce.finish(job)["state"] == "lost"
+    assert history(standin, 0) == [PROHIBITED, DEFAULT]
+
+
 def test_the_cards_next_job_puts_it_back_if_everything_was_killed(gpuce, make_driver, standin):
     standin.resize(1)
     start_sleeper(gpuce, "exclusive_process")

@@ -22,7 +22,7 @@ from gpuce.model.attempt import Receipt
 from gpuce.model.device import Device, Grant, Reading
 from gpuce.model.job import Job
 from gpuce.model.states import FINAL, State
-from gpuce.shepherd import files, tree
+from gpuce.shepherd import files, tree, undo
 from gpuce.targets.local.shepherds import Pool, Shepherd
 from gpuce.targets.orders import files_of, order_for
 from gpuce.targets.target import Site
@@ -192,6 +192,8 @@ class Attempts:
                 witnessed = witnessed or alive
                 if not alive:
                     left = await asyncio.to_thread(_survivors, job, token, handle["pid"], witnessed)
+                    for complaint in () if left else await asyncio.to_thread(undo.settle, token):
+                        log.warning("job %d: %s", job.id, complaint)
                     # One look can miss a process in the middle of a fork or an exec.
                     if found_none and not left and job.id in self.running and job.token == token:
                         return self._lose(job, f"{_mishap(path)}, so its exit status is unknown")
