@@ -42,6 +42,10 @@ class Machine:
                 seen = {device.pci for device in devices if device.pci}
                 found = [device for index in range(count) for device in self._describe(name, index)]
                 devices += [device for device in found if device.pci not in seen]
+        # While a real card's driver is broken, an integrated GPU must not take its jobs.
+        broken = any(error.installed for error in missing.values())
+        if not broken and all(device.on_request for device in devices if device.kind == "gpu"):
+            devices = [device._replace(on_request=False) for device in devices]
         self.devices, self.missing = devices, missing
         return devices
 
@@ -82,14 +86,20 @@ class Machine:
         nodes: list[str] = []
         mounts: list[str] = []
         cdi: list[str] = []
-        # Some variables speak to two vendors, so the job's own vendor has the last word.
-        for name in sorted(self.vendors, key=lambda name: bool(_of(name, granted))):
-            part = self.vendors[name].grant(_of(name, granted), _of(name, self.devices))
-            variables.update(part.variables)
+        confined: dict[str, str | None] = {}
+        for name, vendor in self.vendors.items():
+            if granted and name in self.missing and not self.missing[name].installed:
+                continue  # It has nothing to hide, and another vendor may read its variables.
+            part = vendor.grant(_of(name, granted), _of(name, self.devices))
+            # Some variables speak to two vendors. One that hides a vendor's devices must stay.
+            variables.update(
+                {key: value for key, value in part.variables.items() if variables.get(key) is None}
+            )
             nodes += part.nodes
             mounts += part.mounts
             cdi += part.cdi
-        return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi))
+            confined.update(part.confined)
+        return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi), confined)
 
     def close(self) -> None:
         self.reader.close()
@@ -101,7 +111,7 @@ class Machine:
             found = [Device(vendor, index, f"?{vendor}-{index}", fault=str(error))]
         if found and found[0].uuid.startswith("?"):
             # Jobs, masks and drains still refer to it by what it was.
-            known = [device for device in _of(vendor, self.devices) if device.index == index]
+            known = [device for device in _of(vendor, self.devices) if device.index == found[0].index]
             return [device._replace(fault=found[0].fault) for device in known] or found
         return found
 

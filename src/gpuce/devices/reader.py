@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -47,7 +48,9 @@ class Reader:
         child, self._child = self._child, None
         self._started.clear()
         if child is not None and child.stdin and child.stdout:
-            child.kill()
+            if child.returncode is None:
+                # Its whole group, since a vendor may have started a probe.
+                os.killpg(child.pid, signal.SIGKILL)
             child.stdin.close()
             child.stdout.close()
             try:  # noqa: SIM105
@@ -84,12 +87,8 @@ class Reader:
         return reply["result"]
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        # Our own path, since on a batch node gpuce is a zipapp and not installed.
-        path = [entry for entry in sys.path if entry]
-        package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        program = f"import sys; sys.path[:] = {[*path, package_parent]!r}; import {__name__} as r; r.serve()"
         return subprocess.Popen(
-            [sys.executable, "-S", "-c", program, json.dumps(dict(self._settings))],
+            [*python_call(__name__, "serve"), json.dumps(dict(self._settings))],
             env=self._environ,
             cwd="/",
             stdin=subprocess.PIPE,
@@ -97,6 +96,19 @@ class Reader:
             bufsize=0,
             start_new_session=True,
         )
+
+
+def python_call(module: str, function: str) -> list[str]:
+    """The command that calls one of our functions in a new process."""
+    # Our own path, since on a batch node gpuce is a zipapp and not installed.
+    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = [*filter(None, sys.path), package_parent]
+    return [
+        sys.executable,
+        "-S",
+        "-c",
+        f"import sys; sys.path[:] = {path!r}; import {module} as m; m.{function}()",
+    ]
 
 
 def serve() -> None:

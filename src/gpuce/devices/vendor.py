@@ -12,6 +12,10 @@ from gpuce.model.device import Device, Grant, Reading
 # Where two modules find the same card, the earlier one has it.
 VENDORS = {
     "nvidia": "gpuce.devices.nvidia:Nvidia",
+    "amd": "gpuce.devices.amd:Amd",
+    "intel": "gpuce.devices.intel:Intel",
+    "xeonphi": "gpuce.devices.xeonphi:XeonPhi",
+    "opencl": "gpuce.devices.opencl:OpenCL",
 }
 _PRETEND = {"pretend": "gpuce.devices.pretend:Pretend"}
 
@@ -65,6 +69,27 @@ class Vendor(ABC):
     @abstractmethod
     def grant(self, granted: Sequence[Device], devices: Sequence[Device]) -> Grant:
         """Shows a program `granted` out of this vendor's `devices`, as 0 to N-1. With none, hides them."""
+
+
+class ListingVendor(Vendor):
+    """A vendor whose devices are all found at one go."""
+
+    _found: list[Device] | None = None
+
+    @abstractmethod
+    def find(self) -> list[Device]: ...
+
+    def count(self) -> int:
+        self._found = self.find()
+        return len(self._found)
+
+    def describe(self, index: int) -> list[Device]:
+        return (self._found or self.find())[index : index + 1]
+
+
+def counting(devices: Sequence[Device]) -> str:
+    """`0,1,2` for three devices."""
+    return ",".join(map(str, range(len(devices))))
 
 
 def load_vendors(environ: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, Vendor]:

@@ -30,6 +30,8 @@ class Device(NamedTuple):
     fault: str | None = None
     # Whatever else its vendor's module needs to remember.
     details: dict[str, Any] = {}  # noqa: RUF012
+    # Only for a job that names its vendor or model, as an integrated GPU beside real cards is.
+    on_request: bool = False
 
     @property
     def label(self) -> str:
@@ -74,6 +76,8 @@ class Grant(NamedTuple):
     mounts: tuple[str, ...] = ()
     # The same devices in the Container Device Interface, such as `nvidia.com/gpu=GPU-...`.
     cdi: tuple[str, ...] = ()
+    # Replaces some of `variables` where only `nodes` can be opened, since vendors then count only those.
+    confined: dict[str, str | None] = {}  # noqa: RUF012
 
 
 class Verdict(NamedTuple):
@@ -109,6 +113,7 @@ class Need(NamedTuple):
         return (
             self.gpus > 0
             and (self.gpus == 1 or not device.solo)
+            and (bool(self.gpu_vendor or self.gpu_model) or not device.on_request)
             and self.gpu_vendor in (None, device.vendor)
             and model_matches(self.gpu_model, device.model)
             and memory_suffices(self.gpu_mem, device.memory_bytes)

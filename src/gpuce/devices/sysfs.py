@@ -1,0 +1,109 @@
+"""Values from sysfs. One that the device does not offer is None; one that fails or makes no sense is `Odd`."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Mapping
+
+from gpuce.model.device import Reading
+
+# Drivers have files that a card does not support or only root may read. A card asleep says EPERM or EBUSY.
+_NOT_OFFERED = {
+    *(errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.EINVAL, errno.ENODATA),
+    *(errno.EACCES, errno.EPERM, errno.EBUSY),
+}
+_MOST_CHARACTERS = 1 << 16
+LOST = "lost: its driver no longer lists it; it needs a reset or a reboot"
+
+
+class Odd(Exception):
+    def __init__(self, path: str, complaint: str) -> None:
+        super().__init__(f"a reading failed: {path} {complaint}; see the kernel's log")
+
+
+def root(environ: Mapping[str, str]) -> str:
+    return environ.get("GPUCE_SYSFS") or "/sys"
+
+
+def numbered(folder: str, prefix: str = "", suffix: str = "") -> dict[int, str]:
+    """The paths of a folder's entries such as `card0` and `card10`, by their number and in its order."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return {}
+    middles = {
+        name[len(prefix) : len(name) - len(suffix)]: f"{folder}/{name}"
+        for name in names
+        if name.startswith(prefix) and name.endswith(suffix)
+    }
+    return dict(sorted((int(middle), path) for middle, path in middles.items() if middle.isdecimal()))
+
+
+def content(path: str) -> str:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.read(_MOST_CHARACTERS).strip()
+
+
+def text(path: str) -> str | None:
+    try:
+        return content(path)
+    except OSError as error:
+        if error.errno in _NOT_OFFERED:
+            return None
+        raise Odd(path, f"cannot be read ({error.strerror})") from None
+
+
+def number(path: str, base: int = 10, least: int = 0, most: int = 1 << 64) -> int | None:
+    if (written := text(path)) is None:
+        return None
+    try:
+        if least <= int(written, base) <= most:
+            return int(written, base)
+    except ValueError:
+        pass
+    raise Odd(path, f"holds {written[:20]!r}")
+
+
+def text_or_none(path: str) -> str | None:
+    """For what a job can do without, such as a name."""
+    try:
+        return text(path) or None
+    except Odd:
+        return None
+
+
+def number_or_none(path: str, base: int = 10) -> int | None:
+    try:
+        return number(path, base)
+    except Odd:
+        return None
+
+
+def pairs(lines: str | None, separator: str | None = None) -> dict[str, str]:
+    """Lines of a name and a value."""
+    split = (line.split(separator, 1) for line in (lines or "").splitlines())
+    return {pair[0].strip(): pair[1].strip() for pair in split if len(pair) == 2}
+
+
+def sensors(device: str) -> Reading:
+    """The temperature, energy and power of the PCI device with this folder."""
+    for folder in numbered(f"{device}/hwmon", "hwmon").values():
+        heat = (number(path, 10, -100_000, 250_000) for path in numbered(folder, "temp", "_input").values())
+        millidegrees = next((value for value in heat if value is not None), None)
+        microjoules = number_or_none(f"{folder}/energy1_input")
+        microwatts = number_or_none(f"{folder}/power1_average") or number_or_none(f"{folder}/power1_input")
+        return Reading(
+            temperature=None if millidegrees is None else millidegrees / 1e3,
+            energy_joules=None if microjoules is None else microjoules / 1e6,
+            power_watts=None if microwatts is None else microwatts / 1e6,
+        )
+    return Reading()
+
+
+def closed_node(environ: Mapping[str, str], *nodes: str) -> str | None:
+    """Why this process may not open these device nodes, if so. Another sysfs says nothing about our /dev."""
+    for node in nodes if root(environ) == "/sys" else ():
+        if not os.access(node, os.R_OK | os.W_OK):
+            return f"this user may not open {node}; join its group, which is usually render or video"
+    return None
