@@ -2,40 +2,80 @@
 
 from __future__ import annotations
 
+import sys
+import time
 from collections import Counter
+from typing import Any
 
 from gpuce.cli.output import print_json, print_table, tally
 from gpuce.cli.parsing import Parser
-from gpuce.model.units import format_size
+from gpuce.model.errors import Refused
+from gpuce.model.units import format_size, parse_duration
 from gpuce.shepherd.context import outside_job
 from gpuce.transport import Daemon
 
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
 
 def gpus(parser: Parser, arguments: list[str]) -> int:
-    parser.examples("gpuce gpus", "gpuce gpus --json")
+    parser.examples("gpuce gpus", "gpuce gpus --watch", "gpuce gpus --json")
     parser.add_target()
+    parser.add_argument(
+        "--watch",
+        "-w",
+        nargs="?",
+        const="2s",
+        metavar="TIME",
+        help="refresh until Ctrl-C (default: every 2s)",
+    )
     parser.add_json()
     parsed = parser.parse(arguments)
+    pause = None if parsed.watch is None else _pause(parsed.watch)
     daemon = Daemon()
     environ = outside_job(daemon.environ)
-    devices = daemon.call("gpus", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)
-    if parsed.json:
-        print_json(devices)
-        return 0
-    header = ["NODE", "GPU", "MODEL", "MEMORY", "STATE", "REASON"]
-    rows = [
-        [
-            *(device["node"], device["index"], device["model"]),
-            device["memory_bytes"] and format_size(device["memory_bytes"]),
-            *(device["state"], device["reason"] or ""),
-        ]
-        for device in devices
-    ]
-    skip = all(device["target"] == "local" for device in devices)
+    while True:
+        devices = daemon.call("gpus", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)
+        if parsed.json:
+            print_json(devices)
+        else:
+            if pause and sys.stdout.isatty():
+                print(_CLEAR_SCREEN + time.strftime("%H:%M:%S"))
+            _print_devices(devices)
+        if pause is None:
+            return 0
+        sys.stdout.flush()
+        time.sleep(pause)
+
+
+def _pause(text: str) -> float:
+    try:
+        return max(parse_duration(text), 0.1)
+    except ValueError as error:
+        raise Refused(f"--watch: {error}") from None
+
+
+def _print_devices(devices: list[dict[str, Any]]) -> None:
+    rows = [_row(device) for device in devices]
     if rows:
-        print_table(header[skip:], [row[skip:] for row in rows], state_column=-2)
+        # A column of which nothing is known is left out.
+        header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
+        print_table(header, [[row[title] for title in header] for row in rows], state_column=-2)
     print(tally(Counter(device["state"] for device in devices)) or "no devices that you may use")
-    return 0
+
+
+def _row(device: dict[str, Any]) -> dict[str, object]:
+    load, heat = device["utilization"], device["temperature"]
+    sizes = [size for size in (device["memory_used_bytes"], device["memory_bytes"]) if size is not None]
+    return {
+        "NODE": None if device["target"] == "local" else device["node"],
+        "GPU": device["index"],
+        "MODEL": device["model"],
+        "MEMORY": device["memory_bytes"] and "/".join(format_size(size) if size else "0" for size in sizes),
+        "LOAD": None if load is None else f"{load:.0%}",
+        "TEMP": None if heat is None else f"{heat:.0f}C",
+        "STATE": device["state"],
+        "REASON": device["reason"] or "",
+    }
 
 
 def drain(parser: Parser, arguments: list[str]) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from gpuce.cli.listing import elapsed
 from gpuce.cli.output import local_time, print_json, print_table, printable
 from gpuce.cli.parsing import Parser
+from gpuce.cli.receipts import use_rows
 from gpuce.model.units import format_duration, format_size
 from gpuce.transport import Daemon
 
@@ -69,7 +70,6 @@ def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
         ("command", shlex.join(job["command"])),
         ("sweep", job["sweep"] and f"sweep:{job['sweep']}  {params}"),
         ("folder", job["cwd"]),
-        ("request", ", ".join(request)),
         ("on", ", ".join(part for part in where if part)),
         *(
             ("device", "  ".join(str(value) for value in gpu.values() if value is not None))
@@ -81,14 +81,8 @@ def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
             for name in ("submitted", "started", "ended")
         ),
         ("elapsed", None if seconds is None else format_duration(seconds)),
-        ("used", _used(job["usage"])),
+        ("request", ", ".join(request)),
+        *use_rows(job),
         ("stdout", job["stdout_path"]),
         ("stderr", job["stderr_path"]),
     ]
-
-
-def _used(usage: dict[str, Any]) -> str:
-    amounts = (usage["gpu_seconds"], "GPU"), (usage["cpu_seconds"], "CPU")
-    return ", ".join(
-        f"{format_duration(seconds)} of {what} time" for seconds, what in amounts if seconds is not None
-    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from gpuce.daemon.use import use_view
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import RESOURCES, Job
@@ -57,28 +57,5 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> dict[str, Any
         "submitted_at": timestamp(submission.submitted_at),
         "started_at": timestamp(last.get("started_at")),
         "ended_at": timestamp(job.ended_at),
-        "usage": _usage(receipts),
+        "usage": use_view(job, receipts),
     }
-
-
-def _usage(receipts: Sequence[Receipt]) -> dict[str, Any]:
-    """Over all attempts."""
-    return {
-        "gpu_seconds": _total(_gpu_seconds(receipt) for receipt in receipts),
-        "mean_utilization": None,
-        "peak_memory_bytes": None,
-        "energy_joules": None,
-        "cpu_seconds": _total(receipt.get("cpu_seconds") for receipt in receipts),
-    }
-
-
-def _gpu_seconds(receipt: Receipt) -> float | None:
-    seconds, started_at = receipt.get("seconds"), receipt.get("started_at")
-    if receipt.get("ended_at") is None and started_at is not None:
-        seconds = max(time.time() - started_at, 0)
-    return None if seconds is None else seconds * len(receipt.get("devices", []))
-
-
-def _total(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return round(sum(known), 6) if known else None

@@ -71,7 +71,7 @@ class DeviceUse(TypedDict, total=False):
     # The mean utilisation in per cent, for each `series_seconds` from the start.
     series: list[int | None]
     series_seconds: float
-    # Why a reading is unknown, by `utilization`, `memory` or `energy`.
+    # Why a reading is unknown, by its key.
     unknown: dict[str, str]
 
 

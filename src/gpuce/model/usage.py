@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 # The kinds of target whose accounting is another's.
 SYSTEMS = {"maui": "torque", "lsf-legacy": "lsf"}
+# A device is idle at this utilisation or below, since a display or a monitor can cause as much.
+IDLE = 0.01
+# The readings of a receipt that come with a reason when they are unknown.
+READINGS = ("mean_utilization", "peak_memory_bytes", "energy_joules")
 
 
 class Holding(NamedTuple):

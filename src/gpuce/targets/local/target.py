@@ -8,15 +8,15 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from gpuce.model.attempt import Context
-from gpuce.model.device import FREE, UNHEALTHY, Device
+from gpuce.model.device import FREE, UNHEALTHY, Device, Reading
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
 from gpuce.model.units import counted, format_size
 from gpuce.targets import preflight
-from gpuce.targets.local import reasons
+from gpuce.targets.local import loads, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
-from gpuce.targets.orders import command_of
+from gpuce.targets.orders import command_of, files_of
 from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, Site, Target, Terms
 from gpuce.targets.wording import wanted
 
@@ -113,9 +113,12 @@ class LocalTarget(Target):
             raise GpuceError(self._no_devices())
         await self.dispatcher.survey()
         self.wake()
-        holders = self.dispatcher.holders()
         visible = self._cards.machine.visible(environ)
-        return [self._status(device, holders) for device in self._cards.devices if device in visible]
+        shown = [device for device in self._cards.devices if device in visible]
+        readings = await self._cards.read(shown, judged=False)
+        remarks = await self._remarks(readings)
+        holders = self.dispatcher.holders()
+        return [self._status(one, holders, readings[one.uuid], remarks[one.uuid]) for one in shown]
 
     async def resolve(self, name: str) -> list[Device]:
         """The devices that an index, a UUID or the start of one names."""
@@ -154,7 +157,16 @@ class LocalTarget(Target):
     def close(self) -> None:
         self.attempts.pool.dismiss()
 
-    def _status(self, device: Device, holders: dict[str, Job]) -> DeviceStatus:
+    async def _remarks(self, readings: Mapping[str, Reading]) -> dict[str, list[str]]:
+        running = [
+            loads.Running(f"job {job.id} ({job.name})", job.handle, files_of(job, self.site.home))
+            for job in self.attempts.running.values()
+        ]
+        return await asyncio.to_thread(loads.remarks, running, readings, self.site.settings.meter.warn_idle)
+
+    def _status(
+        self, device: Device, holders: dict[str, Job], reading: Reading, remarks: list[str]
+    ) -> DeviceStatus:
         state, reason = self.dispatcher.verdict(device, holders)
         return DeviceStatus(
             index=device.index,
@@ -164,10 +176,13 @@ class LocalTarget(Target):
             memory_bytes=device.memory_bytes,
             kind=device.kind,
             state=state,
-            reason=reason,
+            reason=reason and "; ".join([reason, *remarks]),
             node=os.uname().nodename,
             target=self.name,
             jobs=[holders[device.uuid].id] if device.uuid in holders else [],
+            utilization=reading.utilization,
+            memory_used_bytes=reading.memory_used,
+            temperature=reading.temperature,
         )
 
     def _no_devices(self) -> str:

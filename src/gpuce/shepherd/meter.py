@@ -1,0 +1,183 @@
+"""The meter: what the job does with its devices and with the node's memory.
+
+A job that ends before the first reading is due starts no reader, and loads nothing more.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import time
+from math import inf
+
+from gpuce.model.device import Device, Reading
+from gpuce.model.units import format_duration
+from gpuce.shepherd.gauge import Gauge
+from gpuce.shepherd.steps import Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.shepherd.attempt import Attempt
+    from gpuce.shepherd.sampler import Sample, Sampler
+
+_FIRST_SECONDS = 0.5
+# How long the end of a job may wait for the last reading of its energy.
+_LAST_SECONDS = 0.5
+# The devices that are not the job's are read ever more rarely, and in the end this often.
+_OTHERS_SECONDS = 30.0
+# Listing the processes of a job with many threads is dear, so it gets no more than this part of a core.
+_LISTING_SHARE = 0.002
+
+
+class Meter(Step):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        order = attempt.order
+        self._settings = order["settings"].get("meter", {})
+        self._interval = max(float(self._settings.get("interval", 1)), 0.05)
+        self._shared = bool(order["spec"].get("share"))
+        self._devices = [Device(**fields) for fields in order["devices"]]
+        self._began = time.monotonic()
+        before = [Reading.from_json(fields) for fields in order.get("readings", ())]
+        self._gauges = {
+            device.uuid: Gauge(before[n] if before else Reading(), self._interval)
+            for n, device in enumerate(self._devices)
+        }
+        self._sampler: Sampler | None = None
+        self._unread = "no reading has been made yet"
+        self._read_at = self._list_at = self._others_at = inf
+        # The job's processes, and those on any device of which it is known whether they are among them.
+        self._ours: set[int] = set()
+        self._placed: set[int] = set()
+        self._suspended = False
+        self._memory = self._largest_before = 0
+
+    def begin(self) -> None:
+        self._began = time.monotonic()
+        self._read_at = self._list_at = self._others_at = self._began + min(self._interval, _FIRST_SECONDS)
+        self._largest_before = _largest(resource.RUSAGE_CHILDREN)
+
+    def tick(self) -> float:
+        now = time.monotonic()
+        if now >= self._read_at:
+            self._read_at = now + self._interval
+            if now >= self._list_at:
+                self._list_processes()
+            if self._devices:
+                self._collect()
+                self._mind_idleness()
+                self._ask(now)
+        return self._read_at - now
+
+    def report(self) -> None:
+        self._collect()
+        receipt = self.attempt.receipt
+        receipt["host_memory_bytes"] = self._memory or None
+        reserved = self.attempt.order["spec"].get("gpu_mem")
+        for device, use in zip(self._devices, receipt["devices"]):
+            use.update(self._gauges[device.uuid].report(self._unread))
+            if self._shared and reserved and device.memory_bytes:
+                use["share"] = round(min(reserved / device.memory_bytes, 1), 4)
+
+    def end(self) -> None:
+        ended, self._read_at = time.monotonic(), inf
+        # The kernel knows only the largest child so far, and a child starts out as large as we are.
+        largest = _largest(resource.RUSAGE_CHILDREN)
+        if largest > max(self._largest_before, 1.1 * _largest(resource.RUSAGE_SELF)):
+            self._memory = max(self._memory, largest)
+        if (sampler := self._sampler) is None:
+            self._unread = "the job was too short to measure"
+            return
+        self._unread = "the job ended before its driver answered"
+        patience = 0 if self.attempt.supervisor.cause else _LAST_SECONDS
+        sampler.wait(patience)
+        self._collect()
+        if patience and not self._shared and sampler.ask(False):
+            sampler.wait(patience)
+        sampler.close()
+        after = {sample.device.uuid: sample.reading for sample in sampler.samples.copy()}
+        for uuid, gauge in self._gauges.items():
+            gauge.finish(ended - self._began, None if self._shared else after.get(uuid))
+        self._sampler = None
+
+    def _ask(self, now: float) -> None:
+        if self._sampler is None:
+            from gpuce.shepherd.sampler import Sampler
+
+            self._sampler = Sampler(self._devices, self._shared, self.attempt.order["settings"]["devices"])
+        others_too = now >= self._others_at
+        if self._sampler.ask(others_too) and others_too:
+            self._others_at = now + min(max((now - self._began) / 4, 2 * self._interval), _OTHERS_SECONDS)
+
+    def _collect(self) -> None:
+        while self._sampler is not None and self._sampler.samples:
+            sample = self._sampler.samples.popleft()
+            gauge, at = self._gauges.get(sample.device.uuid), sample.at - self._began
+            if gauge is None:
+                if any(strays(pid, sample.device.uuid) for pid in self._own_processes(sample) or ()):
+                    given = ", ".join(device.label for device in self._devices)
+                    self.attempt.warn(f"it used {sample.device.label}, though it was given only {given}")
+            elif self._shared:
+                gauge.add_shared(at, sample.reading, sample.loads, self._own_processes(sample))
+            else:
+                gauge.add(at, sample.reading)
+
+    def _own_processes(self, sample: Sample) -> set[int] | None:
+        """Those of the device's processes that are the job's, or None if that cannot be told."""
+        listed = {process.pid for process in sample.reading.processes or ()} | set(sample.loads or ())
+        if not listed <= self._placed:
+            self._ours = (self._ours & listed) | set(self.attempt.supervisor.processes())
+            self._placed |= listed
+        # From inside a PID namespace, the driver's numbers name no process.
+        if listed and not listed & self._ours and not any(os.path.exists(f"/proc/{pid}") for pid in listed):
+            return None
+        return listed & self._ours
+
+    def _list_processes(self) -> None:
+        started = time.thread_time()
+        self._ours, self._placed = set(self.attempt.supervisor.processes()), set()
+        statuses = [status for status in map(_status, self._ours) if b"VmRSS" in status]
+        resident = sum(int(status[b"VmRSS"]) for status in statuses)
+        highest = max((int(status[b"VmHWM"]) for status in statuses), default=0)
+        self._memory = max(self._memory, resident << 10, highest << 10)
+        self._suspended = all(status[b"State"] == b"T" for status in statuses)
+        self._list_at = time.monotonic() + (time.thread_time() - started) / _LISTING_SHARE
+
+    def _mind_idleness(self) -> None:
+        """A device that cannot be read is never taken for idle, nor is one whose job is suspended."""
+        if self._suspended:
+            for gauge in self._gauges.values():
+                gauge.idle_seconds = None
+        idle = min(gauge.idle_seconds or 0 for gauge in self._gauges.values())
+        stop = self._settings.get("stop_idle") or inf
+        warn = min(self._settings.get("warn_idle") or stop / 2, stop)
+        its = "its GPU was" if len(self._gauges) == 1 else "all its GPUs were"
+        if idle >= warn:
+            rule = f"; after {format_duration(stop)} a job is stopped" if stop < inf else ""
+            self.attempt.warn(f"{its} idle for {format_duration(warn)}{rule}")
+        if idle >= stop:
+            self.attempt.supervisor.stop("idle", f"{its} idle for {format_duration(stop)} (meter.stop_idle)")
+
+
+def strays(pid: int, uuid: str) -> bool:
+    """Of a job's process on another device. One under a `gpuce run` inside the job was given that device."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            variables = file.read().split(b"\0")
+    except OSError:
+        return True
+    return not any(one.startswith(b"GPUCE_GPU_UUIDS=") and uuid.encode() in one for one in variables)
+
+
+def _largest(who: int) -> int:
+    return resource.getrusage(who).ru_maxrss << 10
+
+
+def _status(pid: int) -> dict[bytes, bytes]:
+    """The first word of the few lines that matter. A process that has gone has none."""
+    try:
+        with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+            lines = file.read().split(b"\n")
+    except OSError:
+        return {}
+    return {line[:5]: line.split()[1] for line in lines if line.startswith((b"State:", b"VmRSS:", b"VmHWM:"))}
