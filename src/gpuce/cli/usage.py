@@ -2,14 +2,148 @@
 
 from __future__ import annotations
 
+import argparse
+import sys
+from datetime import UTC, datetime
+from functools import partial
 from pkgutil import resolve_name
 
+from gpuce.accounting.periods import ALWAYS, parse_period, parse_zone
+from gpuce.accounting.report import Group, Report
+from gpuce.accounting.tables import TITLES, figure_cells, write_csv
+from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser
-from gpuce.model.errors import Refused
+from gpuce.home import Home
+from gpuce.model.device import model_matches
+from gpuce.model.errors import GpuceError, Refused, suggestion
+
+_BY = (*Group._fields, "month", "day")
+# A page that covers no more months than this has a bar for each day.
+_MONTHS_BY_DAY = 3
 
 
 def usage(parser: Parser, arguments: list[str]) -> int:
     if arguments[:1] == ["import"]:
         importer = Parser("usage import", "read a batch system's own accounting logs")
         return int(resolve_name("gpuce.cli.importing:import_logs")(importer, arguments[1:]))
-    raise Refused("only `gpuce usage import` is available")
+    parsed = _parse(parser, arguments)
+    by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
+    period = parse_period(parsed.since, parsed.until, parsed.month, zone)
+    home = Home()
+    report_by = partial(Report, home, period, zone=zone, wanted=partial(_is_wanted, parsed))
+    report = report_by("day" if "day" in by else "month" if "month" in by or parsed.html else None)
+    for complaint in report.left_out:
+        note(f"warning: {complaint}")
+    if parsed.html:
+        brief = report.unit == "month" and "month" not in by and len(report.rows(["month"])) <= _MONTHS_BY_DAY
+        _write_page(report_by("day") if brief else report, parsed, home)
+    elif parsed.csv:
+        write_csv(by, report.rows(by), sys.stdout)
+    elif parsed.json:
+        ends = {
+            name: None if at in ALWAYS else f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S}Z"
+            for name, at in period._asdict().items()
+        }
+        found = {"rows": report.rows(by), "total": report.total(), "warnings": report.left_out}
+        print_json({**ends, "by": by, "pretend": home.pretend, **found})
+    else:
+        _print_report(report, by)
+        if home.pretend:
+            note("these are pretend GPUs")
+    return 0
+
+
+def add_period(parser: Parser) -> None:
+    parser.add_argument(
+        "--since", metavar="WHEN", help="2027-01, 2027-01-15, 2027-01-15T10:00, or an age: 30d"
+    )
+    parser.add_argument("--until", metavar="WHEN", help="a month or a day is included to its end")
+    parser.add_argument("--month", metavar="YYYY-MM", help="that month only")
+
+
+def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    parser.usage = "%(prog)s [options]\n       %(prog)s import FILE..."
+    parser.examples(
+        "gpuce usage --since 30d",
+        "gpuce usage --by month,vo --csv",
+        "gpuce usage --month 2027-01 --html january.html",
+        "gpuce usage import /var/log/slurm/jobcomp.txt",
+    )
+    parser.add_argument(
+        "--by", action="append", metavar="WHAT", help=f"any of {', '.join(_BY)}, with commas (default: user)"
+    )
+    add_period(parser)
+    parser.add_argument(
+        "--timezone", metavar="ZONE", help="of dates, days and months (default: this machine's)"
+    )
+    parser.add_argument("--user", metavar="NAME", help="only this user's jobs")
+    parser.add_argument("--vo", metavar="NAME", help="only this VO's")
+    parser.add_argument("--gpu-model", metavar="M", help="only on this model")
+    parser.add_argument("--on", metavar="TARGET", help="only on this target")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON")
+    forms.add_argument("--csv", action="store_true", help="print CSV")
+    forms.add_argument(
+        "--html",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write a page with charts (default: standard output)",
+    )
+    return parser.parse(arguments)
+
+
+def _columns(words: list[str] | None) -> list[str]:
+    by = list(dict.fromkeys(",".join(words or []).lower().replace(",", " ").split())) or ["user"]
+    for name in by:
+        if name not in _BY:
+            raise Refused(
+                f"--by: unknown {name[:60]!r}{suggestion(name, _BY) or '; choose from ' + ', '.join(_BY)}"
+            )
+    if "month" in by and "day" in by:
+        raise Refused("--by: choose month or day, not both")
+    return by
+
+
+def _is_wanted(parsed: argparse.Namespace, group: Group) -> bool:
+    return (
+        parsed.user in (None, group.user)
+        and parsed.vo in (None, group.vo)
+        and parsed.on in (None, group.target)
+        and model_matches(parsed.gpu_model, group.model)
+    )
+
+
+def _print_report(report: Report, by: list[str]) -> None:
+    rows, total = report.rows(by), report.total()
+    if not rows:
+        print("no usage to report; a job counts once it has ended")
+        return
+    if len(rows) > 1:
+        rows.append({**dict.fromkeys(by, ""), by[0]: "total", **total})
+    figures = [[title.upper() for title in TITLES.values()], *(figure_cells(row, total) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*figures, strict=True)]
+    header, *cells = (
+        [cell.rjust(width) for cell, width in zip(line, widths, strict=True)] for line in figures
+    )
+    print_table(
+        [*map(str.upper, by), *header],
+        [[*(row[name] for name in by), *line] for row, line in zip(rows, cells, strict=True)],
+    )
+
+
+def _write_page(report: Report, parsed: argparse.Namespace, home: Home) -> None:
+    from gpuce.accounting.page import render_page
+
+    chosen = {"user": parsed.user, "VO": parsed.vo, "model": parsed.gpu_model, "target": parsed.on}
+    notes = [f"{name} {value}" for name, value in chosen.items() if value is not None]
+    title = "Usage of pretend GPUs" if home.pretend else "GPU usage"
+    page = render_page(report, title, notes + report.left_out).encode(errors="backslashreplace")
+    if parsed.html == "-":
+        sys.stdout.buffer.write(page)
+        return
+    try:
+        with open(parsed.html, "wb") as file:
+            file.write(page)
+    except OSError as error:
+        raise GpuceError(f"cannot write {parsed.html}: {error.strerror}; name another file") from None

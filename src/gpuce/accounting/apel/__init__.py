@@ -1,0 +1,1 @@
+"""Accounting records for APEL, written where its sender, SSM, picks them up."""

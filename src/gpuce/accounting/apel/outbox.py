@@ -1,0 +1,74 @@
+"""Hands messages to SSM exactly once, whenever the process is killed.
+
+A message is first written where SSM does not look. One commit then records it as pending, together with what
+it publishes. Last, it is renamed into the queue. So a pending message that is gone was delivered, and a
+staged one that is not pending was never promised.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import shutil
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterable
+
+from gpuce.accounting.books import transaction
+from gpuce.shepherd.files import sync_folder
+
+LAYOUTS = ("dirq", "directory")
+SCHEMA = "CREATE TABLE pending (staged BLOB PRIMARY KEY, layout TEXT NOT NULL)"
+
+
+class Outbox:
+    """`owner` tells our staged messages from those of another state folder."""
+
+    def __init__(self, book: sqlite3.Connection, owner: str, layout: str) -> None:
+        self._book = book
+        self._layout = layout
+        # Not a `.tmp` file in the queue, which SSM would delete after five minutes.
+        self._staging = f".gpuce-{zlib.crc32(os.fsencode(owner)):08x}"
+
+    def stage(self, queue: str, text: str) -> None:
+        """Within the transaction that records what the message publishes."""
+        folder = os.path.join(queue, self._staging)
+        os.makedirs(folder, exist_ok=True)
+        path = os.path.join(folder, os.urandom(8).hex())
+        with open(path, "w", encoding="ascii") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        for parent in folder, queue:
+            sync_folder(parent)
+        self._book.execute("INSERT INTO pending VALUES (?, ?)", (os.fsencode(path), self._layout))
+
+    def deliver(self, queues: Iterable[str]) -> int:
+        """All that is pending, an earlier run's too. Returns how many messages that was."""
+        delivered = 0
+        with transaction(self._book):
+            folders = {os.path.join(queue, self._staging) for queue in queues}
+            for stored, layout in self._book.execute("SELECT * FROM pending ORDER BY rowid").fetchall():
+                staged = os.fsdecode(stored)
+                folders.add(os.path.dirname(staged))
+                if os.path.exists(staged):
+                    _enqueue(staged, os.path.dirname(os.path.dirname(staged)), layout)
+                    delivered += 1
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+            self._book.execute("DELETE FROM pending")
+        return delivered
+
+
+def _enqueue(staged: str, queue: str, layout: str) -> None:
+    while True:
+        seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
+        folder = os.path.join(queue, f"{seconds - seconds % 60:08x}") if layout == "dirq" else queue
+        path = os.path.join(folder, f"{seconds:08x}{microseconds:05x}{random.randrange(16):x}")
+        if not os.path.lexists(path):
+            break
+    os.makedirs(folder, exist_ok=True)
+    os.rename(staged, path)
+    for parent in {folder, queue}:
+        sync_folder(parent)

@@ -1,0 +1,42 @@
+"""A report's rows for people and for spreadsheets."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
+
+TITLES = {
+    "jobs": "Jobs",
+    "gpu_hours": "GPU-hours",
+    "used_gpu_hours": "Used",
+    "wasted_gpu_hours": "Wasted",
+    "unmeasured_gpu_hours": "Unmeasured",
+    "mean_utilization": "Busy",
+    "energy_kwh": "kWh",
+}
+
+
+def figure_cells(row: Mapping[str, Any], total: Mapping[str, Any]) -> list[str]:
+    """As `TITLES` names them. The total sets the decimals, so that a column has the same throughout."""
+    formats = dict.fromkeys(TITLES, _format_for(total["gpu_hours"]))
+    formats |= {"jobs": ",", "mean_utilization": ".0%", "energy_kwh": _format_for(total["energy_kwh"] or 0)}
+    return ["-" if row[key] is None else format(row[key], formats[key]) for key in TITLES]
+
+
+def write_csv(by: Sequence[str], rows: Sequence[Mapping[str, Any]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow([*by, *TITLES])
+    for row in rows:
+        figures = [f"{value:.6f}" if isinstance(value, float) else value for value in map(row.get, TITLES)]
+        writer.writerow([*(_inert(row[name] or "") for name in by), *figures])
+
+
+def _format_for(total: float) -> str:
+    return f",.{0 if total >= 10_000 else 1 if total >= 100 else 2 if total >= 1 else 4}f"
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, and in some locales starts a cell at a semicolon."""
+    cells = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text).split(";")
+    return ";".join("'" + cell if cell.lstrip(' "').startswith(tuple("=+-@")) else cell for cell in cells)
