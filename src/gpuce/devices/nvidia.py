@@ -31,6 +31,10 @@ _MODE_REFUSALS = {
 # Being idle or at the power cap is no fault.
 _THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 MODES = {0: "default", 1: "exclusive_thread", 2: "prohibited", 3: "exclusive_process"}
+# These belong to the host's driver, so a container cannot bring its own.
+_DRIVER_LIBRARIES = "libcuda.so*", "libnvidia-*.so.*", "libnvcuvid.so.1", "libnvoptix.so.1"
+_DRIVER_FILES = "/usr/bin/nvidia-smi", "/etc/OpenCL/vendors/nvidia.icd"
+_MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 # Old drivers count their own memory as used. Recorded cards show up to 869 MiB of it.
 _RESERVED_AT_MOST = 900 << 20
 
@@ -41,6 +45,7 @@ class Nvidia(Vendor):
     def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         super().__init__(environ, settings)
         self._nvml: Any = None
+        self._libraries: str | None = None
         self._handles: dict[str, tuple[Any, Any]] = {}
         self._unsupported: set[tuple[object, ...]] = set()
 
@@ -81,7 +86,7 @@ class Nvidia(Vendor):
                 uuid,
                 nvml.nvmlDeviceGetName(handle),
                 pci=pci and pci.busId[-12:].lower(),
-                details={"minor": self._ask(uuid, "GetMinorNumber", handle)},
+                details={"minor": self._ask(uuid, "GetMinorNumber", handle), "libraries": self._libraries},
             )
             if (self._ask(uuid, "GetMigMode", handle) or [0])[0]:
                 fault = "MIG is on and it has no slices; make some with `nvidia-smi mig`, or turn MIG off"
@@ -160,9 +165,12 @@ class Nvidia(Vendor):
         )
         names = ",".join(device.uuid if by_uuid else str(device.index) for device in granted)
         nodes = [f"/dev/nvidia{device.details.get('minor')}" for device in granted]
+        folder = granted[0].details.get("libraries")
         return Grant(
             {"CUDA_VISIBLE_DEVICES": names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
-            ("/dev/nvidiactl", "/dev/nvidia-uvm", *nodes),
+            ("/dev/nvidiactl", "/dev/nvidia-uvm", *nodes, *_slice_nodes(granted[0])),
+            (*(f"{folder}/{name}" for name in _DRIVER_LIBRARIES if folder), *_DRIVER_FILES),
+            tuple(f"nvidia.com/gpu={device.uuid}" for device in granted),
         )
 
     def _start(self) -> None:
@@ -175,7 +183,7 @@ class Nvidia(Vendor):
                 if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
                     raise NoDriver(_NO_LIBRARY, False) from None
                 raise NoDriver(_START_FAULTS.get(error.value, f"NVML failed: {error}"), True) from None
-            self._nvml = pynvml
+            self._nvml, self._libraries = pynvml, _library_folder()
 
     def _open(self, device: Device) -> tuple[Any, Any]:
         """The handles of a device and of its card, which differ for a slice."""
@@ -259,6 +267,25 @@ class Nvidia(Vendor):
         if pending or self._ask(uuid, "GetRetiredPagesPendingStatus", card):
             return "ECC: faulty memory waits to be retired; reset it with nvidia-smi --gpu-reset"
         return None
+
+
+def _library_folder() -> str | None:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return next(
+            (line[line.index("/") : line.rindex("/")] for line in maps if "/libnvidia-ml.so" in line), None
+        )
+
+
+def _slice_nodes(device: Device) -> list[str]:
+    """The files that admit a process to a MIG slice."""
+    if not device.solo or not os.path.exists(_MIG_MINORS):
+        return []
+    instance, compute = device.details.get("instance", (None, None))
+    prefix = f"gpu{device.details.get('minor')}/gi{instance}"
+    with open(_MIG_MINORS) as file:
+        minors = dict(map(str.split, file))
+    names = f"{prefix}/access", f"{prefix}/ci{compute}/access"
+    return [f"/dev/nvidia-caps/nvidia-cap{minors[name]}" for name in names if name in minors]
 
 
 def _card_fault(error: Any) -> str:

@@ -77,6 +77,8 @@ class Attempt:
         self.streams: list[int | None] = [None, None, None]
         # Called in the child, between fork and exec.
         self.child_setup: list[Callable[[], None]] = []
+        # Runs the job's own program, as opposed to those of its steps.
+        self.launch: Callable[[list[str]], int] = self.execute
         self.receipt: Receipt = {"node": shepherd.node, "started_at": time.time(), "warnings": []}
         self.supervisor = Supervisor(shepherd.events, order, self.tick)
         self._began = time.monotonic()
@@ -96,8 +98,8 @@ class Attempt:
         claims.release(self.claims)
         return self.receipt
 
-    def environment(self) -> dict[str, str]:
-        merged = {**self.inherited, **self.named, **self.variables}
+    def environment(self, inherit: bool = True) -> dict[str, str]:
+        merged = {**(self.inherited if inherit else {}), **self.named, **self.variables}
         return {name: value for name, value in merged.items() if value is not None}
 
     def execute(self, command: list[str], **overrides: Any) -> int:
@@ -169,7 +171,7 @@ class Attempt:
                 self._steps.append(step)
                 step.begin()
         if self.supervisor.cause is None:
-            status = self.execute(self.command)
+            status = self.launch(self.command)
             self.receipt["exit_code"] = status if status >= 0 else None
             self.receipt["signal"] = -status if status < 0 else None
         if self.supervisor.cause is not None:
@@ -180,7 +182,7 @@ class Attempt:
             {key: device[key] for key in ("index", "uuid", "model", "vendor", "kind")}  # type: ignore[misc]
             for device in self.order["devices"]
         ]
-        base = {**self.inherited, **self.named}
+        base = self.environment(inherit="image" not in self.order["spec"])
         self.variables.update(own_variables(self.order, base, self.shepherd.port.free()))
         # The program holds the claims too, so they stand even if this shepherd is killed.
         lowest = min(_CLAIM_DESCRIPTOR, self.shepherd.context["limits"]["NOFILE"][0] // 2 + 52)

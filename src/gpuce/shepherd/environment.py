@@ -9,11 +9,13 @@ import os
 from gpuce.devices import claims
 from gpuce.model.placeholders import expand
 from gpuce.shepherd.context import CHANGES
+from gpuce.shepherd.steps import Failure
 from gpuce.shepherd.tree import MARK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuce.model.attempt import Context, Order
+    from gpuce.shepherd.attempt import Attempt
 
 # Below the range from which the kernel picks ports for outgoing connections.
 _PORTS = range(20000, 29000)
@@ -75,3 +77,18 @@ def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[
         # Jobs that this one submits are bound by its submitter's mask. In an allocation, they share its own.
         changes.update({name: (base.get(name), None) for name in binding})
     return {**facts, **defaults, **binding, CHANGES: json.dumps(changes, separators=(",", ":"))}
+
+
+def confine(attempt: Attempt) -> None:
+    """Prepares for a program that can open no other devices than its own. Drivers then count only those."""
+    from gpuce.model.device import Device
+
+    order = attempt.order
+    if not order["devices"] and (order["spec"].get("gpus", 1) or order["spec"].get("mics")):
+        why = f"{attempt.shepherd.node} shows no driver for its devices, so their files are unknown"
+        raise Failure("not_started", f"{why}; check the node's driver, or ask for --gpus 0")
+    for name, vendor in attempt.shepherd.machine(order).vendors.items():
+        own = [Device(**fields) for fields in order["devices"] if fields["vendor"] == name]
+        own = [device._replace(index=index) for index, device in enumerate(own)]
+        if own and (grant := vendor.grant(own, own)).nodes:
+            attempt.variables.update(grant.variables)

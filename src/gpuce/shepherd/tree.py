@@ -8,20 +8,44 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from signal import SIGKILL
 
 # In the environment of a job's processes, so that they can be found when their shepherd is gone.
 MARK = "GPUCE_MARK"
 _SERVICES = (b"gpuce-daemon", b"gpuce-shepherd", b"gpuce-reader", b"gpuce-guardian")
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Fields of /proc/PID/stat, counted from the one after the name.
 _STATE, _PARENT, _SESSION, _CPU, _START = 0, 1, 3, slice(11, 15), 19
 
 
-def become_subreaper() -> None:
-    import ctypes
+class Marked:
+    """The processes that have an attempt's mark, and their descendants, wherever a runtime has put them."""
 
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._members: list[int] = []
+        self._seen: set[int] = set()
+
+    def processes(self) -> list[int]:
+        """The oldest comes first."""
+        present = set(_all())
+        found = [pid for pid in present - self._seen if _has_mark(pid, self._token)]
+        found += [pid for pid in self._members if pid in present]
+        found += descendants(found)
+        births = {pid: born for pid in found if (born := birth(pid)) is not None and not is_service(pid)}
+        # A parent and its child may be born in the same tick.
+        self._members = sorted(births, key=lambda pid: (births[pid], _parent_of(pid) in births))
+        # Until the program has started, any process might yet become it.
+        self._seen = present if self._members else set()
+        return self._members
+
+
+def become_subreaper(on: bool = True) -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, on)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, SIGKILL)
 
 
 def name_this_process(name: str) -> None:
@@ -46,12 +70,7 @@ def descendants(roots: Iterable[int]) -> list[int]:
 
 def survivors(token: str, session: int | None) -> list[int]:
     """The living processes of an attempt whose shepherd is gone: those with its mark or in its session."""
-    mark = f"\0{MARK}={token}\0".encode()
-    found = [
-        pid
-        for pid in _all()
-        if mark in b"\0" + _read(f"/proc/{pid}/environ") or (session and session_of(pid) == session)
-    ]
+    found = [pid for pid in _all() if _has_mark(pid, token) or (session and session_of(pid) == session)]
     found = [pid for pid in found if not is_service(pid)]
     return [pid for pid in dict.fromkeys(found + descendants(found)) if birth(pid) is not None]
 
@@ -82,6 +101,22 @@ def cpu_seconds(pids: Iterable[int]) -> float:
 
 def boot_id() -> str:
     return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def _prctl(option: int, value: int) -> None:
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).prctl(option, value, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), f"prctl refused option {option}")
+
+
+def _has_mark(pid: int, token: str) -> bool:
+    return f"\0{MARK}={token}\0".encode() in b"\0" + _read(f"/proc/{pid}/environ")
+
+
+def _parent_of(pid: int) -> int | None:
+    fields = _stat(pid)
+    return int(fields[_PARENT]) if fields else None
 
 
 def _children(pid: int) -> list[int]:

@@ -1,0 +1,138 @@
+"""Running a job's program in a container.
+
+The container gives the program its files, and hides the other devices. It shares the node's processes and
+network, so the program is signalled, metered and reached as it would be without one.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from typing import Any
+
+from gpuce.shepherd import files, tree
+from gpuce.shepherd.containers import paths
+from gpuce.shepherd.containers.runtime import Plan, Runtime, choose_runtime, load_runtime
+from gpuce.shepherd.context import CHANGES
+from gpuce.shepherd.environment import confine
+from gpuce.shepherd.steps import Failure, Step
+from gpuce.shepherd.undo import Undo
+
+_SAMPLE_SECONDS = 1.0
+_SIGNALLED = range(129, 128 + signal.NSIG)
+
+
+class Container(Step):
+    _undo: Undo | None = None
+    _cpu_seconds = 0.0
+    _sample_at = 0.0
+
+    def begin(self) -> None:
+        attempt, order = self.attempt, self.attempt.order
+        settings, environ = order["settings"]["containers"], attempt.context["environ"]
+        self._runtime = choose_runtime(order["spec"], settings, environ)
+        confine(attempt)
+        self._plan = self._make_plan(self._runtime)
+        self._facts: dict[str, Any] = {
+            "runtime": self._runtime.name,
+            "settings": settings,
+            "context": order["context"],
+            "name": self._plan.name,
+            "scratch": self._plan.scratch,
+        }
+        self._undo = Undo(attempt, remove_container, self._facts)
+        attempt.launch = self._run
+
+    def tick(self) -> float:
+        # The runtime reaps the container's processes, so their CPU time is known only while they live.
+        if time.monotonic() >= self._sample_at:
+            if self._sample_at:
+                self._cpu_seconds = max(self._cpu_seconds, self.attempt.supervisor.cpu_seconds())
+            self._sample_at = time.monotonic() + _SAMPLE_SECONDS
+        return self._sample_at - time.monotonic()
+
+    def report(self) -> None:
+        receipt = self.attempt.receipt
+        receipt["cpu_seconds"] = max(receipt["cpu_seconds"] or 0, self._cpu_seconds)
+
+    def end(self) -> None:
+        if self._undo:
+            self._undo.now()
+
+    def _make_plan(self, runtime: Runtime) -> Plan:
+        attempt, order = self.attempt, self.attempt.order
+        spec, grant, environ = order["spec"], order["grant"], runtime.environ
+        mounts = paths.job_mounts(spec.get("mount", ()), attempt.cwd, environ)
+        nodes, cdi = tuple(grant["nodes"]), tuple(grant["cdi"])
+        if (
+            cdi
+            and paths.in_cdi_specs(cdi, order["settings"]["containers"]["cdi_folders"])
+            and runtime.takes_cdi()
+        ):
+            nodes = ()
+        else:
+            cdi = ()
+            paths.check_nodes(nodes)
+            mounts += paths.driver_mounts(grant["mounts"], runtime.library_folders)
+        variables = attempt.environment(inherit=False)
+        del variables[CHANGES]
+        # CUDA images ask for every card this way, and NVIDIA's runtime would oblige.
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+        name, temporary = f"gpuce-{order['token']}", os.environ.get("TMPDIR", "")
+        return Plan(
+            name=name,
+            image=paths.image_of(spec["image"], attempt.cwd, environ),
+            entrypoint=spec.get("entrypoint"),
+            command=attempt.command,
+            cwd=attempt.cwd,
+            variables=variables,
+            mounts=mounts,
+            nodes=nodes,
+            cdi=cdi,
+            scratch=os.path.join(temporary if os.path.isdir(temporary) else "/tmp", name),
+            foreground=spec.get("foreground", False),
+        )
+
+    def _run(self, command: list[str]) -> int:
+        attempt, runtime, supervisor = self.attempt, self._runtime, self.attempt.supervisor
+        try:
+            os.mkdir(self._plan.scratch, 0o700)
+            command, environ = runtime.command(self._plan._replace(command=command))
+        except OSError as error:
+            raise Failure("not_started", f"cannot write in {self._plan.scratch}: {error.strerror}") from None
+        supervisor.outside = tree.Marked(attempt.order["token"]).processes
+        # Otherwise a client that is still pulling could start the container after the guardian's removal.
+        attempt.child_setup.append(tree.die_with_parent)
+        tree.become_subreaper(not runtime.leaves_services)
+        try:
+            # The runtime's services must not inherit the claims. The guardian holds them instead.
+            status = attempt.execute(command, env=environ, close_fds=True)
+        finally:
+            tree.become_subreaper()
+            attempt.child_setup.remove(tree.die_with_parent)
+            supervisor.outside = list
+        if supervisor.cause is None and 0 <= status < 125:
+            self._facts["name"] = None  # The runtime has seen it to its end, and removed it.
+        if supervisor.cause is None and status == runtime.failure_status:
+            self._report_failure(status)
+        return 128 - status if status in _SIGNALLED else status
+
+    def _report_failure(self, status: int) -> None:
+        if why := self._runtime.explain(self._plan):
+            raise Failure("not_started", why)
+        self.attempt.warn(
+            f"{self._runtime.name} exits with {status} when it cannot start a container; "
+            "if the program did not run, the job's standard error says why"
+        )
+
+
+def remove_container(facts: dict[str, Any]) -> list[str]:
+    complaint = None
+    if facts["name"]:
+        environ = (files.read_json(facts["context"]) or {}).get("environ", os.environ)
+        complaint = load_runtime(facts["runtime"], facts["settings"], environ).remove(facts["name"])
+    from shutil import rmtree
+
+    rmtree(facts["scratch"], ignore_errors=True)
+    return [complaint] if complaint else []

@@ -1,0 +1,87 @@
+"""What Docker and Podman share: nearly all of their command line."""
+
+from __future__ import annotations
+
+import os
+import time
+from abc import abstractmethod
+
+from gpuce.shepherd.containers.runtime import Plan, Runtime, is_path, mount_options
+
+_DEFAULTS = {
+    # As without a container. A program that is PID 1 would also ignore SIGTERM.
+    "--pid": "host",
+    "--ipc": "host",
+    "--network": "host",
+    # The job's logs hold the output already.
+    "--log-driver": "none",
+    # The shepherd gives the grace, so a removal need not.
+    "--stop-timeout": "0",
+}
+_SYNONYMS = {"--net": "--network", "-u": "--user"}
+# A line of an --env-file must fit in 64 KiB.
+_LONGEST_LINE = 16_000
+
+
+class Engine(Runtime):
+    # The folders that loaders always search: Debian's and Ubuntu's, and Red Hat's.
+    library_folders = ("/usr/lib", "/usr/lib64")
+    failure_status = 125
+
+    @abstractmethod
+    def own_options(self) -> list[str]:
+        """Each as `--name=value`. They make the files that the container writes the user's."""
+
+    def runs(self, image: str) -> bool:
+        return not is_path(image) and "://" not in _reference(image)
+
+    def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
+        overridden = {_SYNONYMS.get(name := word.partition("=")[0], name) for word in self.run_options}
+        defaults = [*map("=".join, _DEFAULTS.items()), *self.own_options()]
+        options = [option for option in defaults if option.partition("=")[0] not in overridden]
+        # A container that is relabelled or confined by SELinux could use neither its folder nor its devices.
+        options += ["--security-opt=label=disable", f"--workdir={plan.cwd}", *mount_options(plan.mounts)]
+        options += [f"--device={device}" for device in plan.nodes + plan.cdi]
+        if plan.entrypoint is not None:
+            options.append(f"--entrypoint={plan.entrypoint}")
+        if plan.foreground:
+            options += ["--interactive", *["--tty"] * (os.isatty(0) and os.isatty(1))]
+
+        # Values may be secrets, so they stay off the command line. In the client's own environment, a PATH or
+        # a HOME would steer the client, so only those go there that a line of a file cannot hold.
+        lines = {name: f"{name}={value}" for name, value in plan.variables.items()}
+        awkward = [
+            name for name, line in lines.items() if not line.isprintable() or len(line) > _LONGEST_LINE
+        ]
+        with open(f"{plan.scratch}/variables", "w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for name, line in lines.items() if name not in awkward)
+        options += [f"--env-file={file.name}", *(f"--env={name}" for name in awkward)]
+
+        command = [*self.program, "run", "--rm", f"--name={plan.name}", *options, *self.run_options]
+        environ = {**self.environ, **{name: plan.variables[name] for name in awkward}}
+        return [*command, "--", _reference(plan.image), *plan.command], environ
+
+    def explain(self, plan: Plan) -> str | None:
+        works, complaint = self.ask("version")
+        if not works:
+            said = complaint.splitlines()[-1] if complaint else "it gives no reason"
+            return f"{self.name} does not work for this user; mend it, or use another --runtime: {said}"
+        if not self.ask("image", "inspect", "--", _reference(plan.image))[0]:
+            return (
+                f"{self.name} has no image {plan.image}, and could not pull it; "
+                f"check the name, or fetch it with `{self.name} pull`"
+            )
+        return None
+
+    def remove(self, name: str) -> str | None:
+        # It may be removing the container already, and then refuses to do so twice.
+        for pause in 0.1, 0.5, 2, 5, 10:
+            removed, complaint = self.ask("rm", "--force", "--volumes", name)
+            if removed or not self.ask("container", "inspect", name)[0]:
+                return None
+            time.sleep(pause)
+        return f"its container is still there; run `{self.name} rm --force {name}`: {complaint}"
+
+
+def _reference(image: str) -> str:
+    return image.removeprefix("docker://")

@@ -1,0 +1,67 @@
+"""The host's paths that a container needs: its image, its mounts and its devices. Each is checked first."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from glob import glob
+
+from gpuce.model.mounts import parse_mount
+from gpuce.shepherd.containers.runtime import Mount, is_path
+from gpuce.shepherd.steps import Failure
+
+
+def image_of(image: str, cwd: str, environ: Mapping[str, str]) -> str:
+    if is_path(image) and not os.path.exists(image := _absolute(image, cwd, environ)):
+        raise Failure("not_started", f"there is no image {image}; check the path, or `apptainer pull` it")
+    return image
+
+
+def job_mounts(written: Sequence[str], cwd: str, environ: Mapping[str, str]) -> list[Mount]:
+    """The working folder at its own path, and those that the job named. Parents come first."""
+    if cwd == "/":
+        raise Failure("not_started", "a container cannot be given / as its folder; choose another with --cwd")
+    mounts = {cwd: Mount(cwd, cwd)}
+    for source, destination, read_only in map(parse_mount, written):
+        if not os.path.exists(source := _absolute(source, cwd, environ)):
+            raise Failure("not_started", f"there is no {source} to mount; create it, or correct --mount")
+        destination = os.path.normpath(destination or source)
+        mounts[destination] = Mount(source, destination, read_only)
+    return [mounts[destination] for destination in sorted(mounts)]
+
+
+def driver_mounts(patterns: Sequence[str], library_folders: Sequence[str]) -> list[Mount]:
+    """A grant's mounts. Libraries go where the image's loader will look, and the rest keep their paths."""
+    mounts = []
+    for path in sorted({path for pattern in patterns for path in glob(pattern) if os.path.exists(path)}):
+        folder, name = os.path.split(path)
+        folders = library_folders if re.fullmatch(r"lib.+\.so[.\d]*", name) else [folder]
+        mounts += [Mount(path, f"{inside}/{name}", True) for inside in folders]
+    return mounts
+
+
+def check_nodes(nodes: Sequence[str]) -> None:
+    for node in nodes:
+        if not os.path.exists(node):
+            remedy = "run `nvidia-modprobe -u -c0`" if "nvidia" in node else "load its driver"
+            raise Failure("not_started", f"the container needs the device {node}, which is missing; {remedy}")
+
+
+def in_cdi_specs(devices: Sequence[str], folders: Sequence[str]) -> bool:
+    """Whether each `kind=name` is described. A node has no YAML parser, and a search for the two will do."""
+    specs = []
+    for path in (path for folder in folders for path in glob(f"{folder}/*.json") + glob(f"{folder}/*.yaml")):
+        try:
+            with open(path, errors="replace") as file:
+                specs.append(set(re.findall(r"""\b(kind|name)["']?\s*:\s*["']?([\w./:-]+)""", file.read())))
+        except OSError:
+            continue
+    wanted = [set(zip(("kind", "name"), device.split("=", 1))) for device in devices]
+    return all(any(one <= spec for spec in specs) for one in wanted)
+
+
+def _absolute(path: str, cwd: str, environ: Mapping[str, str]) -> str:
+    if path.split("/")[0] == "~":
+        path = environ.get("HOME", "~") + path[1:]
+    return os.path.normpath(os.path.join(cwd, path))

@@ -1,0 +1,20 @@
+"""Podman, as root or rootless. Its `--gpus` is never used, since some releases accept it and do nothing."""
+
+from __future__ import annotations
+
+import os
+
+from gpuce.shepherd.containers.engine import Engine
+
+
+class Podman(Engine):
+    name = "podman"
+    # One process keeps a user's namespace alive for all their containers.
+    leaves_services = True
+
+    def own_options(self) -> list[str]:
+        # The container's root is whoever runs Podman. Groups such as `render` may be what opens a device.
+        return ["--user=0:0", "--http-proxy=false", *["--group-add=keep-groups"] * bool(os.getuid())]
+
+    def takes_cdi(self) -> bool:
+        return True
