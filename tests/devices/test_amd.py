@@ -65,7 +65,7 @@ def test_each_partition_is_a_device_that_its_neighbours_work_leaves_free(folder)
     assert amd.read(devices[1]) == Reading([Process(1, 1 << 30)], 1 << 30, temperature=41)
     grant = amd.grant(devices[9:11], devices)
     assert grant.variables["ROCR_VISIBLE_DEVICES"] == "9,10"
-    assert grant.confined == {"ROCR_VISIBLE_DEVICES": "0,1"}
+    assert amd.grant(devices[9:11], devices[9:11]).variables["ROCR_VISIBLE_DEVICES"] == "0,1"
     assert grant.nodes[1:] == ("/dev/dri/renderD137", "/dev/dri/renderD138")
 
 

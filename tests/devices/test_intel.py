@@ -60,7 +60,8 @@ def test_a_grant_pins_the_numbering_and_never_has_an_empty_mask(tree):
         "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
         "ZE_ENABLE_PCI_ID_DEVICE_ORDER": "1",
     }
-    assert (grant.nodes, grant.confined) == (("/dev/dri/renderD129",), {"ZE_AFFINITY_MASK": "0"})
+    assert grant.nodes == ("/dev/dri/renderD129",)
+    assert intel.grant(devices[1:], devices[1:]).variables["ZE_AFFINITY_MASK"] == "0"
     assert intel.grant([], devices).variables == {"ZE_AFFINITY_MASK": "9999"}
 
 

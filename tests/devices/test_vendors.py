@@ -76,7 +76,8 @@ def test_a_xeon_phi_is_usable_only_when_online(folder):
     online, ready = verdicts(phi)
     assert online.state == "free" and "micctrl -b mic1" in ready.reason
     assert phi.visible(devices, {"OFFLOAD_DEVICES": "1"}) == [second]
-    assert phi.grant([second], devices).nodes == ("/dev/mic/scif", "/dev/mic1")
+    alone = [second._replace(index=0)]
+    assert phi.grant(alone, alone)[:2] == ({"OFFLOAD_DEVICES": "1"}, ("/dev/mic/scif", "/dev/mic1"))
 
 
 def test_absent_vendors_start_no_process_load_no_library_and_set_no_variable(folder):

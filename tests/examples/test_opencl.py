@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import lab
 from tests.support.accelerators import OPENCL_CPUS, Sysfs, pocl
 
 EXAMPLE = Path(__file__).parents[2] / "examples/opencl"
@@ -25,6 +26,12 @@ def make_user(make_driver):
         return gpuce
 
     return make
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with lab.running("slurm") as running:
+        yield running
 
 
 def devices_used(gpuce, job):
@@ -51,3 +58,21 @@ def test_the_same_job_file_is_given_other_vendors_cards(make_user, standin, fold
     assert devices_used(gpuce, job) == ["0"]
     (given,) = gpuce.show(job)["gpus"]
     assert given["uuid"] in [device["uuid"] for device in gpuce.json("gpus") if device["vendor"] == vendor]
+
+
+def test_the_same_job_file_runs_on_slurm(slurm, make_user):
+    gpuce = make_user(pocl(4), slurm.user)
+    gpuce.configure(f'{OPENCL_CPUS}[targets.slurm]\npoll_interval = "1s"\npython = "{sys.executable}"\n')
+    job = gpuce.submit("--on", "slurm", "job.toml")
+    assert devices_used(gpuce, job) == ["0"]
+    shown = gpuce.show(job)
+    assert shown["warnings"] == [] and shown["gpus"][0]["uuid"].startswith("OPENCL-")
+
+
+def test_slurms_copies_of_its_list_filter_an_amd_job_once(slurm, make_user, folder):
+    gpuce = make_user(Sysfs(folder, "kfd-mi210x8").environ, slurm.user)
+    gpuce.configure('[targets.slurm]\npoll_interval = "1s"\n')
+    # Slurm has these as its cards 2 and 3.
+    script = 'echo "$SLURM_JOB_GPUS $ROCR_VISIBLE_DEVICES $HIP_VISIBLE_DEVICES$CUDA_VISIBLE_DEVICES$GPU_DEVICE_ORDINAL"'
+    job = gpuce.submit("--on", "slurm", "--gpus", 2, "--gpu-model", "a100", "--", "sh", "-c", script)
+    assert gpuce.output(job) == f"2,3 GPU-{10645161697164847644:016x},GPU-{4847253685048710349:016x} 0,1\n"

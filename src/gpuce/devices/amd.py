@@ -46,17 +46,7 @@ class Amd(ListingVendor):
     def find(self) -> list[Device]:
         cards = drm.cards(sysfs.root(self.environ), _VENDOR_ID)
         nodes = self._topology() if os.path.isdir(self._kfd) else _without_topology(cards)
-        devices = []
-        ordinal = 0
-        for node in nodes:
-            device = self._device(node, nodes, cards)
-            # ROCm does not count what it may not open.
-            if closed := sysfs.closed_node(self.environ, *device.details.get("nodes", ())):
-                devices.append(device._replace(fault=closed))
-            else:
-                devices.append(device._replace(details={**device.details, "ordinal": ordinal}))
-                ordinal += 1
-        return devices
+        return [self._device(node, nodes, cards) for node in nodes]
 
     def read(self, device: Device) -> Reading:
         card = device.details["card"]
@@ -87,28 +77,23 @@ class Amd(ListingVendor):
         # Slurm writes one list to all of these, and means it once.
         for mask in dict.fromkeys([lower, upper]):
             if mask is not None:
-                left = _select([device for device in left if "ordinal" in device.details], mask)
+                left = _select(drm.counted(left), mask)
         return left
 
     def grant(self, granted: Sequence[Device], devices: Sequence[Device]) -> Grant:
-        details = [device.details for device in granted if "ordinal" in device.details]
-        if not details:
+        if not granted:
             return Grant({"ROCR_VISIBLE_DEVICES": "-1"} if devices else {})
-        ordinals = sorted(one["ordinal"] for one in details)
+        numbers = {device.uuid: str(number) for number, device in enumerate(drm.counted(devices))}
+        names = [one.uuid if one.details.get("named") else numbers.get(one.uuid, "-1") for one in granted]
         return Grant(
             {
-                "ROCR_VISIBLE_DEVICES": ",".join(one.get("name") or str(one["ordinal"]) for one in details),
+                "ROCR_VISIBLE_DEVICES": ",".join(names),
                 # While this is set, HIP ignores the value that hides NVIDIA's cards.
                 "HIP_VISIBLE_DEVICES": counting(granted),
                 "CUDA_VISIBLE_DEVICES": None,
                 "GPU_DEVICE_ORDINAL": None,
             },
-            tuple(dict.fromkeys(node for one in details for node in one.get("nodes", ()))),
-            confined={
-                "ROCR_VISIBLE_DEVICES": ",".join(
-                    one.get("name") or str(ordinals.index(one["ordinal"])) for one in details
-                )
-            },
+            tuple(dict.fromkeys(node for device in granted for node in device.details.get("nodes", ()))),
         )
 
     def _topology(self) -> list[_Node]:
@@ -146,25 +131,25 @@ class Amd(ListingVendor):
         # Partitions share their card's id, so ROCm can be told of one only by its number.
         named = unique and not partition and [n.properties.get("unique_id") for n in nodes].count(unique) == 1
         stem = f"GPU-{unique:016x}" if unique else f"AMD-{node.pci}"
-        bank = sysfs.pairs(sysfs.text_or_none(f"{node.folder}/mem_banks/0/properties")).get(
-            "size_in_bytes", ""
-        )
-        total = sysfs.number_or_none(f"{card}/mem_info_vram_total") if card and not partition else None
+        files = ["/dev/kfd", *drm.render_nodes(minor)]
+        closed = sysfs.closed_node(self.environ, *files)
         return Device(
             "amd",
             node.position,
             stem if named else f"{stem}-{minor or node.position}",
             _model(properties, card) + (" partition" if partition else ""),
-            total or (bank.isdecimal() and int(bank)) or properties.get("local_mem_size") or None,
+            _memory(node, None if partition else card),
             pci=node.pci,
+            fault=closed,
             on_request=version in _INTEGRATED,
             details={
-                "name": stem if named else None,
+                "named": bool(named),
                 "folder": node.folder,
                 "card": card,
                 "partition": partition,
                 "gpu_id": sysfs.number_or_none(f"{node.folder}/gpu_id"),
-                "nodes": ["/dev/kfd", *drm.render_nodes(minor)],
+                "nodes": files,
+                "closed": bool(closed),
             },
         )
 
@@ -218,6 +203,13 @@ def _model(properties: dict[str, int], card: str | None) -> str:
     version = properties.get("gfx_target_version")
     target = f" gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else ""
     return f"AMD GPU {product:04x}{target}"
+
+
+def _memory(node: _Node, card: str | None) -> int | None:
+    if card and (total := sysfs.number_or_none(f"{card}/mem_info_vram_total")):
+        return total
+    size = sysfs.pairs(sysfs.text_or_none(f"{node.folder}/mem_banks/0/properties")).get("size_in_bytes", "")
+    return (int(size) if size.isdecimal() else node.properties.get("local_mem_size")) or None
 
 
 def _memory_fault(card: str) -> str | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuce.devices import sysfs
-from gpuce.model.device import Process
+from gpuce.model.device import Device, Process
 
 PROC = "/proc"
 _UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
@@ -39,6 +40,11 @@ def cards(root: str, vendor_id: int) -> list[Card]:
 
 def render_nodes(minor: int | None) -> list[str]:
     return [] if minor is None else [f"/dev/dri/renderD{minor}"]
+
+
+def counted(devices: Sequence[Device]) -> list[Device]:
+    """Those that a vendor's runtime numbers: it passes over the ones that it may not open."""
+    return [device for device in devices if not device.details.get("closed")]
 
 
 class Client(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuce.devices import drm, sysfs
-from gpuce.devices.vendor import ListingVendor, counting
+from gpuce.devices.vendor import ListingVendor
 from gpuce.model.device import Device, Grant, Reading
 
 _VENDOR_ID = 0x8086
@@ -108,7 +108,7 @@ class Intel(ListingVendor):
         flat = environ.get("ZE_FLAT_DEVICE_HIERARCHY") in ("FLAT", "COMBINED")
         found = []
         first_tile = 0
-        for number, device in enumerate(_counted(devices)):
+        for number, device in enumerate(drm.counted(devices)):
             tiles = range(device.details.get("tiles", 1))
             needed = {str(first_tile + tile) if flat else f"{number}.{tile}" for tile in tiles}
             if needed <= named or (not flat and str(number) in named):
@@ -120,12 +120,11 @@ class Intel(ListingVendor):
         if not granted:
             return Grant({"ZE_AFFINITY_MASK": _NO_CARD} if devices else {})
         uuids = {device.uuid for device in granted}
-        numbers = [str(number) for number, device in enumerate(_counted(devices)) if device.uuid in uuids]
+        numbers = [str(number) for number, device in enumerate(drm.counted(devices)) if device.uuid in uuids]
         return Grant(
             {"ZE_AFFINITY_MASK": ",".join(numbers) or _NO_CARD, **_NUMBERING},
             tuple(node for device in granted for node in device.details.get("nodes", ())),
             tuple(filter(os.path.isdir, ["/dev/dri/by-path"])),
-            confined={"ZE_AFFINITY_MASK": counting(granted)},
         )
 
     def _cards(self) -> list[drm.Card]:
@@ -141,8 +140,3 @@ class Intel(ListingVendor):
             client = clients[key]
             loads[client.pid] = min(loads.get(client.pid, 0) + drm.load(before[key], client), 1.0)
         return loads
-
-
-def _counted(devices: Sequence[Device]) -> list[Device]:
-    """Intel's runtime does not count the cards that it may not open."""
-    return [device for device in devices if not device.details.get("closed")]

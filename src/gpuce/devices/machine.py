@@ -86,7 +86,6 @@ class Machine:
         nodes: list[str] = []
         mounts: list[str] = []
         cdi: list[str] = []
-        confined: dict[str, str | None] = {}
         for name, vendor in self.vendors.items():
             if granted and name in self.missing and not self.missing[name].installed:
                 continue  # It has nothing to hide, and another vendor may read its variables.
@@ -98,8 +97,7 @@ class Machine:
             nodes += part.nodes
             mounts += part.mounts
             cdi += part.cdi
-            confined.update(part.confined)
-        return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi), confined)
+        return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi))
 
     def close(self) -> None:
         self.reader.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,10 @@ class OpenCL(ListingVendor):
             return "no other OpenCL driver was found; `[devices] opencl_cpus = true` offers those for CPUs"
         from importlib.util import find_spec
 
-        return None if find_spec("pyopencl") else "OpenCL devices need pyopencl; install gpuce[opencl]"
+        # A batch shepherd starts without its Python's packages, so only the probe can tell.
+        if sys.flags.no_site or find_spec("pyopencl"):
+            return None
+        return "OpenCL devices need pyopencl; install gpuce[opencl]"
 
     def find(self) -> list[Device]:
         from zlib import crc32
@@ -80,8 +84,7 @@ class OpenCL(ListingVendor):
         if len(files) > 1 or (files == set(self._drivers()) and "OCL_ICD_VENDORS" not in self.environ):
             return Grant(variables)
         variables["OCL_ICD_VENDORS"] = min(files, default=os.devnull)
-        # A container's drivers are its image's.
-        return Grant(variables, confined={"OCL_ICD_VENDORS": None})
+        return Grant(variables)
 
     def _drivers(self) -> dict[str, str]:
         """Each installed driver's file, and the library that it names."""
@@ -120,15 +123,25 @@ def print_devices() -> None:
     # Drivers print warnings, which must not mix with the reply.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    import pyopencl as cl
+    with reply:
+        json.dump(_devices(), reply)
 
+
+def _devices() -> list[dict[str, Any]]:
+    import site
+
+    site.main()
+    try:
+        import pyopencl as cl
+    except ModuleNotFoundError:
+        return []
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error as error:
         if error.code not in (cl.status_code.PLATFORM_NOT_FOUND_KHR, cl.status_code.DEVICE_NOT_FOUND):
             raise
         devices = []
-    found = [
+    return [
         {
             "name": device.name.strip(),
             "memory": device.global_mem_size,
@@ -140,8 +153,6 @@ def print_devices() -> None:
         }
         for device in devices
     ]
-    with reply:
-        json.dump(found, reply)
 
 
 def _pci(device: Any) -> str | None:

@@ -55,10 +55,10 @@ class XeonPhi(ListingVendor):
     def grant(self, granted: Sequence[Device], devices: Sequence[Device]) -> Grant:
         if not granted:
             return Grant({"OFFLOAD_DEVICES": "-1"} if devices else {})
-        return Grant(
-            {"OFFLOAD_DEVICES": ",".join(str(device.index) for device in granted)},
-            ("/dev/mic/scif", *(f"/dev/mic{device.index}" for device in granted)),
-        )
+        # Offload reaches every card through one shared node, so the host's numbers hold in a container too.
+        numbers = [device.uuid.rpartition("-")[2] for device in granted]
+        nodes = "/dev/mic/scif", *(f"/dev/mic{number}" for number in numbers)
+        return Grant({"OFFLOAD_DEVICES": ",".join(numbers)}, nodes)
 
     def _folders(self) -> dict[int, str]:
         return sysfs.numbered(f"{sysfs.root(self.environ)}/class/mic", "mic")

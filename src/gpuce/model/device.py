@@ -76,8 +76,6 @@ class Grant(NamedTuple):
     mounts: tuple[str, ...] = ()
     # The same devices in the Container Device Interface, such as `nvidia.com/gpu=GPU-...`.
     cdi: tuple[str, ...] = ()
-    # Replaces some of `variables` where only `nodes` can be opened, since vendors then count only those.
-    confined: dict[str, str | None] = {}  # noqa: RUF012
 
 
 class Verdict(NamedTuple):
