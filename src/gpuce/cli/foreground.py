@@ -17,6 +17,7 @@ from gpuce.cli.following import Tail
 from gpuce.cli.jobflags import needs_dashes, parse_job
 from gpuce.cli.output import note, printable
 from gpuce.cli.parsing import Parser
+from gpuce.cli.receipts import closing_line
 from gpuce.cli.showing import standing
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
@@ -103,6 +104,8 @@ class _Watcher:
             return 128 + self._stopped_by
         if job["reason_code"] not in (None, "exit_code", "signal"):
             note(standing(job))
+        if sys.stderr.isatty() and (line := closing_line(job)):
+            note(line)
         if job["signal"] is not None:
             return 128 + int(job["signal"])
         return int(job["exit_code"] or (0 if job["state"] == "succeeded" else 125))
