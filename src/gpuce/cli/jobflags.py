@@ -43,7 +43,7 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
 
 
 def is_job_file(word: str) -> bool:
-    return word.lower().endswith((".toml",))
+    return word.lower().endswith((".toml", ".jdl"))
 
 
 def needs_dashes(parser: Parser, words: list[str]) -> Refused:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from gpuce.cli.jobflags import is_job_file, needs_dashes, parse_job
@@ -23,6 +24,7 @@ def submit(parser: Parser, arguments: list[str]) -> int:
         "gpuce submit --param lr=0.1,0.01 --param seed=1..5 -- python train.py --lr {lr} --seed {seed}",
         "gpuce submit --after 12 --gpus 0 -- python plot.py",
         "gpuce submit --gpus 4 job.toml",
+        "gpuce submit --on slurm job.jdl",
     )
     parser.add_argument(
         "--param", action="append", metavar="K=VALUES", help="sweep over a,b,c or 1..5 as {K}"
@@ -58,17 +60,45 @@ def submit(parser: Parser, arguments: list[str]) -> int:
 
 def _over_file(path: str, typed: dict[str, Any]) -> dict[str, Any]:
     """What was typed overrides the file. Variables and parameters do so one by one."""
-    from gpuce.formats.jobfile import parse_job_file
     from gpuce.formats.sweep import parse_parameters
-    from gpuce.textfile import read_text
 
-    parts = parse_job_file(read_text(path), path)
+    parts = _read_jdl(path, typed["options"]) if path.lower().endswith(".jdl") else _read_toml(path)
     options = {**parts["options"], **typed["options"]}
     for name in "env", "env_file":
         if name in options:
             options[name] = parts["options"].get(name, []) + typed["options"].get(name, [])
     params = {**parse_parameters(parts.get("params") or {}), **parse_parameters(typed["params"] or {})}
     return {**parts, "command": typed["command"] or parts["command"], "options": options, "params": params}
+
+
+def _read_toml(path: str) -> dict[str, Any]:
+    from gpuce.formats.jobfile import parse_job_file
+    from gpuce.textfile import read_text
+
+    return parse_job_file(read_text(path), path)
+
+
+def _read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
+    from glob import glob
+
+    from gpuce.formats.jdl import parse_jdl
+    from gpuce.textfile import read_text
+
+    folder = os.path.expanduser(typed.get("cwd", "."))
+
+    def find(pattern: str) -> list[str]:
+        """One that matches nothing stays, to be refused as missing."""
+        if os.path.lexists(os.path.join(folder, pattern)):
+            return [pattern]
+        pattern = os.path.expanduser(os.path.expandvars(pattern))
+        return sorted(glob(pattern, root_dir=folder)) or [pattern]
+
+    parts = parse_jdl(read_text(path), path, find)
+    # What was typed is neither called by an attribute's name nor evaluated by a shell.
+    parts["spelling"] = {name: word for name, word in parts["spelling"].items() if name not in typed}
+    variables = {variable.partition("=")[0] for variable in typed.get("env", ())}
+    parts["sandbox"]["evaluated"] = [name for name in parts["sandbox"]["evaluated"] if name not in variables]
+    return parts
 
 
 def _report(daemon: Daemon, accepted: dict[str, Any], wait: bool, as_json: bool) -> int:

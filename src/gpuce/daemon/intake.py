@@ -7,10 +7,14 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any
 
+from gpuce.daemon import inputs
 from gpuce.daemon.request import Request
 from gpuce.daemon.selection import Selection
 from gpuce.daemon.site import Targets
@@ -18,9 +22,9 @@ from gpuce.daemon.views import job_view
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Principal, Submission
-from gpuce.model.options import flag
 from gpuce.shepherd import files
 from gpuce.shepherd.context import out_of_reach
+from gpuce.shepherd.sandbox import INPUTS
 from gpuce.store import names
 from gpuce.targets.target import EVERYWHERE, Target
 
@@ -37,6 +41,9 @@ class Intake:
         self._site = targets.site
         self._ledger = targets.site.ledger
         self._own_context = own_context
+        self._incoming = f"{self._site.home.local}/incoming"
+        # What the last daemon was still copying, it never acknowledged.
+        shutil.rmtree(self._incoming, ignore_errors=True)
 
     async def submit(self, sent: dict[str, Any], owner: Principal, may_make_way: bool) -> Submission:
         request = Request(sent, self._site.settings)
@@ -46,10 +53,11 @@ class Intake:
         if (submission := self._repeated(key, fingerprint, request)) is None:
             request.warnings += self._context_warnings(request.context, may_make_way)
             draft = await self._check(request, target, owner, dry_run=False)
-            # Another client may have brought the same key while the target was being asked.
-            submission = self._repeated(key, fingerprint, request) or self._record(
-                request, draft, key, fingerprint
-            )
+            async with self._copied_inputs(request, draft["tag"]) as copies:
+                # Another client may have brought the same key meanwhile.
+                submission = self._repeated(key, fingerprint, request) or self._record(
+                    request, draft, key, fingerprint, copies
+                )
         self._targets.local.dispatcher.guard()
         try:
             await target.accept(submission)
@@ -78,22 +86,38 @@ class Intake:
     ) -> dict[str, Any]:
         """The fields of a `Submission`, all but its id."""
         if unexpressed := request.unexpressed(EVERYWHERE | target.expresses):
-            flags = ", ".join(map(flag, unexpressed))
+            words = ", ".join(unexpressed)
             raise Refused(
-                f"the target {target.name} cannot honour {flags}; leave that out, or use another target"
+                f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
         await asyncio.to_thread(request.check_folders)
+        if request.spec.sandbox is not None:
+            await asyncio.to_thread(inputs.check, request.spec, self._site.settings.transfer)
         terms = await target.check(request.spec, request.context, dry_run)
         return {
             "count": request.count,
             "sweep": request.is_sweep,
-            "owner": owner,
+            "owner": request.owner(owner),
             "spec": request.spec,
             "submitted_at": time.time(),
             "tag": secrets.token_hex(6),
             "warnings": (*request.warnings, *terms.warnings),
             "terms": terms.notes,
         }
+
+    @asynccontextmanager
+    async def _copied_inputs(self, request: Request, tag: str) -> AsyncIterator[str | None]:
+        """A folder with copies of its local input files, if it has any. It is removed unless it is moved."""
+        if not (paths := inputs.local_inputs(request.spec)):
+            yield None
+            return
+        folder = f"{self._incoming}/{tag}"
+        try:
+            await asyncio.to_thread(inputs.copy, paths, folder)
+            yield folder
+        finally:
+            if os.path.isdir(folder):
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     def _repeated(self, key: str, fingerprint: str, request: Request) -> Submission | None:
         rows = self._ledger.database.rows("SELECT id, fingerprint FROM submissions WHERE key = ?", key)
@@ -103,7 +127,9 @@ class Intake:
             )
         return self._ledger.jobs.submission(rows[0][0]) if rows else None
 
-    def _record(self, request: Request, draft: dict[str, Any], key: str, fingerprint: str) -> Submission:
+    def _record(
+        self, request: Request, draft: dict[str, Any], key: str, fingerprint: str, copies: str | None
+    ) -> Submission:
         home, room = self._site.home, self._site.room
         after = self._dependencies(request, draft["owner"])
         if not room.enough():
@@ -113,6 +139,8 @@ class Intake:
                 raise Refused(f"the key {request.key!r} was used on {instance}; repeat the submission there")
             submission = Submission(id=names.take_ids(home, self._next_id(), request.count), **draft)
             os.makedirs(home.submission_folder(submission.id), exist_ok=True)
+            if copies is not None:
+                os.rename(copies, f"{home.submission_folder(submission.id)}/{INPUTS}")
             files.write_json(home.context_file(submission.id), request.context, durable=True)
         except OSError as error:
             if error.errno not in files.DISK_FULL:

@@ -15,13 +15,15 @@ from gpuce.formats.options import canonical, parse_options
 from gpuce.model import options
 from gpuce.model.attempt import Context
 from gpuce.model.errors import Refused
-from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.job import Job, JobSpec, Principal, Submission
 from gpuce.model.placeholders import expand, names_in
+from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
 from gpuce.textfile import read_env_files
 
 # The kernel's limit on one argument or variable.
 _MAX_WORD_BYTES = 128 * 1024 - 1
+_DESCRIBE_GPUS = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
 
 
 class Request:
@@ -35,6 +37,9 @@ class Request:
         self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
         sweep.check_size(self.count)
         self.warnings: list[str] = sent.get("warnings", [])
+        # A grid job says whose it is, and has its own words for the options.
+        self._claims = {name: value for name, value in sent.get("identity", {}).items() if value}
+        self._spelling = {"sandbox": "a grid job's sandbox", **sent.get("spelling", {})}
 
         given = parse_options(canonical(sent["options"], "job"))
         target = (
@@ -52,6 +57,9 @@ class Request:
         self.after_any: list[str] = _split(values.pop("after_any", ()))
         if values.get("mics") and "gpus" not in given:
             values["gpus"] = 0
+        if values.get("gpus") == 0:
+            for name in _DESCRIBE_GPUS - given.keys():
+                values.pop(name, None)
         for name in "cpus", "mem":
             if (each := values.pop(f"{name}_per_gpu", None)) and name not in values:
                 values[name] = each * values.get("gpus", 1) or None
@@ -59,12 +67,25 @@ class Request:
             for name in {"runtime", "mount"} - given.keys():
                 values.pop(name, None)
         values["cwd"] = os.path.abspath(os.path.join(sent["cwd"], values.get("cwd", "")))
+        if "sandbox" in sent:
+            values["sandbox"] = msgspec.convert(sent["sandbox"], Sandbox).seen_from(values["cwd"])
         self.spec = JobSpec(
             command=tuple(sent["command"]), foreground=sent.get("foreground", False), **values
         )
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
         self.identity = [sent["command"], given, self.spec.target, self.spec.cwd, self.parameters, self.lines]
+        if self.spec.sandbox is not None:
+            self.identity += [sent["sandbox"], self._claims]
         self._check()
+
+    def owner(self, caller: Principal) -> Principal:
+        """A job's word for its subject and VO is taken, unless the caller's have been proven."""
+        if caller.subject is None:
+            return msgspec.structs.replace(caller, **self._claims)
+        for name, claimed in self._claims.items():
+            if claimed != getattr(caller, name):
+                raise Refused(f"the job names the {name} {claimed}, which is not yours; leave that out")
+        return caller
 
     def jobs(self, submission: Submission, blocked: bool = False) -> Iterator[Job]:
         spec = submission.spec
@@ -87,7 +108,9 @@ class Request:
         if not os.path.isdir(self.spec.cwd):
             raise Refused(f"cwd: there is no folder {self.spec.cwd}")
         for name in "stdout", "stderr":
-            if (path := getattr(self.spec, name)) is not None:
+            path = getattr(self.spec, name)
+            # A sandbox's own folder is made when the job starts.
+            if path is not None and (self.spec.sandbox is None or os.path.isabs(path)):
                 path = os.path.join(self.spec.cwd, path)
                 # Folders that are named after the job are made for it.
                 folder = os.path.dirname(
@@ -99,8 +122,9 @@ class Request:
                     raise Refused(f"{name}: {path} is a folder; name a file, such as {{id}}.out in it")
 
     def unexpressed(self, expressed: frozenset[str]) -> list[str]:
-        """The fields that it sets beyond those."""
-        return [name for name in msgspec.to_builtins(self.spec) if name not in expressed]
+        """What it asks for beyond those fields, in its submitter's words."""
+        asked = [name for name in msgspec.to_builtins(self.spec) if name not in expressed]
+        return [self._spelling.get(name) or options.flag(name) for name in asked]
 
     def _variables(self, variables: list[tuple[str, str | None]]) -> dict[str, str]:
         named = {}
@@ -133,7 +157,7 @@ class Request:
                 )
         if spec.foreground and self.is_sweep:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
-        if not spec.gpus and (spec.gpu_model or spec.gpu_mem or spec.gpu_mode or spec.gpu_vendor):
+        if not spec.gpus and any(getattr(spec, name) for name in _DESCRIBE_GPUS):
             raise Refused("the job describes its GPUs and asks for none; set gpus to 1 or more")
         if not spec.image and (spec.runtime or spec.mount or spec.entrypoint is not None):
             raise Refused("--runtime, --mount and --entrypoint are for containers, so they need --image")

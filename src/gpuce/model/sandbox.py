@@ -2,8 +2,44 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+import re
+from posixpath import join, normpath
+
+from msgspec import Struct, structs
+
+from gpuce.model.options import text
 
 
 class Sandbox(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    pass
+    # Each file's name in the job's folder, and its source: a path that is copied at submission, or a URI.
+    inputs: tuple[tuple[str, str], ...] = ()
+    # Each pattern in the job's folder, and the path or URI that it is sent to, if any. A folder's ends in `/`.
+    outputs: tuple[tuple[str, str | None], ...] = ()
+    # The inputs that are made executable.
+    programs: tuple[str, ...] = ()
+    # The input that is the job's X.509 proxy.
+    proxy: str | None = None
+    stdin: str | None = None
+    prologue: tuple[str, ...] = ()
+    epilogue: tuple[str, ...] = ()
+    # The named variables whose values a shell evaluates on the node, in order.
+    evaluated: tuple[str, ...] = ()
+
+    def seen_from(self, folder: str) -> Sandbox:
+        """With every local input's full path."""
+        inputs = [(name, place if scheme_of(place) else join(folder, place)) for name, place in self.inputs]
+        return structs.replace(self, inputs=tuple(inputs))
+
+
+def scheme_of(place: str) -> str | None:
+    """None for a path."""
+    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]*):/", place)
+    return match[1].lower() if match else None
+
+
+def inner_path(value: object) -> str:
+    """A path that stays within the job's folder."""
+    path = normpath(text(value).strip())
+    if path.split("/")[0] in ("", ".", ".."):
+        raise ValueError(f"{value!r} is not a file in the job's folder; give a name, or a path below it")
+    return path

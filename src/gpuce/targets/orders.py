@@ -11,6 +11,7 @@ from gpuce.model.attempt import Order
 from gpuce.model.job import Job
 from gpuce.model.placeholders import expand, names_in
 from gpuce.settings import Settings
+from gpuce.shepherd.sandbox import WORK
 
 
 def command_of(job: Job) -> list[str]:
@@ -20,7 +21,7 @@ def command_of(job: Job) -> list[str]:
 
 def folder_of(job: Job, home: Home) -> str:
     """Where the program runs."""
-    return job.spec.cwd
+    return job.spec.cwd if job.spec.sandbox is None else f"{home.job_folder(job.id)}/{WORK}"
 
 
 def log_paths(job: Job, home: Home) -> tuple[str, str]:

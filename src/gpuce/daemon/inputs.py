@@ -1,0 +1,54 @@
+"""A sandbox at submission: whether its transfers can be made, and copies of its local files. These block."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import JobSpec
+from gpuce.model.sandbox import scheme_of
+from gpuce.settings.sections import TransferSettings
+from gpuce.shepherd import files
+from gpuce.shepherd.transfers import WEB_SCHEMES
+
+
+def check(spec: JobSpec, settings: TransferSettings) -> None:
+    assert spec.sandbox is not None
+    for name, place in (*spec.sandbox.inputs, *spec.sandbox.outputs):
+        if (scheme := scheme_of(place or "")) not in (None, *WEB_SCHEMES) and not settings.command:
+            raise Refused(
+                f"{name}: gpuce does not speak {scheme} itself; use file, http or https, "
+                'or name a program in the settings, as in [transfer] command = ["gfal-copy"]'
+            )
+    for name, source in spec.sandbox.inputs:
+        if name in ("", ".", "..") or "/" in name or "\0" in name + source:
+            raise Refused(f"the input {source} does not end in a file's name")
+        if name in (spec.stdout, spec.stderr):
+            raise Refused(f"{name} is both an input and where the job's output goes; rename one")
+    for path in local_inputs(spec).values():
+        try:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise Refused(f"the input {path} is not a plain file; name its files, or pack it with tar")
+            os.close(os.open(path, os.O_RDONLY))
+        except OSError as error:
+            raise Refused(f"cannot read the input file {path}: {error.strerror}") from None
+
+
+def local_inputs(spec: JobSpec) -> dict[str, str]:
+    """The path for each name."""
+    inputs = spec.sandbox.inputs if spec.sandbox else ()
+    return {name: source for name, source in inputs if not scheme_of(source)}
+
+
+def copy(paths: dict[str, str], folder: str) -> None:
+    """Returns once the copies are on the disk."""
+    for name, path in paths.items():
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            with open(shutil.copy(path, f"{folder}/{name}"), "rb") as copied:
+                os.fsync(copied.fileno())
+        except OSError as error:
+            raise GpuceError(f"cannot copy the input file {path} to {folder}: {error.strerror}") from None
+    files.sync_folder(folder)

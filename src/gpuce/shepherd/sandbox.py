@@ -1,0 +1,215 @@
+"""A grid job's folder: its inputs, variables and prologue before the program, and its epilogue and outputs after.
+
+Beside the job's logs, `work/` is where it runs, and `output/` holds what `gpuce output` fetches.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import tempfile
+
+from gpuce.model.placeholders import expand
+from gpuce.model.users import user_name
+from gpuce.shepherd import transfers
+from gpuce.shepherd.steps import Failure, Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gpuce.shepherd.attempt import Attempt
+
+WORK, OUTPUT = "work", "output"
+# In the submission's folder: the copies that were made when it was submitted.
+INPUTS = "inputs"
+
+
+class Staging(Step):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._sandbox: dict[str, Any] = attempt.order["spec"]["sandbox"]
+        self._folder = attempt.cwd
+        self._placeholders = {**attempt.order["params"], "id": str(attempt.order["job"])}
+        # The program's variables, before any later step has changed them. None until the inputs are there.
+        self._environ: dict[str, str] | None = None
+
+    def begin(self) -> None:
+        attempt = self.attempt
+        os.makedirs(self._folder, exist_ok=True)
+        shutil.rmtree(self._beside(OUTPUT), ignore_errors=True)
+        for stream in "stdout", "stderr":
+            if not os.path.isabs(name := attempt.order["spec"].get(stream, "/")):
+                self._within(expand(name, self._placeholders))
+        attempt.inherited = {**_login_variables(attempt.context["environ"]), **attempt.inherited}
+        attempt.variables.update(dict.fromkeys(["CREAM_JOBID", "GRID_JOBID"], str(attempt.order["job"])))
+        if "proxy" in self._sandbox:
+            attempt.variables["X509_USER_PROXY"] = f"{self._folder}/{self._sandbox['proxy']}"
+        self._bring_inputs()
+        self._evaluate_variables()
+        self._environ = attempt.environment()
+        self._run("prologue")
+        if path := self._sandbox.get("stdin"):
+            if path.startswith("$"):
+                (path,) = self._ask_shell(f"printf '%s\\0' \"{path}\"", "StdInput")
+            attempt.streams[0] = attempt.open(os.path.join(self._folder, path), os.O_RDONLY)
+
+    def end(self) -> None:
+        if self._environ is not None:
+            try:
+                if not self.attempt.receipt.get("cause"):
+                    self._run("epilogue")
+            except Failure as failure:
+                # What was made is delivered all the same, and this stays the cause.
+                self.attempt.receipt["cause"], self.attempt.receipt["message"] = failure.cause, str(failure)
+            self._deliver_outputs()
+
+    def _bring_inputs(self) -> None:
+        stored = f"{os.path.dirname(self.attempt.order['context'])}/{INPUTS}"
+        moves = {
+            name: (source if _is_uri(source) else f"{stored}/{name}", f"{self._folder}/{name}")
+            for name, source in self._sandbox.get("inputs", ())
+        }
+        # Local files go first, since the proxy that the others need is among them.
+        moves = dict(sorted(moves.items(), key=lambda move: _is_uri(move[1][0])))
+        for name, why in self._copy(moves, keep_going=False).items():
+            raise self._failure("transfer", f"cannot fetch the input {name}: {why}")
+        for name in self._sandbox.get("programs", ()):
+            os.chmod(f"{self._folder}/{name}", os.stat(f"{self._folder}/{name}").st_mode | 0o500)
+
+    def _evaluate_variables(self) -> None:
+        if not (names := self._sandbox.get("evaluated")):
+            return
+        lines = []
+        for name in names:
+            value = self.attempt.named.pop(name)
+            # A value with no quoting of its own stays whole, whatever spaces it holds.
+            lines.append(f"{name}={value}" if re.search(r"""['"\\]""", value) else f'{name}="{value}"')
+            lines.append(f"export {name}; printf '%s\\0' \"${name}\"")
+        self.attempt.named.update(zip(names, self._ask_shell("\n".join(lines), "Environment")))
+
+    def _ask_shell(self, script: str, attribute: str) -> list[str]:
+        """What the script prints. It may hold secrets, so it is not put on a command line."""
+        with tempfile.TemporaryFile() as question, tempfile.TemporaryFile() as answer:
+            question.write(os.fsencode(f"{{\n{script}\n}} </dev/null\n"))
+            question.seek(0)
+            if self.attempt.execute(["/bin/sh", "-e"], stdin=question, stdout=answer):
+                raise self._failure(
+                    "not_started", f"the shell could not evaluate {attribute}; see the job's log"
+                )
+            answer.seek(0)
+            return os.fsdecode(answer.read()).split("\0")[:-1]
+
+    def _run(self, role: str) -> None:
+        if command := [expand(word, self.attempt.order["params"]) for word in self._sandbox.get(role, ())]:
+            status = self.attempt.execute(
+                command,
+                cwd=self._folder,
+                env=self._environ,
+                stdin=subprocess.DEVNULL,
+                # Standard output is the program's alone.
+                stdout=self.attempt.streams[2],
+            )
+            if status:
+                ending = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
+                raise self._failure(role, f"its {role} {ending}")
+
+    def _deliver_outputs(self) -> None:
+        kept = self._beside(OUTPUT)
+        os.makedirs(kept, exist_ok=True)
+        found: dict[str, str] = {}
+        moves, problems = {}, {}
+        for pattern, destination in self._sandbox.get("outputs", ()):
+            for path in self._matches(expand(pattern, self._placeholders)):
+                name = os.path.basename(path)
+                try:
+                    real = self._within(path)
+                    if found.setdefault(name, path) != path:
+                        raise Failure("transfer", f"{found[name]} has the same name")
+                    _keep(real, f"{kept}/{name}")
+                except (Failure, OSError) as error:
+                    problems[path] = str(error)
+                    continue
+                if destination:
+                    moves[path] = real, _file_at(expand(destination, self._placeholders), name)
+        if self.attempt.supervisor.cause != "cancelled":
+            problems.update(self._copy(moves, keep_going=True))
+        elif moves:
+            self.attempt.warn(
+                "its outputs were not sent, since it was cancelled; `gpuce output` fetches them"
+            )
+        if problems:
+            (path, why), *others = problems.items()
+            more = f"; nor {', '.join(path for path, _ in others[:10])}" if others else ""
+            raise Failure("transfer", f"cannot deliver the output {path}: {why}{more}")
+
+    def _matches(self, pattern: str) -> list[str]:
+        literal = os.path.lexists(f"{self._folder}/{pattern}")
+        paths = glob.glob(f"{glob.escape(self._folder)}/{glob.escape(pattern) if literal else pattern}")
+        names = sorted(path[len(self._folder) + 1 :] for path in paths if literal or not os.path.isdir(path))
+        if not names:
+            self.attempt.warn(f"the job made no output file {pattern}")
+        return names
+
+    def _within(self, path: str) -> str:
+        real = os.path.realpath(os.path.join(self._folder, path))
+        # The job may have put a link in the place of its folder too.
+        parent, name = os.path.split(self._folder)
+        if not real.startswith(f"{os.path.realpath(parent)}/{name}/"):
+            raise Failure("transfer", f"{path} leads out of the job's folder")
+        return real
+
+    def _copy(self, moves: dict[str, tuple[str, str]], keep_going: bool) -> dict[str, str]:
+        attempt = self.attempt
+        # A transfer command needs its submitter's settings, and the job's proxy.
+        environ = dict(attempt.context["environ"])
+        if proxy := attempt.variables.get("X509_USER_PROXY"):
+            environ["X509_USER_PROXY"] = proxy
+        settings = attempt.order["settings"]["transfer"]
+        return transfers.copy_all(moves, settings, environ, attempt.supervisor, keep_going)
+
+    def _failure(self, cause: str, message: str) -> Failure:
+        """If the job was stopped meanwhile, that is the true cause."""
+        supervisor = self.attempt.supervisor
+        return Failure(supervisor.cause or cause, supervisor.message or message)
+
+    def _beside(self, name: str) -> str:
+        return f"{os.path.dirname(self._folder)}/{name}"
+
+
+def _login_variables(submitters: dict[str, str]) -> dict[str, str]:
+    try:
+        entry = pwd.getpwuid(os.getuid())
+        login = {"HOME": entry.pw_dir, "SHELL": entry.pw_shell}
+    except KeyError:
+        login = {"HOME": "/", "SHELL": "/bin/sh"}
+    login.update({name: submitters[name] for name in ("HOME", "LANG", "TZ") if name in submitters})
+    user = user_name(os.getuid())
+    return {**login, "USER": user, "LOGNAME": user, "PATH": "/usr/local/bin:/usr/bin:/bin"}
+
+
+def _is_uri(place: str) -> bool:
+    return not place.startswith("/")
+
+
+def _file_at(destination: str, name: str) -> str:
+    if not destination.endswith("/"):
+        return destination
+    from urllib.parse import quote
+
+    return destination + (quote(os.fsencode(name)) if _is_uri(destination) else name)
+
+
+def _keep(path: str, kept: str) -> None:
+    if not os.path.isfile(path):
+        raise Failure("transfer", "it is not a plain file")
+    if os.path.lexists(kept):
+        os.unlink(kept)
+    try:
+        os.link(path, kept)
+    except OSError:
+        shutil.copy(path, kept)  # Not every file system has hard links.
