@@ -75,7 +75,8 @@ def test_older_kernels_are_read(folder):
 
 
 def test_a_recorded_card_is_read_without_kfd(folder):
-    amd = Amd(Sysfs(folder, "amdgpu-card0").environ, {})
+    tree = Sysfs(folder, "amdgpu-card0")
+    amd = Amd(tree.environ, {})
     (device,) = amd.find()
     assert (device.uuid, device.pci, device.memory_bytes) == (
         "GPU-0123456789abcdef",
@@ -83,6 +84,8 @@ def test_a_recorded_card_is_read_without_kfd(folder):
         8573157376,
     )
     assert amd.read(device) == Reading(memory_used=1490378752, utilization=0.04)
+    tree.write(CARD, {"vendor": "?"})
+    assert amd.find() == [device]
 
 
 def test_a_process_uses_only_the_cards_where_it_has_memory_or_a_queue(mi210):

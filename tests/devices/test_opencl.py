@@ -8,6 +8,7 @@ import pytest
 
 from gpuce.devices.machine import Machine
 from gpuce.devices.opencl import OpenCL
+from gpuce.devices.vendor import NoDriver
 from tests.support import needs
 from tests.support.accelerators import Sysfs, pocl
 
@@ -53,6 +54,15 @@ def test_a_driver_that_crashes_is_one_unhealthy_device(drivers):
     *cpus, crashed = OpenCL({**drivers, "OPENCL_STANDIN_CRASH": "1"}, {"opencl_cpus": True}).find()
     assert [cpu.fault for cpu in cpus] == [None, None]
     assert "standin.so failed; check it with clinfo" in crashed.fault
+
+
+def test_asking_for_cpu_devices_without_pyopencl_is_a_fault(folder, monkeypatch):
+    environ = {**os.environ, **pocl(1)}
+    (folder / "pyopencl.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.syspath_prepend(folder)
+    with pytest.raises(NoDriver, match=r"install gpuce\[opencl\]") as raised:
+        OpenCL(environ, {"opencl_cpus": True}).find()
+    assert raised.value.installed
 
 
 def test_no_driver_is_loaded_for_cpus_or_for_cards_that_other_modules_have(folder):

@@ -8,6 +8,7 @@ import sys
 from gpuce.devices.machine import Machine
 from gpuce.devices.xeonphi import XeonPhi
 from gpuce.model.device import Need
+from tests.support import needs
 from tests.support.accelerators import Sysfs, verdicts
 
 PRINT_VARIABLES = sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"
@@ -60,6 +61,25 @@ def test_an_integrated_gpu_beside_a_real_card_is_given_only_on_request(folder):
         tree.add_card(1, "0x8086", "i915", "0000:03:00.0")
         assert [Need(1).suits(device) for device in machine.discover()] == [False, True]
         assert Need(1, gpu_model="integrated").suits(machine.devices[0])
+
+
+def test_an_integrated_gpu_that_the_user_may_not_open_is_left_out(folder):
+    needs.root()
+    needs.programs("unshare")
+    tree = Sysfs(folder)
+    tree.add_card(0, "0x8086", "i915", "0000:00:02.0")
+    tree.add_card(1, "0x8086", "i915", "0000:03:00.0")
+    program = """if True:
+        from gpuce.devices.machine import Machine
+        machine = Machine({}, {})
+        devices = machine.discover()
+        print([device.pci for device in devices], machine.grant(devices).variables["ZE_AFFINITY_MASK"])
+    """
+    mounts = (
+        f"mount --bind {tree.root} /sys; mount -t tmpfs none /dev; mkdir /dev/dri; touch /dev/dri/renderD129"
+    )
+    command = ["unshare", "--mount", "sh", "-ec", mounts + '; exec "$@"', "sh", sys.executable, "-c", program]
+    assert subprocess.check_output(command, text=True) == "['0000:03:00.0'] 0\n"
 
 
 def test_a_xeon_phi_is_usable_only_when_online(folder):

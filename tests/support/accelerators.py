@@ -52,6 +52,7 @@ def pocl(count):
     if not os.path.exists("/etc/OpenCL/vendors/pocl.icd"):
         pytest.skip("needs PoCL")
     return {
+        "GPUCE_SYSFS": os.devnull,
         "OCL_ICD_VENDORS": "pocl.icd",
         "POCL_DEVICES": " ".join(["pthread"] * count),
         "POCL_MAX_PTHREAD_COUNT": "1",

@@ -30,8 +30,10 @@ def cards(root: str, vendor_id: int) -> list[Card]:
     found = []
     for folder in sysfs.numbered(f"{root}/class/drm", "card").values():
         device = f"{folder}/device"
-        if sysfs.number_or_none(f"{device}/vendor", 16) == vendor_id:
-            event = sysfs.pairs(sysfs.text_or_none(f"{device}/uevent"), "=")
+        event = sysfs.pairs(sysfs.text_or_none(f"{device}/uevent"), "=")
+        # Either file will do, since a card that was missed would renumber those after it.
+        by_event = event.get("PCI_ID", "").startswith(f"{vendor_id:04X}:")
+        if by_event or sysfs.number_or_none(f"{device}/vendor", 16) == vendor_id:
             pci = event.get("PCI_SLOT_NAME") or os.path.basename(os.path.realpath(device))
             minor = min(sysfs.numbered(f"{device}/drm", "renderD"), default=None)
             found.append(Card(folder, pci, event.get("DRIVER"), minor))

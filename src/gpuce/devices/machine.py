@@ -46,6 +46,8 @@ class Machine:
         broken = any(error.installed for error in missing.values())
         if not broken and all(device.on_request for device in devices if device.kind == "gpu"):
             devices = [device._replace(on_request=False) for device in devices]
+        # Over ssh a workstation's integrated GPU is seldom open to the user, and that is no fault.
+        devices = [device for device in devices if not (device.on_request and device.details.get("closed"))]
         self.devices, self.missing = devices, missing
         return devices
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuce.devices import sysfs
 from gpuce.devices.reader import python_call
-from gpuce.devices.vendor import ListingVendor, counting
+from gpuce.devices.vendor import ListingVendor, NoDriver, counting
 from gpuce.model.device import Device, Grant, Reading
 
 # The drivers and PCI ids of NVIDIA, AMD and Intel, whose own modules know more of their cards.
@@ -19,6 +19,7 @@ _OTHERS_LIBRARIES = "libnvidia-opencl", "libamdocl", "libigdrcl"
 _OTHERS_IDS = 0x10DE, 0x1002, 0x8086
 _CPU_LIBRARIES = "libpocl", "libintelocl"
 _PCI_BUS_INFO = 0x410F
+_NO_PYOPENCL = "OpenCL devices need pyopencl; install gpuce[opencl]"
 _POCL = "Portable Computing Language"
 
 
@@ -32,10 +33,9 @@ class OpenCL(ListingVendor):
             return "no other OpenCL driver was found; `[devices] opencl_cpus = true` offers those for CPUs"
         from importlib.util import find_spec
 
-        # A batch shepherd starts without its Python's packages, so only the probe can tell.
-        if sys.flags.no_site or find_spec("pyopencl"):
-            return None
-        return "OpenCL devices need pyopencl; install gpuce[opencl]"
+        # A batch shepherd starts without its Python's packages, so there only the probe can tell.
+        worth_a_probe = sys.flags.no_site or self.settings.get("opencl_cpus") or find_spec("pyopencl")
+        return None if worth_a_probe else _NO_PYOPENCL
 
     def find(self) -> list[Device]:
         from zlib import crc32
@@ -110,7 +110,9 @@ class OpenCL(ListingVendor):
             result = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
             if result.returncode != 0:
                 return None
-            self._probed[file] = json.loads(result.stdout)
+            if (found := json.loads(result.stdout)) is None:
+                raise NoDriver(_NO_PYOPENCL, installed=bool(self.settings.get("opencl_cpus")))
+            self._probed[file] = found
         return self._probed[file]
 
 
@@ -127,14 +129,14 @@ def print_devices() -> None:
         json.dump(_devices(), reply)
 
 
-def _devices() -> list[dict[str, Any]]:
+def _devices() -> list[dict[str, Any]] | None:
     import site
 
     site.main()
     try:
         import pyopencl as cl
     except ModuleNotFoundError:
-        return []
+        return None
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error as error:
