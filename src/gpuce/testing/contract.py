@@ -36,6 +36,8 @@ class TargetContract:
     # At least two GPUs are on one node, and no node has 64. If set, a model that it has, and a size that fits.
     model: str | None = None
     gpu_mem: str | None = None
+    # CPUs and memory that one node has, if they can be asked for.
+    resources: Sequence[str] = ("--cpus", "1", "--mem", "200M")
     # What a user may do there.
     verbs = frozenset({"cancel", "hold", "release"})
     runs_shepherd = True
@@ -56,9 +58,7 @@ class TargetContract:
 
     def test_a_job_leaves_its_streams_its_status_and_a_receipt(self, gpuce: Driver) -> None:
         script = "echo out $GPUCE_JOB_ID $GPUCE_GPU_COUNT; echo err >&2; sleep 1; exit 3"
-        job = self.submit(
-            gpuce, "--gpus", 2, "--cpus", 1, "--mem", "200M", "--time", "5m", "--", "sh", "-c", script
-        )
+        job = self.submit(gpuce, "--gpus", 2, *self.resources, "--time", "5m", "--", "sh", "-c", script)
         gpuce("wait", job, status=1)
         shown, logs = gpuce.show(job), gpuce("logs", job)
         assert (shown["state"], shown["exit_code"], shown["attempts"]) == ("failed", 3, 1), shown

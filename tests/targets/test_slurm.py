@@ -1,0 +1,171 @@
+"""Slurm's builders and parsers, and the runner's pure parts."""
+
+import pytest
+
+from gpuce.model.errors import Refused
+from gpuce.targets.batch import BatchSettings, Card, JobSpec, Node, Shell, Status, Unreadable
+from gpuce.targets.batch.endings import Evidence, ending
+from gpuce.targets.batch.inventory import models_for
+from gpuce.targets.slurm import Slurm, SlurmSettings
+
+SLURM = Slurm(SlurmSettings())
+
+
+def answering(text):
+    class Answering(Shell):
+        def __call__(self, *command, **options):
+            return text
+
+    return Answering({}, 1)
+
+
+@pytest.mark.parametrize(
+    ("gres", "used", "expected"),
+    [
+        (
+            "gpu:k20m:1,gpu:a100:2",
+            "gpu:k20m:0(IDX:N/A),gpu:a100:1(IDX:2)",
+            ["k20m free", "a100 free", "a100 allocated"],
+        ),
+        ("gpu:2(S:0-1)", "gpu:(null):1(IDX:0)", ["None allocated", "None free"]),
+        (
+            "gpu:v100:3(S:0,1),shard:8",
+            "gpu:v100:2(IDX:0,2),shard:0",
+            ["v100 allocated", "v100 free", "v100 allocated"],
+        ),
+        ("gpu:2080:1,gpumem:no_consume:11G", "gpu:2080:0", ["2080 free"]),
+        ("(null)", "gpu:0", []),
+    ],
+)
+def test_generic_resources_become_cards(gres, used, expected):
+    (node,) = SLURM.inventory(answering(f"n1|mixed|gpu*|8|8000|{gres}|{used}|none\n"))
+    assert [f"{card.model} {card.state}" for card in node.cards] == expected
+
+
+def test_a_node_in_two_partitions_with_sizes_in_its_types():
+    row = "n1|drained*|{}|8|1|gpu:a100_80gb:1,gpu:3g.20gb:1|gpu:0|bad fan | ask ops\n"
+    (node,) = SLURM.inventory(answering(row.format("short*") + row.format("long")))
+    assert [card.memory_bytes >> 30 for card in node.cards] == [80, 20]
+    assert node.queues == ["short", "long"] and node.memory_bytes is None and "bad fan | ask ops" in node.down
+
+
+def test_states_and_a_new_one():
+    listing = (
+        "24|PENDING||Resources\n25|PENDING||JobHeldUser\n28_0|TIMEOUT|n1|TimeLimit\n9|TELEPORTING|n1|None\n"
+    )
+    statuses = SLURM.status(answering(listing), [])
+    assert [status.state for status in statuses.values()] == ["waiting", "held", "ended", "unknown"]
+    assert (statuses["24"].reason, statuses["28_0"].cause) == ("Resources", "timeout")
+    with pytest.raises(Unreadable):
+        SLURM.status(answering("Maintenance tonight\n"), [])
+
+
+def test_history_expands_tasks_that_never_started():
+    history = SLURM.history(
+        answering("28_[2-3%2]|CANCELLED by 4242|None assigned\n7|RUNNING|n1\n"), ["28_2", "7"]
+    )
+    assert {job: status.cause for job, status in history.items()} == {
+        "28_2": "cancelled",
+        "28_3": "cancelled",
+    }
+
+
+def test_dry_run_needs_no_slurm_and_keeps_users_text_out_of_the_script(make_driver):
+    gpuce = make_driver({"PATH": "/nowhere"})
+    request = [
+        "--gpus",
+        2,
+        "--gpu-model",
+        "a100",
+        "--cpus",
+        4,
+        "--mem",
+        "8G",
+        "--time",
+        "26h",
+        "--param",
+        "n=1..3",
+    ]
+    words = ["--name", "x\n#SBATCH -p evil", "--account", "a b", "--native=--exclusive", "--", "echo", "{n}"]
+    result = gpuce("submit", "--on", "slurm", "--dry-run", *request, *words)
+    script, command = result.stdout.split("# submitted with: ")
+    for directive in (
+        "gres=gpu:a100:2",
+        "cpus-per-task=4",
+        "mem=8192M",
+        "time=1-02:00:00",
+        "array=1-3",
+        "no-requeue",
+    ):
+        assert f"\n#SBATCH --{directive}\n" in script
+    assert "evil" not in script and "echo" not in script and str(gpuce.home) not in script
+    assert "'--account=a b' --exclusive" in command and "not checked" in result.stderr
+    assert "not on your PATH" in gpuce.refusal("submit", "--on", "slurm", "--", "true")
+    assert "cannot honour --queue" in gpuce.refusal("submit", "--queue", "gpu", "--gpus", 0, "--", "true")
+
+
+NODES = [
+    Node(name="a", cards=[Card(model="a100", memory_bytes=40 << 30)] * 2, cpus=8, queues=["gpu"]),
+    Node(name="b", cards=[Card(model="a100_80gb", memory_bytes=80 << 30)] * 4, cpus=64, queues=["big"]),
+    Node(name="c", cards=[Card(model="a10", memory_bytes=24 << 30)], cpus=8, queues=["gpu"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("asked", "models"),
+    [
+        ({}, None),
+        ({"gpu_mem": 16 << 30}, None),
+        ({"gpu_mem": 30 << 30}, ["a100", "a100_80gb"]),
+        ({"gpu_model": "A10"}, ["a10"]),
+        ({"gpu_model": "a100", "gpus": 3}, ["a100_80gb"]),
+        ({"gpu_model": "big"}, ["a100_80gb"]),
+    ],
+)
+def test_a_request_in_the_sites_models(asked, models):
+    settings = BatchSettings(gpu_models={"Big": "a100_80gb"})
+    assert models_for(JobSpec(**asked), NODES, settings, False, "site") == models
+
+
+@pytest.mark.parametrize(
+    "asked", [{"gpus": 3, "queue": "gpu"}, {"gpu_model": "a10", "cpus": 9}, {"gpus": 2, "nodes": 3}]
+)
+def test_no_one_node_has_it_all(asked):
+    with pytest.raises(Refused, match="1 node with 2 x a100"):
+        models_for(JobSpec(**asked), NODES, BatchSettings(), False, "site")
+
+
+DONE = {"ended_at": 2.0, "exit_code": 0}
+KILLED = {"ended_at": 2.0, "signal": 15, "cause": "terminated"}
+
+
+@pytest.mark.parametrize(
+    ("evidence", "at_first", "at_last"),
+    [
+        (Evidence(status=Status("running"), receipt=DONE), "open", "open"),
+        (Evidence(status=Status("unknown"), receipt=DONE), "open", "open"),
+        (Evidence(receipt=DONE), None, None),
+        (Evidence(status=Status("ended", cause="timeout"), receipt=DONE), "timeout", "timeout"),
+        (Evidence(status=Status("ended", cause="node_failure")), "node_failure", "node_failure"),
+        (Evidence(receipt=KILLED), "open", "terminated"),
+        (Evidence(receipt={"started_at": 1.0}), "open", "lost"),
+        (Evidence(status=Status("ended"), receipt={"started_at": 1.0}), "open", "lost"),
+        (Evidence(untaken=True), "open", "cancelled"),
+        (
+            Evidence(status=Status("ended"), untaken=True, log="python3: not found"),
+            "not_started",
+            "not_started",
+        ),
+        (
+            Evidence(status=Status("waiting"), receipt=KILLED, receipt_came_first=True),
+            "preempted",
+            "preempted",
+        ),
+    ],
+)
+def test_how_an_attempt_ends_before_and_after_patience_is_spent(evidence, at_first, at_last):
+    receipts = [ending(evidence, "site", None, False, spent) for spent in (False, True)]
+    assert ["open" if receipt is None else receipt.get("cause") for receipt in receipts] == [
+        at_first,
+        at_last,
+    ]
