@@ -105,10 +105,6 @@ class Pool:
             one for one in self._all if one.connected or (one.process and one.process.poll() is None)
         ]
 
-    def dismiss(self) -> None:
-        for shepherd in self._all:
-            shepherd.tell("dismiss")
-
     def _spawn(self) -> Shepherd:
         ours, theirs = socket.socketpair()
         with ours, theirs:

@@ -154,9 +154,6 @@ class LocalTarget(Target):
             Finding(f"GPU {status.index}", "fault", status.reason or "") for status in unhealthy
         ]
 
-    def close(self) -> None:
-        self.attempts.pool.dismiss()
-
     async def _remarks(self, readings: Mapping[str, Reading]) -> dict[str, list[str]]:
         running = [
             loads.Running(f"job {job.id} ({job.name})", job.handle, files_of(job, self.site.home))
