@@ -5,6 +5,7 @@ Each option is also a field of `JobSpec`. The quick commands load this module, s
 
 from __future__ import annotations
 
+from gpuce.model.mounts import parse_mount
 from gpuce.model.units import parse_duration, parse_size
 
 TYPE_CHECKING = False
@@ -98,6 +99,17 @@ def warning_signal(value: object) -> tuple[str, float]:
     return name, parse_duration(before)
 
 
+def image(value: object) -> str:
+    if (name := word(value)).startswith("-"):
+        raise ValueError(f"{name!r} is not an image's name; for a file, write ./{name}")
+    return name
+
+
+def mount(value: object) -> str:
+    parse_mount(text(value))
+    return text(value)
+
+
 def job_ids(value: object) -> str:
     """Ids stay text until the daemon, which knows the sweeps, resolves them."""
     return word(" ".join(str(value).split()))
@@ -128,9 +140,9 @@ GROUPS = {
         Option("clean_env", switch, None, "inherit no other variables"),
     ],
     "containers": [
-        Option("image", word, "REF", "run in this image; the command is then optional"),
+        Option("image", image, "REF", "run in this image; the command is then optional"),
         Option("runtime", one_of("podman", "docker", "apptainer"), "R", "podman, docker or apptainer"),
-        Option("mount", text, "SRC[:DST][:ro]", "a path that the container sees too", many=True),
+        Option("mount", mount, "SRC[:DST][:ro]", "a path that the container sees too", many=True),
         Option("entrypoint", text, "PROGRAM", "in place of the image's entry point"),
     ],
     "order and endings": [

@@ -28,7 +28,8 @@ class Supervisor:
     def __init__(self, events: Events, order: Order, tick: Callable[[], float]) -> None:
         self.cause: str | None = None
         self.message: str | None = None
-        # Finds those of the job's processes that are not our descendants, as in a container.
+        # Finds a container's processes, the main one first. While it has any, our descendants are only its
+        # runtime, which would pass a signal on a second time.
         self.outside: Callable[[], list[int]] = list
         self._events = events
         self._tick = tick
@@ -46,7 +47,7 @@ class Supervisor:
         self._childless = True
 
     def processes(self) -> list[int]:
-        return ([] if self._childless else tree.descendants([os.getpid()])) + self.outside()
+        return self.outside() or ([] if self._childless else tree.descendants([os.getpid()]))
 
     def cpu_seconds(self) -> float:
         return self._reaped_cpu + tree.cpu_seconds(self.processes())
@@ -143,7 +144,8 @@ class Supervisor:
         if self._suspended_at is not None:
             self._deadline += time.monotonic() - self._suspended_at
             self._suspended_at = None
-            tree.send(reversed(self.processes()), signal.SIGCONT)
+            # A runtime that was stopped while it started its container must go on too.
+            tree.send(reversed(tree.descendants([os.getpid()]) + self.outside()), signal.SIGCONT)
 
     def _reap(self) -> None:
         try:
