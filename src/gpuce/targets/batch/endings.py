@@ -15,6 +15,7 @@ _CAUSES = {
     "cancelled": "cancelled in {}, outside gpuce",
     "not_started": "{} could not start it",
 }
+REQUEUED = Status("ended", "it was put back in the queue", "preempted")
 
 
 class Evidence(Struct, kw_only=True):
@@ -41,7 +42,7 @@ def ending(
     finished = receipt.get("ended_at") is not None
     if status is not None and status.state != "ended":
         if finished and evidence.receipt_came_first and status.state in ("waiting", "held"):
-            return _because(receipt, Status("ended", "it was put back in the queue", "preempted"), target)
+            return _because(receipt, REQUEUED, target)
         return None
     if gpus is not None and status is not None:
         receipt = {**receipt, **_made_from(status, receipt, gpus)}

@@ -23,7 +23,7 @@ from gpuce.model.job import Job
 from gpuce.model.states import State
 from gpuce.shepherd import files
 from gpuce.targets.batch.cluster import Cluster, Session
-from gpuce.targets.batch.endings import Evidence, ending
+from gpuce.targets.batch.endings import REQUEUED, Evidence, ending
 from gpuce.targets.batch.scheduler import Status, Tracked
 from gpuce.targets.orders import files_of, order_for
 
@@ -168,7 +168,7 @@ class Follower:
 
     async def _poll(self) -> None:
         asked_at = time.monotonic()
-        changed = unsettled = self._failing = False
+        changed = unsettled = copying_logs = self._failing = False
         for jobs in by_cluster(self._jobs()):
             watches = [self._watch(job) for job in jobs]
             try:
@@ -186,6 +186,7 @@ class Follower:
                 if job.open and job.token == watch.token and self._apply(job, watch, evidence, asked_at):
                     ended.append((before[2] or "", evidence.status))
                 changed = changed or (job.state, job.reason) != before[:2]
+                copying_logs = copying_logs or (watch.started and not job.submission.terms["runs_shepherd"])
                 unsettled = unsettled or (
                     job.open and (watch.has_receipt or watch.over_since < inf or job.cancelling)
                 )
@@ -197,10 +198,10 @@ class Follower:
         interval = self._cluster.settings.poll_interval
         if unsettled and not self._failing:
             self._gap = min(max(self._gap * 1.5, _LEAST_GAP) if not changed else _LEAST_GAP, interval)
+        elif changed or copying_logs:
+            self._gap = interval
         else:
-            self._gap = (
-                interval if changed else min(max(self._gap * 1.5, interval), _MAX_INTERVALS * interval)
-            )
+            self._gap = min(max(self._gap * 1.5, interval), _MAX_INTERVALS * interval)
 
     def _gather(self, session: Session, jobs: list[Job], watches: list[_Watch]) -> list[Evidence]:
         scheduler, shell = session
@@ -250,6 +251,10 @@ class Follower:
     def _apply(self, job: Job, watch: _Watch, evidence: Evidence, asked_at: float) -> bool:
         """Returns whether the attempt has ended."""
         status, terms = evidence.status, job.submission.terms
+        queued = status is not None and status.state in ("waiting", "held")
+        if queued and job.state is State.RUNNING and not terms["runs_shepherd"]:
+            # No shepherd would keep it from running a second time.
+            status = evidence.status = REQUEUED
         over = status is None or status.state == "ended"
         watch.has_receipt = watch.has_receipt or "ended_at" in evidence.receipt
         if not over or evidence.receipt.get("seconds") != watch.last_seconds:
