@@ -36,6 +36,8 @@ class Standin:
     def __init__(self, library, folder, count=8):
         self.table = folder / "nvml-table.txt"
         self.environ = {"LD_LIBRARY_PATH": str(library), "NVML_STANDIN_TABLE": str(self.table)}
+        # Without the real machine's own devices, such as a laptop's integrated GPU.
+        self.environ["GPUCE_SYSFS"] = str(folder / "sys")
         self.system = {"driver": "550.54.15"}
         # Rows of other kinds, as (kind, keys).
         self.rows = []

@@ -68,7 +68,7 @@ def _row(device: dict[str, Any]) -> dict[str, object]:
     sizes = [size for size in (device["memory_used_bytes"], device["memory_bytes"]) if size is not None]
     return {
         "NODE": None if device["target"] == "local" else device["node"],
-        "GPU": device["index"],
+        "GPU": f"mic{device['index']}" if device["kind"] == "mic" else device["index"],
         "MODEL": device["model"],
         "MEMORY": device["memory_bytes"] and "/".join(format_size(size) if size else "0" for size in sizes),
         "LOAD": None if load is None else f"{load:.0%}",

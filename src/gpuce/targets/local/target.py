@@ -151,7 +151,8 @@ class LocalTarget(Target):
             findings.append(Finding("mask", "warning", f"{self._mask(environ)} leaves you {len(statuses)}"))
         unhealthy = [status for status in statuses if status.state == UNHEALTHY]
         return findings + [
-            Finding(f"GPU {status.index}", "fault", status.reason or "") for status in unhealthy
+            Finding(f"{status.kind.upper()} {status.index}", "fault", status.reason or "")
+            for status in unhealthy
         ]
 
     async def _remarks(self, readings: Mapping[str, Reading]) -> dict[str, list[str]]:
