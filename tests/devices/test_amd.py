@@ -7,6 +7,7 @@ import pytest
 from gpuce.devices import sysfs as sysfs_module
 from gpuce.devices.amd import Amd
 from gpuce.model.device import Process, Reading
+from gpuce.testing.driver import eventually
 from tests.support.accelerators import Sysfs, verdicts
 
 NODES = "class/kfd/kfd/topology/nodes"
@@ -172,3 +173,14 @@ def test_masks_are_read_as_rocm_reads_them_but_slurms_copies_count_once(mi210):
         assert indices(amd, ROCR_VISIBLE_DEVICES=nothing) == []
     copies = dict.fromkeys(["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"], "2,3")
     assert indices(amd, **copies) == [2, 3]
+
+
+def test_a_receipt_has_the_cards_readings(mi210, make_driver):
+    gpuce = make_driver({**mi210.environ, "ROCR_VISIBLE_DEVICES": "0"})
+    work = f"cd {mi210.root / CARD}; echo 80 >new; mv new gpu_busy_percent; exec sleep 600"
+    job = gpuce.submit("--", "sh", "-c", work)
+    eventually(lambda: (gpuce.show(job)["usage"] or {}).get("mean_utilization"), "the load to be metered")
+    gpuce("cancel", job)
+    usage = gpuce.finish(job)["usage"]
+    assert 0 < usage["mean_utilization"] <= 0.8 + 1e-9
+    assert 0 < usage["energy_joules"] <= 42 * (usage["gpu_seconds"] + 1)
