@@ -8,11 +8,11 @@ from gpuce.model.errors import Refused
 
 _SKIPPED = re.compile(r"(?:\s+|#.*)*")
 _ASSIGNMENT = re.compile(
-    r"""(?:export[ \t]+)?(?P<name>[A-Za-z_][\w.-]*)[ \t]*
-    (?:=[ \t]*(?:
-        "(?P<double>(?:[^"\\]|\\[\s\S])*+)"
-      | '(?P<single>[^']*)'
-      | (?P<bare>(?:(?<=[ \t])(?=\#)|(?![ \t"'])(?:\S|[ \t]++(?=[^\s\#]))*+))
+    r"""(?:export[ \t]+)?(?P<name>[A-Za-z_][\w.-]*)
+    (?:[ \t]*=(?:
+        [ \t]*"(?P<double>[^"\\]*(?:\\[\s\S][^"\\]*)*)"
+      | [ \t]*'(?P<single>[^']*)'
+      | (?![ \t]*["'])(?P<bare>.*)
     ))?[ \t]*(?:\#.*)?(?:\n|\Z)""",
     re.VERBOSE,
 )
@@ -30,8 +30,10 @@ def parse_env_file(text: str, source: str) -> list[str]:
             raise Refused(f"{source}, line {line}: expected NAME=value, with any quotes closed")
         if match["double"] is not None:
             value = re.sub(r'\\(["\\$`])', r"\1", match["double"])
+        elif match["bare"] is not None:
+            value = re.split(r"[ \t]#", match["bare"])[0].strip(" \t")
         else:
-            value = match["single"] if match["single"] is not None else match["bare"]
+            value = match["single"]
         variables.append(match["name"] if value is None else f"{match['name']}={value}")
         position = match.end()
     return variables
