@@ -7,7 +7,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.resources import files
 from typing import Any, NoReturn
 from urllib.parse import quote
@@ -17,6 +17,8 @@ from gpuce.model.errors import GpuceError
 FORMAT = 1
 # Writes that nobody waits for ride along with the next commit, or go alone after this long.
 _LAZY_SECONDS = 0.05
+# Twice what SQLite lets its write-ahead log grow to between checkpoints. Only a large sweep needs more.
+_MAX_LOG_BYTES = 8 << 20
 
 
 def open_read_only(path: str) -> sqlite3.Connection:
@@ -58,6 +60,11 @@ class Database:
         try:
             self._connection = sqlite3.connect(path, isolation_level=None)
             self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            self._connection.execute(f"PRAGMA journal_size_limit = {_MAX_LOG_BYTES}")
+            with suppress(OSError, sqlite3.Error):
+                # A write that filled the disk has left the log that large.
+                if os.path.getsize(path + "-wal") > _MAX_LOG_BYTES:
+                    self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             if self.value("PRAGMA user_version") == 0:
                 schema = files(__package__).joinpath("schema.sql").read_text()
                 self._connection.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
