@@ -1,0 +1,33 @@
+import sys
+
+import pytest
+
+from gpuce.cli import main
+
+# Each of these alone costs a good part of a bare Python start.
+HEAVY = {"asyncio", "dataclasses", "msgspec", "pathlib", "rich", "shutil", "socket", "subprocess", "typing"}
+QUEUE_COMMANDS = "gpus run submit ls show why logs wait cancel hold release suspend resume retry purge drain undrain daemon doctor"  # noqa: E501
+
+
+def imports(gpuce, *words):
+    report = gpuce.execute(sys.executable, "-X", "importtime", *words).stderr
+    return {line.rpartition("|")[2].strip() for line in report.splitlines()}
+
+
+def test_the_quick_commands_import_nothing_heavy(gpuce):
+    bare = imports(gpuce, "-c", "pass")
+    for words in ["submit", "--gpus", "2", "--time", "1h", "--", "true"], ["ls"]:
+        loaded = imports(gpuce, "-c", f"from gpuce.cli import main; main({words})") - bare
+        assert "gpuce.transport" in loaded and not loaded & HEAVY
+
+
+@pytest.mark.parametrize("command", QUEUE_COMMANDS.split())
+def test_help_has_examples(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert f"examples:\n  gpuce {command}" in capsys.readouterr().out
+
+
+def test_a_misspelt_command_gets_a_suggestion(capsys):
+    assert main(["sumbit"]) == 2
+    assert "did you mean submit?" in capsys.readouterr().err

@@ -1,0 +1,145 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+from tests.support.jobs import gated, lines, open_gate, started
+
+EXAMPLE = Path(__file__).parents[2] / "examples/train.toml"
+
+
+def commands(gpuce, *words, **options):
+    return [job["command"] for job in gpuce.json("submit", "--dry-run", *words, **options)]
+
+
+def test_arguments_variables_and_paths_arrive_byte_for_byte(gpuce):
+    odd = os.fsdecode(b"caf\xe9\xff")
+    words = ["a b", "", "$USER", 'x"y', "{}", "one\ntwo", odd, "--", "é"]
+    (gpuce.folder / odd).mkdir()
+    command = "--", "sh", "-c", 'printf "%s|" "$@" "$NAMED" "$INHERITED" "${PWD##*/}"', "sh", *words
+    options = "--name", odd, "--cwd", odd, "--env", f"NAMED={odd}"
+    expected = "|".join([*words, odd, odd, odd, ""])
+    job = gpuce.submit(*options, *command, env={"INHERITED": odd})
+    assert gpuce.output(job) == expected
+    assert gpuce("run", *options, *command, env={"INHERITED": odd, "LC_ALL": "C"}).stdout == expected
+    assert "caf\\xe9\\xff" in gpuce("ls", "--name", odd).stdout
+    assert "one\\ntwo" in gpuce("show", job).stdout
+
+
+def test_a_sweep_fills_in_arguments_names_variables_and_paths(gpuce):
+    sweep = "--param", "lr=0.1,a\\,b", "--param", "seed=1..2", "--name", "t{seed}", "--env", "LR={lr}"
+    paths = "--stdout", "out/{name}-{lr}.txt", "--stderr", "all.err"
+    (gpuce.folder / "out").mkdir()
+    script = "echo $LR {seed} {other} ${seed}; echo {seed} >&2"
+    jobs = gpuce.json("submit", "--wait", *sweep, *paths, "--", "sh", "-c", script)
+    assert [(job["sweep"], *job["params"].values()) for job in jobs] == [
+        (1, lr, seed) for lr in ("0.1", "a,b") for seed in "12"
+    ]
+    assert lines(gpuce, "out/t2-a,b.txt") == ["a,b 2 {other}"]
+    assert sorted(lines(gpuce, "all.err", 4)) == ["1", "1", "2", "2"]
+
+
+def test_files_as_windows_saves_them_work_like_clean_ones(gpuce):
+    def save(name, text):
+        return gpuce.write(name, text.replace("\n", "\r\n").encode("utf-16"))
+
+    save("config.toml", '[defaults]\ntime = "1h"\n')
+    save(
+        "job.toml",
+        'command = ["printenv", "A", "B", "C"]\ngpus = 2\nenv_file = "vars"\n[env]\nB = 2\nC = 3\n',
+    )
+    save("vars", '# mine\n\nexport A="x y"\n')
+    job = gpuce.submit("--gpus", 3, "--env", "C=4", "job.toml")
+    assert gpuce.output(job) == "x y\n2\n4\n"
+    request = gpuce.show(job)["request"]
+    assert (request["gpus"], request["time"]) == (3, 3600)
+
+    save("list", "# two jobs\necho one | cat\n\n  echo two\n")
+    assert [gpuce.output(job) for job in gpuce.sweep("--commands", "list")] == ["one\n", "two\n"]
+    assert commands(gpuce, "--commands", "-", input="echo three") == [["sh", "-c", "echo three"]]
+
+
+def test_a_dry_run_shows_the_jobs_and_stores_none(gpuce):
+    assert len(commands(gpuce, EXAMPLE)) == 6
+    assert gpuce("submit", "--dry-run", "--", "echo", "a b").stdout.endswith("\necho 'a b'\n")
+    assert gpuce("ls").stdout == "no jobs\n"
+
+
+def test_a_wrong_job_is_refused_with_its_cause(gpuce):
+    gpuce.write("typo.toml", 'command = ["true"]\ngpu_modell = "a100"')
+    for words, message in [
+        (["--gpus", 9], "this machine has 8 x NVIDIA A100-SXM4-40GB (40G)"),
+        (["--cpus", 99999], "CPUs, and this machine has"),
+        (["--mem", "900T"], "of memory, and this machine has"),
+        (["--mem", 8], "a number and a unit"),
+        (["--time", "10:00"], "hours or minutes"),
+        (["--cwd", "nowhere"], "there is no folder"),
+        (["--stdout", "nowhere/log"], "there is no folder"),
+        (["--after", 7], "no job 7"),
+        (["--gpu-modell", "a100"], "did you mean --gpu-model?"),
+        (["typo.toml"], "did you mean gpu_model?"),
+        (["absent.toml"], "cannot read absent.toml"),
+        (["--param", "lr=1,2"], "lr is not used"),
+        (["--param", "a=1..2000", "--param", "b=1..2000"], "at most 1,000,000 jobs"),
+        (["--env-file", "/dev/zero"], "limit of 4 MiB"),
+        (["--env", "UNSET"], "UNSET is not set"),
+        (["--env", "CUDA_VISIBLE_DEVICES=0"], "gpuce sets CUDA_VISIBLE_DEVICES itself"),
+        (["--signal", "USR1@2m"], "--time"),
+        (["--on", "locall"], "did you mean local?"),
+        (["--queue", "long"], "cannot honour --queue"),
+    ]:
+        refusal = gpuce.refusal("submit", *words, "--", "true")
+        assert message in refusal and refusal.count("\n") <= 2
+    assert "there is no command" in gpuce.refusal("submit")
+    assert gpuce.json("ls") == []
+
+    gpuce.configure("[idle]\nmax_temprature = 90")
+    assert "did you mean max_temperature?" in gpuce.refusal("submit", "--", "true")
+    assert "max_temprature" in gpuce("doctor", status=1).stdout
+
+
+def test_a_key_returns_the_same_jobs_and_refuses_others(gpuce):
+    words = "--key", "night", "--param", "n=1..2", "--", "echo", "{n}"
+    assert gpuce.sweep(*words) == [1, 2]
+    gpuce.kill_daemon()
+    assert gpuce.sweep(*words) == [1, 2]
+    assert "which is different" in gpuce.refusal("submit", *words, "more")
+
+
+def test_a_job_is_told_about_itself_and_may_have_nothing_else(gpuce):
+    script = "import json, os; print(json.dumps(dict(os.environ)))"
+    options = "--clean-env", "--env", "KEPT", "--cpus", 1, "--gpus", 2
+    job = gpuce.submit(*options, "--", sys.executable, "-c", script, env={"KEPT": "1", "DROPPED": "1"})
+    seen = json.loads(gpuce.output(job))
+    assert "DROPPED" not in seen and seen["MASTER_PORT"] == seen["GPUCE_PORT"]
+    ones = "KEPT", "GPUCE_JOB_ID", "GPUCE_ATTEMPT", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"
+    assert ([seen[name] for name in ones], seen["GPUCE_GPU_COUNT"]) == (["1"] * 5, "2")
+
+    gpuce.sweep("--param", "n=1..8", "--", "sh", "-c", "echo $GPUCE_PORT >> ports; exec sleep 100{n}")
+    assert len(set(lines(gpuce, "ports", 8))) == 8
+
+
+def test_cpus_and_memory_are_reservations(gpuce):
+    memory = f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') >> 20}M"
+    started(gpuce, gpuce.submit("--cpus", os.cpu_count(), "--mem", memory, *gated()))
+    jobs = [gpuce.submit(*words, "--", "true") for words in (["--cpus", 1], ["--mem", "1G"])]
+    gpuce("run", "--", "true")
+    assert [gpuce.show(job)["reason_code"] for job in jobs] == ["cpus", "memory"]
+    open_gate(gpuce)
+    gpuce("wait", *jobs)
+
+
+def test_a_job_is_warned_and_then_stopped_at_its_time_limit(gpuce):
+    limits = "--time", "3s", "--signal", "USR1@0.5s", "--grace", "30s"
+    script = "trap 'echo warned' USR1; trap 'echo stopped; exit 0' TERM; while :; do sleep 0.1; done"
+    ended = gpuce.finish(gpuce.submit(*limits, "--", "sh", "-c", script))
+    assert (ended["state"], ended["reason_code"], ended["exit_code"]) == ("failed", "timeout", 0)
+    assert gpuce("logs", ended["id"]).stdout == "warned\nstopped\n"
+
+
+def test_logs_follow_both_streams_to_the_end(gpuce):
+    script = "echo first; echo trouble >&2; until [ -e gate ]; do sleep 0.1; done; printf last"
+    with gpuce.start("logs", "-f", gpuce.submit("--", "sh", "-c", script)) as logs:
+        assert logs.stdout.readline() == "first\n"
+        open_gate(gpuce)
+        assert (logs.stdout.read(), logs.stderr.read()) == ("last", "trouble\n")
