@@ -67,6 +67,7 @@ class DeviceStatus(Struct, kw_only=True):
     target: str
     jobs: list[int] = []
     kind: str = "gpu"
+    mode: str | None = None
     utilization: float | None = None
     memory_used_bytes: int | None = None
     temperature: float | None = None

@@ -47,6 +47,11 @@ class Card(Struct, frozen=True, kw_only=True):
     uuid: str | None = None
     vendor: str | None = None
     kind: str = "gpu"
+    # Its latest readings, where the scheduler collects any. Utilisation is from 0 to 1.
+    mode: str | None = None
+    utilization: float | None = None
+    memory_used_bytes: int | None = None
+    temperature: float | None = None
 
 
 class Node(Struct, frozen=True, kw_only=True):
@@ -119,6 +124,8 @@ class Handover(Struct, frozen=True):
 
     text: str
     command: Sequence[str]
+    # The command reads the text on its standard input.
+    piped: bool = False
 
 
 class Status(Struct, frozen=True):
@@ -209,7 +216,8 @@ class Scheduler(ABC):
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         """The native id of each task."""
-        return self.parse_ids(shell(*handover.command), batch.size)
+        reply = shell(*handover.command, stdin="script") if handover.piped else shell(*handover.command)
+        return self.parse_ids(reply, batch.size)
 
     @abstractmethod
     def parse_ids(self, reply: str, size: int) -> list[str]:

@@ -37,6 +37,8 @@ from gpuce.targets.target import (
 
 _AFTER = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDED, "resume": State.RUNNING}
 _INVENTORY_SECONDS = 60
+# The other fields of a card are listed as they are.
+_JUDGED_HERE = {"index", "state", "reason"}
 
 
 def expressed_by(scheduler: Scheduler) -> frozenset[str]:
@@ -131,7 +133,7 @@ class BatchTarget(Target):
         first = [replace(job, attempts=1, serial=1) for job in jobs[: array_limit(jobs[0])]]
         hidden: Context = {"named": dict.fromkeys(context.get("named", {}), "(hidden)")}
         handover = self._last_checked.render(make_batch(self._cluster, self._last_checked, first, hidden))
-        command = shlex.join(handover.command)
+        command = shlex.join(handover.command) + " < script" * handover.piped
         rest = (
             f"# and {counted(len(jobs) - len(first), 'more job')} like this\n"
             if len(first) < len(jobs)
@@ -202,7 +204,7 @@ class BatchTarget(Target):
         drained = self.site.drains.get(self.name)
         return [
             DeviceStatus(
-                **{key: getattr(card, key) for key in ("uuid", "vendor", "model", "memory_bytes", "kind")},
+                **{key: getattr(card, key) for key in set(card.__struct_fields__) - _JUDGED_HERE},
                 index=position if card.index is None else card.index,
                 state=DRAINED if card.state == FREE and (node.down or drained) else card.state,
                 reason=card.reason or (node.down or drained if card.state == FREE else None),

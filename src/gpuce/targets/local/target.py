@@ -178,6 +178,7 @@ class LocalTarget(Target):
             node=os.uname().nodename,
             target=self.name,
             jobs=[holders[device.uuid].id] if device.uuid in holders else [],
+            mode=reading.mode,
             utilization=reading.utilization,
             memory_used_bytes=reading.memory_used,
             temperature=reading.temperature,
