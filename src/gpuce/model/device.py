@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 FREE, ALLOCATED, BUSY, UNHEALTHY, DRAINED = "free", "allocated", "busy", "unhealthy", "drained"
 
 # A card sold as 24G reports a little less, since ECC and firmware take their part.
-_USABLE_MEMORY = 0.93
+USABLE_MEMORY = 0.93
 
 
 class Device(NamedTuple):
@@ -93,7 +93,7 @@ def model_matches(wanted: str | None, model: str | None) -> bool:
 
 
 def memory_suffices(wanted: int | None, memory: int | None) -> bool:
-    return wanted is None or (memory or 0) >= wanted * _USABLE_MEMORY
+    return wanted is None or (memory or 0) >= wanted * USABLE_MEMORY
 
 
 class Need(NamedTuple):

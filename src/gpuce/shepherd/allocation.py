@@ -19,7 +19,7 @@ def is_outer(name: str, outer: Mapping[str, list[str]]) -> bool:
     """Whether a submitter's variable describes the job or node that the submitter is in."""
     if name in outer["kept"]:
         return False
-    return name.startswith(tuple(outer["prefixes"])) or name in outer["devices"] or name in outer["names"]
+    return f"{name}=".startswith(tuple(outer["prefixes"])) or name in (*outer["devices"], *outer["names"])
 
 
 def job_environment(

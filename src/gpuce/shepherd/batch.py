@@ -28,6 +28,8 @@ _CANCEL_CHECK_SECONDS = 1.0
 def main() -> None:
     with open("orders", "rb") as orders:
         order: Order = json.loads(next(islice(orders, int(sys.argv[1]) - 1, None)))
+    # Without a shared folder, the job runs in the one that the scheduler made for it.
+    order["cwd"] = order["cwd"] or os.getcwd()
     tree.become_subreaper()
     # The program stays in the script's process group, where the scheduler's own signals reach it.
     shepherd = Shepherd(Events())

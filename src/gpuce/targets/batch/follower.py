@@ -213,9 +213,9 @@ class Follower:
             with suppress(GpuceError):
                 statuses = {**scheduler.history(shell, absent), **statuses}
         if not jobs[0].submission.terms["shepherd_in_sight"]:
-            scheduler.collect(
-                shell, [self._tracked(job, statuses[i]) for job in jobs if (i := job.native_id) in statuses]
-            )
+            # The files of a job that the scheduler has forgotten may have come back all the same.
+            known = [(job, statuses.get(job.native_id or "", Status("unknown"))) for job in jobs]
+            scheduler.collect(shell, [self._tracked(job, status) for job, status in known])
         return [
             self._evidence(job, statuses.get(job.native_id or ""), watch, came_first)
             for job, watch, came_first in zip(jobs, watches, had_receipt, strict=True)

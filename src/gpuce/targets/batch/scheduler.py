@@ -171,6 +171,7 @@ class Scheduler(ABC):
     # The commands that `doctor` looks for.
     programs: tuple[str, ...] = ()
     # How the variables begin that it sets for a job. They reach the program, and never a nested submission.
+    # One that ends in `=` is a whole name.
     job_variables: tuple[str, ...] = ()
     # The variables that tell its commands which cluster is meant. They are always kept.
     site_variables: tuple[str, ...] = ()
