@@ -21,7 +21,10 @@ def test_arguments_variables_and_paths_arrive_byte_for_byte(gpuce):
     expected = "|".join([*words, odd, odd, odd, ""])
     job = gpuce.submit(*options, *command, env={"INHERITED": odd})
     assert gpuce.output(job) == expected
-    assert gpuce("run", *options, *command, env={"INHERITED": odd, "LC_ALL": "C"}).stdout == expected
+    in_ascii = {"INHERITED": odd, "LC_ALL": "C", "PYTHONUTF8": "0"}
+    assert gpuce("run", *options, *command, env=in_ascii).stdout == expected
+    assert gpuce("submit", "--wait", *options, *command, env=in_ascii).stdout == "3\n"
+    assert gpuce("logs", 3).stdout == expected
     assert "caf\\xe9\\xff" in gpuce("ls", "--name", odd).stdout
     assert "one\\ntwo" in gpuce("show", job).stdout
 

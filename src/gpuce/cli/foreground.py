@@ -34,6 +34,9 @@ _NOT_STARTED = ("waiting", "held")
 
 
 def run(parser: Parser, arguments: list[str]) -> int:
+    if sys.getfilesystemencoding() != "utf-8":
+        # Our shepherd is a fork of us, and an order's text stands for its bytes only in UTF-8.
+        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "gpuce", "run", *arguments])
     parser.usage = "%(prog)s [options] -- COMMAND..."
     parser.description = (
         "Wait for idle GPUs, and run a command on this terminal. Exits with the command's status, 128 plus\n"
