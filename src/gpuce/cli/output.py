@@ -17,6 +17,8 @@ _COLOURS = {
     **dict.fromkeys(["failed", "lost", "unhealthy", "fault"], "red"),
     **dict.fromkeys(["cancelled", "drained"], "dim"),
 }
+# On a terminal, any column but the last is cut to this width.
+_WIDEST = 32
 
 
 def print_json(value: object) -> None:
@@ -49,19 +51,31 @@ def print_table(
 
 
 def _print_for_terminal(header: Sequence[str] | None, cells: list[list[str]], state_column: int) -> None:
+    from rich.cells import cell_len
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, show_header=bool(header), header_style="bold")
-    titles = header or [""] * len(cells[0])
-    for title in titles[:-1]:
-        table.add_column(title, no_wrap=True, max_width=32, style=None if header else "bold")
-    table.add_column(titles[-1], overflow="fold")
-    for row in cells:
-        coloured = state_column % len(row)
-        table.add_row(*(Text(cell, _colour(cell) if n == coloured else "") for n, cell in enumerate(row)))
-    Console().print(table)
+    console = Console()
+    rows = [header, *cells] if header else cells
+    widths = [min(max(map(cell_len, column)), _WIDEST) + 2 for column in zip(*rows, strict=True)][:-1]
+    while sum(widths) > console.width and max(widths) > _WIDEST // 3:
+        widths[widths.index(max(widths))] -= 1
+    for row in rows:
+        texts = [Text(cell, "bold" if row is header else "") for cell in row]
+        texts[state_column].stylize(_colour(row[state_column]))
+        line, last = Text(), texts.pop()
+        for text, width in zip(texts, widths, strict=True):
+            text.truncate(width - 2, overflow="ellipsis", pad=True)
+            line += text + "  "
+        indent = sum(widths)
+        if console.width - indent < min(last.cell_len, _WIDEST):
+            # Beside the others it would be a tall sliver, so it goes beneath them.
+            indent = widths[0]
+            line.rstrip()
+            line += "" if row is header else "\n" + " " * indent
+            last = Text("" if row is header else last.plain, "dim")
+        line += Text("\n" + " " * indent).join(last.wrap(console, max(console.width - indent, 1)))
+        console.print(line, soft_wrap=True)
 
 
 def _colour(cell: str) -> str:
