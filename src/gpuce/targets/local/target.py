@@ -82,7 +82,8 @@ class LocalTarget(Target):
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
         spec = jobs[0].spec
-        heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {wanted(spec)}, in {spec.cwd}"
+        folder = spec.cwd if spec.sandbox is None else "a folder of its own"
+        heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {wanted(spec)}, in {folder}"
         return "\n".join([heading, *(shlex.join(command_of(job)) for job in jobs)])
 
     async def accept(self, submission: Submission) -> None:
