@@ -1,6 +1,6 @@
 #!/bin/bash
 # Docker, Podman and Apptainer, each with a small image, and device files with no driver behind them.
-# The image is localhost/box, and for Apptainer STATE_DIR/box.sif. See common.sh for usage.
+# The image is localhost/box, and for Apptainer STATE_DIR/box.sif or box.dir. See common.sh for usage.
 # The action `rootless` adds what needs no daemon and no cgroup to another system's running lab.
 . "$(dirname "$0")/common.sh"
 APPTAINER=${APPTAINER_PREFIX:-/var/cache/gpuce-lab/apptainer}
@@ -62,7 +62,8 @@ as_alice() { setpriv --reuid 4242 --regid 4242 --clear-groups env HOME="$S/home"
 as_alice podman import -q "${image[@]}" >log/images.log 2>&1
 as_alice podman save -q -o home/box.tar localhost/box
 as_alice apptainer -q build home/box.sif docker-archive:home/box.tar >>log/images.log 2>&1
-mv home/box.sif .
+as_alice apptainer -q build --sandbox home/box.dir home/box.sif >>log/images.log 2>&1
+mv home/box.{sif,dir} .
 [ "$ACTION" = inside ] || exit 0
 
 # The runtimes make their cgroups below ours, which they take for the root.

@@ -92,3 +92,6 @@ def confine(attempt: Attempt) -> None:
         own = [device._replace(index=index) for index, device in enumerate(own)]
         if own and (grant := vendor.grant(own, own)).nodes:
             attempt.variables.update(grant.variables)
+        elif own and name != "pretend" and not own[0].details.get("pocl"):
+            why = f"gpuce does not know the device files of {own[0].model}"
+            raise Failure("not_started", f"{why}; run the job without --image and --isolate")

@@ -91,7 +91,8 @@ class Container(Step):
             nodes=nodes,
             cdi=cdi,
             scratch=os.path.join(temporary if os.path.isdir(temporary) else "/tmp", name),
-            foreground=spec.get("foreground", False),
+            input="foreground" in spec or attempt.streams[0] is not None,
+            terminal=not any(attempt.streams) and all(map(os.isatty, (0, 1, 2))),
         )
 
     def _run(self, command: list[str]) -> int:

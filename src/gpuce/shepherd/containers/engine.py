@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from abc import abstractmethod
 
@@ -44,8 +43,7 @@ class Engine(Runtime):
         options += [f"--device={device}" for device in plan.nodes + plan.cdi]
         if plan.entrypoint is not None:
             options.append(f"--entrypoint={plan.entrypoint}")
-        if plan.foreground:
-            options += ["--interactive", *["--tty"] * (os.isatty(0) and os.isatty(1))]
+        options += ["--interactive"] * plan.input + ["--tty"] * plan.terminal
 
         # Values may be secrets, so they stay off the command line. In the client's own environment, a PATH or
         # a HOME would steer the client, so only those go there that a line of a file cannot hold.

@@ -37,8 +37,9 @@ class Plan(NamedTuple):
     cdi: tuple[str, ...]
     # A private folder, which is removed with the container.
     scratch: str
-    # Whether it has its submitter's standard input.
-    foreground: bool
+    # Whether there is input for it, and whether all its streams are a terminal.
+    input: bool = False
+    terminal: bool = False
 
 
 class Runtime(ABC):

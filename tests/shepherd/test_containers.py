@@ -1,0 +1,221 @@
+"""Against the real Podman, Docker and Apptainer, with stand-in cards."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import lab as labs
+from tests.support.accelerators import OPENCL_CPUS, Sysfs, pocl
+from tests.support.containers import BORROWED, OPENABLE, Box
+from tests.support.crashes import keepers, kill_together
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with labs.running("containers") as started:
+        yield started
+
+
+@pytest.fixture
+def make_box(lab, make_driver, standin):
+    standin.resize(4)
+    return lambda which, environ=standin.environ: Box(lab, make_driver, which, environ)
+
+
+@pytest.fixture(params=["podman as root", "podman", "docker", "apptainer"])
+def box(request, make_box):
+    return make_box(request.param)
+
+
+def test_a_job_granted_gpus_2_and_3_sees_exactly_those(box, standin):
+    standin.occupy(0)
+    standin.occupy(1)
+    script = (
+        f"{OPENABLE}; echo $CUDA_VISIBLE_DEVICES $GPUCE_GPU_UUIDS; LD_PRELOAD=libnvidia-ml.so.1 dynamic 2>&1"
+    )
+    seen = box.gpuce.output(box.submit("--gpus", 2, script=script))
+    assert seen.split() == ["/dev/nvidia2", "/dev/nvidia3", "0,1", ",".join(standin.uuids[2:])]
+    assert box.gpuce.output(box.submit("--gpus", 0, "--isolate", script=f"{OPENABLE}; true")) == ""
+
+
+def test_its_files_arguments_variables_and_streams_are_the_users(box):
+    gpuce = box.gpuce
+    work, data = gpuce.folder / 'odd, "name": é', gpuce.folder / "-data"
+    for made in work, data:
+        made.mkdir()
+        made.chmod(0o777)
+    (data / "input").write_text("mounted\n")
+    values = {"PLAIN": " $(id) 'a' \"b\" `c` # \\", "LINES": "one\ntwo\n", "LONG": "x" * 70_000, "EMPTY": ""}
+    script = """
+        cat - /in/input; touch written; touch /in/more 2>/dev/null || echo read-only
+        printf '<%s>' "$@" "$PLAIN" "$LINES" "$LONG" "${EMPTY-unset}" "${SECRET-unset}" "$OMP_NUM_THREADS"
+        echo complaint >&2; exit 3
+    """
+    options = "--cwd", work, "--mount", "../-data:/in:ro", "--cpus", 1, *(f"--env={name}" for name in values)
+    arguments = "$HOME *", "--rm", ""
+    outer = {**values, "SECRET": "s", "APPTAINERENV_SECRET": "s", "OMP_NUM_THREADS": "9"}
+    words = *box.options, *options, "--", "sh", "-c", script, "-", *arguments
+    result = gpuce("run", *words, env=outer, input="typed\n", status=3)
+    expected = "".join(f"<{text}>" for text in [*arguments, *values.values(), "unset", "1"])
+    assert result.stdout == "typed\nmounted\nread-only\n" + expected
+    assert "complaint\n" in result.stderr
+    assert (work / "written").stat().st_uid == box.uid
+    assert box.is_clear()
+
+
+def test_the_command_is_optional_and_follows_the_entry_point(box):
+    gpuce = box.gpuce
+    assert gpuce.output(gpuce.submit(*box.options)) == "its own command\n"
+    assert gpuce.output(gpuce.submit(*box.options, "--entrypoint", "echo", "--", "-n", "a")) == "a"
+
+
+def test_run_gives_it_the_terminal(box):
+    ours, theirs = os.openpty()
+    script = "test -t 0 && test -t 1 && touch up && read line && exit $line"
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    with box.gpuce.start("run", *box.options, "--", "sh", "-c", script, **streams) as running:
+        eventually(lambda: (box.gpuce.folder / "up").exists() or running.poll() is not None)
+        os.write(ours, b"7\n")
+    os.close(ours)
+    os.close(theirs)
+    assert running.returncode == 7
+
+
+def test_signals_arrive_once_and_nothing_is_left(box):
+    gpuce = box.gpuce
+    shown = gpuce.finish(box.submit(script="setsid sleep 600 >/dev/null 2>&1 & kill -SEGV $$"))
+    assert (shown["signal"], shown["exit_code"]) == (signal.SIGSEGV, None)
+    assert box.is_clear()
+
+    job = box.start("--grace", "2s", script="trap 'echo TERM' TERM; touch up; while :; do :; done")
+    (program,) = eventually(lambda: len(found := box.processes()) == 1 and found)
+    eventually(lambda: program.cpu_times().user > 0.3)
+    gpuce("suspend", job)
+    eventually(lambda: program.status() == psutil.STATUS_STOPPED)
+    gpuce("resume", job)
+    eventually(lambda: program.status() != psutil.STATUS_STOPPED)
+    gpuce("cancel", job)
+    assert gpuce.reach(job, "cancelled")["usage"]["cpu_seconds"] > 0.3
+    assert gpuce("logs", job).stdout == "TERM\n"
+    assert box.is_clear()
+
+    assert (
+        gpuce.finish(box.submit("--time", "1s", "--grace", "1s", script="sleep 600"))["reason_code"]
+        == "timeout"
+    )
+    assert box.is_clear()
+
+
+def test_no_container_outlives_its_shepherd(box):
+    gpuce = box.gpuce
+    stubborn = "trap '' TERM; touch up; exec env -i sleep 600"
+    job = box.start("--grace", "1s")
+    shepherd, _ = keepers(gpuce)
+    gpuce("daemon", "stop")
+    shepherd.kill()
+    eventually(box.is_clear)
+    assert gpuce.finish(job)["state"] == "lost"
+
+    job = box.start("--grace", "1s", script=stubborn)
+    shepherd, guardians = keepers(gpuce)
+    kill_together(*guardians, shepherd)
+    assert gpuce.finish(job)["state"] == "lost"
+    assert box.is_clear()
+
+
+@pytest.mark.parametrize("which", ["podman as root", "podman", "docker"])
+def test_cdi_is_used_where_the_runtime_has_it(lab, make_box, standin, which):
+    box = make_box(which)
+    edits = [{"deviceNodes": [{"path": f"/dev/nvidia{n}"}], "env": ["BY=cdi"]} for n in range(4)]
+    devices = [{"name": uuid, "containerEdits": edit} for uuid, edit in zip(standin.uuids, edits)]
+    spec = box.gpuce.write(
+        "cdi", json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices})
+    )
+    lab.admin("install", "-D", spec, "/run/cdi/nvidia.json")
+    standin.occupy(0)
+    seen = box.gpuce.output(box.submit(script=f"{OPENABLE}; echo ${{BY-files}}"))
+    assert seen.split() == ["/dev/nvidia1", "files" if which == "docker" else "cdi"]
+
+
+def test_what_is_missing_is_named_with_its_remedy(make_box, standin):
+    box = make_box("docker")
+    gpuce = box.gpuce
+
+    def reason(*options, **more):
+        shown = gpuce.finish(gpuce.submit(*options, "--", "touch", "ran", **more))
+        assert shown["reason_code"] == "not_started" and not (gpuce.folder / "ran").exists(), shown
+        return shown["reason"]
+
+    for runtime in "docker", "podman":
+        assert f"`{runtime} pull`" in reason("--runtime", runtime, "--image", "localhost/absent")
+    assert "cannot open or fetch" in reason("--image", gpuce.write("broken.sif", "not an image"))
+    stopped = {"DOCKER_HOST": f"unix://{gpuce.folder}/stopped.sock"}
+    assert "docker does not work for this user" in reason(*box.options, env=stopped)
+    standin.gpus[0]["minor"] = 9
+    standin.gpus[0]["uuid"] += "0"
+    standin.save()
+    gpuce("gpus")
+    assert "/dev/nvidia9, which is missing" in reason(*box.options)
+    assert box.is_clear()
+
+    assert "there is no image" in gpuce.refusal("submit", "--image", "absent.sif")
+    assert "to mount; create it" in gpuce.refusal("submit", *box.options, "--mount", "absent")
+    assert "not an image's name" in gpuce.refusal("submit", "--image=--privileged")
+    gpuce.configure('[containers]\ndocker = ["/opt/docker"]')
+    assert "cannot find /opt/docker" in gpuce.refusal("submit", *box.options)
+    assert "cannot find /opt/docker" in gpuce("submit", "--dry-run", *box.options).stderr
+    assert "correct [containers] docker" in gpuce("doctor", status=1).stdout
+
+
+def test_a_sif_file_chooses_apptainer_and_keeps_its_exit_status(lab, make_box):
+    gpuce = make_box("apptainer").gpuce
+    shown = gpuce.finish(gpuce.submit("--image", lab.folder / "box.sif", "--", "sh", "-c", "exit 255"))
+    assert (shown["reason_code"], shown["exit_code"]) == ("exit_code", 255)
+
+
+def test_an_amd_card_is_given_as_its_files(make_box, folder):
+    box = make_box("podman", Sysfs(folder, "kfd-mi210x8").environ)
+    box.gpuce("drain", 0)
+    script = f"{OPENABLE}; echo $HIP_VISIBLE_DEVICES"
+    kfd, render, number = box.gpuce.output(box.submit(script=script)).split()
+    assert (kfd, number) == ("/dev/kfd", "0") and render.startswith("/dev/dri/renderD")
+
+
+@pytest.mark.parametrize("which", ["podman", "docker", "apptainer"])
+def test_the_opencl_example_runs_unchanged(make_box, which):
+    box = make_box(which, pocl(3))
+    box.configure(OPENCL_CPUS)
+    shutil.copytree(Path(__file__).parents[2] / "examples/opencl", box.gpuce.folder, dirs_exist_ok=True)
+    box.gpuce.folder.chmod(0o777)
+    output = box.gpuce.output(box.gpuce.submit(*box.options, *BORROWED, "--gpus", 2, "job.toml"))
+    assert output.count("values are correct") == 2
+
+
+@pytest.mark.parametrize("way", ["cgroup v1", "cgroup v2", "mounts as root", "mounts"])
+def test_isolation_denies_the_other_devices(lab, make_driver, standin, way):
+    hidden = {"cgroup v2": "/sys/fs/cgroup/devices", "mounts as root": "/sys/fs/cgroup"}.get(way, "/nothing")
+    script = f'[ ! -d {hidden} ] || mount -t tmpfs -o ro tmpfs {hidden}; exec "$@"'
+    as_root = [*lab.root, "unshare", "--mount", "sh", "-ec", script, "-"]
+    gpuce = make_driver(standin.environ, lab.user if way == "mounts" else as_root)
+    standin.resize(4)
+    standin.occupy(0)
+    assert len(gpuce("run", "--", "busybox", "sh", "-c", OPENABLE).stdout.split()) == 13
+
+    script = f"{OPENABLE}; echo $CUDA_VISIBLE_DEVICES $(id -u); cat /dev/nvidia0; true"
+    result = gpuce("run", "--isolate", "--gpus", 2, "--", "busybox", "sh", "-c", script)
+    user = labs.ALICE if way == "mounts" else 0
+    assert result.stdout.split() == ["/dev/nvidia1", "/dev/nvidia2", "0,1", str(user)]
+    assert ("Permission denied" if "mounts" in way else "Operation not permitted") in result.stderr
+    assert lab.admin("find", "/sys/fs/cgroup", "-mindepth", 2, "-name", "gpuce-*") == ""
+
+
+def test_isolation_is_refused_where_it_cannot_be_had(lab, make_driver, standin):
+    script = 'echo 1 >/proc/sys/user/max_user_namespaces; exec unshare --map-user=7 --map-group=7 "$@"'
+    gpuce = make_driver(standin.environ, [*lab.user, "unshare", "--map-root-user", "sh", "-ec", script, "-"])
+    assert "unprivileged user namespaces" in gpuce.refusal("submit", "--isolate", "--", "true")
