@@ -1,10 +1,12 @@
-"""`gpuce output`."""
+"""`gpuce output` and `gpuce blahp`."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import sys
 
+from gpuce.cli import main
 from gpuce.cli.output import note, print_json, printable
 from gpuce.cli.parsing import Parser
 from gpuce.model.errors import GpuceError, Refused
@@ -54,3 +56,18 @@ def _fetch(source: str, path: str) -> str:
         shutil.copyfile(source, path)
         shutil.copymode(source, path)
     return path
+
+
+def blahp(parser: Parser, arguments: list[str]) -> int:
+    from gpuce.grid.requests import Requests
+    from gpuce.grid.server import Server
+
+    parser.examples("printf 'COMMANDS\\nQUIT\\n' | gpuce blahp")
+    parser.parse(arguments)
+    Server(Requests(os.environ), sys.stdout.buffer).serve(sys.stdin.buffer)
+    return 0
+
+
+def blahp_main() -> int:
+    """`gpuce-blahp`, for clients that take a bare path."""
+    return main(["blahp", *sys.argv[1:]])

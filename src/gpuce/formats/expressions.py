@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +33,17 @@ class Record:
         self._outer = outer
         self._values: dict[str, Any] = {}
 
+    @classmethod
+    def of(cls, values: Mapping[str, object]) -> Record:
+        """One that holds these values, less those that are None."""
+        record = cls(Node("record", []))
+        record._values = {name.lower(): value for name, value in values.items() if value is not None}
+        return record
+
     def get(self, name: str, depth: int = 0) -> Any:
-        key = name.lower()
-        if key not in self.nodes:
-            return self._outer.get(name, depth) if self._outer else Undefined(name)
-        if key not in self._values:
+        if (key := name.lower()) not in self._values:
+            if key not in self.nodes:
+                return self._outer.get(name, depth) if self._outer else Undefined(name)
             self._values[key] = self.evaluate(self.nodes[key], depth)
         return self._values[key]
 

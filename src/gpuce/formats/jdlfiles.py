@@ -22,7 +22,7 @@ def read_sandbox(job: Translation, find: Callable[[str], list[str]]) -> dict[str
     for attribute, option in ("StdOutput", "stdout"), ("StdError", "stderr"):
         job.set(option, attribute, job.get(attribute, _stream))
     streams = {job.options[name] for name in ("stdout", "stderr") if name in job.options}
-    _check_distinct("StdOutput and StdError", list(streams))
+    check_distinct("StdOutput and StdError", list(streams))
     return {"inputs": _inputs(job, find), "outputs": _outputs(job)}
 
 
@@ -37,8 +37,8 @@ def _inputs(job: Translation, find: Callable[[str], list[str]]) -> list[list[str
         if scheme_of(place) and scheme_of(entry) is None and re.search(r"[*?]", entry):
             raise Refused(f"InputSandbox: the wildcard in {entry!r} cannot be matched on a server")
         sources += [place] if scheme_of(place) else find(place)
-    named = [[_name_of(source), source] for source in dict.fromkeys(sources)]
-    _check_distinct("InputSandbox", [name for name, _ in named])
+    named = [[name_of(source), source] for source in dict.fromkeys(sources)]
+    check_distinct("InputSandbox", [name for name, _ in named])
     return named
 
 
@@ -46,7 +46,7 @@ def _outputs(job: Translation) -> list[list[str | None]]:
     paths = job.each("OutputSandbox", inner_path)
     base = job.get("OutputSandboxBaseDestURI", _folder_uri)
     uris = job.each("OutputSandboxDestURI", _uri)
-    _check_distinct("OutputSandbox", [path for path in set(paths) if not _WILDCARD.search(path)])
+    check_distinct("OutputSandbox", [path for path in set(paths) if not _WILDCARD.search(path)])
     if uris and base:
         raise Refused("OutputSandboxBaseDestURI and OutputSandboxDestURI exclude each other; give one")
     if uris and len(uris) != len(paths):
@@ -100,13 +100,13 @@ def _as_path(uri: str) -> str:
     return unquote(re.sub(r"(?i)^file:(//[^/]*)?", "", uri), errors="surrogateescape") or "/"
 
 
-def _name_of(source: str) -> str:
+def name_of(source: str) -> str:
     if scheme_of(source):
         return unquote(basename(urlsplit(source).path), errors="surrogateescape")
     return basename(normpath(source))
 
 
-def _check_distinct(attribute: str, paths: list[str]) -> None:
+def check_distinct(attribute: str, paths: list[str]) -> None:
     for name, count in Counter(map(basename, paths)).items():
         if count > 1:
             raise Refused(f"{attribute}: two files are named {name!r}, and would land in one folder")

@@ -1,0 +1,196 @@
+"""The submit ad of the BLAH protocol."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from posixpath import basename, join, normpath
+from typing import Any
+
+from lark import Token
+
+from gpuce.formats.attributes import CONTAINER_OPTIONS, DEVICE_OPTIONS, Translation
+from gpuce.formats.classad import Node, parse_ad, parse_expression
+from gpuce.formats.expressions import Record
+from gpuce.formats.jdlfiles import check_distinct, name_of
+from gpuce.model import options
+from gpuce.model.errors import Refused
+from gpuce.model.sandbox import inner_path, scheme_of
+
+# Their names in the job's folder.
+PROXY, _STDIN = ".x509_proxy", ".stdin"
+# They describe the client or the site, and ask for nothing.
+_DESCRIPTIVE = ("GridResource", "JobDirectory", "HostSMPSize", "ceid", "edg_jobid")
+
+
+class NoCommand(Refused):
+    """The protocol has an error code for this."""
+
+
+def parse_submit_ad(text: str, folder: str, runnable: Callable[[str], bool]) -> dict[str, Any]:
+    """The parts of a submission. `folder` is the server's, and `runnable` says whether a path is executable."""
+    job = Translation(Record(parse_ad(text)))
+    job.accept(_DESCRIPTIVE)
+    if (target := job.get("GridType", options.word)) is None:
+        raise Refused('GridType is missing; it names the target, as in GridType = "slurm"')
+    if (program := job.text("Cmd")) is None:
+        raise NoCommand("Cmd is missing; it names the program to run")
+    job.set("target", "GridType", target.lower())
+    _read_resources(job)
+    names = [job.text(name) for name in ("uniquejobid", "ClientJobId")]
+    job.options["name"] = next(filter(None, names), basename(program))
+    job.set("env", "Environment", _either(job, "Environment", _new_variables, "Env", _old_variables(job)))
+
+    job.options["cwd"] = folder = join(folder, job.text("Iwd") or "")
+    for attribute, option in ("Out", "stdout"), ("Err", "stderr"):
+        job.set(option, attribute, job.get(attribute, lambda path: join(folder, options.text(path))))
+    sandbox = _read_sandbox(job, folder)
+    if (staged := job.get("StageCmd", options.switch)) is None:
+        staged = "image" not in job.options and not (program.startswith("/") and runnable(program))
+    if staged:
+        sandbox["programs"] = [name_of(program)]
+        sandbox["inputs"][join(folder, program)] = name_of(program)
+        program = f"./{name_of(program)}"
+    elif "/" in program:
+        program = join(folder, program)
+    check_distinct("Cmd and TransferInput", list(sandbox["inputs"].values()))
+    sandbox["inputs"] = [[name, source] for source, name in sandbox["inputs"].items()]
+    for key, attribute, name in ("stdin", "In", _STDIN), ("proxy", "x509UserProxy", PROXY):
+        if (path := job.text(attribute)) not in (None, "/dev/null"):
+            sandbox[key] = name
+            sandbox["inputs"].append([name, join(folder, path)])
+    arguments = _either(job, "Arguments", _new_words, "Args", lambda text: options.text(text).split())
+    return job.parts([program, *arguments], sandbox, **_read_identity(job))
+
+
+def _read_resources(job: Translation) -> None:
+    _adopt_requirements(job)
+    # HTCondor passes on `request_gpus = 0`.
+    job.read_devices(least=0)
+    job.read_cores("NodeNumber")
+    job.copy({"Queue": "queue", "BatchProject": "account"})
+    for attribute, option, unit in ("RequestMemory", "mem", "M"), ("BatchRuntime", "time", "s"):
+        if amount := job.get(attribute, options.whole(0, 300_000_000)):
+            job.set(option, attribute, f"{amount}{unit}")
+    job.set("native", "BatchExtraSubmitArgs", job.get("BatchExtraSubmitArgs", _native_arguments) or None)
+
+
+def _adopt_requirements(job: Translation) -> None:
+    """HTCondor sends attributes that BLAH does not know as tests in CERequirements, such as `GPUMemory == "8G"`."""
+    if not job.has("CERequirements"):
+        return
+    node = job.ad.nodes["cerequirements"]
+    if node.data == "string":
+        try:
+            node = parse_expression(job.text("CERequirements") or "")
+        except Refused as error:
+            raise Refused(f"CERequirements: {error}") from None
+    ours = {name.lower() for name in DEVICE_OPTIONS | CONTAINER_OPTIONS}
+    ignored = []
+    for test in _conjuncts(node):
+        names = test.scan_values(lambda token: isinstance(token, Token) and token.type == "NAME")
+        subject = next((str(name) for name in names if name.lower() != "other"), "a test")
+        parts: list[Any] = test.children
+        is_equality = test.data == "chain" and len(parts) == 3 and parts[1] == "=="
+        if is_equality and parts[0].data in ("name", "member") and subject.lower() in ours:
+            job.ad.nodes.setdefault(subject.lower(), parts[2])
+        else:
+            ignored.append(subject[:60])
+    if ignored:
+        job.warnings.append(f"CERequirements: no site script reads {', '.join(ignored[:20])}")
+
+
+def _conjuncts(node: Node) -> Iterator[Node]:
+    if node.data != "both":
+        yield node
+    else:
+        parts: list[Any] = node.children
+        for part in parts:
+            yield from _conjuncts(part)
+
+
+def _read_sandbox(job: Translation, folder: str) -> dict[str, Any]:
+    """Its `inputs` are still by source, so that a file which is named twice is copied once."""
+
+    def place(path: str) -> str:
+        return path if scheme_of(path) else join(folder, path)
+
+    sources = job.get("TransferInput", _listed) or []
+    paths = job.get("TransferOutput", lambda text: [inner_path(path) for path in _listed(text)]) or []
+    check_distinct("TransferOutput", list(set(paths)))
+    remaps = job.get("TransferOutputRemaps", _remaps) or {}
+    return {
+        "inputs": {place(source): name_of(source) for source in sources},
+        "outputs": [[path, place(remaps.get(path) or remaps.get(basename(path), path))] for path in paths],
+    }
+
+
+def _read_identity(job: Translation) -> dict[str, str | None]:
+    subject = job.get("x509UserProxySubject", options.word)
+    named = [job.get(name, options.word) for name in ("VirtualOrganisation", "x509UserProxyVOName")]
+    for attribute in "x509UserProxyFirstFQAN", "x509UserProxyFQAN":
+        # HTCondor puts the subject before the FQANs, with commas between.
+        for fqan in job.get(attribute, _listed) or ():
+            named += re.findall(r"^/([^/=]+)(?:/|$)", fqan)
+    return {"subject": subject, "vo": next(filter(None, named), None)}
+
+
+def _either(
+    job: Translation,
+    new: str,
+    read_new: Callable[[Any], list[str]],
+    old: str,
+    read_old: Callable[[Any], list[str]],
+) -> list[str]:
+    job.accept([old])
+    return job.get(new, read_new) or job.get(old, read_old) or []
+
+
+def _new_words(value: object) -> list[str]:
+    """White space separates, single quotes group, and within them `''` is a quote."""
+    if (text := options.text(value)).count("'") % 2:
+        raise ValueError("a single quote is not closed; within quotes, write '' for one")
+    words = re.findall(r"(?:'[^']*'|[^' \t\r\n])++", text)
+    return [re.sub(r"'((?:[^']|'')*+)'", lambda quoted: quoted[1].replace("''", "'"), word) for word in words]
+
+
+def _new_variables(value: object) -> list[str]:
+    return _assignments(_new_words(value))
+
+
+def _old_variables(job: Translation) -> Callable[[object], list[str]]:
+    separator = job.text("EnvDelim") or ";"
+    return lambda value: _assignments([entry.lstrip() for entry in options.text(value).split(separator)])
+
+
+def _assignments(entries: list[str]) -> list[str]:
+    for entry in filter(None, entries):
+        if options.variable(entry)[1] is None:
+            raise ValueError(f"{entry[:60]!r} is not of the form NAME=value")
+    return list(filter(None, entries))
+
+
+def _listed(value: object) -> list[str]:
+    return [item.strip() for item in options.text(value).split(",") if item.strip()]
+
+
+def _remaps(value: object) -> dict[str, str]:
+    """`name=new;...`, where a backslash makes the next character plain."""
+    remaps = {}
+    for entry in re.findall(r"(?:\\.|[^\\;])++", options.text(value)):
+        if pair := re.fullmatch(r"((?:\\.|[^\\=])++)=(.*\S.*)", entry):
+            name, new = (re.sub(r"\\(.)", r"\1", side.strip()) for side in pair.groups())
+            remaps[normpath(name)] = new
+        elif entry.strip():
+            raise ValueError(f"{entry[:60]!r} is not of the form name=new_name")
+    return remaps
+
+
+def _native_arguments(value: object) -> list[str]:
+    """The stock server pastes these lines into its script, as in `#SBATCH --exclusive`."""
+    arguments = []
+    for line in options.text(value).replace("\\n", "\n").splitlines():
+        line = re.sub(r"^#\S+\s+(?=-)", "", line.strip())
+        arguments += shlex.split(line) if line.startswith("-") else [line] * bool(line)
+    return [options.word(argument) for argument in arguments]

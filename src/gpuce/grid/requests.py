@@ -1,0 +1,158 @@
+"""What BLAH's queued commands do. Each returns the fields that follow `No error` in its result."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+from gpuce.formats.blah import PROXY, parse_submit_ad
+from gpuce.formats.classad import Node, format_ad, parse_expression
+from gpuce.formats.expressions import Record
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.shepherd.sandbox import INPUTS, WORK
+from gpuce.submitting import submission
+from gpuce.transport import Daemon
+
+IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
+_STATUS = {"waiting": IDLE, "running": RUNNING, "cancelled": REMOVED, "held": HELD, "suspended": HELD}
+# The exit code of a job that failed although its program did not, or whose program never ran.
+_FAILED = 255
+
+View = dict[str, Any]
+
+
+class MalformedId(Refused):
+    """The protocol has an error code for this."""
+
+
+class Requests:
+    """Keeps nothing itself: the daemon knows the jobs. It may be called from many threads."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._own = threading.local()
+        self._one_at_a_time = threading.Lock()
+
+    def ping(self, target: str) -> list[object]:
+        target = target.lower()
+        for finding in self._daemon().call("doctor", target=target, environ=dict(self._environ)):
+            if finding["status"] == "fault" and finding["check"] in (target, "settings"):
+                raise GpuceError(finding["detail"])
+        return []
+
+    def submit(self, ad: str) -> list[object]:
+        parts = parse_submit_ad(ad, os.getcwd(), lambda path: os.access(path, os.X_OK))
+        # Reading the umask changes it for a moment.
+        with self._one_at_a_time:
+            sent = submission(self._environ, **parts)
+        first = self._daemon().call("submit", sent=sent)["first"]
+        return [_blah_id(self._daemon().call("jobs", ids=[str(first)])[0])]
+
+    def status(self, job_id: str) -> list[object]:
+        attributes = _attributes(self._job(job_id))
+        return [attributes["JobStatus"], format_ad(attributes)]
+
+    def status_all(self) -> list[object]:
+        return self.status_select("true")
+
+    def status_select(self, expression: str) -> list[object]:
+        test = parse_expression(expression)
+        ads = [format_ad(one) for one in map(_attributes, self._grid_jobs()) if _holds(test, one)]
+        return [f"[{';'.join(ads)}]"]
+
+    def cancel(self, job_id: str) -> list[object]:
+        return self._control("cancel", self._job(job_id))
+
+    def hold(self, job_id: str) -> list[object]:
+        job = self._job(job_id)
+        return self._control("suspend" if job["state"] in ("running", "suspended") else "hold", job)
+
+    def resume(self, job_id: str) -> list[object]:
+        job = self._job(job_id)
+        return self._control("resume" if job["state"] == "suspended" else "release", job)
+
+    def refresh_proxy(self, job_id: str, path: str) -> list[object]:
+        job = self._job(job_id)
+        stored = f"{self._daemon().home.submission_folder(job['id'])}/{INPUTS}"
+        if not os.path.exists(f"{stored}/{PROXY}"):
+            raise Refused(f"{job_id} was submitted with no proxy, so there is none to refresh")
+        if not os.path.isfile(path):
+            raise Refused(f"there is no proxy file {path}")
+        for folder in filter(os.path.isdir, [stored, job["cwd"]]):
+            with open(path, "rb") as new, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
+                shutil.copyfileobj(new, copy)
+            os.rename(copy.name, f"{folder}/{PROXY}")
+        return []
+
+    def _daemon(self) -> Daemon:
+        """A connection carries one call at a time, so each thread has its own."""
+        if not hasattr(self._own, "daemon"):
+            self._own.daemon = Daemon(self._environ)
+            # Otherwise every thread would start a daemon at once, and all but one in vain.
+            with self._one_at_a_time:
+                self._own.daemon.call("status")
+        daemon: Daemon = self._own.daemon
+        return daemon
+
+    def _job(self, job_id: str) -> View:
+        if not (match := re.fullmatch(r".+/[0-9]{8}/([0-9]{1,18})", job_id)):
+            raise MalformedId(f"{job_id[:100]!r} is not a job's id, such as slurm/20270115/12")
+        job: View = self._daemon().call("jobs", ids=[match[1]])[0]
+        # The same number in another server's id, or from an earlier state folder, must not reach this job.
+        if _blah_id(job) != job_id or not self._is_grid_job(job):
+            raise Refused(f"{job_id[:100]} is not a job of this server")
+        return job
+
+    def _grid_jobs(self) -> Iterator[View]:
+        after = 0
+        while page := self._daemon().call("jobs", after=after):
+            yield from filter(self._is_grid_job, page)
+            after = page[-1]["id"]
+
+    def _is_grid_job(self, job: View) -> bool:
+        return bool(job["cwd"] == f"{self._daemon().home.job_folder(job['id'])}/{WORK}")
+
+    def _control(self, verb: str, job: View) -> list[object]:
+        result = self._daemon().call("control", verb=verb, ids=[str(job["id"])], asked_at=time.time())
+        if result["problems"]:
+            raise GpuceError("; ".join(result["problems"]))
+        return []
+
+
+def _blah_id(job: View) -> str:
+    return f"{job['target']}/{job['submitted_at'][:10].replace('-', '')}/{job['id']}"
+
+
+def _attributes(job: View) -> dict[str, str | int | None]:
+    status = _STATUS.get(job["state"], COMPLETED)
+    stamps = [job[name] for name in ("submitted_at", "started_at", "ended_at") if job[name]]
+    times = [int(datetime.fromisoformat(stamp).timestamp()) for stamp in stamps]
+    attributes = {
+        "BatchJobId": job["native_id"] or str(job["id"]),
+        "JobStatus": status,
+        "BlahJobId": _blah_id(job),
+        "CreateTime": times[0],
+        "ModifiedTime": times[-1],
+        "WorkerNode": job["node"],
+        "HoldReason": (job["reason"] or job["state"]) if status == HELD else None,
+    }
+    if status == COMPLETED:
+        code = 128 + job["signal"] if job["signal"] else job["exit_code"]
+        attributes["ExitCode"] = 0 if job["state"] == "succeeded" else code or _FAILED
+        attributes["ExitReason"] = job["reason"]
+        attributes["RemoteUserCpu"] = None if (cpu := job["usage"]["cpu_seconds"]) is None else round(cpu)
+    return attributes
+
+
+def _holds(test: Node, attributes: Mapping[str, object]) -> bool:
+    try:
+        return Record.of(attributes).evaluate(test) is True
+    except ValueError as error:
+        raise Refused(f"the selection cannot be evaluated: {error}") from None
