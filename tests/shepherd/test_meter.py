@@ -2,21 +2,11 @@ import os
 import signal
 import sys
 
-import psutil
 import pytest
 
 from gpuce.testing.driver import eventually
-from tests.support.metered import OFTEN, WAIT, let_go, pid_of, showing
-
-# Its cards count as idle at any load, so that a test can set the load before the job starts.
-ANY_LOAD = "[idle]\nmax_utilization = 100\n"
-
-
-def measured(seconds):
-    return lambda job: (
-        all((one["measured_seconds"] or 0) >= seconds for one in job["usage"]["devices"] or [])
-        and job["gpus"]
-    )
+from tests.support.jobs import started
+from tests.support.metered import ANY_LOAD, OFTEN, let_go, measured, showing, waiting
 
 
 def readers_of(shepherd):
@@ -28,8 +18,8 @@ def test_known_readings_reach_the_receipt_live_and_final(gpuce, standin):
     standin.resize(2)
     standin.set(0, util=80)
     standin.set(1, energy_mj=None, power_mw=100_000)
-    job = gpuce.submit("--gpus", 2, "--", *WAIT)
-    pid_of(gpuce, job)
+    job = gpuce.submit("--gpus", 2, *waiting())
+    started(gpuce, job)
     standin.set(0, mem_used=3072, energy_mj=1_000_000 + 7_200_000)
     showing(gpuce, job, lambda shown: shown["usage"]["peak_memory_bytes"], "the memory to show")
     live = showing(gpuce, job, measured(2), "two seconds of readings")["usage"]
@@ -72,8 +62,8 @@ def test_cpu_time_and_memory_are_the_jobs_and_a_trivial_job_starts_no_reader(gpu
 def test_case_3_stray_use_is_named_and_the_card_is_not_given_out(gpuce, standin):
     gpuce.configure(OFTEN)
     standin.resize(2)
-    job = gpuce.submit("--name", "sly", "--", *WAIT)
-    standin.occupy(1, pid=pid_of(gpuce, job))
+    job = gpuce.submit("--name", "sly", *waiting())
+    standin.occupy(1, pid=started(gpuce, job)[0].pid)
     warned = showing(gpuce, job, lambda shown: shown["warnings"], "the warning")
     assert warned["warnings"] == ["it used GPU 1, though it was given only GPU 0"]
     card = gpuce.json("gpus")[1]
@@ -87,7 +77,7 @@ def test_case_3_stray_use_is_named_and_the_card_is_not_given_out(gpuce, standin)
 
 def test_case_11_idle_time_shows_live_and_a_rule_warns_then_stops(gpuce, standin):
     gpuce.configure(OFTEN + 'warn_idle = "0.5s"\n')
-    warned = gpuce.submit("--", *WAIT)
+    warned = gpuce.submit(*waiting())
     live = showing(gpuce, warned, lambda shown: shown["warnings"], "the warning")
     assert live["warnings"] == ["its GPU was idle for 0.5s"] and live["usage"]["idle_seconds"] >= 0.5
     assert "idle for" in gpuce.json("gpus")[0]["reason"]
@@ -96,13 +86,13 @@ def test_case_11_idle_time_shows_live_and_a_rule_warns_then_stops(gpuce, standin
 
     gpuce.configure(OFTEN + 'stop_idle = "1s"\n' + ANY_LOAD)
     standin.set(0, util=50)
-    half_busy = gpuce.submit("--gpus", 2, "--", *WAIT)
-    stopped = gpuce.finish(gpuce.submit("--", *WAIT))
+    half_busy = gpuce.submit("--gpus", 2, *waiting())
+    stopped = gpuce.finish(gpuce.submit(*waiting()))
     assert (stopped["state"], stopped["reason_code"]) == ("failed", "idle")
     assert stopped["warnings"] == ["its GPU was idle for 0.5s; after 1s a job is stopped"]
     showing(gpuce, half_busy, measured(2), "twice the limit to pass")
     gpuce("suspend", half_busy)
-    eventually(lambda: psutil.Process(pid_of(gpuce, half_busy)).status() == "stopped")
+    eventually(lambda: started(gpuce, half_busy)[0].status() == "stopped")
     showing(gpuce, half_busy, measured(gpuce.show(half_busy)["usage"]["gpu_seconds"] / 2 + 1), "a second")
     standin.set(0, util=0)
     since = gpuce.show(half_busy)["usage"]["gpu_seconds"] / 2
@@ -118,7 +108,7 @@ def test_case_28_unreadable_is_null_with_a_reason_and_hours_still_count(gpuce, s
         "mig", parent=standin.uuids[0], uuid=slice_uuid, name="A100 MIG 1g.5gb", mem_total=4864, mem_used=8
     )
     standin.set(1, name="NVIDIA GB10", mem_total=None, mem_used=None, mem_reserved=None, util=30)
-    mig, gb10 = (gpuce.submit("--gpu-model", model, "--", *WAIT) for model in ("1g.5gb", "gb10"))
+    mig, gb10 = (gpuce.submit("--gpu-model", model, *waiting()) for model in ("1g.5gb", "gb10"))
     for job, missing, known in (
         (mig, "mean_utilization", "peak_memory_bytes"),
         (gb10, "peak_memory_bytes", "mean_utilization"),
@@ -135,9 +125,9 @@ def test_usage_survives_a_killed_shepherd_and_every_attempt_counts(gpuce, standi
     gpuce.configure(OFTEN + ANY_LOAD)
     standin.resize(1)
     standin.set(0, util=60)
-    job = gpuce.submit("--", *WAIT)
+    job = gpuce.submit(*waiting())
     saved = showing(gpuce, job, measured(0.5), "a save")["usage"]["devices"][0]["measured_seconds"]
-    psutil.Process(pid_of(gpuce, job)).parent().kill()
+    started(gpuce, job)[1].kill()
     lost = gpuce.reach(job, "lost")["usage"]
     assert lost["mean_utilization"] == 0.6 and lost["gpu_seconds"] >= saved
 
@@ -152,11 +142,11 @@ def test_usage_survives_a_killed_shepherd_and_every_attempt_counts(gpuce, standi
 def test_a_hung_driver_delays_neither_a_cancel_nor_an_end(gpuce):
     # A shepherd that waited for its reader would wait for an hour.
     gpuce.configure(OFTEN + '[devices]\ntimeout = "1h"\n')
-    jobs = cancelled, ending = [gpuce.submit("--", *WAIT) for _ in range(2)]
+    jobs = cancelled, ending = [gpuce.submit(*waiting()) for _ in range(2)]
     readers = []
     for job in jobs:
         saved = showing(gpuce, job, measured(0.1), "a reading")["usage"]["cpu_seconds"]
-        readers += readers_of(psutil.Process(pid_of(gpuce, job)).parent())
+        readers += readers_of(started(gpuce, job)[1])
         os.kill(readers[-1].pid, signal.SIGSTOP)
         showing(gpuce, job, lambda shown, saved=saved: shown["usage"]["cpu_seconds"] > saved, "another save")
     gpuce("cancel", cancelled)

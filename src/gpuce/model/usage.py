@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-# The kinds of target whose accounting is another's.
-SYSTEMS = {"maui": "torque", "lsf-legacy": "lsf"}
+# Kinds of target that are stored under one name, since a log does not always say which of them wrote it.
+SYSTEMS = {"torque": "pbs", "maui": "pbs", "openpbs": "pbs", "lsf-legacy": "lsf"}
 # A device is idle at this utilisation or below, since a display or a monitor can cause as much.
 IDLE = 0.01
 # The readings of a receipt that come with a reason when they are unknown.
@@ -29,7 +29,7 @@ class Holding(NamedTuple):
 class Usage(NamedTuple):
     """The devices were held from `started_at` to `ended_at`, in seconds since 1970. None is unknown."""
 
-    # The target's kind, after `SYSTEMS`.
+    # The target's kind.
     system: str
     # As the job's `native_id` is written for that kind. Locally, the job's id, and `ID.N` for attempt N > 1.
     native_id: str

@@ -24,7 +24,7 @@ def record_usage(database: Database, job: Job, receipt: Receipt) -> None:
         return
     spec, owner = job.spec, job.submission.owner
     usage = Usage(
-        system=_system_of(spec.target, database),
+        system=_kind_of(spec.target, database),
         native_id=job.native_id or str(job.id) + (f".{job.attempts}" if job.attempts > 1 else ""),
         target=spec.target,
         user=owner.user,
@@ -55,8 +55,9 @@ def holdings_of(job: Job, receipt: Receipt) -> tuple[Holding, ...]:
 
 
 def to_rows(usage: Usage) -> list[list[Any]]:
+    run = SYSTEMS.get(usage.system, usage.system), *usage[1:_OF_RUN]
     return [
-        [_storable(value) if type(value) is str else value for value in (*usage[:_OF_RUN], part, *holding)]
+        [_storable(value) if type(value) is str else value for value in (*run, part, *holding)]
         for part, holding in enumerate(usage.holdings or [Holding()])
     ]
 
@@ -79,11 +80,11 @@ def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int)
     return Holding(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
 
 
-def _system_of(target: str, database: Database) -> str:
+def _kind_of(target: str, database: Database) -> str:
     if target == "local":
         return target
     kind: str = database.recall("settings", {}).get("targets", {}).get(target, {}).get("kind", target)
-    return SYSTEMS.get(kind, kind)
+    return kind
 
 
 def _storable(text: str) -> str:

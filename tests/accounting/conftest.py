@@ -1,0 +1,71 @@
+import json
+import os
+import sqlite3
+from datetime import datetime
+from importlib.resources import files
+
+import pytest
+
+from gpuce.accounting.imported import add_records
+from gpuce.cli import main
+from gpuce.home import Home
+from gpuce.model.usage import Holding, Usage
+from gpuce.store.database import FORMAT
+from gpuce.store.usage import INSERT, to_rows
+
+
+class Books:
+    """A state folder with records put straight into it, and the commands run in this process."""
+
+    def __init__(self, folder, capsys):
+        self.folder = folder
+        self.home = Home()
+        self.settings = folder / "config.toml"
+        self.settings.write_text("")
+        self.stores = {}
+        self._capsys = capsys
+
+    @staticmethod
+    def run(
+        native_id, start="2025-01-15T10:00Z", hours=1, gpus=1, busy=None, kwh=None, model="A100", **fields
+    ):
+        at, seconds = datetime.fromisoformat(start).timestamp(), hours * 3600
+        measured = 0 if busy is None else gpus * seconds
+        held = Holding(model, gpus, "gpu", measured, measured * (busy or 0), kwh and kwh * 3.6e6)
+        usage = Usage("slurm", str(native_id), "slurm", "alice", at, at + seconds, holdings=(held,))
+        return usage._replace(**fields)
+
+    def imported(self, *runs):
+        add_records(self.home, runs)
+
+    def own(self, *runs, instance=None):
+        """The store stays open, as under a live daemon."""
+        folder = self.folder / "state/hosts" / (instance or os.uname().nodename)
+        if folder not in self.stores:
+            folder.mkdir(parents=True)
+            schema = files("gpuce.store").joinpath("schema.sql").read_text()
+            self.stores[folder] = sqlite3.connect(folder / "store.db")
+            self.stores[folder].executescript(
+                f"PRAGMA journal_mode = WAL; {schema}; PRAGMA user_version = {FORMAT}"
+            )
+        with self.stores[folder] as store:
+            store.executemany(INSERT, [row for run in runs for row in to_rows(run)])
+        return folder
+
+    def __call__(self, *words, status=0):
+        assert main(list(map(str, words))) == status, self._capsys.readouterr()
+        return self._capsys.readouterr()
+
+    def json(self, *words):
+        return json.loads(self(*words, "--json").out)
+
+
+@pytest.fixture
+def books(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("GPUCE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("GPUCE_CONFIG", str(tmp_path / "config.toml"))
+    monkeypatch.setenv("GPUCE_PRETEND", "0")
+    made = Books(tmp_path, capsys)
+    yield made
+    for store in made.stores.values():
+        store.close()

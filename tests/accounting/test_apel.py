@@ -1,0 +1,243 @@
+import json
+import os
+import sqlite3
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from gpuce.accounting.apel import outbox
+from gpuce.cli import main
+from gpuce.model.usage import Holding
+from tests.support import needs
+from tests.support.apel import parse, send
+
+SUBJECT = "/DC=org/DC=example/CN=Test User"
+
+
+@pytest.fixture
+def out(books):
+    return books.folder / "outgoing"
+
+
+@pytest.fixture
+def publish(books, out):
+    def run(*words, status=0):
+        return books("apel", "--site", "EXAMPLE-SITE", "--out", out, *words, status=status)
+
+    return run
+
+
+def records(out, layout="dirq"):
+    return [record for text in send(out, layout) for record in parse(text)[1]]
+
+
+def ids(out):
+    return [record["LocalJobId"] for record in records(out)]
+
+
+def test_a_job_record_says_what_apels_own_example_says(books, publish, out):
+    header, (example,) = parse(needs.public("apel/job-v0.3.txt").read_text())
+    books.settings.write_text(
+        f'[site]\nhost = "ce.example.org"\nsubmit_host = "{example["SubmitHost"]}"\nbenchmark = 15.5\n'
+    )
+    facts = {"queue": "gpu", "user": "dteam001", "vo": "dteam", "subject": SUBJECT, "cpus": 4}
+    books.own(
+        books.run(4711, "2026-01-15T10:00Z", cpu_seconds=3400.4, host_memory_bytes=2048000 << 10, **facts)
+    )
+    publish()
+    del example["MemoryVirtual"]
+    example |= {"InfrastructureDescription": "APEL-GPUCE-SLURM", "ServiceLevelType": "hepscore23"}
+    example |= {"VO": "dteam", "VOGroup": "/dteam", "VORole": "Role=NULL"}
+    assert [parse(text) for text in send(out)] == [(header, [example])]
+    assert not (out / "accelerators").exists()
+
+
+@pytest.mark.parametrize("layout", outbox.LAYOUTS)
+def test_each_job_is_published_once_in_messages_of_a_thousand(books, publish, out, layout):
+    books.imported(*(books.run(n) for n in range(1001)))
+    publish("--layout", layout)
+    assert sorted(len(parse(text)[1]) for text in send(out, layout)) == [1, 1000]
+    assert publish("--layout", layout).out == "nothing new to publish\n"
+    # A requeued job has two records with one id, the second hard upon the first.
+    books.imported(books.run(5, "2025-01-15T11:00:05Z"))
+    publish("--layout", layout)
+    assert [record["LocalJobId"] for record in records(out, layout)] == ["5"]
+    assert not list(out.glob(".*"))
+
+
+def test_a_job_that_was_published_from_a_log_is_not_published_again_as_gpuces_own(books, publish, out):
+    books.imported(books.run(7, hours=1.01))
+    publish()
+    books.own(books.run(7), books.run(8))
+    books.own(books.run(9, system="local"), instance=os.uname().nodename + "+8")
+    books.imported(books.run(8, hours=1.01))
+    publish()
+    assert sorted(ids(out)) == ["7", "8"]
+
+
+def test_a_period_can_be_published_again(books, publish, out):
+    books.own(books.run(1, "2025-01-31T22:30Z"), books.run(2, "2025-01-31T23:30Z"))
+    publish("--month=2025-02")
+    assert ids(out) == ["2"]
+    publish()
+    assert ids(out) == ["1"]
+    publish("--republish", "--until=2025-01")
+    assert ids(out) == ["1"]
+    publish()
+    assert ids(out) == []
+
+
+def test_summaries_and_sync_are_of_whole_months_and_sent_when_they_change(books, publish, out):
+    books.settings.write_text('[site]\ndefault_vo = "home"\nhost = "ce"\n')
+    books.own(books.run(1, "2025-01-02T00:00Z", cpu_seconds=10), books.run(2, hours=2, cpu_seconds=20))
+    books.imported(books.run(3, vo="atlas"), books.run(4, "2025-01-31T23:30Z"))
+    publish("--records=summaries,sync", "--since=2025-01-10")
+    messages = dict(map(parse, send(out)))
+    keys = "Month", "VO", "NumberOfJobs", "WallDuration", "CpuDuration"
+    summaries = {tuple(one[key] for key in keys): one for one in messages["APEL-summary-job-message: v0.2"]}
+    assert set(summaries) == {
+        ("1", "home", "2", "10800", "30"),
+        ("1", "atlas", "1", "3600", "0"),
+        ("2", "home", "1", "3600", "0"),
+    }
+    home = summaries["1", "home", "2", "10800", "30"]
+    assert (home["EarliestEndTime"], home["LatestEndTime"]) == ("1735779600", "1736942400")
+    assert messages["APEL-sync-message: v0.1"] == [
+        {
+            "Site": "EXAMPLE-SITE",
+            "SubmitHost": "ce/slurm",
+            "Month": month,
+            "Year": "2025",
+            "NumberOfJobs": count,
+        }
+        for month, count in [("1", "3"), ("2", "1")]
+    ]
+    books.own(books.run(5, "2025-02-10T00:00Z"))
+    publish("--records=sync")
+    assert [(one["Month"], one["NumberOfJobs"]) for one in records(out)] == [("2", "2")]
+
+
+def test_accelerator_records_are_apart_by_month_and_model_and_meet_their_schema(books, publish, out):
+    jsonschema = pytest.importorskip("jsonschema")
+    held = Holding("Tesla K20m", 2, "gpu", 8 * 3600, 2 * 3600), Holding(None, 0.25, "mic")
+    books.own(
+        books.run(1, "2024-12-31T23:00Z", hours=4, holdings=held, subject=SUBJECT), books.run(2, gpus=0)
+    )
+    publish("--records", "jobs,accelerators")
+    assert {(record["LocalJobId"], record["VO"]) for record in records(out)} == {
+        ("1", "local"),
+        ("2", "local"),
+    }
+    (message,) = map(json.loads, send(out / "accelerators"))
+    jsonschema.validate(message, json.loads(needs.public("apel/accelerator-message.schema.json").read_text()))
+    (example,) = json.loads(needs.public("apel/accelerator-v0.1.json").read_text())["UsageRecords"]
+    assert all(record.keys() == example.keys() for record in message["UsageRecords"])
+    keys = (
+        "MeasurementYear",
+        "MeasurementMonth",
+        "Model",
+        "Type",
+        "Count",
+        "AvailableDuration",
+        "ActiveDuration",
+    )
+    assert [[record[key] for key in keys] for record in message["UsageRecords"]] == [
+        [2024, 12, "Tesla K20m", "GPU", 2, 3600, 900],
+        [2024, 12, "unknown", "Other", 0.25, 3600, None],
+        [2025, 1, "Tesla K20m", "GPU", 2, 10800, 2700],
+        [2025, 1, "unknown", "Other", 0.25, 10800, None],
+    ]
+
+
+def test_users_text_adds_no_field_and_no_record(books, publish, out):
+    odd = "é\nWallDuration: 9\r\n%%%\u2028Site: X\x0b\udcff/Role=admin" + "x" * 300
+    books.own(books.run(1, subject="s", queue="q"), books.run(odd, subject=odd, vo=odd, queue=odd, user=odd))
+    publish()
+    plain, record = records(out)
+    assert record.keys() == plain.keys()
+    assert (record["Site"], record["WallDuration"]) == ("EXAMPLE-SITE", "3600")
+    assert record["GlobalUserName"].startswith("\\xC3\\xA9\\x0AWallDuration: 9\\x0D\\x0A\\x25\\x25%")
+    assert record["FQAN"].split("/")[2:] == ["Role=NULL", "Capability=NULL"]
+    assert max(map(len, record.values())) <= 255
+
+
+def test_a_job_from_the_future_is_held_back_and_reported(books, publish, out):
+    books.own(books.run(1, (datetime.now(UTC) + timedelta(3)).isoformat()), books.run(2))
+    assert "1 job held back" in publish("--records=jobs").err
+    assert ids(out) == ["2"]
+
+
+def test_a_kill_at_any_step_neither_loses_nor_repeats_a_job(books, publish, out):
+    """Each round dies one step later than the last, and SSM empties the queue before the next run."""
+    published, killed, step = [], True, 0
+    while killed:
+        step += 1
+        books.imported(books.run(step))
+        if (child := os.fork()) == 0:
+            try:
+                die_at(step)
+                main(["apel", "--site=EXAMPLE-SITE", f"--out={out}", "--records=jobs,sync"])
+            finally:
+                os._exit(0)
+        killed = os.waitpid(child, 0)[1] != 0
+        published += records(out)
+        publish("--records=jobs,sync")
+        published += records(out)
+        assert not list(out.glob(".*"))
+    assert step > 15
+    assert [one["LocalJobId"] for one in published if "LocalJobId" in one] == [
+        str(n + 1) for n in range(step)
+    ]
+    assert [one["NumberOfJobs"] for one in published if "Month" in one] == [str(n + 1) for n in range(step)]
+
+
+def die_at(step):
+    """Just before this many changes to files, or to the record of what was published."""
+    steps = iter(range(step - 1))
+
+    def count():
+        if next(steps, None) is None:
+            os._exit(9)
+
+    def connect(path, *arguments, real=sqlite3.connect, **options):
+        connection = real(path, *arguments, **options)
+        if str(path).endswith("published.db"):
+            connection.set_trace_callback(lambda sql: sql.startswith("SELECT") or count())
+        return connection
+
+    def counting(real):
+        return lambda *arguments: count() or real(*arguments)
+
+    sqlite3.connect = connect
+    os.fsync, os.rename, os.mkdir = map(counting, [os.fsync, os.rename, os.mkdir])
+
+
+def test_a_folder_that_cannot_be_written_loses_nothing(books, publish, out):
+    books.own(books.run(1))
+    out.write_text("in the way")
+    assert "cannot write" in publish(status=1).err
+    out.unlink()
+    publish()
+    assert ids(out) == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["apel"], "which site?"),
+        (["apel", "--site", "A\nB: 1"], "not a site's name"),
+        (["apel", "--site=S", "--records=job"], "did you mean jobs"),
+        (["apel", "--site=S", "--records="], "choose from"),
+        (["apel", "--site=S", "--republish"], "needs a period"),
+        (["--pretend", 2, "apel", "--site=S"], "never published"),
+    ],
+)
+def test_a_wrong_call_is_refused(books, out, words, complaint):
+    assert complaint in books(*words, "--out", out, status=2).err
+
+
+def test_the_sites_name_may_come_from_the_settings(books, out):
+    books.settings.write_text('[site]\nname = "FROM-FILE"\n')
+    books.own(books.run(1))
+    assert books.json("apel", "--out", out)["records"] == {"jobs": 1}
+    assert records(out)[0]["Site"] == "FROM-FILE"

@@ -1,0 +1,186 @@
+import csv
+import io
+import os
+import time
+from html.parser import HTMLParser
+
+import pytest
+
+from gpuce.accounting import sources
+from gpuce.model.usage import Holding
+
+
+def hours(books, by, *words):
+    return {row[by]: row["gpu_hours"] for row in books.json("usage", "--by", by, *words)["rows"]}
+
+
+def test_held_hours_are_used_wasted_or_unmeasured(books):
+    books.own(books.run(1, hours=2, gpus=4, busy=0.25, kwh=3, vo="atlas"))
+    books.imported(books.run(2, hours=3, user="bob", model="K20m", target="old"))
+    report = books.json("usage")
+    assert [list(row.values()) for row in report["rows"]] == [
+        ["alice", 1, 8, 2, 6, 0, 0.25, 3],
+        ["bob", 1, 3, None, None, 3, None, None],
+    ]
+    assert report["total"] == {
+        "jobs": 2,
+        "gpu_hours": 11,
+        "used_gpu_hours": 2,
+        "wasted_gpu_hours": 6,
+        "unmeasured_gpu_hours": 3,
+        "mean_utilization": 0.25,
+        "energy_kwh": 3,
+    }
+    assert hours(books, "vo") == {"atlas": 8, None: 3}
+    assert hours(books, "model") == {"A100": 8, "K20m": 3}
+    assert hours(books, "target") == {"slurm": 8, "old": 3}
+    for chosen in "--user=bob", "--gpu-model=k20m", "--on=old":
+        assert hours(books, "user", chosen) == {"bob": 3}
+    assert hours(books, "user", "--vo=atlas") == {"alice": 8}
+    assert books("usage").out.splitlines() == [
+        "USER   JOBS  GPU-HOURS  USED  WASTED  UNMEASURED  BUSY   KWH",
+        "alice     1       8.00  2.00    6.00        0.00   25%  3.00",
+        "bob       1       3.00     -       -        3.00     -     -",
+        "total     2      11.00  2.00    6.00        3.00   25%  3.00",
+    ]
+
+
+def test_a_job_is_split_at_a_months_end_and_counted_where_it_ended(books):
+    books.own(books.run(1, "2024-02-29T21:00Z", hours=4, gpus=2, busy=0.5, kwh=4))
+    rows = books.json("usage", "--by=month", "--timezone=UTC")["rows"]
+    figures = [
+        [row[key] for key in ("month", "jobs", "gpu_hours", "used_gpu_hours", "energy_kwh")] for row in rows
+    ]
+    assert figures == [["2024-02", 0, 6, 3, 3], ["2024-03", 1, 2, 1, 1]]
+    assert hours(books, "month", "--timezone=Europe/Rome") == {"2024-02": 4, "2024-03": 4}
+    assert hours(books, "month", "--timezone=Asia/Kathmandu") == {"2024-03": 8}
+    assert hours(books, "user", "--timezone=UTC", "--until=2024-02-29") == {"alice": 6}
+    assert hours(books, "user", "--timezone=UTC", "--month=2024-03") == {"alice": 2}
+    assert hours(books, "user", "--since=2024-02-29T23:00+01:00", "--until=2024-02-29 22:30z") == {"alice": 1}
+    assert hours(books, "user", "--since=30d") == {}
+
+
+def test_runs_that_end_on_a_boundary_or_take_no_time_are_counted_once(books):
+    books.own(books.run(1, "2025-01-31T23:00Z"), books.run(2, "2025-02-01T00:00Z", hours=0, user="bob"))
+    parts = [books.json("usage", "--timezone=UTC", f"--month=2025-0{n}")["total"] for n in (1, 2)]
+    assert [(part["jobs"], part["gpu_hours"]) for part in parts] == [(2, 1), (0, 0)]
+    assert books.json("usage", "--by=day", "--timezone=UTC")["total"]["jobs"] == 2
+
+
+@pytest.mark.parametrize("by_option", [True, False])
+def test_a_day_on_which_the_clocks_change_has_its_true_length(books, by_option):
+    books.own(books.run(1, "2025-03-01T00:00Z", hours=24 * 300))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "UTC" if by_option else "Europe/Rome")
+        time.tzset()
+        days = hours(books, "day", *["--timezone=Europe/Rome"] * by_option)
+    time.tzset()
+    assert {day: n for day, n in list(days.items())[1:-1] if n != 24} == {"2025-03-30": 23, "2025-10-26": 25}
+    assert sum(days.values()) == 24 * 300
+
+
+def test_a_job_that_gpuce_ran_is_counted_once_whichever_record_came_first(books):
+    two_models = Holding("a100", 1), Holding("k20m", 1)
+    books.imported(books.run(7, "2025-01-15T09:59:58Z", hours=1.01, holdings=two_models))
+    books.own(books.run(7, gpus=2, busy=1), books.run(8, busy=1, system="maui"))
+    books.imported(books.run(8, system="torque"))
+    assert hours(books, "model") == {"A100": 3}
+    # The same number in another system, or after the ids have wrapped, is another job.
+    books.imported(books.run(7, system="lsf"), books.run(7, "2025-06-01T00:00Z"))
+    assert books.json("usage")["total"]["jobs"] == 4
+
+
+def test_every_host_is_covered_and_another_hosts_files_are_not_touched(books, monkeypatch):
+    books.own(books.run(1))
+    books.own(books.run(2, hours=4, system="local", target="local"), instance=os.uname().nodename + "+99")
+    other = books.own(books.run(3, hours=2), instance="elsewhere")
+    before = {path: path.stat().st_mtime_ns for path in other.iterdir()}
+    assert hours(books, "target") == {"slurm": 3, "allocation": 4}
+    assert before == {path: path.stat().st_mtime_ns for path in other.iterdir()}
+
+    copy = sources.shutil.copyfile
+
+    def copy_during_a_checkpoint(*paths):
+        books.own(books.run(4), instance="elsewhere")
+        books.stores[other].execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        os.utime(other / "store.db", ns=(0, time.time_ns()))
+        copy(*paths)
+
+    monkeypatch.setattr(sources.shutil, "copyfile", copy_during_a_checkpoint)
+    assert "the jobs of elsewhere are left out" in books("usage").err
+    assert "nothing was published" in books("apel", "--site=S", "--out", books.folder / "out", status=1).err
+    assert not list((books.folder / "out").glob("*"))
+
+
+def test_a_damaged_store_is_named(books):
+    store = books.folder / "state/hosts/elsewhere/store.db"
+    store.parent.mkdir(parents=True)
+    store.write_text("x" * 4096)
+    assert f"{store} is damaged" in books("usage", status=1).err
+
+
+def test_a_report_of_nothing_creates_nothing(books):
+    assert "no usage" in books("usage").out
+    assert books.json("usage")["total"]["gpu_hours"] == 0
+    assert "No job ran" in books("usage", "--html").out
+    assert not (books.folder / "state").exists()
+
+
+def test_users_text_is_no_formula_in_a_spreadsheet(books):
+    names = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", 'a,"=1"\n=2', "x;=1"]
+    books.own(*(books.run(n, hours=9 - n, vo=name) for n, name in enumerate(names)))
+    header, *rows = csv.reader(io.StringIO(books("usage", "--by=vo", "--csv").out))
+    assert header[:3] == ["vo", "jobs", "gpu_hours"] and rows[0][1:4] == ["1", "9.000000", ""]
+    expected = ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", "\\t=1", 'a,"=1"\\n=2', "x;'=1"]
+    assert [row[0] for row in rows] == expected
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_the_page_is_self_contained_and_users_text_is_no_markup(books):
+    odd = '"><script src=x></script>$body &amp; é'
+    books.own(books.run(1, busy=0.75, hours=4, user=odd, vo=odd, model=odd, target=odd))
+    books.own(books.run(2, "2025-01-17T10:00Z", hours=2, vo=odd))
+    books("usage", "--timezone=UTC", "--vo", odd, "--html", books.folder / "page.html")
+    page = Page((books.folder / "page.html").read_text(encoding="utf-8"))
+    assert page.texts.count(odd) == 4
+    assert not page.tags & {"script", "link", "img"}
+    assert not {name for name, _ in page.attributes} & {"src", "href"}
+    tips = [value for name, value in page.attributes if name == "title"]
+    assert tips[:2] == ["2025-01-15: 3.00 used, 1.00 wasted, 0.00 unmeasured", "2025-01-16: nothing"]
+    heights = [value for name, value in page.attributes if name == "style" and "height" in value]
+    assert heights == ["height:60.00%", "height:20.00%", "height:40.00%"]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--by", "users"], "did you mean user"),
+        (["--by", "month,day"], "not both"),
+        (["--since", "yesterday"], "is not a time"),
+        (["--since", "2025-02-30"], "is not a time"),
+        (["--since", "2025-02-00"], "is not a time"),
+        (["--until", "9999-12-31"], "is not a time"),
+        (["--month", "2025-13"], "is not a"),
+        (["--month", "2025-01-01"], "is not a month"),
+        (["--month", "2025-01", "--since", "3d"], "not both"),
+        (["--since", "2025-02", "--until", "2025-01"], "is empty"),
+        (["--timezone", "../x"], "is no zone"),
+        (["--timezone", ""], "is no zone"),
+        (["--csv", "--json"], "not allowed"),
+    ],
+)
+def test_a_wrong_call_is_refused(books, words, complaint):
+    assert complaint in books("usage", *words, status=2).err
