@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuce.model.device import memory_suffices, model_matches
+from gpuce.model.device import DRAINED, FREE, memory_suffices, model_matches
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.job import JobSpec
 from gpuce.model.units import counted, format_size
 from gpuce.targets.batch.scheduler import BatchSettings, Card, Node
+from gpuce.targets.target import DeviceStatus, Finding
 from gpuce.targets.wording import wanted
+
+# The other fields of a card are listed as they are.
+_JUDGED_HERE = {"index", "state", "reason"}
 
 
 def with_site_memory(nodes: Sequence[Node], settings: BatchSettings) -> list[Node]:
@@ -122,6 +126,37 @@ def describe(node: Node) -> str:
     parts = [f"{count} x {kind}" for kind, count in cards.items()] or ["no GPU"]
     parts += [counted(node.cpus, "CPU")] if node.cpus else []
     return ", ".join(parts + ([format_size(node.memory_bytes)] if node.memory_bytes else []))
+
+
+def device_rows(
+    nodes: Sequence[Node],
+    target: str,
+    drained: str | None,
+    ours: Mapping[tuple[str | None, int | None], list[int]],
+) -> list[DeviceStatus]:
+    """`ours` has the jobs that hold each device, by node and index."""
+    return [
+        DeviceStatus(
+            **{key: getattr(card, key) for key in set(card.__struct_fields__) - _JUDGED_HERE},
+            index=position if card.index is None else card.index,
+            state=DRAINED if card.state == FREE and (node.down or drained) else card.state,
+            reason=card.reason or (node.down or drained if card.state == FREE else None),
+            node=node.name,
+            target=target,
+            jobs=[] if card.index is None else ours.get((node.name, card.index), []),
+        )
+        for node in nodes
+        for position, card in enumerate(node.cards)
+    ]
+
+
+def node_findings(nodes: Sequence[Node], remedy: str) -> list[Finding]:
+    """`remedy` is for a cluster in which no GPU is seen."""
+    if not (with_cards := [node for node in nodes if node.cards]):
+        return [Finding("nodes", "fault", f"none has a GPU; {remedy}")]
+    kinds = Counter(map(describe, with_cards))
+    findings = [Finding("nodes", "ok", f"{counted(n, 'node')} with {kind}") for kind, n in kinds.items()]
+    return findings + [Finding(node.name, "warning", node.down) for node in with_cards if node.down][:10]
 
 
 def _memory_unknown(target: str) -> str:

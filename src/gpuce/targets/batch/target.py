@@ -12,7 +12,6 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from gpuce.model.attempt import Context
-from gpuce.model.device import DRAINED, FREE
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.options import flag
@@ -21,7 +20,7 @@ from gpuce.model.units import counted
 from gpuce.targets.batch.cluster import Cluster, Session
 from gpuce.targets.batch.follower import Follower, by_cluster
 from gpuce.targets.batch.handover import HandoverLoop, array_limit, make_batch
-from gpuce.targets.batch.inventory import describe, models_for
+from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.batch.scheduler import BatchSettings, Node, Scheduler
 from gpuce.targets.batch.shell import NotInstalled, Shell
 from gpuce.targets.target import (
@@ -37,8 +36,6 @@ from gpuce.targets.target import (
 
 _AFTER = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDED, "resume": State.RUNNING}
 _INVENTORY_SECONDS = 60
-# The other fields of a card are listed as they are.
-_JUDGED_HERE = {"index", "state", "reason"}
 
 
 def expressed_by(scheduler: Scheduler) -> frozenset[str]:
@@ -201,20 +198,7 @@ class BatchTarget(Target):
             for receipt in self.ledger.receipts(job)[-1:] if job.state is not State.WAITING else ():
                 for device in receipt.get("devices", []):
                     ours.setdefault((receipt.get("node"), device.get("index")), []).append(job.id)
-        drained = self.site.drains.get(self.name)
-        return [
-            DeviceStatus(
-                **{key: getattr(card, key) for key in set(card.__struct_fields__) - _JUDGED_HERE},
-                index=position if card.index is None else card.index,
-                state=DRAINED if card.state == FREE and (node.down or drained) else card.state,
-                reason=card.reason or (node.down or drained if card.state == FREE else None),
-                node=node.name,
-                target=self.name,
-                jobs=[] if card.index is None else ours.get((node.name, card.index), []),
-            )
-            for node in nodes
-            for position, card in enumerate(node.cards)
-        ]
+        return device_rows(nodes, self.name, self.site.drains.get(self.name), ours)
 
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
         scheduler = self._cluster.scheduler
@@ -230,18 +214,13 @@ class BatchTarget(Target):
         except GpuceError as error:
             return [Finding(self.name, "fault", str(error))]
         findings = [Finding(self.name, "ok", f"it answers, through {', '.join(scheduler.programs)}")]
-        with_cards = [node for node in nodes or () if node.cards]
         if nodes is None:
             findings.append(
                 Finding("nodes", "warning", "you may not list them, so requests cannot be checked")
             )
-        elif not with_cards:
+        else:
             remedy = f"if the site has its own name for them, set it in [targets.{self.name}]"
-            findings.append(Finding("nodes", "fault", f"none has a GPU; {remedy}"))
-        for kind in dict.fromkeys(map(describe, with_cards)):
-            alike = [node for node in with_cards if describe(node) == kind]
-            findings.append(Finding("nodes", "ok", f"{counted(len(alike), 'node')} with {kind}"))
-        findings += [Finding(node.name, "warning", node.down) for node in with_cards if node.down][:10]
+            findings += node_findings(nodes, remedy)
         if scheduler.shared_folder and self.site.home.base.startswith(("/tmp/", "/var/tmp/", "/run/")):
             detail = (
                 f"nodes must see {self.site.home.base}; if they do not, set GPUCE_HOME to a shared folder"
