@@ -15,6 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+# Points to the system daemon's state folder, once there has been one.
+SYSTEM_LINK = "/run/gpuce"
 # For each batch system, the variables that tell one of its jobs from another. The first is always set.
 _ALLOCATIONS = (
     ("SLURM_JOB_ID",),
@@ -30,8 +32,12 @@ class Home:
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         state = environ.get("XDG_STATE_HOME") or _under_home(environ, ".local/state")
-        self.base = os.path.abspath(environ.get("GPUCE_HOME") or os.path.join(state, "gpuce"))
         self.pretend = environ.get("GPUCE_PRETEND", "") not in ("", "0")
+        private = environ.get("GPUCE_HOME") or self.pretend or _allocation(environ)
+        shared = None if private else environ.get("GPUCE_SYSTEM") or _published()
+        # It is the folder of the machine's one queue, whose daemon root runs.
+        self.system = shared is not None
+        self.base = os.path.abspath(shared or environ.get("GPUCE_HOME") or os.path.join(state, "gpuce"))
         self.root = os.path.join(self.base, "pretend") if self.pretend else self.base
         # A daemon inside an allocation ends with it and sees only its devices, so it serves no one else.
         self.instance = os.uname().nodename + _allocation(environ)
@@ -51,8 +57,12 @@ class Home:
         return f"{self.submission_folder(first_id)}/context.json"
 
     def create(self) -> None:
-        os.makedirs(self.base, mode=0o700, exist_ok=True)
-        os.makedirs(self.local, mode=0o700, exist_ok=True)
+        for folder in self.base, self.local:
+            os.makedirs(folder, mode=0o711 if self.system else 0o700, exist_ok=True)
+
+
+def _published() -> str | None:
+    return os.readlink(SYSTEM_LINK) if os.path.islink(SYSTEM_LINK) else None
 
 
 def user_settings_file(environ: Mapping[str, str]) -> str:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # How long a client keeps trying when daemons die under it or are slow to start.
 PATIENCE = 60.0
 _MAX_DESCRIPTORS = 253
+_MAX_MESSAGE_BYTES = 256 << 20
 
 
 def encode(message: Message) -> bytes:
@@ -62,6 +63,8 @@ class Channel:
         for _, _, packed in rights:
             self.descriptors += memoryview(packed).cast("i")
         self._buffer += data
+        if len(self._buffer) > _MAX_MESSAGE_BYTES or len(self.descriptors) > _MAX_DESCRIPTORS:
+            raise ConnectionAbortedError("the other side sends more than any message holds")
         if b"\n" not in data:
             return []
         *lines, self._buffer = self._buffer.split(b"\n")
@@ -69,6 +72,8 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
 
 def connect(home: Home) -> Channel | None:
@@ -98,6 +103,9 @@ def python_command(module: str) -> list[str]:
 
 def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
     """Returns once a daemon serves `home`, or raises with its reason for not starting."""
+    if home.system:
+        _await_system_daemon(home)
+        return
     try:
         home.create()
     except OSError as error:
@@ -129,6 +137,19 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
         if (channel := connect(home)) is None:
             raise GpuceError(complaint.splitlines()[-1])
         channel.close()
+
+
+def _await_system_daemon(home: Home) -> None:
+    """Only root can start it, but it may be restarting."""
+    for _ in range(50):
+        if (channel := connect(home)) is not None:
+            channel.close()
+            return
+        time.sleep(0.1)
+    raise GpuceError(
+        "this machine's queue is not running. Ask an administrator to start the gpuce service, "
+        "or set GPUCE_HOME for a queue of your own."
+    )
 
 
 def _unusable(home: Home, error: OSError) -> GpuceError:
@@ -178,7 +199,10 @@ class Daemon:
 
     def call_if_running(self, method: str) -> Any:
         """None if no daemon answers. Never starts one."""
-        return self._exchange(method, {}, 0).get("result")
+        reply = self._exchange(method, {}, 0)
+        if "error" in reply:
+            raise Refused(reply["error"])
+        return reply.get("result")
 
     def close(self) -> None:
         if self._channel is not None:

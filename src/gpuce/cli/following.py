@@ -23,6 +23,8 @@ def logs(parser: Parser, arguments: list[str]) -> int:
     parsed = parser.parse(arguments)
     daemon = Daemon()
     job = daemon.call("show", job=parsed.id)
+    if job["cwd"] is None:
+        raise Refused(f"job {job['id']} is another user's, and its logs are private")
     if job["stdout_path"] is None and job["stderr_path"] is None:
         note(f"job {job['id']} wrote to the terminal of `gpuce run`, so it has no logs")
     tail = Tail(job)

@@ -16,12 +16,20 @@ from gpuce.transport import Daemon
 def daemon(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Show or stop the daemon. It starts when a command needs it, and exits when it has long been idle.\n"
-        "After `stop`, running jobs go on, and waiting jobs start once any command has started it again."
+        "After `stop`, running jobs go on, and waiting jobs start once any command has started it again.\n"
+        "`system`, as root, runs one queue for all the machine's users, in the foreground."
     )
     parser.examples("gpuce daemon status --json", "gpuce daemon stop")
-    parser.add_argument("action", choices=["status", "stop"], nargs="?", default="status")
+    parser.add_argument("action", choices=["status", "stop", "system"], nargs="?", default="status")
+    parser.add_argument(
+        "--state", metavar="DIR", help="with `system`: its state folder (default /var/lib/gpuce)"
+    )
     parser.add_json()
     parsed = parser.parse(arguments)
+    if parsed.action == "system":
+        from gpuce.daemon.main import serve_system
+
+        serve_system(parsed.state)
     connection = Daemon()
     status: dict[str, Any] = {"pid": None, "home": connection.home.root, "log": connection.home.log}
     answer = connection.call_if_running(parsed.action)

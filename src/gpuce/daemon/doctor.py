@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Mapping
 
 from gpuce.daemon.site import Source, Targets
+from gpuce.home import user_settings_file
 from gpuce.model.errors import Refused
 from gpuce.model.units import format_size
 from gpuce.settings import SITE_FILE
@@ -31,7 +32,8 @@ def _settings(targets: Targets, source: Source) -> Finding:
         targets.follow(source)
     except Refused as error:
         return Finding("settings", "fault", str(error))
-    read = [path for path in (SITE_FILE, source[0]) if os.path.exists(path)]
+    own = user_settings_file(targets.site.environ) if targets.site.home.system else source[0]
+    read = [path for path in dict.fromkeys([SITE_FILE, own]) if os.path.exists(path)]
     return Finding("settings", "ok", " and ".join(read) or f"the defaults; {source[0]} would change them")
 
 

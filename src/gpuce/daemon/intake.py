@@ -14,7 +14,10 @@ from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any
 
+from gpuce import owners
 from gpuce.daemon import inputs
+from gpuce.daemon.access import Caller
+from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.request import Request
 from gpuce.daemon.selection import Selection
 from gpuce.daemon.site import Targets
@@ -45,8 +48,10 @@ class Intake:
         # What the last daemon was still copying, it never acknowledged.
         shutil.rmtree(self._incoming, ignore_errors=True)
 
-    async def submit(self, sent: dict[str, Any], owner: Principal, may_make_way: bool) -> Submission:
-        request = Request(sent, self._site.settings)
+    async def submit(self, sent: dict[str, Any], caller: Caller) -> Submission:
+        request = await self._request(sent, caller)
+        owner = caller.principal
+        may_make_way = caller.repeats < 3 and not self._site.home.system
         key = _digest([owner.uid, owner.subject, request.key or sent["nonce"]])
         fingerprint = _digest([key, request.identity])
         target = self._targets.get(request.spec.target)
@@ -56,7 +61,7 @@ class Intake:
             async with self._copied_inputs(request, draft["tag"]) as copies:
                 # Another client may have brought the same key meanwhile.
                 submission = self._repeated(key, fingerprint, request) or self._record(
-                    request, draft, key, fingerprint, copies
+                    request, draft, key, fingerprint, copies, caller
                 )
         self._targets.local.dispatcher.guard()
         try:
@@ -66,10 +71,10 @@ class Intake:
             raise
         return submission
 
-    async def preview(self, sent: dict[str, Any], owner: Principal) -> dict[str, Any]:
-        request = Request(sent, self._site.settings)
+    async def preview(self, sent: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        request, owner = await self._request(sent, caller), caller.principal
         target = self._targets.get(request.spec.target)
-        self._dependencies(request, owner)
+        self._dependencies(request, caller)
         draft = Submission(id=self._next_id(), **await self._check(request, target, owner, dry_run=True))
         jobs = list(islice(request.jobs(draft), _MAX_PREVIEW_JOBS))
         warnings = list(draft.warnings)
@@ -80,6 +85,13 @@ class Intake:
             "jobs": [{**job_view(job, self._site.home, []), "id": None} for job in jobs],
             "warnings": warnings,
         }
+
+    async def _request(self, sent: dict[str, Any], caller: Caller) -> Request:
+        settings = await self._targets.settings_of(caller.settings)
+        # In a thread, since default options may name files.
+        request = await asyncio.to_thread(Request, sent, settings)
+        request.spec = within_limits(request.spec, request.owner(caller.principal), settings.limits)
+        return request
 
     async def _check(
         self, request: Request, target: Target, owner: Principal, dry_run: bool
@@ -113,11 +125,12 @@ class Intake:
             return
         folder = f"{self._incoming}/{tag}"
         try:
+            owners.provide_folder(folder, owners.current_uid())
             await asyncio.to_thread(inputs.copy, paths, folder)
             yield folder
         finally:
             if os.path.isdir(folder):
-                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
 
     def _repeated(self, key: str, fingerprint: str, request: Request) -> Submission | None:
         rows = self._ledger.database.rows("SELECT id, fingerprint FROM submissions WHERE key = ?", key)
@@ -128,20 +141,28 @@ class Intake:
         return self._ledger.jobs.submission(rows[0][0]) if rows else None
 
     def _record(
-        self, request: Request, draft: dict[str, Any], key: str, fingerprint: str, copies: str | None
+        self,
+        request: Request,
+        draft: dict[str, Any],
+        key: str,
+        fingerprint: str,
+        copies: str | None,
+        caller: Caller,
     ) -> Submission:
         home, room = self._site.home, self._site.room
-        after = self._dependencies(request, draft["owner"])
+        after = self._dependencies(request, caller)
+        check_waiting(request.count, draft["owner"], self._site.settings.limits, self._ledger.database)
         if not room.enough():
             raise GpuceError(room.complaint)
         try:
             if request.key and (instance := names.take_key(home, key)) != home.instance:
                 raise Refused(f"the key {request.key!r} was used on {instance}; repeat the submission there")
             submission = Submission(id=names.take_ids(home, self._next_id(), request.count), **draft)
-            os.makedirs(home.submission_folder(submission.id), exist_ok=True)
+            owners.provide_folder(home.submission_folder(submission.id), submission.owner.uid)
             if copies is not None:
                 os.rename(copies, f"{home.submission_folder(submission.id)}/{INPUTS}")
-            files.write_json(home.context_file(submission.id), request.context, durable=True)
+            with owners.acting_as(submission.owner.uid):
+                files.write_json(home.context_file(submission.id), request.context, durable=True)
         except OSError as error:
             if error.errno not in files.DISK_FULL:
                 raise GpuceError(f"cannot write to the state folder {home.base}: {error.strerror}") from None
@@ -154,11 +175,11 @@ class Intake:
     def _next_id(self) -> int:
         return int(self._ledger.database.recall("next_id", 1))
 
-    def _dependencies(self, request: Request, owner: Principal) -> dict[int, bool]:
+    def _dependencies(self, request: Request, caller: Caller) -> dict[int, bool]:
         after: dict[int, bool] = {}
         for needs_success, words in (False, request.after_any), (True, request.after):
             try:
-                after |= dict.fromkeys(Selection(self._ledger, owner, words).ids(), needs_success)
+                after |= dict.fromkeys(Selection(self._ledger, caller, True, words).ids(), needs_success)
             except Refused as error:
                 raise Refused(f"after: {error}") from None
         return after

@@ -8,11 +8,12 @@ import os
 import signal
 import sys
 
-from gpuce.home import Home
-from gpuce.model.errors import GpuceError
+from gpuce.home import SYSTEM_LINK, Home
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.shepherd import context, tree
 from gpuce.transport import socket_address
 
+_SYSTEM_STATE = "/var/lib/gpuce"
 _MAX_LOG_BYTES = 1 << 20
 
 
@@ -38,6 +39,34 @@ def main() -> None:
     # Threads may be stuck in a driver or a scheduler's command, and there is nothing to save.
     sys.stderr.flush()
     os._exit(0)
+
+
+def serve_system(state: str | None) -> None:
+    """The machine's one queue, in the foreground. A folder from GPUCE_SYSTEM is not made known to users."""
+    if os.geteuid() != 0:
+        raise Refused("only root can run the system daemon, since it starts jobs as their owners")
+    published = state is not None or not os.environ.get("GPUCE_SYSTEM")
+    os.environ["GPUCE_SYSTEM"] = os.path.abspath(state or os.environ.get("GPUCE_SYSTEM") or _SYSTEM_STATE)
+    for name in "GPUCE_HOME", "GPUCE_PRETEND":
+        os.environ.pop(name, None)
+    os.environ.setdefault("GPUCE_CONFIG", "/etc/gpuce/config.toml")
+    tree.name_this_process("gpuce-daemon")
+    os.chdir("/")
+    # Users may pass through its folders to their own, and read nothing on the way.
+    os.umask(0o066)
+    home = Home()
+    home.create()
+    if os.stat(home.base).st_uid != 0 or os.stat(home.base).st_mode & 0o022:
+        raise Refused(f"{home.base} must be root's, and writable by nobody else")
+    if (listener := _listen(home)) is None:
+        raise GpuceError(f"a system daemon serves {home.base} already")
+    os.chmod(home.socket, 0o666)
+    if published:
+        os.symlink(home.base, f"{SYSTEM_LINK}.{os.getpid()}")
+        os.replace(f"{SYSTEM_LINK}.{os.getpid()}", SYSTEM_LINK)
+    from gpuce.daemon.server import serve
+
+    serve(home, listener, context.capture(), ready=lambda: None)
 
 
 def _shed_inheritance() -> None:

@@ -1,11 +1,10 @@
 """From a submission as a front end sends it to the job model: defaults, checks and a sweep's jobs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import prod
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import msgspec
 
@@ -26,10 +25,36 @@ _MAX_WORD_BYTES = 128 * 1024 - 1
 _DESCRIBE_GPUS = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
 
 
+class _Identity(TypedDict, total=False):
+    subject: str | None
+    vo: str | None
+
+
+class _Sent(TypedDict):
+    """All that is taken from a client, which under the system daemon may be anyone."""
+
+    command: list[str]
+    options: dict[str, Any]
+    cwd: str
+    context: Context
+    params: NotRequired[Any]
+    lines: NotRequired[list[str] | None]
+    default_target: NotRequired[str | None]
+    foreground: NotRequired[bool]
+    warnings: NotRequired[list[str]]
+    identity: NotRequired[_Identity]
+    spelling: NotRequired[dict[str, str]]
+    sandbox: NotRequired[dict[str, Any]]
+
+
 class Request:
     """A checked submission that has no ids yet. Nothing here depends on its target's answer."""
 
     def __init__(self, sent: dict[str, Any], settings: Settings) -> None:
+        try:
+            sent = cast(dict[str, Any], msgspec.convert(sent, _Sent))
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise Refused(f"this is not a submission: {error}") from None
         self.context: Context = sent["context"]
         self.lines: list[str] | None = sent.get("lines")
         self.parameters = sweep.parse_parameters(sent.get("params") or {})
@@ -155,6 +180,13 @@ class Request:
                 raise Refused(
                     f"param: {name} is not used; write {{{name}}} in an argument, the name or a variable"
                 )
+        if not all(map(str.strip, self.lines or ())):
+            raise Refused("a command is blank")
+        try:
+            for text in *texts, spec.name or "", *self._claims.values(), *chain(*self.parameters.values()):
+                os.fsencode(text)
+        except UnicodeEncodeError as error:
+            raise Refused(f"{error.object[:60]!r} is not text that a program can be given") from None
         if spec.foreground and self.is_sweep:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
         if not spec.gpus and any(getattr(spec, name) for name in _DESCRIBE_GPUS):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpuce.model.errors import Refused, suggestion
-from gpuce.model.job import Job, Principal
+from gpuce.daemon.access import Caller
+from gpuce.model.errors import Forbidden, NotFound, Refused, suggestion
+from gpuce.model.job import Job
 from gpuce.model.states import State
 from gpuce.store import names
 from gpuce.store.ledger import Ledger
@@ -22,25 +24,35 @@ class Selection:
     def __init__(
         self,
         ledger: Ledger,
-        principal: Principal,
+        caller: Caller,
+        looking: bool = False,
         ids: Sequence[str] | None = None,
         name: str | None = None,
         states: Sequence[str] = (),
         strict: bool = True,
     ) -> None:
-        """With `strict`, an id or range that holds no job is refused."""
+        """`looking` is for calls that change nothing. With `strict`, an id or range with no job is refused."""
         self._ledger = ledger
-        self._owner = principal.uid
+        principal = caller.principal
+        # Everyone on the machine sees the queue. An administrator controls others' jobs only by naming them.
+        self._clause, self._values = "1", list[object]()
+        if principal.subject is not None:
+            self._clause, self._values = (
+                "uid = ? AND subject = ?",
+                [principal.uid, os.fsencode(principal.subject)],
+            )
+        elif not looking and not (caller.admin and ids is not None):
+            self._clause, self._values = "uid = ?", [principal.uid]
+        self._sees_all = principal.subject is None
         # The jobs that were named one by one, and so deserve a word if they cannot be acted on.
         self.named: set[int] = set()
         self._ranges = (
             [(1, _LAST_ID)] if ids is None else _merged([self._parse(word, strict) for word in ids])
         )
-        self._clause = "uid = ?"
-        self._values: list[object] = [principal.uid]
         if name is not None:
-            self._clause += " AND name = ?"
-            self._values.append(os.fsencode(name))
+            # Others' names are private, so they must not show through a search either.
+            self._clause += " AND name = ? AND (uid = ? OR ?)"
+            self._values += [os.fsencode(name), principal.uid, caller.admin]
         for state in states:
             if state not in set(State):
                 raise Refused(
@@ -57,6 +69,17 @@ class Selection:
         return [
             row for bounds in self._ranges for row in database.rows(query, *bounds, *self._values, *values)
         ]
+
+    def first(self, clause: str, *values: object) -> list[Job]:
+        """The first few in some order, whatever their ids. `clause` has the ORDER BY and the LIMIT."""
+        return self._ledger.jobs.where(f"{self._clause} AND {clause}", *self._values, *values)
+
+    def counts(self) -> Counter[str]:
+        """Of all its jobs, whatever their ids."""
+        query = f"SELECT count(*) FROM jobs WHERE {self._clause} AND state = ?"
+        return +Counter(
+            {str(state): self._ledger.database.value(query, *self._values, state) for state in State}
+        )
 
     def ids(self, condition: str = "1") -> list[int]:
         return sorted(job_id for (job_id,) in self.rows("id", f"AND {condition}"))
@@ -84,9 +107,11 @@ class Selection:
                 first, last = ids[0], ids[-1]
         elif not match[3]:
             self.named.add(first)
-        query = "SELECT 1 FROM jobs WHERE id BETWEEN ? AND ? AND uid = ? LIMIT 1"
-        if strict and not database.value(query, first, last, self._owner):
-            raise Refused(self._absent(word, first))
+        query = "SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?"
+        if strict and not database.value(f"{query} AND {self._clause} LIMIT 1", first, last, *self._values):
+            if self._sees_all and database.value(f"{query} LIMIT 1", first, last):
+                raise Forbidden(f"job {word} is another user's")
+            raise NotFound(self._absent(word, first) if self._sees_all else f"there is no job {word}")
         return first, last
 
     def _absent(self, word: str, first: int) -> str:

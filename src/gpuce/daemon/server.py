@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import asyncio
+import contextvars
 import inspect
 import logging
 import os
@@ -15,15 +16,15 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from gpuce import __version__
+from gpuce import __version__, owners
+from gpuce.daemon.access import identify
 from gpuce.daemon.intake import MakeWay
-from gpuce.daemon.service import Caller, Service
+from gpuce.daemon.service import Service
 from gpuce.daemon.site import Targets
 from gpuce.devices.claims import peer
 from gpuce.home import Home
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Principal
 from gpuce.store.database import Database
 from gpuce.store.ledger import Ledger
 from gpuce.store.room import Room
@@ -36,6 +37,7 @@ def serve(home: Home, listener: _socket.socket, context: Context, ready: Callabl
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
 
     async def run() -> None:
+        asyncio.get_running_loop().set_default_executor(owners.OwnerPool(32))
         server = Server(home, socket.socket(fileno=listener.detach()), context)
         ready()
         await server.run()
@@ -70,7 +72,7 @@ class Server:
         log.info("gpuce %s serves %s", __version__, self._home.local)
         while True:
             await asyncio.sleep(1)
-            if self._unanswered or self._ledger.has_unfinished():
+            if self._home.system or self._unanswered or self._ledger.has_unfinished():
                 self._last_needed = time.monotonic()
             elif time.monotonic() - self._last_needed > self._targets.site.settings.daemon.idle_exit:
                 self._stop("idle")
@@ -84,7 +86,7 @@ class Server:
             return False
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._finished)
 
@@ -132,38 +134,40 @@ class Server:
         channel = Channel(connection)
         pid, uid = peer(connection)
         try:
-            while uid in (os.getuid(), 0):
+            while self._home.system or uid in (os.getuid(), 0):
                 request, *rest = await _receive(channel)
                 if "attach" in request:
                     job = None if request["attach"] is None else self._ledger.jobs.get(request["attach"])
+                    job = job if job and uid in (job.submission.owner.uid, 0) else None
                     self._targets.local.attempts.attach(channel, pid, job, request["token"], rest)
                     return
                 self._unanswered.add(channel)
-                reply = await self._answer(channel, request, Principal(os.getuid()))
+                reply = await self._answer(channel, request, uid)
                 await self._database.durable()
                 self._unanswered.discard(channel)
                 self._last_needed = time.monotonic()
                 await asyncio.get_running_loop().sock_sendall(connection, encode(reply))
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError, GpuceError):
             self._unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
         channel.close()
 
-    async def _answer(
-        self, channel: Channel, request: dict[str, Any], principal: Principal
-    ) -> dict[str, Any]:
+    async def _answer(self, channel: Channel, request: dict[str, Any], uid: int) -> dict[str, Any]:
         try:
             method, repeats = request["method"], request["repeats"]
+            caller = await identify(self._targets.site, uid, request)
             if method == "stop":
+                caller.must_be_admin("stop the system daemon")
                 self._stop("asked to", channel)
-            if _release(request["version"]) > _release(__version__) and not repeats and method != "status":
+            newer = _release(request["version"]) > _release(__version__)
+            if newer and not repeats and method != "status" and not self._home.system:
                 raise MakeWay(f"gpuce {request['version']} is installed")
             action = getattr(self._service, method, None)
             if method.startswith("_") or not inspect.iscoroutinefunction(action):
                 raise Refused(
                     f"the running daemon has no call {method!r}; run `gpuce daemon stop` and try again"
                 )
-            source = request["config"], request["config_required"], request["pretend"]
-            return {"result": await action(Caller(principal, repeats, source), **request["arguments"])}
+            with owners.on_behalf_of(caller.principal.uid):
+                return {"result": await action(caller, **request["arguments"])}
         except MakeWay as reason:
             self._stop(f"making way for another daemon: {reason}")
         except GpuceError as error:

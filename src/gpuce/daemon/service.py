@@ -8,36 +8,32 @@ import time
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from gpuce import __version__
+from gpuce import __version__, owners
 from gpuce.daemon import controls, doctor
+from gpuce.daemon.access import Caller
 from gpuce.daemon.intake import Intake
 from gpuce.daemon.selection import Selection
-from gpuce.daemon.site import Source, Targets
+from gpuce.daemon.site import Targets
 from gpuce.daemon.views import job_view, timestamp
 from gpuce.model.attempt import Context
 from gpuce.model.errors import Refused
 from gpuce.model.ids import to_ranges
-from gpuce.model.job import Job, Principal
+from gpuce.model.job import Job
 from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
 from gpuce.shepherd import files
 from gpuce.store.ledger import IS_UNFINISHED
+from gpuce.store.receipts import checked
 from gpuce.targets.orders import files_of
+from gpuce.targets.quota import Quota
 from gpuce.targets.target import Target
 
 _LISTED = 200
 _PAGE = 2000
 _RECENT_SECONDS = 24 * 3600
-
-
-class Caller(NamedTuple):
-    principal: Principal
-    # How often this very call has been made before, to daemons that did not answer.
-    repeats: int
-    settings: Source
 
 
 class Service:
@@ -49,8 +45,7 @@ class Service:
         self._started_at = time.time()
 
     async def submit(self, caller: Caller, sent: dict[str, Any]) -> dict[str, Any]:
-        self._targets.follow(caller.settings)
-        submission = await self._intake.submit(sent, caller.principal, may_make_way=caller.repeats < 3)
+        submission = await self._intake.submit(sent, caller)
         return {
             "first": submission.id,
             "count": submission.count,
@@ -60,45 +55,42 @@ class Service:
         }
 
     async def preview(self, caller: Caller, sent: dict[str, Any]) -> dict[str, Any]:
-        self._targets.follow(caller.settings)
-        return await self._intake.preview(sent, caller.principal)
+        return await self._intake.preview(sent, caller)
 
     async def recent(self, caller: Caller) -> dict[str, Any]:
         """The jobs most worth a look, and how many others there are in each state."""
-        jobs, mine = self._ledger.jobs, caller.principal.uid
-        shown = jobs.where("state IN ('running', 'suspended') AND uid = ? LIMIT ?", mine, _LISTED)
-        ended = [
-            job
-            for state in FINAL
-            for job in jobs.where(
-                "state = ? AND ended_at > ? AND uid = ? ORDER BY ended_at DESC LIMIT ?",
-                *(state, time.time() - _RECENT_SECONDS, mine, _LISTED),
-            )
-        ]
+        visible = self._select(caller, looking=True)
+        shown = visible.first("state IN ('running', 'suspended') LIMIT ?", _LISTED)
+        lately = "state = ? AND ended_at > ? ORDER BY ended_at DESC LIMIT ?"
+        since = time.time() - _RECENT_SECONDS
+        ended = [job for state in FINAL for job in visible.first(lately, state, since, _LISTED)]
         ended.sort(key=lambda job: job.ended_at or 0, reverse=True)
         for state in State.WAITING, State.HELD:
             room = max(_LISTED - len(shown) - min(len(ended), 20), 0)
-            shown += jobs.where(
-                "state = ? AND ended_at IS NULL AND uid = ? ORDER BY id LIMIT ?", state, mine, room
-            )
+            shown += visible.first("state = ? AND ended_at IS NULL ORDER BY id LIMIT ?", state, room)
         shown += ended[: _LISTED - len(shown)]
-        others = self._counts() - Counter(job.state for job in shown)
-        return {"jobs": self._views(sorted(shown, key=lambda job: job.id)), "others": others}
+        others = visible.counts() - Counter(job.state for job in shown)
+        return {"jobs": self._views(caller, sorted(shown, key=lambda job: job.id)), "others": others}
 
     async def jobs(self, caller: Caller, after: int = 0, **selection: Any) -> list[dict[str, Any]]:
         """One page. The next starts after the last id of this one, and the last is empty."""
-        return self._views(list(islice(self._select(caller, **selection).jobs(after), _PAGE)))
+        return self._views(
+            caller, list(islice(self._select(caller, looking=True, **selection).jobs(after), _PAGE))
+        )
 
     async def show(self, caller: Caller, job: str) -> dict[str, Any]:
         found = self._one(caller, job)
         path = files_of(found, self._site.home)
-        progress = await asyncio.to_thread(files.read_progress, path) if found.open else {}
+        progress = None
+        with owners.on_behalf_of(found.submission.owner.uid), suppress(OSError):
+            progress = checked(await asyncio.to_thread(files.read_progress, path)) if found.open else None
         receipts = self._ledger.receipts(found)
-        if found.open and receipts and path == files_of(found, self._site.home):
+        if progress and found.open and receipts and path == files_of(found, self._site.home):
             receipts[-1] = {**receipts[-1], **progress}
         view = {**job_view(found, self._site.home, receipts), **self._wait_reason(found)}
         events = [(found.submission.submitted_at, "submitted"), *self._ledger.events(found)]
-        return {**view, "events": [{"at": timestamp(at), "event": event} for at, event in events]}
+        view["events"] = [{"at": timestamp(at), "event": event} for at, event in events]
+        return caller.redacted(found, view)
 
     async def why(self, caller: Caller, job: str) -> dict[str, Any]:
         found = self._one(caller, job)
@@ -114,7 +106,7 @@ class Service:
         self, caller: Caller, ids: list[str], timeout: float, strict: bool = True
     ) -> dict[str, Any]:
         """Returns when the jobs have all ended, or after the timeout, with how many are in each state."""
-        selection = Selection(self._ledger, caller.principal, ids, strict=strict)
+        selection = self._select(caller, looking=True, ids=ids, strict=strict)
         pending = set(selection.ids(IS_UNFINISHED))
         all_ended = asyncio.Event()
 
@@ -133,11 +125,11 @@ class Service:
         for state, count in selection.rows("state, count(*)", "GROUP BY state"):
             counts[state] += count
         done = not any(counts[state] for state in UNFINISHED)
-        failures = Selection(self._ledger, caller.principal, ids, states=sorted(VERBS["retry"]), strict=False)
+        failures = self._select(caller, looking=True, ids=ids, states=sorted(VERBS["retry"]), strict=False)
         return {
             "done": done,
             "counts": counts,
-            "failures": self._views(list(islice(failures.jobs(), 10 * done))),
+            "failures": self._views(caller, list(islice(failures.jobs(), 10 * done))),
         }
 
     async def control(self, caller: Caller, verb: str, asked_at: float, **selection: Any) -> dict[str, Any]:
@@ -152,6 +144,7 @@ class Service:
 
     async def drain(self, caller: Caller, what: str, reason: str | None) -> list[str]:
         """Without a reason, puts it back into service. Returns the names of what it was."""
+        caller.must_be_admin("drain the machine's queue")
         self._targets.follow(caller.settings)
         found = {device.uuid: device.label for device in await self._targets.local.resolve(what)}
         if not found and what not in self._site.drains:
@@ -178,14 +171,14 @@ class Service:
             "pid": os.getpid(),
             "version": __version__,
             "started_at": timestamp(self._started_at),
-            "jobs": self._counts(),
+            "jobs": self._select(caller, looking=True).counts(),
         }
 
     def _select(self, caller: Caller, **selection: Any) -> Selection:
-        return Selection(self._ledger, caller.principal, **selection)
+        return Selection(self._ledger, caller, **selection)
 
     def _one(self, caller: Caller, word: str) -> Job:
-        jobs = list(islice(self._select(caller, ids=[word]).jobs(), 2))
+        jobs = list(islice(self._select(caller, looking=True, ids=[word]).jobs(), 2))
         if len(jobs) > 1:
             raise Refused(f"{word} is several jobs; name one, or list them with `gpuce ls {word}`")
         return jobs[0]
@@ -194,11 +187,7 @@ class Service:
         self._targets.follow(caller.settings)
         return self._targets.get(name or self._site.settings.defaults_for(None).get("target", "local"))
 
-    def _counts(self) -> Counter[str]:
-        query = "SELECT count(*) FROM jobs WHERE state = ?"
-        return +Counter({str(state): self._ledger.database.value(query, state) for state in State})
-
-    def _views(self, jobs: list[Job]) -> list[dict[str, Any]]:
+    def _views(self, caller: Caller, jobs: list[Job]) -> list[dict[str, Any]]:
         views = []
         # The ready jobs of a submission all wait for the same reason.
         reasons: dict[int, dict[str, Any]] = {}
@@ -208,7 +197,7 @@ class Service:
                 if job.submission.id not in reasons:
                     reasons[job.submission.id] = self._wait_reason(job)
                 view |= reasons[job.submission.id]
-            views.append(view)
+            views.append(caller.redacted(job, view))
         return views
 
     def _wait_reason(self, job: Job) -> dict[str, Any]:
@@ -221,6 +210,8 @@ class Service:
                 "dependency",
                 f"waits for job {', '.join(awaited[:5])}{' and more' * (len(awaited) > 5)}",
             )
+        elif not Quota(self._site).room(job):
+            code, reason = "limit", "it would take its owner or VO past the site's limit on GPUs at once"
         else:
             try:
                 code, reason = self._targets.get(job.spec.target).explain(job)

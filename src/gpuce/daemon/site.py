@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 from collections.abc import Callable, Coroutine
 from typing import Any
+
+import msgspec
 
 from gpuce import settings
 from gpuce.devices.vendor import mask_variables
@@ -62,13 +65,28 @@ class Targets:
 
     def follow(self, source: Source) -> None:
         """Reads the settings again if they may have changed, or raises Refused."""
+        if self.site.home.system:
+            source = user_settings_file(self.site.environ), False, ""
         stamp = [source, settings.stamp(source[0])]
         if stamp != self._stamp:
-            tables = settings.read_tables(source[0], source[1])
+            tables = settings.read_tables(source[0], source[1], site_wide=self.site.home.system)
             self._apply(tables, source[2])
             self._stamp = stamp
             self.site.ledger.database.remember("source", list(source))
             self.site.ledger.database.remember("settings", _without_defaults(tables))
+
+    async def settings_of(self, source: Source) -> Settings:
+        """For a submission. The system daemon takes a user's default options, and nothing else of theirs."""
+        self.follow(source)
+        site = self.site.settings
+        if not self.site.home.system:
+            return site
+        own = await asyncio.to_thread(settings.read_own, source[0])
+        targets = {name: dict(table) for name, table in site.targets.items()}
+        for name, table in own.targets.items():
+            merged = {**targets.get(name, {}).get("defaults", {}), **table.get("defaults", {})}
+            targets.setdefault(name, {})["defaults"] = merged
+        return msgspec.structs.replace(site, defaults={**site.defaults, **own.defaults}, targets=targets)
 
     def get(self, name: str) -> Target:
         if name not in self._targets:

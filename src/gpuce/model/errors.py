@@ -15,6 +15,14 @@ class Refused(GpuceError):
     """A wrong call, an invalid job, or a request that cannot be honoured."""
 
 
+class NotFound(Refused):
+    """No such job, as far as this caller may know."""
+
+
+class Forbidden(Refused):
+    """This caller may not do that."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: what was probably meant, or nothing."""
     from difflib import get_close_matches

@@ -17,6 +17,7 @@ from gpuce.formats.toml import parse_toml
 from gpuce.model import options
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
+from gpuce.settings.limits import Limit, Limits, SystemSettings
 from gpuce.settings.sections import (
     ContainerSettings,
     DaemonSettings,
@@ -41,6 +42,8 @@ class Settings(Struct, frozen=True, dict=True):
     transfer: TransferSettings = TransferSettings()
     meter: MeterSettings = MeterSettings()
     site: SiteSettings = SiteSettings()
+    limits: Limits = Limits()
+    system: SystemSettings = SystemSettings()
     daemon: DaemonSettings = DaemonSettings()
     defaults: dict[str, Any] = {}
     # Each table is checked by its target's own class.
@@ -73,14 +76,16 @@ def own_keys(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in ("kind", "defaults", *_PER_GPU)}
 
 
-def read_tables(user_file: str, required: bool = False) -> dict[str, Any]:
-    """The two files, each checked, as one table for `convert`."""
+def read_tables(user_file: str, required: bool = False, site_wide: bool = False) -> dict[str, Any]:
+    """The two files, each checked, as one table for `convert`. With `site_wide`, the second is the site's too."""
     if required and not os.path.exists(user_file):
         raise Refused(f"GPUCE_CONFIG names {user_file}, which does not exist")
     merged: dict[str, Any] = {}
     for path in SITE_FILE, user_file:
         table = parse_toml(read_text(path), path) if os.path.exists(path) else {}
         try:
+            if "limits" in table and path != SITE_FILE and not site_wide:
+                raise Refused(f"[limits] are the site's, and belong in {SITE_FILE}")
             one = convert(table, Settings)
             for target in [None, *one.targets]:
                 one.defaults_for(target)
@@ -88,6 +93,16 @@ def read_tables(user_file: str, required: bool = False) -> dict[str, Any]:
             raise Refused(f"{path}: {error}") from None
         merged = _merge(merged, table)
     return merged
+
+
+def read_own(user_file: str) -> Settings:
+    """A user's file by itself."""
+    try:
+        return convert(
+            parse_toml(read_text(user_file), user_file) if os.path.isfile(user_file) else {}, Settings
+        )
+    except Refused as error:
+        raise Refused(f"{user_file}: {str(error).removeprefix(f'{user_file}: ')}") from None
 
 
 def stamp(user_file: str) -> list[object]:
@@ -130,6 +145,9 @@ def _refuse_unknown(table: Mapping[str, Any], kind: type[Struct], section: str) 
             raise Refused(f"unknown setting {section}{key}{suggestion(key, fields) or _elsewhere(key)}")
         if isinstance(fields[key], Struct) and isinstance(value, Mapping):
             _refuse_unknown(value, type(fields[key]), f"{section}{key}.")
+        elif kind is Limits and isinstance(value, Mapping):
+            for name, limit in value.items():
+                _refuse_unknown(limit if isinstance(limit, Mapping) else {}, Limit, f"{section}{key}.{name}.")
 
 
 def _elsewhere(key: str) -> str:

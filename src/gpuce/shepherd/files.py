@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpuce.model.attempt import Receipt
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_MAX_BYTES = 16 << 20
 _VOID = "void"
 
 
@@ -72,11 +73,11 @@ def sync_folder(path: str) -> None:
 
 
 def read_json(path: str) -> Any:
-    """None for a file that is absent or was cut short."""
+    """None for a file that is absent or was cut short, or that its owner has made into something else."""
     try:
-        with open(path, "rb") as file:
-            return json.load(file)
-    except (FileNotFoundError, ValueError):
+        with open(path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+            return json.loads(file.read(min(os.fstat(file.fileno()).st_size, _MAX_BYTES)))
+    except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
         return None
 
 

@@ -73,7 +73,7 @@ class Link:
         return self.channel is None and not all(map(os.path.exists, (self.home.socket, self.home.store)))
 
     def _revive(self) -> Channel | None:
-        if (self.deserted and not self.insists) or time.monotonic() < self._revive_at:
+        if self.home.system or (self.deserted and not self.insists) or time.monotonic() < self._revive_at:
             return None
         self._patience = min(self._patience * 2, 30)
         self._revive_at = time.monotonic() + self._patience

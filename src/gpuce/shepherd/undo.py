@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import signal
+import sys
 import time
 
 from gpuce.shepherd import tree
@@ -114,6 +115,12 @@ def recover(devices: Sequence[str]) -> list[str]:
 def settle(token: str) -> list[str]:
     """Returns once the changes of an attempt whose shepherd is gone have been undone."""
     return [complaint for path, note in _abandoned(token + "-", wait=True) for complaint in _act(path, note)]
+
+
+def main() -> None:
+    """`settle`, for a daemon that is not the job's owner."""
+    for complaint in settle(sys.argv[1]):
+        print(complaint)
 
 
 def _abandoned(prefix: str, wait: bool) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -78,15 +78,19 @@ class JobTable:
             "INSERT INTO submissions VALUES (?, ?, ?, ?)", submission.id, key, fingerprint, document
         )
         spec, lane = submission.spec, self.lane(submission.id)
+        owner = submission.owner
+        whose = owner.uid, owner.subject and os.fsencode(owner.subject), owner.vo and os.fsencode(owner.vo)
         rows = (
             (
-                *(job.id, submission.id, submission.owner.uid, spec.target, os.fsencode(job.name)),
+                *(job.id, submission.id, *whose, spec.target, os.fsencode(job.name)),
                 *(spec.priority, to_json([job.params, job.line]) if submission.sweep else None),
                 *(job.state, lane if job.ready else None, _standing(job)),
             )
             for job in jobs
         )
-        self.database.write_many("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL, ?)", rows)
+        self.database.write_many(
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL, ?)", rows
+        )
         self._heads[lane] = None
 
     def save(self, job: Job) -> None:
@@ -127,7 +131,7 @@ class JobTable:
         submission = self.submission(first_id)
         spec = submission.spec
         apart = submission.id if spec.max_running or spec.foreground else None
-        shape = [submission.owner.uid, submission.terms, apart, spec.grace]
+        shape = [submission.owner.uid, submission.owner.vo, submission.terms, apart, spec.grace]
         shape += [getattr(spec, name) for name in RESOURCES]
         return f"{spec.target}/{hashlib.blake2b(to_json(shape).encode(), digest_size=8).hexdigest()}"
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from gpuce import owners
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
@@ -16,6 +17,7 @@ from gpuce.model.states import FINAL, MOVES, UNFINISHED, State, outcome
 from gpuce.store import names
 from gpuce.store.database import Database
 from gpuce.store.jobs import JobTable, to_json
+from gpuce.store.receipts import checked
 from gpuce.store.usage import record_usage
 
 IS_UNFINISHED = "state IN ({})".format(", ".join(f"'{state}'" for state in sorted(UNFINISHED)))
@@ -94,13 +96,13 @@ class Ledger:
     def purge(self, job: Job) -> None:
         """Files go first: that frees a full disk, and a crash then leaves no secret without its job."""
         submission = job.submission
-        shutil.rmtree(self.home.job_folder(job.id), ignore_errors=True)
+        owners.remove_folder(self.home.job_folder(job.id), submission.owner.uid)
         self.jobs.delete(job)
         for table in "attempts", "events":
             self.database.write(f"DELETE FROM {table} WHERE job = ?", job.id)
         ids = submission.ids
         if not self.database.value("SELECT 1 FROM jobs WHERE id BETWEEN ? AND ? LIMIT 1", ids[0], ids[-1]):
-            shutil.rmtree(self.home.submission_folder(submission.id), ignore_errors=True)
+            owners.remove_folder(self.home.submission_folder(submission.id), submission.owner.uid)
             key = self.database.value("SELECT key FROM submissions WHERE id = ?", submission.id)
             names.release_key(self.home, key)
             self.database.write("DELETE FROM submissions WHERE id = ?", submission.id)
@@ -117,15 +119,21 @@ class Ledger:
     def begin(self, job: Job, handle: dict[str, Any], started: Receipt | None = None) -> None:
         """Opens an attempt, which must not start before this is committed. `started` makes it running."""
         assert job.ready
+        if self.home.system:
+            with suppress(OSError):  # Its shepherd will find the disk full, and say so.
+                owners.provide_folder(self.home.job_folder(job.id), job.submission.owner.uid)
         job.attempts += 1
         job.serial += 1
         job.open, job.handle, job.native_id = True, handle, None
         self.open[job.id] = job
-        self.note(job, started or {})
+        self._keep(job, started or {})
         self._change(job, State.WAITING if started is None else State.RUNNING)
 
     def note(self, job: Job, receipt: Receipt) -> None:
         """What is known so far of the open attempt."""
+        self._keep(job, checked(receipt) or {})
+
+    def _keep(self, job: Job, receipt: Receipt) -> None:
         self.database.write(
             "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?)", job.id, job.serial, to_json(receipt)
         )
@@ -141,8 +149,9 @@ class Ledger:
 
     def finish(self, job: Job, receipt: Receipt) -> None:
         """The open attempt is over, and none of its processes is left."""
-        receipt = {**receipt, "ended_at": receipt.get("ended_at") or time.time()}
-        self.note(job, receipt)
+        receipt = checked(receipt) or {"cause": "lost", "message": "its receipt is damaged"}
+        receipt["ended_at"] = receipt.get("ended_at") or time.time()
+        self._keep(job, receipt)
         record_usage(self.database, job, receipt)
         state, code, reason = outcome(receipt, self._close(job))
         if state is State.FAILED and job.retries_left:

@@ -14,6 +14,8 @@ CREATE TABLE jobs (
     id INTEGER PRIMARY KEY,
     submission INTEGER NOT NULL,
     uid INTEGER NOT NULL,
+    subject BLOB,
+    vo BLOB,
     target TEXT NOT NULL,
     name BLOB NOT NULL,
     priority INTEGER NOT NULL,

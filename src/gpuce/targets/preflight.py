@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from gpuce import owners
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
 from gpuce.settings import Settings
@@ -25,7 +26,11 @@ def check(spec: JobSpec, environ: Mapping[str, str], settings: Settings, dry_run
         problem = _container_problem(spec, spec.image, environ, settings)
     elif spec.isolate:
         # In a process of its own, since it forks.
-        problem = subprocess.check_output(python_command("gpuce.shepherd.isolation"), text=True)
+        problem = subprocess.check_output(
+            python_command("gpuce.shepherd.isolation"),
+            text=True,
+            **owners.spawn_options(owners.current_uid()),
+        )
     # A dry run is often of a job for another machine.
     if problem and not dry_run:
         raise Refused(problem)

@@ -165,7 +165,7 @@ class Slurm(Scheduler):
             "--all",
             "--array",
             "--states=all",
-            f"--user={os.getuid()}",
+            f"--user={shell.user.uid}",
             _format(fields),
         ]
         rows = _rows(_plain(shell)(*command), len(fields))

@@ -46,6 +46,7 @@ def bundle(home: Home) -> str:
                     archive.writestr(name, source)
                     # A node with our version of Python is spared compiling. Any other ignores this.
                     archive.writestr(name + "c", _bytecode(source, name))
+            os.fchmod(file.fileno(), 0o644)
             os.fsync(file.fileno())
         os.rename(draft, path)
     return path

@@ -7,10 +7,10 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
+from gpuce import owners
 from gpuce.devices.claims import SCOPE_VARIABLE
 from gpuce.devices.vendor import mask_variables
 from gpuce.model.attempt import Context
@@ -38,7 +38,7 @@ class Cluster:
         # Where shepherds leave word that they have started or ended, so that one listing finds it all.
         self.inbox = f"{site.home.local}/inbox/{hashlib.sha256(name.encode()).hexdigest()[:8]}"
         # Threads of its own, so that a scheduler which hangs delays no other target.
-        self._threads = ThreadPoolExecutor(6, f"target-{name}")
+        self._threads = owners.OwnerPool(6, f"target-{name}")
         self.use(scheduler)
 
     def use(self, scheduler: Scheduler) -> None:
@@ -62,9 +62,15 @@ class Cluster:
         except Exception as error:
             raise Unreadable(f"cannot make sense of {self.name}'s answer: {error!r}") from error
 
+    async def call_for(self, job: Job, work: Callable[..., T], *arguments: Any) -> T:
+        """The same, as the job's owner."""
+        with owners.on_behalf_of(job.submission.owner.uid):
+            return await self.call(work, *arguments)
+
     def which(self, environ: Mapping[str, str]) -> str:
         """Tells apart the clusters that one target's name may stand for in different environments."""
-        values = [environ.get(name) for name in self.scheduler.site_variables]
+        own = self.site.environ if self.site.home.system else environ
+        values = [owners.current_uid(), *(own.get(name) for name in self.scheduler.site_variables)]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
 
     def outer(self, scheduler: Scheduler) -> dict[str, list[str]]:
@@ -83,6 +89,9 @@ class Cluster:
     # These block.
 
     def session(self, environ: Mapping[str, str]) -> Session:
+        if self.site.home.system:
+            # With a user's PATH, the user would choose what the daemon takes for the scheduler's answers.
+            environ = owners.login_environment(owners.current_uid(), self.site.environ)
         outer = self.outer(self.scheduler)
         kept = {name: value for name, value in environ.items() if not is_outer(name, outer)}
         shell = Shell(kept, self.settings.command_timeout)

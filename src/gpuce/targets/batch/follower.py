@@ -22,6 +22,7 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
 from gpuce.model.states import State
 from gpuce.shepherd import files
+from gpuce.store.receipts import checked
 from gpuce.targets.batch.cluster import Cluster, Session
 from gpuce.targets.batch.endings import REQUEUED, Evidence, ending
 from gpuce.targets.batch.scheduler import Status, Tracked
@@ -111,14 +112,16 @@ class Follower:
     async def _read_inbox(self) -> None:
         for note in await self._cluster.call(_empty_inbox, self._cluster.inbox):
             job_id, _, event = note.partition(".")
-            job = self._ledger.open.get(int(job_id)) if job_id.isdecimal() else None
+            job = self._ledger.open.get(int(job_id)) if job_id.isascii() and job_id.isdecimal() else None
             if job is not None and job.native_id is not None:
                 watch = self._watch(job)
                 if event == "ended":
                     watch.has_receipt = True
                     self.hurry()
                 elif job.state is State.WAITING:
-                    progress = await self._cluster.call(files.read_progress, files_of(job, self._home))
+                    progress = await self._cluster.call_for(
+                        job, files.read_progress, files_of(job, self._home)
+                    )
                     if progress and job.open and job.token == watch.token:
                         self._started(job, progress)
 
@@ -137,8 +140,8 @@ class Follower:
                 if watch.cancel_at is None:
                     watch.cancel_at = 0
                     with suppress(GpuceError):
-                        if job.state is not State.SUSPENDED and await self._cluster.call(
-                            self._ask_to_stop, job
+                        if job.state is not State.SUSPENDED and await self._cluster.call_for(
+                            job, self._ask_to_stop, job
                         ):
                             watch.cancel_at = time.monotonic() + job.spec.grace + _CANCEL_MARGIN
                 if time.monotonic() >= watch.cancel_at and job.native_id:
@@ -147,7 +150,7 @@ class Follower:
                     due.append(job)
         for group in by_cluster(due):
             try:
-                await self._cluster.call(self.control, "cancel", group)
+                await self._cluster.call_for(group[0], self.control, "cancel", group)
             except GpuceError as error:
                 log.warning("cannot cancel on %s yet: %s", self._cluster.name, error)
             self.hurry()
@@ -172,8 +175,8 @@ class Follower:
         for jobs in by_cluster(self._jobs()):
             watches = [self._watch(job) for job in jobs]
             try:
-                session = await self._cluster.call(self._cluster.session_of, jobs[-1].submission)
-                gathered = await self._cluster.call(self._gather, session, jobs, watches)
+                session = await self._cluster.call_for(jobs[0], self._cluster.session_of, jobs[-1].submission)
+                gathered = await self._cluster.call_for(jobs[0], self._gather, session, jobs, watches)
             except GpuceError as error:
                 log.warning("no status from %s: %s", self._cluster.name, error)
                 self._failing = True
@@ -193,7 +196,7 @@ class Follower:
             if ended:
                 await self._ledger.database.durable()
                 with suppress(GpuceError):
-                    await self._cluster.call(_clear_away, session, ended)
+                    await self._cluster.call_for(jobs[0], _clear_away, session, ended)
         self._polled_at = time.monotonic()
         interval = self._cluster.settings.poll_interval
         if unsettled and not self._failing:
@@ -234,7 +237,7 @@ class Follower:
         queued = status is not None and status.state in ("waiting", "held")
         if over or had_receipt or watch.started == queued:
             path = files_of(job, self._home)
-            evidence.receipt = files.read_receipt(path) or files.read_progress(path)
+            evidence.receipt = checked(files.read_receipt(path) or files.read_progress(path)) or {}
             if over and not evidence.receipt:
                 evidence.log = _tail(
                     f"{glob.escape(self._cluster.batch_folder(job))}/log.{job.handle['task']}"
@@ -314,13 +317,14 @@ def _clear_away(session: Session, ended: list[tuple[str, Status | None]]) -> Non
 def _empty_inbox(inbox: str) -> list[str]:
     notes = os.listdir(inbox)
     for note in notes:
-        os.unlink(f"{inbox}/{note}")
+        with suppress(IsADirectoryError):
+            os.unlink(f"{inbox}/{note}")
     return notes
 
 
 def _tail(pattern: str) -> str:
     text = ""
-    for path in sorted(glob.glob(pattern) + glob.glob(pattern + ".*")):
+    for path in filter(os.path.isfile, sorted(glob.glob(pattern) + glob.glob(pattern + ".*"))):
         with open(path, errors="replace") as file:
             text += file.read(1 << 16)
     return "; ".join(text.strip().splitlines()[-3:])[-600:]

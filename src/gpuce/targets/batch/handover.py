@@ -23,6 +23,7 @@ from math import inf
 
 import msgspec
 
+from gpuce import owners
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job
@@ -34,6 +35,7 @@ from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.scheduler import Batch, Scheduler
 from gpuce.targets.batch.shell import CommandFailed
 from gpuce.targets.orders import files_of, order_for
+from gpuce.targets.quota import Quota
 
 # Locked by the submit command for as long as it lives, which may be longer than the daemon.
 _LOCK = "submitting"
@@ -127,12 +129,13 @@ class HandoverLoop:
         # A client that waits goes before the rest of a long sweep.
         waited_for = [job for first in self._answers if (job := self._ledger.jobs.get(first)) and job.ready]
         others = sorted((jobs[0] for jobs in heads.values()), key=lambda job: (-job.spec.priority, job.id))
+        quota = Quota(site)
         for head in waited_for + others:
             size, limit = min(array_limit(head), room), head.spec.max_running
             natively = head.submission.terms["throttles"] and not queued[head.submission.id]
             if limit and not natively:
                 size = min(size, limit - queued[head.submission.id])
-            if size > 0:
+            if (size := int(min(size, quota.room(head)))) > 0:
                 clause = "id BETWEEN ? AND ? AND +lane IS NOT NULL ORDER BY id LIMIT ?"
                 return self._ledger.jobs.where(clause, head.id, head.submission.ids[-1], size)
         return []
@@ -143,7 +146,7 @@ class HandoverLoop:
             self._ledger.begin(job, {"batch": tag, "name": name, "task": task, "size": len(jobs)})
         await self._ledger.database.durable()
         try:
-            self._record(jobs, await self._cluster.call(self._submit, jobs))
+            self._record(jobs, await self._cluster.call_for(jobs[0], self._submit, jobs))
         except Refused as error:
             self._refused(jobs, f"{self._cluster.name} refused the job: {error}")
         except GpuceError as error:
@@ -156,12 +159,13 @@ class HandoverLoop:
         scheduler, shell = cluster.session(context["environ"])
         batch = make_batch(cluster, scheduler, jobs, context)
         os.makedirs(batch.folder, exist_ok=True)
-        os.makedirs(cluster.inbox, exist_ok=True)
+        with owners.acting_as(os.geteuid()):
+            shepherd = bundle(cluster.site.home) if scheduler.runs_shepherd else None
+            os.makedirs(cluster.inbox, exist_ok=True)
+            os.chmod(cluster.inbox, 0o1733 if cluster.site.home.system else 0o700)
         shell = dataclasses.replace(shell, cwd=batch.folder)
-        if scheduler.runs_shepherd:
-            os.symlink(
-                os.path.relpath(bundle(cluster.site.home), batch.folder), f"{batch.folder}/shepherd.pyz"
-            )
+        if shepherd is not None:
+            os.symlink(os.path.relpath(shepherd, batch.folder), f"{batch.folder}/shepherd.pyz")
         scheduler.prepare(shell, batch)
         handover = scheduler.render(batch)
         _write(f"{batch.folder}/orders", "".join(json.dumps(order) + "\n" for order in batch.orders), 0o600)
@@ -188,7 +192,7 @@ class HandoverLoop:
                 batches[job.handle["batch"]].append(job)
         for tag, jobs in takewhile(lambda _: time.monotonic() >= self._resume_at, batches.items()):
             try:
-                tried, ids = await self._cluster.call(self._find, jobs[0])
+                tried, ids = await self._cluster.call_for(jobs[0], self._find, jobs[0])
                 if ids:
                     self._record(jobs, ids)
                 elif (
@@ -216,7 +220,7 @@ class HandoverLoop:
 
     async def _give_up_on(self, jobs: list[Job]) -> None:
         paths = [files_of(job, self._cluster.site.home) for job in jobs]
-        voided = await self._cluster.call(lambda: [files.void(path) for path in paths])
+        voided = await self._cluster.call_for(jobs[0], lambda: [files.void(path) for path in paths])
         for job, never_ran in zip(jobs, voided, strict=True):
             if never_ran:
                 self._ledger.void(job)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from gpuce import owners
 from gpuce.model.errors import GpuceError
 
 
@@ -36,6 +37,11 @@ class Shell:
     # Descriptors that a command keeps open for as long as it lives.
     keep: tuple[int, ...] = ()
 
+    @property
+    def user(self) -> owners.Account:
+        """Whose commands these are. Under the system daemon, that is not this process's user."""
+        return owners.account(owners.current_uid())
+
     def __call__(self, *command: str, stdin: str = os.devnull) -> str:
         """The standard output of a command that must succeed. `stdin` names a file."""
         return self.run(command, stdin=stdin).stdout
@@ -58,6 +64,7 @@ class Shell:
                     stderr=subprocess.PIPE,
                     cwd=self.cwd,
                     env={**self.environ, "PWD": self.cwd},
+                    **owners.spawn_options(self.user.uid),
                     pass_fds=self.keep,
                     start_new_session=True,
                     encoding="utf-8",

@@ -156,7 +156,7 @@ class BatchTarget(Target):
         tokens = {job.id: job.token for job in jobs}
         for group in by_cluster(jobs):
             try:
-                await self._cluster.call(self._follower.control, verb, group)
+                await self._cluster.call_for(group[0], self._follower.control, verb, group)
             except GpuceError as error:
                 self._follower.hurry()
                 raise GpuceError(f"{self.name} would not {verb} it: {error}") from None

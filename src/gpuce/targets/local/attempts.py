@@ -9,26 +9,32 @@ from __future__ import annotations
 
 import _socket
 import asyncio
+import contextvars
+import errno
 import logging
 import os
 import signal
+import subprocess
 import time
 from collections.abc import Callable
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
+from gpuce import owners
 from gpuce.devices import claims
 from gpuce.model.attempt import Receipt
 from gpuce.model.device import Device, Grant, Reading
 from gpuce.model.job import Job
 from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files, tree, undo
+from gpuce.targets.local.shares import Shares
 from gpuce.targets.local.shepherds import Pool, Shepherd
 from gpuce.targets.orders import files_of, order_for
 from gpuce.targets.target import Site
-from gpuce.transport import Channel
+from gpuce.transport import Channel, python_command
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Attempts:
@@ -36,6 +42,7 @@ class Attempts:
 
     def __init__(self, site: Site, released: Callable[[list[str]], None]) -> None:
         self.pool = Pool(site, self._heard)
+        self.shares = Shares(site)
         self.running: dict[int, Job] = {}
         # The shepherd that is in touch about a job. Behind `gpuce run`, there is one before the job starts.
         self.shepherds: dict[int, Shepherd] = {}
@@ -59,7 +66,7 @@ class Attempts:
         grant: Grant,
         held: list[_socket.socket],
     ) -> None:
-        shepherd = self.shepherds[job.id] if job.spec.foreground else self.pool.take()
+        shepherd = self.shepherds[job.id] if job.spec.foreground else self.pool.take(job.submission.owner.uid)
         shepherd.job, self.shepherds[job.id], self.running[job.id] = job.id, shepherd, job
         now = time.time()
         uuids = [device.uuid for device in devices]
@@ -142,6 +149,7 @@ class Attempts:
     def _close(self, job: Job, receipt: Receipt | None) -> None:
         """Without a receipt, the attempt never started."""
         uuids = job.handle["uuids"]
+        self.shares.charge(job)
         del self.running[job.id]
         if not job.spec.foreground:
             self.shepherds.pop(job.id, None)
@@ -157,7 +165,7 @@ class Attempts:
 
     def _hold_inquest(self, job: Job, witnessed: bool) -> None:
         """`witnessed` says that the shepherd was alive a moment ago, so its pid has not been reused."""
-        task = asyncio.create_task(self._inquest(job, job.token, witnessed))
+        task = asyncio.create_task(self._inquest(job, job.token, witnessed), context=contextvars.Context())
         self._inquests.add(task)
         task.add_done_callback(self._inquests.discard)
 
@@ -173,12 +181,12 @@ class Attempts:
                 not rebooted and handle["birth"] is not None and tree.birth(handle["pid"]) == handle["birth"]
             )
             try:
-                if receipt := files.read_receipt(path):
+                if receipt := _as_owner(job, files.read_receipt, path):
                     return self._close(job, receipt)
                 if rebooted:
                     # The mark of a taken attempt may not have reached the disk, so its absence proves nothing.
                     return self._lose(job, "the machine restarted while it ran")
-                if files.void(path):
+                if _as_owner(job, files.void, path):
                     if witnessed:
                         self._pause("a shepherd died before it took its job; see the daemon's log")
                     return self._close(job, None)
@@ -192,7 +200,7 @@ class Attempts:
                 witnessed = witnessed or alive
                 if not alive:
                     left = await asyncio.to_thread(_survivors, job, token, handle["pid"], witnessed)
-                    for complaint in () if left else await asyncio.to_thread(undo.settle, token):
+                    for complaint in () if left else await asyncio.to_thread(self._undo, job, token):
                         log.warning("job %d: %s", job.id, complaint)
                     # One look can miss a process in the middle of a fork or an exec.
                     if found_none and not left and job.id in self.running and job.token == token:
@@ -208,10 +216,33 @@ class Attempts:
             delay = min(delay * 2, 0.25)
         return None
 
+    def _undo(self, job: Job, token: str) -> list[str]:
+        """Notes name code to run, so they are acted on in a process of their owner's."""
+        uid = job.submission.owner.uid
+        if not owners.is_other(uid):
+            return undo.settle(token)
+        environ = owners.login_environment(uid, self._site.environ)
+        command = [*python_command("gpuce.shepherd.undo"), token]
+        done = subprocess.run(
+            command, env=environ, capture_output=True, text=True, **owners.spawn_options(uid)
+        )
+        return list(done.stdout.splitlines())
+
     def _lose(self, job: Job, message: str) -> None:
         known = self._ledger.receipts(job)[-1]
-        progress = files.read_progress(files_of(job, self._site.home))
+        progress = _as_owner(job, files.read_progress, files_of(job, self._site.home)) or {}
         self._close(job, {**known, **progress, "cause": "lost", "message": message})
+
+
+def _as_owner(job: Job, action: Callable[[str], T], path: str) -> T | None:
+    """None if its owner has spoilt the job's files, which then tell nothing."""
+    try:
+        with owners.acting_as(job.submission.owner.uid):
+            return action(path)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENXIO):
+            return None
+        raise
 
 
 def _mishap(path: str) -> str:

@@ -23,6 +23,7 @@ from gpuce.placement.policy import Holding, Node, Plan, Shape, Waiting, place
 from gpuce.targets.local.attempts import Attempts
 from gpuce.targets.local.cards import Cards
 from gpuce.targets.local.turns import Turns
+from gpuce.targets.quota import Quota
 from gpuce.targets.target import Site
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,12 @@ class Dispatcher:
     def holders(self) -> dict[str, Job]:
         return {uuid: job for job in self.attempts.running.values() for uuid in job.handle["uuids"]}
 
+    def label(self, job: Job) -> str:
+        """On the machine's one queue, everyone may read this, and a job's name is private."""
+        return f"job {job.id} " + (
+            f"of {job.submission.owner.user}" if self._site.home.system else f"({job.name})"
+        )
+
     def verdict(self, device: Device, holders: dict[str, Job]) -> Verdict:
         """How a device stands, by the latest that is known."""
         uuid = device.uuid
@@ -84,7 +91,7 @@ class Dispatcher:
             return Verdict(UNHEALTHY, device.fault)
         if job := holders.get(uuid):
             draining = "; drained once that ends" if uuid in self._site.drains else ""
-            return Verdict(ALLOCATED, f"held by job {job.id} ({job.name}){draining}")
+            return Verdict(ALLOCATED, f"held by {self.label(job)}{draining}")
         if uuid in self._site.drains:
             return Verdict(DRAINED, self._site.drains[uuid])
         if uuid in self.turns.elsewhere:
@@ -177,8 +184,9 @@ class Dispatcher:
             if not spec.foreground or self._is_attached(submission.id):
                 candidates += jobs
         chosen = {}
-        for job in sorted(candidates, key=lambda job: (-job.spec.priority, job.id)):
-            if job.spec.gpus or job.spec.mics or (cpu_slots := cpu_slots - 1) >= 0:
+        quota = Quota(self._site)
+        for job in self.attempts.shares.order(candidates, running):
+            if quota.take(job) and (job.spec.gpus or job.spec.mics or (cpu_slots := cpu_slots - 1) >= 0):
                 chosen[job.id] = job
         return chosen
 

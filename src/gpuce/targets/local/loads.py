@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from gpuce import owners
 from gpuce.model.device import Reading
 from gpuce.model.units import format_duration
 from gpuce.shepherd import files, tree
 from gpuce.shepherd.meter import strays
+from gpuce.store.receipts import checked
 
 _WORTH_SAYING_SECONDS = 60
 
 
 class Running(NamedTuple):
     label: str
+    owner: int
     handle: Mapping[str, Any]
     files: str
 
@@ -32,11 +36,14 @@ def remarks(
         for uuid in elsewhere:
             if any(strays(pid, uuid) for pid in users[uuid] & ours):
                 found[uuid].append(f"stray use by {job.label}, which was not given it")
-        for device in files.read_progress(job.files).get("devices", []):
+        progress = None
+        with owners.acting_as(job.owner), suppress(OSError):
+            progress = checked(files.read_progress(job.files))
+        for device in (progress or {}).get("devices", []):
             idle = device.get("idle_seconds") or 0
             if (
                 idle >= min(warn_idle or _WORTH_SAYING_SECONDS, _WORTH_SAYING_SECONDS)
                 and "share" not in device
             ):
-                found[str(device["uuid"])].append(f"idle for {format_duration(idle)}")
+                found[str(device.get("uuid"))].append(f"idle for {format_duration(idle)}")
     return found

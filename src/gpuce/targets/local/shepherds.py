@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import _socket
 import asyncio
+import os
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpuce import owners
 from gpuce.shepherd import tree
 from gpuce.targets.target import Site
 from gpuce.transport import Channel, python_command
@@ -28,6 +30,7 @@ class Shepherd:
         self.job: int | None = None
         # Set if this daemon started it, and so may give it other jobs.
         self.process: subprocess.Popen[bytes] | None = None
+        self.uid = -1
         self.idle_since = time.monotonic()
         self._channel = channel
         self._heard = heard
@@ -47,7 +50,7 @@ class Shepherd:
     def _read(self) -> None:
         try:
             messages = self._channel.read()
-        except OSError:
+        except (OSError, ValueError, RecursionError):
             self._disconnect()
         else:
             for message in messages:
@@ -74,11 +77,12 @@ class Pool:
         self._all.append(Shepherd(channel, pid, self._heard))
         return self._all[-1]
 
-    def take(self) -> Shepherd:
-        while self._idle:
-            if (shepherd := self._idle.pop()).connected:
+    def take(self, uid: int) -> Shepherd:
+        for shepherd in reversed(self._idle):
+            if shepherd.connected and shepherd.uid == uid:
+                self._idle.remove(shepherd)
                 return shepherd
-        return self._spawn()
+        return self._spawn(uid)
 
     def give_back(self, shepherd: Shepherd) -> None:
         shepherd.job = None
@@ -91,7 +95,7 @@ class Pool:
     def guard(self, on: bool) -> None:
         """Says whether there is work that would need another daemon."""
         if not any(shepherd.connected and shepherd.process for shepherd in self._all):
-            self._idle.append(self._spawn())
+            self._idle.append(self._spawn(os.getuid()))
         if on != self._guarding:
             self._guarding = on
             for shepherd in self._all:
@@ -105,16 +109,17 @@ class Pool:
             one for one in self._all if one.connected or (one.process and one.process.poll() is None)
         ]
 
-    def _spawn(self) -> Shepherd:
+    def _spawn(self, uid: int) -> Shepherd:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             process = subprocess.Popen(
                 python_command("gpuce.shepherd.local"),
                 stdin=theirs.fileno(),
-                env=self._site.environ,
+                env=owners.login_environment(uid, self._site.environ),
+                **owners.spawn_options(uid),
                 start_new_session=True,
             )
             shepherd = self.adopt(Channel(_socket.socket(fileno=ours.detach())), process.pid)
-        shepherd.process = process
+        shepherd.process, shepherd.uid = process, uid
         shepherd.tell("guard", on=self._guarding)
         return shepherd

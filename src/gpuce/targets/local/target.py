@@ -158,7 +158,12 @@ class LocalTarget(Target):
 
     async def _remarks(self, readings: Mapping[str, Reading]) -> dict[str, list[str]]:
         running = [
-            loads.Running(f"job {job.id} ({job.name})", job.handle, files_of(job, self.site.home))
+            loads.Running(
+                self.dispatcher.label(job),
+                job.submission.owner.uid,
+                job.handle,
+                files_of(job, self.site.home),
+            )
             for job in self.attempts.running.values()
         ]
         return await asyncio.to_thread(loads.remarks, running, readings, self.site.settings.meter.warn_idle)

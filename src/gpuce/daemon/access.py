@@ -1,0 +1,85 @@
+"""Who is calling, and what they may see and do."""
+
+from __future__ import annotations
+
+import grp
+import os
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from gpuce import owners
+from gpuce.daemon.site import Source
+from gpuce.model.errors import Forbidden
+from gpuce.model.job import Job, Principal
+from gpuce.targets.target import Site
+
+# What anyone on the machine may know of another's job. The rest is null.
+_PUBLIC = frozenset(
+    {
+        "id",
+        "user",
+        "vo",
+        "target",
+        "native_id",
+        "state",
+        "reason_code",
+        "stale",
+        "sweep",
+        "priority",
+        "attempts",
+    }
+    | {
+        "node",
+        "queue",
+        "request",
+        "gpus",
+        "submitted_at",
+        "started_at",
+        "ended_at",
+        "usage",
+        "events",
+        "details",
+    }
+)
+
+
+class Caller(NamedTuple):
+    # Its subject is set only if that has been proven.
+    principal: Principal
+    # How often this very call has been made before, to daemons that did not answer.
+    repeats: int
+    settings: Source
+    admin: bool
+
+    def owns(self, job: Job) -> bool:
+        owner = job.submission.owner
+        return owner.uid == self.principal.uid and self.principal.subject in (None, owner.subject)
+
+    def must_be_admin(self, to: str) -> None:
+        if not self.admin:
+            raise Forbidden(f"only an administrator may {to}")
+
+    def redacted(self, job: Job, view: dict[str, Any]) -> dict[str, Any]:
+        if self.admin or self.owns(job):
+            return view
+        shown = {key: value if key in _PUBLIC else None for key, value in view.items()}
+        # An ending's reason may quote the command or a path.
+        reason = view["reason"] if view["ended_at"] is None else None
+        return shown | {"name": "", "reason": reason, "command": [], "params": {}, "warnings": []}
+
+
+async def identify(site: Site, uid: int, request: dict[str, Any]) -> Caller:
+    """`uid` is the kernel's word for who is connected."""
+    source = request["config"], request["config_required"], request["pretend"]
+    if not site.home.system:
+        return Caller(Principal(os.getuid()), request["repeats"], source, admin=True)
+    return Caller(Principal(uid), request["repeats"], source, is_admin(site, uid))
+
+
+def is_admin(site: Site, uid: int) -> bool:
+    user = owners.account(uid)
+    for name in site.settings.system.admins:
+        with suppress(KeyError):
+            if name == user.name or (name.startswith("@") and grp.getgrnam(name[1:]).gr_gid in user.groups):
+                return True
+    return uid == 0

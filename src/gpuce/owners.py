@@ -1,0 +1,139 @@
+"""Acting as a job's owner. Only a daemon that root runs changes anything; for any other, all this is a no-op.
+
+Work is done on behalf of a user, which is a context variable. A thread from `OwnerPool` opens files as
+that user, and `spawn_options` starts a program as them. The change is to the thread's file-system ids
+alone, so the user gains no right to signal or trace the daemon.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pwd
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+# The C library's setgroups changes every thread, so the system call is made directly.
+_SETGROUPS = {"x86_64": 116, "aarch64": 159, "riscv64": 159, "ppc64le": 81, "s390x": 206}
+_NO_GROUP = 65534
+_libc = ctypes.CDLL(None, use_errno=True)
+_behalf: ContextVar[int] = ContextVar("behalf")
+
+
+class Account(NamedTuple):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    name: str
+    home: str
+    shell: str
+
+
+def account(uid: int) -> Account:
+    """Groups come from the system, never from a request, and are looked up anew every minute."""
+    return _account(uid, int(time.monotonic() // 60))
+
+
+@lru_cache(maxsize=1024)
+def _account(uid: int, minute: int) -> Account:
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:
+        return Account(uid, _NO_GROUP, (), str(uid), "/", "/bin/sh")
+    groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
+    return Account(uid, entry.pw_gid, groups, entry.pw_name, entry.pw_dir, entry.pw_shell)
+
+
+def current_uid() -> int:
+    return _behalf.get(os.getuid())
+
+
+def is_other(uid: int) -> bool:
+    return os.geteuid() == 0 and uid != 0
+
+
+@contextmanager
+def on_behalf_of(uid: int) -> Iterator[None]:
+    """For a coroutine: the threads that it waits for act as this user."""
+    token = _behalf.set(uid)
+    try:
+        yield
+    finally:
+        _behalf.reset(token)
+
+
+@contextmanager
+def acting_as(uid: int) -> Iterator[None]:
+    """This thread opens files as the user. A coroutine must not await inside it."""
+    before = _libc.setfsuid(-1) if os.geteuid() == 0 else uid
+    with on_behalf_of(uid):
+        if before == uid:
+            yield
+            return
+        try:
+            _open_files_as(account(uid))
+            yield
+        finally:
+            _open_files_as(account(before))
+
+
+class OwnerPool(ThreadPoolExecutor):
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        def act() -> T:
+            with acting_as(current_uid()):
+                return work(*arguments, **keywords)
+
+        return super().submit(copy_context().run, act)
+
+
+def spawn_options(uid: int) -> dict[str, Any]:
+    """For `subprocess`, which sets the groups, then the gid, then the uid."""
+    if not is_other(uid):
+        return {}
+    user = account(uid)
+    return {"extra_groups": user.groups, "group": user.gid, "user": uid, "umask": 0o077}
+
+
+def login_environment(uid: int, base: Mapping[str, str]) -> dict[str, str]:
+    """The daemon's environment, made this user's."""
+    if not is_other(uid):
+        return dict(base)
+    user = account(uid)
+    roots = ("XDG_", "SUDO_", "SSH_", "MAIL", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY", "GPUCE_CONFIG")
+    environ = {name: value for name, value in base.items() if not name.startswith(roots)}
+    return environ | {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "SHELL": user.shell}
+
+
+def provide_folder(path: str, uid: int) -> None:
+    """A folder that is the user's alone. Its parent stays root's, so it cannot be swapped for a link."""
+    with acting_as(os.geteuid()):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        if is_other(uid):
+            os.chown(path, uid, account(uid).gid, follow_symlinks=False)
+
+
+def remove_folder(path: str, uid: int) -> None:
+    """One from `provide_folder`."""
+    with acting_as(uid):
+        shutil.rmtree(path, ignore_errors=True)
+    with acting_as(os.geteuid()), suppress(OSError):
+        os.rmdir(path)
+
+
+def _open_files_as(user: Account) -> None:
+    groups = (ctypes.c_uint * len(user.groups))(*user.groups)
+    failed = _libc.syscall(_SETGROUPS[os.uname().machine], len(groups), groups)
+    _libc.setfsgid(user.gid)
+    _libc.setfsuid(user.uid)
+    # Those two report no error, but say what is in force when they are given an id that cannot be.
+    if failed or (_libc.setfsuid(-1), _libc.setfsgid(-1)) != (user.uid, user.gid):
+        raise PermissionError(f"cannot act as the user {user.name}")

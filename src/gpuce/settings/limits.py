@@ -1,0 +1,40 @@
+"""`[limits]` and `[system]`, which only the site's file may set."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, structs
+
+from gpuce.model.job import Principal
+from gpuce.settings.values import Duration
+
+
+class Limit(Struct, frozen=True, kw_only=True):
+    # The most GPUs in use at once, the most unfinished jobs that are not running, and the longest job.
+    gpus: int | None = None
+    waiting: int | None = None
+    time: Duration | None = None
+    # With twice the weight, a user is due twice the GPU-hours.
+    weight: Annotated[float, Meta(gt=0)] | None = None
+
+
+class Limits(Limit, frozen=True, kw_only=True):
+    """Its own fields are for each user who has no others. A VO's are for all its jobs together."""
+
+    users: dict[str, Limit] = {}
+    vos: dict[str, Limit] = {}
+
+    def of_user(self, owner: Principal) -> Limit:
+        own = structs.asdict(self.users.get(owner.user, Limit())) if self.users else {}
+        return structs.replace(self, **{name: value for name, value in own.items() if value is not None})
+
+    def of_vo(self, owner: Principal) -> Limit:
+        return self.vos.get(owner.vo or "", Limit())
+
+
+class SystemSettings(Struct, frozen=True):
+    # Who, besides root, may see and control all jobs: users' names, and groups' names after an `@`.
+    admins: tuple[str, ...] = ()
+    # GPU-hours count half towards fairness after this long.
+    half_life: Duration = Duration(86400)

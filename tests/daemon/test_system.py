@@ -1,0 +1,223 @@
+"""The system daemon, with real Unix users. The later tests are one for each class of vulnerability."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import lab, needs
+from tests.support import system as systems
+
+TO_ITS_FOLDER = "cd $(dirname $(readlink /proc/$$/fd/1))"
+SLEEPER = "--", "sh", "-c", "echo up; exec sleep 900"
+
+
+@pytest.fixture
+def system(folder, standin):
+    with systems.running(folder, environ=standin.environ) as running:
+        yield running
+
+
+@pytest.fixture
+def ann(system):
+    return system.user("daemon")
+
+
+@pytest.fixture
+def bob(system):
+    return system.user("bin")
+
+
+def ask(driver, program):
+    """Runs a client of the user's own making, which has `call` and `sent`, a plain submission."""
+    prelude = (
+        "import json, os\nfrom gpuce.transport import Daemon\nfrom gpuce.submitting import submission\n"
+        "daemon = Daemon(); call = daemon.call\nsent = submission(os.environ, command=['id', '-u'], options={})\n"
+    )
+    return driver.execute(sys.executable, "-c", prelude + program, status=None)
+
+
+def test_a_job_is_its_owners_and_private(system, ann, bob):
+    ann.configure('[defaults]\ngpus = 2\nenv = ["MINE=yes"]')
+    script = "id -u; id -G; echo $SECRET $MINE $GPUCE_GPU_COUNT; touch made"
+    job = ann.submit("--name", "unlisted", "--", "sh", "-c", script, env={"SECRET": "s3cret"})
+    assert ann.output(job) == "1\n1\ns3cret yes 2\n"
+    assert (ann.folder / "made").stat().st_uid == 1
+    assert bob("run", "--", "id", "-u").stdout == "2\n"
+
+    seen = bob.show(job)
+    assert (seen["user"], seen["state"], seen["request"]["gpus"]) == ("daemon", "succeeded", 2)
+    everything = json.dumps([seen, bob.json("ls"), bob.json("ls", "--all"), bob.json("why", job)])
+    everything += bob("ls").stdout + bob("show", job).stdout
+    assert not [word for word in ("unlisted", "touch", "s3cret", str(ann.folder)) if word in everything]
+    assert bob.json("ls", "--name", "unlisted") == []
+    assert "another user's" in bob.refusal("logs", job)
+    readable = bob.execute(
+        "cat", *[path for path in system.state.rglob("*") if path.is_file()], status=1
+    ).stdout
+    assert "s3cret" not in readable and "unlisted" not in readable
+    assert system.root.show(job)["name"] == "unlisted"
+
+
+def test_only_owners_and_administrators_control(system, ann, bob):
+    job = ann.submit(*SLEEPER)
+    ann.reach(job, "running")
+    assert f"job {job} of daemon" in bob("gpus").stdout
+    for verb in "cancel", "suspend", "hold", "purge", "retry":
+        assert "another user's" in bob.refusal(verb, job)
+    assert "another user's" in bob.refusal("cancel", f"{job}-99")
+    bob("cancel", "--all")
+    system.root("cancel", "--all")
+    assert "administrator" in bob.refusal("drain", 0) and "administrator" in bob.refusal("daemon", "stop")
+    # Nor can he pose as the job's shepherd, to end it in the books.
+    ask(
+        bob,
+        f"call('status'); daemon._channel.send({{'attach': {job}, 'token': None}}); daemon._channel.read()",
+    )
+    assert ann.show(job)["state"] == "running"
+    system.root.configure('[system]\nadmins = ["@bin"]')
+    bob("gpus")
+    bob("cancel", job)
+    assert ann.finish(job)["state"] == "cancelled"
+
+
+@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+def test_a_restart_ends_no_job(system, ann, signal):
+    first = ann.submit("--gpus", 8, "--", "sh", "-c", "echo up; until [ -e go ]; do sleep 0.1; done; exit 3")
+    second = ann.submit("--", "echo", "next")
+    eventually(lambda: ann("logs", first).stdout)
+    system.stop(signal)
+    assert "administrator" in ann("ls", status=1).stderr
+    system.start()
+    ann.write("go", "")
+    assert ann.finish(first)["exit_code"] == 3 and ann.output(second) == "next\n"
+
+
+def test_a_private_queue_beside_it_shares_no_card(system, standin, ann, make_driver):
+    standin.resize(2)
+    ann.reach(ann.submit(*SLEEPER), "running")
+    private = make_driver(standin.environ, needs.as_user(3))
+    assert private("run", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "1\n"
+
+
+def test_the_sites_limits(system, ann, bob):
+    system.root.configure('[limits]\ngpus = 2\nwaiting = 3\ntime = "1h"\n[limits.users.bin]\ngpus = 4')
+    ann.configure("[limits]\ngpus = 8")
+    assert "2 GPUs" in ann.refusal("submit", "--gpus", 3, *SLEEPER)
+    assert "up to 1h" in ann.refusal("submit", "--time", "2h", *SLEEPER)
+    assert "3 waiting" in ann.refusal("submit", "--name", "{n}", "--param", "n=1..4", *SLEEPER)
+    jobs = ann.sweep("--name", "{n}", "--param", "n=1..3", *SLEEPER)
+    assert ann.reach(jobs[1], "running")["request"]["time"] == 3600
+    assert bob("run", "--gpus", 4, "--", "echo", "mine").stdout == "mine\n"
+    assert ann.show(jobs[2])["reason_code"] == "limit"
+    ann("cancel", jobs[0])
+    ann.reach(jobs[2], "running")
+
+
+def test_the_user_with_less_recent_use_goes_first_whatever_the_priority(system, standin, ann, bob):
+    standin.resize(1)
+    holder = ann.submit(*SLEEPER)
+    eventually(lambda: ann("logs", holder).stdout)
+    hers = ann.submit("--priority", 100, "--", "true")
+    his = bob.submit("--", "true")
+    ann("cancel", holder)
+    assert bob.finish(his)["started_at"] < ann.finish(hers)["started_at"]
+
+
+def test_root_follows_no_path_of_a_users(system, ann):
+    secret = system.root.write("secret", "TOKEN=roots\n", 0o600)
+    (ann.folder / "link").symlink_to(secret)
+    assert "Permission denied" in ann.finish(ann.submit("--stdout", "link", "--", "echo", "x"))["reason"]
+    ann.write("job.jdl", 'Executable="/bin/cat"; Arguments="link"; InputSandbox={"link"};')
+    assert "Permission denied" in ann.refusal("submit", "job.jdl")
+    ann.configure(f'[defaults]\nenv_file = "{secret}"')
+    assert "Permission denied" in ann.refusal("submit", "--", "true")
+    ann.configure("")
+    assert "Permission denied" in ann.refusal("submit", "--", "true", env={"GPUCE_CONFIG": str(secret)})
+
+    # What a job leaves in its own folder is read and deleted as its owner.
+    script = f"{TO_ITS_FOLDER}; ln -s {secret.parent} out; mkfifo 1.progress; echo up; sleep 900"
+    job = ann.submit("--", "sh", "-c", script)
+    eventually(lambda: ann("logs", job).stdout)
+    ann("gpus")
+    ann("cancel", job)
+    ann.finish(job)
+    ann("purge", job)
+    assert secret.read_text() == "TOKEN=roots\n"
+
+
+def test_no_identity_or_group_is_taken_from_a_request(ann):
+    program = (
+        "sent['identity'] = {'uid': 0}; sent['owner'] = {'uid': 0}; sent['context'].update(nice=-20, groups=[0])\n"
+        "sent['command'] = ['sh', '-c', 'id -u; id -G; nice']\nprint(call('submit', sent=sent)['first'])"
+    )
+    assert ann.output(int(ask(ann, program).stdout)).split() == ["1", "1", ann.execute("nice").stdout.strip()]
+
+
+def test_a_jobs_variables_apply_only_after_the_change_of_user(ann):
+    ann.write("sitecustomize.py", "import os\nopen(f'{os.environ[\"MARKS\"]}/uid-{os.geteuid()}', 'w')\n")
+    variables = ["--env", f"PYTHONPATH={ann.folder}", "--env", f"MARKS={ann.folder}"]
+    ann.output(ann.submit(*variables, "--isolate", "--", sys.executable, "-c", "pass"))
+    assert [path.name for path in ann.folder.glob("uid-*")] == ["uid-1"]
+
+
+def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
+    pid = system.root.daemon_pid()
+    for mistake in (
+        "sent['command'] = [1]",
+        "sent['lines'] = [' ']; sent['command'] = []",
+        "sent['context'] = []",
+    ):
+        assert "Refused" in ask(ann, f"{mistake}\ncall('submit', sent=sent)").stderr
+    assert "Refused" in ask(ann, "sent['options'] = {'name': '\\ud800'}; call('submit', sent=sent)").stderr
+    assert "Refused" in ask(ann, "call('jobs', ids=['1; DROP TABLE jobs'])").stderr
+    ask(ann, "call('status'); daemon._channel.socket.sendall(b'[' * 100000 + b'\\n'); daemon._channel.read()")
+    forged = json.dumps({"ended_at": 1e300, "started_at": "x", "devices": 3})
+    script = f"{TO_ITS_FOLDER}; echo '{forged}' >1.receipt; kill -KILL $PPID"
+    assert ann.finish(ann.submit("--", "sh", "-c", script))["state"] == "lost"
+    assert [job["state"] for job in bob.json("ls")] == ["lost"]
+    assert system.root.daemon_pid() == pid
+
+
+def test_batch_commands_are_the_owners(folder):
+    settings = '[targets.slurm]\npoll_interval = "1s"'
+    with lab.running("slurm") as slurm, systems.running(folder, settings, prefix=slurm.root) as system:
+        ann, bob = system.user("daemon"), system.user("bin")
+        hers = ann.submit("--on", "slurm", *SLEEPER)
+        assert bob.output(bob.submit("--on", "slurm", "--", "id", "-u")) == "2\n"
+        ann.reach(hers, "running")
+        assert slurm.admin("squeue", "--noheader", "--format=%u") == "daemon\n"
+        ann("cancel", hers)
+        assert ann.finish(hers)["state"] == "cancelled"
+
+
+def test_commands_find_it_unless_gpuce_home_is_set(folder):
+    script = f"""
+        mount -t tmpfs tmpfs /run
+        gpuce="{sys.executable} -m gpuce"; user="{" ".join(needs.as_user(1))} env HOME={folder}"
+        $gpuce daemon system --state {folder}/state 2>/dev/null &
+        until [ -L /run/gpuce ]; do sleep 0.1; done
+        $user $gpuce run --gpus 0 -- id -u
+        $gpuce ls --json
+        $user GPUCE_HOME={folder}/own $gpuce daemon status
+        $gpuce daemon stop >/dev/null; wait
+    """
+    result = subprocess.run(
+        ["unshare", "--mount", "sh", "-ec", script], capture_output=True, text=True, cwd="/"
+    )
+    uid, jobs, private = result.stdout.splitlines()
+    assert (uid, json.loads(jobs)[0]["user"], private) == ("1", "daemon", "no daemon is running")
+
+
+def test_the_units_are_valid(folder):
+    needs.programs("systemd-analyze")
+    for unit in (Path(__file__).parents[2] / "systemd").glob("*.service"):
+        program = str(Path(sys.executable).with_name("gpuce"))
+        (folder / unit.name).write_text(unit.read_text().replace("/usr/local/bin/gpuce", program))
+    result = subprocess.run(
+        ["systemd-analyze", "verify", *folder.glob("*.service")], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout + result.stderr) == (0, "")

@@ -1,0 +1,79 @@
+"""A system daemon, run by root, and real Unix users for it."""
+
+import contextlib
+import subprocess
+import sys
+
+import psutil
+
+from gpuce.testing.driver import Driver, eventually
+from tests.support import needs
+
+# Accounts that every Debian system has, each with a group of its own.
+USERS = {"daemon": 1, "bin": 2, "sys": 3}
+
+
+class System:
+    """`prefix` enters a lab as root. `root` is root's driver, whose settings are the site's."""
+
+    def __init__(self, folder, environ=None, prefix=()):
+        needs.as_user(1)
+        self.folder = folder
+        self.state = folder / "system"
+        self._prefix = list(prefix)
+        self.root = self._driver("root", [], environ)
+        self.daemon = None
+
+    def user(self, name):
+        return self._driver(name, needs.as_user(USERS[name]))
+
+    def start(self):
+        with open(self.folder / "system.log", "a") as log:
+            self.daemon = self.root.start(
+                "daemon", "system", stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        eventually(self.root.daemon_pid, "the system daemon")
+
+    def stop(self, signal="TERM"):
+        self.root.execute("sh", "-c", f"kill -{signal} {self.root.daemon_pid()}")
+        self.daemon.wait()
+
+    def close(self):
+        if self.daemon.poll() is not None:
+            self.start()
+        if ids := [job["id"] for job in self.root.json("ls", "--all") if not job["ended_at"]]:
+            self.root("cancel", *ids, status=None)
+            self.root.execute("timeout", 60, sys.executable, "-m", "gpuce", "wait", *ids, status=None)
+        self.stop()
+        print((self.folder / "system.log").read_text())
+
+    def processes(self):
+        everything = psutil.process_iter(["environ"])
+        return [
+            one for one in everything if (one.info["environ"] or {}).get("GPUCE_SYSTEM") == str(self.state)
+        ]
+
+    def _driver(self, name, become, environ=None):
+        own = self.folder / name
+        own.mkdir()
+        own.chmod(0o755 if name == "root" else 0o777)
+        driver = Driver(own, {"GPUCE_SYSTEM": str(self.state), **(environ or {})}, self._prefix + become)
+        del driver.environ["GPUCE_HOME"]
+        return driver
+
+
+@contextlib.contextmanager
+def running(folder, settings="", environ=None, prefix=()):
+    system = System(folder, environ, prefix)
+    system.root.configure(settings)
+    system.start()
+    try:
+        yield system
+    finally:
+        try:
+            system.close()
+            eventually(lambda: not system.processes(), "the system daemon's processes to end", timeout=30)
+        finally:
+            for process in system.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
