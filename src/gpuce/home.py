@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import os
 
+from gpuce.model.errors import GpuceError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -31,13 +33,14 @@ class Home:
     """The state folder that an environment names."""
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
-        state = environ.get("XDG_STATE_HOME") or _under_home(environ, ".local/state")
         self.pretend = environ.get("GPUCE_PRETEND", "") not in ("", "0")
         private = environ.get("GPUCE_HOME") or self.pretend or _allocation(environ)
         shared = None if private else environ.get("GPUCE_SYSTEM") or _published()
         # It is the folder of the machine's one queue, whose daemon root runs.
         self.system = shared is not None
-        self.base = os.path.abspath(shared or environ.get("GPUCE_HOME") or os.path.join(state, "gpuce"))
+        self.base = os.path.abspath(
+            shared or environ.get("GPUCE_HOME") or _by_xdg(environ, "STATE", ".local/state")
+        )
         self.root = os.path.join(self.base, "pretend") if self.pretend else self.base
         # A daemon inside an allocation ends with it and sees only its devices, so it serves no one else.
         self.instance = os.uname().nodename + _allocation(environ)
@@ -66,16 +69,31 @@ def _published() -> str | None:
 
 
 def user_settings_file(environ: Mapping[str, str]) -> str:
-    folder = environ.get("XDG_CONFIG_HOME") or _under_home(environ, ".config")
-    return os.path.abspath(environ.get("GPUCE_CONFIG") or os.path.join(folder, "gpuce", "config.toml"))
+    return os.path.abspath(
+        environ.get("GPUCE_CONFIG") or _by_xdg(environ, "CONFIG", ".config") + "/config.toml"
+    )
 
 
-def _under_home(environ: Mapping[str, str], path: str) -> str:
+def _by_xdg(environ: Mapping[str, str], kind: str, under_home: str) -> str:
+    if folder := environ.get(f"XDG_{kind}_HOME"):
+        return os.path.join(folder, "gpuce")
     home = environ.get("HOME") or os.path.expanduser("~")
     if home == "~" or (home == "/" and os.getuid() != 0):
         # A uid with no passwd entry, as in a container, has no home of its own.
-        home = f"/tmp/gpuce-{os.getuid()}"
-    return os.path.join(home, path)
+        home = _own_folder(f"/tmp/gpuce-{os.getuid()}")
+    return os.path.join(home, under_home, "gpuce")
+
+
+def _own_folder(path: str) -> str:
+    """Anyone can make a name in /tmp, and a state folder is trusted with its user's secrets."""
+    try:
+        os.mkdir(path, 0o700)
+    except FileExistsError:
+        if os.lstat(path).st_uid != os.getuid():
+            raise GpuceError(f"you have no home folder, and {path} is another user's; set HOME") from None
+    except OSError:
+        pass  # Then it holds no settings, and making the state folder will say what is wrong.
+    return path
 
 
 def _allocation(environ: Mapping[str, str]) -> str:
