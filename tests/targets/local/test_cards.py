@@ -150,6 +150,18 @@ def test_only_a_bounded_number_of_small_jobs_pass_a_large_one(gpuce):
     assert all(job["started_at"] >= ended[0]["ended_at"] for job in ended[1:])
 
 
+def test_backfill_follows_time_limits_while_they_run(gpuce):
+    running = gpuce.submit("--time", "1h", *gated())
+    started(gpuce, running)
+    large = gpuce.submit("--gpus", 8, "--", "true")
+    long, short = (gpuce.submit("--time", limit, "--", "true") for limit in ("2h", "10m"))
+    gpuce("wait", short)
+    assert "starts within" in gpuce("why", large).stdout
+    assert gpuce.show(long)["reason_code"] == "priority"
+    gpuce("suspend", running)
+    gpuce("wait", long)
+
+
 def test_twenty_thousand_jobs_wait_with_no_process_or_descriptor_each(gpuce, standin):
     standin.resize(1)
     standin.occupy(0)

@@ -19,6 +19,7 @@ from msgspec import Struct
 from gpuce.devices import claims
 from gpuce.model.device import ALLOCATED, DRAINED, FREE, UNHEALTHY, Device, Need, Verdict
 from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.states import State
 from gpuce.placement.policy import Holding, Node, Plan, Shape, Waiting, place
 from gpuce.targets.local.attempts import Attempts
 from gpuce.targets.local.cards import Cards
@@ -205,9 +206,9 @@ class Dispatcher:
         holdings = [Holding((uuid,)) for uuid in self.turns.elsewhere]
         for job in self.attempts.running.values():
             shape = self.shape(job.submission)
-            holdings.append(
-                Holding(job.handle["uuids"], shape.cpus, shape.mem, job.handle["at"] + shape.duration)
-            )
+            # A suspended job's time limit does not run.
+            until = inf if job.state is State.SUSPENDED else job.handle["at"] + shape.duration
+            holdings.append(Holding(job.handle["uuids"], shape.cpus, shape.mem, until))
         usable = [
             device
             for device in self.cards.devices
