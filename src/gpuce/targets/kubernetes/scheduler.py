@@ -1,0 +1,197 @@
+"""The kubectl commands for each step of a job's life."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuce.model.errors import GpuceError
+from gpuce.targets.batch import (
+    Batch,
+    CommandFailed,
+    Handover,
+    JobSpec,
+    Node,
+    Refused,
+    Scheduler,
+    Shell,
+    Status,
+    Tracked,
+    Unreadable,
+)
+from gpuce.targets.direct import constraint_pairs, require_utf8
+from gpuce.targets.kubernetes import listings, logs, manifest
+from gpuce.targets.kubernetes.kubectl import Object, Place, by_place
+from gpuce.targets.kubernetes.manifest import KubernetesSettings
+
+_PRINT_ID = "--output=jsonpath={.metadata.namespace}/{.metadata.name}"
+_LOGS_AT_ONCE = 4
+
+
+class Kubernetes(Scheduler):
+    Settings = KubernetesSettings
+    expresses = frozenset(
+        {"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "constraint"}
+        | {"image", "entrypoint", "grace"}
+    )
+    verbs = frozenset({"cancel", "hold", "release"})
+    programs = ("kubectl",)
+    site_variables = ("KUBECONFIG",)
+    runs_shepherd = False
+    shared_folder = False
+    transient = Scheduler.transient + r"|unable to connect|was refused|ServiceUnavailable|TooManyRequests"
+
+    def inventory(self, shell: Shell) -> list[Node] | None:
+        place = self._place(shell)
+        if not self.settings.check_nodes:
+            place.get(shell, "jobs", "--field-selector=metadata.name=gpuce")  # Only to see that it answers.
+            return None
+        if (nodes := _if_allowed(shell, place, "nodes")) is None:
+            return None
+        unfinished = "pods", "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
+        if (pods := _if_allowed(shell, place, *unfinished, "--all-namespaces")) is not None:
+            return listings.nodes(nodes, pods, self.settings)
+        doubt = "unless another namespace holds it, which you may not see"
+        return [
+            replace(node, cards=[replace(card, reason=card.reason or doubt) for card in node.cards])
+            for node in listings.nodes(nodes, place.get(shell, *unfinished), self.settings)
+        ]
+
+    def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
+        if not spec.image:
+            raise Refused("Kubernetes runs only containers; name one with --image")
+        if spec.stderr not in (None, spec.stdout):
+            raise Refused("a pod has one log for both streams; leave out --stderr, and --stdout gets it")
+        if spec.entrypoint == "" and not spec.command:
+            raise Refused("an empty --entrypoint leaves nothing to run; give a command")
+        require_utf8([*spec.command, spec.entrypoint or ""], "Kubernetes")
+        selector = constraint_pairs(spec.constraint)
+        place = self._place(shell)
+        if shell and selector and self.settings.check_nodes:
+            nodes = _if_allowed(shell, place, "nodes")
+            if nodes and not any(selector.items() <= node["metadata"]["labels"].items() for node in nodes):
+                raise Refused(f"no node has the labels {spec.constraint}, so the job would wait for ever")
+        return {"models": models, **place._asdict()}
+
+    def render(self, batch: Batch) -> Handover:
+        text = json.dumps(manifest.job(batch, self.settings), indent=2) + "\n"
+        return Handover(text, _place_of(batch).kubectl("create", "--filename=script", _PRINT_ID))
+
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        place = _place_of(batch)
+        if batch.variables[0]:
+            # A file in memory, so that the values are on no disk and no command line.
+            with open(os.memfd_create("secret"), "w") as file:
+                json.dump(manifest.secret(batch, self.settings), file)
+                file.flush()
+                shell(*place.kubectl("create", "--filename=-"), stdin=f"/proc/self/fd/{file.fileno()}")
+        return self._created(place, shell(*handover.command))
+
+    def parse_ids(self, reply: str, size: int) -> list[str]:
+        if not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", reply.strip()):
+            raise Unreadable(f"kubectl printed no Job's name: {reply.strip()[:200]!r}")
+        return [reply.strip()]
+
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        place, job = self._place(shell), manifest.object_name(name)
+        if reply := shell(*place.kubectl("get", "job", job, "--ignore-not-found", _PRINT_ID)):
+            return self._created(place, reply)
+        with suppress(CommandFailed):
+            _delete(shell, place, f"secret/{job}")
+        return None
+
+    def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        found: dict[str, Status] = {}
+        for place, jobs in by_place(ids).items():
+            statuses = listings.statuses(_ours(shell, place))
+            podless = [job for job in jobs if statuses.get(job) is listings.NO_POD]
+            if podless:
+                # Only an event says that a quota or a policy keeps the pod from being made.
+                events = _if_allowed(shell, place, "events", "--field-selector=reason=FailedCreate")
+                said = listings.complaints(events or ())
+                statuses |= {job: Status("waiting", said[job]) for job in podless if job in said}
+            # Kubernetes forgets nothing by itself, and its listings do not lag.
+            deleted = Status("ended", "its Job was deleted", "cancelled")
+            found |= {place.native_id(job): statuses.get(job, deleted) for job in jobs}
+        return found
+
+    def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
+        for place, jobs in by_place(ids).items():
+            pods = listings.pods_by_job(_ours(shell, place))
+            placed = {job: pods[job] for job in jobs if job in pods and pods[job]["spec"].get("nodeName")}
+            if verb == "cancel":
+                stopping = {job for job, pod in placed.items() if _stop(shell, place, pod)}
+                _delete(shell, place, *(f"job/{job}" for job in jobs if job not in stopping))
+            elif verb == "hold" and placed:
+                # Suspending a Job kills its pod, and releasing it would run the program again.
+                raise GpuceError(f"the pod of {next(iter(placed))} is on a node already")
+            else:
+                _patch(shell, place, [f"job/{job}" for job in jobs], suspend=verb == "hold")
+
+    def collect(self, shell: Shell, attempts: Sequence[Tracked]) -> None:
+        with ThreadPoolExecutor(_LOGS_AT_ONCE) as threads:
+            list(threads.map(lambda attempt: logs.copy(shell, attempt, self.settings.patience), attempts))
+
+    def forget(self, shell: Shell, ids: Sequence[str]) -> None:
+        for place, jobs in by_place(ids).items():
+            _delete(shell, place, *(f"{kind}/{job}" for kind in ("job", "secret") for job in jobs))
+
+    def _place(self, shell: Shell | None) -> Place:
+        """Where a job that is submitted now goes. Inside a pod, kubectl has no context and needs none."""
+        place = Place(self.settings.context, self.settings.namespace)
+        if shell is None or all(place):
+            return place
+        current = shell.run(place.kubectl("config", "view", "--minify", "--output=json"), ok=None)
+        if current.returncode:
+            return place
+        (context,) = json.loads(current.stdout)["contexts"]
+        return Place(context["name"], place.namespace or context["context"].get("namespace", "default"))
+
+    def _created(self, place: Place, reply: str) -> list[str]:
+        namespace, job = self.parse_ids(reply, 1)[0].split("/")
+        return [place._replace(namespace=namespace).native_id(job)]
+
+
+def _place_of(batch: Batch) -> Place:
+    return Place(batch.words["context"], batch.words["namespace"])
+
+
+def _ours(shell: Shell, place: Place) -> list[Object]:
+    """Pods come first, so that a Job is never listed as it was before its pod went."""
+    return place.get(shell, "pods,jobs", f"--selector={manifest.MANAGED_BY}=gpuce")
+
+
+def _if_allowed(shell: Shell, place: Place, *words: str) -> list[Object] | None:
+    try:
+        return place.get(shell, *words)
+    except CommandFailed as error:
+        if "(Forbidden)" not in str(error):
+            raise
+        return None
+
+
+def _stop(shell: Shell, place: Place, pod: Object) -> bool:
+    """Deleting a pod would take its log along. A deadline that has passed stops it with the same grace."""
+    try:
+        _patch(shell, place, [f"pod/{pod['metadata']['name']}"], activeDeadlineSeconds=1)
+    except CommandFailed as error:
+        if not re.search(r"\((Forbidden|NotFound)\)", str(error)):
+            raise
+        return False
+    return True
+
+
+def _patch(shell: Shell, place: Place, objects: Sequence[str], **spec: object) -> None:
+    shell(*place.kubectl("patch", *objects, "--type=merge", f"--patch={json.dumps({'spec': spec})}"))
+
+
+def _delete(shell: Shell, place: Place, *objects: str) -> None:
+    if objects:
+        shell(*place.kubectl("delete", *objects, "--ignore-not-found", "--wait=false"))

@@ -1,0 +1,146 @@
+"""Against a real Kubernetes: one node with a real kubelet, which counts four A100s."""
+
+import json
+
+import pytest
+
+from gpuce.testing.contract import SchedulerContract
+from gpuce.testing.driver import eventually
+from tests.support import lab
+
+IMAGE = "--image", "local/busybox:1"
+SETTINGS = '[targets.kubernetes]\npoll_interval = "1s"\n'
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with lab.running("kubernetes") as running:
+        yield running
+
+
+@pytest.fixture
+def gpuce(make_driver, cluster):
+    driver = make_driver(prefix=cluster.user)
+    driver.configure(SETTINGS)
+    return driver
+
+
+def name_of(native_id):
+    return native_id.partition("/")[2].partition("@")[0]
+
+
+class TestKubernetes(SchedulerContract):
+    target, options = "kubernetes", IMAGE
+    model, gpu_mem = "a100", "30G"
+    runs_shepherd = shared_folder = False
+    submit_command, status_command = ("kubectl", "create*script*"), ("kubectl", "*pods,jobs*")
+    refused = ["--env", "CAFÉ=s3cret"], "Invalid value"
+
+    def cancel_outside(self, gpuce, native_id):
+        gpuce.execute("kubectl", "delete", "job", name_of(native_id))
+
+    def reason(self, gpuce, job, words):
+        eventually(lambda: words in (gpuce.show(job)["reason"] or ""), f"the reason {words!r}")
+        assert gpuce.show(job)["state"] == "waiting"
+
+    def test_the_log_is_whole_after_a_restart_a_cancel_and_a_time_limit(self, gpuce, cluster):
+        script = r"""
+            trap 'printf "saved\r\377"; exit 5' TERM; echo up
+            until [ -e /go ]; do sleep 0.2; done; seq 3000; sleep 900 & wait
+        """
+        job = self.start(gpuce, "--env", "TOKEN=s3cret", "--stdout", "out", command=["sh", "-c", script])
+        timed = self.start(gpuce, "--time", "1h", command=["sh", "-c", script])
+        assert "s3cret" not in cluster.admin("kubectl", "get", "jobs,pods", "--output=json")
+        name = name_of(gpuce.show(job)["native_id"])
+        timed_pod = f"--selector=job-name={name_of(gpuce.show(timed)['native_id'])}"
+        gpuce.kill_daemon()
+        # The hour passes at once.
+        timed_pod = cluster.admin("kubectl", "get", "pod", timed_pod, "--output=name").strip()
+        cluster.admin("kubectl", "patch", timed_pod, '--patch={"spec": {"activeDeadlineSeconds": 1}}')
+        gpuce.execute("kubectl", "exec", f"job/{name}", "--", "touch", "/go")
+        eventually(lambda: gpuce("logs", job).stdout.endswith("3000\n"))
+        gpuce("cancel", job)
+        shown = gpuce.finish(job)
+        assert (shown["state"], shown["exit_code"]) == ("cancelled", 5)
+        shown = gpuce.finish(timed)
+        assert (shown["reason_code"], shown["exit_code"]) == ("timeout", 5)
+
+        eventually(lambda: not cluster.admin("kubectl", "get", "jobs,pods,secrets"), "all to be removed")
+        numbers = "".join(f"{number}\n" for number in range(1, 3001)).encode()
+        assert (gpuce.folder / "out").read_bytes() == b"up\n" + numbers + b"saved\r\xff"
+        assert gpuce("logs", timed).stdout.startswith("up\nsaved")
+
+    def test_what_keeps_a_pod_from_running_is_the_reason(self, gpuce, cluster):
+        gpuce.configure(SETTINGS + "check_nodes = false")
+        too_big = self.submit(gpuce, "--gpus", 9, "--", "true")
+        no_image = gpuce.submit("--on", "kubernetes", "--image", "localhost:1/absent:1")
+        no_program = self.submit(gpuce, "--entrypoint", "no-such-program")
+        cluster.admin("kubectl", "create", "namespace", "tight")
+        cluster.admin("kubectl", "create", "quota", "none", "--hard=pods=0", "--namespace=tight")
+        gpuce.configure(SETTINGS + 'namespace = "tight"')
+        over_quota = self.submit(gpuce, "--", "true")
+        self.reason(gpuce, too_big, "Insufficient nvidia.com/gpu")
+        self.reason(gpuce, no_image, "absent:1")
+        self.reason(gpuce, over_quota, "exceeded quota")
+        assert "on a node already" in gpuce("hold", no_image, status=None).stderr
+        shown = gpuce.finish(no_program)
+        assert shown["reason_code"] == "not_started" and "no-such-program" in shown["reason"]
+        gpuce("cancel", "--all")
+        assert {gpuce.finish(job)["state"] for job in (too_big, no_image, over_quota)} == {"cancelled"}
+
+    def test_endings_that_happen_while_no_daemon_looks(self, gpuce, cluster):
+        script = "echo up; until [ -e /go ]; do sleep 0.2; done; exit 7"
+        jobs = [self.start(gpuce, command=["sh", "-c", script]) for _ in range(4)]
+        cleared, deleted, evicted, suspended = (name_of(gpuce.show(job)["native_id"]) for job in jobs)
+        gpuce("daemon", "stop")
+
+        def kubectl(*words, **options):
+            return gpuce.execute("kubectl", *words, **options).stdout
+
+        kubectl("exec", f"job/{cleared}", "--", "touch", "/go", status=None)
+        kubectl("wait", "--for=condition=Failed", f"job/{cleared}", "--timeout=90s")
+        kubectl("delete", "pod", f"--selector=job-name in ({cleared},{deleted})")
+        pod = kubectl("get", "pod", f"--selector=job-name={evicted}", "--output=name").strip()[4:]
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+        kubectl("create", f"--raw=/api/v1/namespaces/default/pods/{pod}/eviction", "-f", "-", input=eviction)
+        kubectl("patch", "job", suspended, "--patch", '{"spec": {"suspend": true}}')
+        eventually(lambda: not kubectl("get", "pods", f"--selector=job-name in ({evicted},{suspended})"))
+
+        shown = [gpuce.finish(job) for job in jobs]
+        assert [one["reason_code"] for one in shown] == ["exit_code", "cancelled", "preempted", "preempted"]
+        assert shown[0]["exit_code"] == 7
+        logs = gpuce("logs", jobs[0])
+        assert logs.stdout == "up\n" and "may be missing" in logs.stderr
+
+    def test_a_user_of_one_namespace_who_changes_context(self, gpuce, cluster):
+        for command in (
+            "create namespace team",
+            "create serviceaccount ann --namespace=team",
+            "create role jobs --namespace=team --verb=get,list,create,delete --resource=jobs,pods,pods/log",
+            "create rolebinding ann --namespace=team --role=jobs --serviceaccount=team:ann",
+        ):
+            cluster.admin("kubectl", *command.split())
+        token = cluster.admin("kubectl", "create", "token", "ann", "--namespace=team").strip()
+        gpuce.environ["KUBECONFIG"] = str(gpuce.folder / "kubeconfig")
+        gpuce.execute(
+            "sh",
+            "-c",
+            'kubectl config view --flatten --kubeconfig="$0" >kubeconfig',
+            cluster.folder / "kubeconfig",
+        )
+        gpuce.execute("kubectl", "config", "set-credentials", "ann", f"--token={token}")
+        gpuce.execute(
+            "kubectl", "config", "set-context", "ann", "--cluster=t", "--user=ann", "--namespace=team"
+        )
+        gpuce.execute("kubectl", "config", "use-context", "ann")
+
+        assert "forbidden" in self.refusal(gpuce, "--env", "A=b")
+        job = self.start(gpuce, "--gpu-model", "A100", "--constraint", "kubernetes.io/hostname=head")
+        assert gpuce.show(job)["native_id"].endswith("@ann")
+        gpuce.execute("kubectl", "config", "use-context", "t")
+        assert "wait for ever" in self.refusal(gpuce, "--constraint", "zone=moon")
+        assert gpuce.output(self.submit(gpuce, "--entrypoint", "echo", "--", "$(HOME)")) == "$(HOME)\n"
+        assert gpuce.show(job)["state"] == "running"
+        gpuce("cancel", job)
+        assert gpuce.finish(job)["state"] == "cancelled"
+        eventually(lambda: not cluster.admin("kubectl", "get", "jobs,pods", "--namespace=team"))
