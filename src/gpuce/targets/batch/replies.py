@@ -1,0 +1,56 @@
+"""What the older batch systems have in common: how their commands complain, and how they write amounts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from subprocess import CompletedProcess
+
+from gpuce.model.units import parse_size
+from gpuce.targets.batch.scheduler import BatchSettings
+from gpuce.targets.batch.shell import Shell, failure
+
+_LOOKS_LIKE_A_MODEL = re.compile(
+    r"((gpu|nvidia|tesla)[_-]?)?([abhklmptv]\d{2,3}[a-z]{0,2}|[lt]4|[gr]tx\w+|mi\d{2,3}x?)([_-]\w+)?", re.I
+)
+
+
+def despite(harmless: str, shell: Shell, *command: str) -> str:
+    """The output of a command on several jobs, which may fail if its every complaint matches `harmless`."""
+    return tolerated(harmless, shell.run(command, ok=None))
+
+
+def tolerated(harmless: str, result: CompletedProcess[str]) -> str:
+    complaints = [line for line in (result.stderr or result.stdout).splitlines() if line.strip()]
+    if result.returncode and not (complaints and all(re.search(harmless, line) for line in complaints)):
+        raise failure(result)
+    return result.stdout
+
+
+def size(text: str | None) -> int | None:
+    """`11441 MB`, `24681188kb` or `14.5G` in bytes. Anything else is unknown."""
+    try:
+        return parse_size(text)
+    except ValueError:
+        return None
+
+
+def number(text: str | None, scale: float = 1) -> float | None:
+    """The number that starts `35 C` or `5%`."""
+    match = re.match(r"\d+(\.\d+)?", text or "")
+    return float(match[0]) / scale if match else None
+
+
+def stated_model(features: Sequence[str], settings: BatchSettings) -> str | None:
+    """The one of a node's features that the settings name as a GPU model."""
+    stated = {*settings.gpu_models.values(), *settings.gpu_memory}
+    return next((feature for feature in features if feature in stated), None)
+
+
+def likely_model(features: Sequence[str]) -> str | None:
+    return next((feature for feature in features if _LOOKS_LIKE_A_MODEL.fullmatch(feature)), None)
+
+
+def log_to(folder: str, task: str) -> str:
+    """A script's line that sends its complaints where the runner looks. Both arguments are shell text."""
+    return f'exec >>"{folder}/log.{task}" 2>&1'

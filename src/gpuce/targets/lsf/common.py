@@ -1,0 +1,141 @@
+"""What every LSF does alike: scripts, arrays, hosts, history and controls."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+from gpuce.model.device import ALLOCATED, FREE
+from gpuce.targets.batch import Batch, Card, Handover, Node, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch.replies import despite, log_to, size
+from gpuce.targets.lsf.listings import (
+    NO_JOB,
+    hosts_from_table,
+    jobs_from_long,
+    jobs_from_table,
+    resources_from_table,
+)
+
+_COMMANDS = {
+    "cancel": "bkill",
+    "hold": "bstop",
+    "release": "bresume",
+    "suspend": "bstop",
+    "resume": "bresume",
+}
+# A host that is closed only because it is full still takes jobs in time.
+_IN_SERVICE = "ok", "closed", "closed_Full", "closed_Busy", "closed_Excl"
+# LSF stores all that bsub has in its environment, so bsub gets only what it and a login need.
+_FOR_BSUB = r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LD_LIBRARY_PATH|KRB5CCNAME|(LSF|LSB|EGO)_\w+"
+
+
+class AnyLSF(Scheduler):
+    expresses = frozenset(
+        {"gpus", "gpu_model", "gpu_mem", "mics", "cpus", "mem", "time", "nodes"}
+        | {"queue", "account", "constraint", "native"}
+    )
+    verbs = frozenset(_COMMANDS)
+    programs: tuple[str, ...] = ("bsub", "bjobs", "bhist", "bhosts", "lshosts", "bkill", "bstop", "bresume")
+    job_variables = ("LSB_", "LS_JOBPID", "LS_SUBCWD", "LS_EXEC", "CUDA_VISIBLE_DEVICES")
+    site_variables = ("LSF_ENVDIR", "LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT", "LSB_DEFAULT_USERGROUP")
+    max_array = 1000
+    throttles_arrays = True
+    transient = Scheduler.transient + r"|is down|not responding|try (again )?later|still trying"
+
+    @abstractmethod
+    def requirements(self, batch: Batch) -> dict[str, list[str]]:
+        """The terms of `select` and `rusage`."""
+
+    def directives(self, batch: Batch) -> list[str]:
+        """Any further options for resources."""
+        return []
+
+    def render(self, batch: Batch) -> Handover:
+        spec = batch.spec
+        cpus = spec.cpus or 1
+        sections = {**self.requirements(batch), "span": ["hosts=1" if spec.nodes == 1 else f"ptile={cpus}"]}
+        requirement = " ".join(f"{name}[{':'.join(terms)}]" for name, terms in sections.items() if terms)
+        options = [f"-n {cpus * spec.nodes}", *self.directives(batch), f'-R "{requirement}"']
+        if spec.time:
+            # LSF counts whole minutes. The shepherd keeps to the exact limit.
+            options.append("-W {}:{:02}".format(*divmod(math.ceil(spec.time / 60), 60)))
+        # With no file for its output, LSF sends mail.
+        options += ["-rn", "-o /dev/null"]
+        folder, task = "$LS_SUBCWD", "$LSB_JOBINDEX" if batch.size > 1 else "1"
+        text = batch.script([*(f"#BSUB {option}" for option in options), log_to(folder, task)], task, folder)
+
+        named = {"-q": spec.queue, "-P": spec.account, "-R": spec.constraint and f"select[{spec.constraint}]"}
+        words = [*(word for flag, value in named.items() if value for word in (flag, value)), *spec.native]
+        if any(word.startswith("-R") for word in words):
+            # A requirement on the command line replaces the script's, but adds to another there.
+            words += ["-R", requirement]
+        throttle = f"%{spec.max_running}" if spec.max_running else ""
+        tasks = f"[1-{batch.size}]{throttle}" if batch.size > 1 else ""
+        return Handover(text, ["bsub", *words, "-J", batch.name + tasks], piped=True)
+
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        environ = {name: value for name, value in shell.environ.items() if re.fullmatch(_FOR_BSUB, name)}
+        return super().submit(dataclasses.replace(shell, environ=environ), batch, handover)
+
+    def parse_ids(self, reply: str, size: int) -> list[str]:
+        if not (match := re.search(r"Job <(\d+)> is submitted", reply)):
+            raise Unreadable(f"bsub printed no job id: {reply.strip()!r}")
+        return _task_ids(match[1], size)
+
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        found = jobs_from_table(despite(NO_JOB, shell, "bjobs", "-a", "-w", "-W", "-J", name))
+        return _task_ids(arrays_of(list(found))[0], size) if found else None
+
+    def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        jobs = jobs_from_long(despite(NO_JOB, shell, "bhist", "-l", *arrays_of(ids)))
+        return {native_id: status for native_id, status in jobs.items() if status.state == "ended"}
+
+    def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
+        if verb == "cancel":
+            despite(NO_JOB, shell, "bkill", *ids)
+        else:
+            shell(_COMMANDS[verb], *ids)
+
+
+def arrays_of(ids: Sequence[str]) -> list[str]:
+    """`5[2]` is a task of `5`, which lists them all."""
+    return list(dict.fromkeys(native_id.partition("[")[0] for native_id in ids))
+
+
+def hosts(shell: Shell) -> list[tuple[Node, list[str]]]:
+    """Each host that runs jobs, as yet without cards, and its features."""
+    hardware = hosts_from_table(shell("lshosts", "-w"))
+    found = []
+    for name, (row, *_) in hosts_from_table(shell("bhosts", "-w", "-X")).items():
+        details = hardware.get(name, [{}])[0]
+        node = Node(
+            name=name,
+            cpus=int(row["max"]) if row.get("max", "").isdecimal() else None,
+            memory_bytes=size(details.get("maxmem")),
+            down=None if row["status"] in _IN_SERVICE else f"its host is {row['status']}",
+        )
+        found.append((node, re.findall(r"\w+", details.get("resources", ""))))
+    return found
+
+
+def resources(shell: Shell) -> dict[str, dict[str, tuple[int, int]]]:
+    return resources_from_table(despite(r"(?i)No .*resource", shell, "bhosts", "-s"))
+
+
+def counted_cards(total: int, taken: int, kind: str, model: str | None = None) -> list[Card]:
+    """LSF knows only how many are in use, so the first cards stand for those."""
+    held = Card(kind=kind, model=model, state=ALLOCATED, reason="held by an LSF job")
+    return [
+        held if position < taken else Card(kind=kind, model=model, state=FREE) for position in range(total)
+    ]
+
+
+def mic_cards(amounts: Mapping[str, tuple[int, int]]) -> list[Card]:
+    return counted_cards(*amounts.get("nmics", (0, 0)), kind="mic")
+
+
+def _task_ids(job: str, size: int) -> list[str]:
+    return [job] if size == 1 else [f"{job}[{task}]" for task in range(1, size + 1)]

@@ -1,0 +1,104 @@
+"""LSF 8 and 9, where a GPU is a resource whose name is its compute mode. The shepherd picks the devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuce.settings.values import Size
+from gpuce.targets.batch import Batch, BatchSettings, JobSpec, Node, Refused, Shell, Status, site_word
+from gpuce.targets.batch.replies import despite, likely_model, stated_model
+from gpuce.targets.lsf.common import AnyLSF, arrays_of, counted_cards, hosts, mic_cards, resources
+from gpuce.targets.lsf.listings import NO_JOB, jobs_from_long, jobs_from_table
+
+_RESOURCES = {
+    "default": "ngpus_shared",
+    "exclusive_process": "ngpus_excl_p",
+    "exclusive_thread": "ngpus_excl_t",
+}
+# The long listing is costly, so only the first jobs that wait are explained.
+_EXPLAINED = 20
+
+
+class LegacySettings(BatchSettings, frozen=True, kw_only=True):
+    # The site's own names: for the number of GPUs in a host, and for those in each compute mode.
+    gpu_resource: str = "ngpus"
+    mode_resources: dict[str, str] = {}  # noqa: RUF012
+    # The site's LSF_UNIT_FOR_LIMITS, and whether it reserves an amount for each slot and not each host.
+    memory_unit: Size = Size(1 << 20)
+    reserve_per_slot: bool = False
+
+    def __post_init__(self) -> None:
+        if unknown := self.mode_resources.keys() - _RESOURCES.keys():
+            raise ValueError(f"mode_resources has {min(unknown)}, but its keys are {', '.join(_RESOURCES)}")
+
+
+class LegacyLSF(AnyLSF):
+    Settings = LegacySettings
+
+    @property
+    def _names(self) -> dict[str, str]:
+        return {**_RESOURCES, **self.settings.mode_resources}
+
+    def inventory(self, shell: Shell) -> list[Node]:
+        nodes, amounts = [], resources(shell)
+        for node, features in hosts(shell):
+            here = amounts.get(node.name, {})
+            by_mode = [here.get(name, (0, 0)) for name in set(self._names.values())]
+            # The resource for the default mode may count shares, so the count of cards is the better one.
+            total = here.get(self.settings.gpu_resource, (sum(amount for amount, _ in by_mode), 0))[0]
+            model = stated_model(features, self.settings) or likely_model(features)
+            gpus = counted_cards(total, sum(taken for _, taken in by_mode), "gpu", model)
+            nodes.append(replace(node, cards=gpus + mic_cards(here)))
+        return nodes
+
+    def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
+        names = self._names
+        # A job that names no mode takes GPUs in whichever the site keeps them.
+        choices = [names[spec.gpu_mode]] if spec.gpu_mode in names else list(names.values())
+        if shell is not None and spec.gpus:
+            amounts = resources(shell).values()
+            wanted, choices = (
+                choices[0],
+                [
+                    name
+                    for name in choices
+                    if sum(here.get(name, (0, 0))[0] >= spec.gpus for here in amounts) >= spec.nodes
+                ],
+            )
+            if not choices:
+                raise Refused(
+                    f"too few hosts have {spec.gpus} of {wanted}, so the job would wait for ever; "
+                    "use another --gpu-mode, or name the site's resource in the setting mode_resources"
+                )
+        return {
+            "resource": site_word(choices[0], "the resource"),
+            "models": [site_word(model, "the GPU model") for model in models or ()],
+        }
+
+    def requirements(self, batch: Batch) -> dict[str, list[str]]:
+        spec, models = batch.spec, batch.words["models"]
+        memory = math.ceil((spec.mem or 0) / self.settings.memory_unit)
+        amounts = {batch.words["resource"]: spec.gpus, "nmics": spec.mics, "mem": memory}
+        slots = (spec.cpus or 1) if self.settings.reserve_per_slot else 1
+        return {
+            "select": [" || ".join(models)] if models else [],
+            "rusage": [f"{name}={_share(amount, slots)}" for name, amount in amounts.items() if amount],
+        }
+
+    def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        jobs = jobs_from_table(despite(NO_JOB, shell, "bjobs", "-a", "-w", "-W", *arrays_of(ids)))
+        # The table says neither why a job waits, nor why it failed.
+        waiting = [job for job in ids if job in jobs and jobs[job].state == "waiting"]
+        failed = [job for job in ids if job in jobs and jobs[job].reason == "EXIT"]
+        if unexplained := waiting[:_EXPLAINED] + failed:
+            jobs |= jobs_from_long(despite(NO_JOB, shell, "bjobs", "-l", *unexplained))
+        return jobs
+
+
+def _share(amount: int, slots: int) -> str:
+    """Rounded down, so that the slots together never need more than a host has."""
+    return f"{amount * 10_000 // slots / 10_000:.4f}".rstrip("0").rstrip(".")

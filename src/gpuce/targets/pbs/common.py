@@ -1,0 +1,118 @@
+"""What every PBS does alike: scripts, arrays, ids, states and controls."""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from gpuce.targets.batch import Batch, Handover, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch.replies import despite, log_to
+from gpuce.targets.pbs.records import Records, jobs_from_text
+
+_STATES: dict[str, Any] = {
+    **dict.fromkeys("QWT", "waiting"),
+    **dict.fromkeys("REB", "running"),
+    **dict.fromkeys("SU", "suspended"),
+    **dict.fromkeys("CFX", "ended"),
+    "H": "held",
+}
+_COMMANDS = {"cancel": "qdel", "hold": "qhold", "release": "qrls"}
+_GONE = r"Unknown Job Id|nonexistent job id|Job has finished|finished array subjob|job - (COMPLETE|EXITING)"
+_OUT_OF_SERVICE = r"down|offline|unknown|stale|unresolvable|maintenance"
+_ID = re.compile(r"^(\d+)(\[\])?(\.\S+)?\s*$", re.M)
+
+
+class PBS(Scheduler):
+    expresses = frozenset(
+        {"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "nodes"}
+        | {"queue", "account", "constraint", "native"}
+    )
+    # Only an operator may suspend a job.
+    verbs = frozenset(_COMMANDS)
+    programs = ("qsub", "qstat", "qselect", "pbsnodes", *_COMMANDS.values())
+    job_variables = ("PBS_", "NCPUS=")
+    site_variables = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE", "PBS_EXEC", "PBS_HOME")
+    max_array = 1000
+    transient = Scheduler.transient + r"|could not connect|communication failure|end of file"
+
+    # The start of the submit command, and the variable that numbers an array's tasks.
+    qsub: ClassVar[tuple[str, ...]] = ("qsub",)
+    task_variable: ClassVar[str]
+
+    @abstractmethod
+    def directives(self, batch: Batch) -> list[str]:
+        """The options for resources other than time, for an array, and against reruns."""
+
+    def render(self, batch: Batch) -> Handover:
+        spec = batch.spec
+        options = self.directives(batch)
+        if spec.time:
+            minutes, seconds = divmod(math.ceil(spec.time), 60)
+            options.append(f"-l walltime={minutes // 60:02}:{minutes % 60:02}:{seconds:02}")
+        # PBS would deliver its own files only after the end, and by a remote copy that often fails.
+        options += ["-o /dev/null", "-e /dev/null", "-m n"]
+        folder, task = "$PBS_O_WORKDIR", f"${self.task_variable}" if batch.size > 1 else "1"
+        text = batch.script([*(f"#PBS {option}" for option in options), log_to(folder, task)], task, folder)
+        named = [word for pair in (("-q", spec.queue), ("-A", spec.account)) if pair[1] for word in pair]
+        # The name goes last, so that no native argument can make the job unfindable.
+        return Handover(text, [*self.qsub, *map(str, named), *spec.native, "-N", batch.name, "script"])
+
+    def parse_ids(self, reply: str, size: int) -> list[str]:
+        if not (match := _ID.search(reply)):
+            raise Unreadable(f"PBS printed no job id: {reply.strip()!r}")
+        number, server = match[1], match[3] or ""
+        return [number + server] if size == 1 else [f"{number}[{n}]{server}" for n in range(1, size + 1)]
+
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        reply = shell("qselect", "-N", name)
+        return self.parse_ids(reply, size) if reply.strip() else None
+
+    def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
+        if verb == "cancel":
+            despite(_GONE, shell, "qdel", *ids)
+        else:
+            shell(_COMMANDS[verb], *ids)
+
+
+def array_of(native_id: str) -> str:
+    """`5[2].head` is a task of `5[].head`. Any other id stands for itself."""
+    return re.sub(r"\[\d+\]", "[]", native_id)
+
+
+def qstat(shell: Shell, options: Sequence[str], ids: Sequence[str]) -> str:
+    """Only these jobs are asked for, since the whole listing has every user's."""
+    return despite(_GONE, shell, "qstat", *options, "-t", *dict.fromkeys(map(array_of, ids)))
+
+
+def listing(
+    shell: Shell, options: Sequence[str], read: Callable[[str], Records], ids: Sequence[str]
+) -> Records:
+    """Some releases do not escape what they put into XML or JSON. Their plain text can still be read."""
+    reply = qstat(shell, options, ids)
+    try:
+        return read(reply)
+    except Unreadable:
+        return jobs_from_text(qstat(shell, ["-f"], ids))
+
+
+def status_of(job: Mapping[str, Any], cause: Callable[[Mapping[str, Any]], str | None]) -> Status:
+    state = _STATES.get(job.get("job_state", ""), "unknown")
+    node = job.get("exec_host", "").partition("/")[0] or None
+    comment = str(job.get("comment", "")) or None
+    if state == "ended":
+        return Status(state, comment, cause(job), node)
+    return Status(state, comment if state in ("waiting", "held") else None, node=node)
+
+
+def out_of_service(node: Mapping[str, str]) -> str | None:
+    if not re.search(_OUT_OF_SERVICE, node["state"], re.I):
+        return None
+    note = node.get("note") or node.get("comment")
+    return f"its node is {node['state']}" + (f": {note}" if note else "")
+
+
+def megabytes(size: int) -> str:
+    return f"{math.ceil(size / (1 << 20))}mb"

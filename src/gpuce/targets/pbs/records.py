@@ -1,0 +1,88 @@
+"""The three forms in which PBS lists jobs and nodes, each read into attributes by name. Pure."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+from gpuce.targets.batch import Unreadable
+
+Records = dict[str, dict[str, Any]]
+
+_ATTRIBUTE = re.compile(r" {4,5}([\w.-]+) = ?(.*)")
+_JOB = re.compile(r"Job Id: (\S+)\s*")
+_NODE = re.compile(r"(\S+)\s*")
+
+
+def jobs_from_xml(reply: str) -> Records:
+    """Torque's `qstat -x`, which prints a document for each id that it is given."""
+    jobs = {}
+    for document in _documents(reply):
+        for job in document.iterfind("Job"):
+            attributes = {child.tag: child.text or "" for child in job}
+            if "Job_Id" not in attributes:
+                raise _unexpected(reply)
+            jobs[attributes["Job_Id"]] = attributes
+    return jobs
+
+
+def jobs_from_json(reply: str) -> Records:
+    """OpenPBS's `qstat -f -F json`, which has no key `Jobs` if there are none."""
+    try:
+        document = json.loads(reply, strict=False)
+    except ValueError:
+        raise _unexpected(reply) from None
+    if not isinstance(document, dict) or "pbs_version" not in document:
+        raise _unexpected(reply)
+    jobs: Records = document.get("Jobs", {})
+    return jobs
+
+
+def jobs_from_text(reply: str) -> Records:
+    """`qstat -f` of any PBS."""
+    return _blocks(reply, _JOB, "job_state")
+
+
+def nodes_from_text(reply: str) -> Records:
+    """`pbsnodes -a` of any PBS."""
+    return _blocks(reply, _NODE, "state")
+
+
+def _documents(reply: str) -> Iterator[ElementTree.Element]:
+    for text in filter(None, map(str.strip, re.split(r"<\?xml [^>]*\?>", reply))):
+        try:
+            # Older releases do not declare their documents, so one part may hold several.
+            whole = ElementTree.fromstring(f"<all>{text}</all>")
+        except ElementTree.ParseError:
+            raise _unexpected(reply) from None
+        if whole.text or any(document.tag != "Data" for document in whole):
+            raise _unexpected(reply)
+        yield from whole
+
+
+def _blocks(reply: str, heading: re.Pattern[str], required: str) -> Records:
+    """A long value is wrapped with a tab. Any other stray line follows a newline that is part of a value."""
+    records: Records = {}
+    record: dict[str, str] | None = None
+    key, after_gap = None, True
+    for line in reply.split("\n"):
+        if after_gap and (match := heading.fullmatch(line)):
+            record, key = records.setdefault(match[1], {}), None
+        elif record is not None and (match := _ATTRIBUTE.fullmatch(line)) and match[1] not in record:
+            key = match[1]
+            record[key] = match[2]
+        elif record is not None and key is not None and line:
+            record[key] += line[1:] if line.startswith("\t") else "\n" + line
+        elif line.strip():
+            raise _unexpected(line)
+        after_gap = not line.strip()
+    if not all(required in record for record in records.values()):
+        raise _unexpected(reply)
+    return records
+
+
+def _unexpected(text: str) -> Unreadable:
+    return Unreadable(f"PBS printed something unexpected: {text.strip()[:200]!r}")

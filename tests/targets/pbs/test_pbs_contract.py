@@ -1,0 +1,87 @@
+"""The contract, against stand-in commands."""
+
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import needs
+from tests.support.schedulers import pbs
+from tests.support.schedulers.contract import StandinContract
+
+
+class PBSContract(StandinContract):
+    submit_command, status_command = ("qsub", "*"), ("qstat", "*.head*")
+    refused = ["--queue", "nosuch"], "Unknown queue"
+
+    def cancel_outside(self, gpuce, native_id):
+        gpuce.execute("qdel", native_id)
+
+    def test_pbs_stands_for_it(self, gpuce, cluster):
+        job = gpuce.submit("--on", "pbs", "--gpus", 2, "--gpu-mode", "exclusive_process", "--", "echo", "ran")
+        assert gpuce.output(job) == "ran\n"
+        assert self.two_gpus in [*self.request(cluster)["-l"], *self.request(cluster).get("-W", [])]
+
+
+class TestTorque(PBSContract):
+    target, kind = "torque", pbs.Torque
+    two_gpus = "nodes=1:gpus=2:exclusive_process"
+
+    def test_the_job_keeps_to_its_gpu_file_and_fails_if_that_is_empty(self, gpuce, cluster, standin):
+        with cluster.opened():
+            cluster.enqueue("", state="running", held={"node01": [0]}, name="other", request={})
+        assert (
+            gpuce.output(self.submit(gpuce, "--", "printenv", "GPUCE_GPU_UUIDS")) == standin.uuids[1] + "\n"
+        )
+        with cluster.opened():
+            cluster.jobs[0].state = "ended"
+        shown = gpuce.finish(self.submit(gpuce, "--native=-l", "--native=nodes=1,gpus=1", "--", "true"))
+        assert shown["reason_code"] == "unassigned" and "0 of the 1 GPUs" in shown["reason"]
+
+    def test_a_state_folder_that_breaks_the_xml(self, gpuce, cluster):
+        with cluster.opened():
+            cluster.site["careless"] = True
+        gpuce.home = gpuce.folder / "R&D <1> $HOME 'é\""
+        gpuce.environ["GPUCE_HOME"] = str(gpuce.home)
+        assert gpuce.output(self.submit(gpuce, "--", "echo", "ran")) == "ran\n"
+
+
+class TestMaui(PBSContract):
+    target, kind = "maui", pbs.Maui
+    two_gpus = "x=GRES:gpu@2"
+
+    def test_the_shepherd_picks_an_idle_card_and_sets_its_mode(self, gpuce, standin):
+        needs.root()
+        standin.occupy(0)
+        job = self.start(gpuce, "--gpu-mode", "exclusive_process")
+        shown = gpuce.show(job)
+        assert ([gpu["uuid"] for gpu in shown["gpus"]], shown["warnings"]) == (standin.uuids[1:], [])
+        assert [card["mode"] for card in gpuce.json("gpus")] == ["default", "exclusive_process"]
+
+    def test_a_setting_overrides_what_pbs_would_find(self, gpuce):
+        gpuce.configure('[targets.pbs]\nkind = "torque"\n')
+        assert "nodes=1:gpus=1:default" in gpuce("submit", "--on", "pbs", "--dry-run", "--", "true").stdout
+
+
+class TestOpenPBS(PBSContract):
+    target, kind = "openpbs", pbs.OpenPBS
+    two_gpus = "select=1:ncpus=1:ngpus=2"
+
+    @pytest.mark.parametrize("old", [False, True], ids=["json", "text"])
+    def test_a_job_that_can_never_run_is_failed_and_removed(self, gpuce, cluster, old):
+        with cluster.opened():
+            cluster.site |= {"old": old, "resource": "accelerators"}
+        assert "no GPU" in self.refusal(gpuce)
+        self.configure(gpuce, 'gpu_resource = "accelerators"')
+        shown = gpuce.finish(self.submit(gpuce, "--constraint", "host=nosuch", "--", "true"))
+        assert shown["state"] == "failed" and "Can Never Run" in shown["reason"]
+        eventually(lambda: not gpuce.execute("qselect", "-N", self.request(cluster)["-N"][0]).stdout)
+
+    def test_a_sweep_is_held_only_as_a_whole(self, gpuce):
+        filler = self.start(gpuce, "--gpus", 2)
+        jobs = gpuce.sweep("--on", self.target, "--param", "n=1..2", "--", "echo", "{n}")
+        assert "together" in gpuce("hold", jobs[0], status=1).stderr
+        gpuce("hold", *jobs)
+        gpuce("cancel", filler)
+        assert gpuce.output(self.submit(gpuce, "--", "true")) == ""
+        assert [gpuce.show(job)["state"] for job in jobs] == ["held", "held"]
+        gpuce("release", *jobs)
+        assert [gpuce.output(job) for job in jobs] == ["1\n", "2\n"]
