@@ -239,5 +239,7 @@ def test_a_wrong_call_is_refused(books, out, words, complaint):
 def test_the_sites_name_may_come_from_the_settings(books, out):
     books.settings.write_text('[site]\nname = "FROM-FILE"\n')
     books.own(books.run(1))
-    assert books.json("apel", "--out", out)["records"] == {"jobs": 1}
-    assert records(out)[0]["Site"] == "FROM-FILE"
+    outcome = books.json("apel", "--out", out)
+    assert outcome["records"] == {"jobs": 1} and "set benchmark" in outcome["warnings"][0]
+    (record,) = records(out)
+    assert (record["Site"], record["ServiceLevel"]) == ("FROM-FILE", "1")

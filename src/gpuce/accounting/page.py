@@ -19,7 +19,7 @@ Row = Mapping[str, Any]
 _PARTS = {"used": "used_gpu_hours", "wasted": "wasted_gpu_hours", "unmeasured": "unmeasured_gpu_hours"}
 _SECTIONS = {"user": "User", "vo": "VO", "model": "Model", "target": "Target"}
 _ROWS_IN_VIEW = 12
-_LABELS = 12
+_LABELS = 13
 
 
 def render_page(report: Report, title: str, notes: Sequence[str]) -> str:

@@ -16,16 +16,16 @@ _GROUPS = f"""
     SELECT user, vo, model, target, min(started_at), max(ended_at), max(ended_at - started_at)
     FROM usage WHERE ended_at > ? AND started_at < ? AND {ONCE} GROUP BY user, vo, model, target
 """
-# The index is ordered by the end, so the longest run bounds how far past the period a search must go.
+# For the period from ?1 to ?2, of which `f` is a run's part. The index is ordered by the end, so the group's
+# longest run, ?3, bounds how far past the period the search must go.
 _SUMS = f"""
-    SELECT count(*) FILTER (WHERE part = 0 AND ended_at <= :until), total(devices * (ended_at - started_at) * f),
+    SELECT count(*) FILTER (WHERE part = 0 AND ended_at <= ?2), total(devices * (ended_at - started_at) * f),
         total(measured_seconds * f), total(used_seconds * f), sum(energy_joules * f)
     FROM (
-        SELECT *, CASE WHEN started_at >= :since AND ended_at <= :until THEN 1
-            ELSE (min(ended_at, :until) - max(started_at, :since)) / (ended_at - started_at) END AS f
-        FROM usage WHERE user = :user AND vo IS :vo AND model IS :model AND target = :target
-            AND ended_at > :since AND ended_at <= :until + :longest
-            AND (started_at < :until OR ended_at = :until) AND {ONCE}
+        SELECT *, CASE WHEN started_at >= ?1 AND ended_at <= ?2 THEN 1
+            ELSE (min(ended_at, ?2) - max(started_at, ?1)) / (ended_at - started_at) END AS f
+        FROM usage WHERE user = ?4 AND vo IS ?5 AND model IS ?6 AND target = ?7
+            AND ended_at > ?1 AND ended_at <= ?2 + ?3 AND (started_at < ?2 OR ended_at = ?2) AND {ONCE}
     )
 """
 
@@ -46,9 +46,13 @@ class Sums(NamedTuple):
     used: float = 0
     energy: float | None = None
 
-    def plus(self, other: Sums) -> Sums:
-        energy = self.energy if other.energy is None else (self.energy or 0) + other.energy
-        return Sums._make((*(a + b for a, b in zip(self[:4], other[:4], strict=True)), energy))
+    @classmethod
+    def of(cls, parts: Sequence[Sequence[Any]]) -> Sums:
+        if not parts:
+            return cls()
+        *amounts, energies = zip(*parts, strict=True)
+        known = [joules for joules in energies if joules is not None]
+        return cls._make((*map(sum, amounts), sum(known) if known else None))
 
     def figures(self) -> dict[str, Any]:
         """Held hours are used, wasted or unmeasured."""
@@ -77,20 +81,21 @@ class Report:
     ) -> None:
         self.period, self.unit, self.zone = period, unit, zone
         self._wanted = wanted
-        self._sums: dict[tuple[Group, str], Sums] = defaultdict(Sums)
+        # Each is a group's fields and a month or day, and then the fields of `Sums`.
+        self._parts: list[tuple[tuple[str | None, ...], Sequence[Any]]] = []
         self.left_out = visit_sources(home, self._add)
 
     def rows(self, by: Sequence[str]) -> list[dict[str, Any]]:
         """`by` has fields of `Group`, and the unit. In order of time, and otherwise the largest first."""
-        merged: dict[tuple[Any, ...], Sums] = defaultdict(Sums)
-        for (group, when), sums in self._sums.items():
-            key = tuple(when if name == self.unit else getattr(group, name) for name in by)
-            merged[key] = merged[key].plus(sums)
-        rows = [{**dict(zip(by, key, strict=True)), **sums.figures()} for key, sums in merged.items()]
+        places = [[*Group._fields, self.unit].index(name) for name in by]
+        merged = defaultdict(list)
+        for names, sums in self._parts:
+            merged[tuple([names[place] for place in places])].append(sums)
+        rows = [dict(zip(by, key, strict=True)) | Sums.of(parts).figures() for key, parts in merged.items()]
         return sorted(rows, key=lambda row: (row.get(self.unit or "", ""), -row["gpu_hours"], str(row)))
 
     def total(self) -> dict[str, Any]:
-        return (self.rows([]) or [Sums().figures()])[0]
+        return Sums.of([sums for _, sums in self._parts]).figures()
 
     def _add(self, source: sqlite3.Connection, origin: Origin) -> None:
         since, until = self.period
@@ -101,10 +106,9 @@ class Report:
                 continue
             active = Period(max(since, first - 1), min(until, last))
             for when, part in split(active, self.unit, self.zone) if self.unit else [("", active)]:
-                values = {**stored._asdict(), **part._asdict(), "longest": longest + 1}
-                sums = Sums(*source.execute(_SUMS, values).fetchone())
-                if sums.jobs or sums.held:
-                    self._sums[group, when] = self._sums[group, when].plus(sums)
+                jobs, held, *_ = sums = source.execute(_SUMS, (*part, longest + 1, *stored)).fetchone()
+                if jobs or held:
+                    self._parts.append(((*group, when), sums))
 
 
 def _hours(seconds: float) -> float:

@@ -65,6 +65,8 @@ def apel(parser: Parser, arguments: list[str]) -> int:
         raise GpuceError(
             f"cannot write {error.filename or folder}: {error.strerror}. Mend that and run it again; no record is lost."
         ) from None
+    if site.benchmark is None and (outcome.records.get("jobs") or outcome.records.get("summaries")):
+        outcome.warnings.append("APEL needs a benchmark, so it was given 1; set benchmark under [site]")
     for warning in outcome.warnings:
         note(f"warning: {warning}")
     if parsed.json:

@@ -14,7 +14,7 @@ from gpuce.settings.site import SiteSettings
 
 Record = dict[str, Any]
 PER_MESSAGE = 1000
-# The later versions of the first two cannot do without a benchmark.
+# The later versions only add room for several benchmarks.
 _HEADERS = {
     "jobs": "APEL-individual-job-message: v0.3",
     "summaries": "APEL-summary-job-message: v0.2",
@@ -64,8 +64,9 @@ def job_record(usage: Usage, site: SiteSettings) -> Record:
         "InfrastructureDescription": f"APEL-GPUCE-{_text(usage.system.upper())}",
         "InfrastructureType": "grid" if usage.subject or usage.vo else "local",
         "MemoryReal": usage.host_memory_bytes and usage.host_memory_bytes >> 10,
-        "ServiceLevelType": site.benchmark and site.benchmark_type,
-        "ServiceLevel": site.benchmark,
+        # APEL parses a record without a benchmark, and then refuses to store it. 1 leaves times as they are.
+        "ServiceLevelType": site.benchmark_type,
+        "ServiceLevel": site.benchmark or 1,
     }
 
 
