@@ -189,7 +189,9 @@ class Follower:
                 if job.open and job.token == watch.token and self._apply(job, watch, evidence, asked_at):
                     ended.append((before[2] or "", evidence.status))
                 changed = changed or (job.state, job.reason) != before[:2]
-                copying_logs = copying_logs or (watch.started and not job.submission.terms["runs_shepherd"])
+                copying_logs = copying_logs or (
+                    watch.started and not job.submission.terms["shepherd_in_sight"]
+                )
                 unsettled = unsettled or (
                     job.open and (watch.has_receipt or watch.over_since < inf or job.cancelling)
                 )
