@@ -1,0 +1,5 @@
+"""HTCondor."""
+
+from gpuce.targets.htcondor.scheduler import HTCondor
+
+__all__ = ["HTCondor"]

@@ -1,0 +1,74 @@
+"""A job whose node does not see the state folder.
+
+The shepherd, its order and the named variables go by HTCondor's file transfer. The streams flow back into
+the batch's folder while the job runs, and the receipt arrives there when it ends.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+
+from gpuce.shepherd import files
+from gpuce.targets.batch import Batch, Tracked
+
+COMMANDS = {
+    "should_transfer_files": "YES",
+    "when_to_transfer_output": "ON_EXIT",
+    "transfer_input_files": "shepherd.pyz, orders, context.json",
+    "transfer_output_files": "$(task).progress, $(task).receipt",
+    "output": "out.$(task)",
+    "stream_output": "true",
+    "stream_error": "true",
+}
+# Here no file in the state folder prevents a second start, and a crash may lose the count of starts.
+# The count of shadows is stored before the job is sent to its slot, by when the job counts as running.
+ONLY_ONCE = "(isUndefined(NumShadowStarts) || JobStatus == 2)"
+# HTCondor holds a job that lacks one of its output files, which would hide why it does.
+FIRST_LINE = ': >"$1.progress"; : >"$1.receipt"'
+
+
+def pack(batch: Batch, environ: dict[str, str]) -> None:
+    """Turns the orders' paths into those on the node. `environ` stands in for the submitter's."""
+    submitted = files.read_json(batch.orders[0]["context"]) or {}
+    kept = {key: submitted[key] for key in ("named", "umask") if key in submitted}
+    files.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
+    for task, order in enumerate(batch.orders, 1):
+        order.update({"files": f"./{task}", "context": "context.json", "cwd": ""})
+        order.update({"stdout": None, "stderr": None})
+
+
+def unpack(attempt: Tracked) -> None:
+    """Brings what has arrived to where the order says. The receipt comes last, after all of the logs."""
+    order, status = attempt.order, attempt.status
+    if status.state in ("waiting", "held"):
+        return
+    returned = f"{attempt.folder}/{attempt.task}"
+    receipt = files.read_receipt(returned)
+    os.makedirs(os.path.dirname(order["files"]), exist_ok=True)
+    errors = f"{attempt.folder}/log.{attempt.task}"
+    _copy_new(f"{attempt.folder}/out.{attempt.task}", order["stdout"], order["append"])
+    _copy_new(errors, order["stderr"], order["append"] or order["stderr"] == order["stdout"])
+    if progress := files.read_progress(returned):
+        files.write_json(order["files"] + ".progress", progress)
+    elif receipt is None and status.exit_code is not None:
+        with open(errors, errors="replace") as log:
+            said = "; ".join(log.read(1 << 16).strip().splitlines()[-3:])
+        message = f"its shepherd did not start on the node: {said or f'exit code {status.exit_code}'}"
+        receipt = {"cause": "not_started", "message": message, "ended_at": time.time()}
+    if receipt is not None:
+        files.write_json(order["files"] + ".receipt", receipt)
+
+
+def _copy_new(source: str, log: str | None, append: bool) -> None:
+    """How much was copied is kept in a file, since the daemon may be killed."""
+    copied = files.read_json(source + ".copied")
+    if log is None or not os.path.exists(source) or copied == os.path.getsize(source):
+        return
+    os.makedirs(os.path.dirname(log), exist_ok=True)
+    with open(source, "rb") as stream, open(log, "ab" if append or copied is not None else "wb") as copy:
+        stream.seek(copied or 0)
+        shutil.copyfileobj(stream, copy)
+        copied = stream.tell()
+    files.write_json(source + ".copied", copied)
