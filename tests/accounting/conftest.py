@@ -42,7 +42,7 @@ class Books:
         """The store stays open, as under a live daemon."""
         folder = self.folder / "state/hosts" / (instance or os.uname().nodename)
         if folder not in self.stores:
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
             schema = files("gpuce.store").joinpath("schema.sql").read_text()
             self.stores[folder] = sqlite3.connect(folder / "store.db")
             self.stores[folder].executescript(

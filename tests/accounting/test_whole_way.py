@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import lab
 from tests.support.apel import parse, send
+from tests.support.blah import BlahClient
 from tests.support.metered import ANY_LOAD, OFTEN, let_go, measured, showing, waiting
 
 
@@ -68,3 +69,17 @@ def test_pretend_jobs_are_reported_apart_and_never_published(make_driver):
     real = {"GPUCE_PRETEND": "0"}
     assert gpuce.json("usage", env=real)["rows"] == []
     assert gpuce.json("apel", "--site", "S", "--out", "out", env=real)["messages"] == 0
+
+
+def test_the_subject_and_vo_are_carried_from_jdl_and_blah(gpuce):
+    gpuce.write("job.jdl", '[Executable = "/bin/true"; VirtualOrganisation = "biomed"]')
+    gpuce.submit("job.jdl")
+    with BlahClient(gpuce.start("blahp")) as blah:
+        blah.submit(
+            'Cmd = "/bin/true"; x509UserProxySubject = "/CN=Test User"; VirtualOrganisation = "dteam"'
+        )
+    gpuce("wait", 1, 2)
+    gpuce("apel", "--site", "S", "--out", "out")
+    ((_, records),) = map(parse, send(gpuce.folder / "out"))
+    identities = {record["VO"]: record.get("GlobalUserName") for record in records}
+    assert identities == {"biomed": None, "dteam": "/CN=Test User"}

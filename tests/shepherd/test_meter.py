@@ -1,9 +1,13 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from gpuce.model.device import Device
+from gpuce.shepherd import sampler
+from gpuce.shepherd.meter import Meter
 from gpuce.testing.driver import eventually
 from tests.support.jobs import started
 from tests.support.metered import ANY_LOAD, OFTEN, let_go, measured, showing, waiting
@@ -153,3 +157,30 @@ def test_a_hung_driver_delays_neither_a_cancel_nor_an_end(gpuce):
     assert gpuce.reach(cancelled, "cancelled")["usage"]["mean_utilization"] == 0
     assert let_go(gpuce, ending)["state"] == "succeeded"
     eventually(lambda: not any(reader.is_running() for reader in readers), "the hung readers to be ended")
+
+
+def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch):
+    standin.resize(1)
+    standin.occupy(0, pid=1, mem=9000, sm=60)
+    standin.occupy(0, pid=os.getpid(), mem=1024, sm=20)
+    standin.set(0, util=80, mem_used=10024)
+    for name, value in standin.environ.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sampler, "_spare", [])
+    order = {
+        "spec": {"share": True, "gpu_mem": 10 << 30},
+        "devices": [Device("nvidia", 0, standin.uuids[0], memory_bytes=40 << 30)._asdict()],
+        "settings": {"devices": {}, "meter": {"interval": 0.05}},
+    }
+    use = {}
+    supervisor = SimpleNamespace(processes=lambda: [os.getpid()], cause=None)
+    meter = Meter(SimpleNamespace(order=order, receipt={"devices": [use]}, supervisor=supervisor))
+    meter.begin()
+    try:
+        eventually(lambda: meter.tick() and (meter.report() or use["measured_seconds"]), "a reading")
+    finally:
+        meter.end()
+        for machine in sampler._spare:
+            machine.close()
+    assert (use["mean_utilization"], use["peak_memory_bytes"], use["share"]) == (0.2, 1 << 30, 0.25)
+    assert use["energy_joules"] is None

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from gpuce.home import Home
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.store.database import explain
 
 FORMAT = 1
@@ -26,8 +26,10 @@ def book_path(home: Home, name: str) -> str:
 def open_book(home: Home, name: str, schema: Sequence[str]) -> Iterator[sqlite3.Connection]:
     """Creates it if need be. Transactions are the caller's to begin, and one left open is rolled back."""
     path = book_path(home, name)
-    for folder in home.base, os.path.dirname(path):
-        os.makedirs(folder, mode=0o700, exist_ok=True)
+    if home.system and os.geteuid() != 0:
+        raise Refused("only root keeps the accounts of a system daemon; run this as root, or set GPUCE_HOME")
+    home.create()
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     try:
         with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as book:
             if _format(book) == 0:

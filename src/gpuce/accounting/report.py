@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import tzinfo
 from typing import Any, NamedTuple
 
@@ -68,47 +68,53 @@ class Sums(NamedTuple):
         }
 
 
-class Report:
+# A group's fields and a month or day, and then the fields of `Sums`.
+Part = tuple[Sequence[Any], Sequence[Any]]
+
+
+def gather(
+    home: Home, period: Period, unit: Unit | None, zone: tzinfo | None, user: str | None = None
+) -> tuple[list[Part], list[str]]:
+    """The parts of a report, as plain data, and a complaint for each store that was left out."""
+    parts: list[Part] = []
+
+    def visit(source: sqlite3.Connection, origin: Origin) -> None:
+        for *names, first, last, longest in source.execute(
+            _GROUPS, (period.since, period.until + 1)
+        ).fetchall():
+            stored = Group(*names)
+            if user not in (None, stored.user):
+                continue
+            group = stored._replace(target=origin) if origin == "allocation" else stored
+            active = Period(max(period.since, first - 1), min(period.until, last))
+            for when, span in split(active, unit, zone) if unit else [("", active)]:
+                jobs, held, *_ = sums = source.execute(_SUMS, (*span, longest + 1, *stored)).fetchone()
+                if jobs or held:
+                    parts.append(((*group, when), sums))
+
+    return parts, visit_sources(home, visit)
+
+
+class Report(NamedTuple):
     """With a `unit`, the sums can also be told apart by month or by day."""
 
-    def __init__(
-        self,
-        home: Home,
-        period: Period,
-        unit: Unit | None,
-        zone: tzinfo | None,
-        wanted: Callable[[Group], bool],
-    ) -> None:
-        self.period, self.unit, self.zone = period, unit, zone
-        self._wanted = wanted
-        # Each is a group's fields and a month or day, and then the fields of `Sums`.
-        self._parts: list[tuple[tuple[str | None, ...], Sequence[Any]]] = []
-        self.left_out = visit_sources(home, self._add)
+    period: Period
+    unit: Unit | None
+    zone: tzinfo | None
+    parts: list[Part]
+    left_out: list[str]
 
     def rows(self, by: Sequence[str]) -> list[dict[str, Any]]:
         """`by` has fields of `Group`, and the unit. In order of time, and otherwise the largest first."""
         places = [[*Group._fields, self.unit].index(name) for name in by]
         merged = defaultdict(list)
-        for names, sums in self._parts:
+        for names, sums in self.parts:
             merged[tuple([names[place] for place in places])].append(sums)
         rows = [dict(zip(by, key, strict=True)) | Sums.of(parts).figures() for key, parts in merged.items()]
         return sorted(rows, key=lambda row: (row.get(self.unit or "", ""), -row["gpu_hours"], str(row)))
 
     def total(self) -> dict[str, Any]:
-        return Sums.of([sums for _, sums in self._parts]).figures()
-
-    def _add(self, source: sqlite3.Connection, origin: Origin) -> None:
-        since, until = self.period
-        for *names, first, last, longest in source.execute(_GROUPS, (since, until + 1)).fetchall():
-            stored = Group(*names)
-            group = stored._replace(target=origin) if origin == "allocation" else stored
-            if not self._wanted(group):
-                continue
-            active = Period(max(since, first - 1), min(until, last))
-            for when, part in split(active, self.unit, self.zone) if self.unit else [("", active)]:
-                jobs, held, *_ = sums = source.execute(_SUMS, (*part, longest + 1, *stored)).fetchone()
-                if jobs or held:
-                    self._parts.append(((*group, when), sums))
+        return Sums.of([sums for _, sums in self.parts]).figures()
 
 
 def _hours(seconds: float) -> float:

@@ -33,7 +33,7 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
         if os.path.exists(book_path(home, imported.NAME)):
             book = _begin(stack.enter_context(imported.open_imported(home)))
         hosts = os.path.dirname(home.local)
-        for instance in sorted(os.listdir(hosts)) if os.path.isdir(hosts) else ():
+        for instance in _instances(hosts):
             host, in_allocation, _ = instance.partition("+")
             path = os.path.join(hosts, instance, os.path.basename(home.store))
             if not os.path.exists(path):
@@ -54,6 +54,14 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
         if book is not None:
             visit(book, "imported")
     return left_out
+
+
+def _instances(hosts: str) -> list[str]:
+    """A folder that may not be read must not pass for an empty one."""
+    try:
+        return sorted(os.listdir(hosts))
+    except FileNotFoundError:
+        return []
 
 
 def _visit_store(

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
-from datetime import UTC, datetime
-from functools import partial
+from datetime import UTC, datetime, tzinfo
+from functools import cache, partial
 from pkgutil import resolve_name
 
-from gpuce.accounting.periods import ALWAYS, parse_period, parse_zone
-from gpuce.accounting.report import Group, Report
+from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_zone
+from gpuce.accounting.report import Group, Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser
 from gpuce.home import Home
 from gpuce.model.device import model_matches
 from gpuce.model.errors import GpuceError, Refused, suggestion
+from gpuce.transport import Daemon
 
 _BY = (*Group._fields, "month", "day")
 # A page that covers no more months than this has a bar for each day.
@@ -30,7 +32,7 @@ def usage(parser: Parser, arguments: list[str]) -> int:
     by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
     period = parse_period(parsed.since, parsed.until, parsed.month, zone)
     home = Home()
-    report_by = partial(Report, home, period, zone=zone, wanted=partial(_is_wanted, parsed))
+    report_by = partial(_report, home, period, zone, parsed)
     report = report_by("day" if "day" in by else "month" if "month" in by or parsed.html else None)
     for complaint in report.left_out:
         note(f"warning: {complaint}")
@@ -105,12 +107,24 @@ def _columns(words: list[str] | None) -> list[str]:
     return by
 
 
-def _is_wanted(parsed: argparse.Namespace, group: Group) -> bool:
+def _report(
+    home: Home, period: Period, zone: tzinfo | None, parsed: argparse.Namespace, unit: Unit | None
+) -> Report:
+    if home.system and os.geteuid() != 0:
+        # Only root can read the store of a system daemon.
+        parts, left_out = Daemon().call("usage", period=period, unit=unit, zone=parsed.timezone)
+    else:
+        parts, left_out = gather(home, period, unit, zone, parsed.user)
+    wanted = cache(partial(_is_wanted, parsed))
+    return Report(period, unit, zone, [part for part in parts if wanted(*part[0][:-1])], left_out)
+
+
+def _is_wanted(parsed: argparse.Namespace, user: str, vo: str | None, model: str | None, target: str) -> bool:
     return (
-        parsed.user in (None, group.user)
-        and parsed.vo in (None, group.vo)
-        and parsed.on in (None, group.target)
-        and model_matches(parsed.gpu_model, group.model)
+        parsed.user in (None, user)
+        and parsed.vo in (None, vo)
+        and parsed.on in (None, target)
+        and model_matches(parsed.gpu_model, model)
     )
 
 
