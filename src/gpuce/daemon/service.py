@@ -166,6 +166,18 @@ class Service:
     async def doctor(self, caller: Caller, target: str | None, environ: dict[str, str]) -> Any:
         return msgspec.to_builtins(await doctor.examine(self._targets, caller.settings, target, environ))
 
+    async def usage(self, caller: Caller, period: list[float], unit: Any, zone: str | None) -> Any:
+        """For those who cannot read the store themselves. Only an administrator gets other users'."""
+        from gpuce.accounting.periods import Period, parse_zone
+        from gpuce.accounting.report import gather
+
+        user = None if caller.admin else caller.principal.user
+        await self._ledger.database.durable()
+        asked = Period(*period), unit, parse_zone(zone), user
+        # The stores are the daemon's own files, and no path comes from the caller.
+        with owners.on_behalf_of(os.geteuid()):
+            return await asyncio.to_thread(gather, self._site.home, *asked)
+
     async def status(self, caller: Caller) -> dict[str, Any]:
         return {
             "pid": os.getpid(),
