@@ -133,3 +133,12 @@ def test_streams_are_copied_once_and_then_the_receipt(tmp_path, append, expected
     (tmp_path / "2.receipt").write_text('{"ended_at": 5}')
     transfer.unpack(attempt)
     assert files.read_receipt(order["files"]) == {"ended_at": 5}
+
+
+def test_a_log_that_cannot_be_written_is_kept_and_named(tmp_path):
+    order = {"files": f"{tmp_path}/job/1", "stdout": "/dev/full", "stderr": None, "append": False}
+    (tmp_path / "out.1").write_text("results")
+    (tmp_path / "1.receipt").write_text('{"ended_at": 5}')
+    transfer.unpack(Tracked("1.0", str(tmp_path), 1, order, Status("ended")))
+    (warning,) = files.read_receipt(order["files"])["warnings"]
+    assert "No space" in warning and warning.endswith(f"{tmp_path}/out.1")

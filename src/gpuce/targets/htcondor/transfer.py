@@ -48,8 +48,17 @@ def unpack(attempt: Tracked) -> None:
     receipt = files.read_receipt(returned)
     os.makedirs(os.path.dirname(order["files"]), exist_ok=True)
     errors = f"{attempt.folder}/log.{attempt.task}"
-    _copy_new(f"{attempt.folder}/out.{attempt.task}", order["stdout"], order["append"])
-    _copy_new(errors, order["stderr"], order["append"] or order["stderr"] == order["stdout"])
+    for source, path, append in (
+        (f"{attempt.folder}/out.{attempt.task}", order["stdout"], order["append"]),
+        (errors, order["stderr"], order["append"] or order["stderr"] == order["stdout"]),
+    ):
+        try:
+            _copy_new(source, path, append)
+        except OSError as error:
+            # One job's log must not keep the others from being followed.
+            if receipt is not None:
+                warning = f"cannot write {path}: {error.strerror}; the log is kept in {source}"
+                receipt.setdefault("warnings", []).append(warning)
     if progress := files.read_progress(returned):
         files.write_json(order["files"] + ".progress", progress)
     elif receipt is None and status.exit_code is not None:
