@@ -47,7 +47,7 @@ SOUND = {"mem_used": 0, "temp": 35, "fail": None}
 
 # Guarantees to break in a copy of the source: the file, the text, and what takes its place.
 SABOTAGE = {
-    "twice": ("targets/local/attempts.py", "if files.void(path):", "if True:"),
+    "twice": ("shepherd/files.py", "return take(files, _VOID)", "return True"),
     "share": ("devices/claims.py", "/{name}", "/{os.getpid()}/{name}"),
     "busy": ("targets/local/cards.py", "if verdict.state == FREE:", "if True:"),
     "status": ("shepherd/supervisor.py", "self._status = status", "self._status = 0"),

@@ -1,5 +1,6 @@
 """The short form of benchmarks/campaign.py."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,11 @@ def test_two_users_sweeps_keep_every_promise_while_processes_are_killed():
     assert result.returncode == 0, result.stdout + result.stderr
     jobs, kills, _ = result.stdout.splitlines()
     assert jobs.startswith("200 jobs") and not kills.startswith("0 kills")
+
+
+def test_every_sabotage_still_fits_the_source():
+    for path, sound, _ in runpy.run_path(str(CAMPAIGN))["SABOTAGE"].values():
+        assert sound in (CAMPAIGN.parents[1] / "src/gpuce" / path).read_text()
 
 
 @pytest.mark.parametrize(("guarantee", "complaint"), [("busy", "was not idle"), ("status", "is reported as")])
