@@ -147,7 +147,9 @@ def main():
     parts = {part.__name__: part for part in (meter, sweep, report)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--jobs", type=int, default=1_000_000, help="in the report")
+    parser.add_argument(
+        "--jobs", type=int, default=200_000, help="in the report; the target is for a million"
+    )
     parser.add_argument("--seconds", type=float, default=8, help="for which the meter is watched")
     options = parser.parse_args()
     for name in options.parts:

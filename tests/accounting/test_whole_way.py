@@ -23,9 +23,12 @@ def test_known_readings_appear_once_in_the_receipt_the_report_and_apel(target, m
     kind, prefix = target
     name = "local" if kind == "local" else "cluster"
     gpuce = make_driver(standin.environ, prefix)
-    gpuce.configure(
-        OFTEN + ANY_LOAD + ('[targets.cluster]\nkind = "slurm"\npoll_interval = "1s"\n' * bool(prefix))
-    )
+    settings = OFTEN + ANY_LOAD
+    if kind == "slurm":
+        settings += (
+            f'[targets.cluster]\nkind = "slurm"\npoll_interval = "1s"\npython = "{lab.oldest_python()}"\n'
+        )
+    gpuce.configure(settings)
     for index in range(8):
         standin.set(index, util=75)
     job = gpuce.submit("--on", name, *waiting())
