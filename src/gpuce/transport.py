@@ -13,7 +13,7 @@ import time
 
 from gpuce import __version__
 from gpuce.home import Home, user_settings_file
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import KINDS, GpuceError, Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -164,6 +164,8 @@ class Daemon:
     def __init__(self, environ: Mapping[str, str] | None = None) -> None:
         self.environ = dict(os.environ if environ is None else environ)
         self.home = Home(self.environ)
+        # A token that the daemon is to go by, in place of who we are.
+        self.bearer: str | None = None
         self._channel: Channel | None = None
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -186,9 +188,7 @@ class Daemon:
             # A daemon whose write fails frees its reserve as it goes, so the next one may well succeed.
             failed_writes += "failing" in reply
             if "error" in reply or failed_writes > 1:
-                raise (Refused if reply.get("refused") else GpuceError)(
-                    reply.get("error") or reply["failing"]
-                )
+                raise KINDS.get(reply.get("kind", ""), GpuceError)(reply.get("error") or reply["failing"])
             # It died, or is making way for a daemon that suits us better.
             self.close()
             first_failure = first_failure or time.monotonic()
@@ -227,7 +227,7 @@ class Daemon:
             "pretend": self.environ.get("GPUCE_PRETEND", "") if self.home.pretend else "",
         }
         try:
-            channel.send(request)
+            channel.send(request if self.bearer is None else {**request, "bearer": self.bearer})
             while not (replies := channel.read()):
                 pass
         except ConnectionError:
@@ -235,4 +235,8 @@ class Daemon:
         except BaseException:
             self.close()  # Otherwise the next call would get this one's reply.
             raise
+        if channel.descriptors:
+            # The result is an open file.
+            descriptor = channel.descriptors.pop()
+            return {"result": open(descriptor, "wb" if method == "begin_upload" else "rb")}
         return replies[0]

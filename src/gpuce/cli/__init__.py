@@ -34,6 +34,8 @@ COMMANDS = {
     "daemon": ("upkeep", "show or stop the daemon"),
     "doctor": ("upkeep", "check drivers, targets and settings"),
     "blahp": ("grid", "serve the BLAH protocol on standard input and output"),
+    "serve": ("tokens", "serve the REST API and the web page"),
+    "token": ("tokens", "create, list or revoke tokens for that service"),
     "apel": ("apel", "write accounting records for APEL"),
     "glue": ("glue", "print the site's GLUE 2 description"),
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import grp
-import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -50,6 +49,8 @@ class Caller(NamedTuple):
     repeats: int
     settings: Source
     admin: bool
+    # Those of its token. None for a caller on this machine.
+    scopes: frozenset[str] | None = None
 
     def owns(self, job: Job) -> bool:
         owner = job.submission.owner
@@ -66,14 +67,6 @@ class Caller(NamedTuple):
         # An ending's reason may quote the command or a path.
         reason = view["reason"] if view["ended_at"] is None else None
         return shown | {"name": "", "reason": reason, "command": [], "params": {}, "warnings": []}
-
-
-async def identify(site: Site, uid: int, request: dict[str, Any]) -> Caller:
-    """`uid` is the kernel's word for who is connected."""
-    source = request["config"], request["config_required"], request["pretend"]
-    if not site.home.system:
-        return Caller(Principal(os.getuid()), request["repeats"], source, admin=True)
-    return Caller(Principal(uid), request["repeats"], source, is_admin(site, uid))
 
 
 def is_admin(site: Site, uid: int) -> bool:

@@ -51,7 +51,7 @@ class Intake:
     async def submit(self, sent: dict[str, Any], caller: Caller) -> Submission:
         request = await self._request(sent, caller)
         owner = caller.principal
-        may_make_way = caller.repeats < 3 and not self._site.home.system
+        may_make_way = caller.repeats < 3 and caller.scopes is None and not self._site.home.system
         key = _digest([owner.uid, owner.subject, request.key or sent["nonce"]])
         fingerprint = _digest([key, request.identity])
         target = self._targets.get(request.spec.target)
@@ -87,7 +87,7 @@ class Intake:
         }
 
     async def _request(self, sent: dict[str, Any], caller: Caller) -> Request:
-        settings = await self._targets.settings_of(caller.settings)
+        settings = await self._targets.settings_of(caller.settings, local=caller.scopes is None)
         # In a thread, since default options may name files.
         request = await asyncio.to_thread(Request, sent, settings)
         request.spec = within_limits(request.spec, request.owner(caller.principal), settings.limits)

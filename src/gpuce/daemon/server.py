@@ -17,14 +17,14 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from gpuce import __version__, owners
-from gpuce.daemon.access import identify
 from gpuce.daemon.intake import MakeWay
-from gpuce.daemon.service import Service
+from gpuce.daemon.remote.calls import Opened, RemoteService
+from gpuce.daemon.remote.gate import Gate
 from gpuce.daemon.site import Targets
 from gpuce.devices.claims import peer
 from gpuce.home import Home
 from gpuce.model.attempt import Context
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import KINDS, GpuceError, Refused
 from gpuce.store.database import Database
 from gpuce.store.ledger import Ledger
 from gpuce.store.room import Room
@@ -61,7 +61,8 @@ class Server:
         self._store = os.stat(home.store)
         self._ledger = Ledger(self._database, home)
         self._targets = Targets(home, self._ledger, self._room, self._spawn)
-        self._service = Service(self._targets, context)
+        self._service = RemoteService(self._targets, context)
+        self._gate = Gate(self._targets)
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -146,7 +147,7 @@ class Server:
                 await self._database.durable()
                 self._unanswered.discard(channel)
                 self._last_needed = time.monotonic()
-                await asyncio.get_running_loop().sock_sendall(connection, encode(reply))
+                await _send(channel, connection, reply)
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError, GpuceError):
             self._unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
         channel.close()
@@ -154,7 +155,7 @@ class Server:
     async def _answer(self, channel: Channel, request: dict[str, Any], uid: int) -> dict[str, Any]:
         try:
             method, repeats = request["method"], request["repeats"]
-            caller = await identify(self._targets.site, uid, request)
+            caller = await self._gate.identify(uid, request)
             if method == "stop":
                 caller.must_be_admin("stop the system daemon")
                 self._stop("asked to", channel)
@@ -171,10 +172,23 @@ class Server:
         except MakeWay as reason:
             self._stop(f"making way for another daemon: {reason}")
         except GpuceError as error:
-            return {"error": str(error), "refused": isinstance(error, Refused)}
+            return {
+                "error": str(error),
+                "kind": next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS),
+            }
         except Exception as error:
             log.exception("a request failed")
             return {"error": f"the daemon failed ({error!r}); the details are in {self._home.log}"}
+
+
+async def _send(channel: Channel, connection: socket.socket, reply: dict[str, Any]) -> None:
+    if not isinstance(opened := reply.get("result"), Opened):
+        await asyncio.get_running_loop().sock_sendall(connection, encode(reply))
+        return
+    try:
+        channel.send({"result": None}, [opened.descriptor])
+    finally:
+        os.close(opened.descriptor)
 
 
 async def _receive(channel: Channel) -> list[Any]:

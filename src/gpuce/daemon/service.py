@@ -72,10 +72,13 @@ class Service:
         others = visible.counts() - Counter(job.state for job in shown)
         return {"jobs": self._views(caller, sorted(shown, key=lambda job: job.id)), "others": others}
 
-    async def jobs(self, caller: Caller, after: int = 0, **selection: Any) -> list[dict[str, Any]]:
+    async def jobs(
+        self, caller: Caller, after: int = 0, limit: int = _PAGE, **selection: Any
+    ) -> list[dict[str, Any]]:
         """One page. The next starts after the last id of this one, and the last is empty."""
         return self._views(
-            caller, list(islice(self._select(caller, looking=True, **selection).jobs(after), _PAGE))
+            caller,
+            list(islice(self._select(caller, looking=True, **selection).jobs(after), min(limit, _PAGE))),
         )
 
     async def show(self, caller: Caller, job: str) -> dict[str, Any]:
@@ -140,6 +143,7 @@ class Service:
         return result
 
     async def gpus(self, caller: Caller, target: str | None, environ: dict[str, str]) -> Any:
+        environ = environ if caller.scopes is None else self._site.environ
         return msgspec.to_builtins(await self._target(caller, target).devices(environ))
 
     async def drain(self, caller: Caller, what: str, reason: str | None) -> list[str]:

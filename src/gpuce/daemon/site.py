@@ -75,11 +75,11 @@ class Targets:
             self.site.ledger.database.remember("source", list(source))
             self.site.ledger.database.remember("settings", _without_defaults(tables))
 
-    async def settings_of(self, source: Source) -> Settings:
+    async def settings_of(self, source: Source, local: bool) -> Settings:
         """For a submission. The system daemon takes a user's default options, and nothing else of theirs."""
         self.follow(source)
         site = self.site.settings
-        if not self.site.home.system:
+        if not (self.site.home.system and local):
             return site
         own = await asyncio.to_thread(settings.read_own, source[0])
         targets = {name: dict(table) for name, table in site.targets.items()}

@@ -23,6 +23,18 @@ class Forbidden(Refused):
     """This caller may not do that."""
 
 
+class Unauthorized(Refused):
+    """The caller's token is missing or does not hold."""
+
+
+class TooLarge(Refused):
+    """Past a stated limit on size."""
+
+
+# By the names under which they cross a connection.
+KINDS = {kind.__name__: kind for kind in (GpuceError, Refused, NotFound, Forbidden, Unauthorized, TooLarge)}
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: what was probably meant, or nothing."""
     from difflib import get_close_matches

@@ -24,6 +24,8 @@ class Sandbox(Struct, frozen=True, kw_only=True, omit_defaults=True):
     epilogue: tuple[str, ...] = ()
     # The named variables whose values a shell evaluates on the node, in order.
     evaluated: tuple[str, ...] = ()
+    # A redirect could lead a transfer to a host that the site does not allow.
+    no_redirects: bool = False
 
     def seen_from(self, folder: str) -> Sandbox:
         """With every local input's full path."""

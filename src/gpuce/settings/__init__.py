@@ -18,6 +18,7 @@ from gpuce.model import options
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
 from gpuce.settings.limits import Limit, Limits, SystemSettings
+from gpuce.settings.remote import ServeSettings
 from gpuce.settings.sections import (
     ContainerSettings,
     DaemonSettings,
@@ -42,6 +43,7 @@ class Settings(Struct, frozen=True, dict=True):
     transfer: TransferSettings = TransferSettings()
     meter: MeterSettings = MeterSettings()
     site: SiteSettings = SiteSettings()
+    serve: ServeSettings = ServeSettings()
     limits: Limits = Limits()
     system: SystemSettings = SystemSettings()
     daemon: DaemonSettings = DaemonSettings()

@@ -169,7 +169,7 @@ class Staging(Step):
         environ = dict(attempt.context["environ"])
         if proxy := attempt.variables.get("X509_USER_PROXY"):
             environ["X509_USER_PROXY"] = proxy
-        settings = attempt.order["settings"]["transfer"]
+        settings = {**attempt.order["settings"]["transfer"], "redirects": "no_redirects" not in self._sandbox}
         return transfers.copy_all(moves, settings, environ, attempt.supervisor, keep_going)
 
     def _failure(self, cause: str, message: str) -> Failure:

@@ -76,7 +76,7 @@ def _copy_patiently(source: str, destination: str, settings: Mapping[str, Any]) 
         try:
             signal.setitimer(signal.ITIMER_REAL, settings["timeout"] if remote else 0)
             try:
-                _copy(source, destination, settings["command"])
+                _copy(source, destination, settings)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             return None
@@ -88,37 +88,37 @@ def _copy_patiently(source: str, destination: str, settings: Mapping[str, Any]) 
         time.sleep(min(2 ** (tries - 1), 60))
 
 
-def _copy(source: str, destination: str, command: list[str]) -> None:
+def _copy(source: str, destination: str, settings: Mapping[str, Any]) -> None:
     if destination.startswith("/"):
         # Readers never see a part, and a link that stands at the destination is replaced, not followed.
         with tempfile.TemporaryDirectory(prefix=".gpuce-", dir=os.path.dirname(destination)) as scratch:
-            _transfer(source, f"{scratch}/part", command)
+            _transfer(source, f"{scratch}/part", settings)
             os.rename(f"{scratch}/part", destination)
     else:
-        _transfer(source, destination, command)
+        _transfer(source, destination, settings)
 
 
-def _transfer(source: str, destination: str, command: list[str]) -> None:
+def _transfer(source: str, destination: str, settings: Mapping[str, Any]) -> None:
     place = destination if source.startswith("/") else source
     if place.startswith("/"):
         shutil.copy(source, destination)
     elif place.partition(":")[0].lower() not in WEB_SCHEMES:
-        _run([*command, source, destination])
+        _run([*settings["command"], source, destination])
     elif place is source:
-        with _request(source) as response, open(destination, "wb") as file:
+        with _request(source, settings) as response, open(destination, "wb") as file:
             shutil.copyfileobj(response, file)
             if response.length:
                 raise OSError(f"the server stopped {response.length:,} bytes short")
     else:
         with open(source, "rb") as file:
             headers = {"Content-Length": os.path.getsize(source), "Content-Type": "application/octet-stream"}
-            _request(destination, method="PUT", data=file, headers=headers).close()
+            _request(destination, settings, method="PUT", data=file, headers=headers).close()
 
 
-def _request(uri: str, **how: Any) -> Any:
+def _request(uri: str, settings: Mapping[str, Any], **how: Any) -> Any:
     import ssl
     from urllib.parse import quote
-    from urllib.request import Request, urlopen
+    from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
 
     context = None
     if uri.lower().startswith("https:"):
@@ -128,7 +128,10 @@ def _request(uri: str, **how: Any) -> Any:
         if proxy := os.environ.get("X509_USER_PROXY"):
             context.load_cert_chain(proxy)
     escaped = quote(os.fsencode(uri), safe="%/:=&?~#+!$,;'@()*[]")
-    return urlopen(Request(escaped, **how), context=context)
+    redirects = HTTPRedirectHandler()
+    if not settings.get("redirects", True):
+        redirects.redirect_request = lambda *ignored: None  # type: ignore[method-assign]
+    return build_opener(HTTPSHandler(context=context), redirects).open(Request(escaped, **how))
 
 
 def _run(command: list[str]) -> None:

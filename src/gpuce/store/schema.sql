@@ -53,6 +53,15 @@ CREATE TABLE events (
     PRIMARY KEY (job, number)
 ) WITHOUT ROWID;
 
+CREATE TABLE tokens (
+    hash TEXT PRIMARY KEY,
+    uid INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    scopes TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    expires_at REAL NOT NULL
+) WITHOUT ROWID;
+
 -- A `model.usage.Usage` as a row for each of its holdings. Purging a job keeps these.
 CREATE TABLE usage (
     system TEXT NOT NULL,

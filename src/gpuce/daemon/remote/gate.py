@@ -1,0 +1,72 @@
+"""From a connection and a request to a `Caller`. The daemon verifies forwarded tokens itself."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from gpuce.daemon.access import Caller, is_admin
+from gpuce.daemon.remote.tokens import Tokens
+from gpuce.daemon.site import Targets
+from gpuce.model.errors import Forbidden, GpuceError, Refused, Unauthorized
+from gpuce.model.job import Principal
+from gpuce.model.tokens import PREFIX
+
+if TYPE_CHECKING:
+    from gpuce.daemon.remote.issuers import Issuers
+
+# The scope that each call needs. A call that is not here is closed to tokens; None is open to any.
+_SCOPES = {
+    "whoami": None,
+    **dict.fromkeys(
+        ["recent", "jobs", "show", "why", "select", "wait", "gpus", "usage", "status"], "compute.read"
+    ),
+    **dict.fromkeys(["open_log", "outputs", "open_output"], "compute.read"),
+    **dict.fromkeys(["may_submit", "submit_remote", "begin_upload", "end_upload"], "compute.create"),
+    **dict.fromkeys(["hold", "release", "suspend", "resume", "retry"], "compute.modify"),
+    **dict.fromkeys(["cancel", "purge"], "compute.cancel"),
+}
+
+
+class Gate:
+    def __init__(self, targets: Targets) -> None:
+        self._targets = targets
+        self._site = targets.site
+        self._tokens = Tokens(targets.site.ledger.database)
+        self._issuers: Issuers | None = None
+
+    async def identify(self, uid: int, request: dict[str, Any]) -> Caller:
+        """`uid` is the kernel's word for who is connected. With a token, it counts for nothing."""
+        system = self._site.home.system
+        source = request["config"], request["config_required"], request["pretend"]
+        if "bearer" not in request:
+            principal = Principal(uid if system else os.getuid())
+            return Caller(principal, request["repeats"], source, not system or is_admin(self._site, uid))
+
+        with suppress(Refused):  # The last good settings hold.
+            self._targets.follow(source)
+        principal, scopes = await self._verify(str(request["bearer"]))
+        if not system and principal.uid != os.getuid():
+            raise Forbidden("this is a private queue, which cannot run jobs as the token's account")
+        method = request["arguments"].get("verb") if request["method"] == "control" else request["method"]
+        if method not in _SCOPES:
+            raise Forbidden("that cannot be done with a token")
+        if _SCOPES[method] not in (None, *scopes):
+            raise Forbidden(f"the token lacks the scope {_SCOPES[method]}")
+        admin = principal.subject is None and (not system or is_admin(self._site, principal.uid))
+        return Caller(principal, request["repeats"], source, admin, scopes)
+
+    async def _verify(self, token: str) -> tuple[Principal, frozenset[str]]:
+        issuers = self._site.settings.serve.issuers
+        if token.startswith(PREFIX) or not issuers:
+            return self._tokens.verify(token)
+        if len(token) > 1 << 15:
+            raise Unauthorized("the token is too long")
+        if self._issuers is None:
+            try:
+                from gpuce.daemon.remote.issuers import Issuers
+            except ImportError:
+                raise GpuceError("checking WLCG tokens needs gpuce's extra `serve`") from None
+            self._issuers = Issuers()
+        return await self._issuers.verify(token, issuers)

@@ -1,0 +1,96 @@
+"""A remote job as a submission. It runs in a sandbox, names no path of this machine, and inherits nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from gpuce.formats.options import canonical
+from gpuce.formats.sweep import parse_parameters
+from gpuce.model.errors import Forbidden, Refused
+from gpuce.model.options import flag, text
+from gpuce.model.placeholders import names_in
+from gpuce.model.remote import RemoteJob
+from gpuce.model.sandbox import Sandbox, inner_path, scheme_of
+from gpuce.settings.remote import ServeSettings
+
+_BY_PERMISSION = "account", "qos", "constraint", "native", "mount"
+
+
+def submission_for(
+    job: RemoteJob, uploads: str, environ: Mapping[str, str], settings: ServeSettings
+) -> dict[str, Any]:
+    """`uploads` is the folder of the files that came with it, and `environ` is for the site's own tools."""
+    options = canonical(job.options, "options")
+    for name in options.keys() & {"cwd", "env_file"}:
+        raise Refused(f"{flag(name)} names a path, and a remote job has only its sandbox")
+    for name in options.keys() & set(_BY_PERMISSION) - set(settings.allow_options):
+        raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
+    try:
+        for variable in options.get("env", ()):
+            if "=" not in text(variable):
+                raise ValueError(f"the variable {variable} needs a value, as NAME=VALUE")
+        _confine_streams(options, parse_parameters(job.params))
+        sandbox = _confined(job.sandbox, settings)
+    except ValueError as error:
+        raise Refused(str(error)) from None
+    return {
+        "command": job.command,
+        "options": {**options, "clean_env": True, "cwd": uploads},
+        "params": job.params,
+        "lines": job.commands,
+        "sandbox": msgspec.to_builtins(sandbox),
+        "identity": {"vo": job.vo},
+        "cwd": uploads,
+        "context": {"environ": dict(environ), "umask": 0o077},
+    }
+
+
+def _confine_streams(options: dict[str, Any], parameters: Mapping[str, list[str]]) -> None:
+    for stream in options.keys() & {"stdout", "stderr"}:
+        options[stream] = inner_path(options[stream])
+        values = [value for name in names_in(options[stream]) for value in parameters.get(name, ())]
+        if "name" in names_in(options[stream]) or any(
+            "/" in value or not value.strip(".") for value in values
+        ):
+            raise ValueError(f"{stream} could lead out of the job's folder; use {{id}}, or plain parameters")
+
+
+def _confined(sandbox: Sandbox, settings: ServeSettings) -> Sandbox:
+    for name, source in sandbox.inputs:
+        if scheme_of(source):
+            _check_transfer(source, settings)
+        elif source != name:
+            raise ValueError(
+                f"the input {source} is not an upload; upload it, and give its name as the source"
+            )
+    for pattern, destination in sandbox.outputs:
+        inner_path(pattern)
+        if destination is not None:
+            _check_transfer(destination, settings)
+    names = {name for name, _ in sandbox.inputs}
+    for name in {*sandbox.programs, *filter(None, [sandbox.proxy])} - names:
+        raise ValueError(f"{name} is not among the inputs")
+    if sandbox.stdin not in (None, "/dev/null"):
+        inner_path(sandbox.stdin)
+    return msgspec.structs.replace(sandbox, no_redirects=True)
+
+
+def _check_transfer(uri: str, settings: ServeSettings) -> None:
+    parts = urlsplit(uri)
+    origin = f"{parts.scheme}://{parts.netloc}".lower()
+    # Parsers disagree about what the host is once these appear.
+    plain = parts.hostname and uri.lower().startswith(origin) and not set(parts.netloc) & set("@\\{}% ")
+    if (
+        not plain
+        or parts.scheme == "file"
+        or not any(fnmatchcase(origin, one.lower().rstrip("/")) for one in settings.allow_transfers)
+    ):
+        allowed = ", ".join(settings.allow_transfers) or "none; upload inputs, and fetch outputs afterwards"
+        raise Forbidden(
+            f"this site does not let remote jobs transfer files with {uri[:200]} (it allows {allowed})"
+        )

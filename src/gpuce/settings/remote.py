@@ -1,0 +1,37 @@
+"""`[serve]`: what the REST service takes, and from whom."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpuce.settings.values import Size
+
+
+class Issuer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An issuer of WLCG tokens, whose users are of one VO. The first rule that matches gives the account."""
+
+    url: str
+    audience: tuple[str, ...]
+    vo: str
+    subjects: dict[str, str] = {}
+    groups: dict[str, str] = {}
+    account: str | None = None
+    # Where its keys are, as a URL or a file, if not where its OpenID configuration says.
+    jwks: str | None = None
+
+
+class ServeSettings(Struct, frozen=True, kw_only=True):
+    issuers: tuple[Issuer, ...] = ()
+    # Options that remote users may not give unless they are listed.
+    allow_options: tuple[Literal["account", "qos", "constraint", "native", "mount"], ...] = ()
+    # Where remote jobs' files may come from and go, each as `scheme://host[:port]`, with `*` for any part.
+    allow_transfers: tuple[str, ...] = ()
+    max_body: Size = Size(4 << 20)
+    # For all of one user's uploads that no job has taken yet.
+    max_sandbox: Size = Size(10 << 30)
+    max_sandbox_files: int = 1000
+    max_connections: int = 512
+    # Requests a second for each token, after a burst of twice as many.
+    max_rate: int = 500

@@ -1,0 +1,115 @@
+"""A route's one description, from which both its checks and its part of the OpenAPI document follow."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gpuce.model.errors import Refused, TooLarge, suggestion
+from gpuce.model.units import format_size
+from gpuce.web.daemons import Daemons
+
+PREFIX = "/api/v1"
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+
+class NoParameters(Struct):
+    pass
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    handler: Callable[[Exchange, Any], Awaitable[Any]]
+    # Its path and query parameters, as the fields of one struct.
+    parameters: type[Struct]
+    # For each media type, the body's type or None for bytes.
+    takes: dict[str, Any]
+    gives: dict[str, Any]
+    status: int
+    open_to_all: bool
+
+
+OPERATIONS: list[Operation] = []
+
+
+def route(
+    method: str,
+    path: str,
+    gives: Any,
+    parameters: type[Struct] = NoParameters,
+    takes: dict[str, Any] | None = None,
+    status: int = 200,
+    open_to_all: bool = False,
+) -> Callable[[Handler], Handler]:
+    """`gives` is the type of its JSON, or another media type. The handler's docstring describes it."""
+
+    def register(handler: Handler) -> Handler:
+        media = {gives: None} if isinstance(gives, str) else {"application/json": gives}
+        OPERATIONS.append(
+            Operation(method, PREFIX + path, handler, parameters, takes or {}, media, status, open_to_all)
+        )
+        return handler
+
+    return register
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One request, as a handler sees it."""
+
+    request: Request
+    token: str
+    daemons: Daemons
+    max_body: int
+
+    async def call(self, method: str, **arguments: Any) -> Any:
+        return await self.daemons.call(self.token, method, **arguments)
+
+    async def body(self) -> bytes:
+        too_large = TooLarge(f"a request's body may be {format_size(self.max_body)} at most")
+        if int(self.request.headers.get("content-length", 0)) > self.max_body:
+            raise too_large
+        body = bytearray()
+        async for piece in self.request.stream():
+            body += piece
+            if len(body) > self.max_body:
+                raise too_large
+        return bytes(body)
+
+    async def json(self) -> Any:
+        try:
+            return json.loads(await self.body())
+        except (ValueError, RecursionError) as error:
+            raise Refused(f"the body is not JSON: {error}") from None
+
+
+def parse_parameters(request: Request, kind: type[Struct]) -> Any:
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    given: dict[str, Any] = {}
+    for name in request.query_params:
+        if name not in fields:
+            raise Refused(f"unknown parameter {name[:60]!r}{suggestion(name[:60], fields)}")
+        values = request.query_params.getlist(name)
+        given[name] = values if fields[name].default_factory is list else values[-1]
+    return checked(given | request.path_params, kind, strict=False)
+
+
+def checked(document: Any, kind: type[Any], strict: bool = True) -> Any:
+    try:
+        return msgspec.convert(document, kind, strict=strict)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refused(str(error)) from None
+
+
+def json_response(document: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # ASCII, which can carry the escapes that stand for bytes that are not UTF-8.
+    return Response(json.dumps(document, separators=(",", ":")), status, headers, "application/json")

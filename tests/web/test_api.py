@@ -1,0 +1,181 @@
+"""The REST service over an ordinary user's own queue."""
+
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import needs
+from tests.support.service import serving
+
+
+@pytest.fixture
+def api(gpuce):
+    gpuce.environ["DAEMONS_SECRET"] = "s3cret"
+    with serving(gpuce) as url, client(gpuce, url) as api:
+        yield api
+
+
+def client(gpuce, url, **options):
+    headers = {"Authorization": f"Bearer {gpuce('token', 'create').stdout.strip()}"}
+    return httpx.Client(base_url=f"{url}/api/v1", headers=headers, timeout=120, trust_env=False, **options)
+
+
+def submit(api, status=201, **job):
+    response = api.post("/jobs", json=job)
+    assert response.status_code == status, response.text
+    return response.json()["id" if status == 201 else "error"]
+
+
+def finish(api, job):
+    eventually(lambda: api.get("/wait", params={"id": job, "timeout": 10}).json()["done"])
+    return api.get(f"/jobs/{job}").json()
+
+
+def test_a_job_with_its_sandbox_logs_and_usage(api):
+    script = b'#!/bin/sh\necho $1 $NAMED ${DAEMONS_SECRET:-absent} $GPUCE_GPU_COUNT; echo err >&2; cat data >"a b.out"'
+    assert api.put("/uploads/u1/run.sh", params={"executable": True}, content=script).status_code == 201
+    assert api.put("/uploads/u1/data", content=b"\xff" * 3_000_000).status_code == 201
+    sandbox = {"inputs": [["run.sh", "run.sh"], ["data", "data"]], "outputs": [["*.out", None]]}
+    request = {"command": ["./run.sh", "é"], "sandbox": sandbox, "upload": "u1"}
+    options = {"gpus": 2, "env": {"NAMED": "x"}, "key": "once"}
+    job = submit(api, options=options, **request)
+    assert submit(api, options=options, **request) == job
+    assert api.get(f"/jobs/{job}/logs/stdout", params={"follow": True}).text == "é x absent 2\n"
+    assert finish(api, job)["state"] == "succeeded"
+    tail = api.get(f"/jobs/{job}/logs/stderr", params={"offset": -2})
+    assert (tail.text, tail.headers["gpuce-offset"]) == ("r\n", "2")
+    assert api.get(f"/jobs/{job}/output").json() == [
+        {"name": "a b.out", "size": 3_000_000, "executable": False}
+    ]
+    assert api.get(f"/jobs/{job}/output/a b.out").content == b"\xff" * 3_000_000
+    assert api.get("/usage", params={"by": ["model", "month"]}).json()["total"]["jobs"] == 1
+    metrics = api.get("/metrics").text
+    assert 'gpuce_jobs{state="succeeded"} 1.0' in metrics and 'gpuce_devices{state="free"} 8.0' in metrics
+
+
+def test_jdl_sweeps_pages_and_controls(api, gpuce):
+    jdl = 'Executable = "/bin/sh"; Arguments = "-c \'echo $GPUCE_GPU_COUNT\'"; GPUNumber = 2; Rank = 1;'
+    accepted = api.post("/jobs", content=jdl, headers={"Idempotency-Key": "k"}).json()
+    assert "Rank" in accepted["warnings"][0] and gpuce.output(accepted["id"]) == "2\n"
+    assert api.post("/jobs", content=jdl, headers={"Idempotency-Key": "k"}).json()["id"] == accepted["id"]
+    assert "line 1" in api.post("/jobs", content="Executable = ;").json()["error"]
+    assert (
+        api.post("/jobs", params={"dry_run": True}, json={"command": ["true"]}).json()["jobs"][0]["id"]
+        is None
+    )
+
+    first = submit(api, command=["sleep", "90{n}"], params={"n": "1..5"}, options={"gpus": 8})
+    page = api.get("/jobs", params={"limit": 4}).json()
+    rest = api.get("/jobs", params={"limit": 4, "after": page["next"]}).json()
+    assert [job["id"] for job in page["jobs"] + rest["jobs"]] == [1, 2, 3, 4, 5, 6] and rest["next"] is None
+    gpuce.reach(first, "running")
+    assert "held by job 2" in api.get(f"/jobs/{first + 1}/why").json()["details"][0]
+    assert api.post(f"/jobs/{first}/controls/hold").status_code == 400
+    assert api.post("/controls/cancel", json={}).status_code == 400
+    assert api.post("/controls/cancel", json={"all": True}).json()["count"] == 5
+    assert (
+        api.get("/jobs/99").status_code == 404 and api.get("/jobs", params={"stat": "x"}).status_code == 400
+    )
+
+
+def test_a_remote_job_names_no_path_and_copies_no_variable(api):
+    for options in {"cwd": "/"}, {"env_file": "/etc/passwd"}, {"env": ["DAEMONS_SECRET"]}, {"stdout": "../x"}:
+        submit(api, 400, command=["true"], options=options)
+    submit(api, 400, command=["true"], options={"stdout": "{p}/x"}, params={"p": [".."]})
+    submit(api, 400, command=["true"], sandbox={"inputs": [["x", "/etc/passwd"]]})
+    submit(api, 400, command=["true"], sandbox={"outputs": [["../context.json", None]]})
+    submit(api, 403, command=["true"], sandbox={"outputs": [["x", "/tmp/x"]]})
+    submit(api, 403, command=["true"], options={"on": "slurm", "native": "--uid=0"})
+    submit(api, 403, command=["true"], options={"image": "x", "mount": "/"})
+    assert api.put("/uploads/u/%2E%2E", content=b"x").status_code == 400
+    assert api.get("/jobs").json()["jobs"] == []
+
+
+def test_transfers_reach_only_what_the_site_allows(api, gpuce):
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(302 if self.path == "/moved" else 200)
+            self.send_header("Location", f"http://localhost:{self.server.server_port}/elsewhere")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        allowed, port = f"http://127.0.0.1:{server.server_port}", server.server_port
+        gpuce.configure(f'[serve]\nallow_transfers = ["{allowed}"]')
+        for uri in f"http://localhost:{port}/x", f"{allowed}@localhost:{port}/x", "file:///etc/passwd":
+            submit(api, 403, command=["true"], sandbox={"inputs": [["x", uri]]})
+        plain, moved = (
+            submit(api, command=["true"], sandbox={"inputs": [["x", allowed + path]]})
+            for path in ("/x", "/moved")
+        )
+        assert (finish(api, plain)["state"], finish(api, moved)["reason_code"]) == ("succeeded", "transfer")
+        server.shutdown()
+    assert sorted(asked) == ["/moved", "/x"]
+
+
+def raw(api, head, body=b""):
+    connection = socket.create_connection((api.base_url.host, api.base_url.port), timeout=120)
+    connection.sendall(
+        f"{head}\r\nHost: x\r\nAuthorization: {api.headers['authorization']}\r\n\r\n".encode() + body
+    )
+    return connection
+
+
+def test_limits_and_a_broken_upload(gpuce):
+    gpuce.configure(
+        '[serve]\nmax_body = "1K"\nmax_sandbox = "1M"\nmax_sandbox_files = 2\nmax_connections = 20'
+    )
+    with serving(gpuce) as url, client(gpuce, url) as api:
+        # Refused on the head alone: the body is never sent.
+        for head in "POST /api/v1/jobs HTTP/1.1", "PUT /api/v1/uploads/u/big HTTP/1.1":
+            with raw(api, f"{head}\r\nContent-Length: 2000000") as connection:
+                assert b" 413 " in connection.recv(100)
+        assert api.post("/jobs", content=iter([b"x" * 600] * 3)).status_code == 413
+
+        with raw(api, "PUT /api/v1/uploads/u/half HTTP/1.1\r\nContent-Length: 1000", b"x" * 10):
+            eventually(lambda: list(gpuce.home.rglob("draft.*")))
+        eventually(lambda: not list(gpuce.home.rglob("draft.*")))
+        assert "half" in submit(
+            api, 400, command=["true"], upload="u", sandbox={"inputs": [["half", "half"]]}
+        )
+        assert api.get("/jobs").json()["jobs"] == []
+        assert [api.put(f"/uploads/u/{n}", content=b"x").status_code for n in range(3)] == [201, 201, 413]
+
+        idle = [socket.create_connection((api.base_url.host, api.base_url.port)) for _ in range(20)]
+        eventually(lambda: api.get("/health").status_code == 503)
+        for connection in idle:
+            connection.close()
+        eventually(lambda: api.get("/health").status_code == 200)
+
+
+def test_the_rate_is_limited(gpuce):
+    gpuce.configure("[serve]\nmax_rate = 1")
+    with serving(gpuce) as url, client(gpuce, url) as api, client(gpuce, url) as other:
+        assert 429 in [api.get("/me").status_code for _ in range(50)]
+        assert other.get("/me").status_code == 200
+
+
+def test_beyond_loopback_it_needs_tls(gpuce):
+    needs.programs("openssl")
+    assert "--certificate" in gpuce.refusal("serve", "--host", "0.0.0.0")
+    assert "nowhere.pem" in gpuce.refusal("serve", "--port", 0, "--certificate", "nowhere.pem")
+    request = "req -x509 -noenc -newkey rsa -keyout k.pem -out c.pem -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split()], cwd=gpuce.folder, check=True, capture_output=True)
+    trusting = httpx.create_ssl_context(trust_env=False)
+    trusting.load_verify_locations(gpuce.folder / "c.pem")
+    with (
+        serving(gpuce, "--certificate", "c.pem", "--key", "k.pem") as url,
+        client(gpuce, url, verify=trusting) as api,
+    ):
+        assert url.startswith("https:") and api.get("/me").status_code == 200
+    with serving(gpuce, "--behind-proxy", "127.0.0.9") as url, client(gpuce, url) as api:
+        assert "proxy" in api.get("/me").json()["error"]
