@@ -54,7 +54,9 @@ def alone(gpuce, name, image):
 def as_a_job(gpuce, *words):
     """The time from a job's start to its end."""
     job = gpuce.show(gpuce.submit("--wait", *words))
-    return (datetime.fromisoformat(job["ended_at"]) - datetime.fromisoformat(job["started_at"])).total_seconds()
+    return (
+        datetime.fromisoformat(job["ended_at"]) - datetime.fromisoformat(job["started_at"])
+    ).total_seconds()
 
 
 def measure(gpuce, images, options, starts):

@@ -112,6 +112,15 @@ def test_signals_arrive_once_and_nothing_is_left(box):
     assert box.is_clear()
 
 
+@pytest.mark.parametrize("which", ["podman", "docker"])
+def test_a_job_that_is_stopped_while_its_container_is_made_leaves_none(make_box, which):
+    box = make_box(which)
+    limits = 0.05, 0.1, 0.2, 0.4, 0.8
+    jobs = [box.submit("--time", f"{limit}s", "--grace", "1s", script="sleep 600") for limit in limits]
+    assert {box.gpuce.finish(job)["reason_code"] for job in jobs} == {"timeout"}
+    assert box.is_clear()
+
+
 def test_no_container_outlives_its_shepherd(box):
     gpuce = box.gpuce
     stubborn = "trap '' TERM; touch up; exec env -i sleep 600"
@@ -177,6 +186,13 @@ def test_a_sif_file_chooses_apptainer_and_keeps_its_exit_status(lab, make_box):
     gpuce = make_box("apptainer").gpuce
     shown = gpuce.finish(gpuce.submit("--image", lab.folder / "box.sif", "--", "sh", "-c", "exit 255"))
     assert (shown["reason_code"], shown["exit_code"]) == ("exit_code", 255)
+
+
+def test_an_apptainer_image_with_no_runscript_runs_the_command(lab, make_box):
+    gpuce = make_box("apptainer").gpuce
+    gpuce.execute("apptainer", "build", "--sandbox", "bare", lab.folder / "box")
+    assert gpuce("run", "--image", "./bare", "--", "echo", "ran").stdout == "ran\n"
+    assert "give a command" in gpuce("run", "--image", "./bare", status=127).stderr
 
 
 def test_an_amd_card_is_given_as_its_files(make_box, folder):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from shutil import rmtree
 from typing import Any
 
 from gpuce.shepherd import files, tree
@@ -39,6 +40,7 @@ class Container(Step):
             "settings": settings,
             "context": order["context"],
             "name": self._plan.name,
+            "image": self._plan.image,
             "scratch": self._plan.scratch,
         }
         self._undo = Undo(attempt, remove_container, self._facts)
@@ -132,8 +134,7 @@ def remove_container(facts: dict[str, Any]) -> list[str]:
     complaint = None
     if facts["name"]:
         environ = (files.read_json(facts["context"]) or {}).get("environ", os.environ)
-        complaint = load_runtime(facts["runtime"], facts["settings"], environ).remove(facts["name"])
-    from shutil import rmtree
-
+        runtime = load_runtime(facts["runtime"], facts["settings"], environ)
+        complaint = runtime.remove(facts["name"], facts["image"])
     rmtree(facts["scratch"], ignore_errors=True)
     return [complaint] if complaint else []

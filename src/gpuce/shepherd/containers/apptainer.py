@@ -7,6 +7,15 @@ import os
 from gpuce.shepherd.containers.runtime import Mount, Plan, Runtime, is_path, mount_options
 
 _VARIABLE_PREFIXES = "APPTAINERENV_", "SINGULARITYENV_"
+# An image that was built without a runscript gets one that ignores its arguments and succeeds.
+_RUNSCRIPT_OR_COMMAND = """
+set -- /.singularity.d/runscript "$@"
+if [ ! -x "$1" ] || (while read -r line; do
+    case $line in *"There is no runscript defined"*) exit 0; esac
+done <"$1"; exit 1); then shift; fi
+[ $# -gt 0 ] || { echo "gpuce: the image has no runscript; give a command" >&2; exit 127; }
+exec "$@"
+"""
 
 
 class Apptainer(Runtime):
@@ -21,19 +30,34 @@ class Apptainer(Runtime):
         # With --contain, /dev is bare, and /tmp and the home folder are in the --workdir.
         options = ["--contain", f"--workdir={plan.scratch}", "--cleanenv", "--no-eval", f"--pwd={plan.cwd}"]
         options += mount_options([*plan.mounts, *(Mount(node, node) for node in plan.nodes)])
-        verb, entrypoint = ("run", []) if plan.entrypoint is None else ("exec", [plan.entrypoint])
-        arguments = [_reference(plan), *filter(None, entrypoint), *plan.command]
+        image = _reference(plan)
+        if plan.entrypoint is not None:
+            verb, entry = "exec", [plan.entrypoint] * bool(plan.entrypoint)
+        elif image.startswith("docker://"):
+            verb, entry = "run", []
+        else:
+            verb, entry = "exec", ["/bin/sh", "-c", _RUNSCRIPT_OR_COMMAND, "gpuce"]
         environ = {
             name: value for name, value in self.environ.items() if not name.startswith(_VARIABLE_PREFIXES)
         }
         environ.update({_VARIABLE_PREFIXES[0] + name: value for name, value in plan.variables.items()})
-        return [*self.program, "--quiet", verb, *options, *self.run_options, "--", *arguments], environ
+        return [
+            *self.program,
+            "--quiet",
+            verb,
+            *options,
+            *self.run_options,
+            "--",
+            image,
+            *entry,
+            *plan.command,
+        ], environ
 
     def explain(self, plan: Plan) -> str | None:
         # It makes folders there once it has the image.
         if os.listdir(plan.scratch):
             return None
-        return f"apptainer cannot open or fetch the image {plan.image}; check it with `apptainer run`"
+        return f"apptainer cannot open or fetch the image {plan.image}; check the name, and the job's standard error"
 
 
 def _reference(plan: Plan) -> str:

@@ -20,6 +20,8 @@ _DEFAULTS = {
 _SYNONYMS = {"--net": "--network", "-u": "--user"}
 # A line of an --env-file must fit in 64 KiB.
 _LONGEST_LINE = 16_000
+# Seconds between tries at a container that is still being made or removed.
+PAUSES = 0.1, 0.5, 2, 5, 10
 
 
 class Engine(Runtime):
@@ -32,7 +34,7 @@ class Engine(Runtime):
         """Each as `--name=value`. They make the files that the container writes the user's."""
 
     def runs(self, image: str) -> bool:
-        return not is_path(image) and "://" not in _reference(image)
+        return not is_path(image) and "://" not in reference(image)
 
     def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
         overridden = {_SYNONYMS.get(name := word.partition("=")[0], name) for word in self.run_options}
@@ -57,23 +59,23 @@ class Engine(Runtime):
 
         command = [*self.program, "run", "--rm", f"--name={plan.name}", *options, *self.run_options]
         environ = {**self.environ, **{name: plan.variables[name] for name in awkward}}
-        return [*command, "--", _reference(plan.image), *plan.command], environ
+        return [*command, "--", reference(plan.image), *plan.command], environ
 
     def explain(self, plan: Plan) -> str | None:
         works, complaint = self.ask("version")
         if not works:
             said = complaint.splitlines()[-1] if complaint else "it gives no reason"
             return f"{self.name} does not work for this user; mend it, or use another --runtime: {said}"
-        if not self.ask("image", "inspect", "--", _reference(plan.image))[0]:
+        if not self.ask("image", "inspect", "--", reference(plan.image))[0]:
             return (
                 f"{self.name} has no image {plan.image}, and could not pull it; "
                 f"check the name, or fetch it with `{self.name} pull`"
             )
         return None
 
-    def remove(self, name: str) -> str | None:
+    def remove(self, name: str, image: str) -> str | None:
         # It may be removing the container already, and then refuses to do so twice.
-        for pause in 0.1, 0.5, 2, 5, 10:
+        for pause in PAUSES:
             removed, complaint = self.ask("rm", "--force", "--volumes", name)
             if removed or not self.ask("container", "inspect", name)[0]:
                 return None
@@ -81,5 +83,5 @@ class Engine(Runtime):
         return f"its container is still there; run `{self.name} rm --force {name}`: {complaint}"
 
 
-def _reference(image: str) -> str:
+def reference(image: str) -> str:
     return image.removeprefix("docker://")

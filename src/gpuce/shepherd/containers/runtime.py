@@ -94,7 +94,7 @@ class Runtime(ABC):
     def explain(self, plan: Plan) -> str | None:
         """After its `failure_status`: why the container could not start, if that can be seen."""
 
-    def remove(self, name: str) -> str | None:
+    def remove(self, name: str, image: str) -> str | None:
         """Removes the container if it exists. Returns why it could not, if so."""
         return None
 
