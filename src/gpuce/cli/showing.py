@@ -68,6 +68,7 @@ def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
         ("state", job["state"] + " (stale)" * job["stale"] + (f": {job['reason']}" if job["reason"] else "")),
         *(("warning", warning) for warning in job["warnings"]),
         ("command", shlex.join(job["command"])),
+        ("image", job.get("image")),
         ("sweep", job["sweep"] and f"sweep:{job['sweep']}  {params}"),
         ("folder", job["cwd"]),
         ("on", ", ".join(part for part in where if part)),

@@ -40,6 +40,7 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> dict[str, Any
         "signal": last.get("signal"),
         "warnings": list(dict.fromkeys(warnings)),
         "command": command_of(job),
+        "image": spec.image,
         "cwd": folder_of(job, home),
         "stdout_path": None if on_terminal and not spec.stdout else stdout,
         "stderr_path": None if on_terminal and not spec.stderr else stderr,

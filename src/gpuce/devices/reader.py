@@ -50,7 +50,10 @@ class Reader:
         if child is not None and child.stdin and child.stdout:
             if child.returncode is None:
                 # Its whole group, since a vendor may have started a probe.
-                os.killpg(child.pid, signal.SIGKILL)
+                try:  # noqa: SIM105
+                    os.killpg(child.pid, signal.SIGKILL)
+                except ProcessLookupError:
+                    pass  # It died, and a shepherd reaps all its children.
             child.stdin.close()
             child.stdout.close()
             try:  # noqa: SIM105
