@@ -74,6 +74,6 @@ class BlahClient:
         return self
 
     def __exit__(self, *error):
-        self.process.terminate()
+        # The end of its input ends the server.
         _, complaints = self.process.communicate()
         assert not complaints
