@@ -30,7 +30,9 @@ def end_to_status(gpuce, blah, target, rounds):
     """The program's last act is to read the clock."""
     delays = []
     for _ in range(rounds):
-        job = blah.submit("""Cmd = "/bin/sh"; Arguments = "-c 'sleep 1; date +%s.%N'"; Out = "end" """, target)
+        job = blah.submit(
+            """Cmd = "/bin/sh"; Arguments = "-c 'sleep 1; date +%s.%N'"; Out = "end" """, target
+        )
         while blah.status(job)["JobStatus"] != COMPLETED:
             time.sleep(0.02)
         delays.append(time.time() - float((gpuce.folder / "end").read_text()))
@@ -67,7 +69,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--slurm", action="store_true", help="only the first, on Slurm; needs GPUCE_TEST_LAB=1")
+    parser.add_argument(
+        "--slurm", action="store_true", help="only the first, on Slurm; needs GPUCE_TEST_LAB=1"
+    )
     parsed = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuce-bench-")))

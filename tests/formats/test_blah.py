@@ -88,6 +88,7 @@ def test_files_are_found_from_the_initial_folder():
             r'BatchExtraSubmitArgs = "#SBATCH --comment=\"a b\" -x n\nrank = 1"',
             {"native": ["--comment=a b", "-x", "n", "rank = 1"]},
         ),
+        pytest.param(f"CERequirements = {'!' * 5000}a", {"gpus": 0}, id="deep"),
         ('BatchProject = "p"; uniquejobid = "CREAM1"; ClientJobId = "c"', {"account": "p", "name": "CREAM1"}),
         (
             'x509UserProxySubject = "/CN=A B"; x509UserProxyFQAN = "/cms/Role=NULL"',
@@ -113,6 +114,7 @@ def test_attributes(attributes, wanted):
         ('TransferOutput = "../x"', "TransferOutput: '../x' is not a file in the job's folder"),
         ('TransferOutputRemaps = "x"', "TransferOutputRemaps: 'x' is not of the form"),
         ('CERequirements = "a >"', "CERequirements: line 1, column 4"),
+        pytest.param(f'TransferOutputRemaps = "a={"x" * 200_000}\\nb"', "is not of the form", id="long"),
         ("WholeNodes = true", "WholeNodes: "),
     ],
 )

@@ -141,6 +141,9 @@ def test_what_has_no_effect_gets_a_warning():
         ('OutputSandboxBaseDestURI = "https://example.org?DN=/CN=x"', "?DN="),
         ("SMPGranularity = 2; HostNumber = 2", "exclude each other"),
         ("CpuNumber = 1; HostNumber = 2", "HostNumber: 2 hosts cannot share"),
+        pytest.param(
+            f'a = "{"x" * 9999}"; Tags = {{{"a," * 99}}}', "Tags: its items come to more", id="large"
+        ),
         ('JobType = "MPICH"', "JobType: 'MPICH' is not Normal"),
         ('CERequirements = "other.X > 5"', "CERequirements: "),
         ('OutputData = {[OutputFile = "a"]}', "OutputData: "),

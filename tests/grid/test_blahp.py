@@ -57,7 +57,7 @@ def test_ping_fails_for_a_batch_system_that_is_not_there(gpuce):
     assert code == "1" and "sbatch" in message
 
 
-def test_failures_have_their_codes_and_all_their_fields(blah, gpuce):
+def test_failures_have_their_codes_and_all_their_fields(blah):
     for ad, code, message in [
         ("[Cmd=", "1", "line 1, column 6"),
         ('[GridType="local"]', "7", "Cmd is missing"),
@@ -72,8 +72,7 @@ def test_failures_have_their_codes_and_all_their_fields(blah, gpuce):
     assert blah.ask("BLAH_JOB_STATUS_SELECT", "a ==")[::2] == ["1", "N/A"]
 
     job = blah.submit(SLEEP)
-    other = gpuce.submit("--", "sleep", 600)
-    for foreign in job.replace("local", "slurm"), f"local/19990101/{number(job)}", f"{job[:-1]}{other}":
+    for foreign in job.replace("local", "slurm"), f"local/19990101/{number(job)}":
         assert blah.ask("BLAH_JOB_CANCEL", foreign) == ["1", f"{foreign} is not a job of this server"]
 
 

@@ -59,6 +59,7 @@ def test_the_gridmanager_submits_follows_and_cancels(alice, pool):
         "transfer_input_files = data",
         "transfer_output_files = result",
         '+remote_VirtualOrganisation = "dteam"',
+        "+NodeNumber = 2",
     )
     cancelled = submit("request_gpus = 1", '+GPUModel = "a100"', "arguments = 600")
     refused = submit("request_gpus = 9")
@@ -79,7 +80,8 @@ def test_the_gridmanager_submits_follows_and_cancels(alice, pool):
 
     # The server ran in the gridmanager's environment, and so with alice's usual state folder.
     usual = {"GPUCE_HOME": "", "GPUCE_CONFIG": ""}
-    assert [job["vo"] for job in alice.json("ls", "--state", "failed", env=usual)] == ["dteam"]
+    (job,) = alice.json("ls", "--state", "failed", env=usual)
+    assert (job["vo"], job["request"]["cpus"]) == ("dteam", 2)
 
 
 def test_a_jdl_job_on_slurm(alice):

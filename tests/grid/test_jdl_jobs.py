@@ -3,6 +3,15 @@
 import json
 from pathlib import Path
 
+import pytest
+
+from gpuce.daemon.request import Request
+from gpuce.formats.jdl import parse_jdl
+from gpuce.model.errors import Refused
+from gpuce.model.job import Principal
+from gpuce.settings import Settings
+from gpuce.submitting import submission
+from gpuce.targets.target import EVERYWHERE
 from gpuce.testing.driver import eventually
 from tests.support import needs
 
@@ -142,3 +151,24 @@ def test_a_second_attempt_follows_no_link_that_the_first_left(gpuce):
     ]
     assert [gpuce.finish(job)["reason_code"] for job in jobs] == ["exit_code", "transfer"]
     assert private.read_text() == "untouched"
+
+
+def test_a_target_with_no_sandboxes_takes_only_a_job_that_needs_none():
+    def fit(attributes):
+        parts = parse_jdl(f'Executable = "/bin/x"; {attributes}', "job.jdl")
+        request = Request(submission({}, **parts), Settings())
+        return request.fit(EVERYWHERE | {"gpus"}), request.spec.sandbox
+
+    assert fit('GPUNumber = 2; Environment = "A=1"') == ([], None)
+    refused, _ = fit('InputSandbox = "a"; StdOutput = "b"; Epilogue = "a"; GPUMode = "default"')
+    assert refused == ["InputSandbox", "Epilogue", "StdOutput", "GPUMode"]
+
+
+def test_a_proven_identity_cannot_be_replaced():
+    request = Request(
+        submission({}, **parse_jdl('Executable = "/x"; VirtualOrganisation = "a"', "")), Settings()
+    )
+    assert request.owner(Principal(1)) == Principal(1, vo="a")
+    assert request.owner(Principal(1, "/CN=x", "a")) == Principal(1, "/CN=x", "a")
+    with pytest.raises(Refused, match="not yours"):
+        request.owner(Principal(1, "/CN=x", "b"))

@@ -44,6 +44,8 @@ class Intake:
         self._site = targets.site
         self._ledger = targets.site.ledger
         self._own_context = own_context
+        # Long copies must leave threads for other work.
+        self._copying = asyncio.Semaphore(3)
         self._incoming = f"{self._site.home.local}/incoming"
         # What the last daemon was still copying, it never acknowledged.
         shutil.rmtree(self._incoming, ignore_errors=True)
@@ -97,7 +99,7 @@ class Intake:
         self, request: Request, target: Target, owner: Principal, dry_run: bool
     ) -> dict[str, Any]:
         """The fields of a `Submission`, all but its id."""
-        if unexpressed := request.unexpressed(EVERYWHERE | target.expresses):
+        if unexpressed := request.fit(EVERYWHERE | target.expresses):
             words = ", ".join(unexpressed)
             raise Refused(
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
@@ -126,7 +128,8 @@ class Intake:
         folder = f"{self._incoming}/{tag}"
         try:
             owners.provide_folder(folder, owners.current_uid())
-            await asyncio.to_thread(inputs.copy, paths, folder)
+            async with self._copying:
+                await asyncio.to_thread(inputs.copy, paths, folder)
             yield folder
         finally:
             if os.path.isdir(folder):

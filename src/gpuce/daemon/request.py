@@ -18,6 +18,7 @@ from gpuce.model.job import Job, JobSpec, Principal, Submission
 from gpuce.model.placeholders import expand, names_in
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
+from gpuce.targets.target import unexpressed
 from gpuce.textfile import read_env_files
 
 # The kernel's limit on one argument or variable.
@@ -64,7 +65,7 @@ class Request:
         self.warnings: list[str] = sent.get("warnings", [])
         # A grid job says whose it is, and has its own words for the options.
         self._claims = {name: value for name, value in sent.get("identity", {}).items() if value}
-        self._spelling = {"sandbox": "a grid job's sandbox", **sent.get("spelling", {})}
+        self._spelling: dict[str, str] = sent.get("spelling", {})
 
         given = parse_options(canonical(sent["options"], "job"))
         target = (
@@ -146,9 +147,18 @@ class Request:
                 if os.path.isdir(path):
                     raise Refused(f"{name}: {path} is a folder; name a file, such as {{id}}.out in it")
 
-    def unexpressed(self, expressed: frozenset[str]) -> list[str]:
-        """What it asks for beyond those fields, in its submitter's words."""
-        asked = [name for name in msgspec.to_builtins(self.spec) if name not in expressed]
+    def fit(self, expressed: frozenset[str]) -> list[str]:
+        """Returns what it asks for beyond those fields, in its submitter's words. An unused sandbox is let go."""
+        asked = []
+        if self.spec.sandbox is not None and "sandbox" not in expressed:
+            asked = [
+                name for name in msgspec.to_builtins(self.spec.sandbox) if name not in ("programs", "proxy")
+            ]
+            asked += [
+                name for name in ("stdout", "stderr") if not os.path.isabs(getattr(self.spec, name) or "/")
+            ]
+            self.spec = msgspec.structs.replace(self.spec, sandbox=None)
+        asked += unexpressed(self.spec, expressed)
         return [self._spelling.get(name) or options.flag(name) for name in asked]
 
     def _variables(self, variables: list[tuple[str, str | None]]) -> dict[str, str]:

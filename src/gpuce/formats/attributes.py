@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from math import ceil
 from typing import Any, TypeVar
 
+from gpuce.formats.classad import MAX_CHARACTERS
 from gpuce.formats.expressions import Record, Undefined
 from gpuce.model import options
 from gpuce.model.errors import Refused, suggestion
@@ -26,12 +27,12 @@ _MAX_WARNINGS = 20
 class Translation:
     """Reads checked values from an ad, and gathers the submission that they make."""
 
-    def __init__(self, ad: Record) -> None:
+    def __init__(self, ad: Record, spelling: dict[str, str]) -> None:
         self.ad = ad
         self.options: dict[str, Any] = {"clean_env": True}
         self.warnings: list[str] = []
-        # The attribute behind each option, so that a refusal can use the submitter's own word.
-        self._spelling: dict[str, str] = {}
+        # The attribute behind each option and part of the sandbox, so that a refusal can use the submitter's own word.
+        self._spelling = dict(spelling)
         self._known: set[str] = set()
 
     def get(self, attribute: str, parse: Callable[[Any], T]) -> T | None:
@@ -124,6 +125,8 @@ class Translation:
         try:
             value = self.ad.get(attribute)
             items = value if many and isinstance(value, list) else [value]
+            if sum(len(item) for item in items if isinstance(item, str)) > MAX_CHARACTERS:
+                raise ValueError(f"its items come to more than the limit of {MAX_CHARACTERS >> 10} KiB")
             return [parse(_plain(item)) for item in items if item not in ("", Undefined())]
         except ValueError as error:
             raise Refused(f"{attribute}: {error}") from None

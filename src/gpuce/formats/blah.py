@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from posixpath import basename, join, normpath
 from typing import Any
 
-from lark import Token
-
 from gpuce.formats.attributes import CONTAINER_OPTIONS, DEVICE_OPTIONS, Translation
 from gpuce.formats.classad import Node, parse_ad, parse_expression
 from gpuce.formats.expressions import Record
@@ -20,6 +18,11 @@ from gpuce.model.sandbox import inner_path, scheme_of
 
 # Their names in the job's folder.
 PROXY, _STDIN = ".x509_proxy", ".stdin"
+_SANDBOX_SPELLING = {
+    "inputs": "files to copy (StageCmd, TransferInput or x509UserProxy)",
+    "outputs": "TransferOutput",
+    "stdin": "In",
+}
 # They describe the client or the site, and ask for nothing.
 _DESCRIPTIVE = ("GridResource", "JobDirectory", "HostSMPSize", "ceid", "edg_jobid")
 
@@ -30,7 +33,7 @@ class NoCommand(Refused):
 
 def parse_submit_ad(text: str, folder: str, runnable: Callable[[str], bool]) -> dict[str, Any]:
     """The parts of a submission. `folder` is the server's, and `runnable` says whether a path is executable."""
-    job = Translation(Record(parse_ad(text)))
+    job = Translation(Record(parse_ad(text)), _SANDBOX_SPELLING)
     job.accept(_DESCRIPTIVE)
     if (target := job.get("GridType", options.word)) is None:
         raise Refused('GridType is missing; it names the target, as in GridType = "slurm"')
@@ -47,7 +50,8 @@ def parse_submit_ad(text: str, folder: str, runnable: Callable[[str], bool]) -> 
         job.set(option, attribute, job.get(attribute, lambda path: join(folder, options.text(path))))
     sandbox = _read_sandbox(job, folder)
     if (staged := job.get("StageCmd", options.switch)) is None:
-        staged = "image" not in job.options and not (program.startswith("/") and runnable(program))
+        # A program that can run where it is may need the files beside it.
+        staged = "image" in job.options or not (program.startswith("/") and runnable(program))
     if staged:
         sandbox["programs"] = [name_of(program)]
         sandbox["inputs"][join(folder, program)] = name_of(program)
@@ -89,8 +93,10 @@ def _adopt_requirements(job: Translation) -> None:
     ours = {name.lower() for name in DEVICE_OPTIONS | CONTAINER_OPTIONS}
     ignored = []
     for test in _conjuncts(node):
-        names = test.scan_values(lambda token: isinstance(token, Token) and token.type == "NAME")
-        subject = next((str(name) for name in names if name.lower() != "other"), "a test")
+        names = [
+            tree.children[-1] for tree in test.iter_subtrees_topdown() if tree.data in ("name", "member")
+        ]
+        subject = str(names[0]) if names else "a test"
         parts: list[Any] = test.children
         is_equality = test.data == "chain" and len(parts) == 3 and parts[1] == "=="
         if is_equality and parts[0].data in ("name", "member") and subject.lower() in ours:
@@ -179,7 +185,7 @@ def _remaps(value: object) -> dict[str, str]:
     """`name=new;...`, where a backslash makes the next character plain."""
     remaps = {}
     for entry in re.findall(r"(?:\\.|[^\\;])++", options.text(value)):
-        if pair := re.fullmatch(r"((?:\\.|[^\\=])++)=(.*\S.*)", entry):
+        if pair := re.fullmatch(r"((?:\\.|[^\\=])++)=(.+)", entry.strip()):
             name, new = (re.sub(r"\\(.)", r"\1", side.strip()) for side in pair.groups())
             remaps[normpath(name)] = new
         elif entry.strip():

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuce.formats.classad import MAX_CHARACTERS, Node, unquote
+from gpuce.formats.classad import Node, unquote
 
 # Counts operators within operators and references to references, which need no brackets.
 MAX_DEPTH = 100
+# What a function may make. Otherwise a short file could fill the memory.
+_MAX_MADE_CHARACTERS = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -171,8 +173,8 @@ def _remainder(left: Any, right: Any) -> Any:
 
 def _concatenate(*values: Any) -> str:
     texts = [_text(value) for value in values]
-    if sum(map(len, texts)) > MAX_CHARACTERS:
-        raise ValueError(f"it makes text longer than the limit of {MAX_CHARACTERS >> 10} KiB")
+    if sum(map(len, texts)) > _MAX_MADE_CHARACTERS:
+        raise ValueError(f"it makes text longer than the limit of {_MAX_MADE_CHARACTERS >> 10} KiB")
     return "".join(texts)
 
 
@@ -181,9 +183,9 @@ def _call(name: str, arguments: list[Any]) -> Any:
         case "strcat", _:
             return _strictly(_concatenate, *arguments)
         case "tolower", [text]:
-            return _strictly(lambda text: _text(text).lower(), text)
+            return _strictly(lambda text: _concatenate(text).lower(), text)
         case "toupper", [text]:
-            return _strictly(lambda text: _text(text).upper(), text)
+            return _strictly(lambda text: _concatenate(text).upper(), text)
         case "isundefined", [value]:
             return isinstance(value, Undefined)
         case "size", [str() | list() as sized]:

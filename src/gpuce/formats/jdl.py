@@ -35,6 +35,14 @@ _FOR_BROKERS = (
     *("DataRequirements", "DataAccessProtocol", "InputData", "OutputSE", "AllowZippedISB", "LBAddress"),
     *("Site", "BannedSites", "Platform", "CPUTime", "Priority", "JobGroup", "LogLevel"),
 )
+_SANDBOX_SPELLING = {
+    "inputs": "InputSandbox",
+    "outputs": "OutputSandbox",
+    "stdin": "StdInput",
+    "prologue": "Prologue",
+    "epilogue": "Epilogue",
+    "evaluated": "a shell's syntax in Environment",
+}
 _DIRAC = re.compile(
     r"(?:^|[;\[])[ \t]*(?:JobName|JobGroup|OwnerGroup|Site|Tags|CPUTime|NumberOfProcessors|Parameters\.\w+)\s*=",
     re.IGNORECASE | re.MULTILINE,
@@ -48,7 +56,7 @@ def parse_jdl(
     """The parts of a submission that the file gives. `find` expands a local path's variables and wildcards."""
     dirac = bool(_DIRAC.search(text, endpos=MAX_CHARACTERS))
     try:
-        return _translate(Translation(Record(parse_ad(text))), find, dirac)
+        return _translate(Translation(Record(parse_ad(text)), _SANDBOX_SPELLING), find, dirac)
     except Refused as error:
         dialect = "\nThis file is in DIRAC's dialect, of which only plain single jobs with quoted text run."
         raise Refused(f"{source}: {error}{dialect if dirac else ''}") from None

@@ -16,7 +16,7 @@ from gpuce.formats.blah import PROXY, parse_submit_ad
 from gpuce.formats.classad import Node, format_ad, parse_expression
 from gpuce.formats.expressions import Record
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.shepherd.sandbox import INPUTS, WORK
+from gpuce.shepherd.sandbox import INPUTS
 from gpuce.submitting import submission
 from gpuce.transport import Daemon
 
@@ -64,7 +64,7 @@ class Requests:
 
     def status_select(self, expression: str) -> list[object]:
         test = parse_expression(expression)
-        ads = [format_ad(one) for one in map(_attributes, self._grid_jobs()) if _holds(test, one)]
+        ads = [format_ad(one) for one in map(_attributes, self._jobs()) if _holds(test, one)]
         return [f"[{';'.join(ads)}]"]
 
     def cancel(self, job_id: str) -> list[object]:
@@ -106,18 +106,15 @@ class Requests:
             raise MalformedId(f"{job_id[:100]!r} is not a job's id, such as slurm/20270115/12")
         job: View = self._daemon().call("jobs", ids=[match[1]])[0]
         # The same number in another server's id, or from an earlier state folder, must not reach this job.
-        if _blah_id(job) != job_id or not self._is_grid_job(job):
+        if _blah_id(job) != job_id:
             raise Refused(f"{job_id[:100]} is not a job of this server")
         return job
 
-    def _grid_jobs(self) -> Iterator[View]:
+    def _jobs(self) -> Iterator[View]:
         after = 0
         while page := self._daemon().call("jobs", after=after):
-            yield from filter(self._is_grid_job, page)
+            yield from page
             after = page[-1]["id"]
-
-    def _is_grid_job(self, job: View) -> bool:
-        return bool(job["cwd"] == f"{self._daemon().home.job_folder(job['id'])}/{WORK}")
 
     def _control(self, verb: str, job: View) -> list[object]:
         result = self._daemon().call("control", verb=verb, ids=[str(job["id"])], asked_at=time.time())

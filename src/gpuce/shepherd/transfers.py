@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -57,7 +58,7 @@ def _become_copier(report: IO[str], environ: Mapping[str, str]) -> None:
     # Under the shepherd's name, it would not count as one of the job's processes.
     tree.name_this_process("gpuce-copier")
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     os.closerange(3, report.fileno())
     os.closerange(report.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
     os.environ.clear()
