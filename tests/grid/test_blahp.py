@@ -14,6 +14,7 @@ from gpuce.grid import server
 from gpuce.testing.driver import eventually
 from tests.support.blah import BlahClient, escape, fields
 from tests.support.fuzz import damaged, examples
+from tests.support.schedulers import pbs
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = range(1, 6)
 SLEEP = 'Cmd = "/bin/sleep"; Args = "600"'
@@ -195,3 +196,24 @@ def test_every_accepted_line_gets_one_whole_result(lines):
 def test_requests_past_the_limit_are_turned_away(monkeypatch):
     monkeypatch.setattr(server, "MAX_PENDING", 2)
     assert [reply[0] for reply in converse(b"BLAH_PING 1 a\n" * 3)] == ["S", "S", "F", "S", "1", "1"]
+
+
+def test_the_line_from_creams_gpu_trials_runs_with_its_mode(make_driver, standin, folder):
+    """Against the stand-in Torque."""
+    standin.resize(2)
+    cluster = pbs.Torque(folder / "cluster")
+    gpuce = make_driver(standin.environ | cluster.install())
+    gpuce.write("test_gpu_blah.sh", "echo $GPUCE_GPU_COUNT")
+    line = (
+        'BLAH_JOB_SUBMIT 2 [Cmd="test_gpu_blah.sh";GridType="pbs";Queue="batch";In="/dev/null";'
+        'Out="StdOutput";Err="StdError";GPUNumber=1;GPUMode="exclusive_process"]'
+    )
+    with BlahClient(gpuce.start("blahp")) as blah:
+        assert blah.say(line) == ["S"]
+        ((*accepted, job),) = eventually(blah.results)
+        assert accepted == ["2", "0", "No error"] and job.startswith("pbs/")
+        assert blah.reach(job, COMPLETED)["ExitCode"] == 0
+    assert (gpuce.folder / "StdOutput").read_text() == "1\n"
+    eventually(lambda: not cluster.busy())
+    with cluster.opened():
+        assert "nodes=1:gpus=1:exclusive_process" in cluster.jobs[-1].request["-l"]
