@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from datetime import UTC
 
-from msgspec.structs import replace
-
 from gpuce import settings
 from gpuce.accounting.apel.outbox import LAYOUTS
 from gpuce.accounting.apel.publisher import Request, publish
@@ -15,7 +13,7 @@ from gpuce.accounting.periods import ALWAYS, parse_period
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser
 from gpuce.cli.usage import add_period
-from gpuce.home import Home, user_settings_file
+from gpuce.home import Home
 from gpuce.model.errors import GpuceError, Refused, suggestion
 from gpuce.model.units import counted
 
@@ -53,9 +51,7 @@ def apel(parser: Parser, arguments: list[str]) -> int:
         raise Refused("--republish needs a period; give --month, or --since and --until")
     if not parsed.out:
         raise Refused("--out is empty; name the folder that SSM sends from")
-    tables = settings.read_tables(user_settings_file(os.environ), bool(os.environ.get("GPUCE_CONFIG")))
-    site = settings.convert(tables, settings.Settings).site
-    site = replace(site, name=site.named(parsed.site))
+    site = settings.read_site(parsed.site)
     folder = os.path.abspath(parsed.out)
     try:
         outcome = publish(

@@ -29,7 +29,7 @@ from gpuce.store.ledger import IS_UNFINISHED
 from gpuce.store.receipts import checked
 from gpuce.targets.orders import files_of
 from gpuce.targets.quota import Quota
-from gpuce.targets.target import Target
+from gpuce.targets.target import NoDevices, Target
 
 _LISTED = 200
 _PAGE = 2000
@@ -142,9 +142,41 @@ class Service:
         self._targets.local.dispatcher.guard()
         return result
 
-    async def gpus(self, caller: Caller, target: str | None, environ: dict[str, str]) -> Any:
+    async def gpus(
+        self, caller: Caller, target: str | None, environ: dict[str, str], required: bool = True
+    ) -> Any:
+        """With `required`, a machine that has no devices is an error that says what to do."""
         environ = environ if caller.scopes is None else self._site.environ
-        return msgspec.to_builtins(await self._target(caller, target).devices(environ))
+        try:
+            return msgspec.to_builtins(await self._target(caller, target).devices(environ))
+        except NoDevices:
+            if required:
+                raise
+            return []
+
+    async def targets(self, caller: Caller, names: list[str]) -> list[dict[str, Any]]:
+        """These targets, or else all that the settings name, with counts of everyone's unfinished jobs."""
+        self._targets.follow(caller.settings)
+        settings = self._site.settings
+        names = names or ["local", *settings.targets, settings.defaults_for(None).get("target", "local")]
+        jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
+        query = f"SELECT submission, state, count(*) FROM jobs WHERE {IS_UNFINISHED} GROUP BY 1, 2"
+        for first, state, count in self._ledger.database.rows(query):
+            submission = self._ledger.jobs.submission(first)
+            if submission.spec.target in jobs:
+                jobs[submission.spec.target][submission.spec.queue, submission.owner.vo, state] += count
+        return [
+            {
+                "name": name,
+                "kind": settings.targets.get(name, {}).get("kind", name),
+                "drained": self._site.drains.get(name),
+                "jobs": [
+                    {"queue": queue, "vo": vo, "state": state, "count": count}
+                    for (queue, vo, state), count in counts.items()
+                ],
+            }
+            for name, counts in jobs.items()
+        ]
 
     async def drain(self, caller: Caller, what: str, reason: str | None) -> list[str]:
         """Without a reason, puts it back into service. Returns the names of what it was."""

@@ -14,6 +14,7 @@ from msgspec import Struct
 from gpuce.devices.idle import Thresholds
 from gpuce.formats.options import canonical, parse_options
 from gpuce.formats.toml import parse_toml
+from gpuce.home import user_settings_file
 from gpuce.model import options
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
@@ -105,6 +106,13 @@ def read_own(user_file: str) -> Settings:
         )
     except Refused as error:
         raise Refused(f"{user_file}: {str(error).removeprefix(f'{user_file}: ')}") from None
+
+
+def read_site(name: str | None) -> SiteSettings:
+    """The site's facts for a command, under the name that its `--site` gave, if any."""
+    tables = read_tables(user_settings_file(os.environ), bool(os.environ.get("GPUCE_CONFIG")))
+    site = convert(tables, Settings).site
+    return msgspec.structs.replace(site, name=site.named(name))
 
 
 def stamp(user_file: str) -> list[object]:

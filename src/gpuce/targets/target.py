@@ -11,6 +11,7 @@ from msgspec import Struct, to_builtins
 
 from gpuce.home import Home
 from gpuce.model.attempt import Context
+from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.settings import Settings
 from gpuce.store.ledger import Ledger
@@ -71,6 +72,14 @@ class DeviceStatus(Struct, kw_only=True):
     utilization: float | None = None
     memory_used_bytes: int | None = None
     temperature: float | None = None
+    # Of its node: the queues that reach it, where the target has queues, and its size.
+    queues: Sequence[str] | None = None
+    node_cpus: int | None = None
+    node_memory_bytes: int | None = None
+
+
+class NoDevices(GpuceError):
+    """The target is sound, and has no devices at all."""
 
 
 class Finding(Struct, frozen=True):

@@ -144,6 +144,9 @@ def device_rows(
             node=node.name,
             target=target,
             jobs=[] if card.index is None else ours.get((node.name, card.index), []),
+            queues=node.queues,
+            node_cpus=node.cpus,
+            node_memory_bytes=node.memory_bytes,
         )
         for node in nodes
         for position, card in enumerate(node.cards)

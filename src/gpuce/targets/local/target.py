@@ -17,7 +17,7 @@ from gpuce.targets import preflight
 from gpuce.targets.local import loads, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
 from gpuce.targets.orders import command_of, files_of
-from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, Site, Target, Terms
+from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, NoDevices, Site, Target, Terms
 from gpuce.targets.wording import wanted
 
 _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
@@ -111,7 +111,8 @@ class LocalTarget(Target):
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
         await self._cards.discover(0)
         if not self._cards.devices:
-            raise GpuceError(self._no_devices())
+            faulty = any(error.installed for error in self._cards.machine.missing.values())
+            raise (GpuceError if faulty else NoDevices)(self._no_devices())
         await self.dispatcher.survey()
         self.wake()
         visible = self._cards.machine.visible(environ)
@@ -188,6 +189,8 @@ class LocalTarget(Target):
             utilization=reading.utilization,
             memory_used_bytes=reading.memory_used,
             temperature=reading.temperature,
+            node_cpus=self.dispatcher.cpus,
+            node_memory_bytes=self.dispatcher.mem,
         )
 
     def _no_devices(self) -> str:
