@@ -203,6 +203,10 @@ class Request:
             raise Refused("the job describes its GPUs and asks for none; set gpus to 1 or more")
         if not spec.image and (spec.runtime or spec.mount or spec.entrypoint is not None):
             raise Refused("--runtime, --mount and --entrypoint are for containers, so they need --image")
+        if spec.share and (not spec.gpu_mem or spec.gpu_mode):
+            raise Refused(
+                "--share needs --gpu-mem, which is the job's part, and cannot set a --gpu-mode for all"
+            )
         if spec.signal and spec.signal[1] >= (spec.time or 0):
             raise Refused("signal: the warning comes before the time limit, so it needs a longer --time")
 

@@ -9,13 +9,22 @@ from __future__ import annotations
 import _socket
 import errno
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
+from gpuce.model.device import MAX_SHARES
 from gpuce.model.users import user_name
 
 # Set for a batch job whose shepherd holds the claims, so that a gpuce inside it can share them out again.
 SCOPE_VARIABLE = "GPUCE_CLAIM_SCOPE"
+
+
+class Share(NamedTuple):
+    pid: int
+    uid: int
+    bytes: int
 
 
 def _address(name: str) -> bytes:
@@ -36,15 +45,60 @@ def take(name: str) -> _socket.socket | None:
     return claim
 
 
-def take_all(names: Iterable[str]) -> list[_socket.socket] | None:
-    """All of the claims, or none."""
+def take_all(uuids: Iterable[str]) -> list[_socket.socket] | None:
+    """The whole of all these devices, or nothing."""
     claims: list[_socket.socket] = []
-    for name in names:
-        if (claim := take(name)) is None:
+    for uuid in uuids:
+        if (claim := take(uuid)) is not None:
+            claims.append(claim)
+        if claim is None or _taken_slots(uuid):
             release(claims)
             return None
-        claims.append(claim)
     return claims
+
+
+def take_shares(capacities: Mapping[str, int], size: int) -> list[_socket.socket] | None:
+    """`size` bytes of each device, or nothing.
+
+    A share is one of a fixed few slots, which are quick to probe, and a second name that holds its size.
+    The device's whole claim is held while they are counted, so that no two takers both find room.
+    """
+    claims: list[_socket.socket] = []
+    for uuid, capacity in sorted(capacities.items()):
+        slot = None
+        if (whole := take(uuid)) is not None:
+            free = sorted(set(range(MAX_SHARES)) - _taken_slots(uuid).keys())
+            declared = sum(share.bytes for share in shares(uuid))
+            if free and (not declared or declared + size <= capacity):
+                slot = [take(f"{uuid}/{free[0]}"), take(f"{uuid}/{free[0]}/{size}")]
+                claims += filter(None, slot)
+            whole.close()
+        if slot is None or None in slot:
+            release(claims)
+            return None
+    return claims
+
+
+def shares(uuid: str) -> list[Share]:
+    if not (slots := _taken_slots(uuid)):
+        return []
+    with open("/proc/net/unix", "rb") as table:
+        named = re.findall(b" @" + re.escape(_address(uuid)[1:]) + rb"/(\d+)/(\d+)$", table.read(), re.M)
+    sizes = {int(slot): int(size) for slot, size in named}
+    return [Share(*slots[slot], sizes[slot]) for slot in slots if slot in sizes]
+
+
+def _taken_slots(uuid: str) -> dict[int, tuple[int, int]]:
+    """The pid and uid that holds each."""
+    found, prefix, probe = {}, _address(uuid), None
+    for slot in range(MAX_SHARES):
+        probe = probe or _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+        if (error := probe.connect_ex(b"%s/%d" % (prefix, slot))) != errno.ECONNREFUSED:
+            found[slot] = (0, 0) if error else peer(probe)
+            probe.close()
+            probe = None
+    release([probe] if probe else [])
+    return found
 
 
 def release(claims: Iterable[_socket.socket]) -> None:

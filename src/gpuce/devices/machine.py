@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuce.devices.reader import Reader, Unanswered
+from gpuce.devices.topology import place_of
 from gpuce.devices.vendor import NoDriver, load_vendors
 from gpuce.model.device import Device, Grant, Reading
 
@@ -48,6 +49,9 @@ class Machine:
             devices = [device._replace(on_request=False) for device in devices]
         # Over ssh a workstation's integrated GPU is seldom open to the user, and that is no fault.
         devices = [device for device in devices if not (device.on_request and device.details.get("closed"))]
+        for position, device in enumerate(devices):
+            if place := place_of(device.pci, self.vendors[device.vendor].environ):
+                devices[position] = device._replace(details={**device.details, "place": place})
         self.devices, self.missing = devices, missing
         return devices
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from itertools import product
 from typing import Any, NamedTuple
 
 FREE, ALLOCATED, BUSY, UNHEALTHY, DRAINED = "free", "allocated", "busy", "unhealthy", "drained"
 
+# The most jobs that share one device.
+MAX_SHARES = 16
 # A card sold as 24G reports a little less, since ECC and firmware take their part.
 USABLE_MEMORY = 0.93
 
@@ -118,18 +121,20 @@ class Need(NamedTuple):
         )
 
     def choose(self, suitable: list[Device]) -> list[Device] | None:
-        """The earliest of `suitable` that meet the need: of one vendor, and of one model if they can be."""
+        """The earliest of `suitable` that meet the need: of one vendor, and if possible one model, close together."""
         mics = [device for device in suitable if device.kind == "mic"][: self.mics]
         if len(mics) < self.mics:
             return None
         if not self.gpus:
             return mics
-        for by_model in True, False:
-            groups: dict[tuple[str, str | None], list[Device]] = {}
-            for device in suitable:
-                if device.kind == "gpu":
-                    group = groups.setdefault((device.vendor, device.model if by_model else None), [])
-                    group.append(device)
-                    if len(group) == self.gpus:
-                        return sorted(group, key=lambda chosen: chosen.index) + mics
+        gpus = [device for device in suitable if device.kind == "gpu"]
+        deepest = max((len(device.details.get("place", ())) for device in gpus), default=0) * (self.gpus > 1)
+        for by_model, depth in product((True, False), range(deepest, -1, -1)):
+            groups: dict[tuple[object, ...], list[Device]] = {}
+            for device in (device for device in gpus if len(device.details.get("place", ())) >= depth):
+                near = device.details.get("place", ())[:depth]
+                group = groups.setdefault((device.vendor, by_model and device.model, *near), [])
+                group.append(device)
+                if len(group) == self.gpus:
+                    return sorted(group, key=lambda chosen: chosen.index) + mics
         return None

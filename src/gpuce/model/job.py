@@ -45,6 +45,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpu_model: str | None = None
     gpu_vendor: str | None = None
     gpu_mem: int | None = None
+    share: bool = False
     gpu_mode: str | None = None
     mics: int = 0
     cpus: int | None = None
@@ -75,7 +76,19 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     foreground: bool = False
 
 
-RESOURCES = ("gpus", "gpu_model", "gpu_vendor", "gpu_mem", "gpu_mode", "mics", "cpus", "mem", "time", "nodes")
+RESOURCES = (
+    "gpus",
+    "gpu_model",
+    "gpu_vendor",
+    "gpu_mem",
+    "share",
+    "gpu_mode",
+    "mics",
+    "cpus",
+    "mem",
+    "time",
+    "nodes",
+)
 
 
 class Submission(Struct, frozen=True, kw_only=True):

@@ -122,6 +122,7 @@ GROUPS = {
         Option("gpus", whole(0), "N", "whole GPUs on one node (default 1)"),
         Option("gpu_model", word, "M", "a100 matches NVIDIA A100-SXM4-40GB; a10 does not"),
         Option("gpu_mem", size, "SIZE", "each GPU has at least this much, such as 24G"),
+        Option("share", switch, None, "reserve only --gpu-mem of a GPU, which other such jobs may use too"),
         Option("gpu_vendor", one_of("nvidia", "amd", "intel", "opencl"), "V", "nvidia, amd, intel or opencl"),
         Option("gpu_mode", one_of(*GPU_MODES), "M", "compute mode, such as exclusive_process"),
         Option("mics", whole(0), "N", "Xeon Phi cards; --gpus then defaults to 0"),

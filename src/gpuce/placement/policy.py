@@ -13,7 +13,10 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from gpuce.model.device import Device, Need
+from gpuce.model.device import MAX_SHARES, Device, Need
+
+# So many jobs may pass at once, and one more for each minute of waiting.
+_PASSES_AT_ONCE = 8
 
 
 class Shape(NamedTuple):
@@ -26,13 +29,16 @@ class Shape(NamedTuple):
     mem: int = 0
     # The longest that it can hold its resources, in seconds.
     duration: float = inf
+    # The bytes that it needs of each device, or 0 if it needs all.
+    share: int = 0
 
 
 class Waiting(NamedTuple):
     id: int
     shape: Shape
-    # How many later jobs have used what was reserved for it.
+    # How many later jobs have started at its cost, and since when it has waited.
     passes: int = 0
+    since: float = -inf
 
 
 class Holding(NamedTuple):
@@ -42,6 +48,7 @@ class Holding(NamedTuple):
     cpus: int = 0
     mem: int = 0
     until: float = inf
+    share: int = 0
 
 
 class Node(NamedTuple):
@@ -63,8 +70,8 @@ class Reservation(NamedTuple):
 class Plan:
     starts: dict[int, list[Device]] = field(default_factory=dict)
     reservation: Reservation | None = None
-    # The starts that may delay the job with the reservation.
-    passing: list[int] = field(default_factory=list)
+    # The starts that may delay the job with the reservation, each with all the waiting jobs that it passes.
+    passing: dict[int, list[int]] = field(default_factory=dict)
 
 
 def place(waiting: Sequence[Waiting], node: Node, now: float, max_passes: int) -> Plan:
@@ -80,7 +87,7 @@ def place(waiting: Sequence[Waiting], node: Node, now: float, max_passes: int) -
     )
     node = node._replace(devices=devices)
 
-    for job in waiting:
+    for position, job in enumerate(waiting):
         if job.shape in stuck:
             continue
         chosen = _fit(job.shape, node, holdings)
@@ -88,8 +95,12 @@ def place(waiting: Sequence[Waiting], node: Node, now: float, max_passes: int) -
             harmless = _fit_beside(job.shape, reserved_for.shape, plan.reservation, node, holdings, now)
             if harmless is not None:
                 chosen = harmless
-            elif plan.reservation.at == inf and reserved_for.passes + len(plan.passing) < max_passes:
-                plan.passing.append(job.id)
+            elif plan.reservation.at == inf and len(plan.passing) < _passes_left(
+                reserved_for, now, max_passes
+            ):
+                plan.passing[job.id] = [
+                    other.id for other in waiting[:position] if other.id not in plan.starts
+                ]
             else:
                 chosen = None
         if chosen is not None:
@@ -102,8 +113,15 @@ def place(waiting: Sequence[Waiting], node: Node, now: float, max_passes: int) -
     return plan
 
 
+def _passes_left(job: Waiting, now: float, max_passes: int) -> float:
+    """Waiting for short jobs wastes little, so a stream of them soon has to stop."""
+    return min(_PASSES_AT_ONCE + min(max(now - job.since, 0), 1e9) // 60, max_passes) - job.passes
+
+
 def _holding(shape: Shape, devices: Sequence[Device], now: float) -> Holding:
-    return Holding(tuple(device.uuid for device in devices), shape.cpus, shape.mem, now + shape.duration)
+    return Holding(
+        tuple(device.uuid for device in devices), shape.cpus, shape.mem, now + shape.duration, shape.share
+    )
 
 
 def _fit(shape: Shape, node: Node, holdings: Sequence[Holding]) -> list[Device] | None:
@@ -112,8 +130,19 @@ def _fit(shape: Shape, node: Node, holdings: Sequence[Holding]) -> list[Device] 
         return None
     if shape.mem and shape.mem + sum(holding.mem for holding in holdings) > node.mem:
         return None
-    free = shape.suitable.difference(*(holding.uuids for holding in holdings))
-    return shape.need.choose([device for device in node.devices if device.uuid in free])
+    free = shape.suitable.difference(*(one.uuids for one in holdings if not (one.share and shape.share)))
+    devices = [device for device in node.devices if device.uuid in free]
+    return shape.need.choose(_with_room(devices, shape.share, holdings) if shape.share else devices)
+
+
+def _with_room(devices: list[Device], share: int, holdings: Sequence[Holding]) -> list[Device]:
+    """The fullest first, so that sharing jobs leave whole devices whole."""
+    fullest = []
+    for device in devices:
+        shares = [holding.share for holding in holdings if device.uuid in holding.uuids]
+        if not shares or (len(shares) < MAX_SHARES and sum(shares) + share <= (device.memory_bytes or 0)):
+            fullest.append((-sum(shares), device))
+    return [device for _, device in sorted(fullest, key=lambda pair: pair[0])]
 
 
 def _reserve(job: Waiting, node: Node, holdings: Sequence[Holding]) -> Reservation | None:

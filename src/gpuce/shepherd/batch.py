@@ -162,7 +162,10 @@ class BatchAttempt(Attempt):
             while chosen := need.choose([device for device in suitable if device.uuid not in obstacles]):
                 held = claims.take_all(sorted(device.uuid for device in chosen))
                 if held is None:
-                    holders = [(device, claims.holder(device.uuid)) for device in chosen]
+                    holders = [
+                        (one, claims.holder(one.uuid) or (claims.shares(one.uuid) and "sharing jobs"))
+                        for one in chosen
+                    ]
                     obstacles.update(
                         {one.uuid: f"{one.label} is held by {who}" for one, who in holders if who}
                     )

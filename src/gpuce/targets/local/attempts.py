@@ -27,7 +27,7 @@ from gpuce.model.device import Device, Grant, Reading
 from gpuce.model.job import Job
 from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files, tree, undo
-from gpuce.targets.local.shares import Shares
+from gpuce.targets.local.fairshare import FairShare
 from gpuce.targets.local.shepherds import Pool, Shepherd
 from gpuce.targets.orders import files_of, order_for
 from gpuce.targets.target import Site
@@ -42,7 +42,7 @@ class Attempts:
 
     def __init__(self, site: Site, released: Callable[[list[str]], None]) -> None:
         self.pool = Pool(site, self._heard)
-        self.shares = Shares(site)
+        self.fair_share = FairShare(site)
         self.running: dict[int, Job] = {}
         # The shepherd that is in touch about a job. Behind `gpuce run`, there is one before the job starts.
         self.shepherds: dict[int, Shepherd] = {}
@@ -149,7 +149,7 @@ class Attempts:
     def _close(self, job: Job, receipt: Receipt | None) -> None:
         """Without a receipt, the attempt never started."""
         uuids = job.handle["uuids"]
-        self.shares.charge(job)
+        self.fair_share.charge(job)
         del self.running[job.id]
         if not job.spec.foreground:
             self.shepherds.pop(job.id, None)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import inf
 
 from gpuce.devices.idle import judge
 from gpuce.devices.machine import Machine
 from gpuce.model.device import FREE, Device, Reading, Verdict
+from gpuce.targets.local.sharing import judge_shared
 from gpuce.targets.target import Site
 
 
@@ -46,14 +47,19 @@ class Cards:
                 self._discovered_at = time.monotonic()
                 return
 
-    async def read(self, devices: Sequence[Device], judged: bool = True) -> dict[str, Reading]:
-        """Fresh readings, by UUID. Afterwards `obstacles` has those that are not idle."""
+    async def read(
+        self, devices: Sequence[Device], judged: bool = True, shared: Collection[str] = ()
+    ) -> dict[str, Reading]:
+        """Fresh readings, by UUID. `obstacles` then has those not idle or, if `shared`, not open to more."""
         if not devices:
             return {}
         readings = await asyncio.get_running_loop().run_in_executor(self._thread, self._read_all, devices)
         lagging_since = time.monotonic() - self._thresholds.utilization_lag
         for uuid, reading in readings.items() if judged else ():
-            verdict = judge(reading, self._thresholds, self._released_at.get(uuid, -inf) > lagging_since)
+            verdict = judge_shared(uuid, reading, self._thresholds) if uuid in shared else None
+            verdict = verdict or judge(
+                reading, self._thresholds, self._released_at.get(uuid, -inf) > lagging_since
+            )
             if verdict.state == FREE:
                 self.obstacles.pop(uuid, None)
             else:

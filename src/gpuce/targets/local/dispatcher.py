@@ -20,9 +20,12 @@ from gpuce.devices import claims
 from gpuce.model.device import ALLOCATED, DRAINED, FREE, UNHEALTHY, Device, Need, Verdict
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
+from gpuce.model.units import format_size
+from gpuce.model.users import user_name
 from gpuce.placement.policy import Holding, Node, Plan, Shape, Waiting, place
 from gpuce.targets.local.attempts import Attempts
 from gpuce.targets.local.cards import Cards
+from gpuce.targets.local.sharing import foreign_shares
 from gpuce.targets.local.turns import Turns
 from gpuce.targets.quota import Quota
 from gpuce.targets.target import Site
@@ -37,7 +40,7 @@ _ATTACH_SECONDS = 20.0
 
 class LocalSettings(Struct, frozen=True):
     # How many later jobs may delay the first waiting one, where no time limit says when that can start.
-    max_passes: int = 8
+    max_passes: int = 128
     # How many jobs that need no device may run at once.
     max_cpu_jobs: int = max(32, os.cpu_count() or 1)
 
@@ -61,6 +64,7 @@ class Dispatcher:
         self._woken = asyncio.Event()
         self._survey_due = False
         self._claiming: set[str] = set()
+        self._shared_elsewhere: dict[str, list[claims.Share]] = {}
         self._passes: Counter[int] = Counter()
         self._unattached_since: dict[int, float] = {}
         self._shapes: dict[str, Shape] = {}
@@ -76,8 +80,12 @@ class Dispatcher:
             self._woken.clear()
             await self._round()
 
-    def holders(self) -> dict[str, Job]:
-        return {uuid: job for job in self.attempts.running.values() for uuid in job.handle["uuids"]}
+    def holders(self) -> dict[str, list[Job]]:
+        found: dict[str, list[Job]] = {}
+        for job in self.attempts.running.values():
+            for uuid in job.handle["uuids"]:
+                found.setdefault(uuid, []).append(job)
+        return found
 
     def label(self, job: Job) -> str:
         """On the machine's one queue, everyone may read this, and a job's name is private."""
@@ -85,14 +93,23 @@ class Dispatcher:
             f"of {job.submission.owner.user}" if self._site.home.system else f"({job.name})"
         )
 
-    def verdict(self, device: Device, holders: dict[str, Job]) -> Verdict:
+    def verdict(self, device: Device, holders: dict[str, list[Job]]) -> Verdict:
         """How a device stands, by the latest that is known."""
         uuid = device.uuid
         if device.fault:
             return Verdict(UNHEALTHY, device.fault)
-        if job := holders.get(uuid):
-            draining = "; drained once that ends" if uuid in self._site.drains else ""
-            return Verdict(ALLOCATED, f"held by {self.label(job)}{draining}")
+        jobs, foreign = holders.get(uuid, []), self._shared_elsewhere.get(uuid, [])
+        draining = "; drained once that ends" if uuid in self._site.drains else ""
+        if jobs and not jobs[0].spec.share:
+            return Verdict(ALLOCATED, f"held by {self.label(jobs[0])}{draining}")
+        if jobs or foreign:
+            sharers = [*map(self.label, jobs), *(f"a job of {user_name(share.uid)}'s" for share in foreign)]
+            declared = sum(job.spec.gpu_mem or 0 for job in jobs) + sum(share.bytes for share in foreign)
+            left = f"{format_size(max((device.memory_bytes or 0) - declared, 0))} is left"
+            closed = self.cards.obstacles.get(uuid)
+            return Verdict(
+                ALLOCATED, f"shared by {', '.join(sharers)}; {closed.reason if closed else left}{draining}"
+            )
         if uuid in self._site.drains:
             return Verdict(DRAINED, self._site.drains[uuid])
         if uuid in self.turns.elsewhere:
@@ -112,6 +129,7 @@ class Dispatcher:
                 spec.cpus or 0,
                 spec.mem or 0,
                 inf if spec.time is None else spec.time + spec.grace,
+                (spec.gpu_mem or 0) if spec.share else 0,
             )
         return self._shapes[lane]
 
@@ -125,12 +143,22 @@ class Dispatcher:
         return ("paused", reason) if time.monotonic() < until else None
 
     async def survey(self) -> None:
-        """Looks at every device that is not ours."""
-        ours = self.holders().keys() | self._claiming
+        """Looks at every device that is not wholly ours."""
+        holders = self.holders()
+        ours = {uuid for uuid, jobs in holders.items() if not jobs[0].spec.share} | self._claiming
         others = [device for device in self.cards.devices if device.uuid not in ours]
         for device in others:
-            self.turns.look(device.uuid)
-        await self.cards.read([device for device in others if device.uuid not in self.turns.elsewhere])
+            self._look(device.uuid)
+        shared = holders.keys() | self._shared_elsewhere.keys()
+        await self.cards.read(
+            [device for device in others if device.uuid not in self.turns.elsewhere], shared=shared
+        )
+
+    def _look(self, uuid: str) -> None:
+        self.turns.look(uuid)
+        self._shared_elsewhere.pop(uuid, None)
+        if foreign := foreign_shares(uuid, {job.handle["pid"] for job in self.attempts.running.values()}):
+            self._shared_elsewhere[uuid] = foreign
 
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(_SURVEY_SECONDS, self._tick)
@@ -153,13 +181,17 @@ class Dispatcher:
         if survey:
             await self.survey()
         jobs = self._candidates()
-        waiting = [Waiting(job.id, self.shape(job.submission), self._passes[job.id]) for job in jobs.values()]
+        waiting = [
+            Waiting(job.id, self.shape(job.submission), self._passes[job.id], job.submission.submitted_at)
+            for job in jobs.values()
+        ]
         self.plan = plan = place(waiting, self._node(), time.time(), self.settings.max_passes)
         if plan.starts:
             await self._start([(jobs[job_id], devices) for job_id, devices in plan.starts.items()], plan)
             self.wake()
         else:
-            wanted = {uuid for job in waiting for uuid in job.shape.suitable if uuid in self.turns.elsewhere}
+            elsewhere = self.turns.elsewhere.keys() | self._shared_elsewhere.keys()
+            wanted = {uuid for job in waiting for uuid in job.shape.suitable & elsewhere}
             reserved = plan.reservation.uuids if wanted and plan.reservation else frozenset()
             self.turns.wait_for(wanted | (reserved - self.holders().keys()))
 
@@ -174,9 +206,8 @@ class Dispatcher:
         running = self.attempts.running.values()
         cpu_slots = self.settings.max_cpu_jobs - sum(not job.handle["uuids"] for job in running)
         candidates = []
-        for jobs in self._ledger.jobs.heads(
-            self._name, max(len(self.cards.devices) - len(running), 2) + 1
-        ).values():
+        enough = max(len(self.cards.devices) - len(running), 2) + 1
+        for jobs in self._ledger.jobs.heads(self._name, enough).values():
             submission, spec = jobs[0].submission, jobs[0].spec
             if spec.max_running:
                 jobs = jobs[
@@ -186,7 +217,7 @@ class Dispatcher:
                 candidates += jobs
         chosen = {}
         quota = Quota(self._site)
-        for job in self.attempts.shares.order(candidates, running):
+        for job in self.attempts.fair_share.order(candidates, running):
             if quota.take(job) and (job.spec.gpus or job.spec.mics or (cpu_slots := cpu_slots - 1) >= 0):
                 chosen[job.id] = job
         return chosen
@@ -208,7 +239,15 @@ class Dispatcher:
             shape = self.shape(job.submission)
             # A suspended job's time limit does not run.
             until = inf if job.state is State.SUSPENDED else job.handle["at"] + shape.duration
-            holdings.append(Holding(job.handle["uuids"], shape.cpus, shape.mem, until))
+            holdings.append(Holding(job.handle["uuids"], shape.cpus, shape.mem, until, shape.share))
+        for uuid, shares in self._shared_elsewhere.items():
+            holdings += [Holding((uuid,), share=share.bytes) for share in shares]
+        # A shared card that is not open to more jobs may be again, once one of its jobs has ended.
+        holdings += [
+            Holding((uuid,))
+            for uuid in self.cards.obstacles
+            if uuid in holders and holders[uuid][0].spec.share
+        ]
         usable = [
             device
             for device in self.cards.devices
@@ -226,21 +265,24 @@ class Dispatcher:
         """Starts them in order, up to the first surprise: the rest of the plan was built on that one."""
         claimed: list[tuple[Job, list[Device], list[_socket.socket]]] = []
         for job, devices in starts:
-            if (held := self.turns.claim([device.uuid for device in devices])) is None:
-                await asyncio.sleep(0)
+            if (held := self.turns.claim(devices, self.shape(job.submission).share)) is None:
+                for device in devices:
+                    self._look(device.uuid)
+                await asyncio.sleep(0 if claimed else 0.001)
                 break
             claimed.append((job, devices, held))
             self._claiming.update(device.uuid for device in devices)
         try:
-            readings = await self.cards.read([device for _, devices, _ in claimed for device in devices])
+            wanted = {device.uuid: device for _, devices, _ in claimed for device in devices}
+            shared = {device.uuid for job, devices, _ in claimed if job.spec.share for device in devices}
+            readings = await self.cards.read(list(wanted.values()), shared=shared)
             while claimed and self._may_start(*claimed[0][:2]):
                 job, devices, held = claimed[0]
                 grant = self.cards.machine.grant(devices)
                 self.attempts.start(job, devices, [readings[device.uuid] for device in devices], grant, held)
                 del claimed[0]
                 self._passes.pop(job.id, None)
-                if job.id in plan.passing and plan.reservation:
-                    self._passes[plan.reservation.job] += 1
+                self._passes.update(plan.passing.get(job.id, ()))
         except OSError as error:
             self.attempts.pause = f"cannot start a shepherd: {error.strerror}", time.monotonic() + 1
         finally:

@@ -39,6 +39,8 @@ def explain(job: Job, dispatcher: Dispatcher) -> tuple[str, str]:
     verdicts = [dispatcher.verdict(device, holders) for device in suitable]
     free = [device for device, verdict in zip(suitable, verdicts, strict=True) if verdict.state == FREE]
     reservation = dispatcher.plan.reservation
+    if job.id in dispatcher.plan.starts:
+        return "starting", "about to start"
     if shape.need.choose(free) is None:
         states = Counter(verdict.state for verdict in verdicts)
         found = ", ".join(f"{count} {state}" for state, count in states.items()) or "none is here now"

@@ -30,6 +30,7 @@ class LocalTarget(Target):
         "gpu_model",
         "gpu_vendor",
         "gpu_mem",
+        "share",
         "mics",
         "cpus",
         "mem",
@@ -170,7 +171,7 @@ class LocalTarget(Target):
         return await asyncio.to_thread(loads.remarks, running, readings, self.site.settings.meter.warn_idle)
 
     def _status(
-        self, device: Device, holders: dict[str, Job], reading: Reading, remarks: list[str]
+        self, device: Device, holders: dict[str, list[Job]], reading: Reading, remarks: list[str]
     ) -> DeviceStatus:
         state, reason = self.dispatcher.verdict(device, holders)
         return DeviceStatus(
@@ -184,7 +185,7 @@ class LocalTarget(Target):
             reason=reason and "; ".join([reason, *remarks]),
             node=os.uname().nodename,
             target=self.name,
-            jobs=[holders[device.uuid].id] if device.uuid in holders else [],
+            jobs=[job.id for job in holders.get(device.uuid, ())],
             mode=reading.mode,
             utilization=reading.utilization,
             memory_used_bytes=reading.memory_used,

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection
 
 from gpuce.devices import claims
+from gpuce.model.device import Device
 
 # A turn that is not used within this long is ignored, so a waiter that hangs or needs more blocks nobody.
 TURN_SECONDS = 1.0
@@ -27,11 +28,16 @@ class Turns:
         self._watches: dict[str, tuple[_socket.socket | None, asyncio.TimerHandle | None]] = {}
         self._deferring_since: dict[str, float] = {}
 
-    def claim(self, uuids: list[str]) -> list[_socket.socket] | None:
-        """All the claims, or none. Whatever was in the way is then in `elsewhere`."""
+    def claim(self, devices: list[Device], share: int) -> list[_socket.socket] | None:
+        """All the claims, or none. A queue that was in the way is then in `elsewhere`."""
+        uuids = sorted(device.uuid for device in devices)
         if any([self._is_others_turn(uuid) for uuid in uuids]):  # noqa: C419 (each must be looked at)
             return None
-        taken = claims.take_all(sorted(uuids))
+        taken = (
+            claims.take_shares({one.uuid: one.memory_bytes or 0 for one in devices}, share)
+            if share
+            else claims.take_all(uuids)
+        )
         for uuid in uuids:
             if taken is None:
                 self.look(uuid)

@@ -11,7 +11,7 @@ from gpuce.placement.fairness import interleave, recent_use
 from gpuce.targets.target import Site
 
 
-class Shares:
+class FairShare:
     def __init__(self, site: Site) -> None:
         self._site = site
         # For each user, their GPU-seconds as they counted at some time, and that time.
