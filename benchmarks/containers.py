@@ -3,7 +3,7 @@
     python benchmarks/containers.py podman=IMAGE apptainer=FILE.sif    # on your own cards
     python benchmarks/containers.py                                    # as root: PoCL, in the tests' lab
 
-An image needs `true`, and for the kernel `python3` with pyopencl. Options that this script does not know,
+An image needs /bin/true, and for the kernel `python3` with pyopencl. Options that this script does not know,
 such as --gpu-model=a100, go to each job.
 """
 
@@ -44,7 +44,9 @@ def alone(gpuce, name, image):
     settings = convert(read_tables(gpuce.environ["GPUCE_CONFIG"]), Settings).for_nodes["containers"]
     with tempfile.TemporaryDirectory() as scratch:
         cwd = str(gpuce.folder)
-        plan = Plan(f"bench-{os.getpid()}", image, "true", [], cwd, {}, [Mount(cwd, cwd)], (), (), scratch)
+        plan = Plan(
+            f"bench-{os.getpid()}", image, "/bin/true", [], cwd, {}, [Mount(cwd, cwd)], (), (), scratch
+        )
         command, environ = load_runtime(name, settings, os.environ).command(plan)
         started = time.monotonic()
         subprocess.run(command, env=environ, check=True, capture_output=True)
@@ -71,7 +73,7 @@ def measure(gpuce, images, options, starts):
         kernel = float(gpuce("run", *where, *options, "--entrypoint=python3", "--", "-c", KERNEL).stdout)
         # In turns, so that other load on the machine falls on both alike.
         pairs = [
-            (alone(gpuce, name, image), as_a_job(gpuce, *where, *unmounted, "--entrypoint=true"))
+            (alone(gpuce, name, image), as_a_job(gpuce, *where, *unmounted, "--entrypoint=/bin/true"))
             for _ in range(starts)
         ]
         times = [*map(median, zip(*pairs, strict=True)), median(job - own for own, job in pairs)]
@@ -102,7 +104,7 @@ def in_the_lab(starts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("images", nargs="*", metavar="RUNTIME=IMAGE")
-    parser.add_argument("--starts", type=int, default=7, help="how many starts are timed under each runtime")
+    parser.add_argument("--starts", type=int, default=5, help="how many starts are timed under each runtime")
     parsed, options = parser.parse_known_args()
     if not parsed.images:
         sys.exit(in_the_lab(parsed.starts))
