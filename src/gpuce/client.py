@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +19,8 @@ from gpuce.model.ids import to_ranges
 from gpuce.model.states import FINAL
 from gpuce.shepherd.context import outside_job
 from gpuce.submitting import submission
-from gpuce.transport import Daemon
+from gpuce.transport import connection
+from gpuce.transport.outputs import fetch_outputs
 
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
 
@@ -115,6 +117,8 @@ class JobOptions(TypedDict, total=False):
     env: Mapping[str, Value] | Sequence[str]
     env_file: Path | Sequence[Path]
     clean_env: bool
+    input: Path | Sequence[Path]
+    output: str | Sequence[str]
     image: str
     runtime: str
     mount: Path | Sequence[Path]
@@ -139,14 +143,25 @@ class JobOptions(TypedDict, total=False):
 class Client:
     """Your queue. It starts the daemon when it needs one, and may be shared between threads.
 
-    `home` and `pretend` stand for GPUCE_HOME and GPUCE_PRETEND. Methods raise `Refused` for a wrong
-    call or an invalid job, and `GpuceError` for other failures.
+    `home`, `pretend` and `server` stand for GPUCE_HOME, GPUCE_PRETEND and GPUCE_SERVER. Without `token`, a
+    server's is found as WLCG's tools find it. Methods raise `Refused` for a wrong call or an invalid job,
+    and `GpuceError` for other failures.
     """
 
-    def __init__(self, *, home: Path | None = None, pretend: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        home: Path | None = None,
+        pretend: int | None = None,
+        server: str | None = None,
+        token: str | None = None,
+    ) -> None:
         self._overrides = {} if home is None else {"GPUCE_HOME": os.path.abspath(home)}
         if pretend is not None:
             self._overrides["GPUCE_PRETEND"] = str(pretend)
+        if server is not None or home is not None:
+            self._overrides["GPUCE_SERVER"] = server or ""
+        self._token = token
 
     def submit(self, command: Sequence[Value | Path], **options: Unpack[JobOptions]) -> Job:
         """Queues a command, given as its words. No shell comes between."""
@@ -161,10 +176,13 @@ class Client:
         """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
         if not isinstance(words := _plain(command), list):
             raise Refused('the command is a list of words, such as ["python", "train.py"]')
+        given = canonical(_plain(options), "job option", also=("input", "output"))
+        for name in given.keys() & {"input", "output"}:
+            given[name] = [as_text(one) for one in _several(given[name])]
         sent = submission(
             self._environ(),
             command=[as_text(word) for word in words],
-            options=canonical(_plain(options), "job option"),
+            options=given,
             params={name: _plain(_bounded(values)) for name, values in params.items()},
         )
         accepted = self._call("submit", sent=sent)
@@ -193,8 +211,16 @@ class Client:
     def logs(self, job: Job | int) -> Logs:
         """What the job has written so far. Bytes that are not UTF-8 are replaced."""
         found = self.job(job)
-        shared = found.stderr_path == found.stdout_path
-        return Logs(_read(found.stdout_path), "" if shared else _read(found.stderr_path))
+        sinks = {stream: io.BytesIO() for stream in Logs._fields}
+        with closing(connection(self._environ(), self._token)) as daemon:
+            for stream, sink in sinks.items():
+                daemon.copy_log(vars(found), stream, 0, sink)
+        return Logs(*(sink.getvalue().decode(errors="replace") for sink in sinks.values()))
+
+    def output(self, job: Job | int, folder: Path) -> list[str]:
+        """Copies the output files of an ended job's sandbox into a folder, and returns their paths."""
+        with closing(connection(self._environ(), self._token)) as daemon:
+            return fetch_outputs(daemon, vars(self.job(job)), os.fspath(folder))
 
     def cancel(self, jobs: Job | int | Iterable[Job | int]) -> None:
         """Returns at once; `wait` tells when they are gone. Jobs that have ended stay as they are."""
@@ -211,7 +237,7 @@ class Client:
         return {**os.environ, **self._overrides}
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        with closing(Daemon(self._environ())) as daemon:
+        with closing(connection(self._environ(), self._token)) as daemon:
             return daemon.call(method, **arguments)
 
     def _fetch(self, **selection: Any) -> list[Job]:
@@ -240,8 +266,11 @@ def _plain(value: Any) -> Any:
 
 
 def _ids(jobs: Job | int | Iterable[Job | int]) -> list[int]:
-    plain = _plain(jobs)
-    return [int(job_id) for job_id in (plain if isinstance(plain, list) else [plain])]
+    return [int(job_id) for job_id in _several(_plain(jobs))]
+
+
+def _several(plain: Any) -> list[Any]:
+    return plain if isinstance(plain, list) else [plain]
 
 
 def _record(kind: type[_Record], view: Mapping[str, Any]) -> _Record:
@@ -251,10 +280,3 @@ def _record(kind: type[_Record], view: Mapping[str, Any]) -> _Record:
 def _job(view: dict[str, Any]) -> Job:
     times = {key: view[key] and datetime.fromisoformat(view[key]) for key in view if key.endswith("_at")}
     return _record(Job, {**view, **times, "usage": _record(Usage, view["usage"])})
-
-
-def _read(path: str | None) -> str:
-    if path is None or not os.path.isfile(path):
-        return ""
-    with open(path, encoding="utf-8", errors="replace", newline="") as file:
-        return file.read()

@@ -27,6 +27,9 @@ def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:
     for name in "cwd", "stdout", "stderr":
         if isinstance(options.get(name), str):
             options[name] = os.path.expanduser(options[name])
+    inputs, outputs = options.pop("input", []), options.pop("output", [])
+    if inputs or outputs:
+        parts["sandbox"] = _with_files(parts.get("sandbox", {}), inputs, outputs)
     sent = {
         **parts,
         "options": options,
@@ -37,6 +40,43 @@ def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:
         "nonce": os.urandom(16).hex(),
     }
     return sent if sys.getfilesystemencoding() == "utf-8" else _as_utf8(sent)
+
+
+def read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
+    """The parts of a submission that a JDL file gives. `typed` has the options that will override it."""
+    from glob import glob
+
+    from gpuce.formats.jdl import parse_jdl
+    from gpuce.textfile import read_text
+
+    folder = os.path.expanduser(typed.get("cwd", "."))
+
+    def find(pattern: str) -> list[str]:
+        """One that matches nothing stays, to be refused as missing."""
+        if os.path.lexists(os.path.join(folder, pattern)):
+            return [pattern]
+        pattern = os.path.expanduser(os.path.expandvars(pattern))
+        return sorted(glob(pattern, root_dir=folder)) or [pattern]
+
+    parts = parse_jdl(read_text(path), path, find)
+    # What was typed is neither called by an attribute's name nor evaluated by a shell.
+    parts["spelling"] = {name: word for name, word in parts["spelling"].items() if name not in typed}
+    variables = {variable.partition("=")[0] for variable in typed.get("env", ())}
+    parts["sandbox"]["evaluated"] = [name for name in parts["sandbox"]["evaluated"] if name not in variables]
+    return parts
+
+
+def _with_files(sandbox: dict[str, Any], inputs: list[str], outputs: list[str]) -> dict[str, Any]:
+    from gpuce.formats.jdlfiles import check_distinct, name_of
+    from gpuce.model.sandbox import inner_path
+
+    named = [*sandbox.get("inputs", ()), *([name_of(one), os.path.expanduser(one)] for one in inputs)]
+    check_distinct("--input", [name for name, _ in named])
+    try:
+        patterns = [*sandbox.get("outputs", ()), *([inner_path(one), None] for one in outputs)]
+    except ValueError as error:
+        raise Refused(f"--output: {error}") from None
+    return {**sandbox, "inputs": named, "outputs": patterns}
 
 
 def _working_folder(environ: Mapping[str, str]) -> str:

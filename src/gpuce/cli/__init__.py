@@ -27,7 +27,7 @@ COMMANDS = {
     "resume": ("controls", "let suspended jobs go on"),
     "retry": ("controls", "queue unsuccessful jobs again, under the same ids"),
     "purge": ("controls", "delete ended jobs and their logs"),
-    "output": ("grid", "fetch a JDL job's output files"),
+    "output": ("grid", "fetch the output files of a job's sandbox"),
     "usage": ("usage", "report GPU-hours held, used and wasted"),
     "drain": ("devices", "take a device or a target out of service"),
     "undrain": ("devices", "put it back"),
@@ -39,9 +39,14 @@ COMMANDS = {
     "apel": ("apel", "write accounting records for APEL"),
     "glue": ("glue", "print the site's GLUE 2 description"),
 }
+# The commands that work with --server.
+_REMOTE = {
+    *("gpus", "run", "submit", "ls", "show", "why", "logs", "wait", "output", "usage", "certify"),
+    *("cancel", "hold", "release", "suspend", "resume", "retry", "purge"),
+}
 
 _HELP = """\
-usage: gpuce [--pretend N] COMMAND ...
+usage: gpuce [--pretend N | --server URL] COMMAND ...
 
 Run jobs on GPUs that are really idle.
 
@@ -49,8 +54,9 @@ commands:
 {commands}
 
 options:
-  --pretend N  use N pretend GPUs, kept apart from real jobs (or set GPUCE_PRETEND)
-  --version    print the version
+  --pretend N   use N pretend GPUs, kept apart from real jobs (or set GPUCE_PRETEND)
+  --server URL  use the queue that `gpuce serve` offers there (or set GPUCE_SERVER)
+  --version     print the version
 
 examples:
   gpuce run --gpus 2 -- python train.py
@@ -67,9 +73,9 @@ def main(arguments: list[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        while arguments and arguments[0].partition("=")[0] == "--pretend":
-            _, equals, count = arguments.pop(0).partition("=")
-            _pretend(count if equals or not arguments else arguments.pop(0))
+        while arguments and arguments[0].partition("=")[0] in _GLOBAL_FLAGS:
+            flag, equals, value = arguments.pop(0).partition("=")
+            _GLOBAL_FLAGS[flag](value if equals or not arguments else arguments.pop(0))
         _pretend(os.environ.get("GPUCE_PRETEND") or "0")
         name, *rest = arguments or ["--help"]
         if name == "help" and rest:
@@ -95,6 +101,15 @@ def _pretend(count: str) -> None:
         os.environ["GPUCE_PRETEND"] = str(int(count))
 
 
+def _server(url: str) -> None:
+    if not url.strip() or url in COMMANDS:
+        raise Refused("--server takes an address, such as https://ce.example.org:8443")
+    os.environ["GPUCE_SERVER"] = url
+
+
+_GLOBAL_FLAGS = {"--pretend": _pretend, "--server": _server}
+
+
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in ("-h", "--help", "help"):
         print(_HELP.format(commands="\n".join(f"  {name:9}{does}" for name, (_, does) in COMMANDS.items())))
@@ -104,6 +119,8 @@ def _dispatch(name: str, arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise Refused(f"unknown command {name!r}{suggestion(name, COMMANDS) or '; see `gpuce --help`'}")
+    if os.environ.get("GPUCE_SERVER") and name not in _REMOTE and "--help" not in arguments:
+        raise Refused(f"`{name}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
     module, does = COMMANDS[name]
     command = getattr(__import__(f"gpuce.cli.{module}", fromlist=[name]), name)
     return int(command(Parser(name, does), arguments))

@@ -8,7 +8,7 @@ from functools import partial
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser, selection
 from gpuce.model.units import counted
-from gpuce.transport import Daemon
+from gpuce.transport import connection
 
 # Most programs end at once, and then the next command shows them as cancelled.
 _CANCEL_PATIENCE = 2.0
@@ -21,7 +21,7 @@ def _control(verb: str, done: str, state: str, parser: Parser, arguments: list[s
     parser.add_selection("all your jobs that this applies to")
     parser.add_json()
     parsed = parser.parse(arguments)
-    daemon = Daemon()
+    daemon = connection()
     result = daemon.call("control", verb=verb, asked_at=time.time(), **selection(parsed))
     if (
         verb == "cancel"

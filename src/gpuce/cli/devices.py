@@ -12,7 +12,7 @@ from gpuce.cli.parsing import Parser
 from gpuce.model.errors import Refused
 from gpuce.model.units import format_size, parse_duration
 from gpuce.shepherd.context import outside_job
-from gpuce.transport import Daemon
+from gpuce.transport import connection
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -31,7 +31,7 @@ def gpus(parser: Parser, arguments: list[str]) -> int:
     parser.add_json()
     parsed = parser.parse(arguments)
     pause = None if parsed.watch is None else _pause(parsed.watch)
-    daemon = Daemon()
+    daemon = connection()
     environ = outside_job(daemon.environ)
     while True:
         devices = daemon.call("gpus", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)
@@ -100,7 +100,7 @@ def _set_drain(parser: Parser, arguments: list[str], now: str) -> int:
     )
     parser.add_json()
     parsed = parser.parse(arguments)
-    daemon = Daemon()
+    daemon = connection()
     names = [name for what in parsed.what for name in daemon.call("drain", what=what, reason=parsed.reason)]
     print_json(names) if parsed.json else print("\n".join(f"{name} is {now}" for name in names))
     return 0

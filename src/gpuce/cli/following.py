@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from gpuce.cli.output import note, tally
 from gpuce.cli.parsing import Parser, selection
 from gpuce.cli.showing import standing
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
-from gpuce.transport import Daemon
+from gpuce.transport import connection
+
+if TYPE_CHECKING:
+    from gpuce.transport import Connection
 
 
 def logs(parser: Parser, arguments: list[str]) -> int:
@@ -21,13 +23,13 @@ def logs(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("id", metavar="ID")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job has ended")
     parsed = parser.parse(arguments)
-    daemon = Daemon()
+    daemon = connection()
     job = daemon.call("show", job=parsed.id)
     if job["cwd"] is None:
         raise Refused(f"job {job['id']} is another user's, and its logs are private")
     if job["stdout_path"] is None and job["stderr_path"] is None:
         note(f"job {job['id']} wrote to the terminal of `gpuce run`, so it has no logs")
-    tail = Tail(job)
+    tail = Tail(daemon, job)
     tail.copy()
     done = not parsed.follow
     while not done:
@@ -41,27 +43,18 @@ def logs(parser: Parser, arguments: list[str]) -> int:
 class Tail:
     """Copies a job's streams to ours, a piece at a time."""
 
-    def __init__(self, job: dict[str, Any]) -> None:
-        streams = {job["stderr_path"]: sys.stderr.buffer, job["stdout_path"]: sys.stdout.buffer}
-        self._streams: dict[str, BinaryIO] = {path: streams[path] for path in reversed(streams) if path}
-        self._offsets = dict.fromkeys(self._streams, 0)
+    def __init__(self, daemon: Connection, job: dict[str, Any]) -> None:
+        self._daemon, self._job = daemon, job
+        self._offsets = {"stdout": 0, "stderr": 0}
 
     @property
     def printed(self) -> bool:
         return any(self._offsets.values())
 
     def copy(self) -> None:
-        for path, stream in self._streams.items():
-            if not os.path.isfile(path):
-                continue
-            # Opened anew each time, since that is when NFS looks for more.
-            with open(path, "rb") as log:
-                if os.fstat(log.fileno()).st_size >= self._offsets[path]:
-                    log.seek(self._offsets[path])
-                while piece := log.read(1 << 20):
-                    stream.write(piece)
-                self._offsets[path] = log.tell()
-            stream.flush()
+        for stream, sink in ("stdout", sys.stdout.buffer), ("stderr", sys.stderr.buffer):
+            self._offsets[stream] = self._daemon.copy_log(self._job, stream, self._offsets[stream], sink)
+            sink.flush()
 
 
 def wait(parser: Parser, arguments: list[str]) -> int:
@@ -71,7 +64,7 @@ def wait(parser: Parser, arguments: list[str]) -> int:
     parser.add_json()
     parsed = parser.parse(arguments)
     chosen = selection(parsed)
-    daemon = Daemon()
+    daemon = connection()
     ids = chosen["ids"]
     if ids is None or parsed.state or parsed.name is not None:
         ids = daemon.call("select", unfinished=parsed.all, **chosen)
@@ -85,7 +78,7 @@ def wait(parser: Parser, arguments: list[str]) -> int:
     return status
 
 
-def wait_for(daemon: Daemon, ids: list[str]) -> int:
+def wait_for(daemon: Connection, ids: list[str]) -> int:
     progress = daemon.call("wait", ids=ids, timeout=0)
     with _progress_bar(shown=sys.stderr.isatty() and not progress["done"]) as show:
         while not progress["done"]:

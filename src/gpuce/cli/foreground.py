@@ -1,7 +1,7 @@
 """`gpuce run`.
 
 Locally, the job's shepherd is a child of this command, so that the program has the terminal and yet
-keeps its shepherd if this command is killed. On a batch system, the job's logs are followed.
+keeps its shepherd if this command is killed. On a batch system or a server, the job's logs are followed.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpuce.cli.following import Tail
 from gpuce.cli.jobflags import needs_dashes, parse_job
@@ -23,7 +23,10 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration, parse_duration
 from gpuce.submitting import submission
-from gpuce.transport import Daemon
+from gpuce.transport import connection
+
+if TYPE_CHECKING:
+    from gpuce.transport import Connection
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _RELAYED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
@@ -54,8 +57,9 @@ def run(parser: Parser, arguments: list[str]) -> int:
     except ValueError as error:
         raise Refused(f"--wait-limit: {error}") from None
 
-    daemon = Daemon()
+    daemon = connection()
     sent = submission(daemon.environ, command=command, options=options, foreground=True)
+    daemon.send_inputs(sent)
     # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
     heeded = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -64,7 +68,7 @@ def run(parser: Parser, arguments: list[str]) -> int:
     for warning in accepted["warnings"]:
         note(f"warning: {warning}")
     watcher = _Watcher(daemon, str(accepted["first"]), limit, heeded)
-    if accepted["target"] == "local":
+    if accepted["target"] == "local" and not daemon.server:
         daemon.close()
         watcher.shepherd = _fork_shepherd(accepted["first"], mask)
     return watcher.until_the_end(accepted["warnings"])
@@ -84,7 +88,7 @@ def _fork_shepherd(job: int, mask: Any) -> int:
 
 
 class _Watcher:
-    def __init__(self, daemon: Daemon, job: str, wait_limit: float, signals: set[signal.Signals]) -> None:
+    def __init__(self, daemon: Connection, job: str, wait_limit: float, signals: set[signal.Signals]) -> None:
         self.shepherd: int | None = None
         self._daemon = daemon
         self._id = job
@@ -98,7 +102,7 @@ class _Watcher:
     def until_the_end(self, warned: list[str]) -> int:
         if self.shepherd:
             self._stay_beside(self.shepherd)
-        self._follow(None if self.shepherd else Tail(self._show()))
+        self._follow(None if self.shepherd else Tail(self._daemon, self._show()))
         job = self._show()
         for warning in job["warnings"]:
             if warning not in warned:

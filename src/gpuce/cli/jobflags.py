@@ -5,13 +5,20 @@ from __future__ import annotations
 import argparse
 
 from gpuce.model.errors import Refused
-from gpuce.model.options import ALIASES, GROUPS, OPTIONS, flag
+from gpuce.model.options import ALIASES, GROUPS, OPTIONS, Option, flag, text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from gpuce.cli.parsing import Parser
+
+# The submitter turns these into a sandbox, so the daemon never sees them as options.
+_FILES = [
+    Option("input", text, "FILE", "copy this into a sandbox, and run there", many=True),
+    Option("output", text, "PATTERN", "keep these files of the sandbox for `gpuce output`", many=True),
+]
+_NAMES = [*OPTIONS, *(option.name for option in _FILES)]
 
 
 def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str], dict[str, Any]]:
@@ -20,12 +27,12 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
     ours, command = arguments[:split], arguments[split + 1 :]
     # Declaring a flag takes longer than the daemon takes over a submission, so only those in use are.
     typed = {word.partition("=")[0] for word in ours if word.startswith("-")}
-    flags = {name: _flags(name) for name in OPTIONS}
+    flags = {name: _flags(name) for name in _NAMES}
     everything = not typed <= {*parser._option_string_actions, *(f for fs in flags.values() for f in fs)} - {
         "-h",
         "--help",
     }
-    for title, options in GROUPS.items():
+    for title, options in {**GROUPS, "a folder of its own": _FILES}.items():
         wanted = [option for option in options if everything or typed.intersection(flags[option.name])]
         group = parser.add_argument_group(title) if wanted else parser
         for option in wanted:
@@ -38,7 +45,7 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
     if words and split == len(arguments) and not is_job_file(words[0]):
         raise needs_dashes(parser, words)
     parsed = parser.parse(ours)
-    given = {name: value for name in OPTIONS if (value := getattr(parsed, name, None)) is not None}
+    given = {name: value for name in _NAMES if (value := getattr(parsed, name, None)) is not None}
     return parsed, command, given
 
 

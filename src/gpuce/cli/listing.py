@@ -9,7 +9,7 @@ import time
 from gpuce.cli.output import epoch, note, print_json, print_table, tally
 from gpuce.cli.parsing import selection
 from gpuce.model.units import format_duration
-from gpuce.transport import Daemon
+from gpuce.transport import connection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from gpuce.cli.parsing import Parser
+    from gpuce.transport import Connection
 
 
 def ls(parser: Parser, arguments: list[str]) -> int:
@@ -25,7 +26,7 @@ def ls(parser: Parser, arguments: list[str]) -> int:
     parser.add_json()
     parsed = parser.parse(arguments)
     chosen = selection(parsed, required=False)
-    daemon = Daemon()
+    daemon = connection()
     others = {}
     if parsed.all or any(chosen.values()):
         if parsed.json:
@@ -43,18 +44,18 @@ def ls(parser: Parser, arguments: list[str]) -> int:
         more = f"{'and' if rows else 'not shown:'} {tally(others)}; `gpuce ls --all` lists every job"
         note(more) if parsed.json else print(more)
     elif not rows and not parsed.json:
-        print("no pretend jobs" if daemon.home.pretend else "no jobs")
+        print("no pretend jobs" if daemon.pretend else "no jobs")
     return 0
 
 
-def every_job(daemon: Daemon, chosen: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def every_job(daemon: Connection, chosen: dict[str, Any]) -> Iterator[dict[str, Any]]:
     after = 0
     while page := daemon.call("jobs", after=after, **chosen):
         yield from page
         after = page[-1]["id"]
 
 
-def print_all_json(daemon: Daemon, chosen: dict[str, Any]) -> None:
+def print_all_json(daemon: Connection, chosen: dict[str, Any]) -> None:
     """A job to a line, so that a million of them need no memory."""
     separator = "["
     for job in every_job(daemon, chosen):

@@ -10,7 +10,7 @@ from gpuce.cli.output import local_time, print_json, print_table, printable
 from gpuce.cli.parsing import Parser
 from gpuce.cli.receipts import use_rows
 from gpuce.model.units import format_duration, format_size
-from gpuce.transport import Daemon
+from gpuce.transport import connection
 
 _REQUEST_UNITS = {"gpu_mem": format_size, "mem": format_size, "time": format_duration}
 
@@ -20,7 +20,7 @@ def show(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("id", metavar="ID")
     parser.add_json()
     parsed = parser.parse(arguments)
-    job = Daemon().call("show", job=parsed.id)
+    job = connection().call("show", job=parsed.id)
     if parsed.json:
         print_json(job)
     else:
@@ -33,7 +33,7 @@ def why(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("id", metavar="ID")
     parser.add_json()
     parsed = parser.parse(arguments)
-    job = Daemon().call("why", job=parsed.id)
+    job = connection().call("why", job=parsed.id)
     if parsed.json:
         print_json(job)
     else:

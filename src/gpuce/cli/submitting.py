@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from gpuce.cli.jobflags import is_job_file, needs_dashes, parse_job
 from gpuce.cli.output import note, print_json
-from gpuce.submitting import submission
-from gpuce.transport import Daemon
+from gpuce.submitting import read_jdl, submission
+from gpuce.transport import connection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from gpuce.cli.parsing import Parser
+    from gpuce.transport import Connection
 
 
 def submit(parser: Parser, arguments: list[str]) -> int:
@@ -48,7 +48,7 @@ def submit(parser: Parser, arguments: list[str]) -> int:
 
         parts["lines"] = [line for _, line in content_lines(read_text(parsed.commands, MAX_COMMANDS_BYTES))]
 
-    daemon = Daemon()
+    daemon = connection()
     answer = daemon.call("preview" if parsed.dry_run else "submit", sent=submission(daemon.environ, **parts))
     for warning in answer["warnings"]:
         note(f"warning: {warning}")
@@ -62,7 +62,7 @@ def _over_file(path: str, typed: dict[str, Any]) -> dict[str, Any]:
     """What was typed overrides the file. Variables and parameters do so one by one."""
     from gpuce.formats.sweep import parse_parameters
 
-    parts = _read_jdl(path, typed["options"]) if path.lower().endswith(".jdl") else _read_toml(path)
+    parts = read_jdl(path, typed["options"]) if path.lower().endswith(".jdl") else _read_toml(path)
     options = {**parts["options"], **typed["options"]}
     for name in "env", "env_file":
         if name in options:
@@ -78,30 +78,7 @@ def _read_toml(path: str) -> dict[str, Any]:
     return parse_job_file(read_text(path), path)
 
 
-def _read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
-    from glob import glob
-
-    from gpuce.formats.jdl import parse_jdl
-    from gpuce.textfile import read_text
-
-    folder = os.path.expanduser(typed.get("cwd", "."))
-
-    def find(pattern: str) -> list[str]:
-        """One that matches nothing stays, to be refused as missing."""
-        if os.path.lexists(os.path.join(folder, pattern)):
-            return [pattern]
-        pattern = os.path.expanduser(os.path.expandvars(pattern))
-        return sorted(glob(pattern, root_dir=folder)) or [pattern]
-
-    parts = parse_jdl(read_text(path), path, find)
-    # What was typed is neither called by an attribute's name nor evaluated by a shell.
-    parts["spelling"] = {name: word for name, word in parts["spelling"].items() if name not in typed}
-    variables = {variable.partition("=")[0] for variable in typed.get("env", ())}
-    parts["sandbox"]["evaluated"] = [name for name in parts["sandbox"]["evaluated"] if name not in variables]
-    return parts
-
-
-def _report(daemon: Daemon, accepted: dict[str, Any], wait: bool, as_json: bool) -> int:
+def _report(daemon: Connection, accepted: dict[str, Any], wait: bool, as_json: bool) -> int:
     first, count = accepted["first"], accepted["count"]
     everything = [f"sweep:{first}"]
     if not as_json:

@@ -17,7 +17,7 @@ from gpuce.cli.parsing import Parser
 from gpuce.home import Home
 from gpuce.model.device import model_matches
 from gpuce.model.errors import GpuceError, Refused, suggestion
-from gpuce.transport import Daemon
+from gpuce.transport import connection
 
 _BY = (*Group._fields, "month", "day")
 # A page that covers no more months than this has a bar for each day.
@@ -26,6 +26,8 @@ _MONTHS_BY_DAY = 3
 
 def usage(parser: Parser, arguments: list[str]) -> int:
     if arguments[:1] == ["import"]:
+        if os.environ.get("GPUCE_SERVER"):
+            raise Refused("`usage import` works only on the server's own machine; leave out --server")
         importer = Parser("usage import", "read a batch system's own accounting logs")
         return int(resolve_name("gpuce.cli.importing:import_logs")(importer, arguments[1:]))
     parsed = _parse(parser, arguments)
@@ -110,9 +112,10 @@ def _columns(words: list[str] | None) -> list[str]:
 def _report(
     home: Home, period: Period, zone: tzinfo | None, parsed: argparse.Namespace, unit: Unit | None
 ) -> Report:
-    if home.system and os.geteuid() != 0:
-        # Only root can read the store of a system daemon.
-        parts, left_out = Daemon().call("usage", period=period, unit=unit, zone=parsed.timezone)
+    daemon = connection()
+    # Only root can read the store of a system daemon.
+    if daemon.server or (home.system and os.geteuid() != 0):
+        parts, left_out = daemon.call("usage", period=period, unit=unit, zone=parsed.timezone)
     else:
         parts, left_out = gather(home, period, unit, zone, parsed.user)
     wanted = cache(partial(_is_wanted, parsed))

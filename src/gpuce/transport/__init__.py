@@ -18,9 +18,12 @@ from gpuce.model.errors import KINDS, GpuceError, Refused
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
-    from typing import Any
+    from typing import Any, BinaryIO, TypeAlias
+
+    from gpuce.transport.server import Server
 
     Message = dict[str, Any]
+    Connection: TypeAlias = "Daemon | Server"
 
 # How long a client keeps trying when daemons die under it or are slow to start.
 PATIENCE = 60.0
@@ -96,7 +99,7 @@ def connect(home: Home) -> Channel | None:
 
 def python_command(module: str) -> list[str]:
     """Runs a module of this very installation, whatever the environment and the folder say."""
-    package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    package_parent = os.path.abspath(f"{__file__}/../../..")
     program = f"import sys; sys.path.append({package_parent!r}); from {module} import main; main()"
     return [sys.executable, "-P", "-X", "utf8", "-c", program]
 
@@ -158,12 +161,29 @@ def _unusable(home: Home, error: OSError) -> GpuceError:
     )
 
 
+def connection(environ: Mapping[str, str] = os.environ, token: str | None = None) -> Connection:
+    """To the service that GPUCE_SERVER names, or else to this machine's daemon."""
+    if not (address := environ.get("GPUCE_SERVER", "").strip()):
+        return Daemon(environ)
+    if environ.get("GPUCE_PRETEND", "") not in ("", "0"):
+        raise Refused("pretend GPUs are this machine's; leave out --pretend, or --server and GPUCE_SERVER")
+    try:
+        from gpuce.transport.server import Server
+    except ImportError as error:
+        raise GpuceError(f"reaching a server needs {error.name}; install gpuce[serve]") from None
+    return Server(address, environ, token)
+
+
 class Daemon:
     """Calls the daemon's service. Every call is safe to repeat, so one whose daemon dies is made again."""
+
+    # The URL of a connection that leaves this machine.
+    server = None
 
     def __init__(self, environ: Mapping[str, str] | None = None) -> None:
         self.environ = dict(os.environ if environ is None else environ)
         self.home = Home(self.environ)
+        self.pretend = self.home.pretend
         # A token that the daemon is to go by, in place of who we are.
         self.bearer: str | None = None
         self._channel: Channel | None = None
@@ -204,6 +224,25 @@ class Daemon:
             raise Refused(reply["error"])
         return reply.get("result")
 
+    def send_inputs(self, sent: Message) -> None:
+        """The daemon reads them where they are."""
+
+    def copy_log(self, job: Mapping[str, Any], stream: str, offset: int, sink: BinaryIO) -> int:
+        """Copies `stdout` or `stderr` from an offset, and returns the next. A shared file counts as `stdout`."""
+        path = job[f"{stream}_path"]
+        if not (path and os.path.isfile(path)) or (stream == "stderr" and path == job["stdout_path"]):
+            return offset
+        # Opened anew each time, since that is when NFS looks for more.
+        with open(path, "rb") as log:
+            if os.fstat(log.fileno()).st_size >= offset:
+                log.seek(offset)
+            _copy(log, sink)
+            return log.tell()
+
+    def copy_output(self, job: int, name: str, file: BinaryIO) -> None:
+        with self.call("open_output", job=str(job), name=name) as output:
+            _copy(output, file)
+
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
@@ -240,3 +279,8 @@ class Daemon:
             descriptor = channel.descriptors.pop()
             return {"result": open(descriptor, "wb" if method == "begin_upload" else "rb")}
         return replies[0]
+
+
+def _copy(source: BinaryIO, sink: BinaryIO) -> None:
+    while piece := source.read(1 << 20):
+        sink.write(piece)

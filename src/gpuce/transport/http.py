@@ -1,0 +1,140 @@
+"""Requests to a service: where a token may be sent, what is tried again, and what a failure means."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import httpx
+
+from gpuce.model.errors import Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
+from gpuce.transport import PATIENCE
+from gpuce.transport.credentials import find_token, trusted_authorities
+
+T = TypeVar("T")
+DEFAULT_PORT = 8443
+_KINDS = {400: Refused, 401: Unauthorized, 403: Forbidden, 404: NotFound, 413: TooLarge, 429: Unauthorized}
+
+
+class _Busy(Exception):
+    """The request was turned away, or a proxy could not pass it on."""
+
+
+class Session:
+    """`address` is a URL, or a bare `host[:port]`."""
+
+    def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
+        url = _parse(address.strip())
+        self._environ, self._token = environ, token
+        self._reached = False
+        if "://" not in address and _is_loopback(url.host) and _speaks_plainly(url):
+            url = url.copy_with(scheme="http")
+        self.url = str(url).rstrip("/")
+        secure = url.scheme == "https"
+        if not (secure or _is_loopback(url.host)):
+            raise Refused(f"your token would cross the network in the clear to {url.host}; use https://")
+        self._client = httpx.Client(
+            base_url=f"{self.url}/api/v1",
+            verify=trusted_authorities(environ) if secure else False,
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 20)),
+            # A proxy would take what is meant for loopback elsewhere.
+            trust_env=not _is_loopback(url.host),
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def json(self, method: str, path: str, body: object = None, once: bool = False, **params: Any) -> Any:
+        # ASCII, which can carry the escapes that stand for bytes that are not UTF-8.
+        content = None if body is None else json.dumps(body)
+        headers = {"Content-Type": "application/json"}
+        reply = self.patiently(lambda: self.send(method, path, params, content, headers).read(), once)
+        try:
+            return json.loads(reply)
+        except ValueError:
+            raise GpuceError(f"{self.url} does not answer as a gpuce service; check the address") from None
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, Any],
+        content: Any = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> httpx.Response:
+        """One try, for use within `patiently`. The body of the reply is still to be read."""
+        # Looked for each time, since tokens are renewed while a job is awaited.
+        headers = {**(headers or {}), "Authorization": f"Bearer {find_token(self._environ, self._token)}"}
+        given = {name: value for name, value in params.items() if value is not None}
+        request = self._client.build_request(method, path, params=given, content=content, headers=headers)
+        response = self._client.send(request, stream=True)
+        self._reached = True
+        if not response.is_success:
+            raise self._failure(response)
+        return response
+
+    def patiently(self, attempt: Callable[[], T], once: bool = False) -> T:
+        """Outlasts a restart of the service. With `once`, what may have arrived is not sent again."""
+        deadline, pause = None, 0.1
+        while True:
+            try:
+                return attempt()
+            except (httpx.InvalidURL, UnicodeEncodeError):
+                raise Refused("a name or a list of ids is too long to send, or is not UTF-8") from None
+            except (httpx.RequestError, _Busy) as error:
+                unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+                self._reached |= not (unsent or isinstance(error, httpx.TimeoutException))
+                deadline = deadline or time.monotonic() + PATIENCE
+                if not self._reached or (once and not unsent) or time.monotonic() > deadline:
+                    remedy = "; SSL_CERT_FILE names an authority to trust" * ("CERTIFICATE" in str(error))
+                    raise GpuceError(f"no answer from {self.url}: {error}{remedy}") from None
+            time.sleep(pause)
+            pause = min(pause * 2, 2)
+
+    def _failure(self, response: httpx.Response) -> Exception:
+        status = response.status_code
+        try:
+            message = str(json.loads(response.read())["error"])
+        except (ValueError, LookupError, TypeError):
+            if status in (429, 502, 503, 504):
+                return _Busy(f"HTTP {status}")
+            return GpuceError(f"{self.url} answers with HTTP {status}; check the address")
+        if "retry-after" in response.headers:
+            return _Busy(message)
+        return _KINDS.get(status, GpuceError)(message)
+
+
+def _parse(address: str) -> httpx.URL:
+    # The message leaves the address out, since the mistake may be a token in it.
+    wrong = Refused("a server is https://HOST[:PORT] or HOST[:PORT], with no user and no query")
+    try:
+        url = httpx.URL(address if "://" in address else f"https://{address}")
+        url.host.encode("idna")
+    except (httpx.InvalidURL, UnicodeError):
+        raise wrong from None
+    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:
+        raise wrong
+    if not 0 <= (url.port or 0) < 1 << 16:
+        raise wrong
+    named = url.port or "://" in address or address.partition("/")[0].endswith(":443")
+    return url if named else url.copy_with(port=DEFAULT_PORT)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _speaks_plainly(url: httpx.URL) -> bool:
+    """A service on loopback needs no certificate, and a bare address does not say whether it has one."""
+    try:
+        health = url.copy_with(scheme="http", path="/api/v1/health")
+        # A proxy that wants TLS says so with 400.
+        return httpx.get(health, trust_env=False, verify=False, timeout=30).status_code != 400
+    except httpx.RequestError:
+        return False

@@ -1,0 +1,37 @@
+"""Fetching a job's output sandbox, through any connection."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from gpuce.model.errors import GpuceError
+
+if TYPE_CHECKING:
+    from gpuce.transport import Connection
+
+
+def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> list[str]:
+    """Returns the paths. A file appears only once it is whole."""
+    outputs = daemon.call("outputs", job=str(job["id"]))
+    if not outputs and job["reason_code"] not in (None, "exit_code", "signal"):
+        raise GpuceError(f"job {job['id']} gathered no output ({job['state']}: {job['reason']})")
+    paths, draft = [], os.path.join(folder, f".gpuce-{os.urandom(8).hex()}")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        for output in outputs:
+            if (name := output["name"]) in ("", ".", "..") or "/" in name or "\0" in name:
+                raise GpuceError(f"the server calls an output {name[:60]!r}, which is not a file's name")
+            mode = 0o777 if output["executable"] else 0o666
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                daemon.copy_output(job["id"], name, file)
+            paths.append(os.path.join(folder, name))
+            os.replace(draft, paths[-1])
+    except OSError as error:
+        raise GpuceError(f"cannot write {error.filename2 or folder}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+    return paths
