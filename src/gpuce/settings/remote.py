@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuce.settings.values import Size
+from gpuce.settings.values import Duration, Size
 
 
 class Issuer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -24,6 +24,8 @@ class Issuer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class ServeSettings(Struct, frozen=True, kw_only=True):
     issuers: tuple[Issuer, ...] = ()
+    # If any are listed, remote users get no others, such as `local` on a cluster's head node.
+    allow_targets: tuple[str, ...] = ()
     # Options that remote users may not give unless they are listed.
     allow_options: tuple[Literal["account", "qos", "constraint", "native", "mount"], ...] = ()
     # Where remote jobs' files may come from and go, each as `scheme://host[:port]`, with `*` for any part.
@@ -33,5 +35,7 @@ class ServeSettings(Struct, frozen=True, kw_only=True):
     max_sandbox: Size = Size(10 << 30)
     max_sandbox_files: int = 1000
     max_connections: int = 512
+    # How long a client may take over a request's head or its body, and pause within an upload.
+    max_delay: Duration = Duration(60)
     # Requests a second for each token, after a burst of twice as many.
     max_rate: int = 500

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from starlette.applications import Starlette
@@ -15,12 +15,10 @@ from starlette.types import Receive, Scope, Send
 
 from gpuce.model.errors import Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
 from gpuce.model.tokens import digest
-from gpuce.web import jobs, sandboxes, site  # noqa: F401 (importing them registers their routes)
+from gpuce.web import jobs, page, sandboxes, site  # noqa: F401 (importing them registers their routes)
 from gpuce.web.daemons import Daemons
 from gpuce.web.rates import Rates
 from gpuce.web.routing import OPERATIONS, Exchange, Operation, json_response, parse_parameters
-
-log = logging.getLogger(__name__)
 
 _STATUS = {Unauthorized: 401, Forbidden: 403, NotFound: 404, TooLarge: 413, Refused: 400, GpuceError: 503}
 _HEADERS = {
@@ -51,7 +49,9 @@ class App:
         self._starlette.router.redirect_slashes = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._starlette(scope, receive, send)
+        # A stream whose token is revoked or whose job is purged is broken off, so its reader knows it is not whole.
+        with suppress(GpuceError):
+            await self._starlette(scope, receive, send)
 
     async def _serve(self, methods: dict[str, Operation], request: Request) -> Response:
         operation = methods.get(request.method) or methods["GET"]
@@ -63,8 +63,9 @@ class App:
                 status = 429
             headers = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}}.get(status)
             response = json_response({"error": str(error)}, status, headers)
-        except ClientDisconnect:
-            response = json_response({"error": "the request was cut off"}, 400)
+        except (ClientDisconnect, TimeoutError):
+            message = "the request was cut off, or took too long to send"
+            response = json_response({"error": message}, 408, {"Connection": "close"})
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
         site.count_request(operation, response.status_code)
@@ -74,7 +75,9 @@ class App:
         if self._proxy and (request.client is None or request.client.host != self._proxy):
             raise Forbidden("this service answers only its proxy")
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        exchange = Exchange(request, token.strip(), self._daemons, self._limits["max_body"])
+        exchange = Exchange(
+            request, token.strip(), self._daemons, self._limits["max_body"], self._limits["max_delay"]
+        )
         if not operation.open_to_all:
             if scheme.lower() != "bearer" or not exchange.token:
                 raise Unauthorized(

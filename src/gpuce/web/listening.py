@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import socket
 import ssl
 import sys
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.transport import Daemon
 from gpuce.web.app import App
+
+# A client that has vanished, or reads nothing of its reply, is dropped after this long.
+_UNREAD_SECONDS = 600
 
 
 def listen(host: str, port: int, certificate: str | None, key: str | None, proxy: str | None) -> None:
@@ -27,6 +32,8 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
     limits = Daemon().call("serve_limits")
     config = uvicorn.Config(
         App(limits, only_from=proxy),
+        http=_impatient(limits["max_delay"]),
+        ws="none",
         ssl_certfile=certificate,
         ssl_keyfile=key,
         limit_concurrency=limits["max_connections"],
@@ -48,7 +55,34 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
         raise GpuceError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port") from None
     # Connections inherit this. Without it, a reply's body waits for the acknowledgement of its head.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     shown = f"[{host}]" if ":" in host else host
     url = f"{'https' if certificate else 'http'}://{shown}:{listener.getsockname()[1]}"
     print(f"gpuce: serving {url}", file=sys.stderr, flush=True)
     uvicorn.Server(config).run([listener])
+
+
+def _impatient(seconds: float) -> type[asyncio.Protocol]:
+    """Uvicorn waits for a request's head for ever, so a stranger could use up the connections."""
+
+    class Impatient(H11Protocol):
+        _timer: asyncio.TimerHandle
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            self._timer = self.loop.call_later(seconds, self._drop_unless_answering)
+            super().connection_made(transport)
+
+        def on_response_complete(self) -> None:
+            self._timer.cancel()
+            self._timer = self.loop.call_later(seconds, self._drop_unless_answering)
+            super().on_response_complete()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._timer.cancel()
+            super().connection_lost(exc)
+
+        def _drop_unless_answering(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.close()
+
+    return Impatient

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from gpuce.model.units import format_size
 from gpuce.web.daemons import Daemons
 
 PREFIX = "/api/v1"
+_MAX_DEPTH = 10
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
@@ -49,13 +52,14 @@ def route(
     takes: dict[str, Any] | None = None,
     status: int = 200,
     open_to_all: bool = False,
+    prefix: str = PREFIX,
 ) -> Callable[[Handler], Handler]:
     """`gives` is the type of its JSON, or another media type. The handler's docstring describes it."""
 
     def register(handler: Handler) -> Handler:
         media = {gives: None} if isinstance(gives, str) else {"application/json": gives}
         OPERATIONS.append(
-            Operation(method, PREFIX + path, handler, parameters, takes or {}, media, status, open_to_all)
+            Operation(method, prefix + path, handler, parameters, takes or {}, media, status, open_to_all)
         )
         return handler
 
@@ -70,6 +74,7 @@ class Exchange:
     token: str
     daemons: Daemons
     max_body: int
+    max_delay: float
 
     async def call(self, method: str, **arguments: Any) -> Any:
         return await self.daemons.call(self.token, method, **arguments)
@@ -79,17 +84,30 @@ class Exchange:
         if int(self.request.headers.get("content-length", 0)) > self.max_body:
             raise too_large
         body = bytearray()
-        async for piece in self.request.stream():
-            body += piece
-            if len(body) > self.max_body:
-                raise too_large
+        async with asyncio.timeout(self.max_delay):
+            async for piece in self.request.stream():
+                body += piece
+                if len(body) > self.max_body:
+                    raise too_large
         return bytes(body)
 
     async def json(self) -> Any:
         try:
-            return json.loads(await self.body())
+            document = json.loads(await self.body())
+            # JSON can spell half a character, which no name or argument can hold.
+            os.fsencode(json.dumps(document, ensure_ascii=False))
         except (ValueError, RecursionError) as error:
             raise Refused(f"the body is not JSON: {error}") from None
+        level = [document]
+        for _ in range(_MAX_DEPTH):
+            level = [inner for value in level for inner in _within(value)]
+        if level:
+            raise Refused(f"the body may be nested {_MAX_DEPTH} deep at most")
+        return document
+
+
+def _within(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def parse_parameters(request: Request, kind: type[Struct]) -> Any:

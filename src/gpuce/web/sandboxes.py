@@ -19,8 +19,6 @@ from gpuce.web.routing import Exchange, route
 
 _BYTES = "application/octet-stream"
 _PIECE = 1 << 20
-# An upload that sends nothing for this long is given up.
-_STALL_SECONDS = 120
 
 
 class Log(OneJob):
@@ -89,7 +87,7 @@ async def upload(exchange: Exchange, asked: Upload) -> Any:
     try:
         with file:
             pieces = aiter(exchange.request.stream())
-            while piece := await asyncio.wait_for(anext(pieces, b""), _STALL_SECONDS):
+            while piece := await asyncio.wait_for(anext(pieces, b""), exchange.max_delay):
                 await exchange.daemons.in_thread(partial(file.write, piece))
             whole = file.tell() == size
     except OSError as error:

@@ -1,8 +1,8 @@
 """The JSON of the replies, for the OpenAPI document. Replies may have more keys in later releases."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpuce.model.states import State
 
@@ -74,7 +74,7 @@ class Preview(Struct):
 class Selection(Struct, forbid_unknown_fields=True):
     """Ids, ranges and `sweep:N`, narrowed by name and state. `all` means all of your own jobs."""
 
-    ids: list[str] | None = None
+    ids: Annotated[list[str], Meta(max_length=10_000)] | None = None
     name: str | None = None
     states: list[State] = []
     all: bool = False

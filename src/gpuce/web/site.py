@@ -55,7 +55,7 @@ class Target(Struct):
 @route("GET", "/devices", list[DeviceStatus], Target)
 async def devices(exchange: Exchange, asked: Target) -> Any:
     """Each device of a target, its state, and who or what is in the way."""
-    return await exchange.call("gpus", target=asked.on, environ={})
+    return await exchange.call("devices", target=asked.on)
 
 
 class Period(Struct):
@@ -71,7 +71,7 @@ class Period(Struct):
 async def usage(exchange: Exchange, asked: Period) -> Any:
     """GPU-hours held, used and wasted, as `gpuce usage` reports them."""
     period = {"since": asked.since, "until": asked.until, "month": asked.month, "timezone": asked.timezone}
-    return await exchange.call("usage", by=list(dict.fromkeys(asked.by)) or ["user"], **period)
+    return await exchange.call("usage_report", by=list(dict.fromkeys(asked.by)) or ["user"], **period)
 
 
 @route("GET", "/metrics", "text/plain")
@@ -85,7 +85,7 @@ async def metrics(exchange: Exchange, asked: object) -> Response:
     cards = Gauge("gpuce_devices", "This machine's devices", ["state"], registry=now)
     with suppress(GpuceError):  # A head node has none.
         for name, count in Tally(
-            one["state"] for one in await exchange.call("gpus", target="local", environ={})
+            one["state"] for one in await exchange.call("devices", target="local")
         ).items():
             cards.labels(name).set(count)
     return Response(generate_latest(now) + generate_latest(_LASTING), media_type="text/plain; version=0.0.4")

@@ -72,8 +72,8 @@ class RemoteService(Service):
             "vo": owner.vo,
             "admin": caller.admin,
             "scopes": sorted(caller.scopes or ()),
-            "targets": sorted({"local", *settings.targets}),
-            "default_target": settings.defaults_for(None).get("target", "local"),
+            "targets": sorted(settings.serve.allow_targets or {"local", *settings.targets}),
+            "default_target": policy.default_target(settings),
         }
 
     async def may_submit(self, caller: Caller) -> None:
@@ -87,8 +87,8 @@ class RemoteService(Service):
         self._targets.follow(caller.settings)
         uploads = files.Uploads(self._site.home, caller.principal)
         environ = owners.login_environment(caller.principal.uid, self._site.environ)
-        folder = await _on_disk(uploads.folder, remote.upload)
-        sent = policy.submission_for(remote, folder, environ, self._site.settings.serve) | {"nonce": nonce}
+        folder = await _on_disk(uploads.for_job, remote.upload)
+        sent = policy.submission_for(remote, folder, environ, self._site.settings) | {"nonce": nonce}
         if dry_run:
             return await self.preview(caller, sent)
         accepted = await self.submit(caller, sent)
@@ -130,23 +130,23 @@ class RemoteService(Service):
                 await asyncio.to_thread(files.open_plain, files.output_path(f"{own}/{OUTPUT}", name), own)
             )
 
-    async def usage(
+    async def usage_report(
         self, caller: Caller, by: list[str], timezone: str | None, **period: Any
     ) -> dict[str, Any]:
-        """A subject sees its own account's use for its own VO, and a local user everyone's."""
+        """What `usage` lets this caller see, summed. A subject sees its account's use only for its own VO."""
         owner, zone = caller.principal, parse_zone(timezone)
         units = [name for name in by if name not in Group._fields]
         if units not in ([], ["month"], ["day"]):
             raise Refused(f"by: choose from {', '.join(Group._fields)}, and one of month and day")
-
-        def wanted(group: Group) -> bool:
-            return owner.subject is None or (group.user, group.vo) == (owner.user, owner.vo)
-
         unit: Any = units[0] if units else None
         span = parse_period(period.get("since"), period.get("until"), period.get("month"), zone)
-        with owners.on_behalf_of(os.geteuid()):
-            report = await asyncio.to_thread(Report, self._site.home, span, unit, zone, wanted)
-        return {"by": by, "rows": report.rows(by), "total": report.total(), "warnings": report.left_out}
+        parts, left_out = await self.usage(caller, list(span), unit, timezone)
+        parts = [part for part in parts if owner.subject is None or Group(*part[0][:-1]).vo == owner.vo]
+        report = Report(span, unit, zone, parts, left_out)
+        return {"by": by, "rows": report.rows(by), "total": report.total(), "warnings": left_out}
+
+    async def devices(self, caller: Caller, target: str | None) -> Any:
+        return await self.gpus(caller, policy.allowed_target(target, self._site.settings), {})
 
     def _own(self, caller: Caller, word: str) -> Job:
         job = self._one(caller, word)

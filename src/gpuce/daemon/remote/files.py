@@ -28,16 +28,19 @@ class Uploads:
         whose = hashlib.sha256(json.dumps([owner.uid, owner.subject]).encode()).hexdigest()[:24]
         self._root = f"{home.local}/uploads/{whose}"
 
-    def folder(self, upload: str | None) -> str:
-        """Without an upload, an empty one."""
+    def for_job(self, upload: str | None) -> str:
+        """The upload's folder. It is made if need be, since a job that is repeated must name the same one."""
         owners.provide_folder(self._root, self._uid)
-        path = f"{self._root}/files.{_name(upload) if upload else ''}"
-        os.makedirs(path, exist_ok=True)
-        return path
+        if not os.path.isdir(self._folder(upload)):
+            self._clear_old()
+        os.makedirs(self._folder(upload), exist_ok=True)
+        return self._folder(upload)
 
     def begin(self, upload: str, name: str, part: str, size: int, settings: ServeSettings) -> int:
         """A descriptor for the file's draft. The draft has its full size at once, so it counts against the limit."""
-        destination = f"{self.folder(upload)}/{_name(name)}"
+        destination = f"{self._folder(upload)}/{_name(name)}"
+        owners.provide_folder(self._root, self._uid)
+        self._clear_old()
         sizes = self._sizes()
         sizes.pop(destination, None)
         if size + sum(sizes.values()) > settings.max_sandbox or len(sizes) >= settings.max_sandbox_files:
@@ -57,26 +60,32 @@ class Uploads:
         with suppress(FileNotFoundError):  # The call is a repeat.
             if whole:
                 os.chmod(self._draft(part), 0o700 if executable else 0o600)
-                os.rename(self._draft(part), f"{self.folder(upload)}/{_name(name)}")
+                os.rename(self._draft(part), f"{self.for_job(upload)}/{_name(name)}")
             else:
                 os.unlink(self._draft(part))
 
     def discard(self, upload: str) -> None:
-        shutil.rmtree(f"{self._root}/files.{_name(upload)}", ignore_errors=True)
+        shutil.rmtree(self._folder(upload), ignore_errors=True)
+
+    def _folder(self, upload: str | None) -> str:
+        return f"{self._root}/files.{_name(upload) if upload else ''}"
 
     def _draft(self, part: str) -> str:
         return f"{self._root}/draft.{_name(part)}"
 
+    def _clear_old(self) -> None:
+        """Removes each upload and draft that nothing was added to for a day."""
+        for path in (f"{self._root}/{name}" for name in os.listdir(self._root)):
+            with suppress(FileNotFoundError):
+                if path != self._folder(None) and time.time() - os.lstat(path).st_mtime > _KEPT_SECONDS:
+                    shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+
     def _sizes(self) -> dict[str, int]:
-        """Of all files. Those that no job took for a day are removed."""
         sizes = {}
         for folder, _, names in os.walk(self._root):
             for path in (f"{folder}/{name}" for name in names):
                 with suppress(FileNotFoundError):
-                    if time.time() - (status := os.lstat(path)).st_mtime > _KEPT_SECONDS:
-                        os.unlink(path)
-                    else:
-                        sizes[path] = status.st_size
+                    sizes[path] = os.lstat(path).st_size
         return sizes
 
 

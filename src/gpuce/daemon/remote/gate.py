@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 _SCOPES = {
     "whoami": None,
     **dict.fromkeys(
-        ["recent", "jobs", "show", "why", "select", "wait", "gpus", "usage", "status"], "compute.read"
+        ["recent", "jobs", "show", "why", "select", "wait", "devices", "usage_report", "status"],
+        "compute.read",
     ),
     **dict.fromkeys(["open_log", "outputs", "open_output"], "compute.read"),
     **dict.fromkeys(["may_submit", "submit_remote", "begin_upload", "end_upload"], "compute.create"),

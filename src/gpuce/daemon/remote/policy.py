@@ -12,25 +12,39 @@ import msgspec
 from gpuce.formats.options import canonical
 from gpuce.formats.sweep import parse_parameters
 from gpuce.model.errors import Forbidden, Refused
-from gpuce.model.options import flag, text
+from gpuce.model.options import flag, text, word
 from gpuce.model.placeholders import names_in
 from gpuce.model.remote import RemoteJob
 from gpuce.model.sandbox import Sandbox, inner_path, scheme_of
+from gpuce.settings import Settings
 from gpuce.settings.remote import ServeSettings
 
 _BY_PERMISSION = "account", "qos", "constraint", "native", "mount"
 
 
+def default_target(site: Settings) -> str:
+    usual, allowed = str(site.defaults_for(None).get("target", "local")), site.serve.allow_targets
+    return usual if not allowed or usual in allowed else allowed[0]
+
+
+def allowed_target(named: str | None, site: Settings) -> str:
+    target, allowed = named or default_target(site), site.serve.allow_targets
+    if allowed and target not in allowed:
+        raise Forbidden(f"this site does not offer the target {target[:60]!r}; it has {', '.join(allowed)}")
+    return target
+
+
 def submission_for(
-    job: RemoteJob, uploads: str, environ: Mapping[str, str], settings: ServeSettings
+    job: RemoteJob, uploads: str, environ: Mapping[str, str], site: Settings
 ) -> dict[str, Any]:
     """`uploads` is the folder of the files that came with it, and `environ` is for the site's own tools."""
-    options = canonical(job.options, "options")
+    options, settings = canonical(job.options, "options"), site.serve
     for name in options.keys() & {"cwd", "env_file"}:
         raise Refused(f"{flag(name)} names a path, and a remote job has only its sandbox")
     for name in options.keys() & set(_BY_PERMISSION) - set(settings.allow_options):
         raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
     try:
+        options["target"] = allowed_target(word(options["target"]) if "target" in options else None, site)
         for variable in options.get("env", ()):
             if "=" not in text(variable):
                 raise ValueError(f"the variable {variable} needs a value, as NAME=VALUE")

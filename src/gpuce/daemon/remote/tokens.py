@@ -67,7 +67,9 @@ class Tokens:
     def revoke(self, token_id: str, uid: int | None) -> None:
         if token_id not in [token["id"] for token in self.listed(uid)]:
             raise NotFound("you have no token with that id; `gpuce token list` shows the ids")
-        self._database.write("DELETE FROM tokens WHERE substr(hash, 1, ?) = ?", _ID_LENGTH, token_id)
+        # A client chooses its token's hash, and so could give it the id of another user's.
+        query = "DELETE FROM tokens WHERE substr(hash, 1, ?) = ? AND coalesce(?, uid) = uid"
+        self._database.write(query, _ID_LENGTH, token_id, uid)
 
 
 def uid_of(user: str) -> int:
