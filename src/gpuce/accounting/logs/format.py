@@ -1,0 +1,92 @@
+"""What the formats share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from datetime import tzinfo
+from enum import StrEnum
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, TextIO
+
+from gpuce.model.usage import Holding, Usage
+
+# In characters. It keeps memory flat whatever a file holds.
+LONGEST_RECORD = 16 << 20
+
+
+class Options(NamedTuple):
+    """What a log does not say. None takes the format's usual."""
+
+    target: str | None = None
+    # Of times that are written without one.
+    zone: tzinfo | None = None
+    # The site's name for the resource that counts GPUs.
+    resource: str | None = None
+    gpus_per: Literal["job", "slot"] | None = None
+
+
+class Skipped(StrEnum):
+    NO_GPUS = "without_gpus"
+    NOT_RUN = "not_run"
+
+
+class Damaged(ValueError):
+    """Its text ends the sentence "FILE:LINE: ..." for the user."""
+
+
+CUT_OFF = "the record is cut off"
+RUN_TOGETHER = "two records run together; the first may have been cut off"
+
+
+class Format(ABC):
+    """Reads one file."""
+
+    name: ClassVar[str]
+    # As `model.usage.SYSTEMS` stores it.
+    system: ClassVar[str]
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.target = options.target or self.system
+        # What had to be assumed, and for how many jobs.
+        self.assumed: Counter[str] = Counter()
+
+    @staticmethod
+    @abstractmethod
+    def recognises(head: str) -> bool:
+        """`head` is the start of a file, whose first lines may be damaged."""
+
+    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        """Each record with the number of its first line, or `Damaged` in its place. Here they are lines."""
+        read = partial(text.readline, LONGEST_RECORD)
+        for number, line in enumerate(iter(read, ""), 1):
+            if len(line) == LONGEST_RECORD:
+                while line and line[-1] != "\n":
+                    line = read()
+                yield number, Damaged(f"the line is longer than the limit of {LONGEST_RECORD >> 20} MiB")
+                continue
+            if "\0" in line:
+                # A crash leaves zeros where the last writes should be, and the next record follows them.
+                yield number, Damaged("part of the log is overwritten with NUL bytes")
+                line = line.rpartition("\0")[2]
+            if (line := line.lstrip()) and line[0] not in "#\x1a":
+                yield number, line
+
+    @abstractmethod
+    def parse(self, record: Any) -> Usage | Skipped | None:
+        """None for a record that is not of a job's run. Any error in taking it apart counts as damage."""
+
+
+def held(gpus: float, model: str | None = None, mics: float = 0) -> tuple[Holding, ...]:
+    return (Holding(model, gpus),) * bool(gpus) + (Holding(None, mics, "mic"),) * bool(mics)
+
+
+def clock_seconds(text: str) -> float:
+    """From `[[[DAYS-]HOURS:]MINUTES:]SECONDS`."""
+    days, _, clock = text.rpartition("-")
+    seconds = 0.0
+    for part in clock.split(":"):
+        seconds = seconds * 60 + float(part)
+    return seconds + int(days or 0) * 86400

@@ -1,0 +1,137 @@
+"""HTCondor's `history` file, and `condor_history` with `-long`, `-json` or `-jsonl`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from gpuce.accounting.logs.format import CUT_OFF, LONGEST_RECORD, Damaged, Format, Skipped, held
+from gpuce.accounting.logs.jsonlist import objects
+from gpuce.model.usage import Usage
+
+_REMOVED, _COMPLETED = 3, 4
+# Jobs of these universes run on the submit host or at another site: scheduler, grid and local.
+_ELSEWHERE = 7, 9, 12
+_BETWEEN_ADS = re.compile(r"\n(\*\*\*.*|[ \t]*)\n")
+_STRAY_LINE = re.compile(r"\n(?![^ \n]+ = |\Z)")
+_CHUNK = 1 << 18
+
+
+class History(Format):
+    name = system = "htcondor"
+
+    @staticmethod
+    def recognises(head: str) -> bool:
+        return bool(re.search(r"^ClusterId = \d", head, re.M))
+
+    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        """A banner ends each ad of the history file, and an empty line each of `-long`."""
+        number, ad, banner = 0, "\n", "***"
+        while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
+            *whole, ad = _BETWEEN_ADS.split(ad + chunk)
+            for one, banner in zip(whole[::2], whole[1::2], strict=True):  # noqa: B007
+                yield from _numbered(number, one)
+                number += one.count("\n") + 2
+            if len(ad) > LONGEST_RECORD:
+                yield number, Damaged(f"the record is longer than the limit of {LONGEST_RECORD >> 20} MiB")
+                number, ad = number + ad.count("\n"), ""
+        ad, last_banner, _ = ad.partition("\n*** ")
+        for line, record in _numbered(number, ad):
+            yield line, Damaged(CUT_OFF) if "***" in banner and not last_banner else record
+
+    def parse(self, record: Any) -> Usage | Skipped:
+        """Names are in lower case, since ClassAds ignore it."""
+        get, needed = record.get, ("ClusterId", "ProcId", "Owner", "JobStatus", "RemoteWallClockTime")
+        values = [get(name.lower()) for name in needed]
+        if None in values:
+            raise KeyError(needed[values.index(None)])
+        cluster, process, user, status, seconds = values
+        last_start = get("jobcurrentstartdate") or get("jobstartdate")
+        if status not in (_REMOVED, _COMPLETED) or not last_start:
+            return Skipped.NOT_RUN
+        name = (self.options.resource or "gpus").lower()
+        if (gpus := get(f"{name}provisioned")) is None:
+            given = get(f"assigned{name}")
+            gpus = given.count(",") + 1 if given else get(f"request{name}")
+        if not gpus or get("jobuniverse") in _ELSEWHERE:
+            return Skipped.NO_GPUS
+        if isinstance(gpus, str):
+            raise Damaged("its count of GPUs is an expression")
+        # The ad has the time of all runs together, so they are taken as one that ends with the last.
+        left_at = get("completiondate") or get("enteredcurrentstatus") or last_start + seconds
+        end = min(last_start + (get("lastremotewallclocktime") or seconds), left_at)
+        cpus, kilobytes = get("cpusprovisioned") or get("requestcpus"), get("residentsetsize_raw")
+        return Usage(
+            *(self.system, f"{cluster}.{process}", self.target, user, end - seconds, end),
+            vo=get("x509userproxyvoname"),
+            subject=get("x509userproxysubject"),
+            cpus=cpus if isinstance(cpus, int) else None,
+            cpu_seconds=(get("remoteusercpu") or 0) + (get("remotesyscpu") or 0),
+            host_memory_bytes=kilobytes and kilobytes << 10,
+            holdings=held(gpus, get("machineattrgpus_devicename0")),
+        )
+
+
+class JsonHistory(History):
+    name = "htcondor-json"
+
+    @staticmethod
+    def recognises(head: str) -> bool:
+        return head.lstrip().startswith("[") and '"ClusterId"' in head
+
+    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        return objects(text, r"\[")
+
+    def parse(self, record: Any) -> Usage | Skipped:
+        return super().parse(dict(zip(map(str.lower, record), record.values(), strict=True)))
+
+
+class JsonLinesHistory(JsonHistory):
+    name = "htcondor-jsonl"
+
+    @staticmethod
+    def recognises(head: str) -> bool:
+        return bool(re.search(r'^ *\{.*"ClusterId"', head, re.M))
+
+    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        return Format.records(self, text)
+
+    def parse(self, record: Any) -> Usage | Skipped:
+        return super().parse(json.loads(record))
+
+
+def _numbered(number: int, text: str) -> Iterator[tuple[int, Any]]:
+    """The ad in a text that starts on that line, if there is one."""
+    if ad := text.strip():
+        number += text.count("\n", 0, text.index(ad[0]))
+        ad = f"\n{ad}\n"
+        if stray := _STRAY_LINE.search(ad):
+            yield number + ad.count("\n", 0, stray.start()), Damaged("the line is not `name = value`")
+        else:
+            yield number, _Ad(ad)
+
+
+class _Ad:
+    """Looks up only what is asked for, since an ad has over a hundred attributes."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        # In ASCII, so that every character keeps its place.
+        self._lower = text.encode("ascii", "replace").lower().decode()
+
+    def get(self, name: str) -> Any:
+        """A number, a string, or the text of an expression."""
+        if (at := self._lower.find(f"\n{name} = ")) < 0:
+            return None
+        at += len(name) + 4
+        value = self._text[at : self._text.find("\n", at)].strip()
+        if value.isdecimal():
+            return int(value)
+        if value.startswith('"'):
+            return value[1:-1].replace('\\"', '"')
+        try:
+            return float(value)
+        except ValueError:
+            return None if value == "undefined" else value

@@ -1,0 +1,54 @@
+"""Slurm's job completion file, `jobcomp/filetxt`. It has what was asked for, so a model only if one was."""
+
+from __future__ import annotations
+
+import re
+
+from gpuce.accounting.logs.format import CUT_OFF, RUN_TOGETHER, Damaged, Skipped
+from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
+from gpuce.model.usage import Usage
+
+# Between these parts stand the job's name and its folder, which may hold anything and are not escaped.
+_JOB = re.compile(r"JobId=(\d+) UserId=([^(]*)\((\d+)\) ")
+_RUN = re.compile(
+    r" JobState=\S+ Partition=(\S*) TimeLimit=\S+ StartTime=(\S+) EndTime=(\S+)"
+    r" NodeList=\S* NodeCnt=(\d+) ProcCnt=(\d+) WorkDir="
+)
+_REST = re.compile(
+    r"\S* [TG]res=(\S*) Account=.* EligibleTime=\S+"
+    r"(?: ArrayJobId=(\d+) ArrayTaskId=(\d+))?(?: (?:Het|Pack)JobId=(\d+) (?:Het|Pack)JobOffset=(\d+))?"
+    r" DerivedExitCode=\S+ ExitCode=\d"
+)
+
+
+class JobCompletions(SlurmFormat):
+    name = "jobcomp"
+
+    @staticmethod
+    def recognises(head: str) -> bool:
+        return bool(re.search(rf"^ *{_JOB.pattern}", head, re.M))
+
+    def parse(self, record: str) -> Usage | Skipped:
+        if not (first := _JOB.match(record)):
+            raise Damaged("it does not start with JobId and UserId")
+        runs = _RUN.findall(record)
+        if len(runs) > 1 or _JOB.search(record, 1):
+            raise Damaged(RUN_TOGETHER)
+        if not runs or not (rest := _REST.match(record.rpartition(" ReservationName=")[2])):
+            raise Damaged(CUT_OFF)
+        queue, start, end, nodes, cpus = runs[0]
+        if nodes == "0" or start in NO_TIME:
+            return Skipped.NOT_RUN
+        resources, array, task, whole, part = rest.groups()
+        if not (holdings := self.allocation(resources).holdings):
+            return Skipped.NO_GPUS
+        if "=" not in resources:
+            # The old form counts for each node.
+            holdings = tuple(one._replace(devices=one.devices * int(nodes)) for one in holdings)
+        job = f"{array}_{task}" if array else f"{whole}+{part}" if whole else first[1]
+        return Usage(
+            *(self.system, job, self.target, first[2] or first[3], *self.span(start, end), queue),
+            cpus=int(cpus),
+            nodes=int(nodes),
+            holdings=holdings,
+        )
