@@ -107,7 +107,8 @@ def _numbered(number: int, text: str) -> Iterator[tuple[int, Any]]:
     if ad := text.strip():
         number += text.count("\n", 0, text.index(ad[0]))
         ad = f"\n{ad}\n"
-        if stray := _STRAY_LINE.search(ad):
+        # Counting spares nearly every ad the search.
+        if ad.count(" = ") != ad.count("\n") - 1 and (stray := _STRAY_LINE.search(ad)):
             yield number + ad.count("\n", 0, stray.start()), Damaged("the line is not `name = value`")
         else:
             yield number, _Ad(ad)

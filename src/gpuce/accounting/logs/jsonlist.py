@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TextIO
+
+import msgspec
 
 from gpuce.accounting.logs.format import LONGEST_RECORD, Damaged
 
@@ -15,24 +18,26 @@ _FIRST_KEY = re.compile(r'\{\s*"\w*"|.')
 _decode = json.JSONDecoder().raw_decode
 
 
-def objects(text: TextIO, opening: str) -> Iterator[tuple[int, Any]]:
-    """Of each list whose start matches `opening`, with their lines. `Damaged` stands for one that is."""
-    window = _Window(text)
+def objects(text: TextIO, opening: str, shape: Any = Any) -> Iterator[tuple[int, Any]]:
+    """Of each list whose start matches `opening`, with their lines. `Damaged` stands for one that is.
+
+    Keys that `shape` lacks may be left out, which is much quicker.
+    """
+    window, decoder = _Window(text), msgspec.json.Decoder(shape)
     while found := window.find(re.compile(opening)):
         window.move(found.end())
         while (found := window.find(_NEXT)) and found[0] != "]":
-            before = window.text[max(found.start() - 80, 0) : found.start()]
+            line_start = window.text.rfind("\n", max(window.at - 80, 0), window.at)
+            indent = window.text[line_start : window.at] if line_start >= 0 else ""
             try:
-                yield window.line, window.take()
+                yield window.line, window.take(decoder, indent + "}")
             except (ValueError, RecursionError):
                 yield window.line, Damaged("the record is cut off, or is not JSON")
                 # The next record is indented as this one is, or else starts as it does.
-                indent = re.search(r"\n *\Z", before)
                 key = _FIRST_KEY.match(window.text, window.at)
                 window.move(window.at + 1)
-                if not window.find(
-                    re.compile(indent[0] + r"\{" if indent else re.escape(key[0] if key else "{"))
-                ):
+                start = indent + "{" if indent.isspace() else key[0] if key else "{"
+                if not window.find(re.compile(re.escape(start))):
                     return
         if not found:
             yield window.line, Damaged("the list is cut off")
@@ -58,7 +63,13 @@ class _Window:
         self.move(found.start())
         return found
 
-    def take(self) -> Any:
+    def take(self, decoder: msgspec.json.Decoder[Any], closing: str) -> Any:
+        """msgspec is quicker, but must be told where the value ends, and `closing` is only a guess at it."""
+        if len(closing) > 1 and (end := self.text.find(closing, self.at) + len(closing)) > len(closing):
+            with suppress(ValueError, msgspec.DecodeError):
+                value = decoder.decode(self.text[self.at : end])
+                self.move(end)
+                return value
         while True:
             try:
                 value, end = _decode(self.text, self.at)

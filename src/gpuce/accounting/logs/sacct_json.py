@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, TypedDict
 
 from gpuce.accounting.logs.format import Skipped
 from gpuce.accounting.logs.jsonlist import objects
@@ -12,6 +12,25 @@ from gpuce.accounting.logs.slurm import SlurmFormat
 from gpuce.model.usage import Usage
 
 _JOBS = r'"jobs"\s*:\s*\['
+
+
+class _Step(TypedDict):
+    time: Any
+
+
+class _Resources(TypedDict):
+    allocated: Any
+
+
+class _Job(TypedDict):
+    job_id: int
+    array: Any
+    het: Any
+    user: str | None
+    partition: str | None
+    time: Any
+    tres: _Resources
+    steps: list[_Step]
 
 
 class SacctJson(SlurmFormat):
@@ -22,9 +41,9 @@ class SacctJson(SlurmFormat):
         return head.lstrip().startswith("{") and bool(re.search(_JOBS, head))
 
     def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
-        return objects(text, _JOBS)
+        return objects(text, _JOBS, _Job)
 
-    def parse(self, record: dict[str, Any]) -> Usage | Skipped:
+    def parse(self, record: _Job) -> Usage | Skipped:
         times, allocated = record["time"], record["tres"]["allocated"]
         start, end = _number(times["start"]), _number(times["end"])
         if not (start and end and allocated):
@@ -38,7 +57,7 @@ class SacctJson(SlurmFormat):
             job = f"{array['job_id']}_{_number(array['task_id'])}"
         elif parts["job_id"]:
             job = f"{parts['job_id']}+{_number(parts['job_offset'])}"
-        used = [one["time"]["total"] for one in record.get("steps") or [record]]
+        used = [one["time"]["total"] for one in record["steps"] or [record]]
         return Usage(
             *(self.system, job, self.target, record["user"] or "unknown", start, end, record["partition"]),
             cpus=cpus,
