@@ -20,7 +20,8 @@ CAPTURED = """[ In = "/dev/null"; Cmd = "/srv/lrms/hc/home/job.sh"; Err = "grid-
     Out = "grid-ok.out"; Args = "12"; Queue = "gpu"; gridtype = "slurm"; GPUNumber = 2; Environment = "A=1 B=x' 'y";
     BatchRuntime = 600; GridResource = "batch slurm"; JobDirectory = "home_bl_127.0.0.1"; RequestMemory = 200 ]"""
 FILES = r"""Cmd = "run.sh"; GridType = "SGE"; Iwd = "w"; In = "in"; x509UserProxy = "/p"; Env = "A=1; B=x y;";
-    TransferInput = "run.sh, /d/a,https://example.org/b"; TransferOutput = "x,d/y,z"; BatchExtraSubmitArgs = "-l a";
+    TransferInput = "run.sh, file:///d/a,https://example.org/b"; TransferOutput = "x,d/y,z";
+    BatchExtraSubmitArgs = "-l a";
     TransferOutputRemaps = "x = new\\;x; y=https://example.org/y"; CERequirements = "GPUMemory == \"8G\" && X > 1"
 """
 WORDS = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("\\ '\"\r\n"))
@@ -75,6 +76,7 @@ def test_files_are_found_from_the_initial_folder():
         ("StageCmd = true", {"command": ["./x"]}),
         ('Cmd = "/bin/unrunnable"', {"command": ["./unrunnable"]}),
         ('Cmd = "bin/x"; StageCmd = false', {"command": ["/here/bin/x"]}),
+        ('TransferInput = "http://[/x"', {"gpus": 0}),
         ('Env = "A=1; B=x y;"', {"env": ["A=1", "B=x y"]}),
         ('Env = "A=1;2|B="; EnvDelim = "|"', {"env": ["A=1;2", "B="]}),
         ("GPUNumber = 0; RequestMemory = 0", {"gpus": 0, "mem": None}),

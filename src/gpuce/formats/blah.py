@@ -11,7 +11,7 @@ from typing import Any
 from gpuce.formats.attributes import CONTAINER_OPTIONS, DEVICE_OPTIONS, Translation
 from gpuce.formats.classad import Node, parse_ad, parse_expression
 from gpuce.formats.expressions import Record
-from gpuce.formats.jdlfiles import check_distinct, name_of
+from gpuce.formats.jdlfiles import as_path, check_distinct, name_of
 from gpuce.model import options
 from gpuce.model.errors import Refused
 from gpuce.model.sandbox import inner_path, scheme_of
@@ -93,9 +93,8 @@ def _adopt_requirements(job: Translation) -> None:
     ours = {name.lower() for name in DEVICE_OPTIONS | CONTAINER_OPTIONS}
     ignored = []
     for test in _conjuncts(node):
-        names = [
-            tree.children[-1] for tree in test.iter_subtrees_topdown() if tree.data in ("name", "member")
-        ]
+        trees = test.iter_subtrees_topdown()  # type: ignore[no-untyped-call]
+        names = [tree.children[-1] for tree in trees if tree.data in ("name", "member")]
         subject = str(names[0]) if names else "a test"
         parts: list[Any] = test.children
         is_equality = test.data == "chain" and len(parts) == 3 and parts[1] == "=="
@@ -120,7 +119,7 @@ def _read_sandbox(job: Translation, folder: str) -> dict[str, Any]:
     """Its `inputs` are still by source, so that a file which is named twice is copied once."""
 
     def place(path: str) -> str:
-        return path if scheme_of(path) else join(folder, path)
+        return as_path(path) if scheme_of(path) else join(folder, path)
 
     sources = job.get("TransferInput", _listed) or []
     paths = job.get("TransferOutput", lambda text: [inner_path(path) for path in _listed(text)]) or []

@@ -33,7 +33,7 @@ def _inputs(job: Translation, find: Callable[[str], list[str]]) -> list[list[str
         if scheme_of(entry) or entry.startswith(("/", "$", "~")) or base is None:
             place = entry
         else:
-            place = _as_path(base + quote(entry, safe="/*?", errors="surrogateescape"))
+            place = as_path(base + quote(entry, safe="/*?", errors="surrogateescape"))
         if scheme_of(place) and scheme_of(entry) is None and re.search(r"[*?]", entry):
             raise Refused(f"InputSandbox: the wildcard in {entry!r} cannot be matched on a server")
         sources += [place] if scheme_of(place) else find(place)
@@ -60,7 +60,7 @@ def _outputs(job: Translation) -> list[list[str | None]]:
 
 def _destination(uri: str | None) -> str | None:
     """CREAM took `gsiftp://localhost` to mean that it should keep the files."""
-    return None if uri is None or uri.lower().rstrip("/") == "gsiftp://localhost" else _as_path(uri)
+    return None if uri is None or uri.lower().rstrip("/") == "gsiftp://localhost" else as_path(uri)
 
 
 def _stream(value: object) -> str:
@@ -71,7 +71,7 @@ def _stream(value: object) -> str:
 
 def _source(value: object) -> str:
     entry = options.text(value).strip()
-    return _as_path(_uri(entry)) if scheme_of(entry) else entry
+    return as_path(_uri(entry)) if scheme_of(entry) else entry
 
 
 def _uri(value: object) -> str:
@@ -93,7 +93,7 @@ def _folder_uri(value: object) -> str:
     return path.removesuffix("/") + "/"
 
 
-def _as_path(uri: str) -> str:
+def as_path(uri: str) -> str:
     """A `file` URI as a path, and any other as it is."""
     if scheme_of(uri) != "file":
         return uri
@@ -102,7 +102,8 @@ def _as_path(uri: str) -> str:
 
 def name_of(source: str) -> str:
     if scheme_of(source):
-        return unquote(basename(urlsplit(source).path), errors="surrogateescape")
+        path = re.sub(r"^[^:]+:(//[^/?#]*)?|[?#].*", "", source)
+        return unquote(basename(path), errors="surrogateescape")
     return basename(normpath(source))
 
 

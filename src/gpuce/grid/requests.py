@@ -16,6 +16,7 @@ from gpuce.formats.blah import PROXY, parse_submit_ad
 from gpuce.formats.classad import Node, format_ad, parse_expression
 from gpuce.formats.expressions import Record
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.users import user_name
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.submitting import submission
 from gpuce.transport import Daemon
@@ -111,9 +112,10 @@ class Requests:
         return job
 
     def _jobs(self) -> Iterator[View]:
-        after = 0
+        """Our user's. A system daemon lists everyone's."""
+        after, user = 0, user_name(os.getuid())
         while page := self._daemon().call("jobs", after=after):
-            yield from page
+            yield from (job for job in page if job["user"] == user)
             after = page[-1]["id"]
 
     def _control(self, verb: str, job: View) -> list[object]:
