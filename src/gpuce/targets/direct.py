@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from contextlib import suppress
+from typing import Any, BinaryIO, Literal, TypeVar, cast
 
 from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
+from gpuce.shepherd import files
 
+T = TypeVar("T")
 Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = "stdout", "stderr"
 
@@ -43,22 +46,55 @@ def own_variables(order: Order, named: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def open_logs(order: Order) -> None:
-    """Before an attempt's first output is copied."""
-    os.makedirs(os.path.dirname(order["files"]), exist_ok=True)
-    for stream in STREAMS:
-        append(order, stream, b"")
-        if not order["append"] and os.path.isfile(path := order[stream] or os.devnull):
-            os.truncate(path, 0)
+class CopiedLogs:
+    """An attempt's logs, as they are copied from its node. It blocks.
 
+    A file says how far each stream has got, and where in the log a write was about to begin. So a daemon
+    that is killed at any point leaves the next one to neither lose nor repeat a byte.
+    """
 
-def append(order: Order, stream: Stream, text: bytes) -> None:
-    path = order[stream] or os.devnull
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "ab") as file:
-        file.write(text)
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._path = order["files"] + ".copied"
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        self._streams: dict[str, dict[str, Any]] = files.read_json(self._path) or {}
 
+    @property
+    def begun(self) -> bool:
+        return bool(self._streams)
 
-def remark(order: Order, message: str) -> None:
-    """Tells the log's reader that it is not whole."""
-    append(order, "stderr", f"gpuce: {message}\n".encode(errors="replace"))
+    def position(self, stream: Stream, start: T) -> T:
+        """What was last given to `add`, as JSON data."""
+        return cast(T, self._streams.get(stream, {}).get("position", start))
+
+    def add(self, stream: Stream, text: bytes, position: object) -> None:
+        """`text` is all that follows the last position, up to this one."""
+        if not self.begun:
+            for each in STREAMS:
+                with self._open(each) as file:
+                    if not self._order["append"] and os.path.isfile(file.name):
+                        file.truncate(0)
+        state = self._streams.setdefault(stream, {})
+        if text:
+            with self._open(stream) as file:
+                if "writing_at" in state:
+                    with open(file.name, "rb") as written:
+                        written.seek(state["writing_at"])
+                        text = text.removeprefix(written.read(len(text)))
+                elif os.path.isfile(file.name):
+                    state["writing_at"] = file.tell()
+                    files.write_json(self._path, self._streams)
+                file.write(text)
+        if state != {"position": position}:
+            self._streams[stream] = {"position": position}
+            files.write_json(self._path, self._streams)
+
+    def remark(self, message: str) -> None:
+        """Tells the logs' reader that they are not whole."""
+        with suppress(OSError), self._open("stderr") as file:
+            file.write(f"gpuce: {message}\n".encode(errors="replace"))
+
+    def _open(self, stream: Stream) -> BinaryIO:
+        path = self._order[stream] or os.devnull
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, "ab")

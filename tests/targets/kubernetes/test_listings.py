@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuce.targets.batch import Unreadable
-from gpuce.targets.kubernetes import listings
+from gpuce.targets.batch import Shell, Status, Tracked, Unreadable
+from gpuce.targets.kubernetes import listings, logs
 from gpuce.targets.kubernetes.kubectl import Place, items, locate
 from gpuce.targets.kubernetes.logs import Bookmark, piece_after
 from gpuce.targets.kubernetes.manifest import KubernetesSettings
@@ -134,3 +134,17 @@ def test_a_rotated_or_removed_log_is_noticed():
     assert (piece.text, piece.after_gap) == (b"new\n", True)
     with pytest.raises(Unreadable, match="unable to retrieve"):
         piece_after(bookmark, b"unable to retrieve container logs for containerd://1")
+
+
+def test_a_log_that_cannot_be_written_holds_up_the_ending_only_for_a_while(tmp_path):
+    kubectl = tmp_path / "kubectl"
+    kubectl.write_bytes(b"#!/bin/sh\necho " + stamp(1) + b"line\n")
+    kubectl.chmod(0o755)
+    shell = Shell({"PATH": f"{tmp_path}:/usr/bin:/bin"}, 60)
+    paths = {"files": "job/1", "stdout": "kubectl/out", "stderr": "job/stderr"}
+    order = {"append": False, **{key: str(tmp_path / path) for key, path in paths.items()}}
+    attempt = Tracked("default/job", "/", 1, order, Status("ended", started_at=1))
+    with pytest.raises(OSError):
+        logs.copy(shell, attempt, patience=3600)
+    logs.copy(shell, attempt, patience=0)
+    assert "could not be copied" in (tmp_path / "job/stderr").read_text()

@@ -1,7 +1,6 @@
 """Copying a pod's log to its job's, a piece after each status call.
 
-The log is asked for with time stamps, from just before the last line that was copied. A bookmark in the
-attempt's files says which line that was, so a new daemon carries on where the last one stopped.
+The log is asked for with time stamps, from just before the last line that was copied.
 """
 
 from __future__ import annotations
@@ -13,9 +12,8 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from gpuce.model.errors import GpuceError
-from gpuce.shepherd import files
 from gpuce.targets.batch import Shell, Tracked, Unreadable
-from gpuce.targets.direct import append, open_logs, remark
+from gpuce.targets.direct import CopiedLogs
 from gpuce.targets.kubernetes.kubectl import locate
 from gpuce.targets.kubernetes.manifest import CONTAINER
 
@@ -56,31 +54,27 @@ def _from_line(stamp: str, stamped: bytes) -> bytes:
 
 def copy(shell: Shell, attempt: Tracked, patience: float) -> None:
     """Raises if an ended pod's log cannot be had yet, so that the pod is kept for another try."""
-    order, status = attempt.order, attempt.status
-    path = order["files"] + ".bookmark"
-    kept = files.read_json(path)
-    if status.started_at is None:
-        if status.state == "ended" and (kept or status.exit_code is not None) and not status.node:
-            remark(order, "the pod was removed, so the end of its log may be missing")
+    status = attempt.status
+    if status.started_at is None and status.state != "ended":
         return
-    if kept is None:
-        kept = {"bookmark": Bookmark()}
-        open_logs(order)
-    bookmark = Bookmark(*kept["bookmark"])
+    logs = CopiedLogs(attempt.order)
+    if status.started_at is None:
+        if (logs.begun or status.exit_code is not None) and not status.node:
+            logs.remark("the pod was removed, so the end of its log may be missing")
+        return
+    bookmark = Bookmark(*logs.position("stdout", Bookmark()))
     try:
         piece = piece_after(bookmark, _fetch(shell, attempt, bookmark))
-    except GpuceError as error:
-        since = kept.setdefault("failing_since", time.time())
-        files.write_json(path, kept)
+        logs.add("stdout", piece.text, list(piece.bookmark))
+        if piece.after_gap:
+            logs.remark("the node rotated the pod's log, so some of it may be missing")
+    except (GpuceError, OSError) as error:
         if status.state == "ended":
-            if time.time() - since < patience:
-                raise
-            remark(order, f"the end of the pod's log could not be fetched: {error}")
-        return
-    if piece.after_gap:
-        remark(order, "the node rotated the pod's log, so some of it may be missing")
-    append(order, "stdout", piece.text)
-    files.write_json(path, {"bookmark": piece.bookmark})
+            # The file's age is that of the first failure.
+            with open(attempt.order["files"] + ".uncopied", "a") as marker:
+                if time.time() - os.fstat(marker.fileno()).st_mtime < patience:
+                    raise
+            logs.remark(f"the end of the pod's log could not be copied: {error}")
 
 
 def _fetch(shell: Shell, attempt: Tracked, bookmark: Bookmark) -> bytes:
