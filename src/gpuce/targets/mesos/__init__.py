@@ -1,0 +1,1 @@
+"""Apache Mesos. It has no queue, so gpuce is a framework that keeps the waiting jobs and answers offers."""
