@@ -57,6 +57,9 @@ SABOTAGE = {
 class User:
     """Submits, cancels and waits, and gives each command again if it is killed."""
 
+    job = JOB
+    options = ()
+
     def __init__(self, gpuce, seed):
         self.gpuce = gpuce
         self.random = random.Random(seed)
@@ -69,8 +72,8 @@ class User:
         previous = []
         for numbers in batches:
             options = ["--key", numbers[0], "--gpus", self.random.choice([1, 1, 1, 2]), "--grace", "1s"]
-            sweep = "--param", f"n={numbers[0]}..{numbers[-1]}", "--", "sh", "-c", JOB
-            printed = self.command("submit", *options, *sweep, self.gpuce.folder.parent, "{n}")
+            sweep = "--param", f"n={numbers[0]}..{numbers[-1]}", "--", "sh", "-c", self.job
+            printed = self.command("submit", *self.options, *options, *sweep, self.gpuce.folder.parent, "{n}")
             ids = [int(line) for line in printed.split()]
             self.numbers.update(zip(ids, numbers, strict=True))
             if self.random.random() < 0.5:

@@ -63,27 +63,23 @@ def submission_to_start(rounds):
     report("typing submit to the program's start", f"{median(delays) * 1000:.0f} ms", "100 ms")
 
 
-def hand_over(folder, count=200):
+def median_gap(stamps):
+    return median(float(later) - float(earlier) for earlier, later in itertools.pairwise(stamps))
+
+
+def hand_over_seconds(stamps, count=200):
     """From one job's reading of the clock to the next one's, which includes a program's exit and start."""
-    sweep = (
-        "--param",
-        f"n=1..{count}",
-        "--env",
-        "N={n}",
-        "--max-running",
-        "1",
-        "--stdout",
-        str(folder / "stamps"),
-    )
-    run(GPUCE, "submit", "--wait", *sweep, "--", *CLOCK)
-    queued, bare = (
-        median(float(later) - float(earlier) for earlier, later in itertools.pairwise(stamps))
-        for stamps in ((folder / "stamps").read_text().split(), [run(*CLOCK) for _ in range(count)])
-    )
+    sweep = "--param", f"n=1..{count}", "--env", "N={n}", "--max-running", "1"
+    run(GPUCE, "submit", "--wait", *sweep, "--stdout", str(stamps), "--", *CLOCK)
+    return median_gap(stamps.read_text().split())
+
+
+def hand_over(folder):
+    queued, bare = hand_over_seconds(folder / "stamps"), median_gap([run(*CLOCK) for _ in range(200)])
     report(
         "one job's end to the next one's start",
         f"{queued * 1000:.1f} ms (bare: {bare * 1000:.1f} ms)",
-        "10 ms",
+        "4 ms",
     )
 
 

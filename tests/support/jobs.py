@@ -54,11 +54,13 @@ def kill(*processes):
 
 
 def services(gpuce, name):
-    """The living processes of this driver's that are named `gpuce-NAME`."""
+    """The living processes of this driver's that are named `gpuce-NAME`, or with None all of them."""
     return [
         process
         for process in psutil.process_iter(["name"])
-        if process.info["name"] == f"gpuce-{name}" and _home_of(process) == str(gpuce.home) and alive(process)
+        if (name is None or process.info["name"] == f"gpuce-{name}")
+        and _home_of(process) == str(gpuce.home)
+        and alive(process)
     ]
 
 

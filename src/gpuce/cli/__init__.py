@@ -33,6 +33,7 @@ COMMANDS = {
     "undrain": ("devices", "put it back"),
     "daemon": ("upkeep", "show or stop the daemon"),
     "doctor": ("upkeep", "check drivers, targets and settings"),
+    "repair": ("repairing", "save what can be saved of a damaged store"),
     "blahp": ("grid", "serve the BLAH protocol on standard input and output"),
     "serve": ("tokens", "serve the REST API and the web page"),
     "token": ("tokens", "create, list or revoke tokens for that service"),

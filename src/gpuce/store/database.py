@@ -38,12 +38,19 @@ def open_read_only(path: str) -> sqlite3.Connection:
     return connection
 
 
+def create_tables(connection: sqlite3.Connection) -> None:
+    schema = files(__package__).joinpath("schema.sql").read_text()
+    connection.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
+
+
 def explain(error: sqlite3.Error, path: str) -> str:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
         return f"cannot write {path} ({error}): the disk is full or failing. Free some space; no job is lost."
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return f"the store {path} is damaged ({error}) and was left as it is. Restore it, or move it away."
+        return (
+            f"the store {path} is damaged ({error}) and was left as it is. `gpuce repair` saves what it can."
+        )
     return f"cannot use the store {path}: {error}"
 
 
@@ -66,8 +73,7 @@ class Database:
                 if os.path.getsize(path + "-wal") > _MAX_LOG_BYTES:
                     self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             if self.value("PRAGMA user_version") == 0:
-                schema = files(__package__).joinpath("schema.sql").read_text()
-                self._connection.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
+                create_tables(self._connection)
         except sqlite3.Error as error:
             raise GpuceError(explain(error, path)) from None
 

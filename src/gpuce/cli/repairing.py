@@ -1,0 +1,45 @@
+"""`gpuce repair`."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from gpuce.cli.output import print_json
+from gpuce.cli.parsing import Parser
+from gpuce.home import Home
+from gpuce.model.errors import Refused
+from gpuce.model.units import counted
+from gpuce.store import repair as repairs
+
+
+def repair(parser: Parser, arguments: list[str]) -> int:
+    parser.description = (
+        "Make a new store from what can be read of a damaged one, which is kept. Running jobs go on.\n"
+        "Waiting jobs are held, for you to check and release. A sound store is left alone."
+    )
+    parser.examples("gpuce daemon stop; gpuce repair; gpuce ls --all; gpuce release --all")
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    home = Home()
+    if home.system and os.geteuid() != 0:
+        raise Refused("only root can repair the store of this machine's queue")
+    result = None
+    if os.path.exists(home.store):
+        with open(f"{home.local}/lock", "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Refused("a daemon is using the store; run `gpuce daemon stop` first") from None
+            result = repairs.repair(home)
+    if parsed.json:
+        print_json(result and result._asdict())
+    elif result is None:
+        print("the store is sound")
+    else:
+        print(
+            f"saved {counted(result.jobs, 'job')}; {result.missing:,} could not be read, or had been purged"
+        )
+        print(f"held {counted(result.held, 'waiting job')}; `gpuce release --all` lets them start")
+        print(f"the damaged store is kept as {result.kept}")
+    return 0

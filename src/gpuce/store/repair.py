@@ -1,0 +1,144 @@
+"""Making a sound store out of a damaged one. The damaged files are kept, and no job can run twice for it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+from gpuce.home import Home
+from gpuce.model.errors import Refused
+from gpuce.store.database import FORMAT, create_tables
+
+_PAGE_BYTES = 4096
+# Past a damaged stretch of a table, keys are tried for this long before the rest is given up.
+_MAX_GAP = 200_000
+
+
+class Repaired(NamedTuple):
+    # Where the damaged store now is.
+    kept: str
+    jobs: int
+    # Jobs that have an id, and of which nothing could be read. Purged jobs count among them.
+    missing: int
+    held: int
+
+
+def is_sound(path: str) -> bool:
+    try:
+        with closing(sqlite3.connect(path)) as store:
+            return bool(store.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",))
+    except sqlite3.DatabaseError:
+        return False
+
+
+def repair(home: Home) -> Repaired | None:
+    """None if there is nothing to repair. No daemon may be running."""
+    with tempfile.TemporaryDirectory(dir=home.local) as scratch:
+        # Even reading may write to a store, so the damaged one is only ever copied.
+        copy, new = f"{scratch}/copy.db", f"{scratch}/new.db"
+        for suffix in "", "-wal":
+            with suppress(FileNotFoundError):
+                shutil.copyfile(home.store + suffix, copy + suffix)
+        if is_sound(copy):
+            return None
+        with closing(sqlite3.connect(new)) as store:
+            create_tables(store)
+            with closing(_opened(copy, new)) as damaged, store:
+                _copy_tables(damaged, store)
+                held = _make_consistent(store, home)
+            jobs = store.execute("SELECT count(*) FROM jobs").fetchone()[0]
+        kept = f"{home.store}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
+        os.link(home.store, kept)
+        for suffix in "-wal", "-shm":
+            with suppress(FileNotFoundError):
+                os.rename(home.store + suffix, kept + suffix)
+        os.chmod(new, 0o600)
+        os.rename(new, home.store)
+    return Repaired(kept, jobs, max(_ids_given_out(home) - jobs, 0), held)
+
+
+def _opened(copy: str, empty: str) -> sqlite3.Connection:
+    damaged = sqlite3.connect(copy)
+    try:
+        damaged.execute("PRAGMA writable_schema = ON")  # This also excuses a file that was cut short.
+        damaged.execute("SELECT 1 FROM jobs LIMIT 0")
+        if damaged.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+            raise Refused("the store is of a newer gpuce, which has to do the repair")
+    except sqlite3.DatabaseError:
+        damaged.close()
+        # Its first page is gone. Every store's tables start on the same pages, so an empty one's will do.
+        with open(empty, "rb") as model, open(copy, "r+b") as file:
+            first = bytearray(model.read(_PAGE_BYTES))
+            first[28:32] = bytes(4)  # The number of pages, which is then taken from the file's size.
+            file.write(first)
+        damaged = sqlite3.connect(copy)
+    return damaged
+
+
+def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None:
+    for table, definition in store.execute(
+        "SELECT name, sql FROM sqlite_schema WHERE type = 'table'"
+    ).fetchall():
+        columns = store.execute(f"PRAGMA table_info({table})").fetchall()
+        key = columns[0][1] if "WITHOUT ROWID" in definition else "rowid"
+        insert = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(columns))})"
+        store.executemany(insert, _readable_rows(damaged, table, key))
+
+
+def _readable_rows(damaged: sqlite3.Connection, table: str, key: str) -> Iterator[Any]:
+    """A scan stops at a bad page, so it is begun again from each later key until one gets past."""
+    start, gap = 0, 0
+    while gap < _MAX_GAP:
+        try:
+            query = f"SELECT {key}, * FROM {table} NOT INDEXED WHERE {key} >= ? ORDER BY {key}"
+            for found, *row in damaged.execute(query, (start,)):
+                yield row
+                if isinstance(found, int) and found > start:
+                    start, gap = found, 0
+            return
+        except sqlite3.DatabaseError:
+            start, gap = start + 1, gap + 1
+
+
+def _make_consistent(store: sqlite3.Connection, home: Home) -> int:
+    """Returns how many jobs it held. What says that one is waiting may be older than its start."""
+    store.executescript("""
+        DELETE FROM meta WHERE NOT json_valid(value);
+        DELETE FROM submissions WHERE NOT json_valid(document);
+        DELETE FROM attempts WHERE NOT json_valid(receipt);
+        DELETE FROM jobs WHERE submission NOT IN (SELECT id FROM submissions)
+            OR NOT json_valid(standing) OR NOT json_valid(coalesce(variant, '0'));
+        DELETE FROM dependencies WHERE submission NOT IN (SELECT id FROM submissions);
+        INSERT OR IGNORE INTO attempts SELECT id, json_extract(standing, '$.serial'), '{}' FROM jobs WHERE open;
+    """)
+    held = 0
+    query = "SELECT id, standing FROM jobs WHERE state IN ('waiting', 'held') AND NOT open"
+    for job, text in store.execute(query).fetchall():
+        standing = json.loads(text)
+        serial = standing.get("serial", 0)
+        while os.path.lexists(f"{home.job_folder(job)}/{standing.get('serial', 0) + 1}.taken"):
+            standing["serial"] = standing.get("serial", 0) + 1
+        state, reason = "held", "held when the store was repaired; `gpuce release` lets it start"
+        if standing.get("serial", 0) != serial:
+            state, reason = "lost", "it has run, and the record of that was damaged"
+        held += state == "held"
+        standing |= {"reason": reason, "reason_code": state}
+        values = state, None if state == "held" else time.time(), json.dumps(standing), job
+        store.execute(
+            "UPDATE jobs SET state = ?, lane = NULL, ended_at = ?, standing = ? WHERE id = ?", values
+        )
+    return held
+
+
+def _ids_given_out(home: Home) -> int:
+    with suppress(OSError):
+        links = [os.readlink(entry.path).split(" ", 1) for entry in os.scandir(f"{home.root}/ids")]
+        return sum(int(count) for count, instance in links if instance == home.instance)
+    return 0

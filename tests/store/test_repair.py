@@ -1,0 +1,46 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.jobs import host_folder
+
+
+def wipe_first_page(store):
+    return b"junk" * 1024 + store.read_bytes()[4096:]
+
+
+def wipe_a_page_of_jobs(store):
+    data = store.read_bytes()
+    page = data.index(b'{"n":"300"}') // 4096 * 4096
+    return data[:page] + b"junk" * 1024 + data[page + 4096 :]
+
+
+@pytest.mark.parametrize(("damage", "least"), [(wipe_first_page, 600), (wipe_a_page_of_jobs, 500)])
+def test_a_repair_keeps_the_old_file_saves_what_it_can_and_runs_nothing_twice(gpuce, damage, least):
+    ran = gpuce.submit("--", "sh", "-c", "echo ran >>trace")
+    gpuce.output(ran)
+    gpuce("drain", "local")
+    jobs = gpuce.sweep("--param", "n=1..600", "--", "echo", "{n}")
+    assert "daemon stop" in gpuce.refusal("repair")
+    gpuce("daemon", "stop")
+    assert gpuce.json("repair") is None
+
+    store = host_folder(gpuce) / "store.db"
+    with closing(sqlite3.connect(store)) as connection, connection:
+        # As if the commits since its submission were lost.
+        connection.execute("UPDATE jobs SET state = 'waiting', standing = '{}' WHERE id = ?", (ran,))
+    store.write_bytes(damaged := damage(store))
+    assert "gpuce repair" in gpuce("ls", "--all", status=1).stderr
+    gpuce("daemon", "stop")
+    report = gpuce.json("repair")
+    with open(report["kept"], "rb") as kept:
+        assert kept.read() == damaged
+
+    listed = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
+    assert listed.pop(ran) == "lost" and set(listed.values()) == {"held"}
+    assert least <= len(listed) == report["held"] == 600 - report["missing"] and jobs[-1] in listed
+    gpuce("undrain", "local")
+    gpuce("release", jobs[-1])
+    assert gpuce.output(jobs[-1]) == "600\n" and gpuce.submit("--", "true") == jobs[-1] + 1
+    assert (gpuce.folder / "trace").read_text() == "ran\n"
