@@ -132,8 +132,12 @@ def test_each_way_to_fail_is_named_and_keeps_what_was_made(gpuce):
     ]
     for number, code, reason, files in cases:
         shown = gpuce.finish(number)
-        assert (shown["state"], shown["reason_code"], fetch(gpuce, number)) == ("failed", code, files)
+        assert (shown["state"], shown["reason_code"]) == ("failed", code)
         assert reason in shown["reason"]
+        if files:
+            assert fetch(gpuce, number) == files
+        else:
+            assert "gathered no output" in gpuce("output", number, status=1).stderr
 
     number = job("touch made; sleep 600", 'Epilogue = "/bin/rm"; EpilogueArguments = "made"')
     eventually(Path(gpuce.show(number)["cwd"], "made").exists)
