@@ -167,11 +167,17 @@ def connection(environ: Mapping[str, str] = os.environ, token: str | None = None
         return Daemon(environ)
     if environ.get("GPUCE_PRETEND", "") not in ("", "0"):
         raise Refused("pretend GPUs are this machine's; leave out --pretend, or --server and GPUCE_SERVER")
+    return connect_server(address, environ, token)
+
+
+def connect_server(
+    address: str, environ: Mapping[str, str], token: str | None = None, timeout: float = 300
+) -> Server:
     try:
         from gpuce.transport.server import Server
     except ImportError as error:
         raise GpuceError(f"reaching a server needs {error.name}; install gpuce[serve]") from None
-    return Server(address, environ, token)
+    return Server(address, environ, token, timeout)
 
 
 class Daemon:

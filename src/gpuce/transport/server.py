@@ -29,9 +29,7 @@ class Server:
 
     pretend = False
 
-    def __init__(
-        self, address: str, environ: Mapping[str, str], token: str | None = None, timeout: float = 300
-    ) -> None:
+    def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
         self.environ = dict(environ)
         self._session = Session(address, self.environ, token, timeout)
         self._get = partial(self._session.json, "GET")
