@@ -63,6 +63,14 @@ def test_files_sweeps_repeats_controls_and_usage(far, gpuce):
     assert "token" in far.refusal("ls", env={"BEARER_TOKEN": "wrong"})
 
 
+def test_an_input_past_the_sites_limit_is_refused(far, gpuce):
+    gpuce.configure('[serve]\nmax_sandbox = "1M"')
+    with open(far.folder / "large", "wb") as file:
+        file.truncate(1 << 30)
+    assert "may come to 1" in far.refusal("submit", "--input", "large", "--", "true")
+    assert far.json("ls") == []
+
+
 def test_the_python_api_over_tls(gpuce, folder, monkeypatch):
     needs.programs("openssl")
     subject = "-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"

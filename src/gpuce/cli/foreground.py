@@ -133,12 +133,13 @@ class _Watcher:
             self._cancel(_NOT_STARTED)
 
     def _follow(self, tail: Tail | None) -> None:
-        done = False
+        done, next_look = False, 0.0
         while not done:
             done = self._daemon.call("wait", ids=[self._id], timeout=0.3)["done"]
             caught = None if done else signal.sigtimedwait(self._signals, 0)
-            if not self._started and not done:
+            if not self._started and not done and time.monotonic() >= next_look:
                 self._look(None)
+                next_look = time.monotonic() + self._interval()
             if caught is not None and caught.si_signo in _ENDING:
                 if self._stopped_by is not None:
                     return  # Asked twice: the daemon sees the cancel through without us.

@@ -17,7 +17,8 @@ def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> li
     """Returns the paths. A file appears only once it is whole."""
     outputs = daemon.call("outputs", job=str(job["id"]))
     if not outputs and job["reason_code"] not in (None, "exit_code", "signal"):
-        raise GpuceError(f"job {job['id']} gathered no output ({job['state']}: {job['reason']})")
+        left = f"; whatever it made is in {job['cwd']}" if job["started_at"] else ""
+        raise GpuceError(f"job {job['id']} gathered no output ({job['state']}: {job['reason']}){left}")
     paths, draft = [], os.path.join(folder, f".gpuce-{os.urandom(8).hex()}")
     try:
         os.makedirs(folder, exist_ok=True)
