@@ -1,5 +1,8 @@
 """The REST service over an ordinary user's own queue."""
 
+import contextlib
+import os
+import re
 import socket
 import subprocess
 import threading
@@ -83,6 +86,17 @@ def test_jdl_sweeps_pages_and_controls(api, gpuce):
     )
 
 
+def test_glue_is_what_the_command_prints(api, gpuce):
+    def timeless(text):
+        return re.sub(r"\d{4}-\d\d-\d\dT[\d:]+Z", "", text)
+
+    assert "which site" in api.get("/glue").json()["error"]
+    gpuce.configure('[site]\nname = "TEST"')
+    ldif = api.get("/glue", params={"format": "ldif", "schema": "2.1"}).text
+    assert "A100" in ldif and timeless(ldif) == timeless(gpuce("glue", "--schema", "2.1").stdout)
+    assert api.get("/glue").json()["ComputingService"][0]["AdminDomainID"] == "TEST"
+
+
 def test_a_remote_job_names_no_path_and_copies_no_variable(api):
     for options in {"cwd": "/"}, {"env_file": "/etc/passwd"}, {"env": ["DAEMONS_SECRET"]}, {"stdout": "../x"}:
         submit(api, 400, command=["true"], options=options)
@@ -149,6 +163,9 @@ def test_limits_and_a_broken_upload(gpuce):
         )
         assert api.get("/jobs").json()["jobs"] == []
         assert [api.put(f"/uploads/u/{n}", content=b"x").status_code for n in range(3)] == [201, 201, 413]
+        (old,) = gpuce.home.rglob("files.u")
+        os.utime(old, (0, 0))
+        assert api.put("/uploads/v/new", content=b"x").status_code == 201 and not old.exists()
 
         idle = [socket.create_connection((api.base_url.host, api.base_url.port)) for _ in range(20)]
         eventually(lambda: api.get("/health").status_code == 503)
@@ -179,3 +196,38 @@ def test_beyond_loopback_it_needs_tls(gpuce):
         assert url.startswith("https:") and api.get("/me").status_code == 200
     with serving(gpuce, "--behind-proxy", "127.0.0.9") as url, client(gpuce, url) as api:
         assert "proxy" in api.get("/me").json()["error"]
+
+
+def test_a_request_that_is_never_finished_is_dropped(gpuce):
+    def reply(connection):
+        with connection, connection.makefile("rb") as stream:
+            return stream.read()
+
+    gpuce.configure('[serve]\nmax_delay = "3s"')
+    gpuce("drain", "local")
+    job = gpuce.submit("--", "true")
+    with serving(gpuce) as url, client(gpuce, url) as api:
+        silent, half, second = (
+            socket.create_connection((api.base_url.host, api.base_url.port), 120) for _ in range(3)
+        )
+        half.sendall(b"GET / HTTP/1.1\r\nHo")
+        second.sendall(b"GET /api/v1/health HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert b" 200 " in second.recv(100)
+        with contextlib.suppress(ConnectionError):
+            second.sendall(b"GET /")
+            reply(second)
+        assert reply(silent) == reply(half) == b""
+        bodiless = raw(api, "POST /api/v1/jobs HTTP/1.1\r\nContent-Length: 10")
+        # A slow answer is another matter.
+        assert api.get("/wait", params={"id": job, "timeout": 4}).json()["done"] is False
+        assert b" 408 " in reply(bodiless)
+
+
+def test_only_offered_targets_and_plain_json_are_taken(api, gpuce):
+    gpuce.configure('[serve]\nallow_targets = ["local"]')
+    assert "it has local" in submit(api, 403, command=["true"], options={"on": " slurm"})
+    assert api.get("/devices", params={"on": "slurm"}).status_code == 403
+    assert api.get("/glue", params={"on": "slurm", "site": "S"}).status_code == 403
+    assert len(api.get("/devices").json()) == 8
+    for body in '{"name": "\\ud800"}', '{"name": %s}' % ("[" * 500 + "]" * 500):
+        assert "the body" in api.post("/controls/cancel", content=body).json()["error"]

@@ -141,6 +141,11 @@ def test_nobody_reaches_anothers_job_even_on_one_account(site):
     )
     assert site.ask(twin, "POST", "/jobs", json={"command": ["true"], "vo": "atlas"}).status_code == 400
     assert site.states() == ["running", "cancelled"]
+    same_account = site.system.root("token", "create", "--user", "daemon").stdout.strip()
+    totals = [
+        site.ask(token, "GET", "/usage").json()["total"]["jobs"] for token in (ann, same_account, local)
+    ]
+    assert totals == [1, 1, 0]
 
     # Nor through an upload's name, or a link in the place of a log.
     site.ask(ann, "PUT", "/uploads/u/data", content=b"hers")

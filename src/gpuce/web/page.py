@@ -14,7 +14,7 @@ from gpuce.web.routing import Exchange, route
 _SCRIPTS = "dom.js", "words.js", "api.js", "overview.js", "job.js", "usage.js", "submit.js", "main.js"
 
 
-@route("GET", "/", "text/html", open_to_all=True, prefix="")
+@route("GET", "/", {"text/html": None}, open_to_all=True, prefix="")
 async def page(exchange: Exchange, asked: object) -> Response:
     html, policy = _assembled()
     return HTMLResponse(html, headers={"Content-Security-Policy": policy})

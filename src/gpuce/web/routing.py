@@ -54,10 +54,10 @@ def route(
     open_to_all: bool = False,
     prefix: str = PREFIX,
 ) -> Callable[[Handler], Handler]:
-    """`gives` is the type of its JSON, or another media type. The handler's docstring describes it."""
+    """`gives` is the type of its JSON, or a table like `takes`. The handler's docstring describes it."""
 
     def register(handler: Handler) -> Handler:
-        media = {gives: None} if isinstance(gives, str) else {"application/json": gives}
+        media = gives if isinstance(gives, dict) else {"application/json": gives}
         OPERATIONS.append(
             Operation(method, prefix + path, handler, parameters, takes or {}, media, status, open_to_all)
         )

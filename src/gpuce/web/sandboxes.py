@@ -28,7 +28,7 @@ class Log(OneJob):
     follow: bool = False
 
 
-@route("GET", "/jobs/{id}/logs/{stream}", _BYTES, Log)
+@route("GET", "/jobs/{id}/logs/{stream}", {_BYTES: None}, Log)
 async def log(exchange: Exchange, asked: Log) -> Response:
     """A job's log from `offset`, which the `Gpuce-Offset` header resolves. `follow` goes on to its end."""
     reopen = partial(exchange.call, "open_log", job=str(asked.id), stream=asked.stream)
@@ -61,7 +61,7 @@ class Output(OneJob):
     name: str
 
 
-@route("GET", "/jobs/{id}/output/{name}", _BYTES, Output)
+@route("GET", "/jobs/{id}/output/{name}", {_BYTES: None}, Output)
 async def download(exchange: Exchange, asked: Output) -> Response:
     """One of those files."""
     file = await exchange.call("open_output", job=str(asked.id), name=asked.name)

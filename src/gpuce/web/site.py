@@ -1,15 +1,20 @@
-"""Routes about the site and the service: devices, usage, metrics, health and the OpenAPI document."""
+"""Routes about the site and the service: devices, usage, GLUE, metrics, health and the OpenAPI document."""
 
 from collections import Counter as Tally
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from starlette.responses import Response
 
+from gpuce.accounting.glue.description import describe
+from gpuce.accounting.glue.ldif import render
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import State
+from gpuce.settings.site import SiteSettings
 from gpuce.targets.target import DeviceStatus
 from gpuce.web import shapes
 from gpuce.web.openapi import document
@@ -55,7 +60,7 @@ class Target(Struct):
 @route("GET", "/devices", list[DeviceStatus], Target)
 async def devices(exchange: Exchange, asked: Target) -> Any:
     """Each device of a target, its state, and who or what is in the way."""
-    return await exchange.call("devices", target=asked.on)
+    return await exchange.call("gpus", target=asked.on, environ={})
 
 
 class Period(Struct):
@@ -74,7 +79,27 @@ async def usage(exchange: Exchange, asked: Period) -> Any:
     return await exchange.call("usage_report", by=list(dict.fromkeys(asked.by)) or ["user"], **period)
 
 
-@route("GET", "/metrics", "text/plain")
+class Published(Struct):
+    on: list[str] = []
+    # In place of the name in the settings.
+    site: str | None = None
+    format: Literal["json", "ldif"] = "json"
+    schema: Literal["2.0", "2.1"] = "2.0"
+
+
+@route("GET", "/glue", {"application/json": dict[str, list[dict[str, Any]]], "text/plain": None}, Published)
+async def glue(exchange: Exchange, asked: Published) -> Any:
+    """The site in GLUE 2, as `gpuce glue` prints it. `schema` is for LDIF."""
+    site = msgspec.convert(await exchange.call("site_facts"), SiteSettings)
+    site = msgspec.structs.replace(site, name=site.named(asked.site))
+    call = partial(exchange.daemons.call_now, exchange.token)
+    description = await exchange.daemons.in_thread(partial(describe, call, site, {}, asked.on))
+    if asked.format == "json":
+        return description
+    return Response(render(description, asked.schema), media_type="text/plain")
+
+
+@route("GET", "/metrics", {"text/plain": None})
 async def metrics(exchange: Exchange, asked: object) -> Response:
     """Jobs and this machine's devices by state, and requests, for Prometheus."""
     now = CollectorRegistry()
@@ -85,7 +110,7 @@ async def metrics(exchange: Exchange, asked: object) -> Response:
     cards = Gauge("gpuce_devices", "This machine's devices", ["state"], registry=now)
     with suppress(GpuceError):  # A head node has none.
         for name, count in Tally(
-            one["state"] for one in await exchange.call("devices", target="local")
+            one["state"] for one in await exchange.call("gpus", target="local", environ={})
         ).items():
             cards.labels(name).set(count)
     return Response(generate_latest(now) + generate_latest(_LASTING), media_type="text/plain; version=0.0.4")

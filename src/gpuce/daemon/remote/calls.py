@@ -26,6 +26,7 @@ from gpuce.model.states import FINAL
 from gpuce.settings import plain
 from gpuce.shepherd.sandbox import OUTPUT
 from gpuce.targets.orders import log_paths
+from gpuce.targets.target import Target
 
 T = TypeVar("T")
 
@@ -145,8 +146,19 @@ class RemoteService(Service):
         report = Report(span, unit, zone, parts, left_out)
         return {"by": by, "rows": report.rows(by), "total": report.total(), "warnings": left_out}
 
-    async def devices(self, caller: Caller, target: str | None) -> Any:
-        return await self.gpus(caller, policy.allowed_target(target, self._site.settings), {})
+    async def site_facts(self, caller: Caller) -> dict[str, Any]:
+        pretending = {"quality_level": "development"} if self._site.home.pretend else {}
+        return plain(self._site.settings.site) | pretending
+
+    async def targets(self, caller: Caller, names: list[str]) -> list[dict[str, Any]]:
+        if caller.scopes is not None:
+            site = self._site.settings
+            names = [policy.allowed_target(name, site) for name in names or site.serve.allow_targets]
+        return await super().targets(caller, names)
+
+    def _target(self, caller: Caller, name: str | None) -> Target:
+        remote = caller.scopes is not None
+        return super()._target(caller, policy.allowed_target(name, self._site.settings) if remote else name)
 
     def _own(self, caller: Caller, word: str) -> Job:
         job = self._one(caller, word)

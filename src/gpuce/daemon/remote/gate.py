@@ -19,10 +19,8 @@ if TYPE_CHECKING:
 # The scope that each call needs. A call that is not here is closed to tokens; None is open to any.
 _SCOPES = {
     "whoami": None,
-    **dict.fromkeys(
-        ["recent", "jobs", "show", "why", "select", "wait", "devices", "usage_report", "status"],
-        "compute.read",
-    ),
+    **dict.fromkeys(["recent", "jobs", "show", "why", "select", "wait"], "compute.read"),
+    **dict.fromkeys(["gpus", "targets", "site_facts", "usage_report", "status"], "compute.read"),
     **dict.fromkeys(["open_log", "outputs", "open_output"], "compute.read"),
     **dict.fromkeys(["may_submit", "submit_remote", "begin_upload", "end_upload"], "compute.create"),
     **dict.fromkeys(["hold", "release", "suspend", "resume", "retry"], "compute.modify"),

@@ -50,7 +50,6 @@ function queuePanel(jobs, others) {
     ["User", "", (job) => job.user],
     ["GPUs", "number", (job) => job.request.gpus],
     ["Time", "number", runTime],
-    ["Load", "number", (job) => percent(job.usage.mean_utilization)],
     ["Reason", "long dim", (job) => job.reason],
   ];
   return panel("Queue", tally(sorted, others),

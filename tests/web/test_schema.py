@@ -1,0 +1,66 @@
+"""Requests that schemathesis makes up from the OpenAPI document, valid and not."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from gpuce.model.options import OPTIONS
+from tests.support.fuzz import examples
+from tests.support.service import serving
+
+schemathesis = pytest.importorskip("schemathesis")
+requests = pytest.importorskip("requests")
+
+# The document leaves `options` open, so their real names are mixed in. Two would have the machine probed.
+WORDS = st.sampled_from(["1", "2h", "8G", "a=b", "{id}", "\udc80", "\0"]) | st.text(max_size=5)
+VALUES = WORDS | st.integers() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False)
+REAL_OPTIONS = st.dictionaries(
+    st.sampled_from(sorted(OPTIONS.keys() - {"image", "isolate"})),
+    VALUES | st.lists(VALUES, max_size=2) | st.dictionaries(WORDS, VALUES, max_size=1),
+    max_size=2,
+)
+
+
+def test_no_request_breaks_the_service_or_the_daemon(gpuce):
+    # Nothing can start, on this target or another, and no transfer is allowed.
+    gpuce.configure('[site]\nname = "TEST"\n[serve]\nallow_targets = ["local"]')
+    gpuce("drain", "local")
+    gpuce.sweep("--param", "n=1..3", "--", "true", "{n}")
+    headers = {"Authorization": f"Bearer {gpuce('token', 'create').stdout.strip()}"}
+    answered = set()
+
+    def ask(case):
+        # These two would rightly wait for jobs that never run.
+        for name in "follow", "timeout":
+            if isinstance(case.query, dict):
+                case.query.pop(name, None)
+        response = case.call(base_url=url, session=session, headers=headers, timeout=120)
+        assert response.status_code < 500 and response.status_code != 401, response.text
+        case.validate_response(response, checks=[schemathesis.checks.response_schema_conformance])
+        answered.add((case.operation.label, response.status_code))
+
+    def explore(cases, count):
+        limits = settings(examples(count), suppress_health_check=list(HealthCheck))
+        limits(given(case=cases)(lambda case: ask(case)))()
+
+    with serving(gpuce) as url, requests.Session() as session:
+        session.trust_env = False
+        document = session.get(f"{url}/api/v1/openapi.json", headers=headers).json()
+        del document["security"]  # Otherwise it makes up tokens too.
+        schema = schemathesis.openapi.from_dict(document)
+        for operation in (result.ok() for result in schema.get_all_operations()):
+            explore(operation.as_strategy(), 12)
+            if len(operation.path_parameters) or len(operation.query):
+                explore(operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE), 6)
+        submit = schema["/api/v1/jobs"]["POST"]
+        jobs = st.fixed_dictionaries({"command": st.just(["true"]), "options": REAL_OPTIONS})
+        explore(jobs.map(lambda job: submit.Case(body=job, media_type="application/json")), 150)
+
+    assert {
+        ("POST /api/v1/jobs", 201),
+        ("POST /api/v1/jobs", 400),
+        ("GET /api/v1/jobs/{id}", 200),
+    } <= answered
+    assert not any(job["attempts"] for job in gpuce.json("ls", "--all"))
+    for log in gpuce.folder / "serve.log", *gpuce.home.rglob("*.log"):
+        assert "Traceback" not in log.read_text()
