@@ -106,6 +106,7 @@ class JobOptions(TypedDict, total=False):
     gpu_vendor: str
     gpu_mode: str
     mics: int
+    share: bool
     isolate: bool
     cpus: int
     mem: str
