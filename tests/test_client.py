@@ -21,7 +21,7 @@ def client(gpuce, monkeypatch):
 
 
 def test_every_job_option_is_typed():
-    assert {ALIASES.get(name, name) for name in JobOptions.__annotations__} == OPTIONS.keys()
+    assert {ALIASES.get(name, name) for name in JobOptions.__annotations__} == {*OPTIONS, "input", "output"}
 
 
 def test_submit_wait_and_read(client, standin):
