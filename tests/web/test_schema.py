@@ -5,20 +5,39 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpuce.model.options import OPTIONS
-from tests.support.fuzz import examples
+from tests.support.fuzz import damaged, examples
 from tests.support.service import serving
 
 schemathesis = pytest.importorskip("schemathesis")
 requests = pytest.importorskip("requests")
 
-# The document leaves `options` open, so their real names are mixed in. Two would have the machine probed.
+# Made-up requests seldom get past the first checks, so these nearly valid ones follow them.
 WORDS = st.sampled_from(["1", "2h", "8G", "a=b", "{id}", "\udc80", "\0"]) | st.text(max_size=5)
 VALUES = WORDS | st.integers() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False)
 REAL_OPTIONS = st.dictionaries(
+    # Without the two that would have the machine probed.
     st.sampled_from(sorted(OPTIONS.keys() - {"image", "isolate"})),
     VALUES | st.lists(VALUES, max_size=2) | st.dictionaries(WORDS, VALUES, max_size=1),
     max_size=2,
 )
+PATHS = WORDS | st.sampled_from(["x", "..", "/x", "{n}", "x://[", "x:/", "*" * 300])
+JOBS = st.fixed_dictionaries({"command": st.just(["true"]), "options": REAL_OPTIONS}) | st.fixed_dictionaries(
+    {"command": st.just(["true", "{n}"])},
+    optional={
+        "params": st.fixed_dictionaries({"n": VALUES | st.lists(VALUES, max_size=2)}),
+        "vo": WORDS,
+        "sandbox": st.one_of(
+            st.dictionaries(st.sampled_from(["inputs", "outputs"]), st.tuples(st.tuples(PATHS, PATHS))),
+            st.dictionaries(st.sampled_from(["prologue", "evaluated", "programs"]), st.tuples(PATHS)),
+            st.dictionaries(st.sampled_from(["stdin", "proxy"]), PATHS),
+        ),
+    },
+)
+JDL = 'Executable = "/bin/true"; Arguments = "a"; GPUNumber = 1; StdOutput = "o"; OutputSandbox = {"o"};'
+DATES = st.sampled_from(
+    ["0000-01", "0001-01-01", "9999-12", "9999-12-31", "2027-13", "99999999d", "1d", "UTC"]
+)
+PERIODS = st.dictionaries(st.sampled_from(["since", "until", "month", "timezone"]), DATES, max_size=2)
 
 
 def test_no_request_breaks_the_service_or_the_daemon(gpuce):
@@ -53,8 +72,10 @@ def test_no_request_breaks_the_service_or_the_daemon(gpuce):
             if len(operation.path_parameters) or len(operation.query):
                 explore(operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE), 6)
         submit = schema["/api/v1/jobs"]["POST"]
-        jobs = st.fixed_dictionaries({"command": st.just(["true"]), "options": REAL_OPTIONS})
-        explore(jobs.map(lambda job: submit.Case(body=job, media_type="application/json")), 150)
+        explore(JOBS.map(lambda job: submit.Case(body=job, media_type="application/json")), 200)
+        texts = damaged(JDL).map(lambda text: text.encode(errors="surrogateescape"))
+        explore(texts.map(lambda text: submit.Case(body=text, media_type="text/plain")), 40)
+        explore(PERIODS.map(lambda period: schema["/api/v1/usage"]["GET"].Case(query=period)), 40)
 
     assert {
         ("POST /api/v1/jobs", 201),
