@@ -112,6 +112,31 @@ def test_every_host_is_covered_and_another_hosts_files_are_not_touched(books, mo
     assert not list((books.folder / "out").glob("*"))
 
 
+@pytest.mark.parametrize(
+    ("daemon", "outer"),
+    [("99", "99"), ("99-head", "99.head"), ("99-4", "99[4]"), ("-spool-n1-active-jobs-99-1", "99")],
+)
+@pytest.mark.parametrize("source", ["own", "imported"])
+def test_hours_inside_a_batch_job_are_counted_once(books, daemon, outer, source):
+    inner = books.run(1, hours=2, system="local", target="local")
+    books.own(inner, instance=f"{os.uname().nodename}+{daemon}")
+    record = getattr(books, source)
+    record(books.run(990), books.run(outer, start="2024-01-15T10:00Z"))
+    assert hours(books, "target") == {"slurm": 2, "allocation": 2}
+    record(books.run(outer, hours=3))
+    assert hours(books, "target") == {"slurm": 5}
+
+
+def test_a_batch_job_that_was_submitted_from_inside_another_is_accounted_for(books):
+    inner = books.run(1, system="local", target="local")
+    books.own(inner, books.run(100), instance=f"{os.uname().nodename}+99")
+    books.imported(books.run(99, hours=3), books.run(100))
+    assert hours(books, "target") == {"slurm": 4}
+    books("apel", "--site=S", "--records=jobs", "--out", out := books.folder / "out")
+    lines = [line for path in out.glob("*/*") for line in path.read_text().splitlines()]
+    assert sorted(line for line in lines if "LocalJobId" in line) == ["LocalJobId: 100", "LocalJobId: 99"]
+
+
 def test_a_damaged_store_is_named(books):
     store = books.folder / "state/hosts/elsewhere/store.db"
     store.parent.mkdir(parents=True)

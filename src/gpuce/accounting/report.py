@@ -85,7 +85,8 @@ def gather(
             stored = Group(*names)
             if user not in (None, stored.user):
                 continue
-            group = stored._replace(target=origin) if origin == "allocation" else stored
+            inside = origin == "allocation" and stored.target == "local"
+            group = stored._replace(target=origin) if inside else stored
             active = Period(max(period.since, first - 1), min(period.until, last))
             for when, span in split(active, unit, zone) if unit else [("", active)]:
                 jobs, held, *_ = sums = source.execute(_SUMS, (*span, longest + 1, *stored)).fetchone()

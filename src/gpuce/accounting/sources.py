@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Literal
 
@@ -18,11 +19,14 @@ from gpuce.store.database import explain, open_read_only
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
 Origin = Literal["own", "allocation", "imported"]
-# A condition for all queries. It leaves out the imported records of runs that gpuce made itself.
+# A condition for all queries. It leaves out the imported records of runs that gpuce made itself, and the runs
+# inside a batch job that has a record of its own.
 ONCE = "rowid NOT IN repeated"
 # Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
 SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
 _COPY_TRIES = 5
+# A batch job's number, in the name of a daemon inside it. Grid Engine's comes after its spool folder.
+_JOB_NUMBER = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b")
 
 
 def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None]) -> list[str]:
@@ -33,7 +37,11 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
         if os.path.exists(book_path(home, imported.NAME)):
             book = _begin(stack.enter_context(imported.open_imported(home)))
         hosts = os.path.dirname(home.local)
-        for instance in _instances(hosts):
+        instances = sorted(_instances(hosts), key=lambda instance: "+" in instance)
+        outer = _OuterJobs(instances)
+        if book is not None:
+            outer.look_in(book)
+        for instance in instances:
             host, in_allocation, _ = instance.partition("+")
             path = os.path.join(hosts, instance, os.path.basename(home.store))
             if not os.path.exists(path):
@@ -46,7 +54,14 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
                     )
                     continue
                 try:
-                    _visit_store(readable, "allocation" if in_allocation else "own", visit, book)
+                    with closing(_begin(open_read_only(readable))) as store:
+                        if store.execute("PRAGMA user_version").fetchone() == (0,):
+                            continue  # Its daemon is only just creating it.
+                        outer.look_in(store)
+                        outer.leave_out_inner_runs(instance, store)
+                        visit(store, "allocation" if in_allocation else "own")
+                        if book is not None:
+                            _leave_out_own_runs(store, book)
                 except sqlite3.Error as error:
                     raise GpuceError(explain(error, path)) from None
                 except GpuceError as error:
@@ -54,6 +69,30 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
         if book is not None:
             visit(book, "imported")
     return left_out
+
+
+class _OuterJobs:
+    """The batch jobs in which daemons ran, as far as they have records."""
+
+    def __init__(self, instances: Iterable[str]) -> None:
+        self._numbers = {name: int(found[1]) for name in instances if (found := _JOB_NUMBER.search(name))}
+        self._spans: dict[int, list[list[float]]] = {number: [] for number in self._numbers.values()}
+
+    def look_in(self, source: sqlite3.Connection) -> None:
+        if self._spans:
+            for number, *span in source.execute(
+                "SELECT CAST(native_id AS INTEGER) AS number, started_at, ended_at FROM usage "
+                f"WHERE number IN ({','.join(map(str, self._spans))}) AND system != 'local' AND devices > 0"
+            ):
+                self._spans[number].append(span)
+
+    def leave_out_inner_runs(self, instance: str, store: sqlite3.Connection) -> None:
+        if instance in self._numbers:
+            store.executemany(
+                "INSERT OR IGNORE INTO repeated SELECT rowid FROM usage "
+                "WHERE system = 'local' AND ended_at >= ? - 60 AND started_at <= ? + 60",
+                self._spans[self._numbers[instance]],
+            )
 
 
 def _instances(hosts: str) -> list[str]:
@@ -64,21 +103,9 @@ def _instances(hosts: str) -> list[str]:
         return []
 
 
-def _visit_store(
-    path: str,
-    origin: Origin,
-    visit: Callable[[sqlite3.Connection, Origin], None],
-    book: sqlite3.Connection | None,
-) -> None:
-    with closing(_begin(open_read_only(path))) as store:
-        if store.execute("PRAGMA user_version").fetchone() == (0,):
-            return  # Its daemon is only just creating it.
-        visit(store, origin)
-        if book is not None:
-            runs = store.execute(
-                "SELECT system, native_id, started_at, ended_at FROM usage WHERE system != 'local'"
-            )
-            book.executemany(f"INSERT OR IGNORE INTO repeated SELECT rowid FROM usage WHERE {SAME_RUN}", runs)
+def _leave_out_own_runs(store: sqlite3.Connection, book: sqlite3.Connection) -> None:
+    runs = store.execute("SELECT system, native_id, started_at, ended_at FROM usage WHERE system != 'local'")
+    book.executemany(f"INSERT OR IGNORE INTO repeated SELECT rowid FROM usage WHERE {SAME_RUN}", runs)
 
 
 def _begin(connection: sqlite3.Connection) -> sqlite3.Connection:

@@ -93,13 +93,13 @@ class _Publisher:
         self._waiting: dict[str, list[Record]] = {kind: [] for kind in request.kinds}
 
     def visit(self, source: sqlite3.Connection, origin: Origin) -> None:
-        if origin == "allocation":
-            return  # The batch job around them is the one that is accounted for.
         site, kinds, (since, until) = self._request.site, self._request.kinds, self._request.period
         monthly = any(kind in _MONTHLY for kind in kinds)
         # A summary replaces the server's last, so it must be of its whole month.
         months = around(since, "month", UTC)[1].since, around(until - 0.001, "month", UTC)[1].until
         for usage in read_usage(source, f"ended_at >= ? AND ended_at < ? AND {ONCE}", months):
+            if origin == "allocation" and usage.system == "local":
+                continue  # The batch job around it is the one that is accounted for.
             if not _EARLIEST <= usage.started_at <= usage.ended_at <= time.time():
                 self.misdated += 1
                 continue
