@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuce.model.device import Device
-from gpuce.shepherd import sampler
+from gpuce.devices import reader
+from gpuce.model.device import Device, Reading
+from gpuce.shepherd import meter as meter_module
+from gpuce.shepherd import sampler, tree
 from gpuce.shepherd.meter import Meter
 from gpuce.testing.driver import eventually
 from tests.support.jobs import started
@@ -159,7 +161,8 @@ def test_a_hung_driver_delays_neither_a_cancel_nor_an_end(gpuce):
     eventually(lambda: not any(reader.is_running() for reader in readers), "the hung readers to be ended")
 
 
-def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch):
+@pytest.mark.parametrize("gibibytes", [10, 1, 0.5])
+def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch, gibibytes):
     standin.resize(1)
     standin.occupy(0, pid=1, mem=9000, sm=60)
     standin.occupy(0, pid=os.getpid(), mem=1024, sm=20)
@@ -168,13 +171,15 @@ def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sampler, "_spare", [])
     order = {
-        "spec": {"share": True, "gpu_mem": 10 << 30},
+        "spec": {"share": True, "gpu_mem": int(gibibytes * 2**30)},
         "devices": [Device("nvidia", 0, standin.uuids[0], memory_bytes=40 << 30)._asdict()],
         "settings": {"devices": {}, "meter": {"interval": 0.05}},
     }
-    use = {}
+    use, warnings = {}, set()
     supervisor = SimpleNamespace(processes=lambda: [os.getpid()], cause=None)
-    meter = Meter(SimpleNamespace(order=order, receipt={"devices": [use]}, supervisor=supervisor))
+    meter = Meter(
+        SimpleNamespace(order=order, receipt={"devices": [use]}, supervisor=supervisor, warn=warnings.add)
+    )
     meter.begin()
     try:
         eventually(lambda: meter.tick() and (meter.report() or use["measured_seconds"]), "a reading")
@@ -182,5 +187,39 @@ def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch
         meter.end()
         for machine in sampler._spare:
             machine.close()
-    assert (use["mean_utilization"], use["peak_memory_bytes"], use["share"]) == (0.2, 1 << 30, 0.25)
+    assert (use["mean_utilization"], use["peak_memory_bytes"], use["share"]) == (0.2, 1 << 30, gibibytes / 40)
     assert use["energy_joules"] is None
+    assert warnings == (
+        {"it used more than its share, 512M of GPU 0; raise --gpu-mem"} if gibibytes < 1 else set()
+    )
+
+
+def test_a_reader_that_has_no_name_yet_is_not_one_of_the_jobs_processes(monkeypatch):
+    monkeypatch.setattr(reader, "python_call", lambda *_: ["sh", "-c", "while read line; do :; done"])
+    monkeypatch.setattr(sampler, "_spare", [])
+    reading = sampler.Sampler([Device("nvidia", 0, "GPU-a")], False, {"timeout": 3600})
+    assert reading.ask(False)
+    try:
+        pid = reading._machine.reader.start()
+        assert tree.birth(pid) and pid not in tree.descendants([os.getpid()])
+    finally:
+        reading.close()
+
+
+def test_a_container_that_is_still_starting_is_not_read_at_first_and_is_never_idle(monkeypatch):
+    order = {
+        "spec": {"image": "large"},
+        "devices": [Device("nvidia", 0, "GPU-a")._asdict()],
+        "settings": {"meter": {"stop_idle": 10}},
+    }
+    inside, asked, stops, clock = [], [], [], [0]
+    supervisor = SimpleNamespace(processes=lambda: [os.getpid()], outside=lambda: inside)
+    supervisor.stop = lambda *_: stops.append(clock[0])
+    monkeypatch.setattr(meter_module, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=int))
+    meter = Meter(SimpleNamespace(order=order, supervisor=supervisor, warn=lambda _: None))
+    meter._ask = lambda now: asked.append(now) or meter._gauges["GPU-a"].add(now, Reading(utilization=0))
+    meter.begin()
+    for clock[0] in range(1, 100):
+        inside[:] = [os.getpid()] * (clock[0] >= 60)
+        meter.tick()
+    assert (asked[0], stops[0]) == (5, 69)

@@ -32,10 +32,16 @@ class Reader:
         self._child: subprocess.Popen[bytes] | None = None
         self._started: set[str] = set()
 
-    def call(self, vendor: str, method: str, *arguments: object) -> Any:
-        """Calls a method of a `Vendor`. Devices are sent as they are, and come back as dictionaries."""
+    def start(self) -> int:
+        """Starts its process if there is none, without waiting for it. Returns its pid."""
         if self._child is not None and self._child.poll() is not None:
             self.close()
+        child = self._child = self._child or self._spawn()
+        return child.pid
+
+    def call(self, vendor: str, method: str, *arguments: object) -> Any:
+        """Calls a method of a `Vendor`. Devices are sent as they are, and come back as dictionaries."""
+        self.start()
         timeout = self._settings.get("timeout", 10.0)
         if vendor not in self._started:
             self._exchange([vendor, "absence", []], timeout + _START_SECONDS)

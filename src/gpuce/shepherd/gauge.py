@@ -23,11 +23,11 @@ class Gauge:
 
     def __init__(self, before: Reading, interval: float) -> None:
         self.idle_seconds: float | None = None
+        self.peak_memory: int | None = None
         self._reach = max(5 * interval, 10)
         self._at = 0.0
         self._utilization: float | None = None
         self._peak_utilization: float | None = None
-        self._peak_memory: int | None = None
         self._energy: float | None = None
         self._counter = before.energy_joules
         self._power = before.power_watts
@@ -78,7 +78,7 @@ class Gauge:
             if measured
             else None,
             "peak_utilization": self._peak_utilization,
-            "peak_memory_bytes": self._peak_memory,
+            "peak_memory_bytes": self.peak_memory,
             "energy_joules": None if self._energy is None else round(self._energy, 3),
             "idle_seconds": self.idle_seconds and round(self.idle_seconds, 3),
             "series": [round(100 * used / seconds) if seconds else None for seconds, used in self._points],
@@ -90,7 +90,7 @@ class Gauge:
     def _add(self, at: float, utilization: float | None, memory: int | None) -> None:
         since, self._at, self._utilization = max(self._at, at - self._reach), max(at, self._at), utilization
         if memory is not None:
-            self._peak_memory = max(memory, self._peak_memory or 0)
+            self.peak_memory = max(memory, self.peak_memory or 0)
         if utilization is None:
             self.idle_seconds = None
             return

@@ -11,7 +11,7 @@ import time
 from math import inf
 
 from gpuce.model.device import Device, Reading
-from gpuce.model.units import format_duration
+from gpuce.model.units import format_duration, format_size
 from gpuce.shepherd.gauge import Gauge
 from gpuce.shepherd.steps import Step
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from gpuce.shepherd.sampler import Sample, Sampler
 
 _FIRST_SECONDS = 0.5
+# A reader would slow a container's start, so the first reading waits for its program, for at most this long.
+_CONTAINER_SECONDS = 5.0
 # How long the end of a job may wait for the last reading of its energy.
 _LAST_SECONDS = 0.5
 # The devices that are not the job's are read ever more rarely, and in the end this often.
@@ -36,6 +38,8 @@ class Meter(Step):
         self._settings = order["settings"].get("meter", {})
         self._interval = max(float(self._settings.get("interval", 1)), 0.05)
         self._shared = bool(order["spec"].get("share"))
+        self._reserved: int | None = order["spec"].get("gpu_mem") if self._shared else None
+        self._container_starting = "image" in order["spec"]
         self._devices = [Device(**fields) for fields in order["devices"]]
         self._began = time.monotonic()
         before = [Reading.from_json(fields) for fields in order.get("readings", ())]
@@ -61,6 +65,10 @@ class Meter(Step):
         now = time.monotonic()
         if now >= self._read_at:
             self._read_at = now + self._interval
+            if self._container_starting and self.attempt.supervisor.outside():
+                self._container_starting = False
+            if self._container_starting and now < self._began + _CONTAINER_SECONDS:
+                return self._interval
             if now >= self._list_at:
                 self._list_processes()
             if self._devices:
@@ -73,11 +81,10 @@ class Meter(Step):
         self._collect()
         receipt = self.attempt.receipt
         receipt["host_memory_bytes"] = self._memory or None
-        reserved = self.attempt.order["spec"].get("gpu_mem")
         for device, use in zip(self._devices, receipt["devices"]):
             use.update(self._gauges[device.uuid].report(self._unread))
-            if self._shared and reserved and device.memory_bytes:
-                use["share"] = round(min(reserved / device.memory_bytes, 1), 4)
+            if self._reserved and device.memory_bytes:
+                use["share"] = round(min(self._reserved / device.memory_bytes, 1), 4)
 
     def end(self) -> None:
         ended, self._read_at = time.monotonic(), inf
@@ -119,6 +126,9 @@ class Meter(Step):
                     self.attempt.warn(f"it used {sample.device.label}, though it was given only {given}")
             elif self._shared:
                 gauge.add_shared(at, sample.reading, sample.loads, self._own_processes(sample))
+                if self._reserved and (gauge.peak_memory or 0) > self._reserved:
+                    share = f"{format_size(self._reserved)} of {sample.device.label}"
+                    self.attempt.warn(f"it used more than its share, {share}; raise --gpu-mem")
             else:
                 gauge.add(at, sample.reading)
 
@@ -144,8 +154,8 @@ class Meter(Step):
         self._list_at = time.monotonic() + (time.thread_time() - started) / _LISTING_SHARE
 
     def _mind_idleness(self) -> None:
-        """A device that cannot be read is never taken for idle, nor is one whose job is suspended."""
-        if self._suspended:
+        """A device that cannot be read is never taken for idle, nor is one whose program cannot run."""
+        if self._suspended or self._container_starting:
             for gauge in self._gauges.values():
                 gauge.idle_seconds = None
         idle = min(gauge.idle_seconds or 0 for gauge in self._gauges.values())

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuce.devices.machine import Machine
 from gpuce.model.device import Device, Reading
+from gpuce.shepherd import tree
 
 # A reader process is dear to start, so it is kept for the shepherd's next attempt.
 _spare: list[Machine] = []
@@ -46,8 +47,10 @@ class Sampler:
         self._asked_at = time.monotonic()
         thread = threading.Thread(target=self._read, args=[others_too], daemon=True)
         try:
+            # Not in the thread, or the job's processes could be listed before the reader is known.
+            tree.note_reader(self._machine.reader.start())
             thread.start()
-        except RuntimeError:
+        except (OSError, RuntimeError):
             return False  # The job has used up its owner's processes.
         self._thread = thread
         return True

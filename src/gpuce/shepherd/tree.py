@@ -16,6 +16,8 @@ _SERVICES = (b"gpuce-daemon", b"gpuce-shepherd", b"gpuce-reader", b"gpuce-guardi
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Fields of /proc/PID/stat, counted from the one after the name.
 _STATE, _PARENT, _SESSION, _CPU, _START = 0, 1, 3, slice(11, 15), 19
+# The pid and birth of the meter's reader, which has no name of its own while Python starts.
+_reader: tuple[int, int | None] = (0, None)
 
 
 class Marked:
@@ -53,7 +55,14 @@ def name_this_process(name: str) -> None:
         file.write(name)
 
 
+def note_reader(pid: int) -> None:
+    global _reader
+    _reader = pid, birth(pid)
+
+
 def is_service(pid: int) -> bool:
+    if pid == _reader[0] and birth(pid) == _reader[1]:
+        return True
     return _read(f"/proc/{pid}/comm").strip() in _SERVICES
 
 
