@@ -37,6 +37,7 @@ COMMANDS = {
     "blahp": ("grid", "serve the BLAH protocol on standard input and output"),
     "serve": ("tokens", "serve the REST API and the web page"),
     "token": ("tokens", "create, list or revoke tokens for that service"),
+    "certify": ("certify", "run probe jobs against a deployment"),
     "apel": ("apel", "write accounting records for APEL"),
     "glue": ("glue", "print the site's GLUE 2 description"),
 }

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
 _COLOURS = {
-    **dict.fromkeys(["succeeded", "free", "ok"], "green"),
+    **dict.fromkeys(["succeeded", "free", "ok", "passed"], "green"),
     **dict.fromkeys(["running", "allocated"], "cyan"),
     **dict.fromkeys(["waiting", "held", "suspended", "busy", "warning"], "yellow"),
     **dict.fromkeys(["failed", "lost", "unhealthy", "fault"], "red"),

@@ -175,6 +175,9 @@ class Server:
     def _gpus(self, target: str | None, environ: object) -> Any:
         return self._get("/devices", on=target)
 
+    def _glue(self, site: str, target: str) -> Any:
+        return self._get("/glue", site=site, on=target, format="json")
+
     def _usage(self, period: Sequence[float], unit: str | None, zone: str | None) -> Any:
         """The finest rows, turned back into the sums that they were made from."""
         since, until = (
