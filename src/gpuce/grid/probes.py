@@ -174,7 +174,7 @@ class Probes:
             if os.environ.get("GPUCE_SERVER"):
                 published = daemon.call("glue", site="certify", target=job.target)
             else:
-                published = describe(daemon.call, settings.read_site("certify"), os.environ, [job.target])
+                published = describe(daemon.call, settings.read_site("certify"), daemon.environ, [job.target])
         counts = [one for one in published["ComputingManagerAccelerator"] if one["Type"] == "GPU"]
         expect(counts and counts[0]["UsedSlots"], f"no GPU is published as used while job {job.id} runs")
         return f"{counts[0]['UsedSlots']} of {counts[0]['TotalSlots']} GPUs were published as used"
@@ -191,7 +191,7 @@ class Probes:
         try:
             jobs = self._client.sweep(["sh", "-c", script], {"n": range(count)}, **options)
         except Refused as error:
-            if "needs --image" in str(error) and self._image and "image" not in options:
+            if "--image" in str(error) and self._image and "image" not in options:
                 self._options["image"] = self._image
                 jobs = self._client.sweep(
                     ["sh", "-c", script], {"n": range(count)}, image=self._image, **options
