@@ -198,9 +198,7 @@ class LocalTarget(Target):
         missing = list(self._cards.machine.missing.values())
         if faults := [str(error) for error in missing if error.installed]:
             return "; ".join(faults)
-        return (
-            f"this machine has no GPU: {missing[0] if missing else 'its driver lists none'}.\n{_TRY_PRETEND}"
-        )
+        return "\n".join(["this machine has no GPU:", *(f"  {error}." for error in missing), _TRY_PRETEND])
 
     def _mask(self, environ: Mapping[str, str]) -> str:
         names = [name for vendor in self._cards.machine.vendors.values() for name in vendor.mask_variables]
