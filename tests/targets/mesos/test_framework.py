@@ -8,6 +8,7 @@ import pytest
 
 from gpuce.testing.contract import TargetContract
 from gpuce.testing.driver import eventually
+from tests.support import system
 from tests.targets.mesos.master import Cluster
 
 SETTINGS = '[targets.mesos]\npoll_interval = "0.2s"\n'
@@ -190,3 +191,21 @@ class TestMesos(TargetContract):
         secret = gpuce.write("secret", "s3cret\r\n")
         gpuce.configure(settings + f'principal = "ann"\nsecret_file = "{secret}"')
         assert gpuce.output(self.submit(gpuce, "--", "echo", "in")) == "in\n"
+
+
+def test_the_system_daemon_keeps_to_its_own_master_its_limits_and_the_users_rights(folder, mesos):
+    mesos.login = b"site:s3cret"
+    secret = folder / "secret"
+    secret.write_text("s3cret")
+    secret.chmod(0o600)
+    settings = SETTINGS + f'principal = "site"\nsecret_file = "{secret}"\n[limits]\ngpus = 2'
+    with system.running(folder, settings, {"MESOS_MASTER": mesos.masters[0]}) as site:
+        ann = site.user("daemon")
+        ann.environ["MESOS_MASTER"] = "zk://not-the-sites"
+        words = "--on", "mesos", "--gpus", 2, "--param", "n=1..2", "--stdout", "out{n}"
+        first, second = ann.sweep(*words, "--", "sh", "-c", "echo up; exec sleep 900")
+        eventually(lambda: ann("logs", first).stdout == "up\n")
+        assert (ann.folder / "out1").stat().st_uid == 1
+        assert (ann.show(second)["reason_code"], len(mesos.tasks)) == ("limit", 1)
+        ann("cancel", first)
+        ann.reach(second, "running")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.owners import acting_as
 from gpuce.targets.mesos.settings import MesosSettings
 
 Message = dict[str, Any]
@@ -122,7 +123,8 @@ class Client:
         if not (path := self._settings.secret_file):
             return {}
         try:
-            with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            # The login is the daemon's, whichever user it is working for.
+            with acting_as(os.geteuid()), open(os.path.expanduser(path), encoding="utf-8-sig") as file:
                 pair = f"{self._settings.principal or ''}:{file.read().strip()}"
         except (OSError, ValueError) as error:
             raise GpuceError(f"cannot read the secret_file {path}: {error}") from None

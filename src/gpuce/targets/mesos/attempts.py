@@ -17,13 +17,13 @@ import asyncio
 import base64
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Any
 
 from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
 from gpuce.model.states import State
+from gpuce.owners import OwnerPool, on_behalf_of
 from gpuce.targets.direct import STREAMS, CopiedLogs, Stream
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import Client, Message, Rejected
@@ -35,7 +35,7 @@ _READS_AT_ONCE = 64
 
 
 class Attempts:
-    def __init__(self, target: Target, threads: Executor) -> None:
+    def __init__(self, target: Target, threads: OwnerPool) -> None:
         self._target = target
         self._ledger = target.ledger
         self._threads = threads
@@ -111,7 +111,8 @@ class Attempts:
     async def _copy_and_settle(self, job: Job, order: Order, handle: dict[str, Any]) -> bool:
         """`handle` is from before the copying, so an ending in it means that the logs are whole."""
         copier = _Copier(Client(self._target.settings), order, handle, tasks.task_id(job))
-        await asyncio.get_running_loop().run_in_executor(self._threads, copier.copy)
+        with on_behalf_of(job.submission.owner.uid):
+            await asyncio.get_running_loop().run_in_executor(self._threads, copier.copy)
         if copier.more or "ending" not in handle:
             return copier.more
         if copier.no_sandbox and handle.get("unlaunched"):

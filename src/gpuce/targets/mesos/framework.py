@@ -19,12 +19,14 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
 from gpuce.model.states import State
 from gpuce.model.users import user_name
+from gpuce.owners import acting_as
 from gpuce.shepherd.environment import named_variables
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import Client, Message, Subscription
 from gpuce.targets.mesos.attempts import Attempts
 from gpuce.targets.mesos.offers import Offer, amounts
 from gpuce.targets.orders import order_for
+from gpuce.targets.quota import Quota
 from gpuce.targets.target import Target
 
 log = logging.getLogger(__name__)
@@ -64,7 +66,8 @@ class Framework:
             self.woken.clear()
             if not (self._open_jobs() or self._ready_jobs()):
                 self.trouble = None
-                await self.woken.wait()
+                # No word comes when a job on another target makes room under the site's limits.
+                await self._rest(_REVIVE_SECONDS)
                 continue
             try:
                 await self._stay_subscribed()
@@ -179,10 +182,12 @@ class Framework:
             await self._reconcile(live)
             await self._stop(live)
             self._back_off = 0
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self.woken.wait()
+            await self._rest(1)
         raise GpuceError("its settings have changed")
+
+    async def _rest(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.woken.wait(), seconds)
 
     async def _answer(self, offer: Offer) -> None:
         chosen = self._choose(offer) if self._target.site.room.enough() else []
@@ -204,8 +209,11 @@ class Framework:
     def _choose(self, offer: Offer) -> list[tuple[Job, list[Message]]]:
         """Opens an attempt for each job that fits in what the better ones leave."""
         chosen = []
+        quota = Quota(self._target.site)
         for job in self._ready_jobs():
-            if resources := offer.take(amounts(job.spec), job.submission.terms["wishes"]):
+            wishes = job.submission.terms["wishes"]
+            if quota.room(job) and (resources := offer.take(amounts(job.spec), wishes)):
+                quota.take(job)
                 where = {"framework": self._id, "agent": offer.agent, "url": offer.url, "node": offer.node}
                 self._ledger.begin(job, {**where, "launched_at": time.time()})
                 job.native_id = tasks.task_id(job)
@@ -217,7 +225,7 @@ class Framework:
     def _task(self, job: Job) -> Message:
         path = self._target.site.home.context_file(job.submission.id)
         try:
-            with open(path, "rb") as file:
+            with acting_as(job.submission.owner.uid), open(path, "rb") as file:
                 return task_for(self._target, job, json.load(file))
         except (OSError, ValueError) as error:
             raise GpuceError(f"cannot read the job's variables: {error}") from None
@@ -272,7 +280,9 @@ class Framework:
             submission, limit = lane[0].submission, lane[0].spec.max_running
             if submission.terms["master"] == self._master:
                 ready += lane[: max(limit - running[submission.id], 0)] if limit else lane
-        return sorted(ready, key=lambda job: (-job.spec.priority, job.id))
+        return sorted(
+            filter(Quota(self._target.site).room, ready), key=lambda job: (-job.spec.priority, job.id)
+        )
 
     async def _call(self, kind: str, **fields: object) -> None:
         call = {

@@ -13,6 +13,7 @@ from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.units import counted, format_size
+from gpuce.owners import OwnerPool
 from gpuce.targets.batch import BatchSettings, Node
 from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.direct import constraint_pairs, require_utf8
@@ -36,7 +37,7 @@ class MesosTarget(Target):
         super().__init__(name, site, settings)
         # Threads of its own, so that a master or an agent which hangs delays no other target.
         self._threads = ThreadPoolExecutor(4, f"target-{name}")
-        self._attempts = Attempts(self, ThreadPoolExecutor(8, f"logs-{name}"))
+        self._attempts = Attempts(self, OwnerPool(8, f"logs-{name}"))
         # By the master's address, since a job stays with the one that it was submitted to.
         self._frameworks: dict[str, Framework] = {}
         self._woken = asyncio.Event()
@@ -146,6 +147,9 @@ class MesosTarget(Target):
         return [Finding(self.name, "ok", f"it answers at {master}"), *node_findings(nodes, remedy)]
 
     def _master(self, environ: Mapping[str, str]) -> str:
+        if self.site.home.system:
+            # Otherwise a user would choose who is sent the site's login.
+            environ = self.site.environ
         if not (address := self.settings.master or environ.get("MESOS_MASTER")):
             raise Refused(f"name the Mesos master in MESOS_MASTER, or as `master` in [targets.{self.name}]")
         return ",".join(master_urls(address))
