@@ -9,6 +9,7 @@ import pytest
 from gpuce.testing.contract import FOREVER, SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.targets.owned import assert_a_job_is_its_owners
 
 SETTINGS = '[targets.gridengine]\npoll_interval = "1s"\n'
 ON = "--on", "gridengine"
@@ -60,6 +61,7 @@ class TestGridEngine(SchedulerContract):
         script = 'echo >>"$here/asked"; [ -e "$here/flushed" ] || exit 1; real "$@"'
         gpuce.environ |= self.wrap(gpuce, ("qacct", "*"), script)
         assert gpuce.output(self.submit(gpuce, "--", "echo", "a receipt is enough"))
+        assert not (gpuce.folder / "asked").exists()
         job = self.start(gpuce, "--native=-l", "--native=h_rt=600")
         asked = gpuce.write("asked", "", 0o666)
         self.cancel_outside(gpuce, gpuce.show(job)["native_id"])
@@ -170,3 +172,7 @@ def test_a_job_that_an_administrator_reschedules_is_preempted(gpuce, cell):
     shown = gpuce.finish(job)
     assert shown["reason_code"] == "preempted", shown
     assert gpuce("logs", job).stdout == "up\n"
+
+
+def test_under_the_system_daemon(folder, cell):
+    assert_a_job_is_its_owners(folder, cell, "gridengine")

@@ -8,6 +8,7 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.targets.owned import assert_a_job_is_its_owners
 
 SETTINGS = '[targets.htcondor]\npoll_interval = "1s"\n'
 UUIDS = [f"GPU-{start}223334-4445-5667-899a-abbccddeeff0" for start in ("a0", "b1", "c2", "d3")]
@@ -175,3 +176,7 @@ def test_what_no_slot_can_match_is_refused(gpuce):
     assert "--queue" in refusal("--queue", "gpu")
     assert gpuce.json("ls", "--all") == []
     assert [card["uuid"] for card in gpuce.json("gpus", "--on", "htcondor")] == UUIDS
+
+
+def test_under_the_system_daemon(folder, pool):
+    assert_a_job_is_its_owners(folder, pool, "htcondor")

@@ -7,6 +7,7 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.targets.owned import assert_a_job_is_its_owners
 
 IMAGE = "--image", "local/busybox:1"
 SETTINGS = '[targets.kubernetes]\npoll_interval = "1s"\n'
@@ -112,6 +113,14 @@ class TestKubernetes(SchedulerContract):
         logs = gpuce("logs", jobs[0])
         assert logs.stdout == "up\n" and "may be missing" in logs.stderr
 
+    def test_a_job_is_looked_for_where_it_was_sent(self, gpuce, cluster):
+        cluster.admin("kubectl", "create", "namespace", "other")
+        flatten = 'kubectl config view --flatten --kubeconfig="$0" >kubeconfig'
+        gpuce.execute("sh", "-c", flatten, cluster.folder / "kubeconfig")
+        gpuce.environ["KUBECONFIG"] = str(gpuce.folder / "kubeconfig")
+        switch = "real config set-context --current --namespace=other"
+        self._runs_once_despite(gpuce, f'submit "$@"; {switch}; echo "timed out" >&2; exit 1')
+
     def test_a_user_of_one_namespace_who_changes_context(self, gpuce, cluster):
         for command in (
             "create namespace team",
@@ -144,3 +153,7 @@ class TestKubernetes(SchedulerContract):
         gpuce("cancel", job)
         assert gpuce.finish(job)["state"] == "cancelled"
         eventually(lambda: not cluster.admin("kubectl", "get", "jobs,pods", "--namespace=team"))
+
+
+def test_under_the_system_daemon(folder, cluster):
+    assert_a_job_is_its_owners(folder, cluster, "kubernetes", *IMAGE)

@@ -9,6 +9,7 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.targets.owned import assert_a_job_is_its_owners
 
 SETTINGS = '[targets.slurm]\npoll_interval = "1s"\ngpu_memory = { a100 = "40G", k20m = "5G" }\n'
 
@@ -51,6 +52,26 @@ class TestSlurm(SchedulerContract):
         for waiter in waiters:
             waiter.communicate()
             assert waiter.returncode == 1
+
+    def test_jobs_beyond_a_submit_limit_wait_in_gpuce(self, gpuce):
+        gpuce.configure('[targets.slurm]\npoll_interval = "0.5s"\n')
+        script = """
+            tasks=$(sed -n 's/.*--array=1-//p' script)
+            [ $(($(squeue -hr | wc -l) + ${tasks:-1})) -le $(cat "$here/limit") ] && { real "$@"; exit; }
+            echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1
+        """
+        gpuce.environ |= self.wrap(gpuce, self.submit_command, script)
+        gpuce.write("limit", "0")
+        assert "QOSMaxSubmitJob" in self.refusal(gpuce, "--param", "n=1..3", "--env", "N={n}")
+        assert gpuce.json("ls", "--all") == []
+        gpuce.write("limit", "3")
+        gated = "sh", "-c", "until [ -e go ]; do sleep 0.1; done; echo {n}"
+        jobs = gpuce.sweep("--on", "slurm", "--param", "n=1..5", "--", *gated)
+        jobs.append(self.submit(gpuce, "--", "echo", 6))
+        eventually(lambda: "no more jobs for now: sbatch: error: QOS" in str(gpuce.show(jobs[4])["reason"]))
+        gpuce.write("go", "")
+        assert [gpuce.output(job) for job in jobs] == [f"{n}\n" for n in range(1, 7)]
+        assert {job["attempts"] for job in gpuce.json("ls", "--all")} == {1}
 
     def test_a_hanging_command_delays_no_other_target(self, gpuce, standin):
         gpuce.environ |= standin.environ
@@ -154,3 +175,7 @@ def test_a_node_without_python_is_named_and_an_old_one_will_do(gpuce):
     assert shown["reason_code"] == "not_started" and "python2.5" in shown["reason"]
     gpuce.configure(SETTINGS + f'python = "{lab.oldest_python()}"')
     assert gpuce.output(gpuce.submit("--on", "slurm", "--", "echo", "3.9")) == "3.9\n"
+
+
+def test_under_the_system_daemon(folder, slurm):
+    assert_a_job_is_its_owners(folder, slurm, "slurm")

@@ -63,6 +63,7 @@ class Slurm(Scheduler):
     site_variables = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
     max_array = 1000
     throttles_arrays = True
+    full = r"(Max|Grp)SubmitJob"
 
     def inventory(self, shell: Shell) -> list[Node]:
         fields = "NodeList", "StateLong", "Partition", "CPUs", "Memory", "Gres", "GresUsed", "Reason"

@@ -213,7 +213,10 @@ class Follower:
         had_receipt = [watch.has_receipt for watch in watches]
         ids = [job.native_id for job in jobs if job.native_id]
         statuses = scheduler.status(shell, ids) if ids else {}
-        if absent := [native_id for native_id in ids if native_id not in statuses]:
+        unlisted = [job for job in jobs if job.native_id and job.native_id not in statuses]
+        if not scheduler.history_overrules_exits:
+            unlisted = [job for job in unlisted if not self._exited_by_itself(job)]
+        if absent := [job.native_id for job in unlisted if job.native_id]:
             # Many sites keep no accounting that users may read.
             with suppress(GpuceError):
                 statuses = {**scheduler.history(shell, absent), **statuses}
@@ -225,6 +228,10 @@ class Follower:
             self._evidence(job, statuses.get(job.native_id or ""), watch, came_first)
             for job, watch, came_first in zip(jobs, watches, had_receipt, strict=True)
         ]
+
+    def _exited_by_itself(self, job: Job) -> bool:
+        receipt = checked(files.read_receipt(files_of(job, self._home))) or {}
+        return receipt.get("exit_code") is not None and not receipt.get("cause")
 
     def _tracked(self, job: Job, status: Status) -> Tracked:
         order = order_for(job, self._home, self._cluster.site.settings)

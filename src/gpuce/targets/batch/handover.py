@@ -14,12 +14,14 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from math import inf
+from typing import NamedTuple
 
 import msgspec
 
@@ -41,6 +43,20 @@ from gpuce.targets.quota import Quota
 _LOCK = "submitting"
 # A scheduler may still act on a request whose sender has given up.
 _SETTLE_SECONDS = 3.0
+# A scheduler that would not take even one job is left alone for this many of its poll intervals.
+_FULL_INTERVALS = 6
+
+
+class _Full(Refused):
+    """The scheduler takes no more jobs, or not so many at once."""
+
+
+class _Ration(NamedTuple):
+    """How many of a submission's jobs to offer next, and when, since its scheduler said that it is full."""
+
+    size: int = 1 << 30
+    not_before: float = -inf
+    said: str | None = None
 
 
 def names_for(job: Job, serial: int) -> tuple[str, str]:
@@ -93,6 +109,7 @@ class HandoverLoop:
         # For each submission whose client waits, the first word from the scheduler: a refusal, or None.
         self._answers: dict[int, asyncio.Future[str | None]] = {}
         self._absent_since: dict[str, float] = {}
+        self._rations: dict[int, _Ration] = {}
         self._resume_at = -inf
         self._back_off = 0.0
 
@@ -112,8 +129,16 @@ class HandoverLoop:
                 self._answer(submission, None)
             if unsure or self.trouble:
                 await asyncio.sleep(0.2)
+            pause = 1 if unsure or self.trouble or self._rations else 30
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.woken.wait(), 1 if unsure or self.trouble else 30)
+                await asyncio.wait_for(self.woken.wait(), pause)
+
+    def held_back(self, job: Job) -> str | None:
+        """The scheduler's words, if the job waits because it is full."""
+        return self._ration(job).said
+
+    def _ration(self, job: Job) -> _Ration:
+        return self._rations.get(job.submission.id, _Ration())
 
     def open_jobs(self) -> list[Job]:
         return [job for job in self._ledger.open.values() if job.spec.target == self._cluster.name]
@@ -121,6 +146,8 @@ class HandoverLoop:
     def _next_batch(self) -> list[Job]:
         site = self._cluster.site
         heads = self._ledger.jobs.heads(self._cluster.name, 1)
+        if not heads:
+            self._rations.clear()
         if not heads or time.monotonic() < self._resume_at or self._cluster.name in site.drains:
             return []
         self.trouble = None if site.room.enough() else site.room.complaint
@@ -131,7 +158,9 @@ class HandoverLoop:
         others = sorted((jobs[0] for jobs in heads.values()), key=lambda job: (-job.spec.priority, job.id))
         quota = Quota(site)
         for head in waited_for + others:
-            size, limit = min(array_limit(head), room), head.spec.max_running
+            if time.monotonic() < (ration := self._ration(head)).not_before:
+                continue
+            size, limit = min(array_limit(head), room, ration.size), head.spec.max_running
             natively = head.submission.terms["throttles"] and not queued[head.submission.id]
             if limit and not natively:
                 size = min(size, limit - queued[head.submission.id])
@@ -148,6 +177,8 @@ class HandoverLoop:
         try:
             self._record(jobs, await self._cluster.call_for(jobs[0], self._submit, jobs))
         except Refused as error:
+            if isinstance(error, _Full) and self._wait_for_room(jobs, str(error)):
+                return
             self._refused(jobs, f"{self._cluster.name} refused the job: {error}")
         except GpuceError as error:
             self._in_trouble(jobs, error)
@@ -180,6 +211,10 @@ class HandoverLoop:
                     raise
                 # It is a refusal only if the scheduler is there to say that it does not have the job.
                 if not (ids := scheduler.find(shell, batch.name, batch.size) or []):
+                    if scheduler.full and re.search(scheduler.full, str(error), re.IGNORECASE):
+                        # There may be thousands of tries.
+                        shutil.rmtree(batch.folder, ignore_errors=True)
+                        raise _Full(str(error)) from None
                     raise Refused(str(error)) from None
         assert len(ids) == batch.size, f"{len(ids)} ids for {batch.size} jobs"
         return ids
@@ -208,14 +243,16 @@ class HandoverLoop:
 
     def _find(self, job: Job) -> tuple[bool, list[str] | None]:
         """Whether a submit command was ever started for the job's batch, and the batch's ids if it has any."""
+        folder = self._cluster.batch_folder(job)
         try:
-            with open(f"{self._cluster.batch_folder(job)}/{_LOCK}", "r+") as lock:
+            with open(f"{folder}/{_LOCK}", "r+") as lock:
                 deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
                 while not _try_lock(lock.fileno()) and time.time() < deadline:
                     time.sleep(0.1)
         except FileNotFoundError:
             return False, None
         scheduler, shell = self._cluster.session_of(job.submission)
+        shell = dataclasses.replace(shell, cwd=folder)
         return True, scheduler.find(shell, job.handle["name"], job.handle["size"])
 
     async def _give_up_on(self, jobs: list[Job]) -> None:
@@ -230,11 +267,27 @@ class HandoverLoop:
 
     def _record(self, jobs: list[Job], ids: list[str]) -> None:
         self.trouble, self._back_off = None, 0
+        if jobs[0].submission.id in self._rations:
+            self._rations[jobs[0].submission.id] = _Ration(2 * len(jobs))
         for job in jobs:
             job.native_id, job.stale = ids[job.handle["task"] - 1], False
             self._ledger.jobs.save(job)
             self._ledger.move(job, job.state, f"queued on {self._cluster.name}", "queued")
         self._handed()
+
+    def _wait_for_room(self, jobs: list[Job], said: str) -> bool:
+        """Takes the jobs back, to offer fewer or later. Returns False if their client had better be refused."""
+        submission, not_before = jobs[0].submission, -inf
+        if len(jobs) == 1:
+            # With no other job of the owner's there, the limit may be zero, as for a missing account.
+            owned = sum(job.submission.owner.uid == submission.owner.uid for job in self.open_jobs())
+            if owned == 1 and submission.id in self._answers:
+                return False
+            not_before = time.monotonic() + _FULL_INTERVALS * self._cluster.settings.poll_interval
+        self._rations[submission.id] = _Ration(max(len(jobs) // 2, 1), not_before, said)
+        for job in jobs:
+            self._ledger.void(job)
+        return True
 
     def _refused(self, jobs: list[Job], message: str) -> None:
         if jobs[0].submission.id in self._answers:

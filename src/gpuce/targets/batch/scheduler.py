@@ -188,6 +188,10 @@ class Scheduler(ABC):
     assignment: Assignment = Assignment()
     # A pattern for failures of the submit command that may pass, and so are not refusals.
     transient: str = r"timed? ?out|unable to contact|cannot connect|connection refused|temporarily"
+    # One for those that mean it has too many jobs. The runner offers fewer, and the others wait in gpuce.
+    full: str | None = None
+    # False if its accounting cannot overrule a program that exited by itself, and so need not be asked.
+    history_overrules_exits: bool = True
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -226,7 +230,10 @@ class Scheduler(ABC):
 
     @abstractmethod
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        """The native id of each task of the batch with this name, or None if there certainly is none."""
+        """The native id of each task of the batch with this name, or None if there certainly is none.
+
+        `shell.cwd` is the batch's folder.
+        """
 
     @abstractmethod
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:

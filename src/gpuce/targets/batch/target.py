@@ -176,6 +176,8 @@ class BatchTarget(Target):
             return "drained", f"{self.name} is drained: {self.site.drains[self.name]}"
         if self._handover.trouble:
             return "unreachable", self._handover.trouble
+        if said := self._handover.held_back(job):
+            return "throttled", f"{self.name} takes no more jobs for now: {said}"
         if job.spec.max_running:
             return "throttled", f"its sweep may run {counted(job.spec.max_running, 'job')} at once"
         if len(self.open_jobs()) >= self.settings.max_queued:
@@ -204,9 +206,8 @@ class BatchTarget(Target):
         scheduler = self._cluster.scheduler
         with suppress(GpuceError):
             scheduler, _ = await self._cluster.call(self._cluster.session, environ)
-        if missing := [
-            name for name in scheduler.programs if not shutil.which(name, path=environ.get("PATH"))
-        ]:
+        path = (self.site.environ if self.site.home.system else environ).get("PATH")
+        if missing := [name for name in scheduler.programs if not shutil.which(name, path=path)]:
             remedy = "use a host that has them, or load their module"
             return [Finding(self.name, "fault", f"{', '.join(missing)} not on your PATH; {remedy}")]
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +11,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuce.model.device import USABLE_MEMORY
-from gpuce.model.users import user_name
 from gpuce.targets.batch import (
     Assignment,
     Batch,
@@ -84,6 +82,9 @@ class GridEngine(Scheduler):
     max_array = 5000
     throttles_arrays = True
     transient = Scheduler.transient + "|unable to send message|commlib|failed receiving gdi"
+    full = "jobs are allowed per (user|cluster)"
+    # It ends jobs only with SIGKILL, and qacct may read years of records.
+    history_overrules_exits = False
 
     def __init__(self, settings: GridEngineSettings, known: Mapping[str, Complex] | None = None) -> None:
         """`known` are the site's complexes. A dry run may have to do without."""
@@ -268,7 +269,7 @@ def _one_host_environment(shell: Shell | None) -> str:
 
 def _own_jobs(shell: Shell) -> str:
     # The states are named, or a user's own defaults could hide some.
-    return shell("qstat", "-xml", "-s", "prs", "-u", user_name(os.getuid()))
+    return shell("qstat", "-xml", "-s", "prs", "-u", shell.user.name)
 
 
 def _numbers(ids: Sequence[str]) -> list[str]:

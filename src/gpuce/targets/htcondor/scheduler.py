@@ -83,6 +83,7 @@ class HTCondor(Scheduler):
     )
     max_array = 1000
     matches_gpu_memory = True
+    full = "would exceed MAX_JOBS_"
     assignment = Assignment(variable="_CONDOR_AssignedGPUs", required=True)
 
     def __init__(self, settings: HTCondorSettings) -> None:

@@ -6,13 +6,14 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpuce.model.errors import GpuceError
+from gpuce.owners import OwnerPool
+from gpuce.shepherd import files
 from gpuce.targets.batch import (
     Batch,
     CommandFailed,
@@ -84,6 +85,10 @@ class Kubernetes(Scheduler):
         text = json.dumps(manifest.job(batch, self.settings), indent=2) + "\n"
         return Handover(text, _place_of(batch).kubectl("create", "--filename=script", _PRINT_ID))
 
+    def prepare(self, shell: Shell, batch: Batch) -> None:
+        # For `find`, by when the user's current context may be another.
+        files.write_json(f"{batch.folder}/place", _place_of(batch)._asdict(), durable=True)
+
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         place = _place_of(batch)
         if batch.variables[0]:
@@ -100,7 +105,8 @@ class Kubernetes(Scheduler):
         return [reply.strip()]
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        place, job = self._place(shell), manifest.object_name(name)
+        with open(f"{shell.cwd}/place") as file:
+            place, job = Place(**json.load(file)), manifest.object_name(name)
         if reply := shell(*place.kubectl("get", "job", job, "--ignore-not-found", _PRINT_ID)):
             return self._created(place, reply)
         with suppress(CommandFailed):
@@ -136,7 +142,7 @@ class Kubernetes(Scheduler):
                 _patch(shell, place, [f"job/{job}" for job in jobs], suspend=verb == "hold")
 
     def collect(self, shell: Shell, attempts: Sequence[Tracked]) -> None:
-        with ThreadPoolExecutor(_LOGS_AT_ONCE) as threads:
+        with OwnerPool(_LOGS_AT_ONCE) as threads:
             list(threads.map(lambda attempt: logs.copy(shell, attempt, self.settings.patience), attempts))
 
     def forget(self, shell: Shell, ids: Sequence[str]) -> None:
