@@ -12,6 +12,7 @@ import os
 import pwd
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -85,12 +86,21 @@ def acting_as(uid: int) -> Iterator[None]:
 
 
 class OwnerPool(ThreadPoolExecutor):
+    """Each user has threads of their own, so one whose files hang holds up nobody else."""
+
+    def __init__(self, threads: int, name: str = "") -> None:
+        super().__init__(threads, name)
+        self._others: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(threads, name))
+
     def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        uid = current_uid()
+
         def act() -> T:
-            with acting_as(current_uid()):
+            with acting_as(uid):
                 return work(*arguments, **keywords)
 
-        return super().submit(copy_context().run, act)
+        submit = self._others[uid].submit if is_other(uid) else super().submit
+        return submit(copy_context().run, act)
 
 
 def spawn_options(uid: int) -> dict[str, Any]:
@@ -119,6 +129,16 @@ def provide_folder(path: str, uid: int) -> None:
             os.mkdir(path, 0o700)
         if is_other(uid):
             os.chown(path, uid, account(uid).gid, follow_symlinks=False)
+
+
+@contextmanager
+def filling(path: str, uid: int) -> Iterator[str]:
+    """A new folder, which becomes the user's only once it is filled, so that they can put nothing in the way."""
+    os.makedirs(path, 0o700, exist_ok=not is_other(uid))
+    yield path
+    if is_other(uid):
+        for entry in [*os.scandir(path), path]:
+            os.chown(entry, uid, account(uid).gid, follow_symlinks=False)
 
 
 def remove_folder(path: str, uid: int) -> None:

@@ -1,6 +1,7 @@
 """The system daemon, with real Unix users. The later tests are one for each class of vulnerability."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -79,7 +80,6 @@ def test_only_owners_and_administrators_control(system, ann, bob):
     )
     assert ann.show(job)["state"] == "running"
     system.root.configure('[system]\nadmins = ["@bin"]')
-    bob("gpus")
     bob("cancel", job)
     assert ann.finish(job)["state"] == "cancelled"
 
@@ -115,6 +115,45 @@ def test_the_sites_limits(system, ann, bob):
     assert ann.show(jobs[2])["reason_code"] == "limit"
     ann("cancel", jobs[0])
     ann.reach(jobs[2], "running")
+
+
+def test_a_job_that_stops_its_shepherd_still_ends_after_the_sites_limit(system, ann):
+    system.root.configure('[limits]\ntime = "2s"\n[system]\nmax_overrun = "1s"')
+    assert "--grace of up to 1s" in ann.refusal("submit", "--grace", "1d", *SLEEPER)
+    job = ann.submit("--grace", "1s", "--", "sh", "-c", "kill -STOP $PPID; exec sleep 900")
+    assert ann.finish(job)["state"] != "succeeded"
+    assert not [one for one in system.processes() if one.name() == "sleep"]
+
+
+def test_a_vo_is_only_for_its_members(system, ann, bob):
+    system.root.configure('[system.vos]\nenmr = ["@daemon"]')
+    for user in ann, bob:
+        user.write("job.jdl", 'Executable="/bin/true"; VirtualOrganisation="enmr";')
+    assert "[system.vos]" in bob.refusal("submit", "job.jdl")
+    jobs = ann.submit("job.jdl"), ann.submit("--", "true"), bob.submit("--", "true")
+    assert [ann.show(job)["vo"] for job in jobs] == ["enmr", "enmr", None]
+
+
+def test_one_user_cannot_use_up_the_connections_or_threads(system, ann, bob):
+    system.root.configure("[system]\nmax_connections = 50")
+    many = "others = [Daemon() for _ in range(60)]\nfor other in others: other.call('status')"
+    assert "50 connections" in ask(ann, many).stderr
+
+    os.mkfifo(pipe := ann.folder / "pipe")
+    ann.configure(f'[defaults]\nenv_file = "{pipe}"')
+    hanging = (
+        "from gpuce.transport import Channel\nChannel.read = lambda self: [{'result': None}]\n"
+        "for _ in range(40): Daemon().call('preview', sent=sent)"
+    )
+    assert ask(ann, hanging).returncode == 0
+    assert bob.output(bob.submit("--", "echo", "served")) == "served\n"
+
+
+def test_doctor_checks_a_users_own_settings_too(ann):
+    ann.configure("[defaults]\ngpus = 2")
+    assert "only its default options" in ann("doctor").stdout
+    ann.configure("[defaults]\ngpuz = 2")
+    assert "gpuz" in ann("doctor", status=1).stdout
 
 
 def test_the_user_with_less_recent_use_goes_first_whatever_the_priority(system, standin, ann, bob):
@@ -175,6 +214,13 @@ def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
     assert "Refused" in ask(ann, "sent['options'] = {'name': '\\ud800'}; call('submit', sent=sent)").stderr
     assert "Refused" in ask(ann, "call('jobs', ids=['1; DROP TABLE jobs'])").stderr
     ask(ann, "call('status'); daemon._channel.socket.sendall(b'[' * 100000 + b'\\n'); daemon._channel.read()")
+    false_shepherd = (
+        "sent['foreground'] = True; job = call('submit', sent=sent)['first']\n"
+        'daemon._channel.socket.sendall(b\'{"attach": %d, "token": null}\\n5\\n\' % job)'
+    )
+    assert ask(ann, false_shepherd).returncode == 0
+    ann.finish(1)
+    ann("purge", 1)
     forged = json.dumps({"ended_at": 1e300, "started_at": "x", "devices": 3})
     script = f"{TO_ITS_FOLDER}; echo '{forged}' >1.receipt; kill -KILL $PPID"
     assert ann.finish(ann.submit("--", "sh", "-c", script))["state"] == "lost"

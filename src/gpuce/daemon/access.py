@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import grp
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -70,9 +71,26 @@ class Caller(NamedTuple):
 
 
 def is_admin(site: Site, uid: int) -> bool:
+    return uid == 0 or _is_among(site.settings.system.admins, uid)
+
+
+def vo_of(caller: Caller, named: str | None, members: dict[str, tuple[str, ...]]) -> str | None:
+    """Limits, weights and accounts go by the VO, so on a shared queue only an administrator's word is taken."""
+    own = [vo for vo, names in members.items() if _is_among(names, caller.principal.uid)]
+    if named is None:
+        return own[0] if own else None
+    if not (named in own or caller.admin):
+        raise Forbidden(
+            f"the site does not list you in the VO {named[:60]!r}; "
+            "leave it out, or ask an administrator to add you under [system.vos]"
+        )
+    return named
+
+
+def _is_among(names: Iterable[str], uid: int) -> bool:
     user = owners.account(uid)
-    for name in site.settings.system.admins:
+    for name in names:
         with suppress(KeyError):
             if name == user.name or (name.startswith("@") and grp.getgrnam(name[1:]).gr_gid in user.groups):
                 return True
-    return uid == 0
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import shutil
 from collections.abc import Mapping
@@ -19,21 +20,26 @@ async def examine(
     targets: Targets, source: Source, name: str | None, environ: Mapping[str, str]
 ) -> list[Finding]:
     site = targets.site
-    findings = [_settings(targets, source), _state_folder(site), *_logout(), *_plugins()]
+    findings = [await _settings(targets, source), _state_folder(site)]
+    findings += [*([] if site.home.system else _logout()), *_plugins()]
     findings += [
         Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
     ]
     target = targets.get(name or site.settings.defaults_for(None).get("target", "local"))
+    if site.home.system and target is not targets.local:
+        environ = site.environ  # Its commands are found in that, and root must not search a user's PATH.
     return findings + await target.diagnose(environ)
 
 
-def _settings(targets: Targets, source: Source) -> Finding:
+async def _settings(targets: Targets, source: Source) -> Finding:
     try:
-        targets.follow(source)
+        (await targets.settings_of(source, local=True)).defaults_for(None)
     except Refused as error:
         return Finding("settings", "fault", str(error))
-    own = user_settings_file(targets.site.environ) if targets.site.home.system else source[0]
-    read = [path for path in dict.fromkeys([SITE_FILE, own]) if os.path.exists(path)]
+    sites = [SITE_FILE, *[user_settings_file(targets.site.environ)] * targets.site.home.system]
+    read = [path for path in dict.fromkeys(sites) if os.path.exists(path)]
+    if source[0] not in read and await asyncio.to_thread(os.path.exists, source[0]):
+        read.append(source[0] + " (only its default options count here)" * targets.site.home.system)
     return Finding("settings", "ok", " and ".join(read) or f"the defaults; {source[0]} would change them")
 
 

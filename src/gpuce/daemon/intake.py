@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import islice
@@ -16,7 +17,7 @@ from typing import Any
 
 from gpuce import owners
 from gpuce.daemon import inputs
-from gpuce.daemon.access import Caller
+from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.request import Request
 from gpuce.daemon.selection import Selection
@@ -25,6 +26,7 @@ from gpuce.daemon.views import job_view
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Principal, Submission
+from gpuce.model.units import format_duration
 from gpuce.shepherd import files
 from gpuce.shepherd.context import out_of_reach
 from gpuce.shepherd.sandbox import INPUTS
@@ -44,8 +46,8 @@ class Intake:
         self._site = targets.site
         self._ledger = targets.site.ledger
         self._own_context = own_context
-        # Long copies must leave threads for other work.
-        self._copying = asyncio.Semaphore(3)
+        # Long copies must leave threads for other work, and one user's must not hold up another's.
+        self._copying: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(3))
         self._incoming = f"{self._site.home.local}/incoming"
         # What the last daemon was still copying, it never acknowledged.
         shutil.rmtree(self._incoming, ignore_errors=True)
@@ -92,6 +94,11 @@ class Intake:
         settings = await self._targets.settings_of(caller.settings, local=caller.scopes is None)
         # In a thread, since default options may name files.
         request = await asyncio.to_thread(Request, sent, settings)
+        if self._site.home.system:
+            if caller.principal.subject is None:
+                request.belong_to(vo_of(caller, request.owner(caller.principal).vo, settings.system.vos))
+            if request.spec.grace > (longest := settings.system.max_overrun):
+                raise Refused(f"the site allows a --grace of up to {format_duration(longest)}")
         request.spec = within_limits(request.spec, request.owner(caller.principal), settings.limits)
         return request
 
@@ -128,7 +135,7 @@ class Intake:
         folder = f"{self._incoming}/{tag}"
         try:
             owners.provide_folder(folder, owners.current_uid())
-            async with self._copying:
+            async with self._copying[owners.current_uid()]:
                 await asyncio.to_thread(inputs.copy, paths, folder)
             yield folder
         finally:
@@ -161,10 +168,9 @@ class Intake:
             if request.key and (instance := names.take_key(home, key)) != home.instance:
                 raise Refused(f"the key {request.key!r} was used on {instance}; repeat the submission there")
             submission = Submission(id=names.take_ids(home, self._next_id(), request.count), **draft)
-            owners.provide_folder(home.submission_folder(submission.id), submission.owner.uid)
-            if copies is not None:
-                os.rename(copies, f"{home.submission_folder(submission.id)}/{INPUTS}")
-            with owners.acting_as(submission.owner.uid):
+            with owners.filling(home.submission_folder(submission.id), submission.owner.uid) as folder:
+                if copies is not None:
+                    os.rename(copies, f"{folder}/{INPUTS}")
                 files.write_json(home.context_file(submission.id), request.context, durable=True)
         except OSError as error:
             if error.errno not in files.DISK_FULL:

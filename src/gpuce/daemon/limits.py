@@ -15,15 +15,17 @@ from gpuce.store.database import Database
 
 def within_limits(spec: JobSpec, owner: Principal, limits: Limits) -> JobSpec:
     """Refuses a job that could never start. One without a time limit gets the site's."""
-    longest = None
     for who, limit in _of(owner, limits):
         if limit.gpus is not None and spec.gpus * spec.nodes > limit.gpus:
             raise Refused(f"the site allows {who} {counted(limit.gpus, 'GPU')} at once")
-        if limit.time is not None:
-            if spec.time is not None and spec.time > limit.time:
-                raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
-            longest = min(float(limit.time), longest or limit.time)
-    return spec if spec.time or not longest else replace(spec, time=float(longest))
+        if limit.time is not None and spec.time is not None and spec.time > limit.time:
+            raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
+    longest = longest_job(owner, limits)
+    return spec if spec.time or not longest else replace(spec, time=longest)
+
+
+def longest_job(owner: Principal, limits: Limits) -> float | None:
+    return min((float(limit.time) for _, limit in _of(owner, limits) if limit.time), default=None)
 
 
 def check_waiting(count: int, owner: Principal, limits: Limits, database: Database) -> None:

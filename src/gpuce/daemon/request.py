@@ -64,7 +64,9 @@ class Request:
         sweep.check_size(self.count)
         self.warnings: list[str] = sent.get("warnings", [])
         # A grid job says whose it is, and has its own words for the options.
-        self._claims = {name: value for name, value in sent.get("identity", {}).items() if value}
+        self._claims: dict[str, Any] = {
+            name: value for name, value in sent.get("identity", {}).items() if value
+        }
         self._spelling: dict[str, str] = sent.get("spelling", {})
 
         given = parse_options(canonical(sent["options"], "job"))
@@ -112,6 +114,9 @@ class Request:
             if claimed != getattr(caller, name):
                 raise Refused(f"the job names the {name} {claimed}, which is not yours; leave that out")
         return caller
+
+    def belong_to(self, vo: str | None) -> None:
+        self._claims = {**self._claims, "vo": vo}
 
     def jobs(self, submission: Submission, blocked: bool = False) -> Iterator[Job]:
         spec = submission.spec

@@ -12,12 +12,14 @@ import re
 import signal
 import socket
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from gpuce import __version__, owners
 from gpuce.daemon.intake import MakeWay
+from gpuce.daemon.overdue import Overdue
 from gpuce.daemon.remote.calls import Opened, RemoteService
 from gpuce.daemon.remote.gate import Gate
 from gpuce.daemon.site import Targets
@@ -31,6 +33,9 @@ from gpuce.store.room import Room
 from gpuce.transport import Channel, encode
 
 log = logging.getLogger(__name__)
+
+# A request that takes more reads than this, of 64 KiB each, is a large one.
+_SMALL_READS = 4
 
 
 def serve(home: Home, listener: _socket.socket, context: Context, ready: Callable[[], None]) -> None:
@@ -51,6 +56,9 @@ class Server:
         self._listener = listener
         self._tasks: set[asyncio.Task[None]] = set()
         self._unanswered: set[Channel] = set()
+        self._connections: Counter[int] = Counter()
+        # A user sends one large request at a time, which bounds the memory that they can fill.
+        self._sending_much: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._last_needed = time.monotonic()
         self._room = Room(home)
         try:
@@ -71,8 +79,11 @@ class Server:
         self._listener.setblocking(False)
         self._spawn(self._accept())
         log.info("gpuce %s serves %s", __version__, self._home.local)
+        overdue = Overdue(self._targets.local)
         while True:
             await asyncio.sleep(1)
+            if self._home.system:
+                overdue.enforce()
             if self._home.system or self._unanswered or self._ledger.has_unfinished():
                 self._last_needed = time.monotonic()
             elif time.monotonic() - self._last_needed > self._targets.site.settings.daemon.idle_exit:
@@ -130,17 +141,23 @@ class Server:
                 await asyncio.sleep(0.2)
             else:
                 self._spawn(self._converse(connection))
+                await asyncio.sleep(0)
 
     async def _converse(self, connection: socket.socket) -> None:
         channel = Channel(connection)
         pid, uid = peer(connection)
+        self._connections[uid] += 1
+        most = self._targets.site.settings.system.max_connections
         try:
+            if owners.is_other(uid) and self._connections[uid] > most:
+                # A shepherd looks only at `do`, and will try again.
+                complaint = f"you have {most:,} connections to the queue open; close some"
+                channel.send({"error": complaint, "do": "nothing"})
+                raise ConnectionRefusedError
             while self._home.system or uid in (os.getuid(), 0):
-                request, *rest = await _receive(channel)
+                request, *rest = await _receive(channel, self._sending_much[uid])
                 if "attach" in request:
-                    job = None if request["attach"] is None else self._ledger.jobs.get(request["attach"])
-                    job = job if job and uid in (job.submission.owner.uid, 0) else None
-                    self._targets.local.attempts.attach(channel, pid, job, request["token"], rest)
+                    await self._attach(channel, pid, uid, request, rest)
                     return
                 self._unanswered.add(channel)
                 reply = await self._answer(channel, request, uid)
@@ -150,11 +167,31 @@ class Server:
                 await _send(channel, connection, reply)
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError, GpuceError):
             self._unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
+        finally:
+            self._connections[uid] -= 1
         channel.close()
+
+    async def _attach(
+        self, channel: Channel, pid: int, uid: int, greeting: dict[str, Any], said: list[Any]
+    ) -> None:
+        """Hands the connection over, for good, as a shepherd's."""
+        token, number = greeting["token"], greeting["attach"]
+        job = None if number is None else self._ledger.jobs.get(number)
+        job = job if job and uid in (job.submission.owner.uid, 0) else None
+        try:
+            self._targets.local.attempts.attach(channel, pid, job, token, said)
+        except (AttributeError, KeyError, TypeError) as error:
+            log.warning("process %d of uid %d is no shepherd: %r", pid, uid, error)
+        # It counts among its user's connections for as long as it is open.
+        while channel.socket.fileno() >= 0:
+            await asyncio.sleep(1)
 
     async def _answer(self, channel: Channel, request: dict[str, Any], uid: int) -> dict[str, Any]:
         try:
             method, repeats = request["method"], request["repeats"]
+            if self._home.system:
+                with suppress(Refused):  # Who is an administrator must not rest on old settings.
+                    self._targets.follow(("", False, ""))
             caller = await self._gate.identify(uid, request)
             if method == "stop":
                 caller.must_be_admin("stop the system daemon")
@@ -191,17 +228,26 @@ async def _send(channel: Channel, connection: socket.socket, reply: dict[str, An
         os.close(opened.descriptor)
 
 
-async def _receive(channel: Channel) -> list[Any]:
-    loop = asyncio.get_running_loop()
-    while True:
-        try:
-            if messages := channel.read():
-                return messages
-        except BlockingIOError:
-            readable = asyncio.Event()
-            loop.add_reader(channel.socket.fileno(), readable.set)
-            await readable.wait()
-            loop.remove_reader(channel.socket.fileno())
+async def _receive(channel: Channel, sending_much: asyncio.Lock) -> list[Any]:
+    for _ in range(_SMALL_READS):
+        if messages := await _read(channel):
+            return messages
+    async with sending_much:
+        while not (messages := await _read(channel)):
+            pass
+    return messages
+
+
+async def _read(channel: Channel) -> list[Any]:
+    """Always waits for the loop's next turn, so that a client that never pauses cannot keep it."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(channel.socket.fileno(), readable.set)
+    await readable.wait()
+    loop.remove_reader(channel.socket.fileno())
+    messages = channel.read()
+    if channel.descriptors:
+        raise ValueError("no request comes with a descriptor")
+    return messages
 
 
 def _release(version: str) -> list[int]:

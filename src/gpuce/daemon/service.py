@@ -121,9 +121,11 @@ class Service:
 
         if pending:
             self._ledger.listeners.append(note)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(all_ended.wait(), timeout)
-            self._ledger.listeners.remove(note)
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(all_ended.wait(), timeout)
+            finally:
+                self._ledger.listeners.remove(note)
         counts: Counter[str] = Counter()
         for state, count in selection.rows("state, count(*)", "GROUP BY state"):
             counts[state] += count

@@ -38,3 +38,9 @@ class SystemSettings(Struct, frozen=True):
     admins: tuple[str, ...] = ()
     # GPU-hours count half towards fairness after this long.
     half_life: Duration = Duration(86400)
+    # Each VO's members, written as `admins` is. A job that names no VO is of its owner's first.
+    vos: dict[str, tuple[str, ...]] = {}
+    # The longest grace, and how long after its grace a job may take to clear up before it is ended by force.
+    max_overrun: Duration = Duration(600)
+    # The connections that one user may have open. Root has no limit.
+    max_connections: Annotated[int, Meta(gt=0)] = 1024
