@@ -150,6 +150,8 @@ class MesosTarget(Target):
         if self.site.home.system:
             # Otherwise a user would choose who is sent the site's login.
             environ = self.site.environ
+        # Under the system daemon, a user must not choose where the site's secret is sent.
+        environ = self.site.environ if self.site.home.system else environ
         if not (address := self.settings.master or environ.get("MESOS_MASTER")):
             raise Refused(f"name the Mesos master in MESOS_MASTER, or as `master` in [targets.{self.name}]")
         return ",".join(master_urls(address))
