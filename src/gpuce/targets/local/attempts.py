@@ -35,6 +35,9 @@ from gpuce.transport import Channel, python_command
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_UNDO_SECONDS = 120
+# What a job's owner can bring about with modes, links and special files.
+_SPOILT = errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENXIO, errno.ENOTDIR, errno.ENAMETOOLONG
 
 
 class Attempts:
@@ -134,6 +137,8 @@ class Attempts:
         if job is not None and job.id in self.running:
             if message.get("ended") == job.token:
                 self._close(job, message["receipt"])
+            elif message.get("declined") == job.token and self._is_owners_fault(job):
+                self._lose(job, f"cannot create the job's files: {message['why']}")
             elif message.get("declined") == job.token:
                 self._site.room.give_up_reserve()
                 self._pause(f"cannot create the job's files: {message['why']}")
@@ -142,6 +147,10 @@ class Attempts:
             self._ledger.database.after_commit(lambda: shepherd.tell("stored"))
         elif self.shepherds.get(shepherd.job or 0) is not shepherd:
             self.pool.give_back(shepherd)
+
+    def _is_owners_fault(self, job: Job) -> bool:
+        """One user's folder or disk quota must not pause everyone's queue."""
+        return owners.is_other(job.submission.owner.uid) and self._site.room.enough()
 
     def abandon(self, job: Job) -> None:
         self._ledger.cancel(job, "the `gpuce run` that waited for it has gone")
@@ -223,10 +232,13 @@ class Attempts:
             return undo.settle(token)
         environ = owners.login_environment(uid, self._site.environ)
         command = [*python_command("gpuce.shepherd.undo"), token]
-        done = subprocess.run(
-            command, env=environ, capture_output=True, text=True, **owners.spawn_options(uid)
-        )
-        return list(done.stdout.splitlines())
+        try:
+            done = subprocess.run(
+                command, env=environ, capture_output=True, timeout=_UNDO_SECONDS, **owners.spawn_options(uid)
+            )
+        except subprocess.TimeoutExpired:
+            return [f"clearing up after it took over {_UNDO_SECONDS} s, and was given up"]
+        return list(done.stdout.decode(errors="replace").splitlines())
 
     def _lose(self, job: Job, message: str) -> None:
         known = self._ledger.receipts(job)[-1]
@@ -240,13 +252,13 @@ def _as_owner(job: Job, action: Callable[[str], T], path: str) -> T | None:
         with owners.acting_as(job.submission.owner.uid):
             return action(path)
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENXIO):
+        if error.errno in _SPOILT:
             return None
         raise
 
 
 def _mishap(path: str) -> str:
-    return "its receipt is damaged" if os.path.exists(path + ".receipt") else "its shepherd was killed"
+    return "its receipt is damaged" if os.path.lexists(path + ".receipt") else "its shepherd was killed"
 
 
 def _survivors(job: Job, token: str, shepherd: int, witnessed: bool) -> list[int]:

@@ -54,6 +54,9 @@ class Shepherd:
             self._disconnect()
         else:
             for message in messages:
+                if not isinstance(message, dict):
+                    self._disconnect()
+                    return
                 self._heard(self, message)
 
     def _disconnect(self) -> None:
