@@ -19,9 +19,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import takewhile
-from math import inf
-from typing import NamedTuple
 
 import msgspec
 
@@ -34,6 +31,7 @@ from gpuce.model.states import State
 from gpuce.shepherd import files
 from gpuce.targets.batch.bundle import bundle
 from gpuce.targets.batch.cluster import Cluster
+from gpuce.targets.batch.pacing import Pacing
 from gpuce.targets.batch.scheduler import Batch, Scheduler
 from gpuce.targets.batch.shell import CommandFailed
 from gpuce.targets.orders import files_of, order_for
@@ -49,14 +47,6 @@ _FULL_INTERVALS = 6
 
 class _Full(Refused):
     """The scheduler takes no more jobs, or not so many at once."""
-
-
-class _Ration(NamedTuple):
-    """How many of a submission's jobs to offer next, and when, since its scheduler said that it is full."""
-
-    size: int = 1 << 30
-    not_before: float = -inf
-    said: str | None = None
 
 
 def names_for(job: Job, serial: int) -> tuple[str, str]:
@@ -100,8 +90,7 @@ class HandoverLoop:
     """`handed` is called when the scheduler has new jobs."""
 
     def __init__(self, cluster: Cluster, handed: Callable[[], None]) -> None:
-        # Why nothing is handed over for the moment.
-        self.trouble: str | None = None
+        self.pacing = Pacing()
         self.woken = asyncio.Event()
         self._cluster = cluster
         self._ledger = cluster.site.ledger
@@ -109,9 +98,6 @@ class HandoverLoop:
         # For each submission whose client waits, the first word from the scheduler: a refusal, or None.
         self._answers: dict[int, asyncio.Future[str | None]] = {}
         self._absent_since: dict[str, float] = {}
-        self._rations: dict[int, _Ration] = {}
-        self._resume_at = -inf
-        self._back_off = 0.0
 
     async def first_answer(self, submission: int) -> str | None:
         self._answers.setdefault(submission, asyncio.get_running_loop().create_future())
@@ -127,18 +113,10 @@ class HandoverLoop:
             # The others wait in gpuce, so their clients need not.
             for submission in list(self._answers):
                 self._answer(submission, None)
-            if unsure or self.trouble:
+            if hindered := unsure or self.pacing.in_force or not self._cluster.site.room.enough():
                 await asyncio.sleep(0.2)
-            pause = 1 if unsure or self.trouble or self._rations else 30
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.woken.wait(), pause)
-
-    def held_back(self, job: Job) -> str | None:
-        """The scheduler's words, if the job waits because it is full."""
-        return self._ration(job).said
-
-    def _ration(self, job: Job) -> _Ration:
-        return self._rations.get(job.submission.id, _Ration())
+                await asyncio.wait_for(self.woken.wait(), 1 if hindered else 30)
 
     def open_jobs(self) -> list[Job]:
         return [job for job in self._ledger.open.values() if job.spec.target == self._cluster.name]
@@ -146,21 +124,21 @@ class HandoverLoop:
     def _next_batch(self) -> list[Job]:
         site = self._cluster.site
         heads = self._ledger.jobs.heads(self._cluster.name, 1)
-        if not heads:
-            self._rations.clear()
-        if not heads or time.monotonic() < self._resume_at or self._cluster.name in site.drains:
+        if not heads and all(job.native_id is not None for job in self.open_jobs()):
+            self.pacing = Pacing()
+        if not heads or self._cluster.name in site.drains or not site.room.enough():
             return []
-        self.trouble = None if site.room.enough() else site.room.complaint
         queued = Counter(job.submission.id for job in self.open_jobs())
-        room = 0 if self.trouble else self._cluster.settings.max_queued - queued.total()
+        room = self._cluster.settings.max_queued - queued.total()
         # A client that waits goes before the rest of a long sweep.
         waited_for = [job for first in self._answers if (job := self._ledger.jobs.get(first)) and job.ready]
         others = sorted((jobs[0] for jobs in heads.values()), key=lambda job: (-job.spec.priority, job.id))
         quota = Quota(site)
         for head in waited_for + others:
-            if time.monotonic() < (ration := self._ration(head)).not_before:
-                continue
-            size, limit = min(array_limit(head), room, ration.size), head.spec.max_running
+            size, limit = (
+                min(array_limit(head), room, self.pacing.room(head.submission)),
+                head.spec.max_running,
+            )
             natively = head.submission.terms["throttles"] and not queued[head.submission.id]
             if limit and not natively:
                 size = min(size, limit - queued[head.submission.id])
@@ -225,7 +203,9 @@ class HandoverLoop:
         for job in self.open_jobs():
             if job.native_id is None:
                 batches[job.handle["batch"]].append(job)
-        for tag, jobs in takewhile(lambda _: time.monotonic() >= self._resume_at, batches.items()):
+        for tag, jobs in batches.items():
+            if not self.pacing.room(jobs[0].submission):
+                continue
             try:
                 tried, ids = await self._cluster.call_for(jobs[0], self._find, jobs[0])
                 if ids:
@@ -266,9 +246,7 @@ class HandoverLoop:
                 self._record([job], [""] * job.handle["size"])
 
     def _record(self, jobs: list[Job], ids: list[str]) -> None:
-        self.trouble, self._back_off = None, 0
-        if jobs[0].submission.id in self._rations:
-            self._rations[jobs[0].submission.id] = _Ration(2 * len(jobs))
+        self.pacing.accepted(jobs[0].submission, len(jobs))
         for job in jobs:
             job.native_id, job.stale = ids[job.handle["task"] - 1], False
             self._ledger.jobs.save(job)
@@ -277,14 +255,13 @@ class HandoverLoop:
 
     def _wait_for_room(self, jobs: list[Job], said: str) -> bool:
         """Takes the jobs back, to offer fewer or later. Returns False if their client had better be refused."""
-        submission, not_before = jobs[0].submission, -inf
-        if len(jobs) == 1:
-            # With no other job of the owner's there, the limit may be zero, as for a missing account.
-            owned = sum(job.submission.owner.uid == submission.owner.uid for job in self.open_jobs())
-            if owned == 1 and submission.id in self._answers:
-                return False
-            not_before = time.monotonic() + _FULL_INTERVALS * self._cluster.settings.poll_interval
-        self._rations[submission.id] = _Ration(max(len(jobs) // 2, 1), not_before, said)
+        submission, cluster = jobs[0].submission, self._cluster
+        # With no other job of the owner's there, the limit may be zero, as for a missing account.
+        owned = sum(job.submission.owner.uid == submission.owner.uid for job in self.open_jobs())
+        if owned == 1 and submission.id in self._answers:
+            return False
+        reason = f"{cluster.name} takes no more jobs for now: {said}"
+        self.pacing.full(submission, len(jobs), reason, _FULL_INTERVALS * cluster.settings.poll_interval)
         for job in jobs:
             self._ledger.void(job)
         return True
@@ -302,12 +279,11 @@ class HandoverLoop:
                 self._ledger.finish(job, {"cause": "refused", "message": message})
 
     def _in_trouble(self, jobs: list[Job], error: GpuceError) -> None:
-        self.trouble = f"cannot hand it to {self._cluster.name} yet: {error}"
-        self._back_off = min(max(2 * self._back_off, 1), 300)
-        self._resume_at = time.monotonic() + self._back_off
+        reason = f"cannot hand it to {self._cluster.name} yet: {error}"
+        self.pacing.unreachable(jobs[0].submission, reason)
         for job in jobs:
             job.stale = True
-            self._ledger.move(job, job.state, self.trouble, "unreachable")
+            self._ledger.move(job, job.state, reason, "unreachable")
 
     def _answer(self, submission: int, refusal: str | None) -> None:
         if answer := self._answers.pop(submission, None):

@@ -174,10 +174,10 @@ class BatchTarget(Target):
     def explain(self, job: Job) -> tuple[str, str]:
         if self.name in self.site.drains:
             return "drained", f"{self.name} is drained: {self.site.drains[self.name]}"
-        if self._handover.trouble:
-            return "unreachable", self._handover.trouble
-        if said := self._handover.held_back(job):
-            return "throttled", f"{self.name} takes no more jobs for now: {said}"
+        if not self.site.room.enough():
+            return "disk_full", self.site.room.complaint
+        if why := self._handover.pacing.why(job.submission):
+            return why
         if job.spec.max_running:
             return "throttled", f"its sweep may run {counted(job.spec.max_running, 'job')} at once"
         if len(self.open_jobs()) >= self.settings.max_queued:
