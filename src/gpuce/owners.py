@@ -8,6 +8,7 @@ alone, so the user gains no right to signal or trace the daemon.
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import pwd
 import shutil
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 # The C library's setgroups changes every thread, so the system call is made directly.
 _SETGROUPS = {"x86_64": 116, "aarch64": 159, "riscv64": 159, "ppc64le": 81, "s390x": 206}
+_OPENAT2, _AT_FDCWD, _RESOLVE_NO_MAGICLINKS = 437, -100, 2
 _NO_GROUP = 65534
 _libc = ctypes.CDLL(None, use_errno=True)
 _behalf: ContextVar[int] = ContextVar("behalf")
@@ -101,6 +103,18 @@ class OwnerPool(ThreadPoolExecutor):
 
         submit = self._others[uid].submit if is_other(uid) else super().submit
         return submit(copy_context().run, act)
+
+
+def open_to_read(path: str, flags: int = os.O_RDONLY) -> int:
+    """An opener for a path that a user named, which must not lead through /proc to what the daemon has open."""
+    if is_other(current_uid()) and "\0" not in path:
+        how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_NO_MAGICLINKS)
+        size = ctypes.c_size_t(ctypes.sizeof(how))
+        if (descriptor := _libc.syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, size)) >= 0:
+            return int(descriptor)
+        if (number := ctypes.get_errno()) != errno.ENOSYS:  # The call came with Linux 5.6.
+            raise OSError(number, os.strerror(number), path)
+    return os.open(path, flags)
 
 
 def spawn_options(uid: int) -> dict[str, Any]:

@@ -172,6 +172,10 @@ def test_root_follows_no_path_of_a_users(system, ann):
     assert "Permission denied" in ann.finish(ann.submit("--stdout", "link", "--", "echo", "x"))["reason"]
     ann.write("job.jdl", 'Executable="/bin/cat"; Arguments="link"; InputSandbox={"link"};')
     assert "Permission denied" in ann.refusal("submit", "job.jdl")
+    # To the daemon, /proc/self is the daemon, whose open files may be other users'.
+    (ann.folder / "link").unlink()
+    (ann.folder / "link").symlink_to("/proc/self/fd/2")
+    assert "symbolic links" in ann.refusal("submit", "job.jdl")
     ann.configure(f'[defaults]\nenv_file = "{secret}"')
     assert "Permission denied" in ann.refusal("submit", "--", "true")
     ann.configure("")

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 
+from gpuce import owners
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec
 from gpuce.model.sandbox import scheme_of
@@ -31,7 +32,7 @@ def check(spec: JobSpec, settings: TransferSettings) -> None:
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise Refused(f"the input {path} is not a plain file; name its files, or pack it with tar")
-            os.close(os.open(path, os.O_RDONLY))
+            os.close(owners.open_to_read(path))
         except OSError as error:
             raise Refused(f"cannot read the input file {path}: {error.strerror}") from None
 
@@ -47,7 +48,13 @@ def copy(paths: dict[str, str], folder: str) -> None:
     for name, path in paths.items():
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
-            with open(shutil.copy(path, f"{folder}/{name}"), "rb") as copied:
+            with (
+                open(path, "rb", opener=owners.open_to_read) as source,
+                open(f"{folder}/{name}", "wb") as copied,
+            ):
+                shutil.copyfileobj(source, copied, 1 << 20)
+                copied.flush()
+                os.fchmod(copied.fileno(), os.fstat(source.fileno()).st_mode & 0o777)
                 os.fsync(copied.fileno())
         except OSError as error:
             raise GpuceError(f"cannot copy the input file {path} to {folder}: {error.strerror}") from None
