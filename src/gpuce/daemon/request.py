@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import msgspec
 
+from gpuce import owners
 from gpuce.devices.vendor import mask_variables
 from gpuce.formats import sweep
 from gpuce.formats.options import canonical, parse_options
@@ -75,7 +76,9 @@ class Request:
         )
         defaults = settings.defaults_for(target or "local")
         values = {**defaults, **given, "target": target or "local"}
-        from_files = map(options.variable, read_env_files(list(values.pop("env_file", ()))))
+        from_files = map(
+            options.variable, read_env_files(list(values.pop("env_file", ())), owners.open_to_read)
+        )
         values.pop("env", None)
         self.context["named"] = self._variables(
             [*from_files, *defaults.get("env", ()), *given.get("env", ())]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from gpuce import owners
 from gpuce.devices.idle import Thresholds
 from gpuce.formats.options import canonical, parse_options
 from gpuce.formats.toml import parse_toml
@@ -102,7 +103,10 @@ def read_own(user_file: str) -> Settings:
     """A user's file by itself."""
     try:
         return convert(
-            parse_toml(read_text(user_file), user_file) if os.path.isfile(user_file) else {}, Settings
+            parse_toml(read_text(user_file, opener=owners.open_to_read), user_file)
+            if os.path.isfile(user_file)
+            else {},
+            Settings,
         )
     except Refused as error:
         raise Refused(f"{user_file}: {str(error).removeprefix(f'{user_file}: ')}") from None

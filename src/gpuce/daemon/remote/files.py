@@ -92,7 +92,7 @@ class Uploads:
 def open_plain(path: str, within: str | None) -> int:
     """A descriptor of a plain file. With `within`, no link may have led out of that folder."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = owners.open_to_read(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
         raise NotFound(f"cannot open {os.path.basename(path)}: {error.strerror}") from None
     inside = within is None or os.readlink(f"/proc/self/fd/{descriptor}").startswith(
