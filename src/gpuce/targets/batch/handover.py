@@ -116,7 +116,8 @@ class HandoverLoop:
             if hindered := unsure or self.pacing.in_force or not self._cluster.site.room.enough():
                 await asyncio.sleep(0.2)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.woken.wait(), 1 if hindered else 30)
+                async with asyncio.timeout(1 if hindered else 30):
+                    await self.woken.wait()
 
     def open_jobs(self) -> list[Job]:
         return [job for job in self._ledger.open.values() if job.spec.target == self._cluster.name]

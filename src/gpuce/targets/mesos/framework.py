@@ -187,7 +187,8 @@ class Framework:
 
     async def _rest(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.woken.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self.woken.wait()
 
     async def _answer(self, offer: Offer) -> None:
         chosen = self._choose(offer) if self._target.site.room.enough() else []
