@@ -33,7 +33,7 @@ for node in nvidia{0,1,2,3} nvidiactl nvidia-uvm kfd dri/renderD{128..135}; do
 done
 mount --move devices /dev; mount --make-rshared /
 
-mkdir -p etc box/{bin,etc,tmp,usr/bin,usr/lib,usr/lib64} var-lib /run/user/4242
+mkdir -p etc box/{bin,etc,tmp,usr/bin,usr/lib,usr/lib64} var-lib /run/user/4242; chmod 1777 box/tmp
 chown 4242 /run/user/4242; chmod 700 /run/user/4242
 echo alice:200000:65536 >etc/subids
 for file in subuid subgid; do mount --bind etc/subids /etc/$file; done
