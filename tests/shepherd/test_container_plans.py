@@ -53,6 +53,12 @@ def test_values_stay_off_the_command_line_and_do_not_steer_the_runtime(name, tmp
     assert command[-3:] == ["--", "docker://" * (name == "apptainer") + "ubuntu:24.04", "-x"]
 
 
+def test_the_submitters_variables_cannot_make_apptainer_show_every_card(tmp_path):
+    plan = Plan("gpuce-1", "a.sif", None, [], "/work", {}, [], (), (), str(tmp_path))
+    environ = {"APPTAINER_NV": "1", "SINGULARITY_ROCM": "1", "APPTAINER_CACHEDIR": "/cache"}
+    assert load_runtime("apptainer", SETTINGS, environ).command(plan)[1] == {"APPTAINER_CACHEDIR": "/cache"}
+
+
 def test_run_options_replace_the_defaults(tmp_path):
     settings = {**SETTINGS, "run_options": {"docker": ["--net", "none", "--user=0:0"]}}
     command, _ = command_of("docker", tmp_path, settings)

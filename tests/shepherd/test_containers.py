@@ -211,6 +211,7 @@ def test_the_opencl_example_runs_unchanged(make_box, which):
     box.gpuce.folder.chmod(0o777)
     output = box.gpuce.output(box.gpuce.submit(*box.options, *BORROWED, "--gpus", 2, "job.toml"))
     assert output.count("values are correct") == 2
+    assert box.gpuce.output(box.submit(script="echo ${OCL_ICD_VENDORS-unset}")) == "unset\n"
 
 
 @pytest.mark.parametrize("way", ["cgroup v1", "cgroup v2", "mounts as root", "mounts"])

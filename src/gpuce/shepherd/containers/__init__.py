@@ -77,6 +77,8 @@ class Container(Step):
             cdi = ()
             paths.check_nodes(nodes)
             mounts += paths.driver_mounts(grant["mounts"], runtime.library_folders)
+        # It names a driver's file on the host. The image has its own drivers, and only the job's devices.
+        attempt.variables.pop("OCL_ICD_VENDORS", None)
         variables = attempt.environment(inherit=False)
         del variables[CHANGES]
         # CUDA images ask for every card this way, and NVIDIA's runtime would oblige.

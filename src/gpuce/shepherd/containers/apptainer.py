@@ -7,6 +7,10 @@ import os
 from gpuce.shepherd.containers.runtime import Mount, Plan, Runtime, is_path, mount_options
 
 _VARIABLE_PREFIXES = "APPTAINERENV_", "SINGULARITYENV_"
+# The same options as variables, which a site's module may set for everyone.
+_EVERY_CARD = {
+    f"{tool}_{option}" for tool in ("APPTAINER", "SINGULARITY") for option in ("NV", "NVCCLI", "ROCM")
+}
 # An image that was built without a runscript gets one that ignores its arguments and succeeds.
 _RUNSCRIPT_OR_COMMAND = """
 set -- /.singularity.d/runscript "$@"
@@ -38,7 +42,9 @@ class Apptainer(Runtime):
         else:
             verb, entry = "exec", ["/bin/sh", "-c", _RUNSCRIPT_OR_COMMAND, "gpuce"]
         environ = {
-            name: value for name, value in self.environ.items() if not name.startswith(_VARIABLE_PREFIXES)
+            name: value
+            for name, value in self.environ.items()
+            if not name.startswith(_VARIABLE_PREFIXES) and name not in _EVERY_CARD
         }
         environ.update({_VARIABLE_PREFIXES[0] + name: value for name, value in plan.variables.items()})
         return [
