@@ -37,6 +37,13 @@ class StandinContract(SchedulerContract):
         with cluster.opened():
             return cluster.jobs[-1].request
 
+    def test_an_array_accepted_without_an_answer_is_found(self, gpuce):
+        script = 'real "$@" >>"$here/replies"; echo "Socket timed out" >&2; exit 1'
+        environ = self.wrap(gpuce, self.submit_command, script)
+        jobs = gpuce.sweep("--on", self.target, "--param", "n=1..2", "--", "sleep", "{n}", env=environ)
+        assert [gpuce.finish(job)["state"] for job in jobs] == ["succeeded"] * 2
+        assert len((gpuce.folder / "replies").read_text().splitlines()) == 1
+
     def test_several_nodes_and_a_job_that_has_left_the_listing(self, gpuce, cluster):
         with cluster.opened():
             cluster.site["nodes"]["node02"] = cluster.site["nodes"]["node01"]

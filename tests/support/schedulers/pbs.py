@@ -8,7 +8,7 @@ from tests.support.schedulers.engine import Cluster, Job, Rejected, directives, 
 
 
 class PBS(Cluster):
-    programs = ("qsub", "qstat", "qselect", "qdel", "qhold", "qrls", "pbsnodes")
+    programs = ("qsub", "qstat", "qdel", "qhold", "qrls", "pbsnodes")
 
     def qsub(self, words):
         usage = Rejected("usage: qsub [-a date_time] [-A account_string] ...", 2)
@@ -33,12 +33,6 @@ class PBS(Cluster):
         first, last = map(int, request.get(self.array_option, ["0-0"])[-1].split("-"))
         number = self.enqueue(script, range(first, last + 1), **fields, **self.resources(limits, request))
         print(f"{number}{'[]' if last else ''}.head")
-
-    def qselect(self, words):
-        given, _ = options(words, "-N", "", Rejected("usage: qselect ...", 2))
-        found = [job for job in self.listed() if job.name == given["-N"][-1]]
-        for name in dict.fromkeys(map(array_id, found)):
-            print(name)
 
     def qdel(self, words):
         return self._control("qdel", words, lambda job: self.end(job, "deleted"))
@@ -67,9 +61,6 @@ class PBS(Cluster):
         """An array stays whole until its last task ends."""
         alive = {job.number for job in self.jobs if job.state != "ended"}
         return [job for job in self.jobs if self.site["history"] or job.number in alive]
-
-    def listed(self):
-        return self.kept()
 
     def variables(self, job):
         task = {self.task_variable: str(job.task)} if job.task else {}
@@ -117,11 +108,20 @@ class Torque(PBS):
     def variables(self, job):
         with open(f"{self.folder}/{job_id(job)}gpu", "w") as file:
             file.writelines(f"{node}-gpu{index}\n" for node, index in self.assigned(job))
+        if "driver" in self.site:
+            self._set_modes(job, *self.site["driver"])
         # As in a build with cgroups, there is no CUDA_VISIBLE_DEVICES.
-        return super().variables(job) | {"PBS_GPUFILE": file.name}
+        return super().variables(job) | {"PBS_GPUFILE": file.name, "PBS_O_WORKDIR": job.cwd.partition(",")[0]}
+
+    def _set_modes(self, job, table, uuids):
+        """In the stand-in driver's table. A job that names no mode gets the exclusive one."""
+        mode = 0 if re.search(":(default|shared)", " ".join(job.request["-l"])) else 3
+        with open(table, "a") as file:
+            file.writelines(f"set uuid={uuids[index]} mode={mode}\n" for _, index in self.assigned(job))
 
     def record(self, job):
         record = self.attributes(job, "C")
+        record["Job_Name"] += f"-{job.task}" if job.task else ""
         if gpus := self.assigned(job):
             record["exec_gpus"] = "+".join(f"{node}-gpu/{index}" for node, index in gpus)
         if job.state == "waiting":
@@ -194,6 +194,7 @@ class Maui(Torque):
 
 
 class OpenPBS(PBS):
+    programs = (*PBS.programs, "qselect")
     array_option, task_variable, qsub_flags = "-J", "PBS_ARRAY_INDEX", "-h -f"
     unknown_queue = "qsub: Unknown queue", 170
     unknown_job, finished_job = ("Unknown Job Id", 153), ("Job has finished", 35)
@@ -220,6 +221,12 @@ class OpenPBS(PBS):
         numbers = {"nodes": count, "cpus": chunk.get("ncpus", 1), "gpus": chunk.get(gpus, 0)}
         return {key: int(value) for key, value in numbers.items()} | {"features": features}
 
+    def qselect(self, words):
+        given, _ = options(words, "-N", "", Rejected("usage: qselect ...", 2))
+        found = [job for job in self.listed() if job.name == given["-N"][-1]]
+        for name in dict.fromkeys(map(array_id, found)):
+            print(name)
+
     def qhold(self, words):
         if tasks := [word for word in words if re.search(r"\[\d+\]", word)]:
             raise Rejected(f"qhold: Invalid request {tasks[0]}", 156)
@@ -231,6 +238,8 @@ class OpenPBS(PBS):
 
     def record(self, job):
         record = self.attributes(job, "X" if job in self.listed() else "F")
+        if job.task and job.state == "held":
+            record |= {"job_state": "Q", "Hold_Types": "u"}
         if job.state == "waiting":
             verdict = "Not Running" if self.place(job, ever=True) else "Can Never Run"
             record["comment"] = f"{verdict}: Insufficient amount of resource: ngpus (R: {job.gpus} A: 0 T: 2)"

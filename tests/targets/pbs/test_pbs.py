@@ -76,7 +76,7 @@ def test_what_is_not_a_listing_is_never_an_empty_one(scheduler):
     with pytest.raises(Unreadable):
         scheduler.inventory(answering({"pbsnodes": "Maintenance\n"}))
     with pytest.raises(Unreadable):
-        scheduler.find(answering({"qselect": "Maintenance\n"}), "name", 1)
+        scheduler.find(answering({"q": "Maintenance\n"}), "name", 1)
 
 
 def test_wrapped_values_and_values_with_newlines():
@@ -215,6 +215,12 @@ def test_openpbs_history():
     assert expected.items() < brief(openpbs.statuses(jobs)).items()
     off = "", "qstat: PBS is not configured to maintain job history \n", 0
     assert OPENPBS.history(answering({"qstat": off}), ["1.node01"]) == {}
+
+
+def test_a_task_that_finished_is_not_cancelled_with_its_array():
+    task = {"job_state": "F", "substate": 91, "Exit_status": 1}
+    jobs = {"6[1].a": task | {"comment": "Subjob finished"}, "6[2].a": task}
+    assert brief(openpbs.statuses(jobs)) == {"6[1].a": "ended", "6[2].a": "cancelled"}
 
 
 def test_pbs_professional_before_json():

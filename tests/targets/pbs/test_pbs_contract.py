@@ -1,11 +1,30 @@
 """The contract, against stand-in commands."""
 
+import shlex
+import sys
+
 import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support import needs
+from tests.support.blah import BlahClient
 from tests.support.schedulers import pbs
 from tests.support.schedulers.contract import StandinContract
+
+BLAH_LINE = (
+    'BLAH_JOB_SUBMIT 2 [Cmd="test_gpu_blah.sh";GridType="pbs";Queue="batch";In="/dev/null";Out="StdOutput";'
+    'Err="StdError";GPUNumber=1;GPUMode="exclusive_process"]'
+)
+
+
+def print_modes(gpuce):
+    """Shell text that prints the driver's number for the mode of each of the job's cards."""
+    program = (
+        "import os, pynvml as n; n.nvmlInit(); uuids = os.environ['GPUCE_GPU_UUIDS'].split(','); "
+        "print(*(n.nvmlDeviceGetComputeMode(n.nvmlDeviceGetHandleByUUID(uuid)) for uuid in uuids))"
+    )
+    driver = [f"{name}={gpuce.environ[name]}" for name in ("LD_LIBRARY_PATH", "NVML_STANDIN_TABLE")]
+    return shlex.join(["env", *driver, sys.executable, "-c", program])
 
 
 class PBSContract(StandinContract):
@@ -35,6 +54,35 @@ class TestTorque(PBSContract):
             cluster.jobs[0].state = "ended"
         shown = gpuce.finish(self.submit(gpuce, "--native=-l", "--native=nodes=1,gpus=1", "--", "true"))
         assert shown["reason_code"] == "unassigned" and "0 of the 1 GPUs" in shown["reason"]
+
+    @pytest.fixture
+    def only_torque_sets_modes(self, gpuce, cluster, standin):
+        standin.system["setters"] = "nobody"
+        standin.save()
+        with cluster.opened():
+            cluster.site["driver"] = str(standin.table), standin.uuids
+
+    def test_creams_own_gpu_job_runs_with_its_mode(self, gpuce, only_torque_sets_modes):
+        gpuce.write("test_gpu.sh", f"{print_modes(gpuce)}; echo e >&2; echo m >min.out; echo h >heat.out\n")
+        job = gpuce.submit("--on", self.target, needs.public("jdl/cream-gpu-amber.jdl"))
+        shown = gpuce.finish(job)
+        assert (shown["state"], shown["warnings"]) == ("succeeded", []), shown
+        gpuce("output", job, "--dir", "back")
+        files = {path.name: path.read_text() for path in (gpuce.folder / "back").iterdir()}
+        assert files == {"out.out": "3 3\n", "err.err": "e\n", "min.out": "m\n", "heat.out": "h\n"}
+
+    def test_creams_own_blah_line_runs_with_its_mode(self, gpuce, only_torque_sets_modes):
+        gpuce.write("test_gpu_blah.sh", f"#!/bin/sh\n{print_modes(gpuce)}\n", 0o755)
+        with BlahClient(gpuce.start("blahp")) as blah:
+            assert blah.say(BLAH_LINE) == ["S"]
+            ((request, code, _, job),) = eventually(blah.results)
+            assert (request, code, blah.reach(job, 4)["ExitCode"]) == ("2", "0", 0)
+        assert (gpuce.folder / "StdOutput").read_text() == "3\n"
+
+    def test_a_state_folder_that_torque_would_garble_is_refused(self, gpuce):
+        gpuce.home = gpuce.folder / "a,b"
+        gpuce.environ["GPUCE_HOME"] = str(gpuce.home)
+        assert "GPUCE_HOME" in self.refusal(gpuce)
 
     def test_a_state_folder_that_breaks_the_xml(self, gpuce, cluster):
         with cluster.opened():
@@ -78,7 +126,7 @@ class TestOpenPBS(PBSContract):
     def test_a_sweep_is_held_only_as_a_whole(self, gpuce):
         filler = self.start(gpuce, "--gpus", 2)
         jobs = gpuce.sweep("--on", self.target, "--param", "n=1..2", "--", "echo", "{n}")
-        assert "together" in gpuce("hold", jobs[0], status=1).stderr
+        assert "together" in gpuce.refusal("hold", jobs[0])
         gpuce("hold", *jobs)
         gpuce("cancel", filler)
         assert gpuce.output(self.submit(gpuce, "--", "true")) == ""

@@ -5,12 +5,24 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpuce.model.device import ALLOCATED, FREE, UNHEALTHY, memory_suffices
-from gpuce.targets.batch import Assignment, Batch, Card, JobSpec, Node, Shell, Status, site_word
+from gpuce.targets.batch import (
+    Assignment,
+    Batch,
+    Card,
+    CommandFailed,
+    JobSpec,
+    Node,
+    Shell,
+    Status,
+    Unreadable,
+    site_word,
+)
 from gpuce.targets.batch.replies import despite, number, size, tolerated
 from gpuce.targets.lsf.common import AnyLSF, arrays_of, hosts, mic_cards, resources
 from gpuce.targets.lsf.listings import NO_JOB, hosts_from_table, jobs_from_json
@@ -38,7 +50,10 @@ class LSF(AnyLSF):
     assignment = Assignment(variable="CUDA_VISIBLE_DEVICES", required=True)
 
     def inventory(self, shell: Shell) -> list[Node]:
-        nodes, amounts, cards = hosts(shell), resources(shell), _cards(shell)
+        nodes, cards, amounts = hosts(shell), _cards(shell), {}
+        # Only Xeon Phi cards are counted there, and a cluster need have no such resources at all.
+        with suppress(CommandFailed, Unreadable):
+            amounts = resources(shell)
         return [
             replace(node, cards=cards.get(node.name, []) + mic_cards(amounts.get(node.name, {})))
             for node, _ in nodes

@@ -95,7 +95,8 @@ class LegacyLSF(AnyLSF):
         waiting = [job for job in ids if job in jobs and jobs[job].state == "waiting"]
         failed = [job for job in ids if job in jobs and jobs[job].reason == "EXIT"]
         if unexplained := waiting[:_EXPLAINED] + failed:
-            jobs |= jobs_from_long(despite(NO_JOB, shell, "bjobs", "-l", *unexplained))
+            details = jobs_from_long(despite(NO_JOB, shell, "bjobs", "-l", *unexplained))
+            jobs |= {job: status for job, status in details.items() if status.state != "unknown"}
         return jobs
 
 

@@ -30,7 +30,7 @@ NO_JOB = r"is not found|No (matching |unfinished )?job found|has already finishe
 _TERM = re.compile(r"TERM_([A-Z_]+)[^.;\n]*")
 # A name may hold spaces, and a job that waits may have no host, so the name's end is found by the time.
 _ROW = re.compile(r"(\d+) +\S+ +([A-Z]+) +\S+ +\S+ +(.*?) +\d\d/\d\d-\d\d:\d\d:\d\d ")
-_WRAP = "\n" + " " * 21
+_WRAP = re.compile(r"\n {21,}")
 
 
 # The jobs of a long listing stand in few different ways.
@@ -82,7 +82,7 @@ def jobs_from_table(reply: str) -> dict[str, Status]:
 
 def jobs_from_long(reply: str) -> dict[str, Status]:
     """`-l` of bjobs, bhist and bacct, which wraps in mid-word. bhist shows a state only by its events."""
-    before, *parts = re.split(r"^Job <(\d+(?:\[\d+\])?)>,", reply.replace(_WRAP, ""), flags=re.M)
+    before, *parts = re.split(r"^Job <(\d+(?:\[\d+\])?)>,", _WRAP.sub("", reply), flags=re.M)
     if not parts and not _says_none(before):
         raise _unexpected(before)
     jobs = {}

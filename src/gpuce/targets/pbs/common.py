@@ -20,7 +20,9 @@ _STATES: dict[str, Any] = {
     "H": "held",
 }
 _COMMANDS = {"cancel": "qdel", "hold": "qhold", "release": "qrls"}
-_GONE = r"Unknown Job Id|nonexistent job id|Job has finished|finished array subjob|job - (COMPLETE|EXITING)"
+_NOT_LISTED = r"Unknown Job Id|Job has finished"
+# The statuses of qdel for a job or a task that is over or unknown. Torque's does not always say why it fails.
+_ALREADY_GONE = 35, 55, 153, 170
 _OUT_OF_SERVICE = r"down|offline|unknown|stale|unresolvable|maintenance"
 _ID = re.compile(r"^(\d+)(\[\])?(\.\S+)?\s*$", re.M)
 
@@ -32,7 +34,7 @@ class PBS(Scheduler):
     )
     # Only an operator may suspend a job.
     verbs = frozenset(_COMMANDS)
-    programs = ("qsub", "qstat", "qselect", "pbsnodes", *_COMMANDS.values())
+    programs: tuple[str, ...] = ("qsub", "qstat", "pbsnodes", *_COMMANDS.values())
     job_variables = ("PBS_", "NCPUS=")
     site_variables = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE", "PBS_EXEC", "PBS_HOME")
     max_array = 1000
@@ -56,9 +58,10 @@ class PBS(Scheduler):
         options += ["-o /dev/null", "-e /dev/null", "-m n"]
         folder, task = "$PBS_O_WORKDIR", f"${self.task_variable}" if batch.size > 1 else "1"
         text = batch.script([*(f"#PBS {option}" for option in options), log_to(folder, task)], task, folder)
-        named = [word for pair in (("-q", spec.queue), ("-A", spec.account)) if pair[1] for word in pair]
+        named = {"-q": spec.queue, "-A": spec.account}
+        words = [word for flag, value in named.items() if value for word in (flag, value)]
         # The name goes last, so that no native argument can make the job unfindable.
-        return Handover(text, [*self.qsub, *map(str, named), *spec.native, "-N", batch.name, "script"])
+        return Handover(text, [*self.qsub, *words, *spec.native, "-N", batch.name, "script"])
 
     def parse_ids(self, reply: str, size: int) -> list[str]:
         if not (match := _ID.search(reply)):
@@ -66,13 +69,9 @@ class PBS(Scheduler):
         number, server = match[1], match[3] or ""
         return [number + server] if size == 1 else [f"{number}[{n}]{server}" for n in range(1, size + 1)]
 
-    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        reply = shell("qselect", "-N", name)
-        return self.parse_ids(reply, size) if reply.strip() else None
-
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         if verb == "cancel":
-            despite(_GONE, shell, "qdel", *ids)
+            shell.run(["qdel", *ids], ok=(0, *_ALREADY_GONE))
         else:
             shell(_COMMANDS[verb], *ids)
 
@@ -84,7 +83,7 @@ def array_of(native_id: str) -> str:
 
 def qstat(shell: Shell, options: Sequence[str], ids: Sequence[str]) -> str:
     """Only these jobs are asked for, since the whole listing has every user's."""
-    return despite(_GONE, shell, "qstat", *options, "-t", *dict.fromkeys(map(array_of, ids)))
+    return despite(_NOT_LISTED, shell, "qstat", *options, "-t", *dict.fromkeys(map(array_of, ids)))
 
 
 def listing(

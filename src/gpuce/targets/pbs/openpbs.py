@@ -43,6 +43,7 @@ class OpenPBSSettings(BatchSettings, frozen=True, kw_only=True):
 
 class OpenPBS(PBS):
     Settings = OpenPBSSettings
+    programs = (*PBS.programs, "qselect")
     # Without -f, qsub leaves a copy of itself in the background.
     qsub = ("qsub", "-f")
     # The most jobs that `control` is given at once, since an array can be held only as a whole.
@@ -111,6 +112,10 @@ class OpenPBS(PBS):
         # An array must be rerunnable. A task that is rerun finds its attempt taken, and does nothing.
         return options + ([f"-J 1-{batch.size}", "-r y"] if batch.size > 1 else ["-r n"])
 
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        reply = shell("qselect", "-N", name)
+        return self.parse_ids(reply, size) if reply.strip() else None
+
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         try:
             # Without -E, the JSON has only the first of the jobs.
@@ -141,10 +146,15 @@ def _status(job: Mapping[str, Any]) -> Status:
     status = status_of(job, _cause)
     if status.state in ("waiting", "held") and (status.reason or "").startswith(_HOPELESS):
         return Status("ended", status.reason, "not_started", parked=True)
+    if status.state == "waiting" and job.get("Hold_Types", "n") != "n":
+        # The tasks of an array that is held keep the state Q.
+        return Status("held", status.reason)
     return status
 
 
 def _cause(job: Mapping[str, Any]) -> str | None:
+    if job.get("comment") == "Subjob finished":
+        return None  # The task's own record is gone, and this one has the fate of its array.
     if (status := int(job.get("Exit_status", 0))) < 0:
         return _CAUSES.get(status, "not_started")
     return "cancelled" if str(job.get("substate")) == _SUBSTATE_DELETED else None

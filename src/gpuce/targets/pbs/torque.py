@@ -10,7 +10,7 @@ from typing import Any
 from gpuce.model.device import ALLOCATED, FREE, UNHEALTHY, model_matches
 from gpuce.targets.batch import Assignment, Batch, Card, JobSpec, Node, Refused, Shell, Status, site_word
 from gpuce.targets.batch.replies import likely_model, number, size, stated_model
-from gpuce.targets.pbs.common import PBS, listing, megabytes, out_of_service, status_of
+from gpuce.targets.pbs.common import PBS, array_of, listing, megabytes, out_of_service, status_of
 from gpuce.targets.pbs.records import Records, jobs_from_xml, nodes_from_text
 
 # Any other negative exit status is a failure to start.
@@ -128,6 +128,20 @@ class Torque(PBS):
         options = [f"-l nodes={':'.join(words)}", "-r n"]
         options += [f"-l mem={megabytes(spec.mem * spec.nodes)}"] if spec.mem else []
         return options + ([f"-t 1-{batch.size}"] if batch.size > 1 else [])
+
+    def prepare(self, shell: Shell, batch: Batch) -> None:
+        if re.search(r"[,\\\n]", batch.folder):
+            raise Refused(
+                "Torque garbles a path with a comma, a backslash or a line break, and the state folder's "
+                "has one; set GPUCE_HOME to another folder"
+            )
+
+    def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        # qselect would miss an array, whose tasks are named NAME-1, NAME-2 and so on.
+        for native_id, job in listing(shell, ["-x"], jobs_from_xml, []).items():
+            if job.get("Job_Name", "").startswith(name):
+                return self.parse_ids(array_of(native_id), size)
+        return None
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         return statuses(listing(shell, ["-x"], jobs_from_xml, ids))
