@@ -44,3 +44,17 @@ def test_a_repair_keeps_the_old_file_saves_what_it_can_and_runs_nothing_twice(gp
     gpuce("release", jobs[-1])
     assert gpuce.output(jobs[-1]) == "600\n" and gpuce.submit("--", "true") == jobs[-1] + 1
     assert (gpuce.folder / "trace").read_text() == "ran\n"
+
+
+def test_no_job_is_left_waiting_for_an_ending_that_was_lost(gpuce):
+    gpuce("drain", "local")
+    gone, kept = gpuce.submit("--", "true"), gpuce.submit("--", "true")
+    orphan, patient = (gpuce.submit("--after", job, "--", "true") for job in (gone, kept))
+    gpuce("daemon", "stop")
+    store = host_folder(gpuce) / "store.db"
+    with closing(sqlite3.connect(store)) as connection, connection:
+        connection.execute("DELETE FROM jobs WHERE id = ?", (gone,))
+    store.write_bytes(wipe_first_page(store))
+    gpuce("repair")
+    states = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
+    assert states == {kept: "held", orphan: "cancelled", patient: "held"}

@@ -119,7 +119,7 @@ def _make_consistent(store: sqlite3.Connection, home: Home) -> int:
         INSERT OR IGNORE INTO attempts SELECT id, json_extract(standing, '$.serial'), '{}' FROM jobs WHERE open;
     """)
     held = 0
-    query = "SELECT id, standing FROM jobs WHERE state IN ('waiting', 'held') AND NOT open"
+    query = "SELECT id, standing FROM jobs WHERE state IN ('waiting', 'held') AND NOT open ORDER BY id"
     for job, text in store.execute(query).fetchall():
         standing = json.loads(text)
         serial = standing.get("serial", 0)
@@ -128,6 +128,11 @@ def _make_consistent(store: sqlite3.Connection, home: Home) -> int:
         state, reason = "held", "held when the store was repaired; `gpuce release` lets it start"
         if standing.get("serial", 0) != serial:
             state, reason = "lost", "it has run, and the record of that was damaged"
+        elif standing.get("blocked") and not _can_be_freed(store, job):
+            state, reason = (
+                "cancelled",
+                "it waited for a job whose ending was lost when the store was damaged",
+            )
         held += state == "held"
         standing |= {"reason": reason, "reason_code": state}
         values = state, None if state == "held" else time.time(), json.dumps(standing), job
@@ -135,6 +140,15 @@ def _make_consistent(store: sqlite3.Connection, home: Home) -> int:
             "UPDATE jobs SET state = ?, lane = NULL, ended_at = ?, standing = ? WHERE id = ?", values
         )
     return held
+
+
+def _can_be_freed(store: sqlite3.Connection, job: int) -> bool:
+    """Whether all that it is known to wait for has yet to end. Otherwise it would wait for ever."""
+    query = """
+        SELECT min(awaited.id IS NOT NULL AND awaited.ended_at IS NULL) FROM jobs AS job
+        JOIN dependencies USING (submission) LEFT JOIN jobs AS awaited ON awaited.id = upon WHERE job.id = ?
+    """
+    return bool(store.execute(query, (job,)).fetchone()[0])
 
 
 def _ids_given_out(home: Home) -> int:
