@@ -179,3 +179,30 @@ def test_a_node_without_python_is_named_and_an_old_one_will_do(gpuce):
 
 def test_under_the_system_daemon(folder, slurm):
     assert_a_job_is_its_owners(folder, slurm, "slurm")
+
+
+def test_another_host_lists_follows_and_cancels_batch_jobs(gpuce, slurm, make_driver):
+    become = "setpriv", "--reuid=4242", "--regid=4242", "--clear-groups"
+    other = make_driver(
+        prefix=[*slurm.root, "unshare", "--uts", "sh", "-c", 'hostname login2; exec "$@"', "sh", *become]
+    )
+    other.environ, other.home = dict(gpuce.environ), gpuce.home
+    script = "echo up; until [ -e gate{n} ]; do sleep 0.1; done; exit 3"
+    cancelled, ending, orphan = gpuce.sweep("--on", "slurm", "--param", "n=1..3", "--", "sh", "-c", script)
+    local = gpuce.submit("--gpus", 0, "--", "true")
+    for job in cancelled, ending, orphan:
+        eventually(
+            lambda job=job: other("logs", job).stdout == "up\n" and other.show(job)["state"] == "running"
+        )
+    own = other.submit("--gpus", 0, "--", "true")
+    assert [job["id"] for job in other.json("ls")] == [cancelled, ending, orphan, own]
+    assert "ask there" in other.refusal("show", local) and "ask on head" in other.refusal("suspend", ending)
+    other("cancel", "--all")
+    other("cancel", cancelled)
+    assert other.finish(cancelled)["state"] == gpuce.finish(cancelled)["state"] == "cancelled"
+
+    gpuce("daemon", "stop")
+    gpuce.write("gate2", "")
+    assert other.finish(ending)["exit_code"] == 3 and other.show(orphan)["stale"]
+    other("cancel", orphan)
+    assert other.finish(orphan)["state"] == gpuce.finish(orphan)["state"] == "cancelled"

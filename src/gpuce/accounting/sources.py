@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ from gpuce.accounting import imported
 from gpuce.accounting.books import book_path
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
+from gpuce.store import snapshots
 from gpuce.store.database import explain, open_read_only
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
@@ -24,7 +24,6 @@ Origin = Literal["own", "allocation", "imported"]
 ONCE = "rowid NOT IN repeated"
 # Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
 SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
-_COPY_TRIES = 5
 # A batch job's number, in the name of a daemon inside it. Grid Engine's comes after its spool folder.
 _JOB_NUMBER = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b")
 
@@ -47,7 +46,7 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
             if not os.path.exists(path):
                 continue
             with tempfile.TemporaryDirectory(prefix="gpuce-") as scratch:
-                readable = path if host == os.uname().nodename else _copy(path, scratch)
+                readable = path if host == os.uname().nodename else snapshots.copy(path, scratch)
                 if readable is None:
                     left_out.append(
                         f"the jobs of {host} are left out, since its daemon is too busy; try again"
@@ -113,33 +112,3 @@ def _begin(connection: sqlite3.Connection) -> sqlite3.Connection:
     connection.execute("CREATE TEMP TABLE repeated (id INTEGER PRIMARY KEY)")
     connection.execute("BEGIN")
     return connection
-
-
-def _copy(path: str, folder: str) -> str | None:
-    """Another host's store cannot be opened in place, because WAL's locks are in that host's memory.
-
-    A copy is sound if the log was only appended to meanwhile: SQLite ignores a last commit that is cut off.
-    """
-    copy = os.path.join(folder, "store.db")
-    for _ in range(_COPY_TRIES):
-        before = _stamp(path)
-        shutil.copyfile(path, copy)
-        try:
-            shutil.copyfile(path + "-wal", copy + "-wal")
-        except FileNotFoundError:
-            open(copy + "-wal", "w").close()
-        if _stamp(path) == before:
-            return copy
-    return None
-
-
-def _stamp(path: str) -> object:
-    """Changes with a checkpoint, and when the log starts anew. Opening a file makes NFS ask its server."""
-    with open(path, "rb") as store:
-        status = os.fstat(store.fileno())
-    try:
-        with open(path + "-wal", "rb") as log:
-            header = log.read(32)
-    except FileNotFoundError:
-        header = b""
-    return status.st_mtime_ns, status.st_size, header

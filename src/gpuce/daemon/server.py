@@ -19,8 +19,9 @@ from typing import Any, NoReturn
 
 from gpuce import __version__, owners
 from gpuce.daemon.intake import MakeWay
+from gpuce.daemon.neighbourhood import SharedService, heed_neighbours
 from gpuce.daemon.overdue import Overdue
-from gpuce.daemon.remote.calls import Opened, RemoteService
+from gpuce.daemon.remote.calls import Opened
 from gpuce.daemon.remote.gate import Gate
 from gpuce.daemon.site import Targets
 from gpuce.devices.claims import peer
@@ -69,7 +70,7 @@ class Server:
         self._store = os.stat(home.store)
         self._ledger = Ledger(self._database, home)
         self._targets = Targets(home, self._ledger, self._room, self._spawn)
-        self._service = RemoteService(self._targets, context)
+        self._service = SharedService(self._targets, context)
         self._gate = Gate(self._targets)
 
     async def run(self) -> NoReturn:
@@ -82,6 +83,7 @@ class Server:
         overdue = Overdue(self._targets.local)
         while True:
             await asyncio.sleep(1)
+            await heed_neighbours(self._targets)
             if self._home.system:
                 overdue.enforce()
             if self._home.system or self._unanswered or self._ledger.has_unfinished():

@@ -198,7 +198,8 @@ class LocalTarget(Target):
         missing = list(self._cards.machine.missing.values())
         if faults := [str(error) for error in missing if error.installed]:
             return "; ".join(faults)
-        return "\n".join(["this machine has no GPU:", *(f"  {error}." for error in missing), _TRY_PRETEND])
+        first = missing[0] if missing else "its driver lists none"
+        return f"this machine has no GPU of any vendor: {first}.\n{_TRY_PRETEND}"
 
     def _mask(self, environ: Mapping[str, str]) -> str:
         names = [name for vendor in self._cards.machine.vendors.values() for name in vendor.mask_variables]
