@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,8 +25,7 @@ _STANDING = (
 _HEAD_LENGTH = 64
 
 
-def to_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class JobTable:
@@ -61,13 +61,15 @@ class JobTable:
             if lane.rpartition("/")[0] != target:
                 continue
             jobs, complete = head or ([], False)
-            jobs = [job for job in jobs if job.ready]
-            if len(jobs) < length and not complete:
+            # Only those that are asked for are looked at, since this is done for every start.
+            asked = list(islice((job for job in jobs if job.ready), length))
+            jobs = jobs[jobs.index(asked[0]) :] if asked else []
+            if len(asked) < length and not complete:
                 limit = length + _HEAD_LENGTH
                 jobs = self.where("lane = ? ORDER BY priority DESC, id LIMIT ?", lane, limit)
-                complete = len(jobs) < limit
+                complete, asked = len(jobs) < limit, jobs[:length]
             if jobs:
-                self._heads[lane], found[lane] = (jobs, complete), jobs[:length]
+                self._heads[lane], found[lane] = (jobs, complete), asked
             else:
                 del self._heads[lane]
         return found

@@ -90,5 +90,7 @@ class Shell:
 
 def failure(result: subprocess.CompletedProcess[str]) -> CommandFailed:
     lines = [line.strip() for line in (result.stderr.strip() or result.stdout).splitlines() if line.strip()]
+    # Where a command has logged at length, its last line says what matters.
+    lines = lines[-1:] if sum(map(len, lines)) > 600 else lines
     message = "; ".join(lines)[:600] or f"{result.args[0]} exited with status {result.returncode}"
     return CommandFailed(message, result.returncode if result.returncode >= 0 else None)
