@@ -90,6 +90,8 @@ def test_files_are_found_from_the_initial_folder():
             r'BatchExtraSubmitArgs = "#SBATCH --comment=\"a b\" -x n\nrank = 1"',
             {"native": ["--comment=a b", "-x", "n", "rank = 1"]},
         ),
+        ('GPUModel = ""; CERequirements = GPUModel == "a" && GPUModel == "a"', {"gpu_model": "a"}),
+        ("CERequirements = GPUNumber == 2", {"gpus": 2}),
         pytest.param(f"CERequirements = {'!' * 5000}a", {"gpus": 0}, id="deep"),
         ('BatchProject = "p"; uniquejobid = "CREAM1"; ClientJobId = "c"', {"account": "p", "name": "CREAM1"}),
         (
@@ -117,6 +119,8 @@ def test_attributes(attributes, wanted):
         ('TransferOutputRemaps = "x"', "TransferOutputRemaps: 'x' is not of the form"),
         ('CERequirements = "a >"', "CERequirements: line 1, column 4"),
         pytest.param(f'TransferOutputRemaps = "a={"x" * 200_000}\\nb"', "is not of the form", id="long"),
+        ('CERequirements = other.GPUMemory >= "8G"', "only in the form GPUMemory == value"),
+        ('GPUModel = "a"; CERequirements = GPUModel == "b"', "GPUModel has another value"),
         ("WholeNodes = true", "WholeNodes: "),
     ],
 )

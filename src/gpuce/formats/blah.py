@@ -90,20 +90,29 @@ def _adopt_requirements(job: Translation) -> None:
             node = parse_expression(job.text("CERequirements") or "")
         except Refused as error:
             raise Refused(f"CERequirements: {error}") from None
-    ours = {name.lower() for name in DEVICE_OPTIONS | CONTAINER_OPTIONS}
+    ours = {name.lower(): name for name in (*DEVICE_OPTIONS, *CONTAINER_OPTIONS, "GPUNumber", "MICNumber")}
     ignored = []
     for test in _conjuncts(node):
         trees = test.iter_subtrees_topdown()  # type: ignore[no-untyped-call]
         names = [tree.children[-1] for tree in trees if tree.data in ("name", "member")]
         subject = str(names[0]) if names else "a test"
+        key = subject.lower()
         parts: list[Any] = test.children
         is_equality = test.data == "chain" and len(parts) == 3 and parts[1] == "=="
-        if is_equality and parts[0].data in ("name", "member") and subject.lower() in ours:
-            job.ad.nodes.setdefault(subject.lower(), parts[2])
-        else:
+        if key not in ours:
             ignored.append(subject[:60])
+        elif not (is_equality and parts[0].data in ("name", "member")):
+            raise Refused(f"CERequirements: gpuce can honour {subject} only in the form {subject} == value")
+        elif job.has(ours[key]) and not _same_literal(job.ad.nodes[key], parts[2]):
+            raise Refused(f"CERequirements: {subject} has another value already; give it once")
+        else:
+            job.ad.nodes[key] = parts[2]
     if ignored:
         job.warnings.append(f"CERequirements: no site script reads {', '.join(ignored[:20])}")
+
+
+def _same_literal(one: Node, other: Node) -> bool:
+    return one.data in ("string", "number") and one == other
 
 
 def _conjuncts(node: Node) -> Iterator[Node]:
