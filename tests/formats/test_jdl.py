@@ -97,6 +97,11 @@ def test_resources(attributes, wanted):
     assert {name: read(attributes)["options"].get(name) for name in wanted} == wanted
 
 
+@pytest.mark.parametrize("value", ["a b", "$B c", "'a b'", "$(echo 'a' b)", "`echo 'a' b`", "${B:-'a' b}"])
+def test_a_variables_value_may_have_spaces(value):
+    assert read(f'Environment = "A={value}"')["options"]["env"] == [f"A={value}"]
+
+
 def test_a_container_needs_no_executable_of_ours():
     assert read('ContainerImage = "i"; Arguments = "-v"', "")["command"] == ["-v"]
     assert read('ContainerImage = "i"; Executable = "python"', "")["command"] == ["python"]
@@ -128,6 +133,8 @@ def test_what_has_no_effect_gets_a_warning():
         ('PrologueArguments = "x"', "Prologue is missing"),
         ('Environment = {"A"}', "Environment: 'A' does not start an entry of the form NAME=value"),
         ('Environment = {"A=1", "A=$A:2"}', "Environment: A is given twice"),
+        ("""Environment = "A=say 'hi'" """, "Environment: a shell would run part of A's value"),
+        ('OutputSandbox = {"a", "a"}; OutputSandboxDestURI = {"file:///b", "file:///c"}', "named 'a'"),
         ('StdOutput = "/tmp/out"', "StdOutput: '/tmp/out' is not a file in the job's folder"),
         ('StdOutput = "a/log"; StdError = "b/log"', "two files are named 'log'"),
         ('OutputSandbox = {"a/../../b"}', "OutputSandbox: 'a/../../b' is not a file in the job's folder"),

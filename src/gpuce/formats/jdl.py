@@ -167,7 +167,9 @@ def _variable(entry: object) -> tuple[str, str]:
     if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name.strip()):
         raise ValueError(f"{name[:60]!r} does not start an entry of the form NAME=value")
     try:
-        shlex.split(value)
+        words = shlex.split(value)
     except ValueError as error:
         raise ValueError(f"a shell could not read {name.strip()}'s value ({str(error).lower()})") from None
+    if len(words) > 1 and re.search(r"""['"\\]""", value) and not re.search(r"`|\$[({]", value):
+        raise ValueError(f"a shell would run part of {name.strip()}'s value; put the whole value in quotes")
     return name.strip(), value.strip()

@@ -46,7 +46,9 @@ def _outputs(job: Translation) -> list[list[str | None]]:
     paths = job.each("OutputSandbox", inner_path)
     base = job.get("OutputSandboxBaseDestURI", _folder_uri)
     uris = job.each("OutputSandboxDestURI", _uri)
-    check_distinct("OutputSandbox", [path for path in set(paths) if not _WILDCARD.search(path)])
+    # A file that is listed twice would be sent to only one of its URIs.
+    listed = paths if uris else set(paths)
+    check_distinct("OutputSandbox", [path for path in listed if not _WILDCARD.search(path)])
     if uris and base:
         raise Refused("OutputSandboxBaseDestURI and OutputSandboxDestURI exclude each other; give one")
     if uris and len(uris) != len(paths):
