@@ -1,6 +1,8 @@
 """The ClassAd reader, with HTCondor's own as the oracle. GPUCE_FUZZ=N tries N fresh examples of each property."""
 
 import contextlib
+import itertools
+import math
 
 import pytest
 from hypothesis import given
@@ -59,14 +61,27 @@ def test_expressions_mean_what_they_mean_to_htcondor(oracle, expression):
     expected = oracle.ClassAd(f'[ n = 3; s = "Ab"; r = [ x = n + 1 ]; v = {expression} ]').eval("v")
     try:
         value = value_of(expression)
-    except ValueError:
-        # HTCondor carries an error or an infinity onwards as a value, where we stop at once.
-        assert "/" in expression or "%" in expression
+    except ValueError as error:
+        # HTCondor carries these onwards as values, where we stop at once. The next test compares them.
+        assert str(error) in ("it divides by zero", "% needs whole numbers")
         return
     if isinstance(value, Undefined):
         assert expected is oracle.Value.Undefined
     else:
         assert (value, type(value)) == (expected, type(expected))
+
+
+def test_a_division_has_no_value_only_where_htcondors_has_none(oracle):
+    operands = ["0", "7", "-7", "2", "-2", "0.0", "2.5", "-2.5", "nothing"]
+    for expression in map(" ".join, itertools.product(operands, "/%", operands)):
+        expected = oracle.ClassAd(f"[ v = {expression} ]").eval("v")
+        if expected is oracle.Value.Error or (isinstance(expected, float) and not math.isfinite(expected)):
+            with pytest.raises(ValueError, match=r"divides by zero|needs whole numbers"):
+                value_of(expression)
+        elif expected is oracle.Value.Undefined:
+            assert isinstance(value_of(expression), Undefined)
+        else:
+            assert repr(value_of(expression)) == repr(expected)
 
 
 @examples(200)
