@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from gpuce.accounting import sources
 from gpuce.model.usage import Holding
+from gpuce.store import snapshots
 
 
 def hours(books, by, *words):
@@ -60,6 +60,16 @@ def test_a_job_is_split_at_a_months_end_and_counted_where_it_ended(books):
     assert hours(books, "user", "--since=30d") == {}
 
 
+def test_a_long_run_is_found_behind_shorter_ones_and_before_an_empty_month(books):
+    books.own(
+        books.run(1, "2025-01-31T00:00Z", hours=24 * 30),
+        *(books.run(n, f"2025-0{n}-10T00:00Z") for n in (2, 3, 5)),
+        *(books.run(n, "2025-05-10T00:00Z", vo=vo) for n, vo in ((6, ""), (7, "atlas"))),
+    )
+    months = {"2025-01": 24, "2025-02": 28 * 24 + 1, "2025-03": 25, "2025-05": 3}
+    assert hours(books, "month", "--timezone=UTC") == months
+
+
 def test_runs_that_end_on_a_boundary_or_take_no_time_are_counted_once(books):
     books.own(books.run(1, "2025-01-31T23:00Z"), books.run(2, "2025-02-01T00:00Z", hours=0, user="bob"))
     parts = [books.json("usage", "--timezone=UTC", f"--month=2025-0{n}")["total"] for n in (1, 2)]
@@ -98,7 +108,7 @@ def test_every_host_is_covered_and_another_hosts_files_are_not_touched(books, mo
     assert hours(books, "target") == {"slurm": 3, "allocation": 4}
     assert before == {path: path.stat().st_mtime_ns for path in other.iterdir()}
 
-    copy = sources.shutil.copyfile
+    copy = snapshots.shutil.copyfile
 
     def copy_during_a_checkpoint(*paths):
         books.own(books.run(4), instance="elsewhere")
@@ -106,7 +116,7 @@ def test_every_host_is_covered_and_another_hosts_files_are_not_touched(books, mo
         os.utime(other / "store.db", ns=(0, time.time_ns()))
         copy(*paths)
 
-    monkeypatch.setattr(sources.shutil, "copyfile", copy_during_a_checkpoint)
+    monkeypatch.setattr(snapshots.shutil, "copyfile", copy_during_a_checkpoint)
     assert "the jobs of elsewhere are left out" in books("usage").err
     assert "nothing was published" in books("apel", "--site=S", "--out", books.folder / "out", status=1).err
     assert not list((books.folder / "out").glob("*"))

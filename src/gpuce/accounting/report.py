@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import tzinfo
+from math import ceil
 from typing import Any, NamedTuple
 
-from gpuce.accounting.periods import Period, Unit, split
+from gpuce.accounting.periods import Period, Unit, around
 from gpuce.accounting.sources import ONCE, Origin, visit_sources
 from gpuce.home import Home
 
-_GROUPS = f"""
-    SELECT user, vo, model, target, min(started_at), max(ended_at), max(ended_at - started_at)
-    FROM usage WHERE ended_at > ? AND started_at < ? AND {ONCE} GROUP BY user, vo, model, target
-"""
-# For the period from ?1 to ?2, of which `f` is a run's part. The index is ordered by the end, so the group's
-# longest run, ?3, bounds how far past the period the search must go.
+# For the period from ?1 to ?2, of which `f` is a run's part. The index is ordered by the end, and no run that
+# overlaps the period ends after ?3. The last column is that bound for the period before.
 _SUMS = f"""
     SELECT count(*) FILTER (WHERE part = 0 AND ended_at <= ?2), total(devices * (ended_at - started_at) * f),
-        total(measured_seconds * f), total(used_seconds * f), sum(energy_joules * f)
+        total(measured_seconds * f), total(used_seconds * f), sum(energy_joules * f),
+        max(ended_at) FILTER (WHERE started_at < ?1)
     FROM (
         SELECT *, CASE WHEN started_at >= ?1 AND ended_at <= ?2 THEN 1
             ELSE (min(ended_at, ?2) - max(started_at, ?1)) / (ended_at - started_at) END AS f
         FROM usage WHERE user = ?4 AND vo IS ?5 AND model IS ?6 AND target = ?7
-            AND ended_at > ?1 AND ended_at <= ?2 + ?3 AND (started_at < ?2 OR ended_at = ?2) AND {ONCE}
+            AND ended_at > ?1 AND ended_at <= ?3 AND (started_at < ?2 OR ended_at = ?2) AND {ONCE}
     )
+"""
+# Asked for apart, each takes one step in the index.
+_ENDS = """
+    SELECT (SELECT min(ended_at) FROM usage WHERE user = ?1 AND vo IS ?2 AND model IS ?3 AND target = ?4),
+        (SELECT max(ended_at) FROM usage WHERE user = ?1 AND vo IS ?2 AND model IS ?3 AND target = ?4)
 """
 
 
@@ -79,21 +82,49 @@ def gather(
     parts: list[Part] = []
 
     def visit(source: sqlite3.Connection, origin: Origin) -> None:
-        for *names, first, last, longest in source.execute(
-            _GROUPS, (period.since, period.until + 1)
-        ).fetchall():
-            stored = Group(*names)
+        for stored in _groups(source):
             if user not in (None, stored.user):
                 continue
             inside = origin == "allocation" and stored.target == "local"
             group = stored._replace(target=origin) if inside else stored
-            active = Period(max(period.since, first - 1), min(period.until, last))
-            for when, span in split(active, unit, zone) if unit else [("", active)]:
-                jobs, held, *_ = sums = source.execute(_SUMS, (*span, longest + 1, *stored)).fetchone()
-                if jobs or held:
-                    parts.append(((*group, when), sums))
+            for when, sums in reversed(list(_sums(source, stored, period, unit, zone))):
+                parts.append(((*group, when), sums))
 
     return parts, visit_sources(home, visit)
+
+
+def _groups(source: sqlite3.Connection, known: tuple[Any, ...] = ()) -> Iterator[Group]:
+    """Those whose first fields are `known`. It leaps through the index, where DISTINCT would read all of it."""
+    if len(known) == len(Group._fields):
+        yield Group(*known)
+        return
+    *outer, column = Group._fields[: len(known) + 1]
+    within = "".join(f"{name} IS ? AND " for name in outer)
+    query = f"SELECT {column} FROM usage WHERE {within}{{}} ORDER BY {column} LIMIT 1"
+    found = source.execute(query.format("1"), known).fetchone()
+    while found:
+        yield from _groups(source, known + found)
+        # NULL comes first, and the empty text next.
+        sign, last = (">=", "") if found[0] is None else (">", found[0])
+        found = source.execute(query.format(f"{column} {sign} ?"), (*known, last)).fetchone()
+
+
+def _sums(
+    source: sqlite3.Connection, group: Group, period: Period, unit: Unit | None, zone: tzinfo | None
+) -> Iterator[tuple[str, Sequence[Any]]]:
+    """For each month or day, the latest first, since each tells how far the runs of the one before reach."""
+    first_end, reach = source.execute(_ENDS, group).fetchone()
+    until = min(period.until, reach)
+    while until > period.since:
+        when, whole = around(ceil(until) - 1, unit, zone) if unit else ("", period)
+        since = max(whole.since, period.since)
+        *sums, crossing_end = source.execute(_SUMS, (since, until, reach, *group)).fetchone()
+        jobs, held, *_ = sums
+        if jobs or held:
+            yield when, sums
+        if crossing_end is None and since < first_end:
+            return
+        until, reach = since, crossing_end or since
 
 
 class Report(NamedTuple):
