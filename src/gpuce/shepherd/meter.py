@@ -1,6 +1,6 @@
 """The meter: what the job does with its devices and with the node's memory.
 
-A job that ends before the first reading is due starts no reader, and loads nothing more.
+A job that ends before the first reading is due gets no gauge and no reader, and loads nothing more.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from math import inf
 
 from gpuce.model.device import Device, Reading
 from gpuce.model.units import format_duration, format_size
-from gpuce.shepherd.gauge import Gauge
+from gpuce.model.usage import READINGS
 from gpuce.shepherd.steps import Step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
+    from gpuce.shepherd.gauge import Gauge
     from gpuce.shepherd.sampler import Sample, Sampler
 
 _FIRST_SECONDS = 0.5
@@ -40,13 +41,9 @@ class Meter(Step):
         self._shared = bool(order["spec"].get("share"))
         self._reserved: int | None = order["spec"].get("gpu_mem") if self._shared else None
         self._container_starting = "image" in order["spec"]
-        self._devices = [Device(**fields) for fields in order["devices"]]
         self._began = time.monotonic()
-        before = [Reading.from_json(fields) for fields in order.get("readings", ())]
-        self._gauges = {
-            device.uuid: Gauge(before[n] if before else Reading(), self._interval)
-            for n, device in enumerate(self._devices)
-        }
+        self._devices: list[Device] = []
+        self._gauges: dict[str, Gauge] = {}
         self._sampler: Sampler | None = None
         self._unread = "no reading has been made yet"
         self._read_at = self._list_at = self._others_at = inf
@@ -71,7 +68,9 @@ class Meter(Step):
                 return self._interval
             if now >= self._list_at:
                 self._list_processes()
-            if self._devices:
+            if self.attempt.order["devices"]:
+                if not self._gauges:
+                    self._fit_gauges()
                 self._collect()
                 self._mind_idleness()
                 self._ask(now)
@@ -81,16 +80,20 @@ class Meter(Step):
         self._collect()
         receipt = self.attempt.receipt
         receipt["host_memory_bytes"] = self._memory or None
-        for device, use in zip(self._devices, receipt["devices"]):
-            use.update(self._gauges[device.uuid].report(self._unread))
-            if self._reserved and device.memory_bytes:
-                use["share"] = round(min(self._reserved / device.memory_bytes, 1), 4)
+        for device, use in zip(self.attempt.order["devices"], receipt["devices"]):
+            if self._gauges:
+                use.update(self._gauges[device["uuid"]].report(self._unread))
+            else:
+                use.update({"measured_seconds": 0, "series": [], "series_seconds": self._interval})
+                use["unknown"] = dict.fromkeys(READINGS, self._unread)
+            if self._reserved and (size := device.get("memory_bytes")):
+                use["share"] = round(min(self._reserved / size, 1), 4)
 
     def end(self) -> None:
         ended, self._read_at = time.monotonic(), inf
         # The kernel knows only the largest child so far, and a child starts out as large as we are.
         largest = _largest(resource.RUSAGE_CHILDREN)
-        if largest > max(self._largest_before, 1.1 * _largest(resource.RUSAGE_SELF)):
+        if largest > self._largest_before and largest > 1.1 * _largest(resource.RUSAGE_SELF):
             self._memory = max(self._memory, largest)
         if (sampler := self._sampler) is None:
             self._unread = "the job was too short to measure"
@@ -106,6 +109,17 @@ class Meter(Step):
         for uuid, gauge in self._gauges.items():
             gauge.finish(ended - self._began, None if self._shared else after.get(uuid))
         self._sampler = None
+
+    def _fit_gauges(self) -> None:
+        from gpuce.shepherd.gauge import Gauge
+
+        order = self.attempt.order
+        self._devices = [Device(**fields) for fields in order["devices"]]
+        before = [Reading.from_json(fields) for fields in order.get("readings", ())]
+        self._gauges = {
+            device.uuid: Gauge(before[n] if before else Reading(), self._interval)
+            for n, device in enumerate(self._devices)
+        }
 
     def _ask(self, now: float) -> None:
         if self._sampler is None:
