@@ -38,7 +38,7 @@ def measure(command, sample, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=", ".join(SAMPLES))
-    parser.add_argument("--records", nargs="+", type=int, default=[30_000])
+    parser.add_argument("--records", nargs="+", type=int, default=[100_000])
     options = parser.parse_args()
     for name in options.formats or SAMPLES:
         for count in options.records:

@@ -33,15 +33,15 @@ def add_records(home: Home, records: Iterable[Usage]) -> Added:
     new = total = 0
     remaining = iter(records)
     with open_imported(home) as book:
-        book.execute("PRAGMA cache_size = -16000")
+        cursor = book.execute("PRAGMA cache_size = -16000")
         while batch := [to_rows(record) for record in islice(remaining, _BATCH)]:
             total += len(batch)
             with transaction(book):
-                for first, *others in batch:
-                    if book.execute(INSERT, first).rowcount:
+                for rows in batch:
+                    if cursor.execute(INSERT, rows[0]).rowcount:
                         new += 1
-                        if others:
-                            book.executemany(INSERT, others)
+                        if len(rows) > 1:
+                            cursor.executemany(INSERT, rows[1:])
     return Added(new, total - new)
 
 

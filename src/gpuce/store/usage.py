@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
 from sqlite3 import Connection
 from typing import Any
 
@@ -13,9 +14,10 @@ from gpuce.model.usage import SYSTEMS, Holding, Usage
 from gpuce.store.database import Database
 
 _OF_RUN = len(Usage._fields) - 1
-INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(
-    ", ".join("?" * (_OF_RUN + 1 + len(Holding._fields)))
-)
+_COLUMNS = *Usage._fields[:_OF_RUN], "part", *Holding._fields
+INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(", ".join("?" * len(_COLUMNS)))
+_TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
+_texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
 
 
 def record_usage(database: Database, job: Job, receipt: Receipt) -> None:
@@ -54,12 +56,14 @@ def holdings_of(job: Job, receipt: Receipt) -> tuple[Holding, ...]:
     return tuple(_holding(*key, devices, spec.nodes) for key, devices in by_model.items())
 
 
-def to_rows(usage: Usage) -> list[list[Any]]:
+def to_rows(usage: Usage) -> list[tuple[Any, ...]]:
     run = SYSTEMS.get(usage.system, usage.system), *usage[1:_OF_RUN]
-    return [
-        [_storable(value) if type(value) is str else value for value in (*run, part, *holding)]
-        for part, holding in enumerate(usage.holdings or [Holding()])
-    ]
+    rows = []
+    for part, holding in enumerate(usage.holdings or [Holding()]):
+        row = *run, part, *holding
+        # Nearly every row is in ASCII, and an import has millions.
+        rows.append(row if "".join(filter(None, _texts(row))).isascii() else tuple(map(_storable, row)))
+    return rows
 
 
 def read_usage(connection: Connection, condition: str, values: Sequence[object] = ()) -> Iterator[Usage]:
@@ -87,6 +91,8 @@ def _kind_of(target: str, database: Database) -> str:
     return kind
 
 
-def _storable(text: str) -> str:
+def _storable(value: Any) -> Any:
     """Bytes that are not UTF-8 are spelt out, since reports and records can only show them so."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+    if type(value) is not str or value.isascii():
+        return value
+    return value.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from datetime import tzinfo
 from enum import StrEnum
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, TextIO
+
+import msgspec
 
 from gpuce.model.usage import Holding, Usage
 
@@ -79,14 +82,25 @@ class Format(ABC):
         """None for a record that is not of a job's run. Any error in taking it apart counts as damage."""
 
 
+def json_line(line: str) -> Any:
+    """msgspec is quicker, but refuses some of what json takes, such as a name that is not UTF-8."""
+    try:
+        return msgspec.json.decode(line)
+    except (ValueError, msgspec.DecodeError):
+        return json.loads(line)
+
+
 def held(gpus: float, model: str | None = None, mics: float = 0) -> tuple[Holding, ...]:
-    return (Holding(model, gpus),) * bool(gpus) + (Holding(None, mics, "mic"),) * bool(mics)
+    cards = (Holding(model, gpus),) if gpus else ()
+    return (*cards, Holding(None, mics, "mic")) if mics else cards
 
 
 def clock_seconds(text: str) -> float:
     """From `[[[DAYS-]HOURS:]MINUTES:]SECONDS`."""
+    if text.isdecimal():
+        return float(text)
     days, _, clock = text.rpartition("-")
     seconds = 0.0
     for part in clock.split(":"):
         seconds = seconds * 60 + float(part)
-    return seconds + int(days or 0) * 86400
+    return seconds + int(days) * 86400 if days else seconds

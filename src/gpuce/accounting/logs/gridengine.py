@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import NamedTuple
 
-from gpuce.accounting.logs.format import CUT_OFF, RUN_TOGETHER, Damaged, Format, Options, Skipped, held
+from gpuce.accounting.logs.format import (
+    CUT_OFF,
+    RUN_TOGETHER,
+    Damaged,
+    Format,
+    Options,
+    Skipped,
+    held,
+    json_line,
+)
 from gpuce.model.usage import Usage
 
 _RECORD = re.compile(
@@ -89,7 +97,7 @@ def _from_fields(record: str) -> _Run:
 
 
 def _from_json(record: str) -> _Run:
-    fields = json.loads(record)
+    fields = json_line(record)
     used = {name: value for group in fields.get("usage", {}).values() for name, value in group.items()}
     return _Run(
         *(fields["job_number"], fields.get("task_number", 0), fields["owner"], fields.get("qname")),

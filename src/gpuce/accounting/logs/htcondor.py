@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TextIO
 
-from gpuce.accounting.logs.format import CUT_OFF, LONGEST_RECORD, Damaged, Format, Skipped, held
+from gpuce.accounting.logs.format import CUT_OFF, LONGEST_RECORD, Damaged, Format, Skipped, held, json_line
 from gpuce.accounting.logs.jsonlist import objects
 from gpuce.model.usage import Usage
 
+_NEEDED = "ClusterId", "ProcId", "Owner", "JobStatus", "RemoteWallClockTime"
 _REMOVED, _COMPLETED = 3, 4
 # Jobs of these universes run on the submit host or at another site: scheduler, grid and local.
 _ELSEWHERE = 7, 9, 12
-_BETWEEN_ADS = re.compile(r"\n(\*\*\*.*|[ \t]*)\n")
+# The look ahead dismisses an ordinary line at once.
+_BETWEEN_ADS = re.compile(r"\n(?=[* \t\n])(\*\*\*.*|[ \t]*)\n")
 _STRAY_LINE = re.compile(r"\n(?![^ \n]+ = |\Z)")
 _CHUNK = 1 << 18
 
@@ -32,22 +34,25 @@ class History(Format):
         while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
             *whole, ad = _BETWEEN_ADS.split(ad + chunk)
             for one, banner in zip(whole[::2], whole[1::2], strict=True):  # noqa: B007
-                yield from _numbered(number, one)
-                number += one.count("\n") + 2
+                breaks = one.count("\n")
+                yield from _numbered(number, one, breaks)
+                number += breaks + 2
             if len(ad) > LONGEST_RECORD:
                 yield number, Damaged(f"the record is longer than the limit of {LONGEST_RECORD >> 20} MiB")
                 number, ad = number + ad.count("\n"), ""
         ad, last_banner, _ = ad.partition("\n*** ")
-        for line, record in _numbered(number, ad):
+        for line, record in _numbered(number, ad, ad.count("\n")):
             yield line, Damaged(CUT_OFF) if "***" in banner and not last_banner else record
 
     def parse(self, record: Any) -> Usage | Skipped:
+        return self._run(record.get)
+
+    def _run(self, get: Callable[[str], Any]) -> Usage | Skipped:
         """Names are in lower case, since ClassAds ignore it."""
-        get, needed = record.get, ("ClusterId", "ProcId", "Owner", "JobStatus", "RemoteWallClockTime")
-        values = [get(name.lower()) for name in needed]
-        if None in values:
-            raise KeyError(needed[values.index(None)])
-        cluster, process, user, status, seconds = values
+        cluster, process, user = get("clusterid"), get("procid"), get("owner")
+        status, seconds = get("jobstatus"), get("remotewallclocktime")
+        if None in (needed := (cluster, process, user, status, seconds)):
+            raise KeyError(_NEEDED[needed.index(None)])
         last_start = get("jobcurrentstartdate") or get("jobstartdate")
         if status not in (_REMOVED, _COMPLETED) or not last_start:
             return Skipped.NOT_RUN
@@ -85,7 +90,8 @@ class JsonHistory(History):
         return objects(text, r"\[")
 
     def parse(self, record: Any) -> Usage | Skipped:
-        return super().parse(dict(zip(map(str.lower, record), record.values(), strict=True)))
+        spelt = _spellings(tuple(record))
+        return self._run(lambda name: record.get(spelt.get(name)))
 
 
 class JsonLinesHistory(JsonHistory):
@@ -99,16 +105,24 @@ class JsonLinesHistory(JsonHistory):
         return Format.records(self, text)
 
     def parse(self, record: Any) -> Usage | Skipped:
-        return super().parse(json.loads(record))
+        return super().parse(json_line(record))
 
 
-def _numbered(number: int, text: str) -> Iterator[tuple[int, Any]]:
-    """The ad in a text that starts on that line, if there is one."""
+@lru_cache(64)
+def _spellings(names: tuple[str, ...]) -> dict[str, str]:
+    """Most ads have the same attributes as one not long before."""
+    return dict(zip(map(str.lower, names), names, strict=True))
+
+
+def _numbered(number: int, text: str, breaks: int) -> Iterator[tuple[int, Any]]:
+    """The ad in a text that starts on that line and has so many line breaks, if there is one."""
     if ad := text.strip():
-        number += text.count("\n", 0, text.index(ad[0]))
+        start = text.index(ad[0])
+        before, after = text.count("\n", 0, start), text.count("\n", start + len(ad))
+        number += before
         ad = f"\n{ad}\n"
         # Counting spares nearly every ad the search.
-        if ad.count(" = ") != ad.count("\n") - 1 and (stray := _STRAY_LINE.search(ad)):
+        if ad.count(" = ") != breaks - before - after + 1 and (stray := _STRAY_LINE.search(ad)):
             yield number + ad.count("\n", 0, stray.start()), Damaged("the line is not `name = value`")
         else:
             yield number, _Ad(ad)

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TextIO
 
 import msgspec
@@ -37,10 +38,16 @@ def objects(text: TextIO, opening: str, shape: Any = Any) -> Iterator[tuple[int,
                 key = _FIRST_KEY.match(window.text, window.at)
                 window.move(window.at + 1)
                 start = indent + "{" if indent.isspace() else key[0] if key else "{"
-                if not window.find(re.compile(re.escape(start))):
+                if not window.find(_literal(start)):
                     return
         if not found:
             yield window.line, Damaged("the list is cut off")
+
+
+@lru_cache(16)
+def _literal(text: str) -> re.Pattern[str]:
+    """Among so many spaces, a pattern is found sooner than by `str.find`."""
+    return re.compile(re.escape(text))
 
 
 class _Window:
@@ -65,10 +72,12 @@ class _Window:
 
     def take(self, decoder: msgspec.json.Decoder[Any], closing: str) -> Any:
         """msgspec is quicker, but must be told where the value ends, and `closing` is only a guess at it."""
-        if len(closing) > 1 and (end := self.text.find(closing, self.at) + len(closing)) > len(closing):
+        if len(self.text) - self.at < _CHUNK // 4:
+            self._extend()
+        if len(closing) > 1 and (found := _literal(closing).search(self.text, self.at)):
             with suppress(ValueError, msgspec.DecodeError):
-                value = decoder.decode(self.text[self.at : end])
-                self.move(end)
+                value = decoder.decode(self.text[self.at : found.end()])
+                self.move(found.end())
                 return value
         while True:
             try:

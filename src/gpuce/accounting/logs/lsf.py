@@ -59,7 +59,8 @@ class LSF(Format):
         if not (start := int(fields[_STARTED])) or not hosts:
             return Skipped.NOT_RUN
         slots = int(fields[_SLOTS])
-        gpus, mics = (self._amount(one.search(request), slots, len(hosts)) for one in (self._gpus, _MICS))
+        gpus = self._amount(self._gpus.search(request), slots, len(hosts))
+        mics = self._amount(_MICS.search(request), slots, len(hosts)) if "nmics" in request else 0
         if not (gpus or mics):
             return Skipped.NO_GPUS
         job = f"{fields[_JOB]}[{index}]" if index > 0 else fields[_JOB]
@@ -91,4 +92,7 @@ def _effective_request(version: str, rest: list[str]) -> str | None:
     at = _PAIRS + 1 + 2 * int(rest[_PAIRS])
     at += 1 + 6 * int(rest[at]) + 3
     # A release may give more than six figures for each host.
-    return next((field for field in rest[at:] if "rusage[" in field), rest[at])
+    for field in rest[at:]:
+        if "rusage[" in field:
+            return field
+    return rest[at]

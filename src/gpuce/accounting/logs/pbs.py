@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import repeat
 
 from gpuce.accounting.logs.format import CUT_OFF, RUN_TOGETHER, Damaged, Format, Skipped, clock_seconds, held
 from gpuce.model.usage import Usage
@@ -35,7 +36,7 @@ class PBS(Format):
             raise Damaged(CUT_OFF)
         # Only users' own text is quoted.
         words = (_QUOTED.sub("=", text) if '"' in text or "'" in text else text).split()
-        fields = dict([word.split("=", 1) for word in words if "=" in word])
+        fields = {name: value for name, sign, value in map(str.partition, words, repeat("=")) if sign}
         if not int(fields.get("start", 0)):
             return Skipped.NOT_RUN
         # Torque accepts and logs `select` too, but gives nothing for it.

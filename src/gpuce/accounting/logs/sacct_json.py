@@ -14,8 +14,18 @@ from gpuce.model.usage import Usage
 _JOBS = r'"jobs"\s*:\s*\['
 
 
+class _StepTimes(TypedDict):
+    total: Any
+
+
 class _Step(TypedDict):
-    time: Any
+    time: _StepTimes
+
+
+class _Times(TypedDict):
+    start: Any
+    end: Any
+    total: Any
 
 
 class _Resources(TypedDict):
@@ -28,7 +38,7 @@ class _Job(TypedDict):
     het: Any
     user: str | None
     partition: str | None
-    time: Any
+    time: _Times
     tres: _Resources
     steps: list[_Step]
 
@@ -48,7 +58,7 @@ class SacctJson(SlurmFormat):
         start, end = _number(times["start"]), _number(times["end"])
         if not (start and end and allocated):
             return Skipped.NOT_RUN
-        resources = ",".join(f"{one.get('name') or one['type']}={one['count']}" for one in allocated)
+        resources = ",".join([f"{one.get('name') or one['type']}={one['count']}" for one in allocated])
         holdings, cpus, nodes = self.allocation(resources)
         if not holdings:
             return Skipped.NO_GPUS
@@ -57,7 +67,7 @@ class SacctJson(SlurmFormat):
             job = f"{array['job_id']}_{_number(array['task_id'])}"
         elif parts["job_id"]:
             job = f"{parts['job_id']}+{_number(parts['job_offset'])}"
-        used = [one["time"]["total"] for one in record["steps"] or [record]]
+        used = [step["time"]["total"] for step in record["steps"] or ()] or [times["total"]]
         return Usage(
             *(self.system, job, self.target, record["user"] or "unknown", start, end, record["partition"]),
             cpus=cpus,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from datetime import datetime
+from datetime import date, datetime, time, timedelta
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class SlurmFormat(Format):
         super().__init__(options)
         # Most jobs ask for the same few things.
         self.allocation = lru_cache(4096)(self._allocation)
+        self._day_start = lru_cache(4096)(self._start_of_plain_day)
 
     def _allocation(self, resources: str) -> Allocation:
         """From `cpu=2,gres/gpu=2,gres/gpu:a100=2`, or from `gpu:a100:2` as releases before 20.11 have it."""
@@ -66,7 +67,15 @@ class SlurmFormat(Format):
         if len(text) < len("2027-01-15T10:00:00"):
             raise ValueError(f"{text!r} is not a time")
         moment = datetime.fromisoformat(text)
-        if moment.tzinfo is None and self.options.zone:
+        if moment.tzinfo is None:
+            if not moment.microsecond and (start := self._day_start(moment.date())):
+                return (start + moment.hour * 3600 + moment.minute * 60 + moment.second,)
             moment = moment.replace(tzinfo=self.options.zone)
         first, second = moment.timestamp(), moment.replace(fold=1).timestamp()
         return (first,) if second <= first else (first, second)
+
+    def _start_of_plain_day(self, day: date) -> float | None:
+        """None if the clocks change on it. On any other day, a time needs no looking up in its zone."""
+        midnight = datetime.combine(day, time(), self.options.zone)
+        start = midnight.timestamp()
+        return start if (midnight + timedelta(1)).timestamp() - start == 86400 else None
