@@ -97,6 +97,8 @@ def in_the_lab(starts):
             f"--starts={starts}",
             *images,
             *containers.BORROWED,
+            # A container inherits no variables, and its kernel would get more threads than the native one.
+            "--env=POCL_MAX_PTHREAD_COUNT",
         )
         return subprocess.call([*running.root, "env", f"GPUCE_CONFIG={settings}", *variables, *command])
 

@@ -40,7 +40,7 @@ _ATTACH_SECONDS = 20.0
 
 class LocalSettings(Struct, frozen=True):
     # How many later jobs may delay the first waiting one, where no time limit says when that can start.
-    max_passes: int = 128
+    max_passes: int = 256
     # How many jobs that need no device may run at once.
     max_cpu_jobs: int = max(32, os.cpu_count() or 1)
 

@@ -38,6 +38,7 @@ class PBS(Scheduler):
     job_variables = ("PBS_", "NCPUS=")
     site_variables = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE", "PBS_EXEC", "PBS_HOME")
     max_array = 1000
+    full = r"Maximum number of jobs already in queue|would exceed .* limit"
     transient = Scheduler.transient + r"|could not connect|communication failure|end of file"
 
     # The start of the submit command, and the variable that numbers an array's tasks.
