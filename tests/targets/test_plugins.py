@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import needs
+from tests.support import lab, needs
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 
@@ -29,11 +29,13 @@ def site_packages(folder):
 
 @pytest.mark.timeout(900)
 def test_the_example_passes_the_contract_as_its_author_would_run_it(site_packages, folder):
+    """The node's `python3` is 3.9 here, so this is also the contract for the shepherd on its oldest Python."""
     needs.programs("tsp")
+    path = f"{lab.oldest_python().parent}:{os.environ['PATH']}"
     command = [sys.executable, "-m", "pytest", "-q", "-c", os.devnull, "-p", "no:cacheprovider"]
     result = subprocess.run(
         [*command, "--basetemp", folder / "t", EXAMPLE / "test_contract.py"],
-        env={**os.environ, "PYTHONPATH": str(site_packages)},
+        env={**os.environ, "PYTHONPATH": str(site_packages), "PATH": path},
         capture_output=True,
         text=True,
     )
