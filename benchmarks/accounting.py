@@ -78,7 +78,7 @@ def sweep(folder, options):
         users[name] = driver(folder, name, {**cards, "PYTHONPATH": str(copy.parent)})
     times = {name: [] for name in users}
     try:
-        for turn in range(6):
+        for turn in range(13):
             for name, user in sorted(users.items(), reverse=turn % 2 == 1):
                 started = time.perf_counter()
                 jobs = user.sweep("--wait", "--param", "n=1..300", "--", "true", "{n}")
