@@ -154,7 +154,8 @@ def test_several_nodes_and_what_would_wait_for_ever(gpuce):
     assert "did you mean gpu" in gpuce.refusal("submit", "--on", "slurm", "--partition", "gpus", "--", "true")
 
 
-def test_what_an_administrator_does_is_followed(gpuce, slurm):
+@pytest.mark.parametrize("outright", [False, True])
+def test_what_an_administrator_does_is_followed(gpuce, slurm, outright):
     job = gpuce.submit("--on", "slurm", "--", "sh", "-c", "echo up; sleep 900")
     native_id = gpuce.reach(job, "running")["native_id"]
     eventually(lambda: gpuce("logs", job).stdout)
@@ -163,6 +164,10 @@ def test_what_an_administrator_does_is_followed(gpuce, slurm):
     slurm.admin("scontrol", "resume", native_id)
     gpuce.reach(job, "running")
     slurm.admin("scontrol", "update", f"JobId={native_id}", "Requeue=1")
+    if outright:
+        # Slurm then has to kill the shepherd, which leaves no receipt.
+        slurm.admin("scontrol", "suspend", native_id)
+        gpuce.reach(job, "suspended")
     slurm.admin("scontrol", "requeue", native_id)
     assert gpuce.finish(job)["reason_code"] == "preempted"
     assert gpuce("logs", job).stdout == "up\n"

@@ -17,6 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
+from msgspec.structs import replace
+
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
@@ -34,6 +36,8 @@ _GLANCE_SECONDS = 0.2
 # However many receipts arrive, the scheduler is not asked more often than this.
 _LEAST_GAP = 1.0
 _MAX_INTERVALS = 12
+# How long a job that is back in the queue gets for its receipt to appear.
+_RECEIPT_SECONDS = 3.0
 # How long after its grace a shepherd has to finish a cancel before the scheduler is told to.
 _CANCEL_MARGIN = 5.0
 
@@ -45,6 +49,9 @@ class _Watch:
     token: str
     started: bool = False
     has_receipt: bool = False
+    # The scheduler itself has listed it as running, and since when it has listed it as queued again.
+    listed_running: bool = False
+    requeued_at: float = inf
     # Since when it has been over, as far as the scheduler knows, with no sign of life.
     over_since: float = inf
     last_seconds: float | None = None
@@ -267,6 +274,14 @@ class Follower:
         if queued and job.state is State.RUNNING and not terms["runs_shepherd"]:
             # No shepherd would keep it from running a second time.
             status = evidence.status = REQUEUED
+        elif queued and watch.listed_running and watch.started:
+            # A shepherd that was killed outright leaves no receipt to show that its run is over.
+            watch.requeued_at = min(watch.requeued_at, asked_at)
+            if asked_at - watch.requeued_at > _RECEIPT_SECONDS:
+                evidence.receipt = evidence.receipt or self._ledger.receipts(job)[-1]
+                status = evidence.status = replace(REQUEUED, parked=True)
+        elif status is not None and status.state in ("running", "suspended"):
+            watch.listed_running, watch.requeued_at = True, inf
         over = status is None or status.state == "ended"
         watch.has_receipt = watch.has_receipt or "ended_at" in evidence.receipt
         if not over or evidence.receipt.get("seconds") != watch.last_seconds:
