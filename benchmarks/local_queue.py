@@ -63,19 +63,26 @@ def submission_to_start(rounds):
     report("typing submit to the program's start", f"{median(delays) * 1000:.0f} ms", "100 ms")
 
 
-def median_gap(stamps):
-    return median(float(later) - float(earlier) for earlier, later in itertools.pairwise(stamps))
+def build_stamp(folder):
+    run("gcc", "-O1", "-o", folder / "stamp", Path(__file__).with_name("stamp.c"))
+    return str(folder / "stamp")
+
+
+def median_gap(lines):
+    stamps = [[float(word) for word in line.split()] for line in lines]
+    return median(start - end for (_, end), (start, _) in itertools.pairwise(stamps))
 
 
 def hand_over_seconds(stamps, count=200):
-    """From one job's reading of the clock to the next one's, which includes a program's exit and start."""
+    """From one job's last act to the next one's first, which includes a program's exit and start."""
     sweep = "--param", f"n=1..{count}", "--env", "N={n}", "--max-running", "1"
-    run(GPUCE, "submit", "--wait", *sweep, "--stdout", str(stamps), "--", *CLOCK)
-    return median_gap(stamps.read_text().split())
+    run(GPUCE, "submit", "--wait", *sweep, "--stdout", str(stamps), "--", build_stamp(stamps.parent))
+    return median_gap(stamps.read_text().splitlines())
 
 
 def hand_over(folder):
-    queued, bare = hand_over_seconds(folder / "stamps"), median_gap([run(*CLOCK) for _ in range(200)])
+    queued, program = hand_over_seconds(folder / "stamps"), build_stamp(folder)
+    bare = median_gap([run(program) for _ in range(200)])
     report(
         "one job's end to the next one's start",
         f"{queued * 1000:.1f} ms (bare: {bare * 1000:.1f} ms)",

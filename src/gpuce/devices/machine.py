@@ -63,6 +63,12 @@ class Machine:
         except (NoDriver, Unanswered) as error:
             return Reading(fault=str(error))
 
+    def ask_ahead(self, devices: Sequence[Device]) -> int | None:
+        """Has the reader start on readings that `read` must then collect, in order. See `Reader.send_ahead`."""
+        if any(device.fault or self._resting(device.vendor, device.index) for device in devices):
+            return None
+        return self.reader.send_ahead([(device.vendor, "read", device) for device in devices])
+
     def process_loads(self, device: Device) -> dict[int, float] | None:
         try:
             loads = self._ask(device.vendor, device.index, "process_loads", device)
@@ -119,9 +125,13 @@ class Machine:
             return [device._replace(fault=found[0].fault) for device in known] or found
         return found
 
+    def _resting(self, vendor: str, index: int) -> str | None:
+        """Why a card is being left alone, if it is."""
+        until, complaint = self._hung.get((vendor, index), (0.0, None))
+        return complaint if time.monotonic() < until else None
+
     def _ask(self, vendor: str, index: int, method: str, *arguments: object) -> Any:
-        until, complaint = self._hung.get((vendor, index), (0.0, ""))
-        if time.monotonic() < until:
+        if complaint := self._resting(vendor, index):
             raise Unanswered(complaint)
         started = time.monotonic()
         try:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuce.devices.vendor import NoDriver, load_vendors
@@ -17,6 +17,8 @@ from gpuce.model.device import Device
 
 # Python has to start, and a driver that is not kept loaded takes seconds over each card.
 _START_SECONDS = 20.0
+# What any pipe holds, so that writing it cannot block.
+_PIPE_BYTES = 4096
 
 
 class Unanswered(Exception):
@@ -24,13 +26,16 @@ class Unanswered(Exception):
 
 
 class Reader:
-    """Makes one call at a time."""
+    """Its process answers one call at a time, in order."""
 
     def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         self._environ = environ
         self._settings = settings
         self._child: subprocess.Popen[bytes] | None = None
         self._started: set[str] = set()
+        # The requests whose replies have not been collected, and what has come of those replies.
+        self._sent: list[bytes] = []
+        self._received = b""
 
     def start(self) -> int:
         """Starts its process if there is none, without waiting for it. Returns its pid."""
@@ -44,15 +49,40 @@ class Reader:
         self.start()
         timeout = self._settings.get("timeout", 10.0)
         if vendor not in self._started:
-            self._exchange([vendor, "absence", []], timeout + _START_SECONDS)
+            self._exchange(_encode(vendor, "absence"), timeout + _START_SECONDS)
             if method == "count":
                 timeout += _START_SECONDS
             self._started.add(vendor)
-        return self._exchange([vendor, method, [_to_json(argument) for argument in arguments]], timeout)
+        return self._exchange(_encode(vendor, method, *arguments), timeout)
+
+    def send_ahead(self, calls: Sequence[tuple[str, str, Device]]) -> int | None:
+        """Sends what `call` is about to be given, and returns the descriptor on which the replies come.
+
+        Never blocks, so it sends nothing and returns None if a process or a driver has yet to start.
+        """
+        requests = [_encode(*call) for call in calls]
+        data, child = b"".join(requests), self._child
+        if child is None or len(data) > _PIPE_BYTES or not self._started >= {call[0] for call in calls}:
+            return None
+        assert child.stdin and child.stdout and not self._sent
+        try:
+            child.stdin.write(data)
+        except BrokenPipeError:
+            return None
+        self._sent = requests
+        return child.stdout.fileno()
+
+    def receive(self) -> bool:
+        """For when that descriptor is readable. Returns whether every call has its reply."""
+        assert self._child and self._child.stdout
+        if not (data := os.read(self._child.stdout.fileno(), 1 << 16)):
+            raise BrokenPipeError
+        self._received += data
+        return self._received.count(b"\n") == len(self._sent)
 
     def close(self) -> None:
         child, self._child = self._child, None
-        self._started.clear()
+        self._started, self._sent, self._received = set(), [], b""
         if child is not None and child.stdin and child.stdout:
             if child.returncode is None:
                 # Its whole group, since a vendor may have started a probe.
@@ -67,27 +97,30 @@ class Reader:
             except subprocess.TimeoutExpired:
                 pass  # Stuck in the driver. The subprocess module reaps it if it ever returns.
 
-    def _exchange(self, request: list[object], timeout: float) -> Any:
+    def _exchange(self, request: bytes, timeout: float) -> Any:
+        if self._sent and self._sent[0] != request:
+            self.close()  # A call that was sent ahead has been left out, so the replies are out of step.
         child = self._child = self._child or self._spawn()
         assert child.stdin and child.stdout
-        answer = select.poll()
-        answer.register(child.stdout, select.POLLIN)
         deadline = time.monotonic() + timeout
-        line = b""
         try:
-            child.stdin.write(json.dumps(request).encode() + b"\n")
-            while not line.endswith(b"\n"):
+            if not self._sent:
+                self._sent = [request]
+                child.stdin.write(request)
+            while b"\n" not in self._received:
+                answer = select.poll()
+                answer.register(child.stdout, select.POLLIN)
                 if not answer.poll(max(deadline - time.monotonic(), 0) * 1000):
                     raise Unanswered(f"its driver hangs: no answer within {timeout:g} s")
-                if not (data := os.read(child.stdout.fileno(), 1 << 16)):
-                    raise BrokenPipeError
-                line += data
+                self.receive()
         except BrokenPipeError:
             self.close()
             raise Unanswered("its driver's library crashed") from None
         except Unanswered:
             self.close()
             raise
+        line, _, self._received = self._received.partition(b"\n")
+        del self._sent[0]
         reply = json.loads(line)
         if "no_driver" in reply:
             raise NoDriver(*reply["no_driver"])
@@ -141,6 +174,10 @@ def serve() -> None:
             print(json.dumps(reply), file=replies, flush=True)
         except BrokenPipeError:
             os._exit(0)
+
+
+def _encode(vendor: str, method: str, *arguments: object) -> bytes:
+    return json.dumps([vendor, method, [_to_json(argument) for argument in arguments]]).encode() + b"\n"
 
 
 def _to_json(value: Any) -> Any:

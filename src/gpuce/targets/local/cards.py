@@ -1,18 +1,26 @@
-"""This machine's devices as the daemon knows them. They are read in a thread, so the loop never waits."""
+"""This machine's devices as the daemon knows them. The loop never waits for one."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from math import inf
+from typing import TypeVar
 
 from gpuce.devices.idle import judge
 from gpuce.devices.machine import Machine
 from gpuce.model.device import FREE, Device, Reading, Verdict
 from gpuce.targets.local.sharing import judge_shared
 from gpuce.targets.target import Site
+
+T = TypeVar("T")
+
+# A reading that takes longer is left to a thread, which finds out whether its card hangs.
+_PROMPT_SECONDS = 0.1
 
 
 class Cards:
@@ -21,6 +29,8 @@ class Cards:
         self.obstacles: dict[str, Verdict] = {}
         self._site = site
         self._thread = ThreadPoolExecutor(1)
+        self._using_reader = asyncio.Lock()
+        self._retired: list[Machine] = []
         self._released_at: dict[str, float] = {}
         self._made_for: object = None
         self.configure()
@@ -34,15 +44,18 @@ class Cards:
         wanted = dict(self._site.environ), self._site.settings.for_nodes["devices"]
         if wanted != self._made_for:
             if self._made_for is not None:
-                self._thread.submit(self.machine.close)
+                self._retired.append(self.machine)
             self._made_for = wanted
             self.machine: Machine = Machine(*wanted)
             self._discovered_at = -inf
 
     async def discover(self, max_age: float) -> None:
         while time.monotonic() - self._discovered_at > max_age:
-            machine = self.machine
-            await asyncio.get_running_loop().run_in_executor(self._thread, machine.discover)
+            async with self._using_reader:
+                while self._retired:
+                    await self._in_thread(self._retired.pop().close)
+                machine = self.machine
+                await self._in_thread(machine.discover)
             if machine is self.machine:
                 self._discovered_at = time.monotonic()
                 return
@@ -53,7 +66,11 @@ class Cards:
         """Fresh readings, by UUID. `obstacles` then has those not idle or, if `shared`, not open to more."""
         if not devices:
             return {}
-        readings = await asyncio.get_running_loop().run_in_executor(self._thread, self._read_all, devices)
+        async with self._using_reader:
+            collect = partial(_read_all, self.machine, devices)
+            # Handing over to a thread and back takes longer than most readings do.
+            prompt = await _answers_promptly(self.machine, devices)
+            readings = collect() if prompt else await self._in_thread(collect)
         lagging_since = time.monotonic() - self._thresholds.utilization_lag
         for uuid, reading in readings.items() if judged else ():
             verdict = judge_shared(uuid, reading, self._thresholds) if uuid in shared else None
@@ -76,17 +93,42 @@ class Cards:
             if self.obstacles.pop(uuid, None) is None:
                 self._released_at[uuid] = time.monotonic()
 
-    def _read_all(self, devices: Sequence[Device]) -> dict[str, Reading]:
-        machine = self.machine
-        readings = {}
-        queue = list(devices)
-        while queue:
-            started = time.monotonic()
-            device = queue.pop()
-            readings[device.uuid] = reading = machine.read(device)
-            if reading.fault and time.monotonic() - started > 0.5:
-                # A card hung meanwhile, so the readings taken before it are no longer fresh.
-                queue += [
-                    other for other in devices if other.uuid in readings and not readings[other.uuid].fault
-                ]
-        return readings
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+
+async def _answers_promptly(machine: Machine, devices: Sequence[Device]) -> bool:
+    """Asks for the readings. Returns whether they have all come, so that collecting them cannot block."""
+    if (descriptor := machine.ask_ahead(devices)) is None:
+        return False
+    loop = asyncio.get_running_loop()
+    answered = loop.create_future()
+
+    def settle(whole: bool) -> None:
+        loop.remove_reader(descriptor)
+        timer.cancel()
+        answered.set_result(whole)
+
+    def receive() -> None:
+        try:
+            if machine.reader.receive():
+                settle(True)
+        except OSError:
+            settle(False)
+
+    timer = loop.call_later(_PROMPT_SECONDS, settle, False)
+    loop.add_reader(descriptor, receive)
+    return bool(await answered)
+
+
+def _read_all(machine: Machine, devices: Sequence[Device]) -> dict[str, Reading]:
+    readings = {}
+    queue = deque(devices)
+    while queue:
+        started = time.monotonic()
+        device = queue.popleft()
+        readings[device.uuid] = reading = machine.read(device)
+        if reading.fault and time.monotonic() - started > 0.5:
+            # A card hung meanwhile, so the readings taken before it are no longer fresh.
+            queue += [other for other in devices if other.uuid in readings and not readings[other.uuid].fault]
+    return readings
