@@ -88,3 +88,20 @@ def test_a_batch_allocation_has_its_own_daemon_and_ids_stay_unique(gpuce):
     finally:
         gpuce("daemon", "stop", env=inside)
     eventually(lambda: len(services(gpuce, "daemon")) == 1)
+
+
+def test_a_program_starts_alike_whether_or_not_its_limits_differ_from_the_daemons(gpuce):
+    """The two are started in different ways."""
+    for folder, mode in ("plain", 0o644), ("bin", 0o755):
+        (gpuce.folder / folder).mkdir()
+        probe = "#!/bin/sh\npwd; umask; cut -d' ' -f5 /proc/$$/stat | grep -cx $$; yes | head -1\n"
+        gpuce.write(f"{folder}/probe", probe, mode)
+    (gpuce.folder / "folders/probe").mkdir(parents=True)
+    gpuce("ls")
+    for first in "plain", "folders":
+        for limits in "", "ulimit -Sn 300;":
+            before = f"umask 027; {limits} PATH={first}:bin:$PATH"
+            job = int(in_shell(gpuce, before, "submit", "--", "probe"))
+            assert gpuce.output(job).split() == [str(gpuce.folder), "0027", "1", "y"]
+            assert gpuce("logs", job).stderr == ""  # `yes` would complain if SIGPIPE were ignored.
+    assert {shepherd.cwd() for shepherd in services(gpuce, "shepherd")} == {"/"}

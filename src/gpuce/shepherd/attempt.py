@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import subprocess
 import time
 
 from gpuce.devices import claims
 from gpuce.shepherd import context, files, undo
 from gpuce.shepherd.environment import Port, named_variables, own_variables
+from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
 
@@ -32,8 +32,9 @@ _SAVE_SECONDS = 30.0
 class Shepherd:
     """What stays the same from one attempt to the next. `spawn_options` go to `subprocess.Popen`."""
 
-    def __init__(self, events: Events, **spawn_options: Any) -> None:
+    def __init__(self, events: Events, spawn: Callable[..., int] = spawn, **spawn_options: Any) -> None:
         self.events = events
+        self.spawn = spawn
         self.spawn_options = spawn_options
         self.node = os.uname().nodename
         self.port = Port()
@@ -115,22 +116,19 @@ class Attempt:
             **overrides,
         }
         try:
-            process = subprocess.Popen(command, **options)
+            pid = self.shepherd.spawn(command, options)
         except OSError as error:
             if error.errno == errno.ENOEXEC and "/" in command[0]:
                 # As a shell would, take a file with no `#!` line for a shell script.
                 return self.execute(["/bin/sh", *command], **overrides)
             raise _not_started(command[0], options["cwd"], error) from None
-        process.returncode = os.waitstatus_to_exitcode(self.supervisor.watch(process.pid))
-        return process.returncode
+        return os.waitstatus_to_exitcode(self.supervisor.watch(pid))
 
     def open(self, path: str, flags: int) -> int:
         """Opens a file for the program. It is closed when the attempt ends."""
         umask = os.umask(self.context.get("umask", 0o077))
         try:
-            if flags & os.O_CREAT and not os.path.isdir(os.path.dirname(path)):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._opened.append(os.open(path, flags, 0o666))
+            self._opened.append(_open_making_folders(path, flags))
         except OSError as error:
             remedy = "; free some space, then retry it" if error.errno in files.DISK_FULL else ""
             raise Failure("not_started", f"cannot open {path}: {error.strerror}{remedy}") from None
@@ -223,6 +221,16 @@ class Attempt:
             # Often while the job is young, so that little of a short one's use can be lost.
             self._save_at = now + min(max((now - self._began) / 4, 1), _SAVE_SECONDS)
         return min(soonest, self._save_at - now)
+
+
+def _open_making_folders(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        if not flags & os.O_CREAT:
+            raise
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return os.open(path, flags, 0o666)
 
 
 def _not_started(program: str, cwd: str, error: OSError) -> Failure:

@@ -16,6 +16,7 @@ from gpuce.shepherd import files, tree
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.link import Link
+from gpuce.shepherd.spawn import spawn_quickly
 from gpuce.transport import Channel
 
 TYPE_CHECKING = False
@@ -31,7 +32,7 @@ def main() -> None:
     channel = Channel(_socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     link = Link(channel)
-    shepherd = Shepherd(Events(link), process_group=0)
+    shepherd = Shepherd(Events(link), spawn_quickly, process_group=0)
     guarding = False
     while link.channel is channel and not shepherd.events.terminated:
         messages = shepherd.events.wait(3600)

@@ -5,6 +5,7 @@ They begin in the order of the table, and end in reverse.
 
 from __future__ import annotations
 
+from functools import cache
 from math import inf
 
 TYPE_CHECKING = False
@@ -52,5 +53,11 @@ class Step:
 
 
 def steps_for(attempt: Attempt) -> list[Step]:
-    paths = [path.split(":") for path, wanted in STEPS.items() if wanted(attempt.order)]
-    return [getattr(__import__(module, fromlist=[name]), name)(attempt) for module, name in paths]
+    return [_load(path)(attempt) for path, wanted in STEPS.items() if wanted(attempt.order)]
+
+
+@cache
+def _load(path: str) -> type[Step]:
+    module, _, name = path.partition(":")
+    step: type[Step] = getattr(__import__(module, fromlist=[name]), name)
+    return step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -16,13 +17,17 @@ def checked(document: Any) -> Receipt | None:
         receipt = msgspec.convert(document, Receipt)
     except (msgspec.ValidationError, UnicodeError):
         return None
-    return (
-        receipt if _bounded(receipt, 1e18) and _bounded([document.get(key) for key in _TIMES], 1e10) else None
-    )
+    plausible = _bounded(receipt.values(), 1e18) and _bounded(map(receipt.get, _TIMES), 1e10)
+    return receipt if plausible else None
 
 
-def _bounded(value: Any, most: float) -> bool:
+def _bounded(values: Iterable[Any], most: float) -> bool:
     """False for NaN too."""
-    if isinstance(value, dict | list):
-        return all(_bounded(item, most) for item in (value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float) or -most < value < most
+    for value in values:
+        kind = type(value)
+        if kind is float or kind is int:
+            if not -most < value < most:
+                return False
+        elif (kind is list or kind is dict) and not _bounded(value.values() if kind is dict else value, most):
+            return False
+    return True

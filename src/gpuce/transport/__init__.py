@@ -29,10 +29,11 @@ if TYPE_CHECKING:
 PATIENCE = 60.0
 _MAX_DESCRIPTORS = 253
 _MAX_MESSAGE_BYTES = 256 << 20
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    return _to_json(message).encode() + b"\n"
 
 
 def socket_address(folder: int) -> str:
