@@ -83,3 +83,19 @@ def test_a_driver_that_is_not_loaded_is_told_from_none(machine, standin):
     standin.table.unlink()
     assert machine.discover() == []
     assert machine.missing["nvidia"].installed and "modprobe nvidia" in str(machine.missing["nvidia"])
+
+
+def test_readings_that_were_asked_ahead_are_each_collected_once(machine, standin):
+    standin.resize(2)
+    standin.split(0, 2)
+    standin.set(1, util=40)
+    first, second, card = machine.discover()
+    # The library fails on this slice, which rests its card, and so the other slice too.
+    asked = [first._replace(details=None), second, card]
+    assert machine.ask_ahead(asked) is not None
+    while not machine.reader.receive():
+        pass
+    failed, *others = map(machine.read, asked)
+    assert "failed" in failed.fault and [(one.fault, one.utilization) for one in others][1] == (None, 0.4)
+    standin.set(1, util=70)
+    assert machine.read(card).utilization == 0.7

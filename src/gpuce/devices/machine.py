@@ -131,7 +131,7 @@ class Machine:
         return complaint if time.monotonic() < until else None
 
     def _ask(self, vendor: str, index: int, method: str, *arguments: object) -> Any:
-        if complaint := self._resting(vendor, index):
+        if not self.reader.ahead and (complaint := self._resting(vendor, index)):
             raise Unanswered(complaint)
         started = time.monotonic()
         try:

@@ -37,6 +37,11 @@ class Reader:
         self._sent: list[bytes] = []
         self._received = b""
 
+    @property
+    def ahead(self) -> bool:
+        """Whether calls that were sent ahead are still to be made."""
+        return bool(self._sent)
+
     def start(self) -> int:
         """Starts its process if there is none, without waiting for it. Returns its pid."""
         if self._child is not None and self._child.poll() is not None:
@@ -46,7 +51,8 @@ class Reader:
 
     def call(self, vendor: str, method: str, *arguments: object) -> Any:
         """Calls a method of a `Vendor`. Devices are sent as they are, and come back as dictionaries."""
-        self.start()
+        if not self.ahead:
+            self.start()
         timeout = self._settings.get("timeout", 10.0)
         if vendor not in self._started:
             self._exchange(_encode(vendor, "absence"), timeout + _START_SECONDS)
@@ -98,8 +104,7 @@ class Reader:
                 pass  # Stuck in the driver. The subprocess module reaps it if it ever returns.
 
     def _exchange(self, request: bytes, timeout: float) -> Any:
-        if self._sent and self._sent[0] != request:
-            self.close()  # A call that was sent ahead has been left out, so the replies are out of step.
+        assert self._sent[:1] in ([], [request]), "a call that was sent ahead has been left out"
         child = self._child = self._child or self._spawn()
         assert child.stdin and child.stdout
         deadline = time.monotonic() + timeout

@@ -1,9 +1,11 @@
 """Which cards a job gets, through the real NVML binding."""
 
+import time
+
 import psutil
 
 from gpuce.testing.driver import eventually
-from tests.support.jobs import alive, cards, gated, lines, open_gate, started, states
+from tests.support.jobs import alive, cards, gated, lines, open_gate, services, started, states
 
 VISIBLE = "--", "printenv", "CUDA_VISIBLE_DEVICES"
 
@@ -112,6 +114,21 @@ def test_a_card_that_hangs_is_unhealthy_and_the_others_work(gpuce, standin):
     assert cards(gpuce.finish(gpuce.submit("--", "true"))) == [1]
     hung = gpuce.json("gpus")[0]
     assert hung["state"] == "unhealthy" and "hangs" in hung["reason"]
+
+
+def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standin):
+    standin.resize(2)
+    gpuce("gpus")
+    (reader,) = services(gpuce, "reader")
+    standin.occupy(0)
+    reader.suspend()
+    try:
+        job = gpuce.submit("--", "true")
+        time.sleep(0.5)  # Past the time for which the daemon's loop waits for it.
+        assert gpuce.show(job)["state"] == "waiting"
+    finally:
+        reader.resume()
+    assert cards(gpuce.finish(job)) == [1] and alive(reader)
 
 
 def test_a_leftover_child_is_ended_and_its_card_waits_for_the_memory(gpuce, standin):
