@@ -45,6 +45,13 @@ def take(name: str) -> _socket.socket | None:
     return claim
 
 
+def is_bound(name: str) -> bool:
+    """Also if its holder was stopped before it began to listen, and so cannot be asked or waited for."""
+    probe = take(name)
+    release([probe] if probe else [])
+    return probe is None
+
+
 def take_all(uuids: Iterable[str]) -> list[_socket.socket] | None:
     """The whole of all these devices, or nothing."""
     claims: list[_socket.socket] = []

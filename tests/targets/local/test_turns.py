@@ -1,5 +1,7 @@
 """Two Unix users, each with a private queue, on the same cards."""
 
+import socket
+
 import pytest
 
 from gpuce.devices import claims
@@ -48,3 +50,12 @@ def test_a_turn_that_is_never_used_blocks_nobody(gpuce, standin):
         gpuce("run", "--", "true")
     finally:
         turn.close()
+
+
+def test_a_claim_whose_holder_never_listens_is_passed_over_until_it_goes(gpuce, standin):
+    standin.resize(2)
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.bind(claims._address(standin.uuids[0]))
+        assert gpuce("run", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "1\n"
+        job = gpuce.submit("--gpus", 2, "--", "true")
+    assert gpuce.finish(job)["state"] == "succeeded"

@@ -41,6 +41,8 @@ class Turns:
         for uuid in uuids:
             if taken is None:
                 self.look(uuid)
+                if uuid not in self.elsewhere and claims.is_bound(uuid):
+                    self._note(uuid, uuid, "its claim is held by a process that does not answer", None, 0.25)
             else:
                 self._deferring_since.pop(uuid, None)
                 if turn := self._turns.pop(uuid, None):
@@ -74,12 +76,18 @@ class Turns:
         return left > 0
 
     def _watch(self, uuid: str, name: str, reason: str, timeout: float | None = None) -> None:
-        loop = asyncio.get_running_loop()
         try:
             connection = claims.watch(name)
             timeout = timeout if connection else 0
         except BlockingIOError:
             connection, timeout = None, timeout or 0.5
+        self._note(uuid, name, reason, connection, timeout)
+
+    def _note(
+        self, uuid: str, name: str, reason: str, connection: _socket.socket | None, timeout: float | None
+    ) -> None:
+        """The device is `elsewhere` until the connection closes or the time is up."""
+        loop = asyncio.get_running_loop()
         if connection is not None:
             loop.add_reader(connection.fileno(), self._forget, uuid, name)
         timer = None if timeout is None else loop.call_later(timeout, self._forget, uuid, name)
