@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Points to the system daemon's state folder, once there has been one.
 SYSTEM_LINK = "/run/gpuce"
+# In the folder of a daemon inside a batch job: a link whose text is that job's number.
+OUTER_JOB = "outer-job"
 # For each batch system, the variables that tell one of its jobs from another. The first is always set.
 _ALLOCATIONS = (
     ("SLURM_JOB_ID",),

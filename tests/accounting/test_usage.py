@@ -6,7 +6,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from gpuce.model.usage import Holding
+from gpuce.accounting.imported import add_records
+from gpuce.accounting.logs.format import held
+from gpuce.home import Home
+from gpuce.model.usage import Holding, Usage
 from gpuce.store import snapshots
 
 
@@ -135,6 +138,29 @@ def test_hours_inside_a_batch_job_are_counted_once(books, daemon, outer, source)
     assert hours(books, "target") == {"slurm": 2, "allocation": 2}
     record(books.run(outer, hours=3))
     assert hours(books, "target") == {"slurm": 5}
+
+
+@pytest.mark.parametrize(
+    ("inside", "outer"),
+    [({"SLURM_JOB_ID": "31", "SLURM_ARRAY_JOB_ID": "28"}, "28_1"), ({"_CONDOR_JOB_AD": ".job.ad"}, "28.1")],
+)
+def test_so_are_those_inside_an_array_task_or_an_htcondor_job(gpuce, inside, outer):
+    ad = gpuce.write(".job.ad", "AutoClusterId = 3\nClusterId = 28\nProcId = 1\n")
+    inside = {name: str(ad) if value == ad.name else value for name, value in inside.items()}
+    began = int(time.time())
+    try:
+        gpuce("run", "--", "true", env=inside)
+    finally:
+        gpuce("daemon", "stop", env=inside)
+
+    def targets():
+        return [row["target"] for row in gpuce.json("usage", "--by", "target")["rows"]]
+
+    assert targets() == ["allocation"]
+    add_records(
+        Home(gpuce.environ), [Usage("any", outer, "batch", "root", began, time.time(), holdings=held(1))]
+    )
+    assert targets() == ["batch"]
 
 
 def test_a_batch_job_that_was_submitted_from_inside_another_is_accounted_for(books):

@@ -7,12 +7,12 @@ import re
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Literal
 
 from gpuce.accounting import imported
 from gpuce.accounting.books import book_path
-from gpuce.home import Home
+from gpuce.home import OUTER_JOB, Home
 from gpuce.model.errors import GpuceError
 from gpuce.store import snapshots
 from gpuce.store.database import explain, open_read_only
@@ -37,7 +37,7 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
             book = _begin(stack.enter_context(imported.open_imported(home)))
         hosts = os.path.dirname(home.local)
         instances = sorted(_instances(hosts), key=lambda instance: "+" in instance)
-        outer = _OuterJobs(instances)
+        outer = _OuterJobs(hosts, instances)
         if book is not None:
             outer.look_in(book)
         for instance in instances:
@@ -73,9 +73,9 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
 class _OuterJobs:
     """The batch jobs in which daemons ran, as far as they have records."""
 
-    def __init__(self, instances: Iterable[str]) -> None:
-        self._numbers = {name: int(found[1]) for name in instances if (found := _JOB_NUMBER.search(name))}
-        self._spans: dict[int, list[list[float]]] = {number: [] for number in self._numbers.values()}
+    def __init__(self, hosts: str, instances: Iterable[str]) -> None:
+        self._numbers = {name: _outer_numbers(hosts, name) for name in instances if "+" in name}
+        self._spans: dict[int, list[list[float]]] = {n: [] for ones in self._numbers.values() for n in ones}
 
     def look_in(self, source: sqlite3.Connection) -> None:
         if self._spans:
@@ -86,12 +86,20 @@ class _OuterJobs:
                 self._spans[number].append(span)
 
     def leave_out_inner_runs(self, instance: str, store: sqlite3.Connection) -> None:
-        if instance in self._numbers:
+        for number in self._numbers.get(instance, ()):
             store.executemany(
                 "INSERT OR IGNORE INTO repeated SELECT rowid FROM usage "
                 "WHERE system = 'local' AND ended_at >= ? - 60 AND started_at <= ? + 60",
-                self._spans[self._numbers[instance]],
+                self._spans[number],
             )
+
+
+def _outer_numbers(hosts: str, instance: str) -> set[int]:
+    """Those under which the batch job around a daemon may be recorded. A task of an array has two."""
+    names = [instance]
+    with suppress(OSError):
+        names.append("+" + os.readlink(os.path.join(hosts, instance, OUTER_JOB)))
+    return {int(found[1]) for name in names if (found := _JOB_NUMBER.search(name))}
 
 
 def _instances(hosts: str) -> list[str]:

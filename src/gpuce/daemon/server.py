@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from gpuce import __version__, owners
+from gpuce.daemon.allocation import note_outer_job
 from gpuce.daemon.intake import MakeWay
 from gpuce.daemon.neighbourhood import SharedService, heed_neighbours
 from gpuce.daemon.overdue import Overdue
@@ -68,6 +69,7 @@ class Server:
             self._room.give_up_reserve()
             self._database = Database(home.store, self._fail)
         self._store = os.stat(home.store)
+        note_outer_job(home, os.environ)
         self._ledger = Ledger(self._database, home)
         self._targets = Targets(home, self._ledger, self._room, self._spawn)
         self._service = SharedService(self._targets, context)
