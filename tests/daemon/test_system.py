@@ -166,6 +166,18 @@ def test_the_user_with_less_recent_use_goes_first_whatever_the_priority(system, 
     assert bob.finish(his)["started_at"] < ann.finish(hers)["started_at"]
 
 
+@pytest.mark.parametrize("heavy", ["[limits.users.daemon]", "[limits.vos.atlas]"])
+def test_a_weight_of_a_user_or_a_vo_outweighs_recent_use(system, standin, ann, bob, heavy):
+    system.root.configure(f'[system.vos]\natlas = ["daemon"]\n{heavy}\nweight = 1e6')
+    standin.resize(1)
+    bob("run", "--", "true")
+    holder = ann.submit(*SLEEPER)
+    eventually(lambda: ann("logs", holder).stdout)
+    his, hers = bob.submit("--", "true"), ann.submit("--", "true")
+    ann("cancel", holder)
+    assert ann.finish(hers)["started_at"] < bob.finish(his)["started_at"]
+
+
 def test_root_follows_no_path_of_a_users(system, ann):
     secret = system.root.write("secret", "TOKEN=roots\n", 0o600)
     (ann.folder / "link").symlink_to(secret)
