@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import _socket
-import fcntl
 import os
 import signal
 import sys
 
 from gpuce.home import SYSTEM_LINK, Home
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.shepherd import context, tree
+from gpuce.shepherd import context, files, tree
 from gpuce.transport import socket_address
 
 _SYSTEM_STATE = "/var/lib/gpuce"
@@ -89,9 +88,7 @@ def _shed_inheritance() -> None:
 
 def _listen(home: Home) -> _socket.socket | None:
     """None if another daemon has the folder. The lock is held, through its descriptor, until we end."""
-    try:
-        fcntl.flock(os.open(f"{home.local}/lock", os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not files.try_lock(os.open(f"{home.local}/lock", os.O_RDWR | os.O_CREAT)):
         return None
     address = socket_address(os.open(home.local, os.O_PATH | os.O_DIRECTORY))
     # Replaced in one step, since shepherds take its absence for a stop on purpose.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import fcntl
 import os
 import tempfile
 import time
@@ -109,11 +108,7 @@ class Neighbour(Service):
 
     def _is_served(self) -> bool:
         with open(f"{self._folder}/lock", "r+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
+            return not files.try_lock(lock.fileno(), shared=True)
 
     def _catch_up(self) -> None:
         for job in list(self._ledger.open.values()):

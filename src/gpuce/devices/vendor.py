@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Any, ClassVar
 
 from gpuce.model.device import Device, Grant, Reading
+from gpuce.model.loading import load
 
 # Where two modules find the same card, the earlier one has it.
 VENDORS = {
@@ -94,14 +94,8 @@ def counting(devices: Sequence[Device]) -> str:
 
 def load_vendors(environ: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, Vendor]:
     table = _PRETEND if environ.get("GPUCE_PRETEND", "") not in ("", "0") else VENDORS
-    return {name: _load(path)(environ, settings) for name, path in table.items()}
+    return {name: load(path)(environ, settings) for name, path in table.items()}
 
 
 def mask_variables() -> set[str]:
-    return {name for path in VENDORS.values() for name in _load(path).mask_variables}
-
-
-def _load(path: str) -> type[Vendor]:
-    module, _, name = path.partition(":")
-    vendor: type[Vendor] = getattr(import_module(module), name)
-    return vendor
+    return {name for path in VENDORS.values() for name in load(path).mask_variables}

@@ -14,6 +14,8 @@ from gpuce.shepherd.tree import MARK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container
+
     from gpuce.model.attempt import Context, Order
     from gpuce.shepherd.attempt import Attempt
 
@@ -55,21 +57,32 @@ def named_variables(order: Order, context: Context) -> dict[str, str]:
     return {name: expand(value, order["params"]) for name, value in context.get("named", {}).items()}
 
 
-def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[str, str | None]:
-    """What gpuce adds to `base`, the job's inherited and named variables. None removes one."""
-    devices = order["devices"]
-    gpus = [device for device in devices if device["kind"] == "gpu"]
-    facts = {
+def job_facts(order: Order) -> dict[str, str]:
+    """Those that are known before the job has a node."""
+    return {
         "GPUCE_JOB_ID": str(order["job"]),
         "GPUCE_ATTEMPT": str(order["attempt"]),
-        "GPUCE_GPU_COUNT": str(len(gpus) if devices else order["spec"].get("gpus", 1)),
+        "GPUCE_GPU_COUNT": str(order["spec"].get("gpus", 1)),
+    }
+
+
+def job_defaults(order: Order, base: Container[str], port: int | None = None) -> dict[str, str]:
+    """Those that are set unless `base` has them."""
+    wanted = {"MASTER_PORT": port, "PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": order["spec"].get("cpus")}
+    return {name: str(value) for name, value in wanted.items() if value and name not in base}
+
+
+def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[str, str | None]:
+    """What gpuce adds to `base`, the job's inherited and named variables. None removes one."""
+    gpus = [device for device in order["devices"] if device["kind"] == "gpu"]
+    facts = {
+        **job_facts(order),
         "GPUCE_GPU_UUIDS": ",".join(gpu["uuid"] for gpu in gpus),
         "GPUCE_GPU_INDICES": ",".join(str(gpu["index"]) for gpu in gpus),
         "GPUCE_PORT": str(port or ""),
         MARK: order["token"],
     }
-    wanted = {"MASTER_PORT": port, "PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": order["spec"].get("cpus")}
-    defaults = {name: str(value) for name, value in wanted.items() if value and name not in base}
+    defaults = job_defaults(order, base, port)
     binding = order["grant"]["variables"]
     changes: dict[str, tuple[str | None, str | None]] = dict.fromkeys(facts, (None, None))
     changes.update({name: (None, value) for name, value in defaults.items()})

@@ -5,8 +5,9 @@ They begin in the order of the table, and end in reverse.
 
 from __future__ import annotations
 
-from functools import cache
 from math import inf
+
+from gpuce.model.loading import load
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,11 +54,4 @@ class Step:
 
 
 def steps_for(attempt: Attempt) -> list[Step]:
-    return [_load(path)(attempt) for path, wanted in STEPS.items() if wanted(attempt.order)]
-
-
-@cache
-def _load(path: str) -> type[Step]:
-    module, _, name = path.partition(":")
-    step: type[Step] = getattr(__import__(module, fromlist=[name]), name)
-    return step
+    return [load(path)(attempt) for path, wanted in STEPS.items() if wanted(attempt.order)]

@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 
+from gpuce.model.loading import load
 from gpuce.shepherd import tree
 
 TYPE_CHECKING = False
@@ -144,9 +145,8 @@ def _abandoned(prefix: str, wait: bool) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _act(path: str, note: dict[str, Any]) -> list[str]:
-    module, name = note["action"]
     try:
-        return list(getattr(__import__(module, fromlist=[name]), name)(note["facts"]))
+        return list(load(":".join(note["action"]))(note["facts"]))
     except Exception as error:
         return [f"cannot clear up after a killed job: {error!r}"]
     finally:

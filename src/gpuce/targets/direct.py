@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Literal, TypeVar, cast
 from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
 from gpuce.shepherd import files
+from gpuce.shepherd.environment import job_defaults, job_facts
 
 T = TypeVar("T")
 Stream = Literal["stdout", "stderr"]
@@ -36,14 +37,7 @@ def constraint_pairs(constraint: str | None) -> dict[str, str]:
 
 def own_variables(order: Order, named: Mapping[str, str]) -> dict[str, str]:
     """Those of a shepherd's variables that are known before the job has a node."""
-    spec = order["spec"]
-    defaults = {"PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": spec.get("cpus")}
-    return {
-        "GPUCE_JOB_ID": str(order["job"]),
-        "GPUCE_ATTEMPT": str(order["attempt"]),
-        "GPUCE_GPU_COUNT": str(spec.get("gpus", 1)),
-        **{name: str(value) for name, value in defaults.items() if value and name not in named},
-    }
+    return job_facts(order) | job_defaults(order, named)
 
 
 class CopiedLogs:

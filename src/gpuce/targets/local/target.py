@@ -13,8 +13,7 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
 from gpuce.model.units import counted, format_size
-from gpuce.targets import preflight
-from gpuce.targets.local import loads, reasons
+from gpuce.targets.local import loads, preflight, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
 from gpuce.targets.orders import command_of, files_of
 from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, NoDevices, Site, Target, Terms
