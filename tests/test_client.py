@@ -65,6 +65,11 @@ def test_wrong_calls_are_refused(client):
         (lambda: client.sweep(["echo", "{n}"], {"n": itertools.count()}), "at most 1,000,000"),
         (lambda: client.cancel(5), "no job 5"),
         (lambda: client.wait(5), "no job 5"),
+        (lambda: client.wait("sweep:5"), "neither a Job nor"),
+        (lambda: client.cancel(None), "neither a Job nor"),
+        (lambda: client.wait([], timeout="1m"), "number of seconds"),
+        (lambda: client.sweep(["echo", "{n}"], ["n=1,2"]), "params is a dictionary"),
+        (lambda: client.jobs(state=["failed", "lost"]), "state is one word"),
     ]:
         with pytest.raises(Refused, match=message):
             call()

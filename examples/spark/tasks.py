@@ -1,6 +1,8 @@
 """A Spark job whose tasks each get a GPU of their own. Needs pyspark and Java.
 
 gpuce run --gpus 2 -- python3 tasks.py
+
+Spark's worker writes in SPARK_HOME, by default pyspark's own folder, so that must be yours.
 """
 
 import os

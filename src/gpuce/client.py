@@ -42,7 +42,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A job as it stood when it was fetched. The fields are those of `gpuce show --json`."""
+    """A job as it stood when it was fetched. The fields are named as in `gpuce show --json`."""
 
     id: int
     name: str
@@ -177,6 +177,8 @@ class Client:
         """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
         if not isinstance(words := _plain(command), list):
             raise Refused('the command is a list of words, such as ["python", "train.py"]')
+        if not hasattr(params, "items"):
+            raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}')
         given = canonical(_plain(options), "job option", also=("input", "output"))
         for name in given.keys() & {"input", "output"}:
             given[name] = [as_text(one) for one in _several(given[name])]
@@ -194,12 +196,17 @@ class Client:
 
     def jobs(self, *, name: str | None = None, state: str | None = None) -> list[Job]:
         """All of your stored jobs, or those with this name or state."""
+        if state and not isinstance(state, str):
+            raise Refused(f'state is one word, such as "failed", not {state!r}')
         return self._fetch(name=name, states=[state] if state else [])
 
     def wait(self, jobs: Job | int | Iterable[Job | int], *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
         ids = _ids(jobs)
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        try:
+            deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        except TypeError:
+            raise Refused(f"timeout is a number of seconds, not {timeout!r}") from None
         while True:
             left = max(deadline - time.monotonic(), 0)
             if self._call("wait", ids=to_ranges(ids), timeout=min(left, 30))["done"]:
@@ -267,7 +274,14 @@ def _plain(value: Any) -> Any:
 
 
 def _ids(jobs: Job | int | Iterable[Job | int]) -> list[int]:
-    return [int(job_id) for job_id in _several(_plain(jobs))]
+    return [_id(job) for job in _several(_plain(jobs))]
+
+
+def _id(plain: Any) -> int:
+    try:
+        return int(plain)
+    except (TypeError, ValueError):
+        raise Refused(f"{plain!r} is neither a Job nor a job's id") from None
 
 
 def _several(plain: Any) -> list[Any]:

@@ -101,6 +101,12 @@ def test_a_wrong_job_is_refused_with_its_cause(gpuce):
     assert "max_temprature" in gpuce("doctor", status=1).stdout
 
 
+def test_a_global_option_after_the_command_is_shown_its_place(gpuce):
+    assert "as in `gpuce --pretend N submit ...`" in gpuce.refusal("submit", "--pretend", 2, "--", "true")
+    assert "as in `gpuce --pretend N gpus ...`" in gpuce.refusal("gpus", "--pretend=2")
+    assert "as in `gpuce --server URL ls ...`" in gpuce.refusal("ls", "--server", "URL")
+
+
 def test_a_key_returns_the_same_jobs_and_refuses_others(gpuce):
     words = "--key", "night", "--param", "n=1..2", "--", "echo", "{n}"
     assert gpuce.sweep(*words) == [1, 2]

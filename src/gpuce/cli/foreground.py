@@ -46,7 +46,7 @@ def run(parser: Parser, arguments: list[str]) -> int:
         "a signal's number, 126 or 127 if it cannot be started, and 125 if gpuce itself fails."
     )
     parser.examples(
-        "gpuce run --gpus 2 -- python train.py", "gpuce run --gpu-mem 40G --wait-limit 30m -- bash"
+        "gpuce run --gpus 2 -- python train.py", "gpuce run --gpu-mem 24G --wait-limit 30m -- bash"
     )
     parser.add_argument("--wait-limit", metavar="TIME", help="give up if it has not started by then")
     parsed, command, options = parse_job(parser, arguments)

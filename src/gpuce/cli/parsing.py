@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+_BEFORE_COMMAND = {"--pretend": "N", "--server": "URL"}
+
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
     # Without a width, argparse imports shutil, and with it three compression libraries.
@@ -45,6 +47,9 @@ class Parser(argparse.ArgumentParser):
             parsed.ids += unknown
         elif unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+            if word in _BEFORE_COMMAND:
+                example = self.prog.replace(" ", f" {word} {_BEFORE_COMMAND[word]} ", 1)
+                raise Refused(f"{word} goes straight after gpuce, as in `{example} ...`")
             close = suggestion(word, self._option_string_actions) if word.startswith("--") else ""
             raise Refused(f"unknown argument {word}{close or f'; see `{self.prog} --help`'}")
         return parsed
