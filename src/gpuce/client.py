@@ -19,7 +19,7 @@ from gpuce.model.ids import to_ranges
 from gpuce.model.states import FINAL
 from gpuce.shepherd.context import outside_job
 from gpuce.submitting import submission
-from gpuce.transport import connection
+from gpuce.transport import connection, every_job
 from gpuce.transport.outputs import fetch_outputs
 
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
@@ -249,10 +249,8 @@ class Client:
             return daemon.call(method, **arguments)
 
     def _fetch(self, **selection: Any) -> list[Job]:
-        jobs: list[Job] = []
-        while page := self._call("jobs", after=jobs[-1].id if jobs else 0, **selection):
-            jobs += map(_job, page)
-        return jobs
+        with closing(connection(self._environ(), self._token)) as daemon:
+            return [_job(fields) for fields in every_job(daemon, **selection)]
 
 
 def _bounded(values: Iterable[Value]) -> Iterable[Value]:

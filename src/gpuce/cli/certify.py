@@ -5,10 +5,9 @@ from __future__ import annotations
 import sys
 
 from gpuce.cli.output import note, print_json, print_table
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, duration
 from gpuce.grid.probes import Failed, NotApplicable, Probes
-from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.units import parse_duration
+from gpuce.model.errors import GpuceError
 
 
 def certify(parser: Parser, arguments: list[str]) -> int:
@@ -24,10 +23,7 @@ def certify(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--wait-limit", default="10m", metavar="TIME", help="for each probe (default 10m)")
     parser.add_json()
     parsed = parser.parse(arguments)
-    try:
-        patience = parse_duration(parsed.wait_limit)
-    except ValueError as error:
-        raise Refused(f"--wait-limit: {error}") from None
+    patience = duration("--wait-limit", parsed.wait_limit)
     options = {name: value for name in ("on", "queue") if (value := getattr(parsed, name))}
     probes = Probes(options, parsed.image, patience)
     results = []

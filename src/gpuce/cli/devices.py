@@ -8,9 +8,8 @@ from collections import Counter
 from typing import Any
 
 from gpuce.cli.output import print_json, print_table, tally
-from gpuce.cli.parsing import Parser
-from gpuce.model.errors import Refused
-from gpuce.model.units import format_size, parse_duration
+from gpuce.cli.parsing import Parser, duration
+from gpuce.model.units import format_size
 from gpuce.shepherd.context import outside_job
 from gpuce.transport import connection
 
@@ -30,7 +29,7 @@ def gpus(parser: Parser, arguments: list[str]) -> int:
     )
     parser.add_json()
     parsed = parser.parse(arguments)
-    pause = None if parsed.watch is None else _pause(parsed.watch)
+    pause = None if parsed.watch is None else max(duration("--watch", parsed.watch), 0.1)
     daemon = connection()
     environ = outside_job(daemon.environ)
     while True:
@@ -45,13 +44,6 @@ def gpus(parser: Parser, arguments: list[str]) -> int:
             return 0
         sys.stdout.flush()
         time.sleep(pause)
-
-
-def _pause(text: str) -> float:
-    try:
-        return max(parse_duration(text), 0.1)
-    except ValueError as error:
-        raise Refused(f"--watch: {error}") from None
 
 
 def _print_devices(devices: list[dict[str, Any]]) -> None:

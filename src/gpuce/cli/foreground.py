@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 from gpuce.cli.following import Tail
 from gpuce.cli.jobflags import needs_dashes, parse_job
 from gpuce.cli.output import note, printable
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, duration
 from gpuce.cli.receipts import closing_line
 from gpuce.cli.showing import standing
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import GpuceError
 from gpuce.model.states import FINAL
-from gpuce.model.units import format_duration, parse_duration
+from gpuce.model.units import format_duration
 from gpuce.submitting import submission
 from gpuce.transport import connection
 
@@ -52,10 +52,7 @@ def run(parser: Parser, arguments: list[str]) -> int:
     parsed, command, options = parse_job(parser, arguments)
     if parsed.words:
         raise needs_dashes(parser, parsed.words)
-    try:
-        limit = inf if parsed.wait_limit is None else parse_duration(parsed.wait_limit)
-    except ValueError as error:
-        raise Refused(f"--wait-limit: {error}") from None
+    limit = inf if parsed.wait_limit is None else duration("--wait-limit", parsed.wait_limit)
 
     daemon = connection()
     sent = submission(daemon.environ, command=command, options=options, foreground=True)

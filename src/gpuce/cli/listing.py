@@ -9,11 +9,10 @@ import time
 from gpuce.cli.output import epoch, note, print_json, print_table, tally
 from gpuce.cli.parsing import selection
 from gpuce.model.units import format_duration
-from gpuce.transport import connection
+from gpuce.transport import connection, every_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Any
 
     from gpuce.cli.parsing import Parser
@@ -32,7 +31,7 @@ def ls(parser: Parser, arguments: list[str]) -> int:
         if parsed.json:
             print_all_json(daemon, chosen)
             return 0
-        rows = [_row(job) for job in every_job(daemon, chosen)]
+        rows = [_row(job) for job in every_job(daemon, **chosen)]
     else:
         recent = daemon.call("recent")
         if parsed.json:
@@ -48,17 +47,10 @@ def ls(parser: Parser, arguments: list[str]) -> int:
     return 0
 
 
-def every_job(daemon: Connection, chosen: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    after = 0
-    while page := daemon.call("jobs", after=after, **chosen):
-        yield from page
-        after = page[-1]["id"]
-
-
 def print_all_json(daemon: Connection, chosen: dict[str, Any]) -> None:
     """A job to a line, so that a million of them need no memory."""
     separator = "["
-    for job in every_job(daemon, chosen):
+    for job in every_job(daemon, **chosen):
         sys.stdout.write(separator + json.dumps(job))
         separator = ",\n"
     print("[]" if separator == "[" else "]")

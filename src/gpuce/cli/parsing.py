@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from gpuce.model.errors import Refused, suggestion
+from gpuce.model.units import parse_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,3 +66,10 @@ def selection(parsed: argparse.Namespace, required: bool = True) -> dict[str, An
     ids = [part for word in parsed.ids for part in word.replace(",", " ").split() or [word]]
     states = [state.strip().lower() for word in parsed.state for state in word.split(",")]
     return {"ids": ids or None, "name": parsed.name, "states": states}
+
+
+def duration(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise Refused(f"{flag}: {error}") from None

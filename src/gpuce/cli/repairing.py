@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 
 from gpuce.cli.output import print_json
@@ -10,6 +9,7 @@ from gpuce.cli.parsing import Parser
 from gpuce.home import Home
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
+from gpuce.shepherd.files import try_lock
 from gpuce.store import repair as repairs
 
 
@@ -27,10 +27,8 @@ def repair(parser: Parser, arguments: list[str]) -> int:
     result = None
     if os.path.exists(home.store):
         with open(f"{home.local}/lock", "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Refused("a daemon is using the store; run `gpuce daemon stop` first") from None
+            if not try_lock(lock.fileno()):
+                raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
             result = repairs.repair(home)
     if parsed.json:
         print_json(result and result._asdict())

@@ -5,10 +5,9 @@ from __future__ import annotations
 import secrets
 
 from gpuce.cli.output import local_time, print_json, print_table
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, duration
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.tokens import PREFIX, SCOPES, digest
-from gpuce.model.units import parse_duration
 from gpuce.transport import Daemon
 
 
@@ -30,10 +29,7 @@ def token(parser: Parser, arguments: list[str]) -> int:
         raise Refused("`revoke`, and only that, takes ids; `gpuce token list` shows them")
     daemon = Daemon()
     if parsed.action == "create":
-        try:
-            seconds = parse_duration(parsed.expires)
-        except ValueError as error:
-            raise Refused(f"--expires: {error}") from None
+        seconds = duration("--expires", parsed.expires)
         words = ",".join(parsed.scope or SCOPES).replace(",", " ").split()
         scopes = [word if "." in word else f"compute.{word}" for word in words]
         secret = PREFIX + secrets.token_urlsafe(32)

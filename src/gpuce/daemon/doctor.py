@@ -26,9 +26,7 @@ async def examine(
         Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
     ]
     target = targets.get(name or site.settings.defaults_for(None).get("target", "local"))
-    if site.home.system and target is not targets.local:
-        environ = site.environ  # Its commands are found in that, and root must not search a user's PATH.
-    return findings + await target.diagnose(environ)
+    return findings + await target.diagnose(environ if target is targets.local else site.trusted(environ))
 
 
 async def _settings(targets: Targets, source: Source) -> Finding:

@@ -19,7 +19,7 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.users import user_name
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.submitting import submission
-from gpuce.transport import Daemon
+from gpuce.transport import Daemon, every_job
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 _STATUS = {"waiting": IDLE, "running": RUNNING, "cancelled": REMOVED, "held": HELD, "suspended": HELD}
@@ -113,10 +113,8 @@ class Requests:
 
     def _jobs(self) -> Iterator[View]:
         """Our user's. A system daemon lists everyone's."""
-        after, user = 0, user_name(os.getuid())
-        while page := self._daemon().call("jobs", after=after):
-            yield from (job for job in page if job["user"] == user)
-            after = page[-1]["id"]
+        user = user_name(os.getuid())
+        return (job for job in every_job(self._daemon()) if job["user"] == user)
 
     def _control(self, verb: str, job: View) -> list[object]:
         result = self._daemon().call("control", verb=verb, ids=[str(job["id"])], asked_at=time.time())

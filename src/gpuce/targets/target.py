@@ -11,7 +11,7 @@ from msgspec import Struct, to_builtins
 
 from gpuce.home import Home
 from gpuce.model.attempt import Context
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.settings import Settings
 from gpuce.store.ledger import Ledger
@@ -45,6 +45,19 @@ class Site:
     environ: dict[str, str]
     # The reason for each target and device that is out of service, by name or UUID.
     drains: dict[str, str]
+
+    def open_jobs(self, target: str) -> list[Job]:
+        return [job for job in self.ledger.open.values() if job.spec.target == target]
+
+    def halted(self, target: str) -> tuple[str, str] | None:
+        """The reason code and the reason, if no job at all may start on a target."""
+        if target in self.drains:
+            return "drained", f"{target} is drained: {self.drains[target]}"
+        return None if self.room.enough() else ("disk_full", self.room.complaint)
+
+    def trusted(self, environ: Mapping[str, str]) -> Mapping[str, str]:
+        """Where to look for a scheduler. A user must not choose what root runs, or who gets the site's login."""
+        return self.environ if self.home.system else environ
 
 
 class Terms(Struct, frozen=True):
@@ -111,7 +124,12 @@ class Target(ABC):
         self.settings = settings
 
     def open_jobs(self) -> list[Job]:
-        return [job for job in self.ledger.open.values() if job.spec.target == self.name]
+        return self.site.open_jobs(self.name)
+
+    def refuse_pretend(self, dry_run: bool) -> None:
+        """For a target whose jobs run on other machines."""
+        if self.site.home.pretend and not dry_run:
+            raise Refused(f"pretend GPUs are on this machine only; leave out --pretend to use {self.name}")
 
     @abstractmethod
     async def run(self) -> None:

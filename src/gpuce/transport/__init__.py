@@ -17,7 +17,7 @@ from gpuce.model.errors import KINDS, GpuceError, Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterator, Mapping, Sequence
     from typing import Any, BinaryIO, TypeAlias
 
     from gpuce.transport.server import Server
@@ -291,3 +291,11 @@ class Daemon:
 def _copy(source: BinaryIO, sink: BinaryIO) -> None:
     while piece := source.read(1 << 20):
         sink.write(piece)
+
+
+def every_job(daemon: Connection, **selection: Any) -> Iterator[Message]:
+    """Fetched a page at a time."""
+    after = 0
+    while page := daemon.call("jobs", after=after, **selection):
+        yield from page
+        after = page[-1]["id"]

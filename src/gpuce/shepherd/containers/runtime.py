@@ -6,9 +6,9 @@ import os
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
+from gpuce.model.loading import load
 from gpuce.shepherd.steps import Failure
 
 # A job that names none gets the first that is installed and can run its image.
@@ -100,7 +100,7 @@ class Runtime(ABC):
 
 
 def load_runtime(name: str, settings: Mapping[str, Any], environ: Mapping[str, str]) -> Runtime:
-    runtime: type[Runtime] = getattr(import_module(f"{__package__}.{name}"), name.capitalize())
+    runtime: type[Runtime] = load(f"{__package__}.{name}:{name.capitalize()}")
     return runtime(settings, environ)
 
 

@@ -69,13 +69,13 @@ class Cluster:
 
     def which(self, environ: Mapping[str, str]) -> str:
         """Tells apart the clusters that one target's name may stand for in different environments."""
-        own = self.site.environ if self.site.home.system else environ
+        own = self.site.trusted(environ)
         values = [owners.current_uid(), *(own.get(name) for name in self.scheduler.site_variables)]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
 
     def outer(self, scheduler: Scheduler) -> dict[str, list[str]]:
         """The variables that belong to a job in which the submitter runs, and not to the one submitted."""
-        devices = sorted({*mask_variables(), "GPU_DEVICE_ORDINAL", "CUDA_DEVICE_ORDER"})
+        devices = sorted({*mask_variables(), "CUDA_DEVICE_ORDER"})
         return {
             "prefixes": list(scheduler.job_variables),
             "kept": list(scheduler.site_variables),

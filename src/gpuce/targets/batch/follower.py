@@ -106,10 +106,7 @@ class Follower:
                     await self._poll()
 
     def _jobs(self) -> list[Job]:
-        name = self._cluster.name
-        return [
-            job for job in self._ledger.open.values() if job.spec.target == name and job.native_id is not None
-        ]
+        return [job for job in self._cluster.site.open_jobs(self._cluster.name) if job.native_id is not None]
 
     def _watch(self, job: Job) -> _Watch:
         if job.id not in self._watches or self._watches[job.id].token != job.token:

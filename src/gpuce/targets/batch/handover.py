@@ -120,7 +120,7 @@ class HandoverLoop:
                     await self.woken.wait()
 
     def open_jobs(self) -> list[Job]:
-        return [job for job in self._ledger.open.values() if job.spec.target == self._cluster.name]
+        return self._cluster.site.open_jobs(self._cluster.name)
 
     def _next_batch(self) -> list[Job]:
         site = self._cluster.site
@@ -228,7 +228,7 @@ class HandoverLoop:
         try:
             with open(f"{folder}/{_LOCK}", "r+") as lock:
                 deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
-                while not _try_lock(lock.fileno()) and time.time() < deadline:
+                while not files.try_lock(lock.fileno()) and time.time() < deadline:
                     time.sleep(0.1)
         except FileNotFoundError:
             return False, None
@@ -296,11 +296,3 @@ def _write(path: str, text: str, mode: int) -> None:
         file.write(os.fsencode(text))
         file.flush()
         os.fsync(file.fileno())
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

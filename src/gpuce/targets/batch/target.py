@@ -33,6 +33,7 @@ from gpuce.targets.target import (
     Terms,
     unexpressed,
 )
+from gpuce.targets.wording import throttled
 
 _AFTER = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDED, "resume": State.RUNNING}
 _INVENTORY_SECONDS = 60
@@ -73,8 +74,7 @@ class BatchTarget(Target):
         self._handover.woken.set()
 
     async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
-        if self.site.home.pretend and not dry_run:
-            raise Refused(f"pretend GPUs are on this machine only; leave out --pretend to use {self.name}")
+        self.refuse_pretend(dry_run)
         try:
             return await self._cluster.call(self._check, spec, context["environ"], dry_run)
         except NotInstalled as error:
@@ -172,14 +172,10 @@ class BatchTarget(Target):
                     self.ledger.move(job, _AFTER[verb], *reasons.get(verb, ()))
 
     def explain(self, job: Job) -> tuple[str, str]:
-        if self.name in self.site.drains:
-            return "drained", f"{self.name} is drained: {self.site.drains[self.name]}"
-        if not self.site.room.enough():
-            return "disk_full", self.site.room.complaint
-        if why := self._handover.pacing.why(job.submission):
+        if why := self.site.halted(self.name) or self._handover.pacing.why(job.submission):
             return why
         if job.spec.max_running:
-            return "throttled", f"its sweep may run {counted(job.spec.max_running, 'job')} at once"
+            return throttled(job.spec.max_running)
         if len(self.open_jobs()) >= self.settings.max_queued:
             return (
                 "throttled",
@@ -206,7 +202,7 @@ class BatchTarget(Target):
         scheduler = self._cluster.scheduler
         with suppress(GpuceError):
             scheduler, _ = await self._cluster.call(self._cluster.session, environ)
-        path = (self.site.environ if self.site.home.system else environ).get("PATH")
+        path = self.site.trusted(environ).get("PATH")
         if missing := [name for name in scheduler.programs if not shutil.which(name, path=path)]:
             remedy = "use a host that has them, or load their module"
             return [Finding(self.name, "fault", f"{', '.join(missing)} not on your PATH; {remedy}")]

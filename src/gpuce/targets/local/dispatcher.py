@@ -135,10 +135,8 @@ class Dispatcher:
 
     def halted(self) -> tuple[str, str] | None:
         """The reason code and the reason, if no job at all may start."""
-        if self._name in self._site.drains:
-            return "drained", f"{self._name} is drained: {self._site.drains[self._name]}"
-        if not self._site.room.enough():
-            return "disk_full", self._site.room.complaint
+        if halted := self._site.halted(self._name):
+            return halted
         reason, until = self.attempts.pause
         return ("paused", reason) if time.monotonic() < until else None
 

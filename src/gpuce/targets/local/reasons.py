@@ -11,7 +11,7 @@ from gpuce.model.device import FREE, Device
 from gpuce.model.job import Job
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.targets.local.dispatcher import Dispatcher
-from gpuce.targets.wording import wanted
+from gpuce.targets.wording import throttled, wanted
 
 
 def inventory(devices: Sequence[Device]) -> str:
@@ -32,7 +32,7 @@ def explain(job: Job, dispatcher: Dispatcher) -> tuple[str, str]:
         spec.max_running
         and sum(other.submission.id == job.submission.id for other in running) >= spec.max_running
     ):
-        return "throttled", f"its sweep may run {counted(spec.max_running, 'job')} at once"
+        return throttled(spec.max_running)
 
     holders = dispatcher.holders()
     suitable = [device for device in dispatcher.cards.devices if device.uuid in shape.suitable]

@@ -23,7 +23,7 @@ from gpuce.targets.mesos.attempts import Attempts
 from gpuce.targets.mesos.framework import Framework, task_for
 from gpuce.targets.mesos.settings import MesosSettings
 from gpuce.targets.target import DeviceStatus, Finding, Site, Target, Terms
-from gpuce.targets.wording import wanted
+from gpuce.targets.wording import throttled, wanted
 
 
 class MesosTarget(Target):
@@ -63,8 +63,7 @@ class MesosTarget(Target):
         self._woken.set()
 
     async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
-        if self.site.home.pretend and not dry_run:
-            raise Refused(f"pretend GPUs are on this machine only; leave out --pretend to use {self.name}")
+        self.refuse_pretend(dry_run)
         if spec.entrypoint == "" and not spec.command:
             raise Refused("an empty --entrypoint leaves nothing to run; give a command")
         named = context.get("named", {})
@@ -115,16 +114,14 @@ class MesosTarget(Target):
 
     def explain(self, job: Job) -> tuple[str, str]:
         spec = job.spec
-        if self.name in self.site.drains:
-            return "drained", f"{self.name} is drained: {self.site.drains[self.name]}"
+        if halted := self.site.halted(self.name):
+            return halted
         if (framework := self._frameworks.get(job.submission.terms["master"])) and framework.trouble:
             return "unreachable", framework.trouble
-        if not self.site.room.enough():
-            return "disk_full", self.site.room.complaint
         if spec.max_running and spec.max_running <= sum(
             one.id in job.submission.ids for one in self.open_jobs()
         ):
-            return "throttled", f"its sweep may run {counted(spec.max_running, 'job')} at once"
+            return throttled(spec.max_running)
         cpus = counted(spec.cpus or offers.DEFAULT_CPUS, "CPU")
         memory = format_size(spec.mem or offers.DEFAULT_MEM)
         return (
@@ -147,12 +144,7 @@ class MesosTarget(Target):
         return [Finding(self.name, "ok", f"it answers at {master}"), *node_findings(nodes, remedy)]
 
     def _master(self, environ: Mapping[str, str]) -> str:
-        if self.site.home.system:
-            # Otherwise a user would choose who is sent the site's login.
-            environ = self.site.environ
-        # Under the system daemon, a user must not choose where the site's secret is sent.
-        environ = self.site.environ if self.site.home.system else environ
-        if not (address := self.settings.master or environ.get("MESOS_MASTER")):
+        if not (address := self.settings.master or self.site.trusted(environ).get("MESOS_MASTER")):
             raise Refused(f"name the Mesos master in MESOS_MASTER, or as `master` in [targets.{self.name}]")
         return ",".join(master_urls(address))
 
