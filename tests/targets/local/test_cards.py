@@ -218,3 +218,13 @@ def test_pretend_gpus_are_labelled_and_kept_apart(gpuce):
         assert "up to 64" in gpuce.refusal("--pretend", "many", "ls")
     finally:
         gpuce("daemon", "stop", env=pretend)
+
+
+def test_no_card_of_a_drained_machine_is_shown_as_free(gpuce, standin):
+    standin.occupy(0)
+    gpuce("drain", "local", "--reason", "moving")
+    busy, *others = gpuce.json("gpus")
+    assert busy["state"] == "busy"
+    assert {(gpu["state"], gpu["reason"]) for gpu in others} == {("drained", "moving")}
+    gpuce("undrain", 3, "local")
+    assert [gpu["state"] for gpu in gpuce.json("gpus")] == ["busy", *["free"] * 7]
