@@ -154,6 +154,18 @@ def test_a_bar_in_a_jobs_name_moves_no_column(read):
     assert log.held == {"7": {None: 1}} and "surplus" in log.said[0]
 
 
+@pytest.mark.parametrize("resource", ["accel", "gres/accel"])
+def test_a_slurm_resource_may_be_named_as_sacct_shows_it(read, resource):
+    log = "JobID|Start|End|AllocTRES\n7|1798177600|1798177660|gres/accel:t4=2,gres/accel=2\n"
+    assert read(log, resource=resource).held == {"7": {"t4": 2}}
+
+
+def test_a_line_before_saccts_header_is_reported_as_that(read):
+    log = read("Welcome\nJobID|Start|End|AllocTRES\n7|1798177600|1798177660|gres/gpu=1\n")
+    assert log.held == {"7": {None: 1}}
+    assert log.said[0].endswith(":1: left out: it comes before sacct's header")
+
+
 def test_htcondor_counts_every_run_and_carries_the_vo(read):
     ad = SAMPLES["htcondor"].text([7]).replace("\nRemoteWallClockTime = 0.0", "\nRemoteWallClockTime = 90.0")
     (run,) = read('x509UserProxyVOName = "atlas"\n' + ad).runs
@@ -277,6 +289,14 @@ def test_a_folder_of_rotated_logs_and_what_is_refused(books):
     ]:
         (logs / "20261226").write_text(text)
         assert remedy in books("usage", "import", logs / "20261226", status=2).err
+
+
+def test_a_folder_with_no_log_in_it_gets_a_warning(books):
+    year = books.folder / "logs" / "2026"
+    year.mkdir(parents=True)
+    (year / "20261225").write_text(SAMPLES["torque"].text([1]))
+    assert "has no files, and folders within it are not read" in books("usage", "import", year.parent).err
+    assert not books("usage", "import", year).err
 
 
 def test_json_on_one_line(read):

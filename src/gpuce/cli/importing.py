@@ -68,7 +68,7 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--timezone", metavar="ZONE", help="of Slurm's times (default: this machine's)")
     parser.add_argument("--gpu-resource", metavar="NAME", help="the site's name for GPUs, if it is unusual")
     parser.add_argument(
-        "--gpus-per", choices=("job", "slot"), help="what Grid Engine's or LSF's count is for (default: job)"
+        "--gpus-per", choices=("job", "slot"), help="slot, if Grid Engine's or LSF's count is for each slot"
     )
     parser.add_argument("--dry-run", action="store_true", help="read and count, but store nothing")
     parser.add_json()
@@ -80,4 +80,7 @@ def _files(path: str) -> list[str]:
         raise Refused(f"there is no file {path}; nothing was imported")
     if path == "-" or not os.path.isdir(path):
         return [path]
-    return sorted(entry.path for entry in os.scandir(path) if entry.is_file() and entry.name[0] != ".")
+    files = sorted(entry.path for entry in os.scandir(path) if entry.is_file() and entry.name[0] != ".")
+    if not files:
+        note(f"warning: {path} has no files, and folders within it are not read")
+    return files

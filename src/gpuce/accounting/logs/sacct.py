@@ -36,6 +36,8 @@ class Sacct(SlurmFormat):
             return None
         if not self._columns and record.startswith("JobID "):
             raise Refused(f"sacct cuts values short unless it is given -P; make the file with `{COMMAND}`")
+        if not self._columns:
+            raise Damaged("it comes before sacct's header")
         row = self._row(cells)
         resources = row.get("AllocTRES") or row.get("AllocGRES", "")
         if record[-1] != "\n" and self._columns[-1] == "AllocTRES" and "node=" not in resources:

@@ -38,7 +38,8 @@ class SlurmFormat(Format):
             name, _, count = entry.removeprefix("gres/").removeprefix("gres:").partition("=")
             counts[name] = count
         holdings = []
-        for kind, resource in ("gpu", self.options.resource or "gpu"), ("mic", "mic"):
+        gpu = (self.options.resource or "gpu").removeprefix("gres/")
+        for kind, resource in ("gpu", gpu), ("mic", "mic"):
             typed = [
                 Holding(name.partition(":")[2], int(count), kind)
                 for name, count in counts.items()
