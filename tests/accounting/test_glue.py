@@ -106,6 +106,12 @@ def test_only_an_idle_card_is_free_and_each_queue_has_its_share():
     assert nodes == [(2, 1), (1, 0)]
 
 
+def test_an_empty_default_vo_is_local_as_in_apel():
+    description = described(SiteSettings(name="S", default_vo=" "), jobs=JOBS, cluster=node("n1", "free"))
+    assert description["MappingPolicy"][0]["Rule"] == ["VO:local"]
+    assert description["ComputingShare"][0]["WaitingJobs"] == 7
+
+
 def test_a_drained_target_has_nothing_free():
     description = described(drained="moving", cluster=node("n1", "free", "allocated"))
     assert slots(description, "atlas") == {"cluster/gpu": (0, 1)}
