@@ -46,6 +46,17 @@ def test_the_reading_after_the_end_gives_only_energy():
     assert (use["measured_seconds"], use["mean_utilization"], use["energy_joules"]) == (1.5, 0.8, 150)
 
 
+@pytest.mark.parametrize("after", [None, Reading(fault="it does not answer")])
+def test_the_last_power_stands_for_an_end_that_was_not_read(after):
+    gauge = Gauge(Reading(power_watts=100), 1)
+    gauge.add(1, Reading(utilization=0.8, power_watts=100))
+    gauge.finish(3, after)
+    assert gauge.report("")["energy_joules"] == 300
+    unread = Gauge(Reading(power_watts=100), 1)
+    unread.finish(3, after)
+    assert unread.report("")["energy_joules"] is None
+
+
 def test_what_cannot_be_read_is_null_with_a_reason():
     assert set(gauged()["unknown"].values()) == {"unread"}
     assert gauged((1, Reading(fault="lost")))["unknown"]["energy_joules"] == "lost"

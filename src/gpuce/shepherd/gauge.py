@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuce.model.device import Reading
 from gpuce.model.usage import IDLE, READINGS
 
 TYPE_CHECKING = False
@@ -9,7 +10,6 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Set
 
     from gpuce.model.attempt import DeviceUse
-    from gpuce.model.device import Reading
 
 SERIES_POINTS = 120
 _UNSUPPORTED = "the device does not report it"
@@ -65,8 +65,11 @@ class Gauge:
 
     def finish(self, at: float, after: Reading | None) -> None:
         """The program has gone, so a reading made now tells of its energy and of nothing else."""
-        if after is not None:
+        if after is not None and not after.fault:
             self._add_energy(at, after)
+        elif self._energy is not None:
+            # The last power stands for the rest, as the last utilisation does.
+            self._add_energy(at, Reading(power_watts=self._power))
         self._add(at, self._utilization, None)
 
     def report(self, unread: str) -> DeviceUse:
