@@ -99,6 +99,8 @@ def test_a_wrong_job_is_refused_with_its_cause(gpuce):
     gpuce.configure("[idle]\nmax_temprature = 90")
     assert "did you mean max_temperature?" in gpuce.refusal("submit", "--", "true")
     assert "max_temprature" in gpuce("doctor", status=1).stdout
+    gpuce.configure('[site]\nbenchmark_type = "HS06"')
+    assert "is not one of hepscore23, hepspec, si2k" in gpuce.refusal("submit", "--", "true")
 
 
 def test_a_global_option_after_the_command_is_shown_its_place(gpuce):

@@ -48,10 +48,17 @@ def standing(job: dict[str, Any]) -> str:
     return f"job {job['id']} {verb} {job['state']}{stale}" + (f": {job['reason']}" if job["reason"] else "")
 
 
+def _asked(name: str, value: Any) -> str:
+    flag = name.replace("_", "-")
+    if value is True:
+        return flag
+    return f"{flag} {_REQUEST_UNITS[name](value) if name in _REQUEST_UNITS else value}"
+
+
 def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
     seconds = elapsed(job)
     request = [
-        f"{name.replace('_', '-')} {_REQUEST_UNITS[name](value) if name in _REQUEST_UNITS else value}"
+        _asked(name, value)
         for name, value in job["request"].items()
         if name == "gpus" or (value and (name, value) != ("nodes", 1))
     ]

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -153,12 +153,15 @@ def _with_unit(kind: type, value: object) -> object:
 
 
 def _refuse_unknown(table: Mapping[str, Any], kind: type[Struct], section: str) -> None:
-    fields = {field.name: field.default for field in msgspec.structs.fields(kind)}
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
     for key, value in table.items():
         if key not in fields:
             raise Refused(f"unknown setting {section}{key}{suggestion(key, fields) or _elsewhere(key)}")
-        if isinstance(fields[key], Struct) and isinstance(value, Mapping):
-            _refuse_unknown(value, type(fields[key]), f"{section}{key}.")
+        field = fields[key]
+        if get_origin(field.type) is Literal and value not in (choices := get_args(field.type)):
+            raise Refused(f"setting {section}{key}: {value!r} is not one of {', '.join(choices)}")
+        if isinstance(field.default, Struct) and isinstance(value, Mapping):
+            _refuse_unknown(value, type(field.default), f"{section}{key}.")
         elif kind is Limits and isinstance(value, Mapping):
             for name, limit in value.items():
                 _refuse_unknown(limit if isinstance(limit, Mapping) else {}, Limit, f"{section}{key}.{name}.")
