@@ -8,6 +8,7 @@ import json
 import logging
 import time
 from collections import defaultdict
+from contextlib import suppress
 from math import inf
 from typing import Any
 from urllib.parse import urlsplit
@@ -105,7 +106,8 @@ def _get(url: str) -> Any:
 
 def _require_tls(url: str) -> None:
     parts = urlsplit(url)
-    if parts.scheme != "https" and not (
-        parts.scheme == "http" and ipaddress.ip_address(parts.hostname or "").is_loopback
-    ):
+    with suppress(ValueError):  # Its host is a name, not an address.
+        if parts.scheme == "http" and ipaddress.ip_address(parts.hostname or "").is_loopback:
+            return
+    if parts.scheme != "https":
         raise ValueError(f"{url} is not https")
