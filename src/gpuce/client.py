@@ -195,7 +195,11 @@ class Client:
         return _job(self._call("show", job=str(_plain(job))))
 
     def jobs(self, *, name: str | None = None, state: str | None = None) -> list[Job]:
-        """All of your stored jobs, or those with this name or state."""
+        """The queue's stored jobs, or those with this name or state.
+
+        A system daemon lists other users' too, without their private fields; `Job.user` says whose each is.
+        Unless you are an administrator, `name` finds only yours. A WLCG token sees only its subject's jobs.
+        """
         if state and not isinstance(state, str):
             raise Refused(f'state is one word, such as "failed", not {state!r}')
         return self._fetch(name=name, states=[state] if state else [])

@@ -56,6 +56,8 @@ def test_a_job_is_its_owners_and_private(system, ann, bob):
     everything += bob("ls").stdout + bob("show", job).stdout
     assert not [word for word in ("unlisted", "touch", "s3cret", str(ann.folder)) if word in everything]
     assert bob.json("ls", "--name", "unlisted") == []
+    listed = ask(bob, "from gpuce import Client\nfor job in Client().jobs(): print(job.user, job.command)")
+    assert listed.stdout == "daemon []\nbin ['id', '-u']\n"
     assert "another user's" in bob.refusal("logs", job)
     readable = bob.execute(
         "cat", *[path for path in system.state.rglob("*") if path.is_file()], status=1
