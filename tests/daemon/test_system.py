@@ -55,6 +55,7 @@ def test_a_job_is_its_owners_and_private(system, ann, bob):
     everything = json.dumps([seen, bob.json("ls"), bob.json("ls", "--all"), bob.json("why", job)])
     everything += bob("ls").stdout + bob("show", job).stdout
     assert not [word for word in ("unlisted", "touch", "s3cret", str(ann.folder)) if word in everything]
+    assert f"{job}, of daemon" in bob("show", job).stdout
     assert bob.json("ls", "--name", "unlisted") == []
     listed = ask(bob, "from gpuce import Client\nfor job in Client().jobs(): print(job.user, job.command)")
     assert listed.stdout == "daemon []\nbin ['id', '-u']\n"

@@ -70,8 +70,9 @@ def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
         job["node"] and f"node {job['node']}",
     ]
     params = " ".join(f"{name}={value}" for name, value in job["params"].items())
+    name = job["name"] and f" ({job['name']})"  # Another user's is private.
     return [
-        ("job", f"{job['id']} ({job['name']}), of {job['user']}"),
+        ("job", f"{job['id']}{name}, of {job['user']}"),
         ("state", job["state"] + " (stale)" * job["stale"] + (f": {job['reason']}" if job["reason"] else "")),
         *(("warning", warning) for warning in job["warnings"]),
         ("command", shlex.join(job["command"])),
