@@ -86,6 +86,17 @@ def test_jdl_sweeps_pages_and_controls(api, gpuce):
     )
 
 
+def test_json_that_is_sent_as_a_form_is_told_its_type(api):
+    reply = api.post("/jobs", content=' {"command": ["true"]}')
+    assert reply.status_code == 400 and "Content-Type: application/json" in reply.json()["error"]
+
+
+def test_an_input_that_was_not_uploaded_is_named_without_the_servers_path(api, gpuce):
+    for upload in {}, {"upload": "u"}:
+        error = submit(api, 400, command=["true"], sandbox={"inputs": [["data", "data"]]}, **upload)
+        assert "data was not uploaded" in error and str(gpuce.home) not in error
+
+
 def test_glue_is_what_the_command_prints(api, gpuce):
     def timeless(text):
         return re.sub(r"\d{4}-\d\d-\d\dT[\d:]+Z", "", text)
@@ -187,6 +198,7 @@ def test_beyond_loopback_it_needs_tls(gpuce):
     assert "nowhere.pem" in gpuce.refusal("serve", "--port", 0, "--certificate", "nowhere.pem")
     request = "req -x509 -noenc -newkey rsa -keyout k.pem -out c.pem -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split()], cwd=gpuce.folder, check=True, capture_output=True)
+    assert "lost.pem" in gpuce.refusal("serve", "--port", 0, "--certificate", "c.pem", "--key", "lost.pem")
     trusting = httpx.create_ssl_context(trust_env=False)
     trusting.load_verify_locations(gpuce.folder / "c.pem")
     with (

@@ -15,6 +15,14 @@ from gpuce.shepherd import files
 from gpuce.shepherd.transfers import WEB_SCHEMES
 
 
+class Missing(Refused):
+    """An input's file does not exist."""
+
+    def __init__(self, path: str, why: str | None) -> None:
+        super().__init__(f"cannot read the input file {path}: {why}")
+        self.name = os.path.basename(path)
+
+
 def check(spec: JobSpec, settings: TransferSettings) -> None:
     assert spec.sandbox is not None
     for name, place in (*spec.sandbox.inputs, *spec.sandbox.outputs):
@@ -33,6 +41,8 @@ def check(spec: JobSpec, settings: TransferSettings) -> None:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise Refused(f"the input {path} is not a plain file; name its files, or pack it with tar")
             os.close(owners.open_to_read(path))
+        except FileNotFoundError as error:
+            raise Missing(path, error.strerror) from None
         except OSError as error:
             raise Refused(f"cannot read the input file {path}: {error.strerror}") from None
 

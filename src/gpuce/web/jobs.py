@@ -70,6 +70,8 @@ async def submit(exchange: Exchange, asked: Submitting) -> Any:
         job = checked(await exchange.json(), RemoteJob)
     else:
         text = decode(await exchange.body(), "the JDL")
+        if text.lstrip().startswith("{"):
+            raise Refused("this is not JDL; send JSON with the header Content-Type: application/json")
         job, warnings = await exchange.daemons.in_thread(lambda: _from_jdl(text))
     given = {"target": asked.on, "queue": asked.queue, "key": exchange.request.headers.get("idempotency-key")}
     options = job.options | {name: value for name, value in given.items() if value}

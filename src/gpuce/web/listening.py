@@ -48,7 +48,8 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
     try:
         config.load()
     except (OSError, ssl.SSLError) as error:
-        raise Refused(f"cannot use the certificate {certificate}: {error}") from None
+        with_key = f" with the key {key}" if key else ""
+        raise Refused(f"cannot use the certificate {certificate}{with_key}: {error}") from None
     try:
         listener = socket.create_server(address, family=family, backlog=1024)
     except OSError as error:

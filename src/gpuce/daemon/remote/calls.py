@@ -13,6 +13,7 @@ import msgspec
 from gpuce import owners
 from gpuce.accounting.periods import parse_period, parse_zone
 from gpuce.accounting.report import Group, Report
+from gpuce.daemon import inputs
 from gpuce.daemon.access import Caller
 from gpuce.daemon.remote import files, policy
 from gpuce.daemon.remote.tokens import Tokens, uid_of
@@ -90,9 +91,15 @@ class RemoteService(Service):
         environ = owners.login_environment(caller.principal.uid, self._site.environ)
         folder = await _on_disk(uploads.for_job, remote.upload)
         sent = policy.submission_for(remote, folder, environ, self._site.settings) | {"nonce": nonce}
-        if dry_run:
-            return await self.preview(caller, sent)
-        accepted = await self.submit(caller, sent)
+        try:
+            if dry_run:
+                return await self.preview(caller, sent)
+            accepted = await self.submit(caller, sent)
+        except inputs.Missing as error:
+            raise Refused(
+                f"the input {error.name} was not uploaded, or an earlier job took it; "
+                "upload it, and give that upload's id with the job"
+            ) from None
         if remote.upload:
             await _on_disk(uploads.discard, remote.upload)
         return accepted
