@@ -180,3 +180,10 @@ def test_a_damaged_file_is_a_sound_job_or_is_refused(text):
         *(path for path, _ in sandbox.outputs),
     ):
         assert not path.startswith("/") and ".." not in path.split("/")
+
+
+def test_an_attribute_that_an_expression_uses_is_not_said_to_have_no_effect():
+    text = 'Executable = "/bin/true"; Pairs = 2; spare = 1; GPUNumber = 2 * pairs;'
+    parts = parse_jdl(text, "job.jdl", lambda pattern: [pattern])
+    assert parts["options"]["gpus"] == 4
+    assert parts["warnings"] == ["spare is not a known attribute, and has no effect"]

@@ -102,7 +102,7 @@ class Translation:
                 break
             if name.lower() in seen:
                 self.warnings.append(f"{name} is given more than once, and the last counts")
-            elif name.lower() not in known and not self._is_empty(name):
+            elif name.lower() not in known and not (self._is_empty(name) or self.ad.was_used(name)):
                 meant = suggestion(name[:60], sorted(self._known))
                 self.warnings.append(f"{name[:60]} is not a known attribute, and has no effect{meant}")
             seen.add(name.lower())

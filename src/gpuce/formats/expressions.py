@@ -49,6 +49,10 @@ class Record:
             self._values[key] = self.evaluate(self.nodes[key], depth)
         return self._values[key]
 
+    def was_used(self, name: str) -> bool:
+        """Whether its value has been asked for, as by another attribute's expression."""
+        return name.lower() in self._values
+
     def evaluate(self, node: Node, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"it refers to itself, or goes deeper than the limit of {MAX_DEPTH} steps")
