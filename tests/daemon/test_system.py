@@ -129,6 +129,15 @@ def test_a_job_that_stops_its_shepherd_still_ends_after_the_sites_limit(system, 
     assert not [one for one in system.processes() if one.name() == "sleep"]
 
 
+def test_a_job_suspended_past_the_sites_limit_is_cancelled_for_that(system, ann):
+    system.root.configure('[limits]\ntime = "8s"\n[system]\nmax_overrun = "1s"')
+    job = ann.submit("--grace", "1s", *SLEEPER)
+    ann.reach(job, "running")
+    ann("suspend", job)
+    ended = ann.finish(job)
+    assert ended["state"] == "cancelled" and "site's time limit" in ended["reason"]
+
+
 def test_a_vo_is_only_for_its_members(system, ann, bob):
     system.root.configure('[system.vos]\nenmr = ["@daemon"]')
     for user in ann, bob:

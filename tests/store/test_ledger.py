@@ -131,14 +131,14 @@ def test_no_history_breaks_a_promise(random):
 
 
 @pytest.mark.parametrize(
-    ("receipt", "cancelling", "expected"),
+    ("receipt", "cancel_reason", "expected"),
     [
-        ({"exit_code": 0}, True, ("succeeded", None)),
-        ({"exit_code": 0, "cause": "timeout"}, False, ("failed", "timeout")),
-        ({"signal": 9}, False, ("failed", "signal")),
-        ({"signal": 15}, True, ("cancelled", "cancelled")),
-        ({"cause": "lost"}, False, ("lost", "lost")),
+        ({"exit_code": 0}, "on request", ("succeeded", None)),
+        ({"exit_code": 0, "cause": "timeout"}, None, ("failed", "timeout")),
+        ({"signal": 9}, None, ("failed", "signal")),
+        ({"signal": 15}, "on request", ("cancelled", "cancelled")),
+        ({"cause": "lost"}, None, ("lost", "lost")),
     ],
 )
-def test_the_outcome_of_a_receipt(receipt, cancelling, expected):
-    assert outcome(receipt, cancelling)[:2] == expected
+def test_the_outcome_of_a_receipt(receipt, cancel_reason, expected):
+    assert outcome(receipt, cancel_reason)[:2] == expected

@@ -98,7 +98,10 @@ class Intake:
             if caller.principal.subject is None:
                 request.belong_to(vo_of(caller, request.owner(caller.principal).vo, settings.system.vos))
             if request.spec.grace > (longest := settings.system.max_overrun):
-                raise Refused(f"the site allows a --grace of up to {format_duration(longest)}")
+                has = format_duration(request.spec.grace)
+                raise Refused(
+                    f"the site allows a --grace of up to {format_duration(longest)}, and the job's is {has}"
+                )
         request.spec = within_limits(request.spec, request.owner(caller.principal), settings.limits)
         return request
 

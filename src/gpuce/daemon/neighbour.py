@@ -19,7 +19,7 @@ from gpuce.daemon.service import Service
 from gpuce.model.errors import GpuceError
 from gpuce.model.ids import to_ranges
 from gpuce.model.job import Job
-from gpuce.model.states import State
+from gpuce.model.states import ON_REQUEST, State
 from gpuce.shepherd import files
 from gpuce.store import snapshots
 from gpuce.store.database import Database
@@ -119,7 +119,7 @@ class Neighbour(Service):
                 self._ledger.note(job, progress)
                 self._ledger.move(job, State.RUNNING)
             elif os.path.exists(path + ".cancel") and files.void(path):
-                self._ledger.finish(job, {"cause": "cancelled", "message": "cancelled on request"})
+                self._ledger.finish(job, {"cause": "cancelled", "message": ON_REQUEST})
             # Nobody is asking its scheduler.
             job.stale = job.open
 

@@ -39,7 +39,7 @@ class Overdue:
             # A limit that was set or lowered later does not cut a job short.
             elif now - self._running_since[job.token] > max(limit, job.spec.time or inf) + slack:
                 log.warning("job %d has outstayed the site's time limit, and is cancelled", job.id)
-                self._local.ledger.cancel(job)
+                self._local.ledger.cancel(job, "it held its cards for longer than the site's time limit")
                 self._local.attempts.instruct(job)
 
 

@@ -39,15 +39,16 @@ VERBS = {
     "retry": FINAL - {State.SUCCEEDED},
     "purge": FINAL,
 }
+ON_REQUEST = "cancelled on request"
 
 
-def outcome(receipt: Receipt, cancelling: bool) -> tuple[State, str | None, str | None]:
+def outcome(receipt: Receipt, cancel_reason: str | None) -> tuple[State, str | None, str | None]:
     """The state, reason code and reason that an ended attempt gives its job."""
     cause, message = receipt.get("cause"), receipt.get("message")
     if cause is None and receipt.get("exit_code") == 0:
         return State.SUCCEEDED, None, None
-    if cancelling:
-        return State.CANCELLED, "cancelled", "cancelled on request"
+    if cancel_reason:
+        return State.CANCELLED, "cancelled", cancel_reason
     if cause is not None:
         state = {"cancelled": State.CANCELLED, "lost": State.LOST}.get(cause, State.FAILED)
         return state, cause, message

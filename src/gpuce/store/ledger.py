@@ -13,7 +13,7 @@ from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
 from gpuce.model.job import Job, Submission
-from gpuce.model.states import FINAL, MOVES, UNFINISHED, State, outcome
+from gpuce.model.states import FINAL, MOVES, ON_REQUEST, UNFINISHED, State, outcome
 from gpuce.store import names
 from gpuce.store.database import Database
 from gpuce.store.jobs import JobTable, to_json
@@ -75,12 +75,12 @@ class Ledger:
             if state in FINAL:
                 self._settle_dependants(job)
 
-    def cancel(self, job: Job, reason: str = "cancelled on request") -> None:
+    def cancel(self, job: Job, reason: str = ON_REQUEST) -> None:
         """A job with an open attempt is only marked; its target ends the attempt."""
         if not job.open:
             self.move(job, State.CANCELLED, reason, "cancelled")
         elif not job.cancelling:
-            job.cancelling = True
+            job.cancelling, job.handle["cancel_reason"] = True, reason
             self._log(job, "cancelling")
             self.jobs.save(job)
 
@@ -142,8 +142,8 @@ class Ledger:
         """The open attempt has not started and never will, so it does not count."""
         self.database.write("DELETE FROM attempts WHERE job = ? AND serial = ?", job.id, job.serial)
         job.attempts -= 1
-        if self._close(job):
-            self.move(job, State.CANCELLED, "cancelled on request", "cancelled")
+        if reason := self._close(job):
+            self.move(job, State.CANCELLED, reason, "cancelled")
         else:
             self._change(job, State.HELD if job.state is State.HELD else State.WAITING)
 
@@ -162,12 +162,12 @@ class Ledger:
             self._change(job, state, reason, code, receipt["ended_at"])
             self._settle_dependants(job)
 
-    def _close(self, job: Job) -> bool:
-        """Returns whether a cancel was waiting for this."""
-        cancelling = job.cancelling
+    def _close(self, job: Job) -> str | None:
+        """Returns the reason for a cancel that was waiting for this."""
+        reason = job.handle.get("cancel_reason", ON_REQUEST) if job.cancelling else None
         job.open, job.handle, job.cancelling, job.stale = False, {}, False, False
         del self.open[job.id]
-        return cancelling
+        return reason
 
     def _change(
         self,

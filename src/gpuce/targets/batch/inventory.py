@@ -164,6 +164,6 @@ def node_findings(nodes: Sequence[Node], remedy: str) -> list[Finding]:
 
 def _memory_unknown(target: str) -> str:
     return (
-        f"{target} does not say which of its GPUs have that much memory. Use --gpu-model, or state it in the "
-        f'settings: [targets.{target}] gpu_memory = {{ a100 = "40G" }}'
+        f"{target} does not say which of its GPUs have that much memory. Use --gpu-model instead, or state "
+        f'it in the settings: [targets.{target}] gpu_memory = {{ a100 = "40G" }}'
     )
