@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from msgspec import Struct
 
@@ -14,6 +14,9 @@ from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
 from gpuce.settings.values import Duration, Size
 from gpuce.targets.batch.shell import Shell
+
+_State = Literal["waiting", "held", "running", "suspended", "ended", "unknown"]
+_STATES = get_args(_State)
 
 
 class BatchSettings(Struct, frozen=True, kw_only=True):
@@ -131,7 +134,7 @@ class Handover(Struct, frozen=True):
 class Status(Struct, frozen=True):
     """How a job stands. One whose state the parser does not know is `unknown`, and keeps its last."""
 
-    state: Literal["waiting", "held", "running", "suspended", "ended", "unknown"]
+    state: _State
     # The scheduler's own words.
     reason: str | None = None
     # If the scheduler ended it: timeout, oom, preempted, node_failure, cancelled or not_started.
@@ -144,6 +147,10 @@ class Status(Struct, frozen=True):
     signal: int | None = None
     started_at: float | None = None
     ended_at: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.state not in _STATES:
+            raise ValueError(f"the state {self.state!r} is none of {', '.join(_STATES)}")
 
 
 class Tracked(Struct, frozen=True):
