@@ -102,3 +102,11 @@ def test_a_state_that_does_not_exist_makes_jobs_stale_and_spares_the_daemon(draf
     eventually(lambda: "'R'" in daemon_log(gpuce), "the complaint")
     assert "ERROR" not in daemon_log(gpuce)
     assert gpuce.show(job)["stale"]
+
+
+def test_the_log_says_once_where_a_plug_in_raised(draft):
+    gpuce = draft("Status(misspelt)")
+    gpuce.submit("--on", "draft", "--", "true")
+    eventually(lambda: daemon_log(gpuce).count("no status from draft") >= 2, "two polls")
+    log = daemon_log(gpuce)
+    assert 'draft.py", line' in log and log.count("Traceback") == 1

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import logging
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +25,8 @@ from gpuce.targets.batch.scheduler import Node, Scheduler
 from gpuce.targets.batch.shell import Shell, Unreadable
 from gpuce.targets.target import Site
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -39,6 +43,8 @@ class Cluster:
         self.inbox = f"{site.home.local}/inbox/{hashlib.sha256(name.encode()).hexdigest()[:8]}"
         # Threads of its own, so that a scheduler which hangs delays no other target.
         self._threads = owners.OwnerPool(6, f"target-{name}")
+        # The files and lines whose exceptions have been logged in full.
+        self._traced: set[tuple[str, int | None]] = set()
         self.use(scheduler)
 
     def use(self, scheduler: Scheduler) -> None:
@@ -60,6 +66,10 @@ class Cluster:
                 f"{error.strerror}: {error.filename}" if error.filename else str(error)
             ) from error
         except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            if (place := (frame.filename, frame.lineno)) not in self._traced:
+                self._traced.add(place)
+                log.warning("the code for %s raised an exception", self.name, exc_info=True)
             raise Unreadable(f"cannot make sense of {self.name}'s answer: {error!r}") from error
 
     async def call_for(self, job: Job, work: Callable[..., T], *arguments: Any) -> T:
