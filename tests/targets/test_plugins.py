@@ -110,3 +110,16 @@ def test_the_log_says_once_where_a_plug_in_raised(draft):
     eventually(lambda: daemon_log(gpuce).count("no status from draft") >= 2, "two polls")
     log = daemon_log(gpuce)
     assert 'draft.py", line' in log and log.count("Traceback") == 1
+
+
+def test_doctor_reads_well_with_no_programs_and_with_one_missing(draft):
+    gpuce = draft()
+
+    def said(target, **options):
+        findings = gpuce.json("doctor", "--on", target, **options)
+        return [one["detail"] for one in findings if one["check"] == target]
+
+    assert said("draft") == ["it answers"]
+    assert said("kubernetes", status=1, env={"PATH": str(gpuce.folder)}) == [
+        "kubectl is not on your PATH; use a host that has it, or load its module"
+    ]

@@ -204,13 +204,18 @@ class BatchTarget(Target):
             scheduler, _ = await self._cluster.call(self._cluster.session, environ)
         path = self.site.trusted(environ).get("PATH")
         if missing := [name for name in scheduler.programs if not shutil.which(name, path=path)]:
-            remedy = "use a host that has them, or load their module"
-            return [Finding(self.name, "fault", f"{', '.join(missing)} not on your PATH; {remedy}")]
+            complaint = (
+                "are not on your PATH; use a host that has them, or load their module"
+                if len(missing) > 1
+                else "is not on your PATH; use a host that has it, or load its module"
+            )
+            return [Finding(self.name, "fault", f"{', '.join(missing)} {complaint}")]
         try:
             nodes = await self._nodes(environ)
         except GpuceError as error:
             return [Finding(self.name, "fault", str(error))]
-        findings = [Finding(self.name, "ok", f"it answers, through {', '.join(scheduler.programs)}")]
+        through = f", through {', '.join(scheduler.programs)}" if scheduler.programs else ""
+        findings = [Finding(self.name, "ok", f"it answers{through}")]
         if nodes is None:
             findings.append(
                 Finding("nodes", "warning", "you may not list them, so requests cannot be checked")
