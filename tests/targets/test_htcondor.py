@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from gpuce.shepherd import files
-from gpuce.targets.batch import Batch, JobSpec, Refused, Status, Tracked, Unreadable
+from gpuce.targets.batch import Batch, CommandFailed, JobSpec, Refused, Status, Tracked, Unreadable
 from gpuce.targets.htcondor import HTCondor, ads, transfer
+from tests.support.schedulers.offline import answering
 
 RECORDINGS = Path(__file__).parent / "recordings/htcondor"
 
@@ -142,3 +144,15 @@ def test_a_log_that_cannot_be_written_is_kept_and_named(tmp_path):
     transfer.unpack(Tracked("1.0", str(tmp_path), 1, order, Status("ended")))
     (warning,) = files.read_receipt(order["files"])["warnings"]
     assert "No space" in warning and warning.endswith(f"{tmp_path}/out.1")
+
+
+def test_an_option_that_condor_submit_lacks_is_named():
+    usage = "Usage: condor_submit [options] [<attrib>=<value>] [- | <submit-file>]\n" + "\t-option\n" * 90
+    handover = rendered(native=("-bogus",))
+    batch = SimpleNamespace(spec=JobSpec(native=("-bogus",)), size=1)
+    scheduler = HTCondor(HTCondor.Settings())
+    with pytest.raises(Refused, match=r"does not understand -bogus; .*NAME=VALUE"):
+        scheduler.submit(answering({"condor_submit": ("", usage, 1)}), batch, handover)
+    with pytest.raises(CommandFailed, match="ERROR: no schedd"):
+        scheduler.submit(answering({"condor_submit": ("", "ERROR: no schedd", 1)}), batch, handover)
+    assert scheduler.submit(answering({"condor_submit": "7.0 - 7.0\n"}), batch, handover) == ["7.0"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -155,6 +156,18 @@ class HTCondor(Scheduler):
         launch = Path(batch.folder, "launch")
         launch.write_text(batch.script(lines, task="$1"))
         launch.chmod(0o700)
+
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        result = shell.run(handover.command, ok=None)
+        if not result.returncode:
+            return self.parse_ids(result.stdout, batch.size)
+        # For an option that it lacks, it prints pages of usage and no complaint.
+        if batch.spec.native and "Usage: condor_submit" in result.stderr + result.stdout:
+            raise Refused(
+                f"condor_submit does not understand {shlex.join(batch.spec.native)}; "
+                "write a submit command as --native=NAME=VALUE"
+            )
+        raise failure(result)
 
     def parse_ids(self, reply: str, size: int) -> list[str]:
         if not (match := re.search(r"^(\d+)\.0 - \1\.\d+\s*$", reply, re.M)):
