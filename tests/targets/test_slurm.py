@@ -1,5 +1,7 @@
 """Slurm's builders and parsers, and the runner's pure parts."""
 
+import tomllib
+
 import pytest
 
 from gpuce.model.errors import Refused
@@ -133,6 +135,14 @@ def test_a_request_in_the_sites_models(asked, models):
 def test_no_one_node_has_it_all(asked):
     with pytest.raises(Refused, match="1 node with 2 x a100"):
         models_for(JobSpec(**asked), NODES, BatchSettings(), False, "site")
+
+
+def test_the_setting_that_a_refusal_suggests_names_the_sites_own_model():
+    nodes = [Node(name="a", cards=[Card(model="k20m"), Card(model="v100.s")])]
+    spec = JobSpec(gpu_model="v100.s", gpu_mem=16 << 30)
+    with pytest.raises(Refused, match=r"under \[targets.site\]") as refusal:
+        models_for(spec, nodes, BatchSettings(), False, "site")
+    assert tomllib.loads(str(refusal.value).rpartition(": ")[2]) == {"gpu_memory": {"v100.s": "SIZE"}}
 
 
 DONE = {"ended_at": 2.0, "exit_code": 0}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -51,7 +52,7 @@ def models_for(
         stated = [Card(model=name, memory_bytes=size) for name, size in settings.gpu_memory.items()]
         cards = [card for card in stated if suits(card)]
         if not cards:
-            raise Refused(_memory_unknown(target))
+            raise Refused(_memory_unknown(spec, (), target))
     else:
         nodes = _in_queue(spec, nodes, target)
         groups = [
@@ -104,7 +105,7 @@ def _has_room(spec: JobSpec, node: Node) -> bool:
 
 def _shortfall(spec: JobSpec, nodes: Sequence[Node], by_memory: bool, target: str) -> str:
     if by_memory and not any(card.memory_bytes for node in nodes for card in node.cards):
-        return _memory_unknown(target)
+        return _memory_unknown(spec, nodes, target)
     needs = [
         wanted(spec),
         spec.cpus and counted(spec.cpus, "CPU"),
@@ -162,8 +163,12 @@ def node_findings(nodes: Sequence[Node], remedy: str) -> list[Finding]:
     return findings + [Finding(node.name, "warning", node.down) for node in with_cards if node.down][:10]
 
 
-def _memory_unknown(target: str) -> str:
+def _memory_unknown(spec: JobSpec, nodes: Sequence[Node], target: str) -> str:
+    models = [card.model for node in nodes for card in node.cards if card.model and card.kind == "gpu"]
+    asked = [model for model in models if model_matches(spec.gpu_model, model)]
+    example = json.dumps((asked or models or [spec.gpu_model or "a100"])[0])
     return (
-        f"{target} does not say which of its GPUs have that much memory. Use --gpu-model instead, or state "
-        f'it in the settings: [targets.{target}] gpu_memory = {{ a100 = "40G" }}'
+        f"{target} does not say how much memory its GPUs have. Use --gpu-model in place of --gpu-mem, or state "
+        f"each model's in the settings, under [targets.{target}]: "
+        f'gpu_memory = {{ {example} = "SIZE" }}'
     )
