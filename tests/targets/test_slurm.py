@@ -106,6 +106,13 @@ def test_dry_run_needs_no_slurm_and_keeps_users_text_out_of_the_script(make_driv
     assert "cannot honour --queue" in gpuce.refusal("submit", "--queue", "gpu", "--gpus", 0, "--", "true")
 
 
+def test_a_table_that_lacks_its_kind_is_told_so(make_driver):
+    gpuce = make_driver()
+    gpuce.configure('[targets.big]\nsetup = ["module load cuda"]\n')
+    said = gpuce.refusal("submit", "--on", "big", "--", "true")
+    assert "unknown target" in said and "[targets.big] needs a `kind`" in said
+
+
 NODES = [
     Node(name="a", cards=[Card(model="a100", memory_bytes=40 << 30)] * 2, cpus=8, queues=["gpu"]),
     Node(name="b", cards=[Card(model="a100_80gb", memory_bytes=80 << 30)] * 4, cpus=64, queues=["big"]),

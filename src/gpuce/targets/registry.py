@@ -40,9 +40,10 @@ def load_kind(kind: str, other_names: list[str]) -> type[Target]:
     path = KINDS.get(ALIASES.get(kind, kind)) or plugins().get(kind)
     if path is None:
         known = sorted({*KINDS, *plugins(), *other_names} - {kind})
-        raise Refused(
-            f"unknown target {kind!r}{suggestion(kind, known) or '; there are ' + ', '.join(known)}"
-        )
+        hint = suggestion(kind, known) or f"; there are {', '.join(known)}"
+        if kind in other_names:
+            hint = f", so [targets.{kind}] needs a `kind`{hint}"
+        raise Refused(f"unknown target {kind!r}{hint}")
     try:
         return _load(path)
     except Exception as error:
