@@ -88,6 +88,7 @@ def test_a_wrong_job_is_refused_with_its_cause(gpuce):
         (["--env", "UNSET"], "UNSET is not set"),
         (["--env", "CUDA_VISIBLE_DEVICES=0"], "gpuce sets CUDA_VISIBLE_DEVICES itself"),
         (["--signal", "USR1@2m"], "--time"),
+        (["--native", "--exclusive"], "write --native=VALUE"),
         (["--on", "locall"], "did you mean local?"),
         (["--queue", "long"], "cannot honour --queue"),
     ]:

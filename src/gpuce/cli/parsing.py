@@ -56,6 +56,9 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
     def error(self, message: str) -> NoReturn:
+        if message.endswith(": expected one argument"):
+            flag = message.split()[1].rstrip(":").split("/")[0]
+            message += f" (write {flag}=VALUE if the value starts with a dash)"
         raise Refused(f"{message}; see `{self.prog} --help`")
 
 

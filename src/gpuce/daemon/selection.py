@@ -119,7 +119,11 @@ class Selection:
         origin = names.origin(home, first)
         if origin is not None and origin[1] != home.instance:
             return f"job {word} was submitted on {origin[1]}; ask there"
-        purged = "it has been purged" if origin else "`gpuce ls --all` lists those that there are"
+        purged = (
+            "it has been purged, or its target refused it"
+            if origin
+            else "`gpuce ls --all` lists those that there are"
+        )
         return f"there is no {'pretend ' if home.pretend else ''}job {word}; {purged}"
 
 

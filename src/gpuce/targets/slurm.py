@@ -25,6 +25,7 @@ from gpuce.targets.batch import (
     Unreadable,
     site_word,
 )
+from gpuce.targets.batch.shell import unexpected
 
 _LIVE = {
     **dict.fromkeys(["PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESV_DEL_HOLD"], "waiting"),
@@ -204,7 +205,7 @@ def _rows(listing: str, width: int) -> Iterator[list[str]]:
     for line in listing.splitlines():
         if line.strip() and not line.startswith("CLUSTER:"):
             if len(row := line.split("|", width - 1)) != width:
-                raise Unreadable(f"Slurm printed something unexpected: {line[:200]!r}")
+                raise unexpected("Slurm", line)
             yield [field.strip() for field in row]
 
 

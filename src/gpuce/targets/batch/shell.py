@@ -17,6 +17,10 @@ class Unreadable(GpuceError):
     """A scheduler's answer is not what was expected, so nothing may be concluded from it."""
 
 
+def unexpected(source: str, output: str) -> Unreadable:
+    return Unreadable(f"{source} printed something unexpected: {output.strip()[:200]!r}")
+
+
 class CommandFailed(GpuceError):
     """`status` is None if the command gave no answer, so that it may or may not have had its effect."""
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from gpuce.targets.batch import Status, Unreadable
+from gpuce.targets.batch import Status
+from gpuce.targets.batch.shell import unexpected
 
 # The `failed` codes of accounting. Those that are not here leave the verdict to the receipt.
 _CAUSES = {
@@ -39,7 +40,7 @@ def complexes(listing: str) -> dict[str, Complex]:
     rows = [line.split() for line in listing.splitlines() if line.strip() and not line.startswith("#")]
     found = {row[0]: Complex(row[2], row[5]) for row in rows if len(row) >= 8}
     if "slots" not in found:
-        raise _unexpected(listing)
+        raise unexpected("Grid Engine", listing)
     return found
 
 
@@ -52,7 +53,7 @@ def fields(listing: str) -> dict[str, str]:
 def capacity(listing: str, name: str) -> int | None:
     """From `qconf -se`, which has `gpu=4`, or `gpu=2(gpu0 gpu1)` for an RSMAP."""
     if (values := fields(listing).get("complex_values")) is None:
-        raise _unexpected(listing)
+        raise unexpected("Grid Engine", listing)
     match = re.search(rf"(?:^|[,\s]){re.escape(name)}=(\d+)", values)
     return int(match[1]) if match else None
 
@@ -113,7 +114,7 @@ def accounted(listing: str) -> dict[str, Status]:
     found = {}
     for record in map(fields, _blocks(listing)):
         if not {"jobnumber", "failed", "exit_status"} <= record.keys():
-            raise _unexpected(listing)
+            raise unexpected("Grid Engine", listing)
         task = record.get("taskid", "")
         suffix = f".{task}" if task.isdecimal() and int(task) else ""
         found[record["jobnumber"] + suffix] = _ending(record)
@@ -167,11 +168,7 @@ def _xml(listing: str, tag: str) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(listing.strip())
     except ElementTree.ParseError:
-        raise _unexpected(listing) from None
+        raise unexpected("Grid Engine", listing) from None
     if root.tag != tag:
-        raise _unexpected(listing)
+        raise unexpected("Grid Engine", listing)
     return root
-
-
-def _unexpected(listing: str) -> Unreadable:
-    return Unreadable(f"Grid Engine printed something unexpected: {listing[:200]!r}")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuce.targets.batch import Card, Node, Status, Unreadable
+from gpuce.targets.batch.shell import unexpected
 
 # ClassAd names ignore case, so the keys are in lower case.
 Ad = dict[str, Any]
@@ -30,7 +31,7 @@ def parse(listing: str) -> list[Ad]:
     with suppress(ValueError, AttributeError):
         if isinstance(listed := json.loads(listing.strip() or "[]"), list):
             return [{name.lower(): value for name, value in ad.items()} for ad in listed]
-    raise Unreadable(f"HTCondor printed something unexpected: {listing[:200]!r}")
+    raise unexpected("HTCondor", listing)
 
 
 def statuses(listing: str) -> dict[str, Status]:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gpuce.targets.batch import Shell, Unreadable
+from gpuce.targets.batch import Shell
+from gpuce.targets.batch.shell import unexpected
 
 Object = dict[str, Any]
 
@@ -48,4 +49,4 @@ def items(listing: str) -> list[Object]:
     try:
         return list(json.loads(listing)["items"])
     except (ValueError, TypeError, KeyError):
-        raise Unreadable(f"kubectl printed something unexpected: {listing.strip()[:200]!r}") from None
+        raise unexpected("kubectl", listing) from None

@@ -7,7 +7,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from gpuce.targets.batch import Status, Unreadable
+from gpuce.targets.batch import Status
+from gpuce.targets.batch.shell import unexpected
 
 _STATES: dict[str, Any] = {
     **dict.fromkeys(["PEND", "PROV", "WAIT"], "waiting"),
@@ -52,7 +53,7 @@ def jobs_from_json(reply: str) -> dict[str, Status]:
     except (ValueError, KeyError, TypeError):
         if _says_none(reply):
             return {}
-        raise _unexpected(reply) from None
+        raise unexpected("LSF", reply) from None
     jobs = {}
     for job in records:
         if "ERROR" not in job:
@@ -63,7 +64,7 @@ def jobs_from_json(reply: str) -> dict[str, Status]:
                 job.get("PEND_REASON", ""),
             )
         elif not re.search(NO_JOB, job["ERROR"]):
-            raise _unexpected(job["ERROR"])
+            raise unexpected("LSF", job["ERROR"])
     return jobs
 
 
@@ -76,7 +77,7 @@ def jobs_from_table(reply: str) -> dict[str, Status]:
             task = re.search(r"\[(\d+)\]$", row[3])
             jobs[_id(row[1], task and task[1])] = status_of(row[2], host)
         elif not line.startswith("JOBID ") and not _says_none(line):
-            raise _unexpected(line)
+            raise unexpected("LSF", line)
     return jobs
 
 
@@ -84,7 +85,7 @@ def jobs_from_long(reply: str) -> dict[str, Status]:
     """`-l` of bjobs, bhist and bacct, which wraps in mid-word. bhist shows a state only by its events."""
     before, *parts = re.split(r"^Job <(\d+(?:\[\d+\])?)>,", _WRAP.sub("", reply), flags=re.M)
     if not parts and not _says_none(before):
-        raise _unexpected(before)
+        raise unexpected("LSF", before)
     jobs = {}
     for native_id, text in zip(parts[::2], parts[1::2], strict=True):
         summary, _, events = text.partition("\n")
@@ -105,7 +106,7 @@ def hosts_from_table(reply: str) -> dict[str, list[dict[str, str]]]:
     """Each host's rows, by lower-case column. An indented row continues the host above."""
     header, *lines = reply.strip().splitlines() or [""]
     if not header.startswith("HOST_NAME"):
-        raise _unexpected(reply)
+        raise unexpected("LSF", reply)
     columns = header.lower().split()[1:]
     hosts: dict[str, list[dict[str, str]]] = {}
     host = ""
@@ -125,7 +126,7 @@ def resources_from_table(reply: str) -> dict[str, dict[str, tuple[int, int]]]:
     if not header.startswith("RESOURCE"):
         if not header or re.search(r"No .*resource", header, re.I):
             return {}
-        raise _unexpected(reply)
+        raise unexpected("LSF", reply)
     hosts: dict[str, dict[str, tuple[int, int]]] = {}
     amounts: dict[str, tuple[int, int]] = {}
     for line in filter(str.strip, lines):
@@ -146,7 +147,3 @@ def _id(job: str, task: str | None) -> str:
 
 def _says_none(text: str) -> bool:
     return all(re.search(NO_JOB, line) for line in text.splitlines() if line.strip())
-
-
-def _unexpected(text: str) -> Unreadable:
-    return Unreadable(f"LSF printed something unexpected: {text.strip()[:200]!r}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from gpuce.targets.batch import Unreadable
+from gpuce.targets.batch.shell import unexpected
 
 Records = dict[str, dict[str, Any]]
 
@@ -24,7 +24,7 @@ def jobs_from_xml(reply: str) -> Records:
         for job in document.iterfind("Job"):
             attributes = {child.tag: child.text or "" for child in job}
             if "Job_Id" not in attributes:
-                raise _unexpected(reply)
+                raise unexpected("PBS", reply)
             jobs[attributes["Job_Id"]] = attributes
     return jobs
 
@@ -34,9 +34,9 @@ def jobs_from_json(reply: str) -> Records:
     try:
         document = json.loads(reply, strict=False)
     except ValueError:
-        raise _unexpected(reply) from None
+        raise unexpected("PBS", reply) from None
     if not isinstance(document, dict) or "pbs_version" not in document:
-        raise _unexpected(reply)
+        raise unexpected("PBS", reply)
     jobs: Records = document.get("Jobs", {})
     return jobs
 
@@ -57,9 +57,9 @@ def _documents(reply: str) -> Iterator[ElementTree.Element]:
             # Older releases do not declare their documents, so one part may hold several.
             whole = ElementTree.fromstring(f"<all>{text}</all>")
         except ElementTree.ParseError:
-            raise _unexpected(reply) from None
+            raise unexpected("PBS", reply) from None
         if whole.text or any(document.tag != "Data" for document in whole):
-            raise _unexpected(reply)
+            raise unexpected("PBS", reply)
         yield from whole
 
 
@@ -77,12 +77,8 @@ def _blocks(reply: str, heading: re.Pattern[str], required: str) -> Records:
         elif record is not None and key is not None and line:
             record[key] += line[1:] if line.startswith("\t") else "\n" + line
         elif line.strip():
-            raise _unexpected(line)
+            raise unexpected("PBS", line)
         after_gap = not line.strip()
     if not all(required in record for record in records.values()):
-        raise _unexpected(reply)
+        raise unexpected("PBS", reply)
     return records
-
-
-def _unexpected(text: str) -> Unreadable:
-    return Unreadable(f"PBS printed something unexpected: {text.strip()[:200]!r}")
