@@ -4,7 +4,7 @@
 
 Every record is a GPU job, so all are stored. The log is piped, since a million may take gigabytes. Speed is
 by the command's own CPU time, beside that of merely reading the same lines in Python.
-For flat memory: `python benchmarks/importing.py jobcomp --records 100000 1000000`.
+For flat memory: `python benchmarks/importing.py --records 100000 1000000`.
 """
 
 import argparse
