@@ -1,4 +1,6 @@
+import fcntl
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -58,3 +60,19 @@ def test_no_job_is_left_waiting_for_an_ending_that_was_lost(gpuce):
     gpuce("repair")
     states = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
     assert states == {kept: "held", orphan: "cancelled", patient: "held"}
+
+
+def test_a_repair_waits_for_a_daemon_that_is_failing_to_start(gpuce):
+    """Shepherds keep starting daemons on a damaged store, and each has the lock until it has failed."""
+    gpuce.output(gpuce.submit("--", "true"))
+    gpuce("daemon", "stop")
+    store = host_folder(gpuce) / "store.db"
+    store.write_bytes(wipe_first_page(store))
+    with open(host_folder(gpuce) / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        failing = threading.Timer(1.5, fcntl.flock, (lock, fcntl.LOCK_UN))
+        failing.start()
+        try:
+            assert gpuce.json("repair")["jobs"] == 1
+        finally:
+            failing.join()

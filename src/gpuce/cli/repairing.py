@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 
 from gpuce.cli.output import print_json
 from gpuce.cli.parsing import Parser
@@ -11,6 +12,9 @@ from gpuce.model.errors import Refused
 from gpuce.model.units import counted
 from gpuce.shepherd.files import try_lock
 from gpuce.store import repair as repairs
+
+# A daemon that cannot open the store has its lock until it has failed, and shepherds keep starting such daemons.
+_LOCK_SECONDS = 3.0
 
 
 def repair(parser: Parser, arguments: list[str]) -> int:
@@ -27,8 +31,11 @@ def repair(parser: Parser, arguments: list[str]) -> int:
     result = None
     if os.path.exists(home.store):
         with open(f"{home.local}/lock", "a") as lock:
-            if not try_lock(lock.fileno()):
-                raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not try_lock(lock.fileno()):
+                if time.monotonic() > deadline:
+                    raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
+                time.sleep(0.05)
             result = repairs.repair(home)
     if parsed.json:
         print_json(result and result._asdict())
