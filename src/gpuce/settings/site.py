@@ -32,6 +32,10 @@ class SiteSettings(Struct, frozen=True):
     def public_host(self) -> str:
         return self.host or os.uname().nodename
 
+    @property
+    def fallback_vo(self) -> str:
+        return self.default_vo.strip() or "local"
+
     def named(self, option: str | None) -> str:
         """The site's name: what `--site` says, or else the settings."""
         name = (option or self.name or "").strip()

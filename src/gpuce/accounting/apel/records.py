@@ -135,7 +135,7 @@ def _sync(summaries: list[Record]) -> list[Record]:
 
 def _vo(usage: Usage, site: SiteSettings) -> str:
     """A slash or a semicolon would add a group or a role to its FQAN."""
-    name = _text(usage.vo) or _text(site.default_vo) or "local"
+    name = _text(usage.vo) or _text(site.fallback_vo)
     return name.replace("/", "\\x2F").replace(";", "\\x3B")[:200]
 
 

@@ -57,8 +57,7 @@ class _Builder:
     def __init__(self, site: SiteSettings, jobs: list[Row]) -> None:
         self.description: Description = {name: [] for name in CLASSES}
         self._site = site
-        self._default_vo = site.default_vo.strip() or "local"
-        self._vos = list(dict.fromkeys(filter(None, map(str.strip, site.vos)))) or [self._default_vo]
+        self._vos = list(dict.fromkeys(filter(None, map(str.strip, site.vos)))) or [site.fallback_vo]
         self._now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}Z"
         self._service = self._add(
             "ComputingService",
@@ -122,7 +121,7 @@ class _Builder:
                     ExecutionEnvironmentID=[
                         one for one, device in environments.items() if _reaches(queue, device)
                     ],
-                    **_job_counts([job for job in jobs if (job["vo"] or self._default_vo) == vo]),
+                    **_job_counts([job for job in jobs if (job["vo"] or site.fallback_vo) == vo]),
                     **common,
                 )
                 self._add("MappingPolicy", path, ComputingShareID=share, **_policy([vo]))

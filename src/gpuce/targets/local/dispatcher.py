@@ -114,7 +114,8 @@ class Dispatcher:
             return Verdict(DRAINED, self._site.drains[uuid])
         if uuid in self.turns.elsewhere:
             return Verdict(ALLOCATED, self.turns.elsewhere[uuid])
-        return self.cards.obstacles.get(uuid) or Verdict(FREE)
+        drain = self._site.drains.get(self._name)
+        return self.cards.obstacles.get(uuid) or Verdict(FREE if drain is None else DRAINED, drain)
 
     def shape(self, submission: Submission) -> Shape:
         if self._shapes_of is not self.cards.devices or len(self._shapes) > 10_000:

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from gpuce.model.attempt import Context
-from gpuce.model.device import DRAINED, FREE, UNHEALTHY, Device, Reading
+from gpuce.model.device import FREE, UNHEALTHY, Device, Reading
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
@@ -173,8 +173,6 @@ class LocalTarget(Target):
         self, device: Device, holders: dict[str, list[Job]], reading: Reading, remarks: list[str]
     ) -> DeviceStatus:
         state, reason = self.dispatcher.verdict(device, holders)
-        if state == FREE and self.name in self.site.drains:
-            state, reason = DRAINED, self.site.drains[self.name]
         return DeviceStatus(
             index=device.index,
             uuid=None if device.uuid.startswith("?") else device.uuid,
