@@ -1,6 +1,6 @@
 """Run jobs on GPUs that are really idle. The names in `__all__` are the Python API."""
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
 
 TYPE_CHECKING = False
