@@ -9,7 +9,8 @@ import time
 
 from gpuce.devices import claims
 from gpuce.shepherd import context, files, undo
-from gpuce.shepherd.environment import Port, named_variables, own_variables
+from gpuce.shepherd.environment import Port, name_variables, own_variables
+from gpuce.shepherd.program import not_started
 from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
@@ -121,7 +122,7 @@ class Attempt:
             if error.errno == errno.ENOEXEC and "/" in command[0]:
                 # As a shell would, take a file with no `#!` line for a shell script.
                 return self.execute(["/bin/sh", *command], **overrides)
-            raise _not_started(command[0], options["cwd"], error) from None
+            raise not_started(command[0], options["cwd"], error) from None
         return os.waitstatus_to_exitcode(self.supervisor.watch(pid))
 
     def open(self, path: str, flags: int) -> int:
@@ -153,7 +154,6 @@ class Attempt:
         self.context = self.shepherd.context_of(self.order)
         self.child_setup += context.adjustments(self.context, self.shepherd.context)
         self.inherited = {} if self.order["spec"].get("clean_env") else self.context["environ"]
-        self.named = named_variables(self.order, self.context)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if self.order["append"] else os.O_TRUNC)
         for number, path in (1, self.order["stdout"]), (2, self.order["stderr"]):
             if path is not None:
@@ -161,6 +161,7 @@ class Attempt:
 
     def _run_program(self) -> None:
         self.prepare()
+        name_variables(self)
         self.bind()
         for complaint in undo.recover([device["uuid"] for device in self.order["devices"]]):
             self.warn(complaint)
@@ -231,19 +232,3 @@ def _open_making_folders(path: str, flags: int) -> int:
             raise
     os.makedirs(os.path.dirname(path), exist_ok=True)
     return os.open(path, flags, 0o666)
-
-
-def _not_started(program: str, cwd: str, error: OSError) -> Failure:
-    if error.filename == cwd and cwd != program:
-        return Failure("not_started", f"cannot enter the folder {cwd}: {error.strerror}", 126)
-    if error.errno != errno.ENOENT:
-        return Failure("not_started", f"cannot run {program}: {error.strerror}", 126)
-    if "/" in program and os.path.exists(os.path.join(cwd, program)):
-        hint = "the interpreter on its #! line is missing, or that line has a Windows ending"
-    elif os.path.exists(os.path.join(cwd, program)):
-        hint = f"it is not on the job's PATH; write ./{program}"
-    elif " " in program:
-        hint = "no such program; give its arguments as separate words, or use sh -c"
-    else:
-        hint = "no such program"
-    return Failure("not_started", f"cannot run {program}: {hint}", 127)

@@ -57,6 +57,11 @@ def named_variables(order: Order, context: Context) -> dict[str, str]:
     return {name: expand(value, order["params"]) for name, value in context.get("named", {}).items()}
 
 
+def name_variables(attempt: Attempt) -> None:
+    """Sets the variables that the job named, once those that it inherits on this node are known."""
+    attempt.named = named_variables(attempt.order, attempt.context)
+
+
 def job_facts(order: Order) -> dict[str, str]:
     """Those that are known before the job has a node."""
     return {
