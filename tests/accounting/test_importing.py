@@ -183,12 +183,36 @@ def test_a_log_reads_the_same_however_it_was_saved(read, kind):
         *(
             text.replace("\n", "\r\n").encode("utf-8-sig"),
             text.encode("utf-16"),
+            text.replace("\n", "\r"),
             text.rstrip(),
             f"\n{text}\n\n",
         ),
     ]:
         log = read(form)
         assert (log.runs, log.said) == (clean.runs, [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((kind, "job.sh") for kind in ("jobcomp", "gridengine")),
+        ("sacct-json", "batch"),
+        *((kind, "jobname=") for kind in ("torque", "openpbs")),
+        *((kind, "job.sh") for kind in ("htcondor", "htcondor-json", "htcondor-jsonl")),
+        ("lsf", "train"),
+    ],
+)
+def test_a_stray_byte_in_a_jobs_text_loses_no_record(read, kind, name):
+    text = SAMPLES[kind].text([1, 2, 3])
+    assert name in text
+    forms = [
+        text.replace(name, name + "\udce9"),
+        text.replace(name, name + "\ud800").encode("utf-16", "surrogatepass"),
+        *([] if "json" in kind or kind == "lsf" else [text.replace(name, name + "\rx")]),
+    ]
+    for form in forms:
+        log = read(form)
+        assert (log.runs, log.said) == (read(text).runs, [])
 
 
 @pytest.mark.parametrize("kind", SAMPLES)

@@ -117,7 +117,6 @@ def test_damaged_text_has_a_value_or_a_reason(text):
         ("a = 'x'", "line 1, column 5: text goes in double quotes"),
         ("a = \u201cx\u201d;", "line 1, column 5: this is a typographic quote"),
         ('a = "x\u201d;\nb = "y";', "line 1, column 7: this is a typographic quote"),
-        ("a = \udc93x\udc94;", "line 1, column 5: this is a typographic quote"),
         ('a = "x;\nb = "y";', "line 1, column 5: this string is not closed"),
         ('a = 1;\nb = "y;', "line 2, column 5: this string is not closed"),
         ("a = 1; /* b", "line 1, column 8: this comment is not closed"),

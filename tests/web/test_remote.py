@@ -115,6 +115,15 @@ def test_tokens_are_found_in_wlcgs_order(tmp_path):
         find_token({"BEARER_TOKEN": "two words"})
 
 
+def test_a_token_file_is_read_like_any_other(tmp_path):
+    environ = {"BEARER_TOKEN_FILE": f"{tmp_path}/token"}
+    (tmp_path / "token").write_text("named\r\n", "utf-16")
+    assert find_token(environ) == "named"
+    (tmp_path / "token").write_bytes(b"\nnam\xe9d")
+    with pytest.raises(Refused, match="token, line 2: it is in another encoding"):
+        find_token(environ)
+
+
 def test_what_is_refused_before_anything_is_sent(monkeypatch, capsys):
     monkeypatch.setenv("GPUCE_SERVER", "")
     monkeypatch.setattr("httpx.Client", None)

@@ -12,6 +12,7 @@ from gpuce.formats.attributes import CONTAINER_OPTIONS, DEVICE_OPTIONS, Translat
 from gpuce.formats.classad import Node, parse_ad, parse_expression
 from gpuce.formats.expressions import Record
 from gpuce.formats.jdlfiles import as_path, check_distinct, name_of
+from gpuce.formats.text import split_lines
 from gpuce.model import options
 from gpuce.model.errors import Refused
 from gpuce.model.sandbox import inner_path, scheme_of
@@ -204,7 +205,7 @@ def _remaps(value: object) -> dict[str, str]:
 def _native_arguments(value: object) -> list[str]:
     """The stock server pastes these lines into its script, as in `#SBATCH --exclusive`."""
     arguments = []
-    for line in options.text(value).replace("\\n", "\n").splitlines():
+    for line in split_lines(options.text(value).replace("\\n", "\n")):
         line = re.sub(r"^#\S+\s+(?=-)", "", line.strip())
         arguments += shlex.split(line) if line.startswith("-") else [line] * bool(line)
     return [options.word(argument) for argument in arguments]

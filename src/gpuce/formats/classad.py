@@ -46,12 +46,11 @@ _GRAMMAR = r"""
     NUMBER: /([0-9]+\.[0-9]*|\.[0-9]+|0|[1-9][0-9]*)([eE][-+]?[0-9]+)?/
     STRING: /"(?:[^"\\]|\\.)*"/s
 
-    %ignore /[\s\ufeff]+/
+    %ignore /\s+/
     %ignore /(#|\/\/)[^\n]*/
     %ignore /\/\*.*?\*\//s
 """
-# Also as the bytes that Windows saves for them.
-_TYPOGRAPHIC = re.compile("[\u2018-\u201f\u00ab\u00bb\udc91-\udc94]")
+_TYPOGRAPHIC = re.compile("[\u2018-\u201f\u00ab\u00bb]")
 _DEPTH = {**dict.fromkeys("[{(", 1), **dict.fromkeys("]})", -1)}
 _ESCAPES = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 

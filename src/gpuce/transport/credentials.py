@@ -7,7 +7,8 @@ import re
 import ssl
 from collections.abc import Iterator, Mapping
 
-from gpuce.model.errors import Unauthorized
+from gpuce.formats.text import decode
+from gpuce.model.errors import Refused, Unauthorized
 
 _MAX_TOKEN_BYTES = 1 << 16
 _GRID_AUTHORITIES = "/etc/grid-security/certificates"
@@ -15,7 +16,7 @@ _GRID_AUTHORITIES = "/etc/grid-security/certificates"
 
 def find_token(environ: Mapping[str, str], given: str | None = None) -> str:
     for source, content in [("the token", given)] if given is not None else _candidates(environ):
-        if token := content.removeprefix("\ufeff").strip():
+        if token := content.strip():
             if not re.fullmatch(r"[A-Za-z0-9._~+/-]+=*", token):
                 raise Unauthorized(f"{source} is not a bearer token; it must be one word and nothing else")
             return token
@@ -38,9 +39,11 @@ def _candidates(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 def _read(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            return file.read(_MAX_TOKEN_BYTES).decode(errors="replace")
+            return decode(file.read(_MAX_TOKEN_BYTES), path)
     except OSError as error:
         raise Unauthorized(f"cannot read the token in {path}: {error.strerror}") from None
+    except Refused as error:
+        raise Unauthorized(f"cannot read the token in {error}") from None
 
 
 def trusted_authorities(environ: Mapping[str, str]) -> ssl.SSLContext:

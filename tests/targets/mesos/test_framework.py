@@ -188,7 +188,7 @@ class TestMesos(TargetContract):
         settings = SETTINGS + f'master = "{mesos.masters[1]}, {mesos.masters[0]}"\nrole = "lab"\n'
         gpuce.configure(settings)
         assert "secret_file" in gpuce("submit", "--on", "mesos", "--", "true", status=1).stderr
-        secret = gpuce.write("secret", "s3cret\r\n")
+        secret = gpuce.write("secret", "s3cret\r\n".encode("utf-16"))
         gpuce.configure(settings + f'principal = "ann"\nsecret_file = "{secret}"')
         assert gpuce.output(self.submit(gpuce, "--", "echo", "in")) == "in\n"
 

@@ -6,12 +6,15 @@ import bz2
 import gzip
 import io
 import lzma
-import re
 import zlib
-from typing import Any, TextIO
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from gpuce.formats.text import text_blocks
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
-_HEAD_BYTES = 256 << 10
+_HEAD_BYTES = max(map(len, _DECOMPRESSORS))
 
 
 class LogFile:
@@ -22,11 +25,10 @@ class LogFile:
         for magic, decompress in _DECOMPRESSORS.items():
             if self._stored.head.startswith(magic):
                 self._plain = _Previewed(decompress(io.BufferedReader(self._stored)))
-        head = self._plain.head
-        encoding = "utf-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        errors = "replace" if encoding == "utf-16" else "surrogateescape"
-        self.head = re.sub("\r\n?", "\n", head.decode(encoding, errors))
-        self.text: TextIO = io.TextIOWrapper(io.BufferedReader(self._plain), encoding, errors)
+        blocks = text_blocks(io.BufferedReader(self._plain))
+        # The second may be the last line, if that has no end.
+        self.head = "".join(islice(blocks, 2))
+        self.blocks: Iterator[str] = chain([self.head], blocks)
 
     @property
     def fault(self) -> str | None:

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import tzinfo
 from enum import StrEnum
-from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, TextIO
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -61,13 +60,10 @@ class Format(ABC):
     def recognises(head: str) -> bool:
         """`head` is the start of a file, whose first lines may be damaged."""
 
-    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         """Each record with the number of its first line, or `Damaged` in its place. Here they are lines."""
-        read = partial(text.readline, LONGEST_RECORD)
-        for number, line in enumerate(iter(read, ""), 1):
-            if len(line) == LONGEST_RECORD:
-                while line and line[-1] != "\n":
-                    line = read()
+        for number, line in enumerate(_lines(blocks), 1):
+            if len(line) >= LONGEST_RECORD:
                 yield number, Damaged(f"the line is longer than the limit of {LONGEST_RECORD >> 20} MiB")
                 continue
             if "\0" in line:
@@ -80,6 +76,20 @@ class Format(ABC):
     @abstractmethod
     def parse(self, record: Any) -> Usage | Skipped | None:
         """None for a record that is not of a job's run. Any error in taking it apart counts as damage."""
+
+
+def _lines(blocks: Iterator[str]) -> Iterator[str]:
+    """Each with its line end, which the last may lack. Of one that is too long, only the start is kept."""
+    unfinished = ""
+    for block in blocks:
+        *lines, last = block.split("\n")
+        for line in lines:
+            yield f"{unfinished}{line}\n"
+            unfinished = ""
+        if len(unfinished) < LONGEST_RECORD:
+            unfinished += last
+    if unfinished:
+        yield unfinished
 
 
 def json_line(line: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any, TextIO
+from typing import Any
 
 from gpuce.accounting.logs.format import CUT_OFF, LONGEST_RECORD, Damaged, Format, Skipped, held, json_line
 from gpuce.accounting.logs.jsonlist import objects
@@ -18,7 +18,6 @@ _ELSEWHERE = 7, 9, 12
 # The look ahead dismisses an ordinary line at once.
 _BETWEEN_ADS = re.compile(r"\n(?=[* \t\n])(\*\*\*.*|[ \t]*)\n")
 _STRAY_LINE = re.compile(r"\n(?![^ \n]+ = |\Z)")
-_CHUNK = 1 << 18
 
 
 class History(Format):
@@ -28,11 +27,11 @@ class History(Format):
     def recognises(head: str) -> bool:
         return bool(re.search(r"^ClusterId = \d", head, re.M))
 
-    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         """A banner ends each ad of the history file, and an empty line each of `-long`."""
         number, ad, banner = 0, "\n", "***"
-        while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
-            *whole, ad = _BETWEEN_ADS.split(ad + chunk)
+        for block in blocks:
+            *whole, ad = _BETWEEN_ADS.split(ad + block)
             for one, banner in zip(whole[::2], whole[1::2], strict=True):  # noqa: B007
                 breaks = one.count("\n")
                 yield from _numbered(number, one, breaks)
@@ -86,8 +85,8 @@ class JsonHistory(History):
     def recognises(head: str) -> bool:
         return head.lstrip().startswith("[") and '"ClusterId"' in head
 
-    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
-        return objects(text, r"\[")
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
+        return objects(blocks, r"\[")
 
     def parse(self, record: Any) -> Usage | Skipped:
         spelt = _spellings(tuple(record))
@@ -101,8 +100,8 @@ class JsonLinesHistory(JsonHistory):
     def recognises(head: str) -> bool:
         return bool(re.search(r'^ *\{.*"ClusterId"', head, re.M))
 
-    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
-        return Format.records(self, text)
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
+        return Format.records(self, blocks)
 
     def parse(self, record: Any) -> Usage | Skipped:
         return super().parse(json_line(record))

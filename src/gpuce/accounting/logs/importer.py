@@ -56,7 +56,7 @@ class Importer:
             self._report(f"{name}: {getattr(error, 'strerror', None) or error}")
 
     def _runs(self, name: str, reader: Format, log: LogFile) -> Iterator[Usage]:
-        for line, record in reader.records(log.text):
+        for line, record in reader.records(log.blocks):
             try:
                 if isinstance(record, Damaged):
                     raise record

@@ -7,24 +7,24 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TextIO
+from typing import Any
 
 import msgspec
 
 from gpuce.accounting.logs.format import LONGEST_RECORD, Damaged
+from gpuce.formats.text import BLOCK_BYTES
 
-_CHUNK = 1 << 18
 _NEXT = re.compile(r"[^\s,]")
 _FIRST_KEY = re.compile(r'\{\s*"\w*"|.')
 _decode = json.JSONDecoder().raw_decode
 
 
-def objects(text: TextIO, opening: str, shape: Any = Any) -> Iterator[tuple[int, Any]]:
+def objects(blocks: Iterator[str], opening: str, shape: Any = Any) -> Iterator[tuple[int, Any]]:
     """Of each list whose start matches `opening`, with their lines. `Damaged` stands for one that is.
 
     Keys that `shape` lacks may be left out, which is much quicker.
     """
-    window, decoder = _Window(text), msgspec.json.Decoder(shape)
+    window, decoder = _Window(blocks), msgspec.json.Decoder(shape)
     while found := window.find(re.compile(opening)):
         window.move(found.end())
         while (found := window.find(_NEXT)) and found[0] != "]":
@@ -53,8 +53,8 @@ def _literal(text: str) -> re.Pattern[str]:
 class _Window:
     """The part of the text that is in memory, and a place in it."""
 
-    def __init__(self, source: TextIO) -> None:
-        self._source = source
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
         self.text, self.at, self.line = "", 0, 1
 
     def move(self, to: int) -> None:
@@ -72,7 +72,7 @@ class _Window:
 
     def take(self, decoder: msgspec.json.Decoder[Any], closing: str) -> Any:
         """msgspec is quicker, but must be told where the value ends, and `closing` is only a guess at it."""
-        if len(self.text) - self.at < _CHUNK // 4:
+        if len(self.text) - self.at < BLOCK_BYTES // 4:
             self._extend()
         if len(closing) > 1 and (found := _literal(closing).search(self.text, self.at)):
             with suppress(ValueError, msgspec.DecodeError):
@@ -90,7 +90,7 @@ class _Window:
                 return value
 
     def _extend(self) -> bool:
-        if more := self._source.read(_CHUNK):
+        if more := next(self._blocks, ""):
             kept = min(self.at, 80)
             self.text, self.at = self.text[self.at - kept :] + more, kept
         return bool(more)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO, TypedDict
+from typing import Any, TypedDict
 
 from gpuce.accounting.logs.format import Skipped
 from gpuce.accounting.logs.jsonlist import objects
@@ -50,8 +50,8 @@ class SacctJson(SlurmFormat):
     def recognises(head: str) -> bool:
         return head.lstrip().startswith("{") and bool(re.search(_JOBS, head))
 
-    def records(self, text: TextIO) -> Iterator[tuple[int, Any]]:
-        return objects(text, _JOBS, _Job)
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
+        return objects(blocks, _JOBS, _Job)
 
     def parse(self, record: _Job) -> Usage | Skipped:
         times, allocated = record["time"], record["tres"]["allocated"]

@@ -20,6 +20,7 @@ from gpuce.daemon.remote.tokens import uid_of
 from gpuce.model.errors import Forbidden, Unauthorized
 from gpuce.model.job import Principal
 from gpuce.settings.remote import Issuer
+from gpuce.textfile import read_text
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +90,7 @@ def _account(issuer: Issuer, claims: dict[str, Any]) -> int:
 
 def _fetch_keys(issuer: Issuer) -> dict[str | None, jwt.PyJWK]:
     if issuer.jwks and issuer.jwks.startswith("/"):
-        with open(issuer.jwks) as file:
-            document = json.load(file)
+        document = json.loads(read_text(issuer.jwks))
     else:
         configuration = f"{issuer.url.rstrip('/')}/.well-known/openid-configuration"
         document = _get(issuer.jwks or _get(configuration)["jwks_uri"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from gpuce.formats.text import split_lines
 from gpuce.model.errors import Refused
 from gpuce.textfile import read_text
 
@@ -46,7 +47,7 @@ def parse_ce_id(text: str) -> tuple[str, dict[str, str]]:
 
 
 def id_lines(path: str) -> list[str]:
-    return [line.strip() for line in read_text(path, _MAX_FILE_BYTES).splitlines() if line.strip()]
+    return [line.strip() for line in split_lines(read_text(path, _MAX_FILE_BYTES)) if line.strip()]
 
 
 def read_ids(path: str) -> list[JobId]:

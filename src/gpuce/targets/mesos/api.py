@@ -15,6 +15,7 @@ from urllib.parse import urljoin, urlsplit
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.owners import acting_as
 from gpuce.targets.mesos.settings import MesosSettings
+from gpuce.textfile import read_text
 
 Message = dict[str, Any]
 
@@ -124,10 +125,11 @@ class Client:
             return {}
         try:
             # The login is the daemon's, whichever user it is working for.
-            with acting_as(os.geteuid()), open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-                pair = f"{self._settings.principal or ''}:{file.read().strip()}"
-        except (OSError, ValueError) as error:
-            raise GpuceError(f"cannot read the secret_file {path}: {error}") from None
+            with acting_as(os.geteuid()):
+                secret = read_text(os.path.abspath(os.path.expanduser(path))).strip()
+        except Refused as error:
+            raise GpuceError(f"secret_file: {error}") from None
+        pair = f"{self._settings.principal or ''}:{secret}"
         return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
 
 
