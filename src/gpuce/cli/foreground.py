@@ -20,6 +20,7 @@ from gpuce.cli.parsing import Parser, duration
 from gpuce.cli.receipts import closing_line
 from gpuce.cli.showing import standing
 from gpuce.model.errors import GpuceError
+from gpuce.model.interpreter import python_command
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
 from gpuce.submitting import submission
@@ -39,7 +40,7 @@ _NOT_STARTED = ("waiting", "held")
 def run(parser: Parser, arguments: list[str]) -> int:
     if sys.getfilesystemencoding() != "utf-8":
         # Our shepherd is a fork of us, and an order's text stands for its bytes only in UTF-8.
-        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "gpuce", "run", *arguments])
+        os.execv(sys.executable, [*python_command("gpuce.cli"), "run", *arguments])
     parser.usage = "%(prog)s [options] -- COMMAND..."
     parser.description = (
         "Wait for idle GPUs, and run a command on this terminal. Exits with the command's status, 128 plus\n"

@@ -72,6 +72,10 @@ def _shed_inheritance() -> None:
     """Neither the daemon nor its jobs may keep anything of the client that happened to start it."""
     if os.fork():
         os._exit(0)
+    os.setsid()
+    # A session's leader would adopt the first terminal that it opened.
+    if os.fork():
+        os._exit(0)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
             os.closerange(descriptor, descriptor + 1)

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuce.devices import sysfs
-from gpuce.devices.reader import python_call
 from gpuce.devices.vendor import ListingVendor, NoDriver, counting
 from gpuce.model.device import Device, Grant, Reading
+from gpuce.model.interpreter import python_command
 
 # The drivers and PCI ids of NVIDIA, AMD and Intel, whose own modules know more of their cards.
 _OTHERS_LIBRARIES = "libnvidia-opencl", "libamdocl", "libigdrcl"
@@ -106,7 +106,7 @@ class OpenCL(ListingVendor):
         if file not in self._probed:
             environ = {**self.environ, "OCL_ICD_VENDORS": file}
             environ.pop("OCL_ICD_FILENAMES", None)
-            command = python_call(__name__, "print_devices")
+            command = python_command(__name__, "print_devices")
             result = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
             if result.returncode != 0:
                 return None

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpuce.devices.vendor import NoDriver, load_vendors
 from gpuce.model.device import Device
+from gpuce.model.interpreter import python_command
 
 # Python has to start, and a driver that is not kept loaded takes seconds over each card.
 _START_SECONDS = 20.0
@@ -135,7 +136,7 @@ class Reader:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [*python_call(__name__, "serve"), json.dumps(dict(self._settings))],
+            [*python_command(__name__, "serve"), json.dumps(dict(self._settings))],
             env=self._environ,
             cwd="/",
             stdin=subprocess.PIPE,
@@ -143,19 +144,6 @@ class Reader:
             bufsize=0,
             start_new_session=True,
         )
-
-
-def python_call(module: str, function: str) -> list[str]:
-    """The command that calls one of our functions in a new process."""
-    # Our own path, since on a batch node gpuce is a zipapp and not installed.
-    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    path = [*filter(None, sys.path), package_parent]
-    return [
-        sys.executable,
-        "-S",
-        "-c",
-        f"import sys; sys.path[:] = {path!r}; import {module} as m; m.{function}()",
-    ]
 
 
 def serve() -> None:

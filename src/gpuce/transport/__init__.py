@@ -14,6 +14,7 @@ import time
 from gpuce import __version__
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError, Refused
+from gpuce.model.interpreter import python_command
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,13 +99,6 @@ def connect(home: Home) -> Channel | None:
     return Channel(sock)
 
 
-def python_command(module: str) -> list[str]:
-    """Runs a module of this very installation, whatever the environment and the folder say."""
-    package_parent = os.path.abspath(f"{__file__}/../../..")
-    program = f"import sys; sys.path.append({package_parent!r}); from {module} import main; main()"
-    return [sys.executable, "-P", "-X", "utf8", "-c", program]
-
-
 def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
     """Returns once a daemon serves `home`, or raises with its reason for not starting."""
     if home.system:
@@ -114,7 +108,7 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
         home.create()
     except OSError as error:
         raise _unusable(home, error) from None
-    command = python_command("gpuce.daemon.main")
+    command = python_command("gpuce.daemon.main", site=True)
     reader, writer = os.pipe()
     try:
         pid = os.posix_spawn(
@@ -126,7 +120,8 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            setsid=True,
+            # Away from the terminal's signals. It makes its own session, which conda's Python cannot do here.
+            setpgroup=0,
         )
     finally:
         os.close(writer)

@@ -11,7 +11,7 @@ def answering(replies):
     """A shell whose commands answer by how they start: with an output, or (output, complaint, status)."""
 
     class Answering(Shell):
-        def run(self, command, ok=(0,), stdin=None):
+        def run(self, command, ok=(0,), stdin=None, text=None):
             reply = next(reply for start, reply in replies.items() if " ".join(command).startswith(start))
             stdout, stderr, status = (reply, "", 0) if isinstance(reply, str) else reply
             result = subprocess.CompletedProcess(command, status, stdout, stderr)

@@ -16,6 +16,7 @@ from gpuce.grid.cream import names
 from gpuce.grid.cream.names import JobId
 from gpuce.grid.cream.status import one_line
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.interpreter import prefer_own_packages
 from gpuce.transport import connect_server
 
 if TYPE_CHECKING:
@@ -120,6 +121,7 @@ def command(name: str) -> Callable[[Callable[[Program], None]], Callable[[], int
     def decorate(function: Callable[[Program], None]) -> Callable[[], int]:
         @wraps(function)
         def main() -> int:
+            prefer_own_packages()
             program = Program(f"glite-ce-{name}", function.__doc__)
             try:
                 function(program)

@@ -46,9 +46,9 @@ class Shell:
         """Whose commands these are. Under the system daemon, that is not this process's user."""
         return owners.account(owners.current_uid())
 
-    def __call__(self, *command: str, stdin: str = os.devnull) -> str:
-        """The standard output of a command that must succeed. `stdin` names a file."""
-        return self.run(command, stdin=stdin).stdout
+    def __call__(self, *command: str, stdin: str = os.devnull, text: str | None = None) -> str:
+        """The standard output of a command that must succeed. It reads `text`, or else the file `stdin`."""
+        return self.run(command, stdin=stdin, text=text).stdout
 
     def without(self, *prefixes: str) -> Shell:
         """The same, less the variables that begin so."""
@@ -56,14 +56,18 @@ class Shell:
         return replace(self, environ=kept)
 
     def run(
-        self, command: Sequence[str], ok: Collection[int] | None = (0,), stdin: str = os.devnull
+        self,
+        command: Sequence[str],
+        ok: Collection[int] | None = (0,),
+        stdin: str = os.devnull,
+        text: str | None = None,
     ) -> subprocess.CompletedProcess[str]:
         """Raises CommandFailed, in the command's own words, unless its status is in `ok`. None accepts any."""
         with open(os.path.join(self.cwd, stdin), "rb") as source:
             try:
                 process = subprocess.Popen(
                     command,
-                    stdin=source,
+                    stdin=source if text is None else subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     cwd=self.cwd,
@@ -81,7 +85,7 @@ class Shell:
                 raise CommandFailed(f"cannot run {command[0]}: {error.strerror}", 126) from None
         with process:
             try:
-                stdout, stderr = process.communicate(timeout=self.timeout)
+                stdout, stderr = process.communicate(text, timeout=self.timeout)
             except subprocess.TimeoutExpired:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -92,11 +91,9 @@ class Kubernetes(Scheduler):
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         place = _place_of(batch)
         if batch.variables[0]:
-            # A file in memory, so that the values are on no disk and no command line.
-            with open(os.memfd_create("secret"), "w") as file:
-                json.dump(manifest.secret(batch, self.settings), file)
-                file.flush()
-                shell(*place.kubectl("create", "--filename=-"), stdin=f"/proc/self/fd/{file.fileno()}")
+            # Through a pipe, so that the values are on no disk and no command line.
+            secret = json.dumps(manifest.secret(batch, self.settings))
+            shell(*place.kubectl("create", "--filename=-"), text=secret)
         return self._created(place, shell(*handover.command))
 
     def parse_ids(self, reply: str, size: int) -> list[str]:

@@ -24,6 +24,7 @@ from gpuce import owners
 from gpuce.devices import claims
 from gpuce.model.attempt import Receipt
 from gpuce.model.device import Device, Grant, Reading
+from gpuce.model.interpreter import python_command
 from gpuce.model.job import Job
 from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files, tree, undo
@@ -31,7 +32,7 @@ from gpuce.targets.local.fairshare import FairShare
 from gpuce.targets.local.shepherds import Pool, Shepherd
 from gpuce.targets.orders import files_of, order_for
 from gpuce.targets.target import Site
-from gpuce.transport import Channel, python_command
+from gpuce.transport import Channel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

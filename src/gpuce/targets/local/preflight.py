@@ -10,13 +10,13 @@ import msgspec
 
 from gpuce import owners
 from gpuce.model.errors import Refused
+from gpuce.model.interpreter import python_command
 from gpuce.model.job import JobSpec
 from gpuce.settings import Settings
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.runtime import RUNTIMES, choose_runtime, load_runtime
 from gpuce.shepherd.steps import Failure
 from gpuce.targets.target import Finding
-from gpuce.transport import python_command
 
 
 def check(spec: JobSpec, environ: Mapping[str, str], settings: Settings, dry_run: bool) -> list[str]:

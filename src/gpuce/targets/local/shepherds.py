@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuce import owners
+from gpuce.model.interpreter import python_command
 from gpuce.shepherd import tree
 from gpuce.targets.target import Site
-from gpuce.transport import Channel, python_command
+from gpuce.transport import Channel
 
 _IDLE_SECONDS = 3.0
 

@@ -1,0 +1,53 @@
+"""Starting gpuce's own Python processes, with gpuce's own packages.
+
+PYTHONPATH and ~/.local belong to the user's programs, and may hold other releases of what gpuce needs. They
+are searched last rather than left out, since a plug-in or a dependency may be installed only there.
+
+The quick commands load this module, so it imports little.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# The folder that holds the package. On a batch node it is a zipapp.
+_INSTALLED_IN = os.path.abspath(f"{__file__}/../../..")
+
+
+def python_command(module: str, function: str = "main", *, site: bool = False) -> list[str]:
+    """The command that calls a function of this very installation, whatever the environment says.
+
+    `site` also runs the installation's `.pth` files, which take time, and which only plug-ins may need.
+    """
+    own = _own_folders()
+    others = [entry for entry in sys.path if entry not in own and _is_for_packages(entry)]
+    # The new process takes file names for UTF-8, even if this one does not.
+    path = [os.fsencode(entry).decode("utf-8", "surrogateescape") for entry in own + others]
+    program = f"import sys; sys.path[:] = {path!a}; from {module} import {function} as f; sys.exit(f())"
+    return [sys.executable, "-I" if site else "-IS", "-X", "utf8", "-c", program]
+
+
+def prefer_own_packages() -> None:
+    """For a process that the user started."""
+    own = _own_folders()
+    sys.path[:] = own + [entry for entry in sys.path if entry not in own]
+
+
+def _own_folders() -> list[str]:
+    """The standard library, the folder that gpuce is in, and the interpreter's own packages, in that order."""
+    if sys.flags.isolated:
+        folders = [*sys.path, _INSTALLED_IN]  # Only gpuce and the interpreter have had a say.
+    else:
+        library = os.path.dirname(os.__file__)
+        standard = [entry for entry in sys.path if entry == library or entry.endswith("/lib-dynload")]
+        packages = sys.modules["site"].getsitepackages() if "site" in sys.modules else []
+        folders = [*standard, _INSTALLED_IN, *(entry for entry in sys.path if entry in packages)]
+    return list(dict.fromkeys(folders))
+
+
+def _is_for_packages(entry: str) -> bool:
+    """Python also searches the folder of its script, or the one that it works in, without being asked."""
+    asked = map(os.path.normpath, os.environ.get("PYTHONPATH", "").split(":"))
+    unasked = os.path.realpath("/proc/self/cwd"), os.path.dirname(os.path.realpath(sys.argv[0]))
+    return os.path.isabs(entry) and (entry in asked or entry not in unasked)
