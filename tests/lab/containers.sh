@@ -56,7 +56,8 @@ ln -s usr/lib usr/lib64 box; cp /usr/bin/true box/usr/bin/dynamic
 for library in $(ldd /usr/bin/true | grep -o '/lib[^ ]*'); do install -D "$library" "box/usr$library"; done
 echo 'root:x:0:0::/root:/bin/sh' >box/etc/passwd; echo 'root:x:0:' >box/etc/group
 tar -C box -cf box.tar .
-image=(--change 'ENV PATH=/bin:/usr/bin' --change 'CMD ["echo", "its own command"]' box.tar localhost/box)
+image=(--change 'ENV PATH=/bin:/usr/bin' --change 'ENV LD_LIBRARY_PATH=/opt/image/lib'
+    --change 'CMD ["echo", "its own command"]' box.tar localhost/box)
 as_alice() { setpriv --reuid 4242 --regid 4242 --clear-groups env HOME="$S/home" "$@"; }
 . ./env
 as_alice podman import -q "${image[@]}" >log/images.log 2>&1

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,14 @@ def make_box(lab, make_driver, standin):
 @pytest.fixture(params=["podman as root", "podman", "docker", "apptainer"])
 def box(request, make_box):
     return make_box(request.param)
+
+
+@pytest.fixture
+def driver_folder(folder, nvml_library):
+    """The stand-in, and beside it a libcuda that only holds its own name."""
+    copy = shutil.copytree(nvml_library, folder / "driver")
+    (copy / "libcuda.so.1").write_text("libcuda.so.1\n")
+    return copy
 
 
 def test_a_job_granted_gpus_2_and_3_sees_exactly_those(box, standin):
@@ -73,6 +82,39 @@ def test_the_command_is_optional_and_follows_the_entry_point(box):
     gpuce = box.gpuce
     assert gpuce.output(gpuce.submit(*box.options)) == "its own command\n"
     assert gpuce.output(gpuce.submit(*box.options, "--entrypoint", "echo", "--", "-n", "a")) == "a"
+
+
+def test_it_has_a_user_name_and_a_home_to_write_in(box):
+    (temporary := box.gpuce.folder / "tmp").mkdir()
+    temporary.chmod(0o777)
+    script = "mkdir -p ~/.cache/a && echo $USER $LOGNAME && touch ~/.cache/a/b && chmod 500 ~/.cache/a"
+    words = "run", *box.options, "--", "sh", "-c", f'[ "$HOME" != / ] && {script}'
+    for _ in range(2):
+        seen = box.gpuce(*words, env={"TMPDIR": str(temporary)}).stdout
+        assert seen.split() == ["alice" if box.uid else "root"] * 2
+    assert not list(temporary.glob("gpuce-*"))
+
+
+def test_under_docker_the_job_may_choose_its_home_or_fill_it(make_box):
+    box = make_box("docker")
+    gpuce = box.gpuce
+    gpuce.execute("sh", "-c", "mkdir kept; echo weights >kept/model")
+    script = "cat ~/.cache/hub/model; mkdir ~/.cache/triton"
+    assert gpuce.output(box.submit("--mount", "kept:/gpuce-home/.cache/hub", script=script)) == "weights\n"
+    assert gpuce.output(box.submit("--mount", "kept:/gpuce-home", script="cat ~/model")) == "weights\n"
+    named = "--env", "HOME=/tmp", "--env", "USER=trainer"
+    assert gpuce.output(box.submit(*named, script="echo $HOME $USER")) == "/tmp trainer\n"
+
+
+def test_triton_finds_the_driver_and_the_image_keeps_its_library_path(box, driver_folder):
+    box.gpuce.environ["LD_LIBRARY_PATH"] = str(driver_folder)
+    # Triton takes this folder if it is named, links with `-lcuda` from it, and loads libcuda.so.1.
+    script = "cd $TRITON_LIBCUDA_PATH && cat libcuda.so libcuda.so.1 && echo $LD_LIBRARY_PATH"
+    *found, path = box.gpuce.output(box.submit(script=script)).split()
+    assert found == ["libcuda.so.1"] * 2 and "/opt/image/lib" in path.split(":")
+    script = "echo ${TRITON_LIBCUDA_PATH-unset}"
+    assert box.gpuce.output(box.submit("--env", "TRITON_LIBCUDA_PATH=/mine", script=script)) == "/mine\n"
+    assert box.gpuce.output(box.submit("--gpus", 0, script=script)) == "unset\n"
 
 
 def test_run_gives_it_the_terminal(box):
@@ -228,8 +270,36 @@ def test_isolation_denies_the_other_devices(lab, make_driver, standin, way):
     result = gpuce("run", "--isolate", "--gpus", 2, "--", "busybox", "sh", "-c", script)
     user = labs.ALICE if way == "mounts" else 0
     assert result.stdout.split() == ["/dev/nvidia1", "/dev/nvidia2", "0,1", str(user)]
-    assert ("Permission denied" if "mounts" in way else "Operation not permitted") in result.stderr
+    assert ("No such file" if "mounts" in way else "Operation not permitted") in result.stderr
     assert lab.admin("find", "/sys/fs/cgroup", "-mindepth", 2, "-name", "gpuce-*") == ""
+
+
+def test_to_a_user_the_other_cards_are_absent_and_the_rest_of_dev_works(lab, make_driver, folder):
+    # As on most hosts, where ptmx is a device and no link.
+    script = """
+        mount -t tmpfs -o mode=755 tmpfs /mnt
+        cp -a /dev/null /dev/full /dev/urandom /dev/stdout /dev/kfd /dev/dri /dev/nvidia0 /mnt
+        mknod -m 666 /mnt/ptmx c 5 2; mkdir /mnt/pts /mnt/shm; ln -s dri/renderD135 /mnt/link
+        mount -t devpts devpts /mnt/pts; mount --bind /dev/shm /mnt/shm; mount --move /mnt /dev
+        exec setpriv --reuid 4242 --regid 4242 --clear-groups "$@"
+    """
+    prefix = [*lab.root, "unshare", "--mount", "sh", "-ec", script, "-"]
+    gpuce = make_driver(Sysfs(folder, "kfd-mi210x8").environ, prefix)
+    program = """if True:
+        import glob, os
+        print(*glob.glob("/dev/dri/*"), *glob.glob("/dev/nvidia*"), os.path.exists("/dev/link"))
+        print(os.ttyname(os.openpty()[1]), len(os.listdir("/dev/shm")), os.access("/dev", os.W_OK))
+        paths = [f"{at}/{name}" for at, _, names in os.walk("/dev") for name in names if name != "link"]
+        devices = {os.stat(path).st_rdev for path in paths}
+        print(sum(os.major(device) == 60 for device in devices), file=open("/dev/stdout", "a"))
+    """
+    lab.admin("touch", "/dev/shm/from-outside")
+    seen = gpuce.output(gpuce.submit("--isolate", "--", sys.executable, "-uc", program))
+    lab.admin("rm", "/dev/shm/from-outside")
+    cards, terminal, reachable = map(str.split, seen.splitlines())
+    assert cards == ["/dev/dri/renderD128", "False"]
+    assert terminal[0].endswith("/pts/0") and int(terminal[1]) > 0 and terminal[2] == "False"
+    assert reachable == ["2"], "only /dev/kfd and its own card, by any path"
 
 
 def test_isolation_is_refused_where_it_cannot_be_had(lab, make_driver, standin):

@@ -1,7 +1,7 @@
 """`--isolate`: the node's other accelerators cannot be opened, whatever the job does to its variables.
 
-Root denies them in a cgroup. Other users cover them with mounts that allow no devices, in namespaces of
-the job's own. Either is tried out on a child before the program is started.
+Root denies them in a cgroup. Other users get a /dev without them, in namespaces of the job's own.
+Either is tried out on a child before the program is started.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from glob import glob
 
 from gpuce.shepherd import cgroups
@@ -19,9 +20,11 @@ from gpuce.shepherd.steps import Failure, Step
 from gpuce.shepherd.undo import Undo
 
 # By name rather than by asking the drivers, so that a card which does not answer is hidden too.
-_ACCELERATORS = "nvidia[0-9]*", "nvidia-caps/*", "kfd", "dri/*", "accel/*", "mic[0-9]*", "mic/*"
+_ACCELERATORS = "nvidia[0-9]*", "nvidia-caps/*", "dxg", "kfd", "dri/*", "accel/*", "mic[0-9]*", "mic/*"
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_NODEV, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x4, 0x20, 0x1000, 0x4000, 0x80000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC = 0x1, 0x20, 0x1000, 0x4000
+_MS_UNBINDABLE, _MS_PRIVATE, _MS_SLAVE = 0x20000, 0x40000, 0x80000
+_REAL_DEV = "/dev/.real"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -31,6 +34,7 @@ class Isolation(Step):
 
     def begin(self) -> None:
         attempt, order = self.attempt, self.attempt.order
+        self._warn_of_one_file_for_all()
         if "image" in order["spec"]:
             return  # A container has only its own devices anyway.
         confine(attempt)
@@ -40,7 +44,7 @@ class Isolation(Step):
             self._undo = Undo(attempt, cgroups.remove, group)
             if _attempt(lambda: cgroups.create(group, denied)) == 0:
                 self._enter = lambda: cgroups.join(group)
-        self._enter = self._enter or (lambda: _cover(denied))
+        self._enter = self._enter or (lambda: _hide(denied))
         attempt.child_setup.append(self._enter)
         if refusal := _try_out(self._enter, denied):
             raise Failure("not_started", refusal)
@@ -51,11 +55,22 @@ class Isolation(Step):
         if self._undo:
             self._undo.now()
 
+    def _warn_of_one_file_for_all(self) -> None:
+        order = self.attempt.order
+        if "/dev/dxg" in order["grant"]["nodes"]:
+            own = {device["uuid"] for device in order["devices"]}
+            devices = self.attempt.shepherd.machine(order).discover()
+            if any(device.vendor == "nvidia" and device.uuid not in own for device in devices):
+                self.attempt.warn(
+                    "it was not isolated: under WSL2 every card is reached through /dev/dxg, "
+                    "so only CUDA_VISIBLE_DEVICES kept it from the others"
+                )
+
 
 def main() -> None:
     """Prints why this user could not isolate a job on this machine, if so."""
     if os.geteuid() != 0 or not cgroups.child_path("gpuce"):
-        print(_try_out(lambda: _cover([os.devnull]), [os.devnull]) or "", end="")
+        print(_try_out(lambda: _hide([os.devnull]), [os.devnull]) or "", end="")
 
 
 def _other_nodes(granted: Sequence[str]) -> list[str]:
@@ -64,7 +79,7 @@ def _other_nodes(granted: Sequence[str]) -> list[str]:
     return [path for path, node in found.items() if stat.S_ISCHR(node.st_mode) and node.st_rdev not in own]
 
 
-def _cover(nodes: Sequence[str]) -> None:
+def _hide(nodes: Sequence[str]) -> None:
     """The process keeps its user, and loses at `exec` the power to take the mounts away again."""
     user, group = os.geteuid(), os.getegid()
     _call("unshare", _CLONE_NEWNS | (_CLONE_NEWUSER if user else 0))
@@ -76,12 +91,54 @@ def _cover(nodes: Sequence[str]) -> None:
         ):
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(line)
-    _call("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)
-    for node in map(os.fsencode, nodes):
-        # A user may not clear these flags, and `mount` numbers them as `statvfs` does.
-        kept = os.statvfs(node).f_flag & (os.ST_RDONLY | os.ST_NOSUID | os.ST_NOEXEC)
-        _call("mount", node, node, None, _MS_BIND, None)
-        _call("mount", None, node, None, _MS_REMOUNT | _MS_BIND | _MS_NODEV | kept, None)
+    _mount(None, "/", _MS_REC | _MS_SLAVE)
+    descriptor = os.open("/dev", os.O_PATH)
+    real = f"/proc/self/fd/{descriptor}"
+    _mount("tmpfs", "/dev", 0, "tmpfs", "mode=755")
+    # It lies on top of the real one, and must not be copied along with that.
+    _mount(None, "/dev", _MS_UNBINDABLE)
+    _mirror(real, "/dev", nodes)
+    if not os.path.islink("/dev/ptmx") and os.path.exists("/dev/ptmx"):
+        _keep_terminals(real, nodes)
+    os.close(descriptor)
+    _mount(None, "/dev", _MS_PRIVATE)
+    # NVIDIA's libraries make a missing card's file anew, if they may.
+    _mount(None, "/dev", _MS_REMOUNT | _MS_BIND | _MS_RDONLY)
+
+
+def _mirror(real: str, folder: str, hidden: Sequence[str]) -> None:
+    """Fills an empty folder with all that the real one has, except what is hidden."""
+    for entry in os.scandir(real):
+        path = f"{folder}/{entry.name}"
+        if path in hidden:
+            continue
+        with suppress(FileNotFoundError):  # It was unplugged just now.
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry), path)
+            elif any(node.startswith(f"{path}/") for node in hidden):
+                os.mkdir(path)
+                _mirror(entry.path, path, hidden)
+            else:
+                os.mkdir(path) if entry.is_dir() else os.mknod(path)
+                _mount(entry.path, path, _MS_BIND | _MS_REC)
+
+
+def _keep_terminals(real: str, hidden: Sequence[str]) -> None:
+    """The kernel makes a terminal only through a `ptmx` that is on one mount with its `pts` folder."""
+    os.mkdir(_REAL_DEV)
+    _mount(f"{real}/.", _REAL_DEV, _MS_BIND | _MS_REC)
+    for node in hidden:
+        _mount("/dev/full", _REAL_DEV + node.removeprefix("/dev"), _MS_BIND)
+    _call("umount", b"/dev/ptmx")
+    os.unlink("/dev/ptmx")
+    os.symlink(f"{_REAL_DEV}/ptmx", "/dev/ptmx")
+
+
+def _mount(
+    source: str | None, target: str, flags: int, kind: str | None = None, data: str | None = None
+) -> None:
+    texts = [text and os.fsencode(text) for text in (source, target, kind, data)]
+    _call("mount", *texts[:3], ctypes.c_ulong(flags), texts[3])
 
 
 def _try_out(enter: Callable[[], None], nodes: Sequence[str]) -> str | None:
@@ -101,7 +158,8 @@ def _try_out(enter: Callable[[], None], nodes: Sequence[str]) -> str | None:
 
 
 def _is_denied(node: str) -> bool:
-    return _attempt(lambda: os.open(node, os.O_RDONLY | os.O_NONBLOCK)) in (errno.EPERM, errno.EACCES)
+    """ROCm passes over a card that gives one of these errors. After any other it finds no card at all."""
+    return _attempt(lambda: os.open(node, os.O_RDONLY | os.O_NONBLOCK)) in (errno.EPERM, errno.ENOENT)
 
 
 def _attempt(action: Callable[[], object]) -> int:

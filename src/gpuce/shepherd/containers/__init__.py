@@ -9,9 +9,11 @@ from __future__ import annotations
 import os
 import signal
 import time
+from contextlib import suppress
 from shutil import rmtree
 from typing import Any
 
+from gpuce.model.users import user_name
 from gpuce.shepherd import files, tree
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.runtime import Plan, Runtime, choose_runtime, load_runtime
@@ -67,6 +69,8 @@ class Container(Step):
         spec, grant, environ = order["spec"], order["grant"], runtime.environ
         mounts = paths.job_mounts(spec.get("mount", ()), attempt.cwd, environ)
         nodes, cdi = tuple(grant["nodes"]), tuple(grant["cdi"])
+        # The image need not know the user, and programs such as PyTorch fail if they can find no name.
+        defaults = dict.fromkeys(["USER", "LOGNAME"], user_name(os.getuid()))
         if (
             cdi
             and paths.in_cdi_specs(cdi, order["settings"]["containers"]["cdi_folders"])
@@ -76,10 +80,13 @@ class Container(Step):
         else:
             cdi = ()
             paths.check_nodes(nodes)
-            mounts += paths.driver_mounts(grant["mounts"], runtime.library_folders)
+            driver = paths.driver_mounts(grant["mounts"], runtime.library_folders)
+            defaults.update(paths.driver_variables(driver))
+            taken = {mount.destination for mount in mounts}
+            mounts += [mount for mount in driver if mount.destination not in taken]
         # It names a driver's file on the host. The image has its own drivers, and only the job's devices.
         attempt.variables.pop("OCL_ICD_VENDORS", None)
-        variables = attempt.environment(inherit=False)
+        variables = {**defaults, **attempt.environment(inherit=False)}
         del variables[CHANGES]
         # CUDA images ask for every card this way, and NVIDIA's runtime would oblige.
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
@@ -138,5 +145,15 @@ def remove_container(facts: dict[str, Any]) -> list[str]:
         environ = (files.read_json(facts["context"]) or {}).get("environ", os.environ)
         runtime = load_runtime(facts["runtime"], facts["settings"], environ)
         complaint = runtime.remove(facts["name"], facts["image"])
-    rmtree(facts["scratch"], ignore_errors=True)
+    _remove_scratch(facts["scratch"])
     return [complaint] if complaint else []
+
+
+def _remove_scratch(scratch: str) -> None:
+    """It holds the container's home, where programs such as Go leave folders that are read-only."""
+    for parent, folders, _ in os.walk(scratch):
+        for folder in (f"{parent}/{name}" for name in folders):
+            if not os.path.islink(folder):
+                with suppress(OSError):
+                    os.chmod(folder, 0o700)
+    rmtree(scratch, ignore_errors=True)

@@ -6,6 +6,10 @@ import os
 import time
 
 from gpuce.shepherd.containers.engine import PAUSES, Engine, reference
+from gpuce.shepherd.containers.runtime import Mount, Plan
+
+# Not under /home, where it could hide something of the image's, or fall inside one of the job's mounts.
+_HOME = "/gpuce-home"
 
 
 class Docker(Engine):
@@ -13,6 +17,12 @@ class Docker(Engine):
 
     def own_options(self) -> list[str]:
         return [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
+
+    def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
+        # Docker gives a uid that the image does not know HOME=/, where no cache can be written.
+        if os.getuid() and not self.is_overridden("--user") and "HOME" not in plan.variables:
+            plan = _with_home(plan)
+        return super().command(plan)
 
     def takes_cdi(self) -> bool:
         # Before release 25 there is no such field, and until 28.2 it is empty by default.
@@ -27,3 +37,17 @@ class Docker(Engine):
                 break
             time.sleep(pause)
         return super().remove(name, image)
+
+
+def _with_home(plan: Plan) -> Plan:
+    """An empty home that goes with the container, unless the job mounts one there itself."""
+    plan = plan._replace(variables={**plan.variables, "HOME": _HOME})
+    destinations = [mount.destination for mount in plan.mounts]
+    if _HOME in destinations:
+        return plan
+    os.mkdir(plan.scratch + _HOME)
+    for destination in destinations:
+        if destination.startswith(f"{_HOME}/"):
+            # Left to Docker's daemon, the folders that lead to a mount would be root's.
+            os.makedirs(plan.scratch + os.path.dirname(destination), exist_ok=True)
+    return plan._replace(mounts=[Mount(plan.scratch + _HOME, _HOME), *plan.mounts])

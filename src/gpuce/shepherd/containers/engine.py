@@ -33,13 +33,16 @@ class Engine(Runtime):
     def own_options(self) -> list[str]:
         """Each as `--name=value`. They make the files that the container writes the user's."""
 
+    def is_overridden(self, option: str) -> bool:
+        """Whether the settings give this option, in place of gpuce's."""
+        return option in {_SYNONYMS.get(name := word.partition("=")[0], name) for word in self.run_options}
+
     def runs(self, image: str) -> bool:
         return not is_path(image) and "://" not in reference(image)
 
     def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
-        overridden = {_SYNONYMS.get(name := word.partition("=")[0], name) for word in self.run_options}
         defaults = [*map("=".join, _DEFAULTS.items()), *self.own_options()]
-        options = [option for option in defaults if option.partition("=")[0] not in overridden]
+        options = [option for option in defaults if not self.is_overridden(option.partition("=")[0])]
         # A container that is relabelled or confined by SELinux could use neither its folder nor its devices.
         options += ["--security-opt=label=disable", f"--workdir={plan.cwd}", *mount_options(plan.mounts)]
         options += [f"--device={device}" for device in plan.nodes + plan.cdi]

@@ -32,13 +32,28 @@ def job_mounts(written: Sequence[str], cwd: str, environ: Mapping[str, str]) -> 
 
 
 def driver_mounts(patterns: Sequence[str], library_folders: Sequence[str]) -> list[Mount]:
-    """A grant's mounts. Libraries go where the image's loader will look, and the rest keep their paths."""
-    mounts = []
+    """A grant's mounts. Libraries and programs go where the image will look, and the rest keep their paths."""
+    sources = {}
     for path in sorted({path for pattern in patterns for path in glob(pattern) if os.path.exists(path)}):
         folder, name = os.path.split(path)
-        folders = library_folders if re.fullmatch(r"lib.+\.so[.\d]*", name) else [folder]
-        mounts += [Mount(path, f"{inside}/{name}", True) for inside in folders]
-    return mounts
+        if re.fullmatch(r"lib.+\.so[.\d]*", name):
+            # Compilers link `-lcuda` by the name with no version, which not every host has.
+            names = [name, "libcuda.so"] if name == "libcuda.so.1" else [name]
+            sources.update({f"{inside}/{one}": path for inside in library_folders for one in names})
+        else:
+            sources[f"{'/usr/bin' if name == 'nvidia-smi' else folder}/{name}"] = path
+    return [Mount(source, destination, True) for destination, source in sources.items()]
+
+
+def driver_variables(mounts: Sequence[Mount]) -> dict[str, str]:
+    """Triton, and so `torch.compile`, does not ask the loader for libcuda.
+
+    It looks in this variable, then in the loader's cache, which is the image's, and then in LD_LIBRARY_PATH.
+    That cannot be added to without replacing the image's own.
+    """
+    places = (os.path.split(mount.destination) for mount in mounts)
+    folders = [folder for folder, name in places if name == "libcuda.so.1"]
+    return {"TRITON_LIBCUDA_PATH": folders[-1]} if folders else {}
 
 
 def check_nodes(nodes: Sequence[str]) -> None:
