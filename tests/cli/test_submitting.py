@@ -155,3 +155,29 @@ def test_logs_follow_both_streams_to_the_end(gpuce):
         assert logs.stdout.readline() == "first\n"
         open_gate(gpuce)
         assert (logs.stdout.read(), logs.stderr.read()) == ("last", "trouble\n")
+
+
+def test_pwd_names_the_folder_that_the_job_runs_in(gpuce):
+    (gpuce.folder / "d").mkdir()
+    job = gpuce.submit("--cwd", "d", "--", "printenv", "PWD", env={"PWD": str(gpuce.folder)})
+    assert gpuce.output(job) == f"{gpuce.folder}/d\n"
+    boxed = gpuce.submit("--output", "none", "--", "printenv", "PWD")
+    assert gpuce.output(boxed) == gpuce.show(boxed)["cwd"] + "\n"
+
+
+def test_torchrun_is_given_the_port_by_its_own_name_too(gpuce):
+    def ports(*options):
+        names = "GPUCE_PORT", "MASTER_PORT", "PET_MASTER_PORT"
+        return gpuce("run", *options, "--", "printenv", *names).stdout.split()
+
+    assert len(set(ports())) == 1
+    assert ports("--env", "MASTER_PORT=7")[1:] == ["7", "7"]
+    assert ports("--env", "PET_MASTER_PORT=8")[2] == "8"
+
+
+def test_one_log_under_two_names_is_printed_once(gpuce):
+    (gpuce.folder / "link.log").symlink_to("a.log")
+    for other in "./a.log", "link.log":
+        job = gpuce.submit("--stdout", "a.log", "--stderr", other, "--", "sh", "-c", "echo 1; echo 2 >&2")
+        assert gpuce.output(job) == "1\n2\n"
+        assert gpuce("logs", job).stderr == ""

@@ -14,7 +14,7 @@ from gpuce.shepherd.tree import MARK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
+    from collections.abc import Mapping
 
     from gpuce.model.attempt import Context, Order
     from gpuce.shepherd.attempt import Attempt
@@ -59,6 +59,7 @@ def named_variables(order: Order, context: Context) -> dict[str, str]:
 
 def name_variables(attempt: Attempt) -> None:
     """Sets the variables that the job named, once those that it inherits on this node are known."""
+    attempt.inherited = {**attempt.inherited, "PWD": os.path.abspath(attempt.cwd)}
     attempt.named = named_variables(attempt.order, attempt.context)
 
 
@@ -71,9 +72,15 @@ def job_facts(order: Order) -> dict[str, str]:
     }
 
 
-def job_defaults(order: Order, base: Container[str], port: int | None = None) -> dict[str, str]:
+def job_defaults(order: Order, base: Mapping[str, str], port: int | None = None) -> dict[str, str]:
     """Those that are set unless `base` has them."""
-    wanted = {"MASTER_PORT": port, "PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": order["spec"].get("cpus")}
+    wanted = {
+        "MASTER_PORT": port,
+        # The only name by which an older torchrun takes its port.
+        "PET_MASTER_PORT": base.get("MASTER_PORT", port),
+        "PYTHONUNBUFFERED": 1,
+        "OMP_NUM_THREADS": order["spec"].get("cpus"),
+    }
     return {name: str(value) for name, value in wanted.items() if value and name not in base}
 
 

@@ -15,6 +15,7 @@ from gpuce import __version__
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError, Refused
 from gpuce.model.interpreter import python_command
+from gpuce.model.paths import same_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -232,7 +233,9 @@ class Daemon:
     def copy_log(self, job: Mapping[str, Any], stream: str, offset: int, sink: BinaryIO) -> int:
         """Copies `stdout` or `stderr` from an offset, and returns the next. A shared file counts as `stdout`."""
         path = job[f"{stream}_path"]
-        if not (path and os.path.isfile(path)) or (stream == "stderr" and path == job["stdout_path"]):
+        if not (path and os.path.isfile(path)) or (
+            stream == "stderr" and same_file(path, job["stdout_path"] or os.devnull)
+        ):
             return offset
         # Opened anew each time, since that is when NFS looks for more.
         with open(path, "rb") as log:

@@ -22,6 +22,7 @@ from gpuce.daemon.site import Targets
 from gpuce.model.attempt import Context
 from gpuce.model.errors import Forbidden, GpuceError, Refused
 from gpuce.model.job import Job
+from gpuce.model.paths import same_file
 from gpuce.model.remote import RemoteJob
 from gpuce.model.states import FINAL
 from gpuce.settings import plain
@@ -121,7 +122,9 @@ class RemoteService(Service):
         stdout, stderr = log_paths(found, self._site.home)
         path = stdout if stream == "stdout" else stderr
         with owners.on_behalf_of(found.submission.owner.uid):
-            if (stream != "stdout" and stderr == stdout) or not await asyncio.to_thread(os.path.exists, path):
+            if not await asyncio.to_thread(os.path.exists, path):
+                return None
+            if stream != "stdout" and await asyncio.to_thread(same_file, stderr, stdout):
                 return None
             return Opened(await asyncio.to_thread(files.open_plain, path, self._confine(caller, found)))
 

@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 
+from gpuce.model.paths import same_file
 from gpuce.shepherd import files
 from gpuce.targets.batch import Batch, Tracked
 
@@ -48,9 +49,10 @@ def unpack(attempt: Tracked) -> None:
     receipt = files.read_receipt(returned)
     os.makedirs(os.path.dirname(order["files"]), exist_ok=True)
     errors = f"{attempt.folder}/log.{attempt.task}"
+    together = same_file(order["stdout"] or os.devnull, order["stderr"] or os.devnull)
     for source, path, append in (
         (f"{attempt.folder}/out.{attempt.task}", order["stdout"], order["append"]),
-        (errors, order["stderr"], order["append"] or order["stderr"] == order["stdout"]),
+        (errors, order["stderr"], order["append"] or together),
     ):
         try:
             _copy_new(source, path, append)
