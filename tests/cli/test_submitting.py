@@ -181,3 +181,10 @@ def test_one_log_under_two_names_is_printed_once(gpuce):
         job = gpuce.submit("--stdout", "a.log", "--stderr", other, "--", "sh", "-c", "echo 1; echo 2 >&2")
         assert gpuce.output(job) == "1\n2\n"
         assert gpuce("logs", job).stderr == ""
+
+
+def test_values_are_read_alike_when_typed_and_in_a_job_file(gpuce):
+    gpuce.write("job.toml", 'command = ["echo", "{a}", "{s}"]\nparam = { a = "[1,2], [3,4],", s = "1-5" }')
+    for words in ["job.toml"], ["--param", "a=[1,2], [3,4],", "--param", "s=1-5", "--", "echo", "{a}", "{s}"]:
+        assert commands(gpuce, *words) == [["echo", "[1,2]", "1-5"], ["echo", "[3,4]", "1-5"]]
+        assert "for a range, write s=1..5" in gpuce("submit", *words).stderr

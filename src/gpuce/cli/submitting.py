@@ -60,14 +60,14 @@ def submit(parser: Parser, arguments: list[str]) -> int:
 
 def _over_file(path: str, typed: dict[str, Any]) -> dict[str, Any]:
     """What was typed overrides the file. Variables and parameters do so one by one."""
-    from gpuce.formats.sweep import parse_parameters
+    from gpuce.formats.sweep import by_name
 
     parts = read_jdl(path, typed["options"]) if path.lower().endswith(".jdl") else _read_toml(path)
     options = {**parts["options"], **typed["options"]}
     for name in "env", "env_file":
         if name in options:
             options[name] = parts["options"].get(name, []) + typed["options"].get(name, [])
-    params = {**parse_parameters(parts.get("params") or {}), **parse_parameters(typed["params"] or {})}
+    params = {**by_name(parts.get("params") or {}), **by_name(typed["params"] or {})}
     return {**parts, "command": typed["command"] or parts["command"], "options": options, "params": params}
 
 

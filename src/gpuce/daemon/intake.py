@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import json
 import os
 import secrets
 import shutil
@@ -16,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from gpuce import owners
-from gpuce.daemon import inputs
+from gpuce.daemon import inputs, keys
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.request import Request
@@ -25,7 +23,7 @@ from gpuce.daemon.site import Targets
 from gpuce.daemon.views import job_view
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Principal, Submission
+from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.units import format_duration
 from gpuce.shepherd import files
 from gpuce.shepherd.context import out_of_reach
@@ -56,17 +54,14 @@ class Intake:
         request = await self._request(sent, caller)
         owner = caller.principal
         may_make_way = caller.repeats < 3 and caller.scopes is None and not self._site.home.system
-        key = _digest([owner.uid, owner.subject, request.key or sent["nonce"]])
-        fingerprint = _digest([key, request.identity])
+        key = keys.key_of(owner, request.key or sent["nonce"])
         target = self._targets.get(request.spec.target)
-        if (submission := self._repeated(key, fingerprint, request)) is None:
+        if (submission := self._repeated(key, request)) is None:
             request.warnings += self._context_warnings(request.context, may_make_way)
             draft = await self._check(request, target, owner, dry_run=False)
             async with self._copied_inputs(request, draft["tag"]) as copies:
                 # Another client may have brought the same key meanwhile.
-                submission = self._repeated(key, fingerprint, request) or self._record(
-                    request, draft, key, fingerprint, copies, caller
-                )
+                submission = self._repeated(key, request) or self._record(request, draft, key, copies, caller)
         self._targets.local.dispatcher.guard()
         try:
             await target.accept(submission)
@@ -119,6 +114,7 @@ class Intake:
             await asyncio.to_thread(inputs.check, request.spec, self._site.settings.transfer)
         terms = await target.check(request.spec, request.context, dry_run)
         return {
+            "edition": EDITION,
             "count": request.count,
             "sweep": request.is_sweep,
             "owner": request.owner(owner),
@@ -145,22 +141,19 @@ class Intake:
             if os.path.isdir(folder):
                 await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
 
-    def _repeated(self, key: str, fingerprint: str, request: Request) -> Submission | None:
+    def _repeated(self, key: str, request: Request) -> Submission | None:
         rows = self._ledger.database.rows("SELECT id, fingerprint FROM submissions WHERE key = ?", key)
-        if rows and rows[0][1] != fingerprint:
+        if not rows:
+            return None
+        first = self._ledger.jobs.submission(rows[0][0])
+        if not keys.repeats(request, key, first, rows[0][1]):
             raise Refused(
-                f"the key {request.key!r} belongs to job {rows[0][0]}, which is different; use another"
+                f"the key {request.key!r} belongs to job {first.id}, which is different; use another"
             )
-        return self._ledger.jobs.submission(rows[0][0]) if rows else None
+        return first
 
     def _record(
-        self,
-        request: Request,
-        draft: dict[str, Any],
-        key: str,
-        fingerprint: str,
-        copies: str | None,
-        caller: Caller,
+        self, request: Request, draft: dict[str, Any], key: str, copies: str | None, caller: Caller
     ) -> Submission:
         home, room = self._site.home, self._site.room
         after = self._dependencies(request, caller)
@@ -181,7 +174,8 @@ class Intake:
             room.give_up_reserve()
             raise GpuceError(room.complaint) from None
         self._ledger.database.remember("next_id", submission.ids.stop)
-        self._ledger.add(submission, key, fingerprint, request.jobs(submission, blocked=bool(after)), after)
+        jobs = request.jobs(submission, blocked=bool(after))
+        self._ledger.add(submission, key, keys.fingerprint(key, request), jobs, after)
         return submission
 
     def _next_id(self) -> int:
@@ -205,7 +199,3 @@ class Intake:
         return [
             f"the job gets the daemon's tighter {', '.join(lacking)}; `gpuce daemon stop` lets yours apply"
         ]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

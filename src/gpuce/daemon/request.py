@@ -59,11 +59,12 @@ class Request:
             raise Refused(f"this is not a submission: {error}") from None
         self.context: Context = sent["context"]
         self.lines: list[str] | None = sent.get("lines")
-        self.parameters = sweep.parse_parameters(sent.get("params") or {})
+        self.typed_parameters = sent.get("params") or {}
+        self.parameters = sweep.parse_parameters(self.typed_parameters)
         self.is_sweep = bool(self.parameters) or self.lines is not None
         self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
         sweep.check_size(self.count)
-        self.warnings: list[str] = sent.get("warnings", [])
+        self.warnings: list[str] = sent.get("warnings", []) + sweep.range_warnings(self.typed_parameters)
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {
             name: value for name, value in sent.get("identity", {}).items() if value
@@ -104,9 +105,16 @@ class Request:
             command=tuple(sent["command"]), foreground=sent.get("foreground", False), **values
         )
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
-        self.identity = [sent["command"], given, self.spec.target, self.spec.cwd, self.parameters, self.lines]
+        self.identity = {
+            "command": sent["command"],
+            "options": given,
+            "target": self.spec.target,
+            "cwd": self.spec.cwd,
+            "parameters": self.parameters,
+            "lines": self.lines,
+        }
         if self.spec.sandbox is not None:
-            self.identity += [sent["sandbox"], self._claims]
+            self.identity |= {"sandbox": sent["sandbox"], "claims": self._claims}
         self._check()
 
     def owner(self, caller: Principal) -> Principal:

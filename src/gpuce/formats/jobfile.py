@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuce.formats.options import canonical, parse_options
-from gpuce.formats.sweep import as_text
+from gpuce.formats.sweep import as_text, parse_parameters
 from gpuce.formats.toml import parse_toml
 from gpuce.model.errors import Refused
 
@@ -17,5 +17,6 @@ def parse_job_file(text: str, source: str) -> dict[str, Any]:
     if not isinstance(command, list):
         raise Refused(f'{source}: command is a list of words, such as ["python", "train.py"]')
     params = options.pop("param", [])
+    parse_parameters(params)
     parse_options(options, f"{source}: ")
     return {"command": [as_text(word) for word in command], "options": options, "params": params}

@@ -5,14 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+from gpuce.formats.commas import split_values
 from gpuce.model.errors import Refused
 
 MAX_JOBS = 1_000_000
 
+_NUMBER = r"-?\d{1,18}"
+# Ranges as the shell, Slurm, NumPy and Python write them.
+_FOREIGN_RANGES = [
+    re.compile(rf"\{{(?P<first>{_NUMBER})\.\.(?P<last>{_NUMBER})(?:\.\.(?P<step>\d{{1,18}}))?\}}"),
+    re.compile(rf"\[?(?P<first>{_NUMBER})(?:[-:]|\.\.)(?P<last>{_NUMBER})(?::(?P<step>\d{{1,18}}))?\]?"),
+    re.compile(rf"range\((?P<first>{_NUMBER}), *(?P<beyond>{_NUMBER})(?:, *(?P<step>\d{{1,18}}))?\)"),
+]
 
-def parse_parameters(given: object) -> dict[str, list[str]]:
+
+def by_name(given: object) -> dict[str, object]:
     """From `NAME=VALUES` texts, or from a table whose values are such texts or lists of single values."""
     if isinstance(given, str):
         given = [given]
@@ -22,15 +31,34 @@ def parse_parameters(given: object) -> dict[str, list[str]]:
         pairs = [tuple(item.split("=", 1)) for item in given]
     else:
         raise Refused("param: write NAME=VALUES, such as lr=0.1,0.01 or seed=1..5")
-    parameters: dict[str, list[str]] = {}
+    table: dict[str, object] = {}
     for name, values in pairs:
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name) or name in ("id", "name"):
             raise Refused(f"param: {name!r} cannot be a parameter's name; use a word other than id and name")
-        if name in parameters:
+        if name in table:
             raise Refused(f"param: {name} is given twice; list all its values at once, as {name}=a,b")
-        parameters[name] = _values(name, values)
+        table[name] = values
+    return table
+
+
+def parse_parameters(given: object, split: Callable[[str], list[str]] = split_values) -> dict[str, list[str]]:
+    """Each parameter's values, from what `by_name` takes."""
+    parameters: dict[str, list[str]] = {}
+    for name, values in by_name(given).items():
+        parameters[name] = _values(name, values, split)
         check_size(math.prod(map(len, parameters.values())))
     return parameters
+
+
+def range_warnings(given: object) -> list[str]:
+    """For parameters that parse. A value in a list is meant as it stands."""
+    warnings = []
+    for name, text in by_name(given).items():
+        for value in split_values(text) if isinstance(text, str) else ():
+            if form := _meant_range(value):
+                warnings.append(f"param: {name}={value} is one value; for a range, write {name}={form}")
+                break
+    return warnings
 
 
 def combinations(parameters: Mapping[str, list[str]]) -> Iterator[dict[str, str]]:
@@ -53,13 +81,32 @@ def as_text(value: object) -> str:
     return str(value)
 
 
-def _values(name: str, given: object) -> list[str]:
+def _meant_range(value: str) -> str | None:
+    found = next(filter(None, (pattern.fullmatch(value) for pattern in _FOREIGN_RANGES)), None)
+    if found is None:
+        return None
+    bounds = found.groupdict()
+    first, last = bounds["first"], bounds.get("last") or str(int(bounds["beyond"]) - 1)
+    numbers = range(int(first), int(last) + 1, int(bounds["step"] or 1) or 1)
+    if len(numbers) < 2 or value == f"{first}..{last}":
+        return None
+    if numbers.step == 1:
+        return f"{first}..{last}"
+    listed = ",".join(map(str, numbers[:8]))
+    return f"{listed} and so on" if len(numbers) > 8 else listed
+
+
+def _values(name: str, given: object, split: Callable[[str], list[str]]) -> list[str]:
     if given in ("", []):
         raise Refused(f"param: {name} has no values")
     if isinstance(given, list):
         return [as_text(value) for value in given]
     values: list[str] = []
-    for item in re.split(r"(?<!\\),", as_text(given)):
+    try:
+        items = split(as_text(given))
+    except ValueError as error:
+        raise Refused(f"param: in {name}, {error}") from None
+    for item in items:
         if bounds := re.fullmatch(r"\s*(-?\d{1,18})\.\.(-?\d{1,18})\s*", item):
             first, last = int(bounds[1]), int(bounds[2])
             if last < first:

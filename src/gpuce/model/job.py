@@ -91,6 +91,11 @@ RESOURCES = (
 )
 
 
+# The rules by which a submission is read. It keeps them, so an upgrade does not change a job that waits.
+# Under 1, `sh` runs a line as it stands, `{id}` in an argument is text, and a sweep's shared log is not emptied.
+EDITION = 2
+
+
 class Submission(Struct, frozen=True, kw_only=True):
     """One acknowledged request: the template of the jobs `id` to `id + count - 1`."""
 
@@ -102,6 +107,7 @@ class Submission(Struct, frozen=True, kw_only=True):
     submitted_at: float
     # Random, and so unique beyond this state folder.
     tag: str
+    edition: int = 1
     warnings: tuple[str, ...] = ()
     # What the target found out when it checked the request, for its own later use.
     terms: dict[str, Any] = {}
