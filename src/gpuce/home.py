@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Points to the system daemon's state folder, once there has been one.
 SYSTEM_LINK = "/run/gpuce"
-# In the folder of a daemon inside a batch job: a link whose text is that job's number.
+# In the folder of a daemon inside a batch job: a link whose text is that job's id.
 OUTER_JOB = "outer-job"
 # For each batch system, the variables that tell one of its jobs from another. The first is always set.
 _ALLOCATIONS = (

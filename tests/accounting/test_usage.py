@@ -141,10 +141,43 @@ def test_hours_inside_a_batch_job_are_counted_once(books, daemon, outer, source)
 
 
 @pytest.mark.parametrize(
-    ("inside", "outer"),
-    [({"SLURM_JOB_ID": "31", "SLURM_ARRAY_JOB_ID": "28"}, "28_1"), ({"_CONDOR_JOB_AD": ".job.ad"}, "28.1")],
+    ("daemon", "task", "sibling"),
+    [
+        ("99-4--head", "99[4].head", "99[40].head"),
+        ("99-4", "99[4]", "99[5]"),
+        ("-spool-n1-active-jobs-99-1", "99.1", "99.2"),
+    ],
 )
-def test_so_are_those_inside_an_array_task_or_an_htcondor_job(gpuce, inside, outer):
+def test_a_task_stands_only_for_what_ran_inside_it(books, daemon, task, sibling):
+    inner = books.run(1, hours=2, system="local", target="local")
+    books.own(inner, instance=f"{os.uname().nodename}+{daemon}")
+    books.imported(books.run(sibling))
+    assert hours(books, "target") == {"slurm": 1, "allocation": 2}
+    books.imported(books.run(task, hours=3))
+    assert hours(books, "target") == {"slurm": 4}
+
+
+def test_a_daemon_that_noted_only_its_array_is_still_counted_once(books):
+    inner = books.run(1, system="local", target="local")
+    (books.own(inner, instance=f"{os.uname().nodename}+31") / "outer-job").symlink_to("28")
+    books.imported(books.run("28_1", hours=3))
+    assert hours(books, "target") == {"slurm": 3}
+
+
+TASK = {"SLURM_ARRAY_JOB_ID": "28", "SLURM_ARRAY_TASK_ID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("inside", "outer", "sibling"),
+    [
+        ({**TASK, "SLURM_JOB_ID": "31"}, "28_1", "28_0"),
+        # The last task to start keeps the array's number, and `JobIDRaw` shows only such numbers.
+        ({**TASK, "SLURM_JOB_ID": "28"}, "28_1", "28_0"),
+        ({**TASK, "SLURM_JOB_ID": "31"}, "31", "28"),
+        ({"_CONDOR_JOB_AD": ".job.ad"}, "28.1", "28.0"),
+    ],
+)
+def test_so_does_a_slurm_task_or_an_htcondor_job(gpuce, inside, outer, sibling):
     ad = gpuce.write(".job.ad", "AutoClusterId = 3\nClusterId = 28\nProcId = 1\n")
     inside = {name: str(ad) if value == ad.name else value for name, value in inside.items()}
     began = int(time.time())
@@ -156,10 +189,14 @@ def test_so_are_those_inside_an_array_task_or_an_htcondor_job(gpuce, inside, out
     def targets():
         return [row["target"] for row in gpuce.json("usage", "--by", "target")["rows"]]
 
+    def record(job):
+        run = Usage("any", job, "batch", "root", began, time.time(), holdings=held(1))
+        add_records(Home(gpuce.environ), [run])
+
     assert targets() == ["allocation"]
-    add_records(
-        Home(gpuce.environ), [Usage("any", outer, "batch", "root", began, time.time(), holdings=held(1))]
-    )
+    record(sibling)
+    assert sorted(targets()) == ["allocation", "batch"]
+    record(outer)
     assert targets() == ["batch"]
 
 

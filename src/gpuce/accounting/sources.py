@@ -24,8 +24,12 @@ Origin = Literal["own", "allocation", "imported"]
 ONCE = "rowid NOT IN repeated"
 # Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
 SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
-# A batch job's number, in the name of a daemon inside it. Grid Engine's comes after its spool folder.
-_JOB_NUMBER = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b")
+# A batch job's number, and its task's if it is in an array.
+_JobId = tuple[int, str | None]
+_ANY_TASK = "*"
+_NATIVE_ID = re.compile(r"([0-9]{1,18})(?:[-_.\[]([0-9]+)\b)?")
+# In the name of a daemon inside the job. Grid Engine's comes after its spool folder.
+_ID_IN_INSTANCE = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b(?:-([0-9]+)\b)?")
 
 
 def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None]) -> list[str]:
@@ -74,32 +78,39 @@ class _OuterJobs:
     """The batch jobs in which daemons ran, as far as they have records."""
 
     def __init__(self, hosts: str, instances: Iterable[str]) -> None:
-        self._numbers = {name: _outer_numbers(hosts, name) for name in instances if "+" in name}
-        self._spans: dict[int, list[list[float]]] = {n: [] for ones in self._numbers.values() for n in ones}
+        self._ids = {name: _outer_ids(hosts, name) for name in instances if "+" in name}
+        self._spans: dict[_JobId, list[list[float]]] = {job: [] for ids in self._ids.values() for job in ids}
 
     def look_in(self, source: sqlite3.Connection) -> None:
-        if self._spans:
-            for number, *span in source.execute(
-                "SELECT CAST(native_id AS INTEGER) AS number, started_at, ended_at FROM usage "
-                f"WHERE number IN ({','.join(map(str, self._spans))}) AND system != 'local' AND devices > 0"
+        if numbers := ",".join({str(number) for number, _ in self._spans}):
+            for native_id, *span in source.execute(
+                f"SELECT native_id, started_at, ended_at FROM usage WHERE CAST(native_id AS INTEGER) IN ({numbers}) "
+                "AND system != 'local' AND devices > 0"
             ):
-                self._spans[number].append(span)
+                if found := _NATIVE_ID.match(native_id):
+                    for job in self._spans.keys() & {(int(found[1]), task) for task in (found[2], _ANY_TASK)}:
+                        self._spans[job].append(span)
 
     def leave_out_inner_runs(self, instance: str, store: sqlite3.Connection) -> None:
-        for number in self._numbers.get(instance, ()):
+        for job in self._ids.get(instance, ()):
             store.executemany(
                 "INSERT OR IGNORE INTO repeated SELECT rowid FROM usage "
                 "WHERE system = 'local' AND ended_at >= ? - 60 AND started_at <= ? + 60",
-                self._spans[number],
+                self._spans[job],
             )
 
 
-def _outer_numbers(hosts: str, instance: str) -> set[int]:
-    """Those under which the batch job around a daemon may be recorded. A task of an array has two."""
-    names = [instance]
+def _outer_ids(hosts: str, instance: str) -> set[_JobId]:
+    """Those under which the batch job around a daemon may be recorded."""
+    ids: set[_JobId] = set()
+    if found := _ID_IN_INSTANCE.search(instance):
+        # LSF and Grid Engine give a task's number to a job that is in no array, but do not record it.
+        ids |= {(int(found[1]), found[2]), (int(found[1]), None)}
     with suppress(OSError):
-        names.append("+" + os.readlink(os.path.join(hosts, instance, OUTER_JOB)))
-    return {int(found[1]) for name in names if (found := _JOB_NUMBER.search(name))}
+        if found := _NATIVE_ID.match(os.readlink(os.path.join(hosts, instance, OUTER_JOB))):
+            # Daemons of 0.1.1 noted no task.
+            ids.add((int(found[1]), found[2] or _ANY_TASK))
+    return ids
 
 
 def _instances(hosts: str) -> list[str]:
