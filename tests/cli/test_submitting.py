@@ -59,7 +59,7 @@ def test_files_as_windows_saves_them_work_like_clean_ones(gpuce):
 
     save("list", "# two jobs\necho one | cat\n\n  echo two\n")
     assert [gpuce.output(job) for job in gpuce.sweep("--commands", "list")] == ["one\n", "two\n"]
-    assert commands(gpuce, "--commands", "-", input="echo three") == [["sh", "-c", "echo three"]]
+    assert commands(gpuce, "--commands", "-", input="echo three") == [["bash", "-c", "echo three"]]
 
 
 def test_a_dry_run_shows_the_jobs_and_stores_none(gpuce):

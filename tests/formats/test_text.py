@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuce.formats.text import BLOCK_BYTES, content_lines, decode, split_lines, text_blocks
+from gpuce.formats.commands import parse_commands
+from gpuce.formats.text import BLOCK_BYTES, decode, split_lines, text_blocks
 from gpuce.model.errors import Refused
 
 TEXT = "# café \U0001f680\n\necho one\n  echo two  \n"
@@ -23,7 +24,7 @@ ENDINGS = ["\n", "\r\n", "\r", "\r\r\n"]
 def test_text_is_the_same_however_it_was_saved(encoding, ending):
     text = decode(SAVED[encoding](TEXT.replace("\n", ending)), "file")
     assert text == TEXT
-    assert content_lines(text) == [(3, "echo one"), (4, "echo two")]
+    assert parse_commands(text) == ["echo one", "echo two"]
     assert decode(SAVED[encoding](TEXT.strip().replace("\n", ending)), "file") == TEXT.strip()
     assert decode(SAVED[encoding](""), "file") == ""
 
@@ -43,7 +44,7 @@ def test_only_a_line_end_ends_a_line(inner, ending):
     lines = [f"echo 'a{inner}b'", "echo c"]
     text = decode("".join(line + ending for line in lines).encode(), "file")
     assert split_lines(text) == lines
-    assert content_lines(text) == list(enumerate(lines, 1))
+    assert parse_commands(text) == lines
 
 
 def test_a_cr_that_lost_its_line_feed_at_the_end_of_a_file_is_a_line_end():

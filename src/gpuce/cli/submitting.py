@@ -30,7 +30,7 @@ def submit(parser: Parser, arguments: list[str]) -> int:
         "--param", action="append", metavar="K=VALUES", help="sweep over a,b,c or 1..5 as {K}"
     )
     parser.add_argument(
-        "--commands", metavar="FILE", help="a job for each line, run by sh; - is standard input"
+        "--commands", metavar="FILE", help="a job for each line, run by bash; - is standard input"
     )
     parser.add_argument("--dry-run", action="store_true", help="check it, and show what would be run")
     parser.add_argument("--wait", action="store_true", help="then wait for the jobs, as `gpuce wait` does")
@@ -43,10 +43,11 @@ def submit(parser: Parser, arguments: list[str]) -> int:
     if parsed.words:
         parts = _over_file(parsed.words[0], parts)
     if parsed.commands is not None:
-        from gpuce.formats.text import MAX_COMMANDS_BYTES, content_lines
+        from gpuce.formats.commands import parse_commands
+        from gpuce.formats.text import MAX_COMMANDS_BYTES
         from gpuce.textfile import read_text
 
-        parts["lines"] = [line for _, line in content_lines(read_text(parsed.commands, MAX_COMMANDS_BYTES))]
+        parts["lines"] = parse_commands(read_text(parsed.commands, MAX_COMMANDS_BYTES))
 
     daemon = connection()
     answer = daemon.call("preview" if parsed.dry_run else "submit", sent=submission(daemon.environ, **parts))

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from gpuce import owners
-from gpuce.daemon import inputs, keys
+from gpuce.daemon import inputs, keys, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.request import Request
@@ -109,9 +109,7 @@ class Intake:
             raise Refused(
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
-        await asyncio.to_thread(request.check_folders)
-        if request.spec.sandbox is not None:
-            await asyncio.to_thread(inputs.check, request.spec, self._site.settings.transfer)
+        request.warnings += await asyncio.to_thread(self._foresee, request)
         terms = await target.check(request.spec, request.context, dry_run)
         return {
             "edition": EDITION,
@@ -124,6 +122,13 @@ class Intake:
             "warnings": (*request.warnings, *terms.warnings),
             "terms": terms.notes,
         }
+
+    def _foresee(self, request: Request) -> list[str]:
+        """Refuses what is certain to fail, and returns warnings of what may. It blocks."""
+        request.check_folders()
+        if request.spec.sandbox is not None:
+            inputs.check(request.spec, self._site.settings.transfer)
+        return [*variables.check_masks(request), *variables.check_size(request)]
 
     @asynccontextmanager
     async def _copied_inputs(self, request: Request, tag: str) -> AsyncIterator[str | None]:

@@ -26,7 +26,10 @@ def repeats(request: Request, key: str, first: Submission, stored: str) -> bool:
         return False
     # The stored fingerprint is of what the first edition made of the same words.
     parameters = parse_parameters(request.typed_parameters, split=split_at_every_comma)
-    return stored == _digest([key, list((request.identity | {"parameters": parameters}).values())])
+    lines = request.lines and [part.strip() for line in request.lines for part in line.split("\n")]
+    return stored == _digest(
+        [key, list((request.identity | {"parameters": parameters, "lines": lines}).values())]
+    )
 
 
 def _digest(value: object) -> str:

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuce import owners
 from gpuce.devices.vendor import mask_variables
-from gpuce.formats import sweep
+from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
 from gpuce.model import options
 from gpuce.model.attempt import Context
@@ -182,7 +182,7 @@ class Request:
         for name, value in variables:
             if name in mask_variables():
                 raise Refused(
-                    f"env: gpuce sets {name} itself; to narrow the choice, export it before submitting"
+                    f"env: gpuce sets {name} itself; leave it out, or export it before submitting to narrow the choice"
                 )
             if value is None and name not in self.context["environ"]:
                 raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")
@@ -198,7 +198,8 @@ class Request:
         if self.lines is None and not (spec.command[0] if spec.command else spec.image):
             raise Refused("there is no command; put it after --, as in `gpuce submit -- python train.py`")
         texts = [*spec.command, *(self.lines or ()), *self.context["named"].values()]
-        if any("\0" in text or len(text) > _MAX_WORD_BYTES for text in texts):
+        words = chain(spec.command, self.lines or (), map("=".join, self.context["named"].items()))
+        if any("\0" in word or len(word.encode(errors="replace")) > _MAX_WORD_BYTES for word in words):
             raise Refused("an argument or variable holds a NUL or is longer than Linux's limit of 128 KiB")
         if self.parameters:
             texts += [spec.name or "", spec.stdout or "", spec.stderr or ""]
@@ -208,6 +209,8 @@ class Request:
                 )
         if not all(map(str.strip, self.lines or ())):
             raise Refused("a command is blank")
+        if any(map(shell.is_continued, self.lines or ())):
+            raise Refused("a command ends in \\, and nothing follows; give all its lines as one command")
         try:
             for text in *texts, spec.name or "", *self._claims.values(), *chain(*self.parameters.values()):
                 os.fsencode(text)

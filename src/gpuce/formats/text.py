@@ -74,9 +74,3 @@ def decode(data: bytes, source: str, limit: int = MAX_FILE_BYTES) -> str:
 def split_lines(text: str) -> list[str]:
     """Of decoded text. `str.splitlines` would also split at a lone CR, a form feed, U+2028 and others."""
     return text.removesuffix("\n").split("\n") if text else []
-
-
-def content_lines(text: str) -> list[tuple[int, str]]:
-    """The numbered lines that are neither blank nor comments."""
-    stripped = enumerate((line.strip() for line in split_lines(text)), 1)
-    return [(number, line) for number, line in stripped if line and not line.startswith("#")]

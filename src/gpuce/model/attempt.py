@@ -33,6 +33,8 @@ class Order(TypedDict, total=False):
     spec: dict[str, Any]
     params: dict[str, str]
     command: list[str]
+    # The shell line that `command` runs, if it is from `--commands`.
+    line: str
     cwd: str
     # None leaves the shepherd's own stream to the program.
     stdout: str | None

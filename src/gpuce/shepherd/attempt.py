@@ -10,7 +10,7 @@ import time
 from gpuce.devices import claims
 from gpuce.shepherd import context, files, undo
 from gpuce.shepherd.environment import Port, name_variables, own_variables
-from gpuce.shepherd.program import not_started
+from gpuce.shepherd.program import not_started, straight_to_bash
 from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
@@ -170,7 +170,7 @@ class Attempt:
                 self._steps.append(step)
                 step.begin()
         if self.supervisor.cause is None:
-            status = self.launch(self.command)
+            status = self.launch(straight_to_bash(self) or self.command)
             self.receipt["exit_code"] = status if status >= 0 else None
             self.receipt["signal"] = -status if status < 0 else None
         if self.supervisor.cause is not None:

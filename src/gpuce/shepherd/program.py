@@ -1,4 +1,4 @@
-"""Why a program cannot be started, in words that name the remedy."""
+"""Finding a program, and why it cannot be started, in words that name the remedy."""
 
 from __future__ import annotations
 
@@ -6,6 +6,25 @@ import errno
 import os
 
 from gpuce.shepherd.steps import Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.shepherd.attempt import Attempt
+
+
+def on_path(name: str, search_path: str, cwd: str) -> list[str]:
+    """The files that a bare name could stand for."""
+    paths = (os.path.join(cwd, folder, name) for folder in search_path.split(":"))
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def straight_to_bash(attempt: Attempt) -> list[str] | None:
+    """The command for a shell line where bash is at hand. Going through dash would lose exported functions."""
+    if "line" not in attempt.order or "image" in attempt.order["spec"]:
+        return None
+    found = on_path("bash", attempt.environment().get("PATH", os.defpath), attempt.cwd)
+    # Under `ssh host gpuce submit`, bash would otherwise read ~/.bashrc over the job's variables.
+    return ["bash", "--norc", "-c", attempt.order["line"]] if found else None
 
 
 def not_started(program: str, cwd: str, error: OSError) -> Failure:

@@ -6,6 +6,7 @@ import os
 
 import msgspec
 
+from gpuce.formats.shell import ends_in_background
 from gpuce.home import Home
 from gpuce.model.attempt import Order
 from gpuce.model.job import Job
@@ -13,9 +14,16 @@ from gpuce.model.placeholders import expand, names_in
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
 
+# Only the node or the image knows whether it has bash.
+_BASH_OR_SH = 'command -v bash >/dev/null && exec bash --norc -c "$0"; exec sh -c "$0"'
+# Waits for all of a line's background work, and ends with the status of the last.
+_WAIT = '\nwait "$!"; set -- "$?"; wait; exit "$1"'
+
 
 def command_of(job: Job) -> list[str]:
-    words = job.spec.command if job.line is None else ("sh", "-c", job.line)
+    """As its owner is shown it."""
+    shell = "bash" if job.submission.edition > 1 else "sh"
+    words = job.spec.command if job.line is None else (shell, "-c", job.line)
     return [expand(word, job.params) for word in words]
 
 
@@ -44,7 +52,7 @@ def files_of(job: Job, home: Home) -> str:
 def order_for(job: Job, home: Home, settings: Settings) -> Order:
     """The latest attempt's order, still without its devices."""
     stdout, stderr = log_paths(job, home)
-    return {
+    order: Order = {
         "job": job.id,
         "attempt": job.attempts,
         "token": job.token,
@@ -60,6 +68,11 @@ def order_for(job: Job, home: Home, settings: Settings) -> Order:
         "grace": job.spec.grace,
         "settings": settings.for_nodes,
     }
+    if job.line is not None and job.submission.edition > 1:
+        line = order["command"][-1]
+        order["line"] = line + _WAIT if ends_in_background(line) else line
+        order["command"] = ["sh", "-c", _BASH_OR_SH, order["line"]]
+    return order
 
 
 def _shares_logs(job: Job) -> bool:
