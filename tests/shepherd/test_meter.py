@@ -195,7 +195,7 @@ def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch
 
 
 def test_a_reader_that_has_no_name_yet_is_not_one_of_the_jobs_processes(monkeypatch):
-    monkeypatch.setattr(reader, "python_call", lambda *_: ["sh", "-c", "while read line; do :; done"])
+    monkeypatch.setattr(reader, "python_command", lambda *_: ["sh", "-c", "while read line; do :; done"])
     monkeypatch.setattr(sampler, "_spare", [])
     reading = sampler.Sampler([Device("nvidia", 0, "GPU-a")], False, {"timeout": 3600})
     assert reading.ask(False)

@@ -82,7 +82,7 @@ class Attempt:
         # Runs the job's own program, as opposed to those of its steps.
         self.launch: Callable[[list[str]], int] = self.execute
         self.receipt: Receipt = {"node": shepherd.node, "started_at": time.time(), "warnings": []}
-        self.supervisor = Supervisor(shepherd.events, order, self.tick)
+        self.supervisor = Supervisor(shepherd.events, order, self.tick, self.warn)
         self._began = time.monotonic()
         self._save_at = self._began + 1
         self._steps: list[Step] = []
@@ -170,7 +170,11 @@ class Attempt:
                 self._steps.append(step)
                 step.begin()
         if self.supervisor.cause is None:
-            status = self.launch(straight_to_bash(self) or self.command)
+            self.supervisor.on_cards = self._on_cards
+            try:
+                status = self.launch(straight_to_bash(self) or self.command)
+            finally:
+                self.supervisor.on_cards = None
             self.receipt["exit_code"] = status if status >= 0 else None
             self.receipt["signal"] = -status if status < 0 else None
         if self.supervisor.cause is not None:
@@ -186,6 +190,18 @@ class Attempt:
         # The program holds the claims too, so they stand even if this shepherd is killed.
         lowest = min(_CLAIM_DESCRIPTOR, self.shepherd.context["limits"]["NOFILE"][0] // 2 + 52)
         self._opened += [fcntl.fcntl(claim.fileno(), fcntl.F_DUPFD, lowest) for claim in self.claims]
+
+    def _on_cards(self) -> set[int]:
+        from gpuce.model.device import Device
+
+        if not self.order["devices"]:
+            return set()
+        machine = self.shepherd.machine(self.order)
+        try:
+            readings = [machine.read(Device(**fields)) for fields in self.order["devices"]]
+        finally:
+            machine.close()
+        return {process.pid for reading in readings for process in reading.processes or ()}
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:

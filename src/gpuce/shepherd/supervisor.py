@@ -12,26 +12,37 @@ from gpuce.shepherd import tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
     from typing import Any
 
     from gpuce.model.attempt import Order
     from gpuce.shepherd.events import Events
+    from gpuce.shepherd.stopping import Stop
 
 # A program's helpers, such as a `tee` on its output, get this long to finish by themselves.
 _LINGER = 0.25
+_STOPPING_POLL = 0.05
 
 
 class Supervisor:
-    """`tick` is called while it waits, and returns the seconds until it wants to be called again."""
+    """`tick` is called while it waits, and returns the seconds until it wants to be called again.
 
-    def __init__(self, events: Events, order: Order, tick: Callable[[], float]) -> None:
+    What only a stop, a warning or a leftover needs is imported then, so that other jobs do not pay for it.
+    """
+
+    def __init__(
+        self, events: Events, order: Order, tick: Callable[[], float], warn: Callable[[str], None]
+    ) -> None:
         self.cause: str | None = None
         self.message: str | None = None
         # Finds a container's processes, the main one first. While it has any, our descendants are only its
         # runtime, which would pass a signal on a second time.
         self.outside: Callable[[], list[int]] = list
+        # Finds the processes on the job's cards. It is set while the job's own program runs, whose leftovers
+        # may be its work, and not for the likes of a prologue.
+        self.on_cards: Callable[[], Collection[int]] | None = None
         self._events = events
+        self._warn = warn
         self._tick = tick
         self._grace = order["grace"]
         self._limit: float = order["spec"].get("time") or inf
@@ -39,7 +50,9 @@ class Supervisor:
         self._warning: str | None = warning
         self._deadline = time.monotonic() + self._limit
         self._warn_before: float = before
+        self._stop: Stop | None = None
         self._kill_at = inf
+        self._killing = False
         self._suspended_at: float | None = None
         self._program = 0
         self._status: int | None = None
@@ -70,6 +83,8 @@ class Supervisor:
         due = self._kill_at
         if self._suspended_at is None and self.cause is None:
             due = min(due, self._deadline - (self._warn_before if self._warning else 0))
+        if self._stop and not self._stop.finished:
+            seconds = min(seconds, _STOPPING_POLL)
         timeout = min(seconds, self._tick(), max(due - time.monotonic(), 0.005))
         for message in self._events.wait(timeout):
             self.obey(message)
@@ -86,7 +101,10 @@ class Supervisor:
         elif message["do"] == "signal" and message["number"] == signal.SIGTERM:
             self.stop("terminated", "stopped by SIGTERM from outside gpuce")
         elif message["do"] == "signal":
-            self._signal_program(message["number"])
+            # These two are how a scheduler, or a person, asks for a checkpoint.
+            number = message["number"]
+            if number not in (signal.SIGUSR1, signal.SIGUSR2) or not self._signal_catchers(number):
+                self._signal_program(number)
 
     def stop(self, cause: str, message: str) -> None:
         """SIGTERM, the grace, then SIGKILL. The first cause is the one that is reported."""
@@ -95,34 +113,71 @@ class Supervisor:
             self._terminate()
 
     def _terminate(self) -> None:
+        from gpuce.shepherd.stopping import Stop
+
         if self._kill_at == inf:
             self._kill_at = time.monotonic() + self._grace
-            processes = self.processes()
-            tree.send(processes, signal.SIGTERM)
-            tree.send(processes, signal.SIGCONT)
+            contained = self.outside()
+            self._stop = Stop(contained or self.processes(), keystone=contained[0] if contained else None)
             self._suspended_at = None
+
+    def _kill(self) -> None:
+        from gpuce.shepherd.snapshot import list_names
+
+        processes = self.processes()
+        if not self._killing and (names := list_names(tree.snapshot(processes))):
+            self._killing = True
+            self._warn(f"gpuce killed what outlasted the grace of {format_duration(self._grace)}: {names}")
+        tree.send(processes, signal.SIGKILL)
 
     def _keep_time(self) -> None:
         now = time.monotonic()
         if now >= self._kill_at:
-            tree.send(self.processes(), signal.SIGKILL)
+            self._kill()
+        elif self._stop:
+            self._stop.go_on(self.processes)
         # Once the program has ended by itself, its leftovers cannot make it late.
         if self._suspended_at is not None or (self._program and self._status is not None):
             return
-        if self._warning and now >= self._deadline - self._warn_before:
-            self._signal_program(signal.Signals[self._warning])
-            self._warning = None
+        if self._warning and self.cause is None and now >= self._deadline - self._warn_before:
+            name, self._warning = self._warning, None
+            if not self._signal_catchers(signal.Signals[name]):
+                self._warn(f"{name} was not sent, since none of its processes had a handler for it")
         if now >= self._deadline:
             self.stop("timeout", f"reached its time limit of {format_duration(self._limit)}")
 
     def _end_leftovers(self) -> None:
-        ended = time.monotonic()
+        exited = tree.uptime()
         while self.processes():
-            waited = time.monotonic() - ended
-            if waited >= _LINGER:
-                self._terminate()
+            waited = tree.uptime() - exited
+            if waited >= _LINGER and self._kill_at == inf:
+                self._judge_leftovers(exited, waited)
             self.pause(min(0.01 + waited / 10, 0.25))
-        self._program, self._kill_at = 0, inf
+        self._program, self._stop, self._kill_at, self._killing = 0, None, inf, False
+
+    def _judge_leftovers(self, exited: float, waited: float) -> None:
+        """Begins to end them, unless it is too soon to tell whether they are the job's work."""
+        from gpuce.shepherd import leftovers
+        from gpuce.shepherd.snapshot import list_names
+
+        left, work = tree.snapshot(self.processes()), []
+        if self._status == 0 and self.on_cards:
+            if waited < leftovers.PATIENCE_SECONDS and leftovers.started_last(left, exited):
+                return
+            work = leftovers.abandoned_work(left, exited, os.getsid(0), self.on_cards)
+        if work:
+            self.cause, self.message = "left_running", leftovers.failure(work)
+        if helpers := list_names(process for process in left if process not in work):
+            self._warn(f"gpuce ended what the program left running: {helpers}")
+        self._terminate()
+
+    def _signal_catchers(self, number: int) -> bool:
+        """Whether there were any."""
+        from gpuce.shepherd.recipients import to_warn
+
+        catchers = to_warn(tree.snapshot(self.processes()), number)
+        tree.send([process.pid for process in catchers], number)
+        return bool(catchers)
 
     def _signal_program(self, number: int) -> None:
         if self._program and self._status is None:

@@ -7,8 +7,13 @@ is gpuce's own services, which a job may start but which outlive it. They are kn
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from signal import SIGKILL
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuce.shepherd.snapshot import Snapshot
 
 # In the environment of a job's processes, so that they can be found when their shepherd is gone.
 MARK = "GPUCE_MARK"
@@ -84,6 +89,36 @@ def survivors(token: str, session: int | None) -> list[int]:
     return [pid for pid in dict.fromkeys(found + descendants(found)) if birth(pid) is not None]
 
 
+def snapshot(pids: Iterable[int]) -> Snapshot:
+    """Of those that still live, in the same order."""
+    from gpuce.shepherd.snapshot import Process, Snapshot
+
+    found = []
+    for pid in pids:
+        status = dict(
+            line.split(b":", 1) for line in _read(f"/proc/{pid}/status").split(b"\n") if b":" in line
+        )
+        # In the middle of an exec, a process has only its name.
+        words = _read(f"/proc/{pid}/cmdline").rstrip(b"\0") or status.get(b"Name", b"").strip()
+        if status and (fields := _stat(pid)) and fields[_STATE] not in b"ZX":
+            process = Process(
+                pid,
+                parent=int(fields[_PARENT]),
+                words=tuple(words.decode(errors="replace").split("\0")),
+                caught=_signals_in(status.get(b"SigCgt", b"0")),
+                blocked=_signals_in(status.get(b"SigBlk", b"0")),
+                session=int(fields[_SESSION]),
+                born=int(fields[_START]) / os.sysconf("SC_CLK_TCK"),
+            )
+            found.append(process)
+    return Snapshot(found)
+
+
+def uptime() -> float:
+    """The time now, by the clock that a snapshot's births follow."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         try:  # noqa: SIM105
@@ -117,6 +152,11 @@ def _prctl(option: int, value: int) -> None:
 
     if ctypes.CDLL(None, use_errno=True).prctl(option, value, 0, 0, 0):
         raise OSError(ctypes.get_errno(), f"prctl refused option {option}")
+
+
+def _signals_in(mask: bytes) -> frozenset[int]:
+    bits = int(mask, 16)
+    return frozenset(bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1)
 
 
 def _has_mark(pid: int, token: str) -> bool:

@@ -134,7 +134,7 @@ def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standi
 def test_a_leftover_child_is_ended_and_its_card_waits_for_the_memory(gpuce, standin):
     standin.resize(1)
     first = gpuce.submit(
-        "--", "sh", "-c", "sleep 1000 & echo $! > child; until [ -e gate ]; do sleep 0.1; done"
+        "--", "sh", "-c", "sleep 1000 & echo $! > child; sleep 1.2; until [ -e gate ]; do sleep 0.1; done"
     )
     child = psutil.Process(int(lines(gpuce, "child")[0]))
     standin.occupy(0, pid=child.pid, mem=30 * 1024)

@@ -107,6 +107,7 @@ def test_the_survivors_of_a_killed_shepherd_are_ended_before_the_job_is_lost(gpu
     children = (
         "setsid sleep 1000 & echo $! >> children; env -i sleep 1000 & echo $! >> children; "
         "sh -c 'trap \"\" TERM; echo $$ >> children; exec sleep 1000' & "
+        "sleep 1.2; "  # By then they count as helpers.
     )
     job = gpuce.submit("--grace", "0.5s", "--retries", 3, "--", "sh", "-c", children + GATED, "gate", 0)
     program, shepherd = started(gpuce, job)

@@ -28,6 +28,7 @@ from gpuce.model.interpreter import python_command
 from gpuce.model.job import Job
 from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files, tree, undo
+from gpuce.shepherd.stopping import Stop
 from gpuce.targets.local.fairshare import FairShare
 from gpuce.targets.local.shepherds import Pool, Shepherd
 from gpuce.targets.orders import files_of, order_for
@@ -182,7 +183,7 @@ class Attempts:
     async def _inquest(self, job: Job, token: str, witnessed: bool) -> None:
         path, handle = files_of(job, self._site.home), job.handle
         rebooted = handle["boot"] != self._boot
-        kill_at = inf
+        stop, kill_at = None, inf
         delay = 0.005
         found_none = False
         while job.id in self.running and job.token == token:
@@ -216,12 +217,13 @@ class Attempts:
                     if found_none and not left and job.id in self.running and job.token == token:
                         return self._lose(job, f"{_mishap(path)}, so its exit status is unknown")
                     found_none = not left
-                    if left and kill_at == inf:
+                    if left and stop is None:
                         kill_at = time.monotonic() + job.spec.grace
-                        tree.send(left, signal.SIGTERM)
-                        tree.send(left, signal.SIGCONT)
+                        stop = await asyncio.to_thread(Stop, left)
                     elif time.monotonic() >= kill_at:
                         tree.send(left, signal.SIGKILL)
+                    elif stop is not None:
+                        await asyncio.to_thread(stop.go_on, left.copy)
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
         return None

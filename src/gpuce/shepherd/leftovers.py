@@ -1,0 +1,36 @@
+"""Tells a program's helpers from the work that it left running when it exited. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from gpuce.shepherd.snapshot import Process, Snapshot, list_names
+
+# Work is what was started this shortly before the program's exit, and is still there this long after it.
+LAST_SECONDS = 1.0
+PATIENCE_SECONDS = 2.0
+
+
+def started_last(snapshot: Snapshot, exited: float) -> list[Process]:
+    """Apart from what an older helper has started, as a loop that watches the cards does all the time."""
+    return [
+        process
+        for process in snapshot
+        if all(one.born >= exited - LAST_SECONDS for one in [process, *snapshot.above(process)])
+    ]
+
+
+def abandoned_work(
+    snapshot: Snapshot, exited: float, session: int, on_cards: Callable[[], Collection[int]]
+) -> list[Process]:
+    """What has left the job's `session` and uses no card is a daemon, such as ssh's master."""
+    young = started_last(snapshot, exited)
+    users = on_cards() if any(process.session != session for process in young) else ()
+    return [process for process in young if process.session == session or process.pid in users]
+
+
+def failure(work: list[Process]) -> str:
+    return (
+        f"the program exited just after starting {list_names(work)} in the background, so gpuce ended that; "
+        "end the script with `wait`, or leave out the `&`"
+    )

@@ -1,0 +1,42 @@
+"""Sends SIGTERM to a job's processes, in the order that lets its program save its work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from signal import SIGCONT, SIGSTOP, SIGTERM
+
+from gpuce.shepherd import recipients, tree
+
+# After the savers, the likes of a `tee` on their output get this long to finish by themselves.
+_LINGER = 0.25
+
+
+class Stop:
+    """Making one sends the first signals. `go_on` must then be called often, until `finished`.
+
+    `keystone` is a process whose end would take the others with it, as a container's first one does.
+    """
+
+    def __init__(self, pids: list[int], keystone: int | None = None) -> None:
+        savers, wrappers = recipients.first_to_stop(tree.snapshot(pids))
+        held = [process.pid for process in wrappers if process.pid == keystone]
+        first = [process.pid for process in wrappers + savers if process.pid not in held] if savers else pids
+        self.finished = not savers
+        self._savers = {process.pid: tree.birth(process.pid) for process in savers}
+        self._signalled, self._earlier = set(first), set(pids)
+        self._saving_at = time.monotonic()
+        tree.send(held, SIGSTOP)
+        tree.send(first, SIGTERM)
+        # The job may be suspended.
+        tree.send([pid for pid in pids if pid not in held], SIGCONT)
+
+    def go_on(self, list_pids: Callable[[], list[int]]) -> None:
+        """Signals the rest, once the savers have gone."""
+        if any(born is not None and tree.birth(pid) == born for pid, born in self._savers.items()):
+            self._saving_at = time.monotonic()
+        elif not self.finished and time.monotonic() >= self._saving_at + _LINGER:
+            self.finished, pids = True, list_pids()
+            rest = recipients.last_to_stop(tree.snapshot(pids), self._signalled, self._earlier)
+            tree.send([process.pid for process in rest], SIGTERM)
+            tree.send(pids, SIGCONT)
