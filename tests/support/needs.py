@@ -46,6 +46,7 @@ def _others_can_run_gpuce():
         "--reuid=4242",
         "--regid=4242",
         "--clear-groups",
+        "env",  # setpriv itself still has root's power to read anything.
         sys.executable,
         "-m",
         "gpuce",
