@@ -1,12 +1,15 @@
 import json
 import os
 import sqlite3
-from datetime import datetime
+from datetime import UTC, datetime
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
 from gpuce.accounting.imported import add_records
+from gpuce.accounting.logs.format import Options
+from gpuce.accounting.logs.importer import Importer
 from gpuce.cli import main
 from gpuce.home import Home
 from gpuce.model.usage import Holding, Usage
@@ -69,3 +72,24 @@ def books(tmp_path, monkeypatch, capsys):
     yield made
     for store in made.stores.values():
         store.close()
+
+
+class Read:
+    def __init__(self, path, **options):
+        self.said = []
+        self.importer = Importer(Options(**{"zone": UTC, **options}), self.said.append)
+        self.runs = list(self.importer.read(str(path)))
+        self.held = {run.native_id: {one.model: one.devices for one in run.holdings} for run in self.runs}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("logs") / "log"
+
+    def read(content, **options):
+        if isinstance(content, Path):
+            return Read(content, **options)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode(errors="surrogateescape"))
+        return Read(path, **options)
+
+    return read

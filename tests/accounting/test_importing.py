@@ -5,8 +5,7 @@ import gzip
 import json
 import lzma
 import tracemalloc
-from datetime import UTC, datetime
-from pathlib import Path
+from datetime import datetime
 
 import pytest
 from hypothesis import given
@@ -22,6 +21,7 @@ from tests.support.logs import RECORDED, SAMPLES
 # For each recording: its format, its GPU jobs, and the GPU-seconds that they held.
 RECORDINGS = {
     "sacct.txt": ("sacct", 18, 88),
+    "sacct-all.txt": ("sacct", 11, 0),
     "sacct.json": ("sacct-json", 1, 16),
     "jobcomp.txt": ("jobcomp", 19, 104),
     "openpbs.txt": ("pbs", 4, 56),
@@ -29,27 +29,6 @@ RECORDINGS = {
     "gridengine.txt": ("gridengine", 8, 32),
     "condor_history.json": ("htcondor-json", 1, 0),
 }
-
-
-class Read:
-    def __init__(self, path, **options):
-        self.said = []
-        self.importer = Importer(Options(**{"zone": UTC, **options}), self.said.append)
-        self.runs = list(self.importer.read(str(path)))
-        self.held = {run.native_id: {one.model: one.devices for one in run.holdings} for run in self.runs}
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    path = tmp_path_factory.mktemp("logs") / "log"
-
-    def read(content, **options):
-        if isinstance(content, Path):
-            return Read(content, **options)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode(errors="surrogateescape"))
-        return Read(path, **options)
-
-    return read
 
 
 @pytest.mark.parametrize("name", RECORDINGS)
@@ -147,6 +126,14 @@ def test_ways_of_asking_for_gpus(read, kind, old, new, options, held):
     text = SAMPLES[kind].text([7])
     assert old in text
     assert list(read(text.replace(old, new), **options).held.values()) == [held]
+
+
+@pytest.mark.parametrize("field", ["Name=job", "WorkDir=/"])
+def test_a_line_break_in_a_name_or_a_folder_of_slurms_completion_file(read, field):
+    text = SAMPLES["jobcomp"].text([1, 2])
+    assert field in text
+    log = read("# a note\n" + text.replace(field, field + "\n\n# a\nb"))
+    assert (log.runs, log.said) == (read(text).runs, [])
 
 
 def test_a_bar_in_a_jobs_name_moves_no_column(read):

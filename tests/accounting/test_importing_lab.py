@@ -11,8 +11,10 @@ from tests.support.apel import parse, send
 # For each system: how another job with two GPUs is submitted, and the commands that print its logs.
 SYSTEMS = {
     "slurm": (
-        "sbatch --gres=gpu:2 --wrap true",
+        "sbatch --gres=gpu:2 -J 'a|b' --comment 'c\n|d' --wrap 'true | true\n\n# e|f'",
         "sacct -a -D -P -o JobID,User,Partition,AllocTRES,TotalCPU,ElapsedRaw,Start,End",
+        "sacct -a -D -p -o ALL",
+        "sacct -a -D -P -o SubmitLine,Start,End,AllocTRES,JobID",
         "sacct -a -D --json",
         "cat {lab}/log/jobcomp.txt",
     ),

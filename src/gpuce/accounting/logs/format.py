@@ -48,6 +48,8 @@ class Format(ABC):
     name: ClassVar[str]
     # As `model.usage.SYSTEMS` stores it.
     system: ClassVar[str]
+    # A line that starts with one of these is passed over. DOS tools end a file with Ctrl-Z.
+    comment_marks: ClassVar[str] = "#\x1a"
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -70,7 +72,7 @@ class Format(ABC):
                 # A crash leaves zeros where the last writes should be, and the next record follows them.
                 yield number, Damaged("part of the log is overwritten with NUL bytes")
                 line = line.rpartition("\0")[2]
-            if (line := line.lstrip()) and line[0] not in "#\x1a":
+            if (line := line.lstrip()) and line[0] not in self.comment_marks:
                 yield number, line
 
     @abstractmethod

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from gpuce.accounting.logs.format import CUT_OFF, RUN_TOGETHER, Damaged, Skipped
 from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
@@ -19,14 +21,37 @@ _REST = re.compile(
     r"(?: ArrayJobId=(\d+) ArrayTaskId=(\d+))?(?: (?:Het|Pack)JobId=(\d+) (?:Het|Pack)JobOffset=(\d+))?"
     r" DerivedExitCode=\S+ ExitCode=\d"
 )
+# More than a name and a folder can take.
+_LONGEST_START = 1 << 16
 
 
 class JobCompletions(SlurmFormat):
     name = "jobcomp"
+    # A line of a job's name may start with `#`.
+    comment_marks = "\x1a"
 
     @staticmethod
     def recognises(head: str) -> bool:
         return bool(re.search(rf"^ *{_JOB.pattern}", head, re.M))
+
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
+        """A line break in a job's name or folder carries its record over to the next line."""
+        start, unfinished = 0, ""
+        for number, line in super().records(blocks):
+            if unfinished:
+                if isinstance(line, Damaged) or line.startswith("JobId=") or len(unfinished) > _LONGEST_START:
+                    yield start, unfinished
+                else:
+                    number, line = start, f"{unfinished.rstrip()} {line}"
+                unfinished = ""
+            if isinstance(line, Damaged) or (" DerivedExitCode=" in line and line[0] != "#"):
+                yield number, line
+            elif line.startswith("JobId="):
+                start, unfinished = number, line
+            elif line[0] != "#":
+                yield number, line
+        if unfinished:
+            yield start, unfinished
 
     def parse(self, record: str) -> Usage | Skipped:
         if not (first := _JOB.match(record)):

@@ -3,47 +3,72 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from gpuce.accounting.logs.format import CUT_OFF, Damaged, Options, Skipped, clock_seconds
+from gpuce.accounting.logs.sacct_rows import Table, Values
 from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
 from gpuce.model.errors import Refused
 from gpuce.model.usage import Usage
 
 COMMAND = "sacct -a -D -P -S 2027-01-01 -o JobID,User,Partition,AllocTRES,TotalCPU,ElapsedRaw,Start,End"
-_HEADER = re.compile(r"^ *(?:\w+\|)*JobID(?:Raw)?(?:\|\w*)+ *$|^ *JobID +\w[\w ]*\n *-{4,} -", re.M)
-_NEEDED = "JobID", "End", "Start or ElapsedRaw or Elapsed", "AllocTRES or AllocGRES"
-# sacct does not escape a `|` in these.
-_FREE_TEXT = {"JobName", "Comment", "AdminComment", "SystemComment", "Constraints", "WorkDir", "SubmitLine"}
+_HEADER = re.compile(r"^ *(?=\w+\|)(?:\w+\|)*JobID(?:Raw)?(?:\|\w*)* *$", re.M)
+_ALIGNED_HEADER = re.compile(r"^(?: *\w+ )* *JobID(?:Raw)?\b[\w ]*\n *-{4,} -", re.M)
+_NEEDED = "End", "Start or ElapsedRaw or Elapsed", "AllocTRES or AllocGRES"
+_WANTED = {
+    *("JobID", "JobIDRaw", "User", "UID", "Partition", "AllocTRES", "AllocGRES"),
+    *("Start", "End", "ElapsedRaw", "Elapsed", "Suspended", "TotalCPU"),
+}
+_STEP = re.compile(r"([\d_+]+)\.([A-Za-z]+|\d+(?:\+\d+)?)")
+_ONLY_RAW = "took JobIDRaw for JobID, so an array's task counts twice if gpuce ran it or another log has it"
+_RESAVED = "as if a spreadsheet had saved it as a number; import sacct's own output"
 
 
 class Sacct(SlurmFormat):
     name = "sacct"
+    # A line of a job's text may start with `#`.
+    comment_marks = "\x1a"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._columns: list[str] = []
+        self._last_job = ""
 
     @staticmethod
     def recognises(head: str) -> bool:
-        return bool(_HEADER.search(head))
+        return "JobID" in head and bool(_HEADER.search(head) or _ALIGNED_HEADER.search(head))
 
-    def parse(self, record: str) -> Usage | Skipped | None:
-        cells = record.rstrip().split("|")
-        if "JobID" in record and _HEADER.match(record):
-            self._columns = cells
-            if missing := [need for need in _NEEDED if not set(need.split(" or ")) & set(cells)]:
-                raise Refused(f"sacct's output lacks the column {missing[0]}; make it with `{COMMAND}`")
+    def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Values | Damaged]]:
+        table: Table | None = None
+        for number, line in super().records(blocks):
+            if isinstance(line, Damaged):
+                yield from self._finish(table)
+                yield number, line
+                continue
+            cells = line.rstrip().split("|")
+            if "JobID" in line and _HEADER.match(line):
+                yield from self._finish(table)
+                table = _table(cells)
+            elif table is None:
+                if "|" not in line and {"JobID", "JobIDRaw"} & set(line.split()):
+                    raise Refused(
+                        f"sacct cuts values short unless it is given -P; make the file with `{COMMAND}`"
+                    )
+                if line[0] != "#":
+                    yield number, Damaged("it comes before sacct's header")
+            elif line[-1] != "\n" and table.columns[-1] == "AllocTRES" and "node=" not in cells[-1]:
+                yield number, Damaged(CUT_OFF)
+            elif line[0] != "#" and (row := table.plain(cells)):
+                yield number, row
+            else:
+                yield from table.add(number, line, cells)
+        yield from self._finish(table)
+
+    def parse(self, row: Values) -> Usage | Skipped | None:
+        job = row["JobID"] if "JobID" in row else row["JobIDRaw"]
+        if "." in job and self._is_step(job, row):
             return None
-        if not self._columns and record.startswith("JobID "):
-            raise Refused(f"sacct cuts values short unless it is given -P; make the file with `{COMMAND}`")
-        if not self._columns:
-            raise Damaged("it comes before sacct's header")
-        row = self._row(cells)
+        self._last_job = job
         resources = row.get("AllocTRES") or row.get("AllocGRES", "")
-        if record[-1] != "\n" and self._columns[-1] == "AllocTRES" and "node=" not in resources:
-            raise Damaged(CUT_OFF)
-        if "." in row["JobID"]:
-            return None  # A step, within its job's allocation.
         if row["End"] in NO_TIME or row.get("Start") in NO_TIME or row.get("AllocTRES") == "":
             return Skipped.NOT_RUN
         holdings, cpus, nodes = self.allocation(resources)
@@ -57,9 +82,11 @@ class Sacct(SlurmFormat):
         else:
             end = self.moments(row["End"])[0]
             start = end - seconds
+        if "JobID" not in row:
+            self.assumed[_ONLY_RAW] += 1
         user = row.get("User") or row.get("UID") or "unknown"
         return Usage(
-            *(self.system, row["JobID"], self.target, user, start, end, row.get("Partition")),
+            *(self.system, job.removesuffix(".0"), self.target, user, start, end, row.get("Partition")),
             cpus=cpus,
             nodes=nodes,
             # With -X, sacct gives 0 for every job.
@@ -67,14 +94,33 @@ class Sacct(SlurmFormat):
             holdings=holdings,
         )
 
-    def _row(self, cells: list[str]) -> dict[str, str]:
-        columns = self._columns
-        if len(cells) == len(columns):
-            return dict(zip(columns, cells, strict=True))
-        free = [place for place, name in enumerate(columns) if name in _FREE_TEXT]
-        if len(cells) < len(columns) or not free or len(free) <= free[-1] - free[0]:
-            raise Damaged(f"it has {len(cells)} columns, and the header has {len(columns)}")
-        # With the free text side by side, the other columns can be counted from the two ends.
-        self.assumed["took a surplus `|` to be part of a name or a comment"] += 1
-        del cells[free[0] : free[0] + len(cells) - len(columns)]
-        return self._row(cells)
+    def _is_step(self, job: str, row: Values) -> bool:
+        """`101.0` is the first step of job 101, or that job itself after a program took its id for a number."""
+        if not (step := _STEP.fullmatch(job)):
+            raise Damaged(f"its id is {job:.40}, {_RESAVED}")
+        if step[2] != "0" or step[1] == self._last_job or not step[1].isdecimal():
+            return True
+        # A step has none of these.
+        if (
+            row.get("User")
+            or row.get("UID")
+            or row.get("Partition")
+            or "billing=" in row.get("AllocTRES", "")
+        ):
+            return False
+        if job != self._last_job:
+            raise Damaged(f"{job} is a step without its job, or is a job's id, {_RESAVED}")
+        return True
+
+    def _finish(self, table: Table | None) -> Iterator[tuple[int, Values | Damaged]]:
+        if table:
+            yield from table.finish()
+            if table.searched:
+                self.assumed["took a surplus `|` or line break to be part of its text"] += table.searched
+                table.searched = 0
+
+
+def _table(columns: list[str]) -> Table:
+    if missing := [need for need in _NEEDED if not set(need.split(" or ")) & set(columns)]:
+        raise Refused(f"sacct's output lacks the column {missing[0]}; make it with `{COMMAND}`")
+    return Table(columns, _WANTED)
