@@ -1,4 +1,7 @@
 import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
@@ -22,12 +25,104 @@ def kept(home):
         return list(read_usage(book, "1"))
 
 
-def test_a_run_is_kept_once_however_a_second_log_describes_it(home):
-    by_model = RUN._replace(holdings=(Holding("a100", 2), Holding("k20m", 1)))
-    requeued = by_model._replace(started_at=5000, ended_at=6000)
-    assert add_records(home, [RUN, RUN]) == (1, 1)
-    assert add_records(home, [by_model, requeued]) == (1, 1)
+def test_a_run_is_kept_once_and_another_run_of_its_job_too(home):
+    requeued = RUN._replace(started_at=5000, ended_at=6000)
+    assert add_records(home, [RUN, RUN]) == (1, 1, 0)
+    assert add_records(home, [RUN, requeued]) == (1, 1, 0)
     assert kept(home) == [RUN, requeued]
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_richer_record_wins_and_the_other_fills_its_gaps(home, order, together):
+    poor = RUN._replace(queue="gpu")
+    rich = RUN._replace(user="unknown", cpu_seconds=9, holdings=(Holding("a100", 2), Holding("k20m", 2)))
+    records = [poor, rich][::order]
+    for some in [records] if together else [records[:1], records[1:]]:
+        add_records(home, some)
+    assert kept(home) == [rich._replace(user="alice", queue="gpu")]
+    assert add_records(home, records) == (0, 2, 0)
+
+
+def test_a_later_import_corrects_what_options_decided(home):
+    add_records(home, [RUN._replace(holdings=(Holding("a", 1), Holding("b", 1)))])
+    later = RUN._replace(target="cluster", holdings=(Holding("a", 8),))
+    assert add_records(home, [later]) == (0, 1, 1)
+    assert kept(home) == [later]
+
+
+def sacct(books, zone, *spans):
+    log = books.folder / "log"
+    log.write_text("JobID|Start|End|AllocTRES\n" + "".join(f"7|{span}|gres/gpu=2\n" for span in spans))
+    return books("usage", "import", "--timezone", zone, log).out
+
+
+def ends(books):
+    return sorted(f"{datetime.fromtimestamp(run.ended_at, UTC):%H:%M}" for run in kept(books.home))
+
+
+MORNING = "2025-01-15T09:00:00|2025-01-15T12:00:00"
+# The same, as a cluster in Rome gives it in seconds.
+IN_SECONDS = "1736928000|1736938800"
+
+
+@pytest.mark.parametrize(
+    ("span", "zone", "hours", "end"),
+    [
+        (MORNING, "UTC", 6, "12:00"),
+        (MORNING, "Asia/Kathmandu", 6, "06:15"),
+        ("2025-03-30T01:00:00|2025-03-30T04:00:00", "UTC", 6, "04:00"),
+    ],
+)
+def test_a_log_that_is_read_again_in_another_zone_is_corrected(books, span, zone, hours, end):
+    sacct(books, "Europe/Rome", span)
+    assert sacct(books, zone, span) == "imported 0 GPU jobs and corrected 1\n"
+    assert (books.json("usage")["total"]["gpu_hours"], ends(books)) == (hours, [end])
+
+
+def test_times_in_seconds_correct_those_read_in_the_wrong_zone(books):
+    sacct(books, "UTC", MORNING)
+    sacct(books, "UTC", IN_SECONDS)
+    assert ends(books) == ["11:00"]
+
+
+def test_the_runs_of_a_job_that_recurs_every_hour_stay_apart(books):
+    spans = [f"2025-01-15T{hour}:00:00|2025-01-15T{hour}:05:00" for hour in (10, 11, 12)]
+    for span in spans:
+        sacct(books, "Europe/Rome", span)
+    assert ends(books) == ["09:05", "10:05", "11:05"]
+    sacct(books, "UTC", *spans)
+    assert ends(books) == ["10:05", "11:05", "12:05"]
+    sacct(books, "Europe/Rome", *spans)
+    sacct(books, "UTC", "1736942400|1736942700", "1736946000|1736946300")
+    assert ends(books) == ["09:05", "10:05", "11:05", "12:05", "13:05"]
+
+
+def test_a_corrected_job_is_not_published_twice_and_a_recurring_one_is(books):
+    def published():
+        return books.json("apel", "--site=S", "--records=jobs", "--out", books.folder / "out")["records"][
+            "jobs"
+        ]
+
+    sacct(books, "Europe/Rome", MORNING)
+    assert published() == 1
+    sacct(books, "UTC", MORNING)
+    assert published() == 0
+    sacct(books, "UTC", MORNING.replace("-15", "-16"))
+    assert (published(), published()) == (1, 0)
+
+
+def test_accounts_of_format_1_open_whole_and_can_be_corrected(books):
+    (books.folder / "state/accounting").mkdir(parents=True)
+    for name in "imported", "published":
+        with closing(sqlite3.connect(book_path(books.home, name))) as book:
+            book.executescript((Path(__file__).parent / f"formats/{name}-1.sql").read_text())
+    assert (books.json("usage")["total"]["gpu_hours"], ends(books)) == (6, ["11:00"])
+    sacct(books, "UTC", MORNING)
+    assert (books.json("usage")["total"]["gpu_hours"], ends(books)) == (6, ["12:00"])
+    assert kept(books.home)[0].user == "alice"
+    sent = books.json("apel", "--site=S", "--records=jobs", "--out", books.folder / "out")
+    assert sent["records"] == {"jobs": 0}
 
 
 def test_bytes_that_are_not_utf8_are_spelt_out(home):

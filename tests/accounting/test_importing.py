@@ -39,7 +39,7 @@ def test_a_recorded_log_is_recognised_and_imported_once(books, name):
     total = books.json("usage")["total"]
     assert (total["jobs"], total["gpu_hours"] * 3600) == (jobs, pytest.approx(seconds, abs=0.01))
     again = books.json("usage", "import", RECORDED / name)
-    assert (again["new"], again["known"]) == (0, jobs)
+    assert (again["new"], again["known"], again["corrected"]) == (0, jobs, 0)
     assert books.json("usage")["total"] == total
 
 

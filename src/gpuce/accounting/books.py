@@ -14,7 +14,6 @@ from gpuce.home import Home
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.store.database import explain
 
-FORMAT = 1
 _WAIT_SECONDS = 120
 
 
@@ -23,8 +22,11 @@ def book_path(home: Home, name: str) -> str:
 
 
 @contextmanager
-def open_book(home: Home, name: str, schema: Sequence[str]) -> Iterator[sqlite3.Connection]:
-    """Creates it if need be. Transactions are the caller's to begin, and one left open is rolled back."""
+def open_book(home: Home, name: str, *formats: Sequence[str]) -> Iterator[sqlite3.Connection]:
+    """Creates or upgrades it if need be. Each of `formats` makes that format from the one before.
+
+    Transactions are the caller's to begin, and one left open is rolled back.
+    """
     path = book_path(home, name)
     if home.system and os.geteuid() != 0:
         raise Refused("only root keeps the accounts of a system daemon; run this as root, or set GPUCE_HOME")
@@ -32,14 +34,15 @@ def open_book(home: Home, name: str, schema: Sequence[str]) -> Iterator[sqlite3.
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     try:
         with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as book:
-            if _format(book) == 0:
+            latest = len(formats)
+            if _format(book) < latest:
                 with transaction(book):
-                    if _format(book) == 0:
-                        for statement in *schema, f"PRAGMA user_version = {FORMAT}":
+                    for number in range(_format(book), latest):
+                        for statement in *formats[number], f"PRAGMA user_version = {number + 1}":
                             book.execute(statement)
-            if _format(book) > FORMAT:
+            if _format(book) > latest:
                 raise GpuceError(
-                    f"{path} has format {_format(book)}, and this gpuce knows only up to {FORMAT}. Upgrade gpuce."
+                    f"{path} has format {_format(book)}, and this gpuce knows only up to {latest}. Upgrade gpuce."
                 )
             yield book
     except sqlite3.Error as error:

@@ -39,12 +39,15 @@ def import_logs(parser: Parser, arguments: list[str]) -> int:
     else:
         counts = add_records(Home(), runs)._asdict()
         said = f"imported {counted(counts['new'], 'GPU job')}"
+        if counts["corrected"]:
+            said += f" and corrected {counts['corrected']:,}"
     counts |= {why: importer.skipped[why] for why in Skipped}
     counts["damaged"] = importer.damaged
     if parsed.json:
         files = [{"path": path, "format": name} for path, name in importer.files.items()]
         print_json({**counts, "files": files})
     elif any(counts.values()) or not importer.refused:
+        counts["known"] = counts.get("known", 0) - counts.get("corrected", 0)
         others = ", ".join(f"{counts[key]:,} {words}" for key, words in _WORDS.items() if counts.get(key))
         print(f"{said}; left out {others}" if others else said)
     return 2 if importer.refused else 1 if importer.damaged else 0

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # Kinds of target that are stored under one name, since a log does not always say which of them wrote it.
 SYSTEMS = {"torque": "pbs", "maui": "pbs", "openpbs": "pbs", "lsf-legacy": "lsf"}
+# For a record whose log names no user.
+UNKNOWN_USER = "unknown"
 # A device is idle at this utilisation or below, since a display or a monitor can cause as much.
 IDLE = 0.01
 # The readings of a receipt that come with a reason when they are unknown.
@@ -46,3 +48,5 @@ class Usage(NamedTuple):
     cpu_seconds: float | None = None
     host_memory_bytes: int | None = None
     holdings: tuple[Holding, ...] = ()
+    # If its log gave the end with no zone: by how many seconds the zone that was assumed is ahead of UTC.
+    utc_offset: int | None = None

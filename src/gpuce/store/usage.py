@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from sqlite3 import Connection
@@ -13,7 +13,7 @@ from gpuce.model.job import Job
 from gpuce.model.usage import SYSTEMS, Holding, Usage
 from gpuce.store.database import Database
 
-_OF_RUN = len(Usage._fields) - 1
+_OF_RUN = Usage._fields.index("holdings")
 _COLUMNS = *Usage._fields[:_OF_RUN], "part", *Holding._fields
 INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(", ".join("?" * len(_COLUMNS)))
 _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
@@ -67,9 +67,14 @@ def to_rows(usage: Usage) -> list[tuple[Any, ...]]:
 
 
 def read_usage(connection: Connection, condition: str, values: Sequence[object] = ()) -> Iterator[Usage]:
-    rows = connection.execute(f"SELECT * FROM usage WHERE {condition} ORDER BY rowid", values)
-    for run, parts in groupby(rows, lambda row: row[:_OF_RUN]):
-        yield Usage._make((*run, tuple(Holding._make(row[_OF_RUN + 1 :]) for row in parts)))
+    return from_rows(connection.execute(f"SELECT * FROM usage WHERE {condition} ORDER BY rowid", values))
+
+
+def from_rows(rows: Iterable[tuple[Any, ...]]) -> Iterator[Usage]:
+    """Only the table of imported records has a column for `utc_offset`, after the others."""
+    width = len(_COLUMNS)
+    for (run, offset), parts in groupby(rows, lambda row: (row[:_OF_RUN], row[width:] or (None,))):
+        yield Usage._make((*run, tuple(Holding._make(row[_OF_RUN + 1 : width]) for row in parts), *offset))
 
 
 def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int) -> Holding:

@@ -20,6 +20,7 @@ from gpuce.accounting.apel.records import (
     message,
 )
 from gpuce.accounting.books import open_book, transaction
+from gpuce.accounting.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.accounting.periods import Period, around
 from gpuce.accounting.sources import ONCE, SAME_RUN, Origin, visit_sources
 from gpuce.home import Home
@@ -41,6 +42,16 @@ _SCHEMA = (
 _PUBLISHED = (
     f"SELECT 1 FROM runs WHERE {SAME_RUN} AND site = ?5 AND kind = ?6 AND (ended_at = ?4 OR origin != ?7)"
 )
+# Published runs that may be this one, as it was read in another time zone.
+_SHIFTED = f"""
+    SELECT ended_at FROM runs WHERE system = ?1 AND native_id = ?2 AND site = ?5 AND kind = ?6 AND origin = ?7
+    AND ended_at BETWEEN ?4 - {ZONE_RANGE} AND ?4 + {ZONE_RANGE} AND (ended_at - ?4) % {ZONE_STEP} = 0
+"""
+_STILL_THERE = "SELECT 1 FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
+_MOVE = """
+    UPDATE runs SET started_at = ?3, ended_at = ?4
+    WHERE (system, native_id, site, kind, ended_at) = (?1, ?2, ?5, ?6, ?7)
+"""
 _MONTHLY = ("summaries", "sync")
 # The start of 2000. APEL rejects a whole message for one record from before it, or from the future.
 _EARLIEST = 946684800
@@ -106,9 +117,9 @@ class _Publisher:
             if monthly:
                 self._months.add(job_record(usage, site))
             if since <= usage.ended_at < until:
-                if "jobs" in kinds and self._is_due("jobs", usage, origin):
+                if "jobs" in kinds and self._is_due("jobs", usage, origin, source):
                     self._add("jobs", job_record(usage, site))
-                if "accelerators" in kinds and self._is_due("accelerators", usage, origin):
+                if "accelerators" in kinds and self._is_due("accelerators", usage, origin, source):
                     self._add("accelerators", *accelerator_records(usage, site))
 
     def finish(self) -> None:
@@ -121,12 +132,18 @@ class _Publisher:
                     self._add(kind, *records)
             self._flush(kind)
 
-    def _is_due(self, kind: str, usage: Usage, origin: Origin) -> bool:
+    def _is_due(self, kind: str, usage: Usage, origin: Origin, source: sqlite3.Connection) -> bool:
         """If so, it is noted as published."""
         run = usage.system, usage.native_id, usage.started_at, usage.ended_at
         row = *run, self._request.site.name, kind, origin
         if self._book.execute(_PUBLISHED, row).fetchone():
             return self._request.republish
+        if origin == "imported" and usage.system == "slurm":
+            # The server would keep a job with a corrected end beside the first, and count both.
+            for (ended_at,) in self._book.execute(_SHIFTED, row).fetchall():
+                if not source.execute(_STILL_THERE, (*run[:2], ended_at)).fetchone():
+                    self._book.execute(_MOVE, (*row[:-1], ended_at))
+                    return self._request.republish
         self._book.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         return True
 

@@ -71,9 +71,11 @@ class JobCompletions(SlurmFormat):
             # The old form counts for each node.
             holdings = tuple(one._replace(devices=one.devices * int(nodes)) for one in holdings)
         job = f"{array}_{task}" if array else f"{whole}+{part}" if whole else first[1]
+        span = self.span(start, end)
         return Usage(
-            *(self.system, job, self.target, first[2] or first[3], *self.span(start, end), queue),
+            *(self.system, job, self.target, first[2] or first[3], *span, queue),
             cpus=int(cpus),
             nodes=int(nodes),
             holdings=holdings,
+            utc_offset=self.utc_offset(end, span[1]),
         )

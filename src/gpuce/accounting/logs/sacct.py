@@ -9,7 +9,7 @@ from gpuce.accounting.logs.format import CUT_OFF, Damaged, Options, Skipped, clo
 from gpuce.accounting.logs.sacct_rows import Table, Values
 from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
 from gpuce.model.errors import Refused
-from gpuce.model.usage import Usage
+from gpuce.model.usage import UNKNOWN_USER, Usage
 
 COMMAND = "sacct -a -D -P -S 2027-01-01 -o JobID,User,Partition,AllocTRES,TotalCPU,ElapsedRaw,Start,End"
 _HEADER = re.compile(r"^ *(?=\w+\|)(?:\w+\|)*JobID(?:Raw)?(?:\|\w*)* *$", re.M)
@@ -84,7 +84,7 @@ class Sacct(SlurmFormat):
             start = end - seconds
         if "JobID" not in row:
             self.assumed[_ONLY_RAW] += 1
-        user = row.get("User") or row.get("UID") or "unknown"
+        user = row.get("User") or row.get("UID") or UNKNOWN_USER
         return Usage(
             *(self.system, job.removesuffix(".0"), self.target, user, start, end, row.get("Partition")),
             cpus=cpus,
@@ -92,6 +92,7 @@ class Sacct(SlurmFormat):
             # With -X, sacct gives 0 for every job.
             cpu_seconds=clock_seconds(row.get("TotalCPU") or "0") or None,
             holdings=holdings,
+            utc_offset=self.utc_offset(row["End"], end),
         )
 
     def _is_step(self, job: str, row: Values) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from gpuce.accounting.logs.format import Skipped
 from gpuce.accounting.logs.jsonlist import objects
 from gpuce.accounting.logs.slurm import SlurmFormat
-from gpuce.model.usage import Usage
+from gpuce.model.usage import UNKNOWN_USER, Usage
 
 _JOBS = r'"jobs"\s*:\s*\['
 
@@ -69,7 +69,7 @@ class SacctJson(SlurmFormat):
             job = f"{parts['job_id']}+{_number(parts['job_offset'])}"
         used = [step["time"]["total"] for step in record["steps"] or ()] or [times["total"]]
         return Usage(
-            *(self.system, job, self.target, record["user"] or "unknown", start, end, record["partition"]),
+            *(self.system, job, self.target, record["user"] or UNKNOWN_USER, start, end, record["partition"]),
             cpus=cpus,
             nodes=nodes,
             cpu_seconds=sum(one["seconds"] + one["microseconds"] / 1e6 for one in used) or None,

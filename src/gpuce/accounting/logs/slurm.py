@@ -12,6 +12,7 @@ from gpuce.accounting.logs.format import Format, Options
 from gpuce.model.usage import Holding
 
 NO_TIME = frozenset({"", "None", "Unknown", "unknown"})
+_EPOCH = datetime(1970, 1, 1)
 
 
 class Allocation(NamedTuple):
@@ -74,6 +75,12 @@ class SlurmFormat(Format):
             moment = moment.replace(tzinfo=self.options.zone)
         first, second = moment.timestamp(), moment.replace(fold=1).timestamp()
         return (first,) if second <= first else (first, second)
+
+    def utc_offset(self, text: str, moment: float) -> int | None:
+        """That of the zone in which `text` was read as `moment`, or None if it needed none."""
+        if text.isdecimal() or (written := datetime.fromisoformat(text)).tzinfo:
+            return None
+        return round((written - _EPOCH).total_seconds() - moment)
 
     def _start_of_plain_day(self, day: date) -> float | None:
         """None if the clocks change on it. On any other day, a time needs no looking up in its zone."""
