@@ -107,7 +107,7 @@ def test_clients_give_processes_and_loads(tree):
     client(tree, 22, 3, MAX, 3, "drm-engine-compute:\tmany ns")
     intel = Intel(tree.environ, {})
     drawn_on, computed_on = intel.find()
-    assert intel.read(drawn_on).processes == [Process(21, 8192, computes=False)]
+    assert intel.read(drawn_on).processes == [Process(21, 8192, computes=False, draws=True)]
     assert intel.read(drawn_on).utilization == 0
     assert intel.read(computed_on) == Reading([Process(20, 2 << 20)], temperature=50)
     work(1100, 2000)

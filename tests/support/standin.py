@@ -1,5 +1,6 @@
 """Stand-in NVIDIA cards, behind the real NVML binding. tests/lab/README.md describes the table."""
 
+import os
 import subprocess
 import uuid
 from pathlib import Path
@@ -23,10 +24,10 @@ IDLE_A100 = {
 }
 
 
-def build_library(folder):
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", "-O1", "-pthread", "-o", folder / "libnvidia-ml.so.1", SOURCE], check=True
-    )
+def build_library(folder, driver=580):
+    """An older driver lacks the newer calls."""
+    flags = ["-shared", "-fPIC", "-O1", "-pthread", f"-DDRIVER={driver}"]
+    subprocess.run(["gcc", *flags, "-o", folder / "libnvidia-ml.so.1", SOURCE], check=True)
     return folder
 
 
@@ -65,6 +66,18 @@ class Standin:
         self.gpus[index]["mem_used"] = mem
         self.add("proc", on=self.uuids[index], pid=pid, mem=mem, **keys)
 
+    def use_driver(self, version):
+        """For processes that start from now on."""
+        folder = self.table.parent / f"driver-{version}"
+        folder.mkdir()
+        self.environ["LD_LIBRARY_PATH"] = str(build_library(folder, version))
+
+    def use_wsl(self):
+        (self.table.parent / "dev").mkdir(exist_ok=True)
+        (self.table.parent / "dev/dxg").touch()
+        for index in range(len(self.gpus)):
+            self.set(index, minor="none")
+
     def hang(self, index, call="GetUtilizationRates"):
         self.set(index, fail=f"{call}:-1")
 
@@ -88,6 +101,6 @@ class Standin:
             for kind, keys in rows
         ]
         draft = self.table.with_suffix(".new")
-        draft.write_text("\n".join(lines) + "\n")
+        draft.write_bytes(os.fsencode("\n".join(lines) + "\n"))
         draft.chmod(0o666)
         draft.replace(self.table)

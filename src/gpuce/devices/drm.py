@@ -81,7 +81,7 @@ def processes(found: dict[str, Client], compute_engines: tuple[str, ...]) -> lis
         own = [client for client in found.values() if client.pid == pid]
         amounts = [client.memory_bytes for client in own if client.memory_bytes is not None]
         computes = any(one.engines.get(name, (0, 0))[0] for one in own for name in compute_engines)
-        listed.append(Process(pid, sum(amounts) if amounts else None, computes))
+        listed.append(Process(pid, sum(amounts) if amounts else None, computes, not computes))
     return listed
 
 

@@ -38,7 +38,7 @@ class Machine:
             except NoDriver as error:
                 missing[name] = error
             except Unanswered as error:
-                missing[name] = NoDriver(f"{name}: {error}; reload the driver, or reboot", True)
+                missing[name] = NoDriver(f"{name}: {error}", True)
             else:
                 seen = {device.pci for device in devices if device.pci}
                 found = [device for index in range(count) for device in self._describe(name, index)]

@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuce.devices.vendor import NoDriver, Vendor
-from gpuce.model.device import Device, Grant, Process, Reading
+from gpuce.devices import sysfs
+from gpuce.devices.nvml import LIBRARY, NO_LIBRARY, SEE_WHY, CardFault, Nvml
+from gpuce.devices.vendor import Vendor
+from gpuce.model.device import DRIVER, KERNEL, WINDOWS, Device, Grant, Process, Reading, model_matches
 
-_NOT_SUPPORTED, _NO_PERMISSION, _NOT_FOUND, _NO_FUNCTION, _OLD_STRUCTURE, _UNKNOWN = 3, 4, 6, 13, 25, 999
-_NO_LIBRARY = (
-    "no NVIDIA driver was found (libnvidia-ml.so.1); install it, or add its folder to LD_LIBRARY_PATH"
-)
-_START_FAULTS = {
-    4: "NVIDIA's driver refuses this user; check the permissions of /dev/nvidiactl",
-    9: "NVIDIA's driver is installed but not loaded; run `modprobe nvidia` as root, or reboot",
-    18: "NVIDIA's driver does not match its library, as after an upgrade; reboot, or reload the kernel module",
-}
-_CARD_FAULTS = {
-    4: "this user may not open it",
-    15: "lost: it has fallen off the bus, and needs a reset or a reboot",
-    16: "it needs a reset (nvidia-smi --gpu-reset)",
-}
 _MODE_REFUSALS = {
     3: "the device does not support it",
     4: "only root may set it; the site can name a command that does, as mode_helper under [devices]",
 }
-# Being idle or at the power cap is no fault.
-_THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+# Being idle or at the power cap is no fault. The last two are also on at idle, and while clocks change.
+_THROTTLES = {0x40: "heat", 0x80: "power brake", 0x20: "heat", 0x8: "hardware slowdown"}
+_HARDWARE_CAUSES = 0x40 | 0x80
+_SLOWDOWN, _HOTTEST_NORMAL = 1, 3
+_USUAL_LIMIT, _NEAR_DEGREES = 90, 10
+_SECOND_LOOK_SECONDS = 0.2
+# A context takes hundreds of MiB on today's cards, and about 60 on the oldest.
+_SMALLEST_CONTEXT = 32 << 20
 MODES = {0: "default", 1: "exclusive_thread", 2: "prohibited", 3: "exclusive_process"}
+# The kernel manages the memory of the first, and keeps its caches there. The second have only the host's.
+_KERNEL_MEMORY = "GH200", "GB200", "GB300"
+_UNIFIED_MEMORY = "GB10", "Thor", "Orin"
 # These belong to the host's driver, so a container cannot bring its own.
 _DRIVER_LIBRARIES = "libcuda.so*", "libnvidia-*.so.*", "libnvcuvid.so.1", "libnvoptix.so.1"
 _DRIVER_FILES = "/usr/bin/nvidia-smi", "/etc/OpenCL/vendors/nvidia.icd"
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
-# Old drivers count their own memory as used. Recorded cards show up to 869 MiB of it.
-_RESERVED_AT_MOST = 900 << 20
+# Under WSL2, every card is reached through this one node.
+_WSL_NODE = "/dev/dxg"
 
 
 class Nvidia(Vendor):
@@ -44,101 +42,86 @@ class Nvidia(Vendor):
 
     def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         super().__init__(environ, settings)
-        self._nvml: Any = None
+        self._library: Nvml | None = None
         self._libraries: str | None = None
         self._handles: dict[str, tuple[Any, Any]] = {}
-        self._unsupported: set[tuple[object, ...]] = set()
+        self._braked: set[str] = set()
 
     def absence(self) -> str | None:
-        import ctypes
-
         # On a batch node this path is the submitter's, which our own loader has never seen.
         folders = self.environ.get("LD_LIBRARY_PATH", "").split(":")
-        if any(os.path.exists(f"{folder}/libnvidia-ml.so.1") for folder in folders if folder):
+        if any(os.path.exists(f"{folder}/{LIBRARY}") for folder in folders if folder):
             return None
         try:
-            ctypes.CDLL("libnvidia-ml.so.1")
+            ctypes.CDLL(LIBRARY)
         except OSError:
-            return _NO_LIBRARY
+            return NO_LIBRARY
         return None
 
+    @property
+    def started(self) -> bool:
+        return self._library is not None
+
+    def start(self) -> None:
+        self._library = Nvml()
+        self._libraries = self._libraries or _library_folder()
+
+    def let_go(self) -> None:
+        if self._library is not None:
+            self._library.close()
+        self._library, self._handles = None, {}
+
     def count(self) -> int:
-        self._start()
         # Handles go stale when a card is partitioned anew.
         self._handles.clear()
-        self._unsupported.clear()
-        try:
-            return int(self._nvml.nvmlDeviceGetCount())
-        except self._nvml.NVMLError as error:
-            raise NoDriver(_START_FAULTS.get(error.value, f"NVML failed: {error}"), True) from None
+        return self._nvml.count()
 
     def describe(self, index: int) -> list[Device]:
-        self._start()
-        nvml = self._nvml
-        uuid = f"?nvidia-{index}"
+        nvml, uuid = self._nvml, f"?nvidia-{index}"
         try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            uuid = nvml.nvmlDeviceGetUUID(handle)
-            pci = self._ask(uuid, "GetPciInfo", handle)
-            card = Device(
-                "nvidia",
-                index,
-                uuid,
-                nvml.nvmlDeviceGetName(handle),
-                pci=pci and pci.busId[-12:].lower(),
-                details={"minor": self._ask(uuid, "GetMinorNumber", handle), "libraries": self._libraries},
-            )
-            if (self._ask(uuid, "GetMigMode", handle) or [0])[0]:
+            handle = nvml.need("GetHandleByIndex", index)
+            uuid = nvml.need("GetUUID", handle)
+            pci = nvml.ask(uuid, "GetPciInfo", handle)
+            details = {"minor": nvml.ask(uuid, "GetMinorNumber", handle), "libraries": self._libraries}
+            if os.path.exists(sysfs.node(self.environ, _WSL_NODE)):
+                details["wsl"] = True
+            model = nvml.ask(uuid, "GetName", handle)
+            card = Device("nvidia", index, uuid, model, pci=pci and pci.busId[-12:].lower(), details=details)
+            if (nvml.ask(uuid, "GetMigMode", handle) or [0])[0]:
                 fault = "MIG is on and it has no slices; make some with `nvidia-smi mig`, or turn MIG off"
                 return self._slices(card, handle) or [card._replace(solo=True, fault=fault)]
-            return [card._replace(memory_bytes=self._memory(uuid, handle)[0])]
-        except nvml.NVMLError as error:
-            return [Device("nvidia", index, uuid, fault=_card_fault(error))]
+            unified = sysfs.host_memory() if _is_one_of(_UNIFIED_MEMORY, card) else None
+            return [card._replace(memory_bytes=self._memory(uuid, handle)[0] or unified)]
+        except CardFault as fault:
+            return [Device("nvidia", index, uuid, fault=str(fault))]
 
     def read(self, device: Device) -> Reading:
-        self._start()
-        uuid = device.uuid
         try:
-            handle, card = self._open(device)
-            load = self._ask(uuid, "GetUtilizationRates", handle)
-            energy = self._ask(uuid, "GetTotalEnergyConsumption", handle)
-            power = self._ask(uuid, "GetPowerUsage", handle) if energy is None else None
-            throttles = self._either(
-                uuid, card, ["GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"]
-            )
-            return Reading(
-                processes=self._processes(uuid, handle),
-                memory_used=self._memory(uuid, handle)[1],
-                utilization=None if load is None else load.gpu / 100,
-                temperature=self._either(uuid, card, ["GetTemperatureV", "GetTemperature"], 0),
-                throttle=next((name for bit, name in _THROTTLES.items() if (throttles or 0) & bit), None),
-                fault=None if self.settings.get("ignore_ecc") else self._memory_fault(uuid, card),
-                energy_joules=None if energy is None else energy / 1000,
-                power_watts=None if power is None else power / 1000,
-                mode=MODES.get(self._ask(uuid, "GetComputeMode", handle)),
-            )
-        except self._nvml.NVMLError as error:
-            self._handles.pop(uuid, None)
-            return Reading(fault=_card_fault(error))
+            return self._read(device)
+        except CardFault as fault:
+            self._handles.pop(device.uuid, None)
+            # CUDA leaves out a card that it cannot open.
+            return Reading(fault=str(fault), renumbered=True)
 
     def process_loads(self, device: Device) -> list[tuple[int, float]] | None:
-        self._start()
         since = int((time.time() - 2) * 1e6)
         try:
-            samples = self._nvml.nvmlDeviceGetProcessUtilization(self._open(device)[0], since)
-        except self._nvml.NVMLError as error:
-            return [] if error.value == _NOT_FOUND else None
+            samples = self._nvml.need("GetProcessUtilization", self._open(device)[0], since) or []
+        except CardFault:
+            return None
         latest = {
             sample.pid: sample.smUtil / 100 for sample in sorted(samples, key=lambda one: one.timeStamp)
         }
         return list(latest.items())
 
     def set_mode(self, device: Device, mode: str) -> str | None:
-        self._start()
         number = next(number for number, name in MODES.items() if name == mode)
+        binding = self._nvml.binding
         try:
-            self._nvml.nvmlDeviceSetComputeMode(self._open(device)[0], number)
-        except self._nvml.NVMLError as error:
+            binding.nvmlDeviceSetComputeMode(self._open(device)[0], number)
+        except CardFault as fault:
+            return str(fault)
+        except binding.NVMLError as error:
             return _MODE_REFUSALS.get(error.value, f"NVML failed: {error}")
         return None
 
@@ -164,109 +147,164 @@ class Nvidia(Vendor):
             or any(device.solo or (device.fault and device.index < last) for device in devices)
         )
         names = ",".join(device.uuid if by_uuid else str(device.index) for device in granted)
-        nodes = [f"/dev/nvidia{device.details.get('minor')}" for device in granted]
+        variables: dict[str, str | None] = {"CUDA_VISIBLE_DEVICES": names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         folder = granted[0].details.get("libraries")
+        mounts = (*(f"{folder}/{name}" for name in _DRIVER_LIBRARIES if folder), *_DRIVER_FILES)
+        if granted[0].details.get("wsl"):
+            return Grant(variables, (_WSL_NODE,), mounts, ("nvidia.com/gpu=all",))
+        nodes = [f"/dev/nvidia{device.details.get('minor')}" for device in granted]
         return Grant(
-            {"CUDA_VISIBLE_DEVICES": names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
+            variables,
             ("/dev/nvidiactl", "/dev/nvidia-uvm", *nodes, *_slice_nodes(granted[0])),
-            (*(f"{folder}/{name}" for name in _DRIVER_LIBRARIES if folder), *_DRIVER_FILES),
+            mounts,
             tuple(f"nvidia.com/gpu={device.uuid}" for device in granted),
         )
 
-    def _start(self) -> None:
-        if self._nvml is None:
-            import pynvml
-
-            try:
-                pynvml.nvmlInit()
-            except pynvml.NVMLError as error:
-                if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-                    raise NoDriver(_NO_LIBRARY, False) from None
-                raise NoDriver(_START_FAULTS.get(error.value, f"NVML failed: {error}"), True) from None
-            self._nvml, self._libraries = pynvml, _library_folder()
+    @property
+    def _nvml(self) -> Nvml:
+        assert self._library is not None
+        return self._library
 
     def _open(self, device: Device) -> tuple[Any, Any]:
         """The handles of a device and of its card, which differ for a slice."""
         if device.uuid not in self._handles:
-            card = self._nvml.nvmlDeviceGetHandleByUUID(device.details.get("card", device.uuid))
-            handle = self._nvml.nvmlDeviceGetHandleByUUID(device.uuid) if device.solo else card
+            card = self._find_card(device.details.get("card", device.uuid), device.index)
+            handle = self._slice_handles(card).get(device.uuid) if device.solo else card
+            if handle is None:
+                raise CardFault("its card has been partitioned anew; `gpuce gpus` lists the new slices")
             self._handles[device.uuid] = handle, card
         return self._handles[device.uuid]
 
-    def _ask(self, uuid: str, call: str, handle: Any, *arguments: int, excused: int | None = None) -> Any:
-        """The answer to a call, or None if this device, driver or binding does not have it."""
-        key = (uuid, call, *arguments)
-        function = getattr(self._nvml, "nvmlDevice" + call, None)
-        if function is None or key in self._unsupported:
-            return None
-        try:
-            return function(handle, *arguments)
-        except self._nvml.NVMLError as error:
-            # Under MIG, much of the card is for privileged eyes only.
-            private = error.value == _NO_PERMISSION and uuid.startswith("MIG-")
-            if error.value not in (_NOT_SUPPORTED, _NO_FUNCTION, _OLD_STRUCTURE, excused) and not private:
-                raise
-            self._unsupported.add(key)
-            return None
+    def _find_card(self, uuid: str, likely: int) -> Any:
+        """Not by NVML's own search, which opens the other cards and fails if any of them is lost."""
+        nvml, fault = self._nvml, CardFault(sysfs.LOST)
+        for index in sorted(range(nvml.count()), key=lambda index: index != likely):
+            try:
+                if nvml.need("GetUUID", handle := nvml.need("GetHandleByIndex", index)) == uuid:
+                    return handle
+            except CardFault as error:
+                fault = error if index == likely else fault
+        raise fault
 
-    def _either(self, uuid: str, handle: Any, calls: list[str], *arguments: int) -> Any:
-        answers = (self._ask(uuid, call, handle, *arguments) for call in calls)
-        return next((answer for answer in answers if answer is not None), None)
+    def _slice_handles(self, card: Any) -> dict[str, Any]:
+        nvml = self._nvml
+        slots = range(nvml.need("GetMaxMigDeviceCount", card))
+        parts = [nvml.need("GetMigDeviceHandleByIndex", card, slot) for slot in slots]
+        return {nvml.need("GetUUID", part): part for part in parts if part is not None}
 
     def _slices(self, card: Device, handle: Any) -> list[Device]:
-        nvml = self._nvml
-        slices = []
-        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            try:
-                part = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
-            except nvml.NVMLError as error:
-                if error.value == _NOT_FOUND:
-                    continue
-                raise
-            uuid = nvml.nvmlDeviceGetUUID(part)
-            instance = [self._ask(uuid, call, part) for call in ("GetGpuInstanceId", "GetComputeInstanceId")]
-            slices.append(
-                card._replace(
-                    uuid=uuid,
-                    model=nvml.nvmlDeviceGetName(part),
-                    memory_bytes=self._memory(uuid, part)[0],
-                    solo=True,
-                    details={**card.details, "card": card.uuid, "instance": instance},
-                )
+        ask = self._nvml.ask
+        return [
+            card._replace(
+                uuid=uuid,
+                model=ask(uuid, "GetName", part),
+                memory_bytes=self._memory(uuid, part)[0],
+                solo=True,
+                details={
+                    **card.details,
+                    "card": card.uuid,
+                    "instance": [ask(uuid, f"Get{kind}InstanceId", part) for kind in ("Gpu", "Compute")],
+                },
             )
-        return slices
+            for uuid, part in self._slice_handles(handle).items()
+        ]
 
-    def _memory(self, uuid: str, handle: Any) -> tuple[int | None, int | None]:
-        """Total and used bytes."""
-        # Some WSL2 drivers answer the second version with UNKNOWN.
-        memory = self._ask(uuid, "GetMemoryInfo", handle, self._nvml.nvmlMemory_v2, excused=_UNKNOWN)
-        if memory is not None:
-            # NVIDIA's header is of two minds about whether `used` includes `reserved`; this holds either way.
-            return memory.total, max(memory.total - memory.free - memory.reserved, 0)
-        memory = self._ask(uuid, "GetMemoryInfo", handle)
-        return (None, None) if memory is None else (memory.total, max(memory.used - _RESERVED_AT_MOST, 0))
+    def _read(self, device: Device) -> Reading:
+        nvml, uuid = self._nvml, device.uuid
+        handle, card = self._open(device)
+        nvml.failed.clear()
+        computing, processes = self._processes(uuid, handle)
+        _, used, background = self._memory(uuid, handle)
+        if used is None and not computing:
+            why = ", ".join(dict.fromkeys(nvml.failed)) or "the driver offers neither"
+            return Reading(fault=f"neither its memory nor its processes can be read: {why}; {SEE_WHY}")
+        if device.details.get("wsl"):
+            background = WINDOWS
+        elif _is_one_of(_KERNEL_MEMORY, device) and not device.solo:
+            background = KERNEL
+        load = nvml.ask(uuid, "GetUtilizationRates", handle)
+        energy = nvml.ask(uuid, "GetTotalEnergyConsumption", handle)
+        power = nvml.ask(uuid, "GetPowerUsage", handle) if energy is None else None
+        temperature = nvml.either(uuid, ["GetTemperatureV", "GetTemperature"], card, 0)
+        fault, warning = (None, None) if self.settings.get("ignore_ecc") else self._memory_health(uuid, card)
+        return Reading(
+            processes=processes,
+            memory_used=used,
+            utilization=None if load is None else load.gpu / 100,
+            temperature=temperature,
+            throttle=self._throttle(uuid, card, temperature),
+            fault=fault,
+            energy_joules=None if energy is None else energy / 1000,
+            power_watts=None if power is None else power / 1000,
+            mode=MODES.get(nvml.ask(uuid, "GetComputeMode", handle)),
+            background=background,
+            context_bytes=_SMALLEST_CONTEXT,
+            warning=warning,
+            renumbered=nvml.ask(uuid, "GetIndex", card) not in (None, device.index),
+            failed=list(dict.fromkeys(nvml.failed)),
+        )
 
-    def _processes(self, uuid: str, handle: Any) -> list[Process] | None:
-        found: dict[int, Process] = {}
-        supported = False
-        for kind in "Graphics", "MPSCompute", "Compute":
-            listed = self._ask(uuid, f"Get{kind}RunningProcesses", handle)
-            supported = supported or listed is not None
-            for process in listed or ():
-                found[process.pid] = Process(process.pid, process.usedGpuMemory, kind != "Graphics")
-        return list(found.values()) if supported else None
-
-    def _memory_fault(self, uuid: str, card: Any) -> str | None:
+    def _memory(self, uuid: str, handle: Any) -> tuple[int | None, int | None, str | None]:
+        """Total and used bytes, and who is counted in the latter without being a user."""
         nvml = self._nvml
-        uncorrected, since_reset = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        if errors := self._ask(uuid, "GetTotalEccErrors", card, uncorrected, since_reset):
-            return f"uncorrected ECC errors ({errors}); reset it with nvidia-smi --gpu-reset"
-        _, _, pending, failed = self._ask(uuid, "GetRemappedRows", card) or (0, 0, 0, 0)
+        if (memory := nvml.ask(uuid, "GetMemoryInfo", handle, nvml.binding.nvmlMemory_v2)) is not None:
+            # NVIDIA's header is of two minds about whether `used` includes `reserved`; this holds either way.
+            return memory.total, max(memory.total - memory.free - memory.reserved, 0), None
+        if (memory := nvml.ask(uuid, "GetMemoryInfo", handle)) is not None:
+            return memory.total, memory.used, DRIVER
+        return None, None, None
+
+    def _processes(self, uuid: str, handle: Any) -> tuple[bool, list[Process] | None]:
+        """Whether those that compute could be listed, and all that were."""
+        kinds = "Graphics", "MPSCompute", "Compute"
+        drawing, clients, direct = (self._nvml.processes(uuid, kind, handle) for kind in kinds)
+        computing = {**(clients or {}), **(direct or {})}
+        listed = [
+            Process(pid, memory, pid in computing, pid in (drawing or ()))
+            for pid, memory in {**(drawing or {}), **computing}.items()
+        ]
+        return direct is not None, listed if listed or direct is not None else None
+
+    def _throttle(self, uuid: str, card: Any, temperature: float | None) -> str | None:
+        nvml = self._nvml
+        calls = ["GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"]
+        reasons = (nvml.either(uuid, calls, card) or 0) & sum(_THROTTLES)
+        if reasons and not self._is_hot(uuid, card, temperature):
+            reasons &= _HARDWARE_CAUSES
+            if reasons and uuid not in self._braked:
+                time.sleep(_SECOND_LOOK_SECONDS)
+                reasons &= nvml.either(uuid, calls, card) or 0
+        (self._braked.add if reasons else self._braked.discard)(uuid)
+        return next((name for bit, name in _THROTTLES.items() if reasons & bit), None)
+
+    def _is_hot(self, uuid: str, card: Any, temperature: float | None) -> bool:
+        limits = (
+            self._nvml.ask(uuid, "GetTemperatureThreshold", card, n) for n in (_SLOWDOWN, _HOTTEST_NORMAL)
+        )
+        return bool((temperature or 0) >= min(filter(None, limits), default=_USUAL_LIMIT) - _NEAR_DEGREES)
+
+    def _memory_health(self, uuid: str, card: Any) -> tuple[str | None, str | None]:
+        """A fault and a warning."""
+        nvml, binding = self._nvml, self._nvml.binding
+        remedy = "reset it with nvidia-smi --gpu-reset, or set devices.ignore_ecc"
+        uncorrected, since_reset = binding.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, binding.NVML_VOLATILE_ECC
+        if errors := nvml.ask(uuid, "GetTotalEccErrors", card, uncorrected, since_reset):
+            return f"uncorrected ECC errors ({errors}); {remedy}", None
+        _, uncorrected_rows, pending, failed = nvml.ask(uuid, "GetRemappedRows", card) or (0, 0, 0, 0)
         if failed:
-            return "ECC: remapping a faulty memory row has failed; the card needs service"
-        if pending or self._ask(uuid, "GetRetiredPagesPendingStatus", card):
-            return "ECC: faulty memory waits to be retired; reset it with nvidia-smi --gpu-reset"
-        return None
+            return (
+                "ECC: remapping a faulty memory row has failed; have it serviced, or set devices.ignore_ecc",
+                None,
+            )
+        if (pending and uncorrected_rows) or nvml.ask(uuid, "GetRetiredPagesPendingStatus", card):
+            return f"ECC: faulty memory waits to be retired; {remedy}", None
+        if pending:
+            return None, "a memory row with corrected errors will be remapped at the card's next reset"
+        return None, None
+
+
+def _is_one_of(models: Sequence[str], device: Device) -> bool:
+    return any(model_matches(model, device.model) for model in models)
 
 
 def _library_folder() -> str | None:
@@ -286,10 +324,6 @@ def _slice_nodes(device: Device) -> list[str]:
         minors = dict(map(str.split, file))
     names = f"{prefix}/access", f"{prefix}/ci{compute}/access"
     return [f"/dev/nvidia-caps/nvidia-cap{minors[name]}" for name in names if name in minors]
-
-
-def _card_fault(error: Any) -> str:
-    return _CARD_FAULTS.get(error.value, f"a reading failed: {error} (NVML error {error.value})")
 
 
 def _names(entry: str, device: Device) -> bool:

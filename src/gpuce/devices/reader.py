@@ -8,16 +8,20 @@ import select
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpuce.devices.vendor import NoDriver, load_vendors
+from gpuce.devices.vendor import NoDriver, Vendor, load_vendors
 from gpuce.model.device import Device
 from gpuce.model.interpreter import python_command
 
-# Python has to start, and a driver that is not kept loaded takes seconds over each card.
+# Python has to start, and OpenCL's drivers are each tried in a process of their own.
 _START_SECONDS = 20.0
+_LINGER_SECONDS = 5.0
+# The child writes these around a driver's start. To JSON they are blanks before the reply.
+_STARTING, _STARTED = b" ", b"\t"
+PERSISTENCE = "`nvidia-smi -pm 1`, as root, keeps it loaded"
+_RELOAD = "if that lasts, reload the driver or reboot"
 # What any pipe holds, so that writing it cannot block.
 _PIPE_BYTES = 4096
 
@@ -43,6 +47,10 @@ class Reader:
         """Whether calls that were sent ahead are still to be made."""
         return bool(self._sent)
 
+    @property
+    def driver_starting(self) -> bool:
+        return self._received.endswith(_STARTING) and not self._received.rpartition(b"\n")[2].strip()
+
     def start(self) -> int:
         """Starts its process if there is none, without waiting for it. Returns its pid."""
         if self._child is not None and self._child.poll() is not None:
@@ -61,6 +69,14 @@ class Reader:
                 timeout += _START_SECONDS
             self._started.add(vendor)
         return self._exchange(_encode(vendor, method, *arguments), timeout)
+
+    def let_go(self) -> None:
+        """Closes the cards now, until the next call."""
+        for vendor in list(self._started):
+            try:
+                self.call(vendor, "let_go")
+            except Unanswered:
+                return  # The process has been ended, which does as well.
 
     def send_ahead(self, calls: Sequence[tuple[str, str, Device]]) -> int | None:
         """Sends what `call` is about to be given, and returns the descriptor on which the replies come.
@@ -108,7 +124,6 @@ class Reader:
         assert self._sent[:1] in ([], [request]), "a call that was sent ahead has been left out"
         child = self._child = self._child or self._spawn()
         assert child.stdin and child.stdout
-        deadline = time.monotonic() + timeout
         try:
             if not self._sent:
                 self._sent = [request]
@@ -116,12 +131,17 @@ class Reader:
             while b"\n" not in self._received:
                 answer = select.poll()
                 answer.register(child.stdout, select.POLLIN)
-                if not answer.poll(max(deadline - time.monotonic(), 0) * 1000):
-                    raise Unanswered(f"its driver hangs: no answer within {timeout:g} s")
+                patience = self._settings.get("start_timeout", 120.0) if self.driver_starting else timeout
+                if not answer.poll(patience * 1000):
+                    raise Unanswered(
+                        f"its driver has not started within {patience:g} s (devices.start_timeout); {PERSISTENCE}"
+                        if self.driver_starting
+                        else f"its driver hangs: no answer within {patience:g} s (devices.timeout); {_RELOAD}"
+                    )
                 self.receive()
         except BrokenPipeError:
             self.close()
-            raise Unanswered("its driver's library crashed") from None
+            raise Unanswered(f"its driver's library crashed; {_RELOAD}") from None
         except Unanswered:
             self.close()
             raise
@@ -151,22 +171,45 @@ def serve() -> None:
     with open("/proc/self/comm", "w") as name:
         name.write("gpuce-reader")
     # Libraries print warnings, which must not mix with the replies.
-    replies = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+
+    def send(data: bytes) -> None:
+        try:
+            replies.write(data)
+            replies.flush()
+        except BrokenPipeError:
+            os._exit(0)
+
     vendors = load_vendors(os.environ, json.loads(sys.argv[1]))
-    for line in sys.stdin:
-        vendor, method, arguments = json.loads(line)
+    for line in _requests(vendors.values()):
+        name, method, arguments = json.loads(line)
+        vendor = vendors[name]
         arguments = [Device(**value) if isinstance(value, dict) else value for value in arguments]
         try:
-            reply = {"result": _to_json(getattr(vendors[vendor], method)(*arguments))}
+            if method not in ("absence", "let_go") and not vendor.started:
+                send(_STARTING)
+                vendor.start()
+                send(_STARTED)
+            reply = {"result": _to_json(getattr(vendor, method)(*arguments))}
         except NoDriver as error:
             reply = {"no_driver": [str(error), error.installed]}
         except Exception as error:
-            reply = {"failure": f"its driver's library failed: {error!r}"}
-        try:
-            print(json.dumps(reply), file=replies, flush=True)
-        except BrokenPipeError:
-            os._exit(0)
+            reply = {"failure": f"its driver's library failed: {error!r}; {_RELOAD}"}
+        send(json.dumps(reply).encode() + b"\n")
+
+
+def _requests(vendors: Iterable[Vendor]) -> Iterator[bytes]:
+    """The lines of the input. When none comes for a while, the cards are let go."""
+    rest = b""
+    while True:
+        if not select.select([0], [], [], _LINGER_SECONDS)[0]:
+            for vendor in vendors:
+                vendor.let_go()
+        if not (data := os.read(0, 1 << 16)):
+            return
+        *lines, rest = (rest + data).split(b"\n")
+        yield from lines
 
 
 def _encode(vendor: str, method: str, *arguments: object) -> bytes:

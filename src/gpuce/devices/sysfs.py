@@ -26,6 +26,15 @@ def root(environ: Mapping[str, str]) -> str:
     return environ.get("GPUCE_SYSFS") or "/sys"
 
 
+def node(environ: Mapping[str, str], path: str) -> str:
+    """Where a device node such as /dev/dxg is. Another sysfs has its own `dev` beside it."""
+    return os.path.dirname(root(environ).rstrip("/")).rstrip("/") + path
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def numbered(folder: str, prefix: str = "", suffix: str = "") -> dict[int, str]:
     """The paths of a folder's entries such as `card0` and `card10`, by their number and in its order."""
     try:

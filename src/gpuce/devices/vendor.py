@@ -43,6 +43,16 @@ class Vendor(ABC):
         """Says so if the machine plainly has no such driver, which spares starting a reader. Never hangs."""
         return None
 
+    @property
+    def started(self) -> bool:
+        return True
+
+    def start(self) -> None:  # noqa: B027
+        """Loads a driver that is not `started`, which may take long, or raises NoDriver."""
+
+    def let_go(self) -> None:  # noqa: B027
+        """Closes the cards, since one that is open cannot be reset. The driver is then not `started`."""
+
     @abstractmethod
     def count(self) -> int:
         """The number of cards, or raises NoDriver."""

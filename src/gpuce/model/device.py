@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 FREE, ALLOCATED, BUSY, UNHEALTHY, DRAINED = "free", "allocated", "busy", "unhealthy", "drained"
+DRIVER, DESKTOP, WINDOWS, KERNEL = "driver", "desktop", "windows", "kernel"
 
 # The most jobs that share one device.
 MAX_SHARES = 16
@@ -44,15 +46,15 @@ class Device(NamedTuple):
 class Process(NamedTuple):
     pid: int
     memory_bytes: int | None = None
-    # False for one that only draws, as a display server does.
+    # A display server only draws, a trainer only computes, and a browser does both.
     computes: bool = True
+    draws: bool = False
 
 
 class Reading(NamedTuple):
-    """One look at a device. None is a reading that it does not support; one that failed is a `fault`."""
+    """One look at a device. None is a reading that it does not support, or that failed this time."""
 
     processes: list[Process] | None = None
-    # Without what the driver reserves for itself.
     memory_used: int | None = None
     # From 0 to 1.
     utilization: float | None = None
@@ -63,6 +65,16 @@ class Reading(NamedTuple):
     energy_joules: float | None = None
     power_watts: float | None = None
     mode: str | None = None
+    # Who else has a part in `memory_used`, and is never listed: DRIVER, DESKTOP, WINDOWS or KERNEL.
+    background: str | None = None
+    # The least memory that a program takes on it, where that is known.
+    context_bytes: int = 0
+    # Worth knowing, and no reason to keep jobs off it.
+    warning: str | None = None
+    # The readings that failed, each with its error.
+    failed: Sequence[str] = ()
+    # The machine's devices have been numbered anew since this one was described.
+    renumbered: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Reading:
@@ -84,6 +96,8 @@ class Grant(NamedTuple):
 class Verdict(NamedTuple):
     state: str
     reason: str | None = None
+    # Waiting will not lift it: somebody has to act.
+    lasting: bool = False
 
 
 def model_matches(wanted: str | None, model: str | None) -> bool:

@@ -9,8 +9,10 @@ class IdleSettings(Struct, frozen=True):
     """Each has its default and its meaning in `devices.idle.Thresholds`."""
 
     max_memory: Size | None = None
+    max_system_memory: Size | None = None
     max_display_memory: Size | None = None
     max_utilization: float | None = None
+    max_display_utilization: float | None = None
     max_temperature: float | None = None
     utilization_lag: Duration | None = None
     ignore_processes: tuple[str, ...] | None = None
@@ -23,6 +25,8 @@ class DeviceSettings(Struct, frozen=True):
     ignore_ecc: bool = False
     # How long a vendor's library may take to answer before its card counts as hung.
     timeout: Duration = Duration(10)
+    # How long a driver may take to start.
+    start_timeout: Duration = Duration(120)
     # Offer OpenCL's CPU devices, such as PoCL's, as if they were GPUs.
     opencl_cpus: bool = False
     # Sets a compute mode for a user who may not. It gets a device's UUID and the mode as further arguments.

@@ -178,9 +178,9 @@ class BatchAttempt(Attempt):
                 claims.release(held)
                 obstacles.update(
                     {
-                        one.uuid: f"{one.label} is {state}: {why}"
-                        for one, (state, why) in verdicts
-                        if state != FREE
+                        one.uuid: f"{one.label} is {verdict.state}: {verdict.reason}"
+                        for one, verdict in verdicts
+                        if verdict.state != FREE
                     }
                 )
             in_the_way = "; ".join(list(obstacles.values())[:4])

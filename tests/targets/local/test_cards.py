@@ -50,7 +50,7 @@ def test_four_mig_slices_run_four_jobs_and_their_card_none(gpuce, standin):
 
 def test_a_card_with_no_memory_reading_is_usable(gpuce, standin):
     standin.resize(1)
-    standin.set(0, name="NVIDIA GB10", mem_total=None)
+    standin.set(0, mem_total=None)
     assert [(gpu["state"], gpu["memory_bytes"]) for gpu in gpuce.json("gpus")] == [("free", None)]
     job = gpuce.finish(gpuce.submit("--", "true"))
     assert job["usage"]["gpu_seconds"] > 0 and job["usage"]["peak_memory_bytes"] is None

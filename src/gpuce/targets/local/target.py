@@ -106,7 +106,7 @@ class LocalTarget(Target):
         holders, shape = self.dispatcher.holders(), self.dispatcher.shape(job.submission)
         suitable = [device for device in self._cards.devices if device.uuid in shape.suitable]
         verdicts = [(device, self.dispatcher.verdict(device, holders)) for device in suitable]
-        return [f"{one.label} is {state}: {reason}" for one, (state, reason) in verdicts if state != FREE]
+        return [f"{one.label} is {state}: {reason}" for one, (state, reason, _) in verdicts if state != FREE]
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
         await self._cards.discover(0)
@@ -172,7 +172,7 @@ class LocalTarget(Target):
     def _status(
         self, device: Device, holders: dict[str, list[Job]], reading: Reading, remarks: list[str]
     ) -> DeviceStatus:
-        state, reason = self.dispatcher.verdict(device, holders)
+        state, reason, _ = self.dispatcher.verdict(device, holders)
         return DeviceStatus(
             index=device.index,
             uuid=None if device.uuid.startswith("?") else device.uuid,
@@ -181,7 +181,7 @@ class LocalTarget(Target):
             memory_bytes=device.memory_bytes,
             kind=device.kind,
             state=state,
-            reason=reason and "; ".join([reason, *remarks]),
+            reason="; ".join(filter(None, [reason, *(remarks if reason else ()), reading.warning])) or None,
             node=os.uname().nodename,
             target=self.name,
             jobs=[job.id for job in holders.get(device.uuid, ())],
