@@ -16,6 +16,7 @@ from gpuce.formats.options import canonical
 from gpuce.formats.sweep import MAX_JOBS, as_text
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import to_ranges
+from gpuce.model.localtext import for_daemon, from_daemon
 from gpuce.model.states import FINAL
 from gpuce.shepherd.context import outside_job
 from gpuce.submitting import submission
@@ -202,7 +203,7 @@ class Client:
         """
         if state and not isinstance(state, str):
             raise Refused(f'state is one word, such as "failed", not {state!r}')
-        return self._fetch(name=name, states=[state] if state else [])
+        return self._fetch(name=for_daemon(name), states=[state] if state else [])
 
     def wait(self, jobs: Job | int | Iterable[Job | int], *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
@@ -296,4 +297,5 @@ def _record(kind: type[_Record], view: Mapping[str, Any]) -> _Record:
 
 def _job(view: dict[str, Any]) -> Job:
     times = {key: view[key] and datetime.fromisoformat(view[key]) for key in view if key.endswith("_at")}
-    return _record(Job, {**view, **times, "usage": _record(Usage, view["usage"])})
+    paths = {key: view[key] and from_daemon(view[key]) for key in ("cwd", "stdout_path", "stderr_path")}
+    return _record(Job, {**view, **times, **paths, "usage": _record(Usage, view["usage"])})

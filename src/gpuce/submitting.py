@@ -6,9 +6,9 @@ The quick commands load this module, so it imports little.
 from __future__ import annotations
 
 import os
-import sys
 
 from gpuce.model.errors import Refused
+from gpuce.model.localtext import for_daemon
 from gpuce.shepherd import context
 
 TYPE_CHECKING = False
@@ -39,7 +39,7 @@ def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:
         # The key, unless the user gave one: it makes repeating the call safe.
         "nonce": os.urandom(16).hex(),
     }
-    return sent if sys.getfilesystemencoding() == "utf-8" else _as_utf8(sent)
+    return for_daemon(sent)
 
 
 def read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
@@ -89,15 +89,3 @@ def _working_folder(environ: Mapping[str, str]) -> str:
     return (
         named if named.startswith("/") and os.path.realpath(named) == folder and ".." not in named else folder
     )
-
-
-def _as_utf8(value: Any) -> Any:
-    """The daemon takes text for UTF-8 with escapes, whatever our locale makes of the same bytes."""
-    if isinstance(value, dict):
-        return {_as_utf8(key): _as_utf8(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_as_utf8(item) for item in value]
-    try:
-        return os.fsencode(value).decode("utf-8", "surrogateescape") if isinstance(value, str) else value
-    except UnicodeEncodeError:
-        return value

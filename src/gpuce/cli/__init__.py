@@ -8,7 +8,7 @@ import sys
 from gpuce import __version__
 from gpuce.cli.parsing import Parser
 from gpuce.model.errors import GpuceError, Refused, suggestion
-from gpuce.model.interpreter import prefer_own_packages
+from gpuce.model.interpreter import prefer_own_packages, restore_locale
 
 # For each command, its module and what it does. The module has a function of the command's name,
 # which takes a parser and the arguments, and returns the exit status.
@@ -73,6 +73,7 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     name = ""
     prefer_own_packages()
+    restore_locale()
     for stream in sys.stdout, sys.stderr:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from gpuce.model.errors import Refused, suggestion
+from gpuce.model.localtext import for_daemon
 from gpuce.model.units import parse_duration
 
 TYPE_CHECKING = False
@@ -68,7 +69,7 @@ def selection(parsed: argparse.Namespace, required: bool = True) -> dict[str, An
         raise Refused("which jobs? Give their ids, or --name, --state or --all")
     ids = [part for word in parsed.ids for part in word.replace(",", " ").split() or [word]]
     states = [state.strip().lower() for word in parsed.state for state in word.split(",")]
-    return {"ids": ids or None, "name": parsed.name, "states": states}
+    return {"ids": ids or None, "name": for_daemon(parsed.name), "states": states}
 
 
 def duration(flag: str, text: str) -> float:

@@ -9,6 +9,7 @@ import sys
 
 from gpuce.home import SYSTEM_LINK, Home
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.interpreter import restore_locale
 from gpuce.shepherd import context, files, tree
 from gpuce.transport import socket_address
 
@@ -19,6 +20,7 @@ _MAX_LOG_BYTES = 1 << 20
 def main() -> None:
     """Standard error is a pipe to whoever started us. It gets the reason if we cannot serve."""
     tree.name_this_process("gpuce-daemon")
+    restore_locale()
     own_context = context.capture()
     _shed_inheritance()
     home = Home()

@@ -16,6 +16,7 @@ from gpuce.formats.blah import PROXY, parse_submit_ad
 from gpuce.formats.classad import Node, format_ad, parse_expression
 from gpuce.formats.expressions import Record
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.localtext import from_daemon
 from gpuce.model.users import user_name
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.submitting import submission
@@ -86,7 +87,7 @@ class Requests:
             raise Refused(f"{job_id} was submitted with no proxy, so there is none to refresh")
         if not os.path.isfile(path):
             raise Refused(f"there is no proxy file {path}")
-        for folder in filter(os.path.isdir, [stored, job["cwd"]]):
+        for folder in filter(os.path.isdir, [stored, from_daemon(job["cwd"])]):
             with open(path, "rb") as new, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
                 shutil.copyfileobj(new, copy)
             os.rename(copy.name, f"{folder}/{PROXY}")

@@ -11,6 +11,8 @@ from __future__ import annotations
 import os
 import sys
 
+from gpuce.model.localtext import for_daemon
+
 # The folder that holds the package. On a batch node it is a zipapp.
 _INSTALLED_IN = os.path.abspath(f"{__file__}/../../..")
 
@@ -22,8 +24,7 @@ def python_command(module: str, function: str = "main", *, site: bool = False) -
     """
     own = _own_folders()
     others = [entry for entry in sys.path if entry not in own and _is_for_packages(entry)]
-    # The new process takes file names for UTF-8, even if this one does not.
-    path = [os.fsencode(entry).decode("utf-8", "surrogateescape") for entry in own + others]
+    path = for_daemon(own + others)
     program = f"import sys; sys.path[:] = {path!a}; from {module} import {function} as f; sys.exit(f())"
     return [sys.executable, "-I" if site else "-IS", "-X", "utf8", "-c", program]
 
@@ -32,6 +33,16 @@ def prefer_own_packages() -> None:
     """For a process that the user started."""
     own = _own_folders()
     sys.path[:] = own + [entry for entry in sys.path if entry not in own]
+
+
+def restore_locale() -> None:
+    """Python sets LC_CTYPE for itself where there is no locale. What we start must not inherit that."""
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with open("/proc/self/environ", "rb") as file:
+            given = [one for one in file.read().split(b"\0") if one.startswith(b"LC_CTYPE=")]
+        del os.environ["LC_CTYPE"]
+        if given:
+            os.environb[b"LC_CTYPE"] = given[0].partition(b"=")[2]
 
 
 def _own_folders() -> list[str]:

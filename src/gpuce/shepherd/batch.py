@@ -10,6 +10,7 @@ from itertools import islice
 
 from gpuce.devices import claims
 from gpuce.model.device import FREE, Device, Need
+from gpuce.model.interpreter import restore_locale
 from gpuce.model.units import format_duration
 from gpuce.shepherd import files, tree
 from gpuce.shepherd.allocation import assigned, is_outer, job_environment
@@ -26,6 +27,7 @@ _CANCEL_CHECK_SECONDS = 1.0
 
 
 def main() -> None:
+    restore_locale()
     with open("orders", "rb") as orders:
         order: Order = json.loads(next(islice(orders, int(sys.argv[1]) - 1, None)))
     # Without a shared folder, the job runs in the one that the scheduler made for it.

@@ -15,6 +15,7 @@ from gpuce import __version__
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError, Refused
 from gpuce.model.interpreter import python_command
+from gpuce.model.localtext import for_daemon, from_daemon
 from gpuce.model.paths import same_file
 
 TYPE_CHECKING = False
@@ -232,10 +233,8 @@ class Daemon:
 
     def copy_log(self, job: Mapping[str, Any], stream: str, offset: int, sink: BinaryIO) -> int:
         """Copies `stdout` or `stderr` from an offset, and returns the next. A shared file counts as `stdout`."""
-        path = job[f"{stream}_path"]
-        if not (path and os.path.isfile(path)) or (
-            stream == "stderr" and same_file(path, job["stdout_path"] or os.devnull)
-        ):
+        path, stdout = (from_daemon(job[f"{name}_path"] or os.devnull) for name in (stream, "stdout"))
+        if not os.path.isfile(path) or (stream == "stderr" and same_file(path, stdout)):
             return offset
         # Opened anew each time, since that is when NFS looks for more.
         with open(path, "rb") as log:
@@ -266,7 +265,7 @@ class Daemon:
             "arguments": arguments,
             "repeats": repeats,
             "version": __version__,
-            "config": user_settings_file(self.environ),
+            "config": for_daemon(user_settings_file(self.environ)),
             "config_required": bool(self.environ.get("GPUCE_CONFIG")),
             "pretend": self.environ.get("GPUCE_PRETEND", "") if self.home.pretend else "",
         }

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gpuce.model.errors import GpuceError
+from gpuce.model.localtext import from_daemon
 
 if TYPE_CHECKING:
     from gpuce.transport import Connection
@@ -28,7 +29,7 @@ def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> li
             mode = 0o777 if output["executable"] else 0o666
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 daemon.copy_output(job["id"], name, file)
-            paths.append(os.path.join(folder, name))
+            paths.append(os.path.join(folder, from_daemon(name)))
             os.replace(draft, paths[-1])
     except OSError as error:
         raise GpuceError(f"cannot write {error.filename2 or folder}: {error.strerror}") from None

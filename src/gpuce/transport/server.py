@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from urllib.parse import quote
 
 from gpuce.model.errors import NotFound, Refused
+from gpuce.model.localtext import from_daemon
 from gpuce.model.sandbox import scheme_of
 from gpuce.transport.http import Session
 
@@ -209,7 +210,11 @@ def _upload_id(sent: dict[str, Any]) -> str:
 def _local_inputs(sent: dict[str, Any]) -> dict[str, str]:
     """The path for each name. All are checked before any is sent."""
     inputs = sent.get("sandbox", {}).get("inputs", ())
-    paths = {name: os.path.join(sent["cwd"], source) for name, source in inputs if not scheme_of(source)}
+    paths = {
+        name: from_daemon(os.path.join(sent["cwd"], source))
+        for name, source in inputs
+        if not scheme_of(source)
+    }
     for path in paths.values():
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
