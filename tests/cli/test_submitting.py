@@ -188,3 +188,35 @@ def test_values_are_read_alike_when_typed_and_in_a_job_file(gpuce):
     for words in ["job.toml"], ["--param", "a=[1,2], [3,4],", "--param", "s=1-5", "--", "echo", "{a}", "{s}"]:
         assert commands(gpuce, *words) == [["echo", "[1,2]", "1-5"], ["echo", "[3,4]", "1-5"]]
         assert "for a range, write s=1..5" in gpuce("submit", *words).stderr
+
+
+def test_the_id_is_filled_into_the_arguments_of_a_sweep_only(gpuce):
+    words = "--", "echo", "out/{id}", "{{id}}", "${id}", '{"run":{id}}'
+    jobs = gpuce.sweep("--param", "n=x,{id}", *words, "{n}")
+    assert [gpuce.output(job) for job in jobs] == [
+        'out/1 {id} ${id} {"run":1} x\n',
+        'out/2 {id} ${id} {"run":2} {id}\n',
+    ]
+    assert commands(gpuce, *words) == [list(words[1:])]
+    assert commands(gpuce, "--commands", "-", input="echo {id} {{id}}")[0][-1] == "echo {id} {{id}}"
+
+
+def test_a_log_that_a_sweep_shares_is_emptied_once(gpuce):
+    for name in "out.txt", "1.err":
+        gpuce.write(name, "an older run\n")
+    paths = "--stdout", "out.txt", "--stderr", "{id}.err"
+    script = "echo {n}.$GPUCE_ATTEMPT; [ {n} != 1 ] || [ $GPUCE_ATTEMPT = 3 ]"
+    words = "--wait", "--retries", 1, "--param", "n=1..24", *paths, "--", "sh", "-c", script
+    said = gpuce("submit", *words, status=1).stderr
+    assert "stdout: several jobs will write to out.txt; put {id}" in said and "stderr:" not in said
+    gpuce.kill_daemon()
+    gpuce("retry", 1)
+    gpuce("wait", 1)
+    assert sorted(lines(gpuce, "out.txt")) == sorted(["1.2", "1.3", *(f"{n}.1" for n in range(1, 25))])
+    assert (gpuce.folder / "1.err").read_text() == ""
+
+
+def test_logs_that_no_jobs_share_get_no_warning(gpuce):
+    sweep = "--dry-run", "--param", "a=1,2", "--param", "b=1", "--name", "t{a}"
+    for path in "{id}", "{a}", "{name}", "/dev/null":
+        assert gpuce("submit", *sweep, "--stdout", path, "--", "echo", "{b}").stderr == ""

@@ -128,7 +128,7 @@ class Intake:
         request.check_folders()
         if request.spec.sandbox is not None:
             inputs.check(request.spec, self._site.settings.transfer)
-        return [*variables.check_masks(request), *variables.check_size(request)]
+        return [*request.log_warnings(), *variables.check_masks(request), *variables.check_size(request)]
 
     @asynccontextmanager
     async def _copied_inputs(self, request: Request, tag: str) -> AsyncIterator[str | None]:

@@ -163,6 +163,24 @@ class Request:
                 if os.path.isdir(path):
                     raise Refused(f"{name}: {path} is a folder; name a file, such as {{id}}.out in it")
 
+    def log_warnings(self) -> list[str]:
+        """For each log that several jobs of the sweep will write to."""
+        varying = {name for name, values in self.parameters.items() if len(values) > 1}
+        several_lines = len(self.lines or ()) > 1
+        warnings = []
+        for stream in "stdout", "stderr":
+            path = getattr(self.spec, stream)
+            if path is None or path.startswith("/dev/") or (self.spec.sandbox and not os.path.isabs(path)):
+                continue
+            used = names_in(path)
+            if "name" in used:
+                used |= names_in(self.spec.name or "".join(self.spec.command[:1])) - {"id"}
+            if "id" not in used and (several_lines or varying - used):
+                warnings.append(
+                    f"{stream}: several jobs will write to {path}; put {{id}} in it for a file each"
+                )
+        return warnings
+
     def fit(self, expressed: frozenset[str]) -> list[str]:
         """Returns what it asks for beyond those fields, in its submitter's words. An unused sandbox is let go."""
         asked = []

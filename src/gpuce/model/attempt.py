@@ -41,6 +41,8 @@ class Order(TypedDict, total=False):
     stderr: str | None
     # The logs hold an earlier attempt's output, or are shared with other jobs.
     append: bool
+    # The logs that other jobs of its sweep may write to, and that the first to start must empty.
+    shared_logs: list[str]
     grace: float
     # The `Device`s that were claimed for it, each one's last `Reading`, and their `Grant`.
     devices: list[dict[str, Any]]

@@ -13,5 +13,13 @@ def expand(template: str, values: dict[str, str]) -> str:
     return re.sub(_PLACEHOLDER, lambda match: values.get(match[1], match[0]), template)
 
 
+def expand_with_id(template: str, values: dict[str, str], job_id: int) -> str:
+    """For a sweep's arguments, where `{{id}}` stands for the text `{id}`."""
+    if "{id}" not in template:
+        return expand(template, values)
+    values = {**values, "id": str(job_id)}
+    return "{id}".join(expand(piece, values) for piece in template.split("{{id}}"))
+
+
 def names_in(template: str) -> set[str]:
     return set(re.findall(_PLACEHOLDER, template))

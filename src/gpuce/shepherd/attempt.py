@@ -154,10 +154,22 @@ class Attempt:
         self.context = self.shepherd.context_of(self.order)
         self.child_setup += context.adjustments(self.context, self.shepherd.context)
         self.inherited = {} if self.order["spec"].get("clean_env") else self.context["environ"]
+        if "shared_logs" in self.order:
+            self._empty_shared_logs()
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if self.order["append"] else os.O_TRUNC)
         for number, path in (1, self.order["stdout"]), (2, self.order["stderr"]):
             if path is not None:
                 self.streams[number] = self.open(path, flags)
+
+    def _empty_shared_logs(self) -> None:
+        from gpuce.shepherd.sharedlogs import empty_once
+
+        try:
+            empty_once(self.order)
+        except OSError as error:
+            raise Failure(
+                "not_started", f"cannot open {error.filename or 'its log'}: {error.strerror}"
+            ) from None
 
     def _run_program(self) -> None:
         self.prepare()

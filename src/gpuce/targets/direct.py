@@ -12,6 +12,7 @@ from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
 from gpuce.shepherd import files
 from gpuce.shepherd.environment import job_defaults, job_facts
+from gpuce.shepherd.sharedlogs import empty_once
 
 T = TypeVar("T")
 Stream = Literal["stdout", "stderr"]
@@ -64,6 +65,7 @@ class CopiedLogs:
     def add(self, stream: Stream, text: bytes, position: object) -> None:
         """`text` is all that follows the last position, up to this one."""
         if not self.begun:
+            empty_once(self._order)
             for each in STREAMS:
                 with self._open(each) as file:
                     if not self._order["append"] and os.path.isfile(file.name):

@@ -10,7 +10,7 @@ from gpuce.formats.shell import ends_in_background
 from gpuce.home import Home
 from gpuce.model.attempt import Order
 from gpuce.model.job import Job
-from gpuce.model.placeholders import expand, names_in
+from gpuce.model.placeholders import expand, expand_with_id, names_in
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
 
@@ -22,9 +22,12 @@ _WAIT = '\nwait "$!"; set -- "$?"; wait; exit "$1"'
 
 def command_of(job: Job) -> list[str]:
     """As its owner is shown it."""
-    shell = "bash" if job.submission.edition > 1 else "sh"
-    words = job.spec.command if job.line is None else (shell, "-c", job.line)
-    return [expand(word, job.params) for word in words]
+    current = job.submission.edition > 1
+    if job.line is not None:
+        return ["bash" if current else "sh", "-c", expand(job.line, job.params)]
+    if job.submission.sweep and current:
+        return [expand_with_id(word, job.params, job.id) for word in job.spec.command]
+    return [expand(word, job.params) for word in job.spec.command]
 
 
 def folder_of(job: Job, home: Home) -> str:
@@ -52,6 +55,8 @@ def files_of(job: Job, home: Home) -> str:
 def order_for(job: Job, home: Home, settings: Settings) -> Order:
     """The latest attempt's order, still without its devices."""
     stdout, stderr = log_paths(job, home)
+    templates = {stdout: job.spec.stdout, stderr: job.spec.stderr} if job.submission.sweep else {}
+    shared = [path for path, template in templates.items() if template and _may_be_shared(template, job)]
     order: Order = {
         "job": job.id,
         "attempt": job.attempts,
@@ -64,7 +69,7 @@ def order_for(job: Job, home: Home, settings: Settings) -> Order:
         "cwd": folder_of(job, home),
         "stdout": stdout,
         "stderr": stderr,
-        "append": job.attempts > 1 or _shares_logs(job),
+        "append": job.attempts > 1 or bool(shared),
         "grace": job.spec.grace,
         "settings": settings.for_nodes,
     }
@@ -72,10 +77,13 @@ def order_for(job: Job, home: Home, settings: Settings) -> Order:
         line = order["command"][-1]
         order["line"] = line + _WAIT if ends_in_background(line) else line
         order["command"] = ["sh", "-c", _BASH_OR_SH, order["line"]]
+    if shared and job.submission.edition > 1:
+        # The other log is appended to as well, so it too must start empty.
+        order["shared_logs"] = [path for path, template in templates.items() if template]
     return order
 
 
-def _shares_logs(job: Job) -> bool:
+def _may_be_shared(template: str, job: Job) -> bool:
     """Whether other jobs of its sweep may write to the same file."""
-    names = [names_in(path) for path in (job.spec.stdout, job.spec.stderr) if path and job.submission.sweep]
-    return any("id" not in used and (job.line is not None or not used >= job.params.keys()) for used in names)
+    used = names_in(template)
+    return "id" not in used and (job.line is not None or not used >= job.params.keys())

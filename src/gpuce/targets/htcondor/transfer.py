@@ -12,6 +12,7 @@ import time
 
 from gpuce.model.paths import same_file
 from gpuce.shepherd import files
+from gpuce.shepherd.sharedlogs import empty_once
 from gpuce.targets.batch import Batch, Tracked
 
 COMMANDS = {
@@ -37,7 +38,7 @@ def pack(batch: Batch, environ: dict[str, str]) -> None:
     files.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
     for task, order in enumerate(batch.orders, 1):
         order.update({"files": f"./{task}", "context": "context.json", "cwd": ""})
-        order.update({"stdout": None, "stderr": None})
+        order.update({"stdout": None, "stderr": None, "shared_logs": []})
 
 
 def unpack(attempt: Tracked) -> None:
@@ -55,6 +56,7 @@ def unpack(attempt: Tracked) -> None:
         (errors, order["stderr"], order["append"] or together),
     ):
         try:
+            empty_once(order)
             _copy_new(source, path, append)
         except OSError as error:
             # One job's log must not keep the others from being followed.
