@@ -23,7 +23,7 @@ def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:
     if paths := options.pop("env_file", None):
         from gpuce.textfile import read_env_files
 
-        options["env"] = read_env_files([os.path.expanduser(path) for path in paths]) + options.get("env", [])
+        parts["file_variables"] = read_env_files([os.path.expanduser(path) for path in paths])
     for name in "cwd", "stdout", "stderr":
         if isinstance(options.get(name), str):
             options[name] = os.path.expanduser(options[name])

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from gpuce.formats.envfile import parse_env_file
 from gpuce.formats.text import MAX_FILE_BYTES, decode
 from gpuce.model.errors import Refused
+from gpuce.model.variables import FileVariable
 
 
 def read_text(path: str, limit: int = MAX_FILE_BYTES, opener: Callable[[str, int], int] | None = None) -> str:
@@ -21,5 +22,5 @@ def read_text(path: str, limit: int = MAX_FILE_BYTES, opener: Callable[[str, int
         raise Refused(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_env_files(paths: list[str], opener: Callable[[str, int], int] | None = None) -> list[str]:
+def read_env_files(paths: list[str], opener: Callable[[str, int], int] | None = None) -> list[FileVariable]:
     return [variable for path in paths for variable in parse_env_file(read_text(path, opener=opener), path)]

@@ -111,6 +111,9 @@ def test_glue_is_what_the_command_prints(api, gpuce):
 def test_a_remote_job_names_no_path_and_copies_no_variable(api):
     for options in {"cwd": "/"}, {"env_file": "/etc/passwd"}, {"env": ["DAEMONS_SECRET"]}, {"stdout": "../x"}:
         submit(api, 400, command=["true"], options=options)
+    submit(
+        api, 400, command=["true"], file_variables=[{"name": "DAEMONS_SECRET", "pieces": [], "where": "f"}]
+    )
     submit(api, 400, command=["true"], options={"stdout": "{p}/x"}, params={"p": [".."]})
     submit(api, 400, command=["true"], sandbox={"inputs": [["x", "/etc/passwd"]]})
     submit(api, 400, command=["true"], sandbox={"outputs": [["../context.json", None]]})

@@ -134,3 +134,10 @@ def test_what_is_refused_before_anything_is_sent(monkeypatch, capsys):
     ]:
         assert main(["--server", server, command]) == 2
         assert said in (message := capsys.readouterr().err) and "s3cret" not in message
+
+
+def test_an_env_file_is_filled_in_from_what_the_remote_job_has(far):
+    far.write("vars", "PATH=/x:$PATH\nCOPIED\nA=$COPIED$GPUCE_HOME")
+    ran = far("run", "--env-file", "vars", "--", "printenv", "PATH", "A", env={"COPIED": "c"})
+    assert ran.stdout == "/x:/usr/local/bin:/usr/bin:/bin\nc$GPUCE_HOME\n"
+    assert ran.stderr.count("vars, line 3") == 1

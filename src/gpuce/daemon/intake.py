@@ -111,6 +111,7 @@ class Intake:
             )
         request.warnings += await asyncio.to_thread(self._foresee, request)
         terms = await target.check(request.spec, request.context, dry_run)
+        request.warnings += variables.reference_warnings(request, terms.notes.get("runs_shepherd", False))
         return {
             "edition": EDITION,
             "count": request.count,

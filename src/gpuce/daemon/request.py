@@ -9,7 +9,7 @@ from typing import Any, NotRequired, TypedDict, cast
 import msgspec
 
 from gpuce import owners
-from gpuce.devices.vendor import mask_variables
+from gpuce.daemon import named
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
 from gpuce.model import options
@@ -18,6 +18,7 @@ from gpuce.model.errors import Refused
 from gpuce.model.job import Job, JobSpec, Principal, Submission
 from gpuce.model.placeholders import expand, names_in
 from gpuce.model.sandbox import Sandbox
+from gpuce.model.variables import FileVariable
 from gpuce.settings import Settings
 from gpuce.targets.target import unexpressed
 from gpuce.textfile import read_env_files
@@ -41,6 +42,7 @@ class _Sent(TypedDict):
     context: Context
     params: NotRequired[Any]
     lines: NotRequired[list[str] | None]
+    file_variables: NotRequired[list[FileVariable]]
     default_target: NotRequired[str | None]
     foreground: NotRequired[bool]
     warnings: NotRequired[list[str]]
@@ -77,13 +79,20 @@ class Request:
         )
         defaults = settings.defaults_for(target or "local")
         values = {**defaults, **given, "target": target or "local"}
-        from_files = map(
-            options.variable, read_env_files(list(values.pop("env_file", ())), owners.open_to_read)
-        )
+        default_files = read_env_files(list(values.pop("env_file", ())), owners.open_to_read)
+        from_files = sent.get("file_variables", [])
         values.pop("env", None)
-        self.context["named"] = self._variables(
-            [*from_files, *defaults.get("env", ()), *given.get("env", ())]
+        named.store(
+            [
+                *default_files,
+                *named.typed(defaults.get("env", ())),
+                *from_files,
+                *named.typed(given.get("env", ())),
+            ],
+            self.context,
         )
+        if from_files:
+            given["env"] = (*map(named.as_typed, from_files), *given.get("env", ()))
         self.key: str | None = values.pop("key", None)
         self.after: list[str] = _split(values.pop("after", ()))
         self.after_any: list[str] = _split(values.pop("after_any", ()))
@@ -194,18 +203,6 @@ class Request:
             self.spec = msgspec.structs.replace(self.spec, sandbox=None)
         asked += unexpressed(self.spec, expressed)
         return [self._spelling.get(name) or options.flag(name) for name in asked]
-
-    def _variables(self, variables: list[tuple[str, str | None]]) -> dict[str, str]:
-        named = {}
-        for name, value in variables:
-            if name in mask_variables():
-                raise Refused(
-                    f"env: gpuce sets {name} itself; leave it out, or export it before submitting to narrow the choice"
-                )
-            if value is None and name not in self.context["environ"]:
-                raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")
-            named[name] = self.context["environ"][name] if value is None else value
-        return named
 
     def _check(self) -> None:
         spec = self.spec

@@ -11,6 +11,8 @@ from gpuce.devices.vendor import mask_variables
 from gpuce.formats import shell
 from gpuce.model.errors import Refused
 from gpuce.model.units import format_size
+from gpuce.model.variables import referred_to, unset_warning
+from gpuce.shepherd.environment import OWN_NAMES, inherited_variables
 
 # Linux gives a program's arguments and variables a quarter of its stack, within these bounds.
 _LEAST_ROOM, _MOST_ROOM = 128 << 10, 6 << 20
@@ -41,6 +43,20 @@ def check_masks(request: Request) -> list[str]:
                 )
             later = later or name
     return [f"the command sets {later}, so it may use another job's cards; leave that out"] if later else []
+
+
+def reference_warnings(request: Request, node_adds: bool) -> list[str]:
+    """If `node_adds` variables of its own, only the shepherd can say which are unset."""
+    spec, referring = request.spec, request.context["referring"]
+    inherited = inherited_variables(request.context, spec.clean_env, spec.sandbox is not None)
+    known = {*inherited, *OWN_NAMES, *mask_variables()}
+    warnings = [] if node_adds else [unset_warning(variable, known) for variable in referring]
+    warnings += [
+        f"{variable['where']}: it extends the variable's value outside the container, not the image's"
+        for variable in referring
+        if spec.image and variable["name"] in known.intersection(map(referred_to, variable["pieces"][1::2]))
+    ]
+    return list(dict.fromkeys(filter(None, warnings)))
 
 
 def check_size(request: Request) -> list[str]:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any, TypedDict
 
+from gpuce.model.variables import FileVariable
+
 
 class Context(TypedDict, total=False):
     """What travels with a submission from its submitter. It holds secrets, so it is kept in a 0600 file."""
@@ -14,6 +16,8 @@ class Context(TypedDict, total=False):
     environ: dict[str, str]
     # The variables that the job named, whose values may hold a sweep's parameters.
     named: dict[str, str]
+    # Those of them that refer to variables which only the node knows.
+    referring: list[FileVariable]
     umask: int
     nice: int
     affinity: list[int]

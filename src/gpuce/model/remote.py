@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from gpuce.model.sandbox import Sandbox
+from gpuce.model.variables import FileVariable
 
 UploadId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 
@@ -17,6 +18,8 @@ class RemoteJob(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # A sweep: each parameter's values, and shell lines in place of the command.
     params: dict[str, Any] = {}
     commands: list[str] | None = None
+    # The lines of `--env-file`, which come before the option `env`.
+    file_variables: list[FileVariable] = []
     sandbox: Sandbox = Sandbox()
     upload: UploadId | None = None
     vo: str | None = None

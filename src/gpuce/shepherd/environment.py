@@ -5,9 +5,12 @@ from __future__ import annotations
 import _socket
 import json
 import os
+import pwd
 
 from gpuce.devices import claims
 from gpuce.model.placeholders import expand
+from gpuce.model.users import user_name
+from gpuce.model.variables import referred_to, unset_warning
 from gpuce.shepherd.context import CHANGES
 from gpuce.shepherd.steps import Failure
 from gpuce.shepherd.tree import MARK
@@ -21,6 +24,18 @@ if TYPE_CHECKING:
 
 # Below the range from which the kernel picks ports for outgoing connections.
 _PORTS = range(20000, 29000)
+# What a job may get from gpuce, beside its vendor's masks.
+OWN_NAMES = (
+    *(
+        "GPUCE_JOB_ID",
+        "GPUCE_ATTEMPT",
+        "GPUCE_GPU_COUNT",
+        "GPUCE_GPU_UUIDS",
+        "GPUCE_GPU_INDICES",
+        "GPUCE_PORT",
+    ),
+    *("MASTER_PORT", "PET_MASTER_PORT", "PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "PWD"),
+)
 
 
 class Port:
@@ -53,14 +68,48 @@ def _can_bind(port: int) -> bool:
     return True
 
 
-def named_variables(order: Order, context: Context) -> dict[str, str]:
-    return {name: expand(value, order["params"]) for name, value in context.get("named", {}).items()}
+def inherited_variables(context: Context, clean: bool, sandbox: bool) -> dict[str, str]:
+    """What a job has before it names any, unless its node adds more."""
+    login = _login_variables(context["environ"]) if sandbox else {}
+    return login if clean else {**login, **context["environ"]}
+
+
+def named_variables(order: Order, context: Context, known: Mapping[str, str] | None = None) -> dict[str, str]:
+    """`known` has the values for references. With no shepherd to ask the node, they are the submitter's."""
+    params = order["params"]
+    named = {name: expand(value, params) for name, value in context.get("named", {}).items()}
+    for variable in context.get("referring", ()):
+        if known is None:
+            known = {**inherited_variables(context, "clean_env" in order["spec"], False), **job_facts(order)}
+        named[variable["name"]] = "".join(
+            known.get(referred_to(piece), piece) if place % 2 else expand(piece, params)
+            for place, piece in enumerate(variable["pieces"])
+        )
+    return named
 
 
 def name_variables(attempt: Attempt) -> None:
     """Sets the variables that the job named, once those that it inherits on this node are known."""
-    attempt.inherited = {**attempt.inherited, "PWD": os.path.abspath(attempt.cwd)}
-    attempt.named = named_variables(attempt.order, attempt.context)
+    order, context = attempt.order, attempt.context
+    login = _login_variables(context["environ"]) if "sandbox" in order["spec"] else {}
+    known = attempt.inherited = {**login, **attempt.inherited, "PWD": os.path.abspath(attempt.cwd)}
+    if referring := context.get("referring"):
+        everything = {**known, **own_variables(order, known, attempt.shepherd.port.free())}
+        known = {name: value for name, value in everything.items() if value is not None}
+        for warning in filter(None, (unset_warning(variable, known) for variable in referring)):
+            attempt.warn(warning)
+    attempt.named = named_variables(order, context, known)
+
+
+def _login_variables(submitters: dict[str, str]) -> dict[str, str]:
+    try:
+        entry = pwd.getpwuid(os.getuid())
+        login = {"HOME": entry.pw_dir, "SHELL": entry.pw_shell}
+    except KeyError:
+        login = {"HOME": "/", "SHELL": "/bin/sh"}
+    login.update({name: submitters[name] for name in ("HOME", "LANG", "TZ") if name in submitters})
+    user = user_name(os.getuid())
+    return {**login, "USER": user, "LOGNAME": user, "PATH": "/usr/local/bin:/usr/bin:/bin"}
 
 
 def job_facts(order: Order) -> dict[str, str]:

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import glob
 import os
-import pwd
 import re
 import shutil
 import subprocess
 import tempfile
 
 from gpuce.model.placeholders import expand
-from gpuce.model.users import user_name
 from gpuce.shepherd import transfers
 from gpuce.shepherd.steps import Failure, Step
 
@@ -45,7 +43,6 @@ class Staging(Step):
         for stream in "stdout", "stderr":
             if not os.path.isabs(name := attempt.order["spec"].get(stream, "/")):
                 self._within(expand(name, self._placeholders))
-        attempt.inherited = {**_login_variables(attempt.context["environ"]), **attempt.inherited}
         attempt.variables.update(dict.fromkeys(["CREAM_JOBID", "GRID_JOBID"], str(attempt.order["job"])))
         if "proxy" in self._sandbox:
             attempt.variables["X509_USER_PROXY"] = f"{self._folder}/{self._sandbox['proxy']}"
@@ -179,17 +176,6 @@ class Staging(Step):
 
     def _beside(self, name: str) -> str:
         return f"{os.path.dirname(self._folder)}/{name}"
-
-
-def _login_variables(submitters: dict[str, str]) -> dict[str, str]:
-    try:
-        entry = pwd.getpwuid(os.getuid())
-        login = {"HOME": entry.pw_dir, "SHELL": entry.pw_shell}
-    except KeyError:
-        login = {"HOME": "/", "SHELL": "/bin/sh"}
-    login.update({name: submitters[name] for name in ("HOME", "LANG", "TZ") if name in submitters})
-    user = user_name(os.getuid())
-    return {**login, "USER": user, "LOGNAME": user, "PATH": "/usr/local/bin:/usr/bin:/bin"}
 
 
 def _is_uri(place: str) -> bool:

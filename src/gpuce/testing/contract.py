@@ -104,6 +104,14 @@ class TargetContract:
         assert gpuce.output(needs_first) == "next\n"
         assert gpuce.finish(needs_all)["reason_code"] == "dependency"
 
+    def test_lines_share_a_log_and_get_their_variables_filled_in(self, gpuce: Driver) -> None:
+        gpuce.write("vars", "WORD=job$GPUCE_JOB_ID")
+        gpuce.write("lines", "echo \\\n  $WORD\n(sleep 1; echo $WORD) &\n")
+        log = gpuce.write("log", "an older run\n", 0o666)
+        words = "--env-file", "vars", "--stdout", "log", "--commands", "lines"
+        jobs = gpuce.sweep("--on", self.target, *self.options, "--wait", *words)
+        assert sorted(log.read_text().split()) == sorted(f"job{job}" for job in jobs)
+
     def test_retries_keep_the_id_and_append_the_logs(self, gpuce: Driver) -> None:
         job = self.submit(
             gpuce, "--retries", 1, "--", "sh", "-c", "echo $GPUCE_ATTEMPT; [ $GPUCE_ATTEMPT = 2 ]"

@@ -94,7 +94,12 @@ class Server:
             options.setdefault("target", sent["default_target"])
         if "cwd" in options:
             raise Refused("a remote job runs in a sandbox, so leave out --cwd; --input sends files there")
-        options["env"] = [_with_value(one, sent["context"]["environ"]) for one in options.get("env", ())]
+        environ = sent["context"]["environ"]
+        options["env"] = [_with_value(one, environ) for one in options.get("env", ())]
+        from_files = [
+            {**one, "pieces": one["pieces"] or [_copied(one["name"], environ)]}
+            for one in sent.get("file_variables", ())
+        ]
         sandbox, local = sent.get("sandbox", {}), _local_inputs(sent)
         inputs = [(name, name if name in local else source) for name, source in sandbox.get("inputs", ())]
         return {
@@ -102,6 +107,7 @@ class Server:
             "options": options,
             "params": _as_table(sent.get("params") or {}),
             "commands": sent.get("lines"),
+            **({"file_variables": from_files} if from_files else {}),
             "sandbox": {**sandbox, "inputs": inputs},
             "upload": upload if local else None,
             "vo": sent.get("identity", {}).get("vo"),
@@ -228,9 +234,13 @@ def _local_inputs(sent: dict[str, Any]) -> dict[str, str]:
 def _with_value(variable: object, environ: Mapping[str, str]) -> object:
     if not isinstance(variable, str) or "=" in variable:
         return variable
-    if variable not in environ:
-        raise Refused(f"env: {variable} is not set here, so it cannot be copied; write {variable}=VALUE")
-    return f"{variable}={environ[variable]}"
+    return f"{variable}={_copied(variable, environ)}"
+
+
+def _copied(name: str, environ: Mapping[str, str]) -> str:
+    if name not in environ:
+        raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")
+    return environ[name]
 
 
 def _as_table(params: dict[str, Any] | list[str]) -> dict[str, Any]:

@@ -45,9 +45,9 @@ def submission_for(
         raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
     try:
         options["target"] = allowed_target(word(options["target"]) if "target" in options else None, site)
-        for variable in options.get("env", ()):
-            if "=" not in text(variable):
-                raise ValueError(f"the variable {variable} needs a value, as NAME=VALUE")
+        copied = [variable for variable in options.get("env", ()) if "=" not in text(variable)]
+        for name in copied + [variable["name"] for variable in job.file_variables if not variable["pieces"]]:
+            raise ValueError(f"the variable {name} needs a value, as NAME=VALUE")
         _confine_streams(options, parse_parameters(job.params))
         sandbox = _confined(job.sandbox, settings)
     except ValueError as error:
@@ -57,6 +57,7 @@ def submission_for(
         "options": {**options, "clean_env": True, "cwd": uploads},
         "params": job.params,
         "lines": job.commands,
+        "file_variables": job.file_variables,
         "sandbox": msgspec.to_builtins(sandbox),
         "identity": {"vo": job.vo},
         "cwd": uploads,

@@ -26,9 +26,9 @@ from gpuce import owners
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job
-from gpuce.model.placeholders import expand
 from gpuce.model.states import State
 from gpuce.shepherd import files
+from gpuce.shepherd.environment import named_variables
 from gpuce.targets.batch.bundle import bundle
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.pacing import Pacing
@@ -69,7 +69,6 @@ def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], cont
     orders = [order_for(job, site.home, site.settings) for job in jobs]
     for order in orders:
         order["allocation"] = allocation
-    named = context.get("named", {})
     return Batch(
         name=name,
         tag=tag,
@@ -77,7 +76,7 @@ def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], cont
         words=first.submission.terms["words"],
         folder=f"{site.home.submission_folder(first.submission.id)}/{tag}",
         orders=orders,
-        variables=[{key: expand(value, job.params) for key, value in named.items()} for job in jobs],
+        variables=[named_variables(order, context) for order in orders],
         settings=cluster.settings,
     )
 

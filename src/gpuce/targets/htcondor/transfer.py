@@ -34,7 +34,7 @@ FIRST_LINE = ': >"$1.progress"; : >"$1.receipt"'
 def pack(batch: Batch, environ: dict[str, str]) -> None:
     """Turns the orders' paths into those on the node. `environ` stands in for the submitter's."""
     submitted = files.read_json(batch.orders[0]["context"]) or {}
-    kept = {key: submitted[key] for key in ("named", "umask") if key in submitted}
+    kept = {key: submitted[key] for key in ("named", "referring", "umask") if key in submitted}
     files.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
     for task, order in enumerate(batch.orders, 1):
         order.update({"files": f"./{task}", "context": "context.json", "cwd": ""})
