@@ -28,12 +28,14 @@ def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:
         if isinstance(options.get(name), str):
             options[name] = os.path.expanduser(options[name])
     inputs, outputs = options.pop("input", []), options.pop("output", [])
-    if inputs or outputs:
-        parts["sandbox"] = _with_files(parts.get("sandbox", {}), inputs, outputs)
+    cwd = _working_folder(environ)
+    if inputs or outputs or parts.get("sandbox", {}).get("inputs"):
+        folder = os.path.join(cwd, str(options.get("cwd", "")))
+        parts["sandbox"] = _with_files(parts.get("sandbox", {}), inputs, outputs, folder)
     sent = {
         **parts,
         "options": options,
-        "cwd": _working_folder(environ),
+        "cwd": cwd,
         "context": {**context.capture(), "environ": context.outside_job(environ)},
         "default_target": environ.get("GPUCE_TARGET"),
         # The key, unless the user gave one: it makes repeating the call safe.
@@ -66,12 +68,11 @@ def read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
     return parts
 
 
-def _with_files(sandbox: dict[str, Any], inputs: list[str], outputs: list[str]) -> dict[str, Any]:
-    from gpuce.formats.jdlfiles import check_distinct, name_of
+def _with_files(sandbox: dict[str, Any], inputs: list[str], outputs: list[str], cwd: str) -> dict[str, Any]:
+    from gpuce.inputfiles import typed_inputs, with_folders_listed
     from gpuce.model.sandbox import inner_path
 
-    named = [*sandbox.get("inputs", ()), *([name_of(one), os.path.expanduser(one)] for one in inputs)]
-    check_distinct("--input", [name for name, _ in named])
+    named = with_folders_listed([*sandbox.get("inputs", ()), *typed_inputs(inputs, cwd)], cwd)
     try:
         patterns = [*sandbox.get("outputs", ()), *([inner_path(one), None] for one in outputs)]
     except ValueError as error:

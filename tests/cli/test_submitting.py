@@ -220,3 +220,18 @@ def test_logs_that_no_jobs_share_get_no_warning(gpuce):
     sweep = "--dry-run", "--param", "a=1,2", "--param", "b=1", "--name", "t{a}"
     for path in "{id}", "{a}", "{name}", "/dev/null":
         assert gpuce("submit", *sweep, "--stdout", path, "--", "echo", "{b}").stderr == ""
+
+
+def test_inputs_that_cannot_all_arrive_are_refused(gpuce):
+    for name in "empty", "a", "b":
+        (gpuce.folder / name).mkdir()
+    for name in "a/a", "b/a":
+        gpuce.write(name, "")
+    for inputs, message in [
+        (["empty"], "has no files"),
+        (["**/*.none"], "cannot read the input"),
+        (["a/a", "b/a"], "two files are named 'a'"),
+        (["a", "b/a"], "both an input file and an input folder"),
+    ]:
+        assert message in gpuce.refusal("submit", *(f"--input={one}" for one in inputs), "--", "true")
+    assert gpuce("run", "--input=a", "--input=*/a", "--", "ls", "a/a", "b/a").stdout == "a/a\nb/a\n"

@@ -58,6 +58,7 @@ def test_every_attribute_has_its_place():
         prologue=("/bin/true",),
         epilogue=("/bin/sh", "-c", '"$HOME/end"'),
         evaluated=("B",),
+        keep_paths=False,
     )
     assert (parts["identity"], parts["warnings"]) == ({"vo": "dteam"}, [])
 

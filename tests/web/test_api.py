@@ -116,6 +116,9 @@ def test_a_remote_job_names_no_path_and_copies_no_variable(api):
     )
     submit(api, 400, command=["true"], options={"stdout": "{p}/x"}, params={"p": [".."]})
     submit(api, 400, command=["true"], sandbox={"inputs": [["x", "/etc/passwd"]]})
+    for name in "../x", "a/../../x", "/etc/passwd":
+        submit(api, 400, command=["true"], sandbox={"inputs": [[name, name]]})
+        assert api.put(f"/uploads/u/{name.replace('/', '%2F')}", content=b"").status_code == 400
     submit(api, 400, command=["true"], sandbox={"outputs": [["../context.json", None]]})
     submit(api, 403, command=["true"], sandbox={"outputs": [["x", "/tmp/x"]]})
     submit(api, 403, command=["true"], options={"on": "slurm", "native": "--uid=0"})

@@ -141,3 +141,31 @@ def test_an_env_file_is_filled_in_from_what_the_remote_job_has(far):
     ran = far("run", "--env-file", "vars", "--", "printenv", "PATH", "A", env={"COPIED": "c"})
     assert ran.stdout == "/x:/usr/local/bin:/usr/bin:/bin\nc$GPUCE_HOME\n"
     assert ran.stderr.count("vars, line 3") == 1
+
+
+def test_folders_and_patterns_keep_their_paths_here_and_there(gpuce, far):
+    script = """find . -type f | sort; mkdir -p runs/a/.b x y/z; echo 1 > x/m.pt; echo 2 > y/m.pt
+        touch runs/log runs/a/.b/c y/z/deep.pt top.pt; ln -s a runs/latest; ln -s / y/root; ln -s /etc/passwd runs/p"""
+    for user in gpuce, far:
+        for name in (
+            "data/train/a",
+            "data/train/sub/b #",
+            "data/c.csv",
+            "data/d/e.csv",
+            "data/one",
+            "else/f/g",
+        ):
+            (user.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            user.write(name, name)
+        (user.folder / "data/train/sub/loop").symlink_to("..")
+        inputs = "data/train/", "data/**/*.csv", "data/one", f"{user.folder}/else/f"
+        words = [f"--input={one}" for one in inputs] + [
+            f"--output={one}" for one in ("runs/", "*/m.pt", "**/*.pt")
+        ]
+        job = user.submit(*words, "--", "sh", "-c", script)
+        arrived = ["data/c.csv", "data/d/e.csv", "data/train/a", "data/train/sub/b #", "f/g", "one"]
+        assert user.output(job).splitlines() == [f"./{name}" for name in arrived]
+        kept = ["runs/a/.b/c", "runs/log", "top.pt", "x/m.pt", "y/m.pt", "y/z/deep.pt"]
+        assert user.json("output", job, "--dir", "got") == [f"got/{name}" for name in kept]
+        assert (user.folder / "got/y/m.pt").read_text() == "2\n"
+        assert "so not runs/latest and 1 more" in user.show(job)["warnings"][0]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # The submitter turns these into a sandbox, so the daemon never sees them as options.
 _FILES = [
-    Option("input", text, "FILE", "copy this into a sandbox, and run there", many=True),
+    Option("input", text, "PATH", "copy these files or folders into a sandbox, and run there", many=True),
     Option("output", text, "PATTERN", "keep these files of the sandbox for `gpuce output`", many=True),
 ]
 _NAMES = [*OPTIONS, *(option.name for option in _FILES)]

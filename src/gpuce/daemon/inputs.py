@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 
 from gpuce import owners
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec
-from gpuce.model.sandbox import scheme_of
+from gpuce.model.sandbox import is_plain_path, scheme_of
 from gpuce.settings.sections import TransferSettings
 from gpuce.shepherd import files
 from gpuce.shepherd.transfers import WEB_SCHEMES
@@ -31,15 +32,18 @@ def check(spec: JobSpec, settings: TransferSettings) -> None:
                 f"{name}: gpuce does not speak {scheme} itself; use file, http or https, "
                 'or name a program in the settings, as in [transfer] command = ["gfal-copy"]'
             )
+    folders = _folders_of(name for name, _ in spec.sandbox.inputs if is_plain_path(name))
     for name, source in spec.sandbox.inputs:
-        if name in ("", ".", "..") or "/" in name or "\0" in name + source:
+        if not is_plain_path(name) or "\0" in source:
             raise Refused(f"the input {source} does not end in a file's name")
+        if name in folders:
+            raise Refused(f"{name} is the name of both an input file and an input folder; rename one")
         if name in (spec.stdout, spec.stderr):
             raise Refused(f"{name} is both an input and where the job's output goes; rename one")
     for path in local_inputs(spec).values():
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
-                raise Refused(f"the input {path} is not a plain file; name its files, or pack it with tar")
+                raise Refused(f"the input {path} is not a plain file; leave it out, or pack it with tar")
             os.close(owners.open_to_read(path))
         except FileNotFoundError as error:
             raise Missing(path, error.strerror) from None
@@ -58,6 +62,7 @@ def copy(paths: dict[str, str], folder: str) -> None:
     for name, path in paths.items():
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
+            os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
             with (
                 open(path, "rb", opener=owners.open_to_read) as source,
                 open(f"{folder}/{name}", "wb") as copied,
@@ -68,4 +73,9 @@ def copy(paths: dict[str, str], folder: str) -> None:
                 os.fsync(copied.fileno())
         except OSError as error:
             raise GpuceError(f"cannot copy the input file {path} to {folder}: {error.strerror}") from None
-    files.sync_folder(folder)
+    for inner in (*_folders_of(paths), ""):
+        files.sync_folder(f"{folder}/{inner}")
+
+
+def _folders_of(names: Iterable[str]) -> set[str]:
+    return {name[:place] for name in names for place, character in enumerate(name) if character == "/"}

@@ -109,7 +109,8 @@ class Request:
                 values.pop(name, None)
         values["cwd"] = os.path.abspath(os.path.join(sent["cwd"], values.get("cwd", "")))
         if "sandbox" in sent:
-            values["sandbox"] = msgspec.convert(sent["sandbox"], Sandbox).seen_from(values["cwd"])
+            sandbox = msgspec.convert({"keep_paths": True, **sent["sandbox"]}, Sandbox)
+            values["sandbox"] = sandbox.seen_from(values["cwd"])
         self.spec = JobSpec(
             command=tuple(sent["command"]), foreground=sent.get("foreground", False), **values
         )
@@ -123,7 +124,8 @@ class Request:
             "lines": self.lines,
         }
         if self.spec.sandbox is not None:
-            self.identity |= {"sandbox": sent["sandbox"], "claims": self._claims}
+            files = {name: value for name, value in sent["sandbox"].items() if name != "keep_paths"}
+            self.identity |= {"sandbox": files, "claims": self._claims}
         self._check()
 
     def owner(self, caller: Principal) -> Principal:
@@ -195,7 +197,9 @@ class Request:
         asked = []
         if self.spec.sandbox is not None and "sandbox" not in expressed:
             asked = [
-                name for name in msgspec.to_builtins(self.spec.sandbox) if name not in ("programs", "proxy")
+                name
+                for name in msgspec.to_builtins(self.spec.sandbox)
+                if name not in ("programs", "proxy", "keep_paths")
             ]
             asked += [
                 name for name in ("stdout", "stderr") if not os.path.isabs(getattr(self.spec, name) or "/")

@@ -23,7 +23,7 @@ def read_sandbox(job: Translation, find: Callable[[str], list[str]]) -> dict[str
         job.set(option, attribute, job.get(attribute, _stream))
     streams = {job.options[name] for name in ("stdout", "stderr") if name in job.options}
     check_distinct("StdOutput and StdError", list(streams))
-    return {"inputs": _inputs(job, find), "outputs": _outputs(job)}
+    return {"inputs": _inputs(job, find), "outputs": _outputs(job), "keep_paths": False}
 
 
 def _inputs(job: Translation, find: Callable[[str], list[str]]) -> list[list[str]]:

@@ -9,12 +9,17 @@ from msgspec import Struct, structs
 
 from gpuce.model.options import text
 
+_MAX_DEPTH = 64
+
 
 class Sandbox(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    # Each file's name in the job's folder, and its source: a path that is copied at submission, or a URI.
+    # Each file's path in the job's folder, and its source: a path that is copied at submission, or a URI.
     inputs: tuple[tuple[str, str], ...] = ()
     # Each pattern in the job's folder, and the path or URI that it is sent to, if any. A folder's ends in `/`.
     outputs: tuple[tuple[str, str | None], ...] = ()
+    # Whether an output that has no destination keeps its path, or only its name as in JDL. A new job's does,
+    # unless it says otherwise.
+    keep_paths: bool | None = None
     # The inputs that are made executable.
     programs: tuple[str, ...] = ()
     # The input that is the job's X.509 proxy.
@@ -37,6 +42,12 @@ def scheme_of(place: str) -> str | None:
     """None for a path."""
     match = re.match(r"([A-Za-z][A-Za-z0-9+.-]*):/", place)
     return match[1].lower() if match else None
+
+
+def is_plain_path(path: str) -> bool:
+    """Whether it names something below a folder, with no detours."""
+    parts = path.split("/")
+    return "\0" not in path and len(parts) <= _MAX_DEPTH and not {"", ".", ".."}.intersection(parts)
 
 
 def inner_path(value: object) -> str:

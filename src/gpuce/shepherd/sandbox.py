@@ -5,13 +5,14 @@ Beside the job's logs, `work/` is where it runs, and `output/` holds what `gpuce
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from posixpath import normpath
 
+from gpuce.model.patterns import files_in, matches
 from gpuce.model.placeholders import expand
 from gpuce.shepherd import transfers
 from gpuce.shepherd.steps import Failure, Step
@@ -71,6 +72,8 @@ class Staging(Step):
             name: (source if _is_uri(source) else f"{stored}/{name}", f"{self._folder}/{name}")
             for name, source in self._sandbox.get("inputs", ())
         }
+        for folder in {os.path.dirname(destination) for _, destination in moves.values()}:
+            os.makedirs(folder, exist_ok=True)
         # Local files go first, since the proxy that the others need is among them.
         moves = dict(sorted(moves.items(), key=lambda move: _is_uri(move[1][0])))
         for name, why in self._copy(moves, keep_going=False).items():
@@ -121,8 +124,13 @@ class Staging(Step):
         found: dict[str, str] = {}
         moves, problems = {}, {}
         for pattern, destination in self._sandbox.get("outputs", ()):
-            for path in self._matches(expand(pattern, self._placeholders)):
-                name = os.path.basename(path)
+            keep_paths = bool(self._sandbox.get("keep_paths")) and not destination
+            try:
+                names = self._outputs(expand(pattern, self._placeholders), keep_paths)
+            except OSError as error:
+                problems[pattern] = str(error)
+                continue
+            for path, name in names.items():
                 try:
                     real = self._within(path)
                     if found.setdefault(name, path) != path:
@@ -144,21 +152,51 @@ class Staging(Step):
             more = f"; nor {', '.join(path for path, _ in others[:10])}" if others else ""
             raise Failure("transfer", f"cannot deliver the output {path}: {why}{more}")
 
-    def _matches(self, pattern: str) -> list[str]:
-        literal = os.path.lexists(f"{self._folder}/{pattern}")
-        paths = glob.glob(f"{glob.escape(self._folder)}/{glob.escape(pattern) if literal else pattern}")
-        names = sorted(path[len(self._folder) + 1 :] for path in paths if literal or not os.path.isdir(path))
+    def _outputs(self, pattern: str, keep_paths: bool) -> dict[str, str]:
+        """The name under which each file is kept, by its path."""
+        names = {}
+        for path in matches(self._folder, pattern):
+            # A parameter's value may have put anything in the pattern.
+            name = (
+                normpath(path)
+                if keep_paths and normpath(path).split("/")[0] not in ("", "..")
+                else os.path.basename(path)
+            )
+            if not os.path.isdir(f"{self._folder}/{path}"):
+                names[path] = name
+            elif keep_paths or path == pattern:
+                names.update(
+                    {normpath(f"{path}/{one}"): normpath(f"{name}/{one}") for one in self._files_in(path)}
+                )
         if not names:
             self.attempt.warn(f"the job made no output file {pattern}")
         return names
 
+    def _files_in(self, folder: str) -> list[str]:
+        """Tools leave links and sockets among their results, and those must not fail the job."""
+        kept: list[str] = []
+        passed: list[str] = []
+        if not self._is_inside(folder):
+            passed.append(".")
+        else:
+            for path in files_in(f"{self._folder}/{folder}", follow_links=False):
+                plain = os.path.isfile(f"{self._folder}/{folder}/{path}")
+                (kept if plain and self._is_inside(f"{folder}/{path}") else passed).append(path)
+        if passed:
+            first = normpath(f"{folder}/{passed[0]}") + (f" and {len(passed) - 1} more" if passed[1:] else "")
+            self.attempt.warn(f"only plain files in the job's folder are kept as outputs, so not {first}")
+        return kept
+
     def _within(self, path: str) -> str:
-        real = os.path.realpath(os.path.join(self._folder, path))
+        if not self._is_inside(path):
+            raise Failure("transfer", f"{path} leads out of the job's folder")
+        return os.path.realpath(os.path.join(self._folder, path))
+
+    def _is_inside(self, path: str) -> bool:
         # The job may have put a link in the place of its folder too.
         parent, name = os.path.split(self._folder)
-        if not real.startswith(f"{os.path.realpath(parent)}/{name}/"):
-            raise Failure("transfer", f"{path} leads out of the job's folder")
-        return real
+        real = os.path.realpath(os.path.join(self._folder, path))
+        return f"{real}/".startswith(f"{os.path.realpath(parent)}/{name}/")
 
     def _copy(self, moves: dict[str, tuple[str, str]], keep_going: bool) -> dict[str, str]:
         attempt = self.attempt
@@ -193,6 +231,7 @@ def _file_at(destination: str, name: str) -> str:
 def _keep(path: str, kept: str) -> None:
     if not os.path.isfile(path):
         raise Failure("transfer", "it is not a plain file")
+    os.makedirs(os.path.dirname(kept), exist_ok=True)
     if os.path.lexists(kept):
         os.unlink(kept)
     try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuce.model.errors import GpuceError
 from gpuce.model.localtext import from_daemon
+from gpuce.model.sandbox import is_plain_path
 
 if TYPE_CHECKING:
     from gpuce.transport import Connection
@@ -24,12 +25,13 @@ def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> li
     try:
         os.makedirs(folder, exist_ok=True)
         for output in outputs:
-            if (name := output["name"]) in ("", ".", "..") or "/" in name or "\0" in name:
+            if not is_plain_path(name := output["name"]):
                 raise GpuceError(f"the server calls an output {name[:60]!r}, which is not a file's name")
             mode = 0o777 if output["executable"] else 0o666
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 daemon.copy_output(job["id"], name, file)
             paths.append(os.path.join(folder, from_daemon(name)))
+            os.makedirs(os.path.dirname(paths[-1]), exist_ok=True)
             os.replace(draft, paths[-1])
     except OSError as error:
         raise GpuceError(f"cannot write {error.filename2 or folder}: {error.strerror}") from None

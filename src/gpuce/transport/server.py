@@ -70,7 +70,7 @@ class Server:
         def copy() -> None:
             file.seek(0)
             file.truncate()
-            path = f"/jobs/{job}/output/{quote(name, safe='')}"
+            path = f"/jobs/{job}/output/{quote(name)}"
             with closing(self._session.send("GET", path, {})) as response:
                 file.writelines(response.iter_bytes())
 
@@ -122,7 +122,7 @@ class Server:
                 size = 0 if empty else status.st_size
                 # No more than was announced, even if the file grows meanwhile.
                 pieces = (file.read(min(_PIECE, size - at)) for at in range(0, size, _PIECE))
-                route = f"/uploads/{upload}/{quote(name, safe='')}"
+                route = f"/uploads/{upload}/{quote(name)}"
                 executable = {"executable": bool(status.st_mode & stat.S_IXUSR)}
                 self._session.send("PUT", route, executable, pieces, {"Content-Length": str(size)}).read()
 
@@ -224,7 +224,7 @@ def _local_inputs(sent: dict[str, Any]) -> dict[str, str]:
     for path in paths.values():
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
-                raise Refused(f"the input {path} is not a plain file; name its files, or pack it with tar")
+                raise Refused(f"the input {path} is not a plain file; leave it out, or pack it with tar")
             os.close(os.open(path, os.O_RDONLY))
         except OSError as error:
             raise Refused(f"cannot read the input file {path}: {error.strerror}") from None

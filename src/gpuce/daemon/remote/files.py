@@ -14,6 +14,8 @@ from gpuce import owners
 from gpuce.home import Home
 from gpuce.model.errors import NotFound, Refused, TooLarge
 from gpuce.model.job import Principal
+from gpuce.model.patterns import files_in
+from gpuce.model.sandbox import is_plain_path
 from gpuce.model.units import format_size
 from gpuce.settings.remote import ServeSettings
 
@@ -38,7 +40,7 @@ class Uploads:
 
     def begin(self, upload: str, name: str, part: str, size: int, settings: ServeSettings) -> int:
         """A descriptor for the file's draft. The draft has its full size at once, so it counts against the limit."""
-        destination = f"{self._folder(upload)}/{_name(name)}"
+        destination = f"{self._folder(upload)}/{_path(name)}"
         owners.provide_folder(self._root, self._uid)
         self._clear_old()
         sizes = self._sizes()
@@ -60,7 +62,13 @@ class Uploads:
         with suppress(FileNotFoundError):  # The call is a repeat.
             if whole:
                 os.chmod(self._draft(part), 0o700 if executable else 0o600)
-                os.rename(self._draft(part), f"{self.for_job(upload)}/{_name(name)}")
+                destination = f"{self.for_job(upload)}/{_path(name)}"
+                try:
+                    os.makedirs(os.path.dirname(destination), exist_ok=True)
+                    os.rename(self._draft(part), destination)
+                except (FileExistsError, IsADirectoryError, NotADirectoryError):
+                    os.unlink(self._draft(part))
+                    raise Refused(f"{name[:60]!r} would make one name both a file and a folder") from None
             else:
                 os.unlink(self._draft(part))
 
@@ -105,19 +113,25 @@ def open_plain(path: str, within: str | None) -> int:
 
 
 def list_plain(folder: str) -> list[dict[str, object]]:
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        found = sorted(
-            (entry.name, entry.stat()) for entry in entries if entry.is_file(follow_symlinks=False)
-        )
+    with suppress(FileNotFoundError):
+        found = [(name, os.lstat(f"{folder}/{name}")) for name in files_in(folder, follow_links=False)]
         return [
             {"name": name, "size": one.st_size, "executable": bool(one.st_mode & 0o100)}
             for name, one in found
+            if stat.S_ISREG(one.st_mode)
         ]
     return []
 
 
 def output_path(folder: str, name: str) -> str:
-    return f"{folder}/{_name(name)}"
+    return f"{folder}/{_path(name)}"
+
+
+def _path(name: str) -> str:
+    sizes = [len(part.encode(errors="replace")) for part in name.split("/")]
+    if not is_plain_path(name) or max(sizes) > 255 or sum(sizes) > 2000:
+        raise Refused(f"{name[:60]!r} is not a file's name, or a path below the job's folder")
+    return name
 
 
 def _name(name: str) -> str:
