@@ -194,6 +194,71 @@ def test_cdi_is_used_where_the_runtime_has_it(lab, make_box, standin, which):
     assert seen.split() == ["/dev/nvidia1", "files" if which == "docker" else "cdi"]
 
 
+@pytest.fixture(scope="module")
+def windows_driver(lab):
+    """Laid out as WSL2 lays it out. Each file holds its own name."""
+    script = """
+        mkdir over; mount -t tmpfs tmpfs over; cd over; mkdir -p work upper/wsl/lib upper/wsl/drivers/nv.inf
+        for name in lib/libcuda.so.1 lib/libdxcore.so lib/libnvidia-ml.so.1 lib/nvidia-smi drivers/nv.inf/libcuda.so.1.1
+        do echo $name >upper/wsl/$name; done
+        mount -t overlay -o lowerdir=/usr/lib,upperdir=$PWD/upper,workdir=$PWD/work overlay /usr/lib
+    """
+    lab.admin("env", "-C", lab.folder, "sh", "-ec", script)
+
+
+@pytest.fixture
+def wsl(lab, windows_driver, make_box, standin):
+    standin.use_wsl()
+    lab.admin("mknod", "-m", 666, "/dev/dxg", "c", 60, 99)
+    yield
+    lab.admin("rm", "-f", "/dev/dxg", "/run/cdi/wsl.json")
+
+
+DXG = "cat /dev/dxg 2>&1 | grep -q 'No such device' && echo dxg"
+
+
+def test_under_wsl2_it_gets_the_one_node_and_windows_driver(wsl, box, standin):
+    standin.occupy(0)
+    script = f"""
+        {OPENABLE}; {DXG}; echo $CUDA_VISIBLE_DEVICES
+        cd $TRITON_LIBCUDA_PATH; cat libcuda.so.1 libdxcore.so libnvidia-ml.so.1 /usr/bin/nvidia-smi
+        cat /usr/lib/wsl/lib/libdxcore.so /usr/lib/wsl/drivers/*/*
+    """
+    node, mask, *files = box.gpuce.output(box.submit(script=script)).split()
+    assert (node, mask) == ("dxg", standin.uuids[1])
+    assert files[:4] == ["lib/libcuda.so.1", "lib/libdxcore.so", "lib/libnvidia-ml.so.1", "lib/nvidia-smi"]
+    assert files[4:] == ["lib/libdxcore.so", "drivers/nv.inf/libcuda.so.1.1"]
+    assert box.gpuce.output(box.submit("--gpus", 0, script=f"{DXG}; true")) == ""
+
+
+def test_under_wsl2_cdi_gives_all_cards_and_the_mask_chooses(wsl, lab, make_box, standin):
+    box = make_box("podman")
+    device = {"name": "all", "containerEdits": {"deviceNodes": [{"path": "/dev/dxg"}], "env": ["BY=cdi"]}}
+    spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [device]}
+    lab.admin("install", "-D", box.gpuce.write("cdi", json.dumps(spec)), "/run/cdi/wsl.json")
+    standin.occupy(0)
+    seen = box.gpuce.output(box.submit("--gpus", 2, script=f"{DXG}; echo $BY $CUDA_VISIBLE_DEVICES"))
+    assert seen.split() == ["dxg", "cdi", ",".join(standin.uuids[1:3])]
+
+
+def test_under_wsl2_isolation_hides_all_cards_or_says_that_it_hid_none(wsl, lab, make_driver, standin):
+    gpuce = make_driver(standin.environ, lab.user)
+    script = f"{DXG}; echo $CUDA_VISIBLE_DEVICES"
+    for gpus, warned in (0, False), (1, True), (4, False):
+        job = gpuce.submit("--isolate", "--gpus", gpus, "--", "busybox", "sh", "-c", script)
+        assert gpuce.output(job).split() == (["dxg", ",".join(standin.uuids[:gpus])] if gpus else [])
+        assert ("not isolated" in str(gpuce.show(job)["warnings"])) == warned
+
+
+def test_nvidia_smi_comes_along_from_beside_the_drivers_libraries(make_box, driver_folder):
+    # As in /usr/local/nvidia, where Kubernetes on Google's cloud puts the driver.
+    (driver_folder.parent / "bin").mkdir()
+    (driver_folder.parent / "bin/nvidia-smi").write_text("the host's\n")
+    box = make_box("podman")
+    box.gpuce.environ["LD_LIBRARY_PATH"] = str(driver_folder)
+    assert box.gpuce.output(box.submit(script="cat /usr/bin/nvidia-smi")) == "the host's\n"
+
+
 def test_what_is_missing_is_named_with_its_remedy(make_box, standin):
     box = make_box("docker")
     gpuce = box.gpuce

@@ -35,6 +35,12 @@ _DRIVER_FILES = "/usr/bin/nvidia-smi", "/etc/OpenCL/vendors/nvidia.icd"
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 # Under WSL2, every card is reached through this one node.
 _WSL_NODE = "/dev/dxg"
+# The libraries in `lib` only ask libdxcore where in `drivers` the real ones are, so both keep their paths.
+_WSL_MOUNTS = (
+    *(f"/usr/lib/wsl/lib/{name}" for name in (*_DRIVER_LIBRARIES, "libdxcore.so", "nvidia-smi")),
+    "/usr/lib/wsl/lib",
+    "/usr/lib/wsl/drivers",
+)
 
 
 class Nvidia(Vendor):
@@ -148,10 +154,11 @@ class Nvidia(Vendor):
         )
         names = ",".join(device.uuid if by_uuid else str(device.index) for device in granted)
         variables: dict[str, str | None] = {"CUDA_VISIBLE_DEVICES": names, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        folder = granted[0].details.get("libraries")
-        mounts = (*(f"{folder}/{name}" for name in _DRIVER_LIBRARIES if folder), *_DRIVER_FILES)
         if granted[0].details.get("wsl"):
-            return Grant(variables, (_WSL_NODE,), mounts, ("nvidia.com/gpu=all",))
+            return Grant(variables, (_WSL_NODE,), _WSL_MOUNTS, ("nvidia.com/gpu=all",))
+        folder = granted[0].details.get("libraries")
+        beside = (*_DRIVER_LIBRARIES, "../bin/nvidia-smi")
+        mounts = (*(os.path.normpath(f"{folder}/{name}") for name in beside if folder), *_DRIVER_FILES)
         nodes = [f"/dev/nvidia{device.details.get('minor')}" for device in granted]
         return Grant(
             variables,
