@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing
 from importlib.resources import files
 from itertools import chain, groupby, islice
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gpuce.accounting.books import open_book, transaction
 from gpuce.accounting.merging import merged, same_run
 from gpuce.home import Home
-from gpuce.model.usage import SYSTEMS, Usage
-from gpuce.store.usage import INSERT, from_rows, read_usage, to_rows
+from gpuce.model.usage import Usage
+from gpuce.store.usage import INSERT, from_rows, to_rows
 
 Row = tuple[Any, ...]
 NAME = "imported"
@@ -28,7 +27,9 @@ _BATCH = 10_000
 # With its `utc_offset`.
 _INSERT = INSERT.replace("(", "(?, ")
 _DELETE = "DELETE FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
-_OF_JOBS = "system = ? AND native_id IN (SELECT value FROM json_each(?))"
+_OF_JOBS = (
+    "SELECT * FROM usage WHERE system = ? AND native_id IN (SELECT value FROM json_each(?)) ORDER BY rowid"
+)
 
 
 class Added(NamedTuple):
@@ -45,48 +46,49 @@ def add_records(home: Home, records: Iterable[Usage]) -> Added:
     remaining = iter(records)
     with open_imported(home) as book:
         book.execute("PRAGMA cache_size = -16000")
-        while batch := list(islice(remaining, _BATCH)):
+        while batch := [to_rows(record, record.utc_offset) for record in islice(remaining, _BATCH)]:
             with transaction(book):
-                for system, some in groupby(batch, attrgetter("system")):
-                    _add(book, SYSTEMS.get(system, system), list(some), counts)
+                for system, some in groupby(batch, lambda rows: rows[0][0]):
+                    _add(book, system, list(some), counts)
     return Added(*(counts[name] for name in Added._fields))
 
 
-def _add(book: sqlite3.Connection, system: str, records: list[Usage], counts: Counter[str]) -> None:
-    rows = [_rows(record) for record in records]
-    # As they are stored.
-    ids = [parts[0][1] for parts in rows]
-    jobs: dict[str, dict[float, Usage]] = defaultdict(dict)
-    for run in read_usage(book, _OF_JOBS, (system, json.dumps(ids))):
+def _add(book: sqlite3.Connection, system: str, records: list[list[Row]], counts: Counter[str]) -> None:
+    """Nearly every record is a job's first, or is stored just as it is. Only the others need comparing."""
+    ids = [rows[0][1] for rows in records]
+    stored = book.execute(_OF_JOBS, (system, json.dumps(ids))).fetchall()
+    mentions = Counter(chain(ids, (row[1] for row in stored)))
+    as_stored = set(stored)
+    first, others = [], []
+    for job, rows in zip(ids, records, strict=True):
+        if mentions[job] == 1:
+            first.append(rows)
+        elif mentions[job] > len(rows) + 1 or not as_stored.issuperset(rows):
+            others.append(rows)
+    counts.update(new=len(first), known=len(records) - len(first) - len(others))
+    book.executemany(_INSERT, chain.from_iterable(first))
+    jobs: dict[str, dict[float, Usage]] = {rows[0][1]: {} for rows in others}
+    for run in from_rows(row for row in stored if row[1] in jobs):
         jobs[run.native_id][run.ended_at] = run
-    # By id and end.
-    changes: dict[tuple[str, float], list[Row]] = {}
-    replaced = []
-    for job, record, parts in zip(ids, records, rows, strict=True):
-        runs = jobs[job]
-        if earlier := runs and list(same_run(record, runs)):
-            counts["known"] += 1
-            if earlier == [record]:
-                continue
-            record = merged(earlier[0], *from_rows(parts))
-            parts = _rows(record)
-            if earlier == [record]:
-                continue
-            counts["corrected"] += earlier != [record._replace(utc_offset=earlier[0].utc_offset)]
-            for run in earlier:
-                del runs[run.ended_at]
-                changes.pop((job, run.ended_at), None)
-                replaced.append((system, job, run.ended_at))
-        else:
-            counts["new"] += 1
-        runs[record.ended_at] = record
-        changes[job, record.ended_at] = parts
-    book.executemany(_DELETE, replaced)
-    book.executemany(_INSERT, chain.from_iterable(changes.values()))
+    for rows in others:
+        (record,) = from_rows(rows)
+        counts.update(_reconcile(book, record, jobs[record.native_id]))
 
 
-def _rows(record: Usage) -> list[Row]:
-    return [(*row, record.utc_offset) for row in to_rows(record)]
+def _reconcile(book: sqlite3.Connection, record: Usage, runs: dict[float, Usage]) -> list[str]:
+    """With its job's `runs`, which are kept as they are stored. Returns the counts that it adds to."""
+    earlier = list(same_run(record, runs))
+    kept = merged(earlier[0], record) if earlier else record
+    if earlier != [kept]:
+        for run in earlier:
+            book.execute(_DELETE, (run.system, run.native_id, run.ended_at))
+            del runs[run.ended_at]
+        book.executemany(_INSERT, to_rows(kept, kept.utc_offset))
+        runs[kept.ended_at] = kept
+    if not earlier:
+        return ["new"]
+    unchanged = earlier == [kept._replace(utc_offset=earlier[0].utc_offset)]
+    return ["known"] if unchanged else ["known", "corrected"]
 
 
 def open_imported(home: Home) -> AbstractContextManager[sqlite3.Connection]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 from itertools import chain
 
@@ -31,6 +32,8 @@ def import_logs(parser: Parser, arguments: list[str]) -> int:
         raise Refused("which logs? Name files or folders, or - for standard input")
     paths = [path for word in parsed.ids for path in _files(word)]
     options = Options(parsed.on, parse_zone(parsed.timezone), parsed.gpu_resource, parsed.gpus_per)
+    # Each batch of records would otherwise be searched for cycles many times over.
+    gc.set_threshold(100_000)
     importer = Importer(options, note)
     runs = chain.from_iterable(map(importer.read, paths))
     if parsed.dry_run:

@@ -56,11 +56,12 @@ def holdings_of(job: Job, receipt: Receipt) -> tuple[Holding, ...]:
     return tuple(_holding(*key, devices, spec.nodes) for key, devices in by_model.items())
 
 
-def to_rows(usage: Usage) -> list[tuple[Any, ...]]:
+def to_rows(usage: Usage, *extra: object) -> list[tuple[Any, ...]]:
+    """`extra` fills the columns that a table has after a store's."""
     run = SYSTEMS.get(usage.system, usage.system), *usage[1:_OF_RUN]
     rows = []
     for part, holding in enumerate(usage.holdings or [Holding()]):
-        row = *run, part, *holding
+        row = *run, part, *holding, *extra
         # Nearly every row is in ASCII, and an import has millions.
         rows.append(row if "".join(filter(None, _texts(row))).isascii() else tuple(map(_storable, row)))
     return rows
