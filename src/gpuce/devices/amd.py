@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import errno
+import glob
 import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuce.devices import drm, sysfs
 from gpuce.devices.vendor import ListingVendor, counting
-from gpuce.model.device import Device, Grant, Process, Reading
+from gpuce.model.device import DESKTOP, Device, Grant, Process, Reading
 
 _VENDOR_ID = 0x1002
+_VGA_CLASS = 0x0300
 # HIP and OpenCL count within what ROCR_VISIBLE_DEVICES has left, by the first of these that is not empty.
 _UPPER_MASKS = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"
 # Values of gfx_target_version.
@@ -46,29 +48,42 @@ class Amd(ListingVendor):
     def find(self) -> list[Device]:
         cards = drm.cards(sysfs.root(self.environ), _VENDOR_ID)
         nodes = self._topology() if os.path.isdir(self._kfd) else _without_topology(cards)
-        return [self._device(node, nodes, cards) for node in nodes]
+        listing = self._listing()
+        return [self._device(node, nodes, cards, listing) for node in nodes]
 
     def read(self, device: Device) -> Reading:
-        card = device.details["card"]
-        if not os.path.isdir(card or device.details["folder"]):
-            return Reading(fault=sysfs.LOST)
-        try:
-            processes = self._processes(device)
-            if card is None:
-                return Reading(processes)
-            fault = None if self.settings.get("ignore_ecc") else _memory_fault(card)
-            sensed = sysfs.sensors(card)._replace(processes=processes, fault=fault)
-            if device.details["partition"]:
-                # The card's load, memory and power would count the neighbours' work as this one's.
-                used = None if processes is None else sum(process.memory_bytes or 0 for process in processes)
-                return sensed._replace(memory_used=used, energy_joules=None, power_watts=None)
-            busy = sysfs.number(f"{card}/gpu_busy_percent", most=100)
-            return sensed._replace(
-                memory_used=sysfs.number(f"{card}/mem_info_vram_used"),
-                utilization=None if busy is None else busy / 100,
+        details, card = device.details, device.details["card"]
+        if not os.path.isdir(card or details["folder"]):
+            return Reading(fault=sysfs.LOST, renumbered=True)
+        renumbered = details.get("listing") not in (None, self._listing())
+        screen = bool(card) and _drives_a_screen(card)
+        processes = self._processes(device, screen)
+        if card is None:
+            return Reading(processes, renumbered=renumbered)
+        look = sysfs.Look()
+        fault = None if self.settings.get("ignore_ecc") else _memory_fault(card, look)
+        sensed = look.sensors(card)._replace(
+            processes=processes, fault=fault, failed=look.failed, renumbered=renumbered
+        )
+        if details["partition"]:
+            # The card's load, memory and power would count the neighbours' work as this one's.
+            used = None if processes is None else sum(process.memory_bytes or 0 for process in processes)
+            return sensed._replace(memory_used=used, energy_joules=None, power_watts=None)
+        busy = look.number(f"{card}/gpu_busy_percent", most=100)
+        failures = len(look.failed)
+        used = look.number(f"{card}/mem_info_vram_used")
+        if processes is None and len(look.failed) > failures:
+            return Reading(
+                fault=f"neither its memory nor its processes can be read: {look.failed[-1]}; {sysfs.SEE_WHY}"
             )
-        except sysfs.Odd as error:
-            return Reading(fault=str(error))
+        if used is not None and details.get("integrated"):
+            used += look.number(f"{card}/mem_info_gtt_used") or 0
+        return sensed._replace(
+            memory_used=used,
+            utilization=None if busy is None else busy / 100,
+            # What other users draw, and so the display server as a rule, is never listed.
+            background=DESKTOP if screen else None,
+        )
 
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
         lower = environ.get("ROCR_VISIBLE_DEVICES")
@@ -82,7 +97,7 @@ class Amd(ListingVendor):
 
     def grant(self, granted: Sequence[Device], devices: Sequence[Device]) -> Grant:
         if not granted:
-            return Grant({"ROCR_VISIBLE_DEVICES": "-1"} if devices else {})
+            return Grant({"ROCR_VISIBLE_DEVICES": ""} if devices else {})
         numbers = {device.uuid: str(number) for number, device in enumerate(drm.counted(devices))}
         names = [one.uuid if one.details.get("named") else numbers.get(one.uuid, "-1") for one in granted]
         return Grant(
@@ -95,6 +110,13 @@ class Amd(ListingVendor):
             },
             tuple(dict.fromkeys(node for device in granted for node in device.details.get("nodes", ()))),
         )
+
+    def _listing(self) -> str:
+        """Changes whenever ROCm's numbers may have."""
+        folders = sysfs.numbered(f"{self._kfd}/topology/nodes") or sysfs.numbered(
+            f"{sysfs.root(self.environ)}/class/drm", "card"
+        )
+        return f"{len(folders)} {sysfs.text_or_none(f'{self._kfd}/topology/generation_id')}"
 
     def _topology(self) -> list[_Node]:
         nodes = []
@@ -113,11 +135,11 @@ class Amd(ListingVendor):
                 # EPERM is a device outside our cgroup, as those of other batch jobs are.
                 if getattr(error, "errno", None) != errno.EPERM:
                     complaint = f"lacks {error}" if isinstance(error, KeyError) else "cannot be read"
-                    nodes.append(_Node(position, folder, {}, fault=str(sysfs.Odd(path, complaint))))
+                    nodes.append(_Node(position, folder, {}, fault=f"{path} {complaint}; {sysfs.SEE_WHY}"))
             position += 1
         return nodes
 
-    def _device(self, node: _Node, nodes: list[_Node], cards: list[drm.Card]) -> Device:
+    def _device(self, node: _Node, nodes: list[_Node], cards: list[drm.Card], listing: str) -> Device:
         if node.fault:
             return Device("amd", node.position, f"?amd-{node.position}", fault=node.fault)
         properties = node.properties
@@ -133,15 +155,22 @@ class Amd(ListingVendor):
         stem = f"GPU-{unique:016x}" if unique else f"AMD-{node.pci}"
         files = ["/dev/kfd", *drm.render_nodes(minor)]
         closed = sysfs.closed_node(self.environ, *files)
+        integrated = version in _INTEGRATED or bool(
+            properties.get("cpu_cores_count") and version not in _PARTITIONABLE
+        )
+        memory = _memory(node, None if partition else card)
+        if integrated and card:
+            # It has a little memory set aside, and takes the rest from the host's.
+            memory = (memory or 0) + (sysfs.number_or_none(f"{card}/mem_info_gtt_total") or 0) or None
+        driven = all(other.driver != "radeon" for other in cards if other.pci == node.pci)
         return Device(
             "amd",
             node.position,
             stem if named else f"{stem}-{minor or node.position}",
             _model(properties, card) + (" partition" if partition else ""),
-            _memory(node, None if partition else card),
+            memory,
             pci=node.pci,
             fault=closed,
-            on_request=version in _INTEGRATED,
             details={
                 "named": bool(named),
                 "folder": node.folder,
@@ -149,16 +178,21 @@ class Amd(ListingVendor):
                 "partition": partition,
                 "gpu_id": sysfs.number_or_none(f"{node.folder}/gpu_id"),
                 "nodes": files,
-                "closed": bool(closed),
+                "closed": bool(closed) or not driven,
+                "unusable": sysfs.absent_node(self.environ, *files)
+                if driven
+                else "ROCm cannot use the radeon driver",
+                "integrated": integrated,
+                "listing": listing,
             },
         )
 
-    def _processes(self, device: Device) -> list[Process] | None:
-        gpu_id, card = device.details["gpu_id"], device.details["card"]
+    def _processes(self, device: Device, screen: bool) -> list[Process] | None:
+        gpu_id = device.details["gpu_id"]
         if gpu_id is None or not os.access(f"{self._kfd}/proc", os.R_OK):
             return None
         found: dict[int, Process] = {}
-        if card and device.pci and sysfs.number_or_none(f"{card}/boot_vga"):
+        if screen and device.pci:
             # ROCm does not know the programs that draw on the screen.
             found = {process.pid: process for process in drm.processes(drm.clients(device.pci), ())}
         for pid, folder in sysfs.numbered(f"{self._kfd}/proc").items():
@@ -212,19 +246,26 @@ def _memory(node: _Node, card: str | None) -> int | None:
     return (int(size) if size.isdecimal() else node.properties.get("local_mem_size")) or None
 
 
-def _memory_fault(card: str) -> str | None:
-    path = f"{card}/ras/umc_err_count"
-    if (counts := sysfs.text(path)) is not None:
-        uncorrected = sysfs.pairs(counts, ":").get("ue", "")
-        if not uncorrected.isdecimal():
-            raise sysfs.Odd(path, f"holds {counts[:20]!r}")
-        if int(uncorrected):
-            return f"uncorrected ECC errors ({uncorrected}); reset it with amd-smi reset --gpureset"
-    flags = {line.strip()[-1:] for line in (sysfs.text(f"{card}/ras/gpu_vram_bad_pages") or "").splitlines()}
+def _drives_a_screen(card: str) -> bool:
+    booted_on = sysfs.number_or_none(f"{card}/boot_vga")
+    if booted_on or (
+        booted_on is None and (sysfs.number_or_none(f"{card}/class", 16) or 0) >> 8 == _VGA_CLASS
+    ):
+        return True
+    outputs = glob.glob(f"{glob.escape(os.path.dirname(card))}/card*-*/enabled")
+    return any(sysfs.text_or_none(path) == "enabled" for path in outputs)
+
+
+def _memory_fault(card: str, look: sysfs.Look) -> str | None:
+    remedy = "reset it with amd-smi reset --gpureset, or set devices.ignore_ecc"
+    uncorrected = sysfs.pairs(look.text(f"{card}/ras/umc_err_count"), ":").get("ue", "")
+    if uncorrected.isdecimal() and int(uncorrected):
+        return f"uncorrected ECC errors ({uncorrected}); {remedy}"
+    flags = {line.strip()[-1:] for line in (look.text(f"{card}/ras/gpu_vram_bad_pages") or "").splitlines()}
     if "F" in flags:
-        return "ECC: retiring a faulty memory page has failed; the card needs service"
+        return "ECC: retiring a faulty memory page has failed; have it serviced, or set devices.ignore_ecc"
     if "P" in flags:
-        return "ECC: faulty memory waits to be retired; reset it with amd-smi reset --gpureset"
+        return f"ECC: faulty memory waits to be retired; {remedy}"
     return None
 
 

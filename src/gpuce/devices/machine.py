@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpuce.devices import offering
 from gpuce.devices.reader import Reader, Unanswered
 from gpuce.devices.topology import place_of
 from gpuce.devices.vendor import NoDriver, load_vendors
@@ -25,6 +26,13 @@ class Machine:
         self.devices: list[Device] = []
         # Why a vendor has no devices here.
         self.missing: dict[str, NoDriver] = {}
+        # The cards that are here and that no job could use, each with the reason.
+        self.passed_over: list[str] = []
+        # A reading has shown that `devices` is out of date.
+        self.renumbered = False
+        # The devices that the reader may be keeping open.
+        self.opened: set[str] = set()
+        self._prefer = [str(name) for name in settings.get("prefer", ())]
         self._hung: dict[tuple[str, int], tuple[float, str]] = {}
 
     def discover(self) -> list[Device]:
@@ -43,25 +51,29 @@ class Machine:
                 seen = {device.pci for device in devices if device.pci}
                 found = [device for index in range(count) for device in self._describe(name, index)]
                 devices += [device for device in found if device.pci not in seen]
-        # While a real card's driver is broken, an integrated GPU must not take its jobs.
-        broken = any(error.installed for error in missing.values())
-        if not broken and all(device.on_request for device in devices if device.kind == "gpu"):
-            devices = [device._replace(on_request=False) for device in devices]
-        # Over ssh a workstation's integrated GPU is seldom open to the user, and that is no fault.
-        devices = [device for device in devices if not (device.on_request and device.details.get("closed"))]
-        for position, device in enumerate(devices):
-            if place := place_of(device.pci, self.vendors[device.vendor].environ):
-                devices[position] = device._replace(details={**device.details, "place": place})
-        self.devices, self.missing = devices, missing
+        self.passed_over = [
+            f"{device.model}: {device.details['unusable']}"
+            for device in devices
+            if device.details.get("unusable")
+        ]
+        devices = [device for device in devices if not device.details.get("unusable")]
+        devices = offering.hold_back(devices, any(error.installed for error in missing.values()))
+        # Over ssh a workstation's display card is seldom open to the user, and that is no fault.
+        devices = [self._placed(device) for device in devices if not _is_closed_display(device)]
+        self.devices, self.missing, self.renumbered = devices, missing, False
+        self.opened.update(device.uuid for device in devices)
         return devices
 
     def read(self, device: Device) -> Reading:
         if device.fault:
             return Reading(fault=device.fault)
+        self.opened.add(device.uuid)
         try:
-            return Reading.from_json(self._ask(device.vendor, device.index, "read", device))
+            reading = Reading.from_json(self._ask(device.vendor, device.index, "read", device))
         except (NoDriver, Unanswered) as error:
             return Reading(fault=str(error))
+        self.renumbered |= reading.renumbered
+        return reading
 
     def ask_ahead(self, devices: Sequence[Device]) -> int | None:
         """Has the reader start on readings that `read` must then collect, in order. See `Reader.send_ahead`."""
@@ -85,12 +97,13 @@ class Machine:
         return refusal
 
     def visible(self, environ: Mapping[str, str]) -> list[Device]:
-        """The devices that a process with this environment may use."""
-        return [
+        """The devices that a process with this environment may use. Those that it names are not held back."""
+        devices = [
             device
             for name, vendor in self.vendors.items()
             for device in vendor.visible(_of(name, self.devices), environ)
         ]
+        return offering.assign(devices, {name: vendor.mask(environ) for name, vendor in self.vendors.items()})
 
     def grant(self, granted: Sequence[Device]) -> Grant:
         """Shows a program `granted`, and hides the machine's other devices."""
@@ -111,8 +124,19 @@ class Machine:
             cdi += part.cdi
         return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi))
 
+    def let_go(self) -> None:
+        """Closes the cards until the next reading, since one that is open cannot be reset."""
+        self.reader.let_go()
+        self.opened.clear()
+
     def close(self) -> None:
         self.reader.close()
+
+    def _placed(self, device: Device) -> Device:
+        if place := place_of(device.pci, self.vendors[device.vendor].environ):
+            device = device._replace(details={**device.details, "place": place})
+        ranks = (rank for rank, name in enumerate(self._prefer) if _is_called(device, name))
+        return device._replace(rank=next(ranks, len(self._prefer)))
 
     def _describe(self, vendor: str, index: int) -> list[Device]:
         try:
@@ -122,7 +146,7 @@ class Machine:
         if found and found[0].uuid.startswith("?"):
             # Jobs, masks and drains still refer to it by what it was.
             known = [device for device in _of(vendor, self.devices) if device.index == found[0].index]
-            return [device._replace(fault=found[0].fault) for device in known] or found
+            return [offering.released(device)._replace(fault=found[0].fault) for device in known] or found
         return found
 
     def _resting(self, vendor: str, index: int) -> str | None:
@@ -141,6 +165,17 @@ class Machine:
             rest = min(12 * (time.monotonic() - started), _REST_SECONDS)
             self._hung[vendor, index] = time.monotonic() + rest, str(error)
             raise
+
+
+def _is_called(device: Device, name: str) -> bool:
+    return name == str(device.index) if name.isdecimal() else device.uuid.startswith(name)
+
+
+def _is_closed_display(device: Device) -> bool:
+    details = device.details
+    return bool(
+        details.get("closed") and (device.by_model or (device.on_request and details.get("integrated")))
+    )
 
 
 def _of(vendor: str, devices: Sequence[Device]) -> list[Device]:

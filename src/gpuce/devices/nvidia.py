@@ -8,11 +8,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuce.devices import sysfs
+from gpuce.devices import drm, sysfs
 from gpuce.devices.nvml import LIBRARY, NO_LIBRARY, SEE_WHY, CardFault, Nvml
-from gpuce.devices.vendor import Vendor
+from gpuce.devices.vendor import NoDriver, Vendor
 from gpuce.model.device import DRIVER, KERNEL, WINDOWS, Device, Grant, Process, Reading, model_matches
 
+_VENDOR_ID = 0x10DE
 _MODE_REFUSALS = {
     3: "the device does not support it",
     4: "only root may set it; the site can name a command that does, as mode_helper under [devices]",
@@ -61,6 +62,13 @@ class Nvidia(Vendor):
         try:
             ctypes.CDLL(LIBRARY)
         except OSError:
+            # In a container, sysfs shows the host's cards, whose driver is no business of ours.
+            for card in drm.cards(sysfs.root(self.environ), _VENDOR_ID):
+                if card.driver == "nouveau" and not sysfs.absent_node(
+                    self.environ, *drm.render_nodes(card.render_minor)
+                ):
+                    why = f"NVIDIA's driver is missing: the card at {card.pci} is under nouveau, which has no CUDA"
+                    raise NoDriver(f"{why}; install NVIDIA's driver, and reboot", True) from None
             return NO_LIBRARY
         return None
 

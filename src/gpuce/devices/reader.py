@@ -64,7 +64,8 @@ class Reader:
             self.start()
         timeout = self._settings.get("timeout", 10.0)
         if vendor not in self._started:
-            self._exchange(_encode(vendor, "absence"), timeout + _START_SECONDS)
+            # A call that does nothing yet, so that the process's own start has time of its own.
+            self._exchange(_encode(vendor, "let_go"), timeout + _START_SECONDS)
             if method == "count":
                 timeout += _START_SECONDS
             self._started.add(vendor)
@@ -187,7 +188,7 @@ def serve() -> None:
         vendor = vendors[name]
         arguments = [Device(**value) if isinstance(value, dict) else value for value in arguments]
         try:
-            if method not in ("absence", "let_go") and not vendor.started:
+            if method != "let_go" and not vendor.started:
                 send(_STARTING)
                 vendor.start()
                 send(_STARTED)

@@ -14,12 +14,13 @@ _NOT_OFFERED = {
     *(errno.EACCES, errno.EPERM, errno.EBUSY),
 }
 _MOST_CHARACTERS = 1 << 16
+SEE_WHY = "see what the kernel's log says, and reload the driver if need be"
 LOST = "lost: its driver no longer lists it; it needs a reset or a reboot"
 
 
 class Odd(Exception):
     def __init__(self, path: str, complaint: str) -> None:
-        super().__init__(f"a reading failed: {path} {complaint}; see the kernel's log")
+        super().__init__(f"{path} {complaint}")
 
 
 def root(environ: Mapping[str, str]) -> str:
@@ -95,23 +96,53 @@ def pairs(lines: str | None, separator: str | None = None) -> dict[str, str]:
     return {pair[0].strip(): pair[1].strip() for pair in split if len(pair) == 2}
 
 
-def sensors(device: str) -> Reading:
-    """The temperature, energy and power of the PCI device with this folder."""
-    for folder in numbered(f"{device}/hwmon", "hwmon").values():
-        heat = (number(path, 10, -100_000, 250_000) for path in numbered(folder, "temp", "_input").values())
-        millidegrees = next((value for value in heat if value is not None), None)
-        microjoules = number_or_none(f"{folder}/energy1_input")
-        microwatts = number_or_none(f"{folder}/power1_average") or number_or_none(f"{folder}/power1_input")
-        return Reading(
-            temperature=None if millidegrees is None else millidegrees / 1e3,
-            energy_joules=None if microjoules is None else microjoules / 1e6,
-            power_watts=None if microwatts is None else microwatts / 1e6,
-        )
-    return Reading()
+class Look:
+    """The readings of one look at a card. One that fails is unknown, and is noted."""
+
+    def __init__(self) -> None:
+        self.failed: list[str] = []
+
+    def text(self, path: str) -> str | None:
+        try:
+            return text(path)
+        except Odd as error:
+            self.failed.append(str(error))
+            return None
+
+    def number(self, path: str, least: int = 0, most: int = 1 << 64) -> int | None:
+        try:
+            return number(path, 10, least, most)
+        except Odd as error:
+            self.failed.append(str(error))
+            return None
+
+    def sensors(self, device: str) -> Reading:
+        """The temperature, energy and power of the PCI device with this folder."""
+        for folder in numbered(f"{device}/hwmon", "hwmon").values():
+            heat = (
+                self.number(path, -100_000, 250_000) for path in numbered(folder, "temp", "_input").values()
+            )
+            millidegrees = next((value for value in heat if value is not None), None)
+            microjoules = self.number(f"{folder}/energy1_input")
+            microwatts = self.number(f"{folder}/power1_average") or self.number(f"{folder}/power1_input")
+            return Reading(
+                temperature=None if millidegrees is None else millidegrees / 1e3,
+                energy_joules=None if microjoules is None else microjoules / 1e6,
+                power_watts=None if microwatts is None else microwatts / 1e6,
+            )
+        return Reading()
+
+
+def absent_node(environ: Mapping[str, str], *nodes: str) -> str | None:
+    """Says so if one of these device nodes is not here. Another sysfs says nothing about our /dev."""
+    for node in nodes if root(environ) == "/sys" else ():
+        if not os.path.exists(node):
+            return f"there is no {node} here, as in a container that was not given the card"
+    return None
 
 
 def closed_node(environ: Mapping[str, str], *nodes: str) -> str | None:
-    """Why this process may not open these device nodes, if so. Another sysfs says nothing about our /dev."""
+    """Why this process may not open these device nodes, if so."""
     for node in nodes if root(environ) == "/sys" else ():
         if not os.access(node, os.R_OK | os.W_OK):
             return f"this user may not open {node}; join its group, which is usually render or video"

@@ -40,7 +40,10 @@ class Vendor(ABC):
         self.settings = settings
 
     def absence(self) -> str | None:
-        """Says so if the machine plainly has no such driver, which spares starting a reader. Never hangs."""
+        """Says so if the machine plainly has no such driver, which spares starting a reader. Never hangs.
+
+        Raises NoDriver if it has such cards all the same.
+        """
         return None
 
     @property
@@ -71,6 +74,10 @@ class Vendor(ABC):
     def set_mode(self, device: Device, mode: str) -> str | None:
         """Sets the compute mode, or returns why it could not."""
         return "the device has no compute modes"
+
+    def mask(self, environ: Mapping[str, str]) -> str | None:
+        """The list by which this environment names some of this vendor's devices, if it does."""
+        return next(filter(None, map(environ.get, self.mask_variables)), None)
 
     @abstractmethod
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:

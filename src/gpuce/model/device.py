@@ -35,8 +35,12 @@ class Device(NamedTuple):
     fault: str | None = None
     # Whatever else its vendor's module needs to remember.
     details: dict[str, Any] = {}  # noqa: RUF012
-    # Only for a job that names its vendor or model, as an integrated GPU beside real cards is.
+    # Only for a job that names its vendor or model. See `devices.offering`.
     on_request: bool = False
+    # Naming its vendor is not enough, since that vendor has a real card here too.
+    by_model: bool = False
+    # Devices of a lower rank are given out first.
+    rank: int = 0
 
     @property
     def label(self) -> str:
@@ -128,7 +132,7 @@ class Need(NamedTuple):
         return (
             self.gpus > 0
             and (self.gpus == 1 or not device.solo)
-            and (bool(self.gpu_vendor or self.gpu_model) or not device.on_request)
+            and (not device.on_request or bool(self.gpu_model or (self.gpu_vendor and not device.by_model)))
             and self.gpu_vendor in (None, device.vendor)
             and model_matches(self.gpu_model, device.model)
             and memory_suffices(self.gpu_mem, device.memory_bytes)

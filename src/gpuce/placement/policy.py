@@ -80,10 +80,15 @@ def place(waiting: Sequence[Waiting], node: Node, now: float, max_passes: int) -
     reserved_for: Waiting | None = None
     stuck: set[Shape] = set()
     shapes = {job.shape for job in waiting}
-    # Of the devices that would do, a job takes those that the fewest other requests could use.
+    # Of the devices that would do, a job takes the preferred, and then those that the fewest others could use.
     devices = sorted(
         node.devices,
-        key=lambda device: (sum(device.uuid in shape.suitable for shape in shapes), device.memory_bytes or 0),
+        key=lambda device: (
+            device.by_model,
+            device.rank,
+            sum(device.uuid in shape.suitable for shape in shapes),
+            device.memory_bytes or 0,
+        ),
     )
     node = node._replace(devices=devices)
 

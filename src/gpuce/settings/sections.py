@@ -27,6 +27,8 @@ class DeviceSettings(Struct, frozen=True):
     timeout: Duration = Duration(10)
     # How long a driver may take to start.
     start_timeout: Duration = Duration(120)
+    # Indices or UUIDs of the cards to give out first, in that order.
+    prefer: tuple[int | str, ...] = ()
     # Offer OpenCL's CPU devices, such as PoCL's, as if they were GPUs.
     opencl_cpus: bool = False
     # Sets a compute mode for a user who may not. It gets a device's UUID and the mode as further arguments.
