@@ -6,7 +6,7 @@ import pytest
 
 from gpuce.devices import sysfs as sysfs_module
 from gpuce.devices.amd import Amd
-from gpuce.model.device import Process, Reading
+from gpuce.model.device import DESKTOP, Process, Reading
 from gpuce.testing.driver import eventually
 from tests.support.accelerators import Sysfs, verdicts
 
@@ -63,7 +63,7 @@ def test_each_partition_is_a_device_that_its_neighbours_work_leaves_free(folder)
     assert len({device.uuid for device in devices}) == len(devices) == 63
     assert len({device.pci for device in devices}) == 8
     assert [verdict.state for verdict in verdicts(amd)[:3]] == ["free", "busy", "free"]
-    assert amd.read(devices[1]) == Reading([Process(1, 1 << 30)], 1 << 30, temperature=41)
+    assert amd.read(devices[1]) == Reading([Process(1, 1 << 30)], 1 << 30, temperature=41, failed=[])
     grant = amd.grant(devices[9:11], devices)
     assert grant.variables["ROCR_VISIBLE_DEVICES"] == "9,10"
     assert amd.grant(devices[9:11], devices[9:11]).variables["ROCR_VISIBLE_DEVICES"] == "0,1"
@@ -84,7 +84,14 @@ def test_a_recorded_card_is_read_without_kfd(folder):
         "0000:09:00.0",
         8573157376,
     )
-    assert amd.read(device) == Reading(memory_used=1490378752, utilization=0.04)
+    assert amd.read(device) == Reading(None, 1490378752, 0.04, background=DESKTOP, failed=[])
+    assert verdicts(amd)[0].state == "free"
+    tree.write(CARD, {"boot_vga": 0})
+    assert verdicts(amd)[0].state == "busy"
+    tree.write("class/drm/card0", {"card0-DP-1/enabled": "enabled"})
+    assert verdicts(amd)[0].state == "free"
+    tree.write(CARD, {"mem_info_vram_used": ""})
+    assert "neither its memory nor its processes" in amd.read(device).fault
     tree.write(CARD, {"vendor": "?"})
     assert amd.find() == [device]
 
@@ -93,7 +100,7 @@ def test_a_process_uses_only_the_cards_where_it_has_memory_or_a_queue(mi210):
     mi210.write("class/kfd/kfd/proc", {"11/vram_500": 4096, "11/vram_501": 0, "12/queues/0/gpuid": 501})
     amd = Amd(mi210.environ, {})
     first, second, third = (amd.read(device) for device in amd.find()[:3])
-    assert first == Reading([Process(11, 4096)], 11 << 20, 0, 41, power_watts=42)
+    assert first == Reading([Process(11, 4096)], 11 << 20, 0, 41, power_watts=42, failed=[])
     assert (second.processes, third.processes) == ([Process(12)], None)
 
 
@@ -105,9 +112,9 @@ def test_a_process_uses_only_the_cards_where_it_has_memory_or_a_queue(mi210):
         ("hwmon/hwmon3/temp1_input", 99000, "unhealthy", "too hot"),
         ("ras/umc_err_count", "ue: 2\nce: 0\n", "unhealthy", "uncorrected ECC errors (2)"),
         ("ras/gpu_vram_bad_pages", "0x1 : 0x1000 : P\n", "unhealthy", "waits to be retired"),
-        ("ras/gpu_vram_bad_pages", "0x1 : 0x1000 : F\n", "unhealthy", "needs service"),
-        ("ras/umc_err_count", "?", "unhealthy", "umc_err_count holds '?'"),
-        ("gpu_busy_percent", "655\n", "unhealthy", "gpu_busy_percent holds '655'"),
+        ("ras/gpu_vram_bad_pages", "0x1 : 0x1000 : F\n", "unhealthy", "have it serviced"),
+        ("ras/umc_err_count", "?", "free", ""),
+        ("gpu_busy_percent", "655\n", "free", ""),
         ("mem_info_vram_used", "", "unhealthy", "mem_info_vram_used holds ''"),
         ("hwmon/hwmon3/power1_average", "\udcff", "free", ""),
         ("mem_info_vram_total", "-1", "free", ""),
@@ -141,12 +148,31 @@ def failing(monkeypatch, ending, code):
 
 
 @pytest.mark.parametrize(
-    ("code", "state"), [(errno.EBUSY, "free"), (errno.EOPNOTSUPP, "free"), (errno.EIO, "unhealthy")]
+    ("code", "noted"), [(errno.EBUSY, False), (errno.EOPNOTSUPP, False), (errno.EIO, True)]
 )
-def test_a_sleeping_card_is_usable_and_a_failing_one_is_not(mi210, monkeypatch, code, state):
+def test_a_file_that_cannot_be_read_is_unknown(mi210, monkeypatch, code, noted):
     failing(monkeypatch, "gpu_busy_percent", code)
     amd = Amd(mi210.environ, {})
-    assert (verdicts(amd)[0].state, amd.read(amd.find()[0]).utilization) == (state, None)
+    reading = amd.read(amd.find()[0])
+    assert (verdicts(amd)[0].state, reading.utilization, bool(reading.failed)) == ("free", None, noted)
+
+
+def test_an_integrated_gpu_has_the_hosts_memory_too(mi210):
+    properties = (mi210.root / NODES / "2/properties").read_text()
+    mi210.write(NODES, {"2/properties": properties.replace("version 90010", "version 110501")})
+    sizes = {"vram_total": 512 << 20, "gtt_total": 96 << 30, "gtt_used": 40 << 30}
+    mi210.write(CARD, {f"mem_info_{name}": size for name, size in sizes.items()})
+    amd = Amd(mi210.environ, {})
+    assert amd.find()[0].memory_bytes == (96 << 30) + (512 << 20)
+    assert "40G of memory" in verdicts(amd)[0].reason
+
+
+def test_a_reading_tells_that_the_cards_have_been_numbered_anew(mi210):
+    amd = Amd(mi210.environ, {})
+    device = amd.find()[5]
+    assert not amd.read(device).renumbered
+    shutil.rmtree(mi210.root / NODES / "3")
+    assert amd.read(device).renumbered
 
 
 def test_an_odd_description_spoils_one_device_and_renumbers_none(mi210):

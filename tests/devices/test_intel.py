@@ -44,11 +44,12 @@ def test_cards_are_listed_by_address_and_read(tree):
         ("Intel Arc B580", 12 << 30),
     ]
     assert list(map(intel.read, devices)) == [
-        Reading(memory_used=4096, energy_joules=7),
-        Reading(temperature=50),
+        Reading(memory_used=4096, energy_joules=7, failed=[]),
+        Reading(temperature=50, failed=[]),
     ]
     tree.write("class/drm/card2", {"lmem_avail_bytes": "much"})
-    assert [verdict.state for verdict in verdicts(intel)] == ["unhealthy", "free"]
+    assert [verdict.state for verdict in verdicts(intel)] == ["free", "free"]
+    assert "lmem_avail_bytes holds 'much'" in intel.read(devices[0]).failed[0]
 
 
 def test_a_grant_pins_the_numbering_and_never_has_an_empty_mask(tree):
@@ -58,7 +59,7 @@ def test_a_grant_pins_the_numbering_and_never_has_an_empty_mask(tree):
     assert grant.variables == {
         "ZE_AFFINITY_MASK": "1",
         "ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE",
-        "ZE_ENABLE_PCI_ID_DEVICE_ORDER": "1",
+        "ZE_ENABLE_PCI_ID_DEVICE_ORDER": None,
     }
     assert grant.nodes == ("/dev/dri/renderD129",)
     assert intel.grant(devices[1:], devices[1:]).variables["ZE_AFFINITY_MASK"] == "0"
@@ -81,6 +82,16 @@ def test_a_mask_leaves_only_whole_cards(tree, mask, hierarchy, expected):
     intel = Intel(tree.environ, {})
     environ = {"ZE_AFFINITY_MASK": mask, "ZE_FLAT_DEVICE_HIERARCHY": hierarchy}
     assert [device.index for device in intel.visible(intel.find(), environ)] == expected
+
+
+@pytest.mark.parametrize(("product", "masks"), [("0x3e92", ["9999", "0", "1"]), ("0xa780", ["2", "0", "1"])])
+def test_the_mask_is_counted_as_the_runtime_counts(tree, product, masks):
+    """It drops a UHD 630, and puts a newer integrated GPU last."""
+    tree.add_card(3, "0x8086", "i915", "0000:00:02.0", {"device/device": product})
+    intel = Intel(tree.environ, {})
+    devices = intel.find()
+    assert [intel.grant([device], devices).variables["ZE_AFFINITY_MASK"] for device in devices] == masks
+    assert intel.visible(devices, {"ZE_AFFINITY_MASK": "0"}) == [devices[1]]
 
 
 def test_a_card_that_we_may_not_open_is_unhealthy_and_not_counted(tree, monkeypatch):
@@ -109,7 +120,7 @@ def test_clients_give_processes_and_loads(tree):
     drawn_on, computed_on = intel.find()
     assert intel.read(drawn_on).processes == [Process(21, 8192, computes=False, draws=True)]
     assert intel.read(drawn_on).utilization == 0
-    assert intel.read(computed_on) == Reading([Process(20, 2 << 20)], temperature=50)
+    assert intel.read(computed_on) == Reading([Process(20, 2 << 20)], temperature=50, failed=[])
     work(1100, 2000)
     assert intel.read(computed_on).utilization == 0.5
     assert intel.process_loads(computed_on) == [(20, 0.5)]

@@ -7,8 +7,6 @@ import sys
 
 from gpuce.devices.machine import Machine
 from gpuce.devices.xeonphi import XeonPhi
-from gpuce.model.device import Need
-from tests.support import needs
 from tests.support.accelerators import Sysfs, verdicts
 
 PRINT_VARIABLES = sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"
@@ -34,11 +32,11 @@ def test_a_job_gets_one_vendors_devices_and_sees_no_others(make_driver, standin,
         seen = json.loads(gpuce("run", *options, "--", *PRINT_VARIABLES, **keywords).stdout)
         return [seen.get(name) for name in MASKS]
 
-    assert masks("--gpu-vendor", "nvidia") == ["0", "-1", None, "9999", "-1"]
+    assert masks("--gpu-vendor", "nvidia") == ["0", "", None, "9999", "-1"]
     assert masks("--gpus", 3) == ["", ",".join(amd[:3]), "0,1,2", "9999", "-1"]
-    assert masks("--gpu-vendor", "intel") == ["", "-1", None, "0", "-1"]
-    assert masks("--mics", 1) == ["", "-1", None, "9999", "0"]
-    assert masks("--gpus", 0) == ["", "-1", None, "9999", "-1"]
+    assert masks("--gpu-vendor", "intel") == ["", "", None, "0", "-1"]
+    assert masks("--mics", 1) == ["", "", None, "9999", "0"]
+    assert masks("--gpus", 0) == ["", "", None, "9999", "-1"]
     assert masks("--gpu-vendor", "amd", env=dict.fromkeys(MASKS, "5")) == ["", amd[5], "0", "9999", "-1"]
     assert "9 GPUs" in gpuce.refusal("submit", "--gpus", 9, "--", "true")
     assert "2 Xeon Phi cards" in gpuce.refusal("submit", "--mics", 2, "--", "true")
@@ -51,35 +49,6 @@ def test_with_amd_alone_cudas_variable_is_removed(folder):
     with contextlib.closing(Machine(Sysfs(folder, "kfd-mi210x8").environ, {})) as machine:
         machine.vendors["nvidia"].absence = lambda: "no driver"
         assert machine.grant(machine.discover()[3:4]).variables["CUDA_VISIBLE_DEVICES"] is None
-
-
-def test_an_integrated_gpu_beside_a_real_card_is_given_only_on_request(folder):
-    tree = Sysfs(folder)
-    tree.add_card(0, "0x8086", "i915", "0000:00:02.0")
-    with contextlib.closing(Machine(tree.environ, {})) as machine:
-        assert [Need(1).suits(device) for device in machine.discover()] == [True]
-        tree.add_card(1, "0x8086", "i915", "0000:03:00.0")
-        assert [Need(1).suits(device) for device in machine.discover()] == [False, True]
-        assert Need(1, gpu_model="integrated").suits(machine.devices[0])
-
-
-def test_an_integrated_gpu_that_the_user_may_not_open_is_left_out(folder):
-    needs.root()
-    needs.programs("unshare")
-    tree = Sysfs(folder)
-    tree.add_card(0, "0x8086", "i915", "0000:00:02.0")
-    tree.add_card(1, "0x8086", "i915", "0000:03:00.0")
-    program = """if True:
-        from gpuce.devices.machine import Machine
-        machine = Machine({}, {})
-        devices = machine.discover()
-        print([device.pci for device in devices], machine.grant(devices).variables["ZE_AFFINITY_MASK"])
-    """
-    mounts = (
-        f"mount --bind {tree.root} /sys; mount -t tmpfs none /dev; mkdir /dev/dri; touch /dev/dri/renderD129"
-    )
-    command = ["unshare", "--mount", "sh", "-ec", mounts + '; exec "$@"', "sh", sys.executable, "-c", program]
-    assert subprocess.check_output(command, text=True) == "['0000:03:00.0'] 0\n"
 
 
 def test_a_xeon_phi_is_usable_only_when_online(folder):

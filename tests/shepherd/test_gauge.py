@@ -94,3 +94,15 @@ def test_the_series_stays_bounded_and_loses_nothing(steps, repeats):
     assert len(use["series"]) <= SERIES_POINTS
     assert use["measured_seconds"] == pytest.approx(at, abs=0.002)
     assert use["mean_utilization"] == pytest.approx(used / at, abs=0.0002)
+
+
+@pytest.mark.parametrize(
+    ("loads", "utilization"),
+    [({7: 0.4, 8: 0.5}, 0.4), ({8: 0.99}, 0), ({3999999: 0.99}, None), ({}, None)],
+    ids=["its own", "a colleague's", "under the host's pid", "nobody's"],
+)
+def test_load_that_cannot_be_attributed_is_unknown(loads, utilization):
+    gauge = Gauge(Reading(), 1)
+    gauge.add_shared(1, Reading([Process(7, 1), Process(8, 1)], 2, 0.99), loads, {7})
+    assert gauge.report("")["mean_utilization"] == utilization
+    assert bool(gauge.idle_seconds) == (utilization == 0)

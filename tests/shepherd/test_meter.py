@@ -178,7 +178,12 @@ def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch
     use, warnings = {}, set()
     supervisor = SimpleNamespace(processes=lambda: [os.getpid()], cause=None)
     meter = Meter(
-        SimpleNamespace(order=order, receipt={"devices": [use]}, supervisor=supervisor, warn=warnings.add)
+        SimpleNamespace(
+            order=order,
+            receipt={"devices": [use]},
+            supervisor=supervisor,
+            warn=lambda text, aloud: warnings.add(text),
+        )
     )
     meter.begin()
     try:

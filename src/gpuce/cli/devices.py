@@ -60,7 +60,7 @@ def _row(device: dict[str, Any]) -> dict[str, object]:
     sizes = [size for size in (device["memory_used_bytes"], device["memory_bytes"]) if size is not None]
     return {
         "NODE": None if device["target"] == "local" else device["node"],
-        "GPU": f"mic{device['index']}" if device["kind"] == "mic" else device["index"],
+        "GPU": _name(device),
         "MODEL": device["model"],
         "MEMORY": device["memory_bytes"] and "/".join(format_size(size) if size else "0" for size in sizes),
         "LOAD": None if load is None else f"{load:.0%}",
@@ -68,6 +68,12 @@ def _row(device: dict[str, Any]) -> dict[str, object]:
         "STATE": device["state"],
         "REASON": device["reason"] or "",
     }
+
+
+def _name(device: dict[str, Any]) -> object:
+    if device.get("slice") and device["uuid"]:
+        return f"{device['index']} {device['uuid'][:12]}"
+    return f"mic{device['index']}" if device["kind"] == "mic" else device["index"]
 
 
 def drain(parser: Parser, arguments: list[str]) -> int:

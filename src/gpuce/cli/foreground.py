@@ -19,6 +19,7 @@ from gpuce.cli.output import note, printable
 from gpuce.cli.parsing import Parser, duration
 from gpuce.cli.receipts import closing_line
 from gpuce.cli.showing import standing
+from gpuce.model.device import DEAD_END
 from gpuce.model.errors import GpuceError
 from gpuce.model.interpreter import python_command
 from gpuce.model.states import FINAL
@@ -165,8 +166,11 @@ class _Watcher:
         elif job["reason_code"] != "starting" and time.monotonic() - self._began > self._wait_limit:
             self._cancel()
             raise GpuceError(f"gave up after {format_duration(self._wait_limit)}: {job['reason']}")
-        elif job["reason_code"] not in ("starting", self._said):
-            self._said = job["reason_code"]
+        elif (
+            job["reason_code"] != "starting"
+            and (gist := (job["reason_code"], DEAD_END in (job["reason"] or ""))) != self._said
+        ):
+            self._said = gist
             note(standing(job))
             for line in job["details"]:
                 print(f"  {printable(line)}", file=sys.stderr, flush=True)

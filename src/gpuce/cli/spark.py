@@ -42,11 +42,11 @@ def _of_job(numbers: bool) -> list[str]:
 
 def _idle(numbers: bool, vendor: str | None) -> list[str]:
     daemon = Daemon()
-    idle = [
-        device
-        for device in daemon.call("gpus", target="local", environ=dict(daemon.environ))
-        if device["state"] == FREE and device["kind"] == "gpu" and vendor in (None, device["vendor"])
-    ]
+    devices = daemon.call("gpus", target="local", environ=dict(daemon.environ))
+    gpus = [device for device in devices if device["kind"] == "gpu" and vendor in (None, device["vendor"])]
+    # As for a job, a card that is held back counts only when its vendor is named and has no better.
+    offered = [device for device in gpus if not device["held_back"]] or (gpus if vendor else [])
+    idle = [device for device in offered if device["state"] == FREE]
     addresses = [str(device["index" if numbers else "uuid"]) for device in idle]
     if len(set(addresses)) < len(addresses):
         raise GpuceError("several devices have the same number; add --gpu-vendor, or leave out --numbers")

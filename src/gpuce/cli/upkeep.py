@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from gpuce.cli.output import local_time, print_json, print_table, tally
+from gpuce.cli.output import local_time, note, print_json, print_table, tally
 from gpuce.cli.parsing import Parser
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.shepherd import tree
@@ -48,15 +48,36 @@ def daemon(parser: Parser, arguments: list[str]) -> int:
     return 0
 
 
+def _record(path: str, environ: dict[str, str]) -> None:
+    import json
+
+    from gpuce.devices.recording import record
+
+    text = json.dumps(record(environ), indent=1) + "\n"
+    try:
+        with open(path, "w") as file:
+            file.write(text)
+    except OSError as error:
+        raise Refused(f"cannot write {path}: {error.strerror}") from None
+    note(f"wrote {path}, which names no user, host or program")
+
+
 def doctor(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one."
     )
-    parser.examples("gpuce doctor")
+    parser.examples("gpuce doctor", "gpuce doctor --record machine.json")
     parser.add_target()
+    parser.add_argument(
+        "--record",
+        metavar="FILE",
+        help="also write down what this machine's drivers answer, for a bug report",
+    )
     parser.add_json()
     parsed = parser.parse(arguments)
     connection = Daemon()
+    if parsed.record is not None:
+        _record(parsed.record, connection.environ)
     environ = outside_job(connection.environ)
     try:
         findings = connection.call("doctor", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)

@@ -15,6 +15,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from gpuce import __version__, owners
@@ -32,6 +33,7 @@ from gpuce.model.errors import KINDS, GpuceError, Refused
 from gpuce.store.database import Database
 from gpuce.store.ledger import Ledger
 from gpuce.store.room import Room
+from gpuce.targets.target import tell_caller
 from gpuce.transport import Channel, encode
 
 log = logging.getLogger(__name__)
@@ -208,6 +210,7 @@ class Server:
                 raise Refused(
                     f"the running daemon has no call {method!r}; run `gpuce daemon stop` and try again"
                 )
+            tell_caller.set(partial(_tell, channel) if request.get("notes") else None)
             with owners.on_behalf_of(caller.principal.uid):
                 return {"result": await action(caller, **request["arguments"])}
         except MakeWay as reason:
@@ -220,6 +223,11 @@ class Server:
         except Exception as error:
             log.exception("a request failed")
             return {"error": f"the daemon failed ({error!r}); the details are in {self._home.log}"}
+
+
+def _tell(channel: Channel, note: str) -> None:
+    with suppress(OSError):
+        channel.send({"note": note})
 
 
 async def _send(channel: Channel, connection: socket.socket, reply: dict[str, Any]) -> None:

@@ -97,7 +97,7 @@ class Nvidia(Vendor):
             uuid = nvml.need("GetUUID", handle)
             pci = nvml.ask(uuid, "GetPciInfo", handle)
             details = {"minor": nvml.ask(uuid, "GetMinorNumber", handle), "libraries": self._libraries}
-            if os.path.exists(sysfs.node(self.environ, _WSL_NODE)):
+            if self._under_wsl:
                 details["wsl"] = True
             model = nvml.ask(uuid, "GetName", handle)
             card = Device("nvidia", index, uuid, model, pci=pci and pci.busId[-12:].lower(), details=details)
@@ -139,6 +139,13 @@ class Nvidia(Vendor):
             return _MODE_REFUSALS.get(error.value, f"NVML failed: {error}")
         return None
 
+    def record(self, index: int | None) -> dict[str, Any]:
+        from gpuce.devices import nvml_recording
+
+        if index is not None:
+            return nvml_recording.of_card(self._nvml, index)
+        return {**nvml_recording.of_driver(self._nvml), "wsl": self._under_wsl}
+
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
         if "CUDA_VISIBLE_DEVICES" not in environ:
             return list(devices)
@@ -157,7 +164,7 @@ class Nvidia(Vendor):
         last = max(device.index for device in granted)
         by_uuid = (
             self.settings.get("by_uuid")
-            or "CUDA_MPS_PIPE_DIRECTORY" in self.environ
+            or granted[0].details.get("mps")
             or any(device.solo or (device.fault and device.index < last) for device in devices)
         )
         names = ",".join(device.uuid if by_uuid else str(device.index) for device in granted)
@@ -176,6 +183,10 @@ class Nvidia(Vendor):
         )
 
     @property
+    def _under_wsl(self) -> bool:
+        return os.path.exists(sysfs.node(self.environ, _WSL_NODE))
+
+    @property
     def _nvml(self) -> Nvml:
         assert self._library is not None
         return self._library
@@ -184,7 +195,7 @@ class Nvidia(Vendor):
         """The handles of a device and of its card, which differ for a slice."""
         if device.uuid not in self._handles:
             card = self._find_card(device.details.get("card", device.uuid), device.index)
-            handle = self._slice_handles(card).get(device.uuid) if device.solo else card
+            handle = self._nvml.slices(card).get(device.uuid) if device.solo else card
             if handle is None:
                 raise CardFault("its card has been partitioned anew; `gpuce gpus` lists the new slices")
             self._handles[device.uuid] = handle, card
@@ -201,12 +212,6 @@ class Nvidia(Vendor):
                 fault = error if index == likely else fault
         raise fault
 
-    def _slice_handles(self, card: Any) -> dict[str, Any]:
-        nvml = self._nvml
-        slots = range(nvml.need("GetMaxMigDeviceCount", card))
-        parts = [nvml.need("GetMigDeviceHandleByIndex", card, slot) for slot in slots]
-        return {nvml.need("GetUUID", part): part for part in parts if part is not None}
-
     def _slices(self, card: Device, handle: Any) -> list[Device]:
         ask = self._nvml.ask
         return [
@@ -221,7 +226,7 @@ class Nvidia(Vendor):
                     "instance": [ask(uuid, f"Get{kind}InstanceId", part) for kind in ("Gpu", "Compute")],
                 },
             )
-            for uuid, part in self._slice_handles(handle).items()
+            for uuid, part in self._nvml.slices(handle).items()
         ]
 
     def _read(self, device: Device) -> Reading:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from typing import Any
 
 from gpuce.devices.vendor import NoDriver
@@ -50,12 +51,17 @@ class Nvml:
             self._library = ctypes.CDLL(LIBRARY)
         except OSError:
             raise NoDriver(NO_LIBRARY, False) from None
+        started = time.monotonic()
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
             # The binding starts by a call that the oldest drivers lack.
             if error.value != NO_FUNCTION or self._library.nvmlInit_v2():
                 raise _no_driver(error) from None
+        self.start_seconds = time.monotonic() - started
+
+    def has(self, symbol: str) -> bool:
+        return hasattr(self._library, symbol)
 
     def close(self) -> None:
         """The only way to close a card is to close them all."""
@@ -87,14 +93,20 @@ class Nvml:
         answers = (self.ask(uuid, call, handle, *arguments) for call in calls)
         return next((answer for answer in answers if answer is not None), None)
 
+    def slices(self, card: Any) -> dict[str, Any]:
+        """The handles of a card's MIG slices, by UUID."""
+        slots = range(self.need("GetMaxMigDeviceCount", card))
+        parts = [self.need("GetMigDeviceHandleByIndex", card, slot) for slot in slots]
+        return {self.need("GetUUID", part): part for part in parts if part is not None}
+
     def processes(self, uuid: str, kind: str, handle: Any) -> dict[int, int | None] | None:
         """The memory of each process of a kind, such as `Compute`, by its pid."""
         call = f"Get{kind}RunningProcesses"
-        found: dict[int, int | None] | None = self._try(uuid, call, self._list, handle, call)
+        found: dict[int, int | None] | None = self._try(uuid, call, self.list_processes, handle, call)
         return found
 
-    def _list(self, handle: Any, call: str) -> dict[int, int | None] | None:
-        if hasattr(self._library, f"nvmlDevice{call}_v3"):
+    def list_processes(self, handle: Any, call: str) -> dict[int, int | None] | None:
+        if self.has(f"nvmlDevice{call}_v3"):
             return {
                 one.pid: one.usedGpuMemory for one in getattr(self.binding, f"nvmlDevice{call}_v3")(handle)
             }

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from gpuce.model.device import Reading
 
@@ -16,6 +17,8 @@ _NOT_OFFERED = {
 _MOST_CHARACTERS = 1 << 16
 SEE_WHY = "see what the kernel's log says, and reload the driver if need be"
 LOST = "lost: its driver no longer lists it; it needs a reset or a reboot"
+
+_notes: dict[str, str | int | None] | None = None
 
 
 class Odd(Exception):
@@ -47,12 +50,36 @@ def numbered(folder: str, prefix: str = "", suffix: str = "") -> dict[int, str]:
         for name in names
         if name.startswith(prefix) and name.endswith(suffix)
     }
-    return dict(sorted((int(middle), path) for middle, path in middles.items() if middle.isdecimal()))
+    found = dict(sorted((int(middle), path) for middle, path in middles.items() if middle.isdecimal()))
+    if _notes is not None:
+        _notes.update({path: None for path in [folder, *found.values()] if os.path.isdir(path)})
+    return found
 
 
 def content(path: str) -> str:
-    with open(path, encoding="utf-8", errors="replace") as file:
-        return file.read(_MOST_CHARACTERS).strip()
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            written = file.read(_MOST_CHARACTERS).strip()
+    except OSError as error:
+        if _notes is not None and error.errno != errno.ENOENT:
+            _notes[path] = error.errno
+        raise
+    if _notes is not None:
+        _notes[path] = written
+    return written
+
+
+@contextmanager
+def noted(environ: Mapping[str, str]) -> Iterator[dict[str, str | int | None]]:
+    """Once it ends, has what was read under sysfs: each file's text or errno, and None for each folder."""
+    global _notes
+    files: dict[str, str | int | None]
+    _notes, files, top = {}, {}, root(environ) + "/"
+    try:
+        yield files
+        files.update({path.removeprefix(top): note for path, note in _notes.items() if path.startswith(top)})
+    finally:
+        _notes = None
 
 
 def text(path: str) -> str | None:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from gpuce.devices import sysfs
 from gpuce.model.device import Device, Grant, Reading
 from gpuce.model.loading import load
 
@@ -74,6 +75,15 @@ class Vendor(ABC):
     def set_mode(self, device: Device, mode: str) -> str | None:
         """Sets the compute mode, or returns why it could not."""
         return "the device has no compute modes"
+
+    def record(self, index: int | None) -> dict[str, Any]:
+        """What its driver answers, for `devices.recording`. With a `count`, each card is then asked for."""
+        with sysfs.noted(self.environ) as files:
+            for number in range(self.count()):
+                for device in self.describe(number):
+                    if not device.fault:
+                        self.read(device)
+        return {"sysfs": files}
 
     def mask(self, environ: Mapping[str, str]) -> str | None:
         """The list by which this environment names some of this vendor's devices, if it does."""

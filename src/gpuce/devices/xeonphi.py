@@ -39,7 +39,7 @@ class XeonPhi(ListingVendor):
         try:
             state = sysfs.text(device.details["folder"] + "/state")
         except sysfs.Odd as error:
-            return Reading(fault=str(error))
+            return Reading(failed=[str(error)])
         if state is None or state == "online":
             return Reading()
         return Reading(

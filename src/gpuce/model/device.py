@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 FREE, ALLOCATED, BUSY, UNHEALTHY, DRAINED = "free", "allocated", "busy", "unhealthy", "drained"
 DRIVER, DESKTOP, WINDOWS, KERNEL = "driver", "desktop", "windows", "kernel"
 
+# In the reason of a job that waiting will not start.
+DEAD_END = "waiting will not change that"
+
 # The most jobs that share one device.
 MAX_SHARES = 16
 # A card sold as 24G reports a little less, since ECC and firmware take their part.

@@ -57,6 +57,8 @@ class MeterSettings(Struct, frozen=True):
     # A job whose devices have all been idle this long gets a warning, and then is stopped.
     warn_idle: Duration | None = None
     stop_idle: Duration | None = None
+    # Stop a job that uses more of a shared card than it declared.
+    stop_over_share: bool = False
 
 
 class DaemonSettings(Struct, frozen=True):

@@ -137,10 +137,13 @@ class Attempt:
             os.umask(umask)
         return self._opened[-1]
 
-    def warn(self, warning: str) -> None:
+    def warn(self, warning: str, aloud: bool = False) -> None:
+        """One that is `aloud` cannot wait for the receipt, and goes to the job's standard error too."""
         if warning not in self.receipt["warnings"]:
             self.receipt["warnings"].append(warning)
             self._save_at = 0
+            if aloud:
+                _say(2 if self.streams[2] is None else self.streams[2], f"gpuce: warning: {warning}\n")
 
     def save_progress(self) -> None:
         self._report()
@@ -250,6 +253,17 @@ class Attempt:
             # Often while the job is young, so that little of a short one's use can be lost.
             self._save_at = now + min(max((now - self._began) / 4, 1), _SAVE_SECONDS)
         return min(soonest, self._save_at - now)
+
+
+def _say(descriptor: int, line: str) -> None:
+    """Unless that would block or fail, as with a pipe that nobody reads."""
+    import select
+
+    try:
+        if select.select([], [descriptor], [], 0)[1]:
+            os.write(descriptor, os.fsencode(line))
+    except OSError:
+        pass
 
 
 def _open_making_folders(path: str, flags: int) -> int:

@@ -8,7 +8,7 @@ import sys
 import time
 from itertools import islice
 
-from gpuce.devices import claims
+from gpuce.devices import claims, mps, offering
 from gpuce.model.device import FREE, Device, Need
 from gpuce.model.interpreter import restore_locale
 from gpuce.model.units import format_duration
@@ -122,6 +122,7 @@ class BatchAttempt(Attempt):
         if listed is not None and any(_is_among(device, listed) for device in machine.devices):
             # A list of the host's numbers means nothing where a cgroup has renumbered the devices.
             named = [device for device in allowed if device.kind != "gpu" or _is_among(device, listed)]
+            named = offering.assign(named, dict.fromkeys(machine.vendors, ",".join(listed)))
             allowed = named if len(named) >= need.gpus or len(listed) < need.gpus else allowed
         if need.choose([device for device in allowed if need.suits(device)]) is None:
             # The site's word for a model need not be the driver's, and the scheduler has matched it already.
@@ -129,7 +130,9 @@ class BatchAttempt(Attempt):
         suitable = [device for device in allowed if need.suits(device)]
         if need.choose(suitable) is None:
             raise self._too_few(sum(device.kind == "gpu" for device in suitable), need)
-        devices = self._claim_idle(machine, need, suitable)
+        devices = self._claim_idle(machine, need, sorted(suitable, key=lambda one: (one.by_model, one.rank)))
+        if mps.is_named_in({**self.inherited, **self.context.get("named", {})}) or mps.is_at_default(node):
+            devices = mps.through_it(devices)
         order["devices"] = [device._asdict() for device in devices]
         order["grant"] = machine.grant(devices)._asdict()
         # The job may share out its allocation with a gpuce of its own, which must not wait for our claims.

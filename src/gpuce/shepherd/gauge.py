@@ -55,10 +55,14 @@ class Gauge:
         if ours is None:
             why = "the card is shared, and its processes are in another PID namespace"
         else:
-            if loads is not None:
+            if loads is not None and _are_attributable(loads, reading, ours):
                 utilization = min(sum(load for pid, load in loads.items() if pid in ours), 1)
             sizes = [process.memory_bytes for process in reading.processes or () if process.pid in ours]
-            if reading.processes is not None and None not in sizes:
+            # A card that lists nobody while it works is hiding them.
+            hidden = reading.processes is None or (
+                not reading.processes and (reading.utilization or 0) > IDLE
+            )
+            if not hidden and None not in sizes:
                 memory = sum(size or 0 for size in sizes)
         self._why = dict.fromkeys(READINGS, why)
         self._add(at, utilization, memory)
@@ -124,3 +128,11 @@ class Gauge:
         for n in range(int(since / self._step), last + 1):
             seconds = max(min(until, (n + 1) * self._step) - max(since, n * self._step), 0)
             points[n] = points[n][0] + seconds, points[n][1] + seconds * utilization
+
+
+def _are_attributable(loads: Mapping[int, float], reading: Reading, ours: Set[int]) -> bool:
+    """In a pod, some drivers list processes by the pod's pids and their loads by the host's."""
+    if not any(loads.values()):
+        return (reading.utilization or 0) <= IDLE
+    listed = {process.pid for process in reading.processes or ()}
+    return bool(loads.keys() & ours) or loads.keys() <= listed

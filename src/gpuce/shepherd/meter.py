@@ -102,12 +102,16 @@ class Meter(Step):
         patience = 0 if self.attempt.supervisor.cause else _LAST_SECONDS
         sampler.wait(patience)
         self._collect()
-        if patience and not self._shared and sampler.ask(False):
+        if patience and sampler.ask(False):
             sampler.wait(patience)
         sampler.close()
-        after = {sample.device.uuid: sample.reading for sample in sampler.samples.copy()}
+        after = {sample.device.uuid: sample for sample in sampler.samples.copy()}
         for uuid, gauge in self._gauges.items():
-            gauge.finish(ended - self._began, None if self._shared else after.get(uuid))
+            last = after.get(uuid)
+            if last and self._shared:
+                # It may have died a moment after another took its memory.
+                self._mind_shares(last, gauge)
+            gauge.finish(ended - self._began, last.reading if last and not self._shared else None)
         self._sampler = None
 
     def _fit_gauges(self) -> None:
@@ -140,11 +144,37 @@ class Meter(Step):
                     self.attempt.warn(f"it used {sample.device.label}, though it was given only {given}")
             elif self._shared:
                 gauge.add_shared(at, sample.reading, sample.loads, self._own_processes(sample))
-                if self._reserved and (gauge.peak_memory or 0) > self._reserved:
-                    share = f"{format_size(self._reserved)} of {sample.device.label}"
-                    self.attempt.warn(f"it used more than its share, {share}; raise --gpu-mem")
+                self._mind_shares(sample, gauge)
             else:
                 gauge.add(at, sample.reading)
+
+    def _mind_shares(self, sample: Sample, gauge: Gauge) -> None:
+        """A job that takes more than it declared can make the others on its card run out of memory."""
+        from gpuce.devices import claims
+        from gpuce.model.users import user_name
+        from gpuce.shepherd import sharers
+
+        card = sample.device.label
+        if self._reserved and (gauge.peak_memory or 0) > self._reserved:
+            overrun = f"it used more than its share, {format_size(self._reserved)} of {card}"
+            self.attempt.warn(f"{overrun}; raise --gpu-mem", aloud=True)
+            # Once the program has ended, there is nothing to stop.
+            if self._settings.get("stop_over_share") and self._read_at < inf:
+                self.attempt.supervisor.stop("over_share", f"{overrun} (meter.stop_over_share)")
+        others = [process for process in sample.reading.processes or () if process.pid not in self._ours]
+        if not others:
+            return
+        shares = claims.shares(sample.device.uuid)
+        if any(sharers.memory_of(others) > share.bytes for share in shares):
+            found = sharers.sort_out(others, [share for share in shares if share.pid != os.getpid()])
+            for share, processes in found.by_share.items():
+                if sharers.memory_of(processes) > share.bytes:
+                    whose = f"a job of {user_name(share.uid)}'s (pid {min(one.pid for one in processes)})"
+                    self.attempt.warn(
+                        f"{whose} used more than its share, {format_size(share.bytes)} of {card}"
+                    )
+            if sharers.memory_of(found.unknown) > sum(share.bytes for share in shares):
+                self.attempt.warn(f"the jobs on {card} together used more than they declared", aloud=True)
 
     def _own_processes(self, sample: Sample) -> set[int] | None:
         """Those of the device's processes that are the job's, or None if that cannot be told."""

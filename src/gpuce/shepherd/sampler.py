@@ -15,6 +15,8 @@ from gpuce.shepherd import tree
 
 # A reader process is dear to start, so it is kept for the shepherd's next attempt.
 _spare: list[Machine] = []
+# A card that its driver has put to sleep takes seconds to open, in which the job's own go unread.
+_OTHERS_SHARE = 0.05
 
 
 class Sample(NamedTuple):
@@ -34,6 +36,7 @@ class Sampler:
         self._machine = _spare.pop() if _spare else Machine(os.environ, settings)
         self._thread: threading.Thread | None = None
         self._asked_at = 0.0
+        self._others_from = 0.0
         self._closed = False
 
     @property
@@ -71,11 +74,14 @@ class Sampler:
         try:
             for device in self._devices:
                 self._sample(device, self._shared)
-            if others_too and not self._closed:
+            if others_too and not self._closed and (started := time.monotonic()) >= self._others_from:
                 held = {device.uuid for device in self._devices}
                 for device in self._machine.devices or self._machine.discover():
                     if device.uuid not in held:
                         self._sample(device, False)
+                if not self._closed and self._machine.opened - held:
+                    self._machine.let_go()
+                self._others_from = started + (time.monotonic() - started) / _OTHERS_SHARE
         except Exception as error:
             failed = Reading(fault=f"it could not be read: {error}")
             self.samples.extend(Sample(time.monotonic(), device, failed, None) for device in self._devices)

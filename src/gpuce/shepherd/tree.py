@@ -138,6 +138,21 @@ def session_of(pid: int) -> int | None:
     return int(fields[_SESSION]) if fields else None
 
 
+def mark_of(pid: int) -> bytes | None:
+    return (b"\0" + _read(f"/proc/{pid}/environ")).partition(f"\0{MARK}=".encode())[2].partition(b"\0")[
+        0
+    ] or None
+
+
+def inherited_mark(pid: int | None) -> bytes | None:
+    """Its own or its nearest ancestor's, since a process that sets its title overwrites its variables."""
+    while pid and not is_service(pid):
+        if mark := mark_of(pid):
+            return mark
+        pid = _parent_of(pid)
+    return None
+
+
 def cpu_seconds(pids: Iterable[int]) -> float:
     """Of these processes, and of the children that they have reaped."""
     return sum(int(ticks) for pid in pids for ticks in _stat(pid)[_CPU]) / os.sysconf("SC_CLK_TCK")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +17,9 @@ from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.settings import Settings
 from gpuce.store.ledger import Ledger
 from gpuce.store.room import Room
+
+# Tells the caller whose request is being served why the answer is slow to come.
+tell_caller: ContextVar[Callable[[str], None] | None] = ContextVar("tell_caller", default=None)
 
 # What the daemon sees to itself, wherever a job runs.
 EVERYWHERE = frozenset(
@@ -81,6 +85,10 @@ class DeviceStatus(Struct, kw_only=True):
     target: str
     jobs: list[int] = []
     kind: str = "gpu"
+    # Its model is a MIG slice's, and its index is its card's.
+    slice: bool = False
+    # Only for jobs that name its vendor or model.
+    held_back: bool = False
     mode: str | None = None
     utilization: float | None = None
     memory_used_bytes: int | None = None

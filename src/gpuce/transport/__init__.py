@@ -264,6 +264,7 @@ class Daemon:
             "method": method,
             "arguments": arguments,
             "repeats": repeats,
+            "notes": True,
             "version": __version__,
             "config": for_daemon(user_settings_file(self.environ)),
             "config_required": bool(self.environ.get("GPUCE_CONFIG")),
@@ -271,8 +272,13 @@ class Daemon:
         }
         try:
             channel.send(request if self.bearer is None else {**request, "bearer": self.bearer})
-            while not (replies := channel.read()):
-                pass
+            replies: list[Message] = []
+            while not replies:
+                for message in channel.read():
+                    if "note" in message:
+                        print(f"gpuce: {message['note']}", file=sys.stderr, flush=True)
+                    else:
+                        replies.append(message)
         except ConnectionError:
             return {}
         except BaseException:

@@ -3,6 +3,7 @@
 import time
 
 import psutil
+import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support.jobs import alive, cards, gated, lines, open_gate, services, started, states
@@ -228,3 +229,90 @@ def test_no_card_of_a_drained_machine_is_shown_as_free(gpuce, standin):
     assert {(gpu["state"], gpu["reason"]) for gpu in others} == {("drained", "moving")}
     gpuce("undrain", 3, "local")
     assert [gpu["state"] for gpu in gpuce.json("gpus")] == ["busy", *["free"] * 7]
+
+
+def test_the_index_is_from_the_reading_just_before_the_start(gpuce, standin):
+    standin.resize(3)
+    standin.set(2, name="NVIDIA H100")
+    assert gpuce("run", "--gpu-model", "h100", *VISIBLE).stdout == "2\n"
+    del standin.gpus[0]
+    standin.save()
+    assert gpuce("run", "--gpu-model", "h100", *VISIBLE).stdout == "1\n"
+
+
+def test_cards_are_given_in_the_preferred_order(gpuce, standin):
+    gpuce.configure(f'[devices]\nprefer = [7, "{standin.uuids[3][:12]}"]')
+    jobs = [gpuce.submit(*gated()) for _ in range(3)]
+    assert [cards(gpuce.reach(job, "running")) for job in jobs] == [[7], [3], [0]]
+
+
+def test_slices_can_be_told_apart(gpuce, standin):
+    standin.resize(1)
+    slices = standin.split(0, 4)
+    rows = gpuce("gpus").stdout.splitlines()[1:5]
+    assert [row.split()[:2] for row in rows] == [["0", name[:12]] for name in slices]
+
+
+def test_a_warning_about_a_free_card_is_shown(gpuce, standin):
+    standin.set(0, remapped="1,0,1,0", fail="GetTotalEnergyConsumption:27")
+    first = gpuce.json("gpus")[0]
+    assert first["state"] == "free" and "remapped" in first["reason"]
+    assert "nvmlDeviceGetTotalEnergyConsumption failed" in gpuce("doctor").stdout
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "remedy"),
+    [
+        ({"mode": 2}, "nvidia-smi -c DEFAULT"),
+        ({"ecc_uncorrected": 1}, "--gpu-reset"),
+        ({}, "max_display_memory"),
+    ],
+)
+def test_doctor_and_run_say_when_waiting_will_not_help(gpuce, standin, obstacle, remedy):
+    standin.resize(1)
+    standin.occupy(0)
+    gpuce("doctor")
+    running = gpuce.start("run", "--", "true")
+    assert "1 busy" in next(line for line in running.stderr if "needs" in line)
+    standin.rows = []
+    standin.occupy(0, mem=0 if obstacle else 3000, type="G")
+    standin.set(0, **obstacle)
+    assert "waiting will not change that" in next(line for line in running.stderr if "needs" in line)
+    assert remedy in running.stderr.readline()
+    told = gpuce("doctor", status=1).stdout
+    assert remedy in told and "no card can be given" in told
+    standin.vacate(0)
+    standin.set(0, **dict.fromkeys(obstacle, 0))
+    assert running.wait() == 0
+
+
+def test_a_caller_is_told_that_the_driver_is_starting(gpuce, standin):
+    standin.system["starting"] = 1
+    standin.save()
+    running = gpuce.start("run", *VISIBLE)
+    told = running.stderr.readline()
+    assert "driver is starting" in told and "nvidia-smi -pm 1" in told
+    standin.system["starting"] = 0
+    standin.save()
+    assert running.communicate()[0] == "0\n"
+
+
+def test_a_drained_or_faulty_card_is_let_go_while_jobs_run_and_wait(gpuce, standin, folder):
+    standin.resize(4)
+    for index in range(4):
+        standin.set(index, node=folder / f"nvidia{index}")
+    standin.set(2, ecc_uncorrected=1)
+    standin.occupy(3)
+    gpuce("drain", 1)
+    running, waiting = gpuce.sweep("--param", "n=1..2", *gated("{n}"))
+    eventually(lambda: (gpuce.show(running)["usage"] or {}).get("mean_utilization") is not None)
+
+    def held():
+        files = [file.path for reader in services(gpuce, "reader") for file in reader.open_files()]
+        return {int(path[-1]) for path in files if path.startswith(f"{folder}/nvidia")}
+
+    eventually(lambda: len(services(gpuce, "reader")) == 2 and held() == {0, 3})
+    standin.set(2, ecc_uncorrected=0)
+    assert cards(gpuce.reach(waiting, "running")) == [2]
+    open_gate(gpuce)
+    eventually(lambda: held() == set())

@@ -1,10 +1,17 @@
 """`--share`, and cards that are close together."""
 
+from pathlib import Path
+
+import pytest
+
 from gpuce.model.device import Device, Need
 from gpuce.testing.driver import eventually
 from tests.support import needs
+from tests.support.jobs import cards
 
 SLEEPER = "--", "sh", "-c", "echo $$; exec sleep 900"
+# Above any pid here, as the host's pids may be from inside a pod.
+HOST_PID = 1 << 30
 
 
 def share(size):
@@ -89,3 +96,61 @@ def test_one_model_matters_more_than_closeness():
         for n, (model, numa) in enumerate(places)
     ]
     assert [card.index for card in Need(2).choose(cards)] == [0, 2]
+
+
+def test_in_a_pod_shares_are_judged_by_memory(gpuce, standin):
+    standin.resize(2)
+    gpuce.configure('[meter]\ninterval = "0.1s"')
+    first = gpuce.submit(*share("10G"), *SLEEPER)
+    gpuce.reach(first, "running")
+    standin.occupy(0, pid=HOST_PID, mem=9000)
+    assert cards(gpuce.reach(gpuce.submit(*share("10G"), *SLEEPER), "running")) == [0]
+    standin.vacate(0)
+    standin.occupy(0, pid=HOST_PID, mem=25000)
+    assert cards(gpuce.reach(gpuce.submit(*share("5G"), *SLEEPER), "running")) == [1]
+    eventually(lambda: "together used more than they declared" in "".join(gpuce.show(first)["warnings"]))
+
+
+@pytest.mark.parametrize("where", ["inherited", "named", "default"])
+def test_under_mps_an_exclusive_card_is_shared_and_named_by_uuid(gpuce, standin, folder, where):
+    standin.resize(1)
+    standin.set(0, mode=3)
+    gpuce("gpus")  # The daemon's own environment knows nothing of MPS.
+    options, environ = share("10G"), {}
+    if where == "default":
+        (folder / "tmp/nvidia-mps").mkdir(parents=True)
+        (folder / "tmp/nvidia-mps/control").touch()
+    elif where == "named":
+        options += "--env", f"CUDA_MPS_PIPE_DIRECTORY={folder}"
+    else:
+        environ = {"CUDA_MPS_PIPE_DIRECTORY": str(folder)}
+    standin.occupy(0, pid=pid_of(gpuce, gpuce.submit(*options, *SLEEPER, env=environ)), type="M")
+    joined = gpuce.submit(*options, "--", "printenv", "CUDA_VISIBLE_DEVICES", env=environ)
+    assert gpuce.output(joined) == standin.uuids[0] + "\n"
+    if where != "default":
+        assert "use MPS" in gpuce("why", gpuce.submit(*share("10G"), "--", "true")).stdout
+
+
+def test_a_job_over_its_share_is_told_and_named_to_its_colleague(gpuce, standin, make_driver):
+    standin.resize(1)
+    other = make_driver(standin.environ, needs.as_user(4243))
+    ours, theirs = gpuce.submit(*share("20G"), *SLEEPER), other.submit(*share("10G"), *SLEEPER)
+    pid_of(gpuce, ours)
+    greedy = pid_of(other, theirs)
+    standin.occupy(0, pid=greedy, mem=18000)
+    errors = Path(other.show(theirs)["stderr_path"])
+    eventually(lambda: "warning: it used more than its share, 10G of GPU 0" in errors.read_text())
+    (warning,) = eventually(lambda: gpuce.show(ours)["warnings"])
+    assert warning == f"a job of 4243's (pid {greedy}) used more than its share, 10G of GPU 0"
+    assert other.show(theirs)["state"] == "running"
+
+
+def test_a_setting_stops_only_the_job_that_is_over_its_share(gpuce, standin):
+    standin.resize(1)
+    gpuce.configure("[meter]\nstop_over_share = true")
+    modest, greedy = (gpuce.submit(*share("10G"), *SLEEPER) for _ in range(2))
+    standin.occupy(0, pid=pid_of(gpuce, modest), mem=9000)
+    standin.occupy(0, pid=pid_of(gpuce, greedy), mem=18000)
+    stopped = gpuce.finish(greedy)
+    assert (stopped["state"], stopped["reason_code"]) == ("failed", "over_share")
+    assert gpuce.show(modest)["state"] == "running"

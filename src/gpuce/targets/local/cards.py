@@ -5,22 +5,28 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import partial
 from math import inf
 from typing import TypeVar
 
 from gpuce.devices.idle import judge
 from gpuce.devices.machine import Machine
+from gpuce.devices.reader import PERSISTENCE
 from gpuce.model.device import FREE, Device, Reading, Verdict
 from gpuce.targets.local.sharing import judge_shared
-from gpuce.targets.target import Site
+from gpuce.targets.target import Site, tell_caller
 
 T = TypeVar("T")
 
 # A reading that takes longer is left to a thread, which finds out whether its card hangs.
 _PROMPT_SECONDS = 0.1
+# A faulty card is left closed for this long between readings, so that it can be reset.
+_FAULT_REST_SECONDS = 10.0
+_TELL_SECONDS = 2.0
+STARTING = f"the GPU driver is starting, which can take a minute; {PERSISTENCE}"
 
 
 class Cards:
@@ -32,6 +38,7 @@ class Cards:
         self._using_reader = asyncio.Lock()
         self._retired: list[Machine] = []
         self._released_at: dict[str, float] = {}
+        self._faulty_at: dict[str, float] = {}
         self._made_for: object = None
         self.configure()
 
@@ -50,8 +57,8 @@ class Cards:
             self._discovered_at = -inf
 
     async def discover(self, max_age: float) -> None:
-        while time.monotonic() - self._discovered_at > max_age:
-            async with self._using_reader:
+        while time.monotonic() - self._discovered_at > max_age or self.machine.renumbered:
+            async with self._reader():
                 while self._retired:
                     await self._in_thread(self._retired.pop().close)
                 machine = self.machine
@@ -61,19 +68,26 @@ class Cards:
                 return
 
     async def read(
-        self, devices: Sequence[Device], judged: bool = True, shared: Collection[str] = ()
+        self, devices: Sequence[Device], judged: bool = True, shared: Mapping[str, bool] = {}
     ) -> dict[str, Reading]:
-        """Fresh readings, by UUID. `obstacles` then has those not idle or, if `shared`, not open to more."""
+        """Fresh readings, by UUID. `obstacles` then has those not idle or, if `shared`, not open to more.
+
+        `shared` says for each whether the job that would join it goes through MPS.
+        """
         if not devices:
             return {}
-        async with self._using_reader:
+        async with self._reader():
             collect = partial(_read_all, self.machine, devices)
             # Handing over to a thread and back takes longer than most readings do.
             prompt = await _answers_promptly(self.machine, devices)
             readings = collect() if prompt else await self._in_thread(collect)
         lagging_since = time.monotonic() - self._thresholds.utilization_lag
         for uuid, reading in readings.items() if judged else ():
-            verdict = judge_shared(uuid, reading, self._thresholds) if uuid in shared else None
+            if reading.fault:
+                self._faulty_at[uuid] = time.monotonic()
+            else:
+                self._faulty_at.pop(uuid, None)
+            verdict = judge_shared(uuid, reading, self._thresholds, shared[uuid]) if uuid in shared else None
             verdict = verdict or judge(
                 reading, self._thresholds, self._released_at.get(uuid, -inf) > lagging_since
             )
@@ -82,7 +96,7 @@ class Cards:
             else:
                 self.obstacles[uuid] = verdict
                 # Someone else has been there since, so its load is no longer that job's echo.
-                if reading.processes and any(process.computes for process in reading.processes):
+                if reading.processes and any(not process.draws for process in reading.processes):
                     self._released_at.pop(uuid, None)
         return readings
 
@@ -92,6 +106,43 @@ class Cards:
             # One that we know as busy may have been claimed only to be read, and its load is no echo.
             if self.obstacles.pop(uuid, None) is None:
                 self._released_at[uuid] = time.monotonic()
+
+    def left_alone(self, uuid: str) -> bool:
+        """Whether a card is to stay closed for now, unless somebody asks about it."""
+        return (
+            uuid in self._site.drains
+            or time.monotonic() - self._faulty_at.get(uuid, -inf) < _FAULT_REST_SECONDS
+        )
+
+    async def let_go(self) -> None:
+        """Of the cards that somebody may want to reset."""
+        if any(
+            one.uuid in self.machine.opened and (one.fault or self.left_alone(one.uuid))
+            for one in self.devices
+        ):
+            async with self._reader():
+                await self._in_thread(self.machine.let_go)
+
+    @asynccontextmanager
+    async def _reader(self) -> AsyncIterator[None]:
+        """One at a time has the reader. A caller who waits for a driver's start is told so."""
+        tell, loop = tell_caller.get(), asyncio.get_running_loop()
+
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            if tell and self.machine.reader.driver_starting:
+                tell(STARTING)
+            else:
+                timer = loop.call_later(_TELL_SECONDS, look)
+
+        timer = loop.call_later(_TELL_SECONDS, look)
+        try:
+            async with self._using_reader:
+                yield
+        finally:
+            timer.cancel()
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

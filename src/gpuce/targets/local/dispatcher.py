@@ -16,7 +16,7 @@ from math import inf
 
 from msgspec import Struct
 
-from gpuce.devices import claims
+from gpuce.devices import claims, mps, offering
 from gpuce.model.device import ALLOCATED, DRAINED, FREE, UNHEALTHY, Device, Need, Verdict
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
@@ -79,6 +79,7 @@ class Dispatcher:
             await self._woken.wait()
             self._woken.clear()
             await self._round()
+            await self.cards.let_go()
 
     def holders(self) -> dict[str, list[Job]]:
         found: dict[str, list[Job]] = {}
@@ -97,7 +98,7 @@ class Dispatcher:
         """How a device stands, by the latest that is known."""
         uuid = device.uuid
         if device.fault:
-            return Verdict(UNHEALTHY, device.fault)
+            return Verdict(UNHEALTHY, device.fault, lasting=True)
         jobs, foreign = holders.get(uuid, []), self._shared_elsewhere.get(uuid, [])
         draining = "; drained once that ends" if uuid in self._site.drains else ""
         if jobs and not jobs[0].spec.share:
@@ -111,11 +112,13 @@ class Dispatcher:
                 ALLOCATED, f"shared by {', '.join(sharers)}; {closed.reason if closed else left}{draining}"
             )
         if uuid in self._site.drains:
-            return Verdict(DRAINED, self._site.drains[uuid])
+            return Verdict(DRAINED, self._site.drains[uuid], lasting=True)
         if uuid in self.turns.elsewhere:
             return Verdict(ALLOCATED, self.turns.elsewhere[uuid])
         drain = self._site.drains.get(self._name)
-        return self.cards.obstacles.get(uuid) or Verdict(FREE if drain is None else DRAINED, drain)
+        return self.cards.obstacles.get(uuid) or (
+            Verdict(FREE) if drain is None else Verdict(DRAINED, drain, lasting=True)
+        )
 
     def shape(self, submission: Submission) -> Shape:
         if self._shapes_of is not self.cards.devices or len(self._shapes) > 10_000:
@@ -123,7 +126,12 @@ class Dispatcher:
         lane = self._ledger.jobs.lane(submission.id)
         if lane not in self._shapes:
             spec, need, allowed = submission.spec, need_of(submission.spec), submission.terms.get("allowed")
-            suitable = [device.uuid for device in self.cards.devices if need.suits(device)]
+            assigned = submission.terms.get("assigned", ())
+            suitable = [
+                device.uuid
+                for device in self.cards.devices
+                if need.suits(offering.released(device) if device.uuid in assigned else device)
+            ]
             self._shapes[lane] = Shape(
                 need,
                 frozenset(uuid for uuid in suitable if allowed is None or uuid in allowed),
@@ -141,17 +149,25 @@ class Dispatcher:
         reason, until = self.attempts.pause
         return ("paused", reason) if time.monotonic() < until else None
 
-    async def survey(self) -> None:
-        """Looks at every device that is not wholly ours."""
+    async def survey(self, asked: bool = True) -> None:
+        """Looks at every device that is not wholly ours. Unless somebody has `asked`, some are left alone."""
         holders = self.holders()
         ours = {uuid for uuid, jobs in holders.items() if not jobs[0].spec.share} | self._claiming
         others = [device for device in self.cards.devices if device.uuid not in ours]
         for device in others:
             self._look(device.uuid)
         shared = holders.keys() | self._shared_elsewhere.keys()
+        # Each job is looked at again just before it starts.
+        heads = self._ledger.jobs.heads(self._name, 1).values() if shared else ()
+        under_mps = any(jobs[0].spec.share and self._under_mps(jobs[0]) for jobs in heads)
+        unheld = [device for device in others if device.uuid not in self.turns.elsewhere]
         await self.cards.read(
-            [device for device in others if device.uuid not in self.turns.elsewhere], shared=shared
+            [device for device in unheld if asked or not self.cards.left_alone(device.uuid)],
+            shared=dict.fromkeys(shared, under_mps or mps.is_at_default(self._site.environ)),
         )
+
+    def _under_mps(self, job: Job) -> bool:
+        return bool(job.submission.terms.get("mps")) or mps.is_at_default(self._site.environ)
 
     def _look(self, uuid: str) -> None:
         self.turns.look(uuid)
@@ -178,7 +194,7 @@ class Dispatcher:
             return
         await self.cards.discover(_DISCOVERY_SECONDS)
         if survey:
-            await self.survey()
+            await self.survey(asked=False)
         jobs = self._candidates()
         waiting = [
             Waiting(job.id, self.shape(job.submission), self._passes[job.id], job.submission.submitted_at)
@@ -273,10 +289,12 @@ class Dispatcher:
             self._claiming.update(device.uuid for device in devices)
         try:
             wanted = {device.uuid: device for _, devices, _ in claimed for device in devices}
-            shared = {device.uuid for job, devices, _ in claimed if job.spec.share for device in devices}
+            sharing = [(job, devices) for job, devices, _ in reversed(claimed) if job.spec.share]
+            shared = {device.uuid: self._under_mps(job) for job, devices in sharing for device in devices}
             readings = await self.cards.read(list(wanted.values()), shared=shared)
             while claimed and self._may_start(*claimed[0][:2]):
                 job, devices, held = claimed[0]
+                devices = mps.through_it(devices) if self._under_mps(job) else devices
                 grant = self.cards.machine.grant(devices)
                 self.attempts.start(job, devices, [readings[device.uuid] for device in devices], grant, held)
                 del claimed[0]
@@ -293,6 +311,7 @@ class Dispatcher:
         """Things may have changed while the devices were read."""
         return (
             job.ready
+            and not self.cards.machine.renumbered
             and (not job.spec.foreground or job.id in self.attempts.shepherds)
             and self._name not in self._site.drains
             and not any(one.uuid in self.cards.obstacles or one.uuid in self._site.drains for one in devices)

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from math import inf
 
-from gpuce.model.device import FREE, Device
+from gpuce.model.device import DEAD_END, DRAINED, FREE, Device
 from gpuce.model.job import Job
 from gpuce.model.units import counted, format_duration, format_size
+from gpuce.targets.local.cards import STARTING
 from gpuce.targets.local.dispatcher import Dispatcher
 from gpuce.targets.wording import throttled, wanted
 
@@ -26,6 +27,8 @@ def inventory(devices: Sequence[Device]) -> str:
 def explain(job: Job, dispatcher: Dispatcher) -> tuple[str, str]:
     if halted := dispatcher.halted():
         return halted
+    if dispatcher.cards.machine.reader.driver_starting and job.spec.gpus:
+        return "starting", STARTING
     spec, shape = job.spec, dispatcher.shape(job.submission)
     running = dispatcher.attempts.running.values()
     if (
@@ -47,6 +50,11 @@ def explain(job: Job, dispatcher: Dispatcher) -> tuple[str, str]:
         start = ""
         if reservation and reservation.job == job.id and reservation.at < inf:
             start = f"; starts within {format_duration(max(reservation.at - time.time(), 0))}"
+        hoped_for = [
+            device for device, verdict in zip(suitable, verdicts, strict=True) if not verdict.lasting
+        ]
+        if shape.need.choose(hoped_for) is None:
+            start = f"; {DEAD_END}" + ", but `gpuce undrain` may" * (DRAINED in states)
         return "devices", f"needs {wanted(spec)}: {found}{start}"
 
     if spec.cpus and spec.cpus > (cpus := dispatcher.cpus - sum(other.spec.cpus or 0 for other in running)):

@@ -6,13 +6,13 @@ import os
 from collections.abc import Collection
 
 from gpuce.devices import claims
-from gpuce.devices.idle import Thresholds, judge
-from gpuce.model.device import BUSY, Reading, Verdict
+from gpuce.devices.idle import Thresholds, judge, nobodys_memory
+from gpuce.model.device import BUSY, FREE, Reading, Verdict
 from gpuce.model.units import format_size
-from gpuce.shepherd import tree
+from gpuce.shepherd import sharers
 
 
-def judge_shared(uuid: str, reading: Reading, limits: Thresholds) -> Verdict | None:
+def judge_shared(uuid: str, reading: Reading, limits: Thresholds, under_mps: bool) -> Verdict | None:
     """Whether one more job may join a card: only its sharers use it, within what they declared.
 
     None if nobody shares it yet, and then it must be idle like any other.
@@ -21,17 +21,19 @@ def judge_shared(uuid: str, reading: Reading, limits: Thresholds) -> Verdict | N
     shares = [share for share in claims.shares(uuid) if share.pid != os.getpid()]
     if not shares:
         return None
-    declared, used = sum(share.bytes for share in shares), reading.memory_used or 0
-    sharers = set(tree.descendants(share.pid for share in shares))
-    strangers = [process for process in reading.processes or () if process.pid not in sharers]
+    processes = reading.processes or []
+    strangers = sharers.sort_out(processes, shares).strangers
     verdict = judge(reading._replace(processes=strangers, memory_used=None, utilization=None), limits)
-    drawing = sum(process.memory_bytes or 0 for process in strangers)
-    if verdict.reason is None and used - drawing > declared + limits.max_memory:
-        return Verdict(
-            BUSY, f"{format_size(used)} are in use, and its sharing jobs declared {format_size(declared)}"
-        )
-    if verdict.reason is None and reading.mode == "exclusive_process":
-        return Verdict(BUSY, "its compute mode lets only one process use it")
+    if verdict.state != FREE:
+        return verdict
+    # What a desktop holds is not the sharers'. What cannot be told from theirs counts as theirs.
+    used = max(reading.memory_used or 0, sharers.memory_of(processes)) - sharers.memory_of(strangers)
+    if used > (declared := sum(share.bytes for share in shares)) + nobodys_memory(reading, limits)[0]:
+        overrun = f"{format_size(used)} are in use, and its sharing jobs declared {format_size(declared)}"
+        return Verdict(BUSY, f"{overrun}; give them a larger --gpu-mem")
+    if reading.mode == "exclusive_process" and not under_mps:
+        remedy = "use MPS, or `nvidia-smi -c DEFAULT`"
+        return Verdict(BUSY, f"its compute mode lets only one process use it; {remedy}")
     return verdict
 
 

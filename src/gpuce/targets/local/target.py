@@ -7,13 +7,14 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
+from gpuce.devices import mps, offering
 from gpuce.model.attempt import Context
-from gpuce.model.device import FREE, UNHEALTHY, Device, Reading
+from gpuce.model.device import FREE, Device, Reading
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
 from gpuce.model.units import counted, format_size
-from gpuce.targets.local import loads, preflight, reasons
+from gpuce.targets.local import diagnosis, loads, preflight, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
 from gpuce.targets.orders import command_of, files_of
 from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, NoDevices, Site, Target, Terms
@@ -67,7 +68,7 @@ class LocalTarget(Target):
         )
         return Terms(await self._check_devices(spec, context), tuple(warnings))
 
-    async def _check_devices(self, spec: JobSpec, context: Context) -> dict[str, list[str]]:
+    async def _check_devices(self, spec: JobSpec, context: Context) -> dict[str, object]:
         need = need_of(spec)
         if not need.gpus and not need.mics:
             return {}
@@ -76,8 +77,14 @@ class LocalTarget(Target):
             await self._cards.discover(max_age)
             visible = self._cards.machine.visible(context["environ"])
             if need.choose([device for device in visible if need.suits(device)]) is not None:
-                masked = len(visible) < len(self._cards.devices)
-                return {"allowed": [device.uuid for device in visible]} if masked else {}
+                devices = self._cards.devices
+                terms = {
+                    "allowed": len(visible) < len(devices) and [device.uuid for device in visible],
+                    # Held back from others, and named by this submitter's mask.
+                    "assigned": [device.uuid for device in visible if device not in devices],
+                    "mps": mps.is_named_in({**context["environ"], **context.get("named", {})}),
+                }
+                return {name: term for name, term in terms.items() if term}
         raise Refused(self._shortfall(spec, visible, context["environ"]))
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
@@ -115,8 +122,8 @@ class LocalTarget(Target):
             raise (GpuceError if faulty else NoDevices)(self._no_devices())
         await self.dispatcher.survey()
         self.wake()
-        visible = self._cards.machine.visible(environ)
-        shown = [device for device in self._cards.devices if device in visible]
+        visible = {device.uuid: device for device in self._cards.machine.visible(environ)}
+        shown = [visible[device.uuid] for device in self._cards.devices if device.uuid in visible]
         readings = await self._cards.read(shown, judged=False)
         remarks = await self._remarks(readings)
         holders = self.dispatcher.holders()
@@ -141,21 +148,18 @@ class LocalTarget(Target):
 
     async def _diagnose_devices(self, environ: Mapping[str, str]) -> list[Finding]:
         await self._cards.discover(0)
-        missing = self._cards.machine.missing
-        findings = [
-            Finding(vendor, "fault", str(error)) for vendor, error in missing.items() if error.installed
-        ]
-        if not self._cards.devices:
+        machine = self._cards.machine
+        findings = diagnosis.of_drivers(machine)
+        if not machine.devices:
             return findings or [Finding("devices", "warning", self._no_devices())]
-        findings.append(Finding("devices", "ok", reasons.inventory(self._cards.devices)))
-        statuses = await self.devices(environ)
-        if len(statuses) < len(self._cards.devices):
-            findings.append(Finding("mask", "warning", f"{self._mask(environ)} leaves you {len(statuses)}"))
-        unhealthy = [status for status in statuses if status.state == UNHEALTHY]
-        return findings + [
-            Finding(f"{status.kind.upper()} {status.index}", "fault", status.reason or "")
-            for status in unhealthy
-        ]
+        findings.append(Finding("devices", "ok", reasons.inventory(machine.devices)))
+        await self.dispatcher.survey()
+        visible, holders = machine.visible(environ), self.dispatcher.holders()
+        if len(visible) < len(machine.devices):
+            findings.append(Finding("mask", "warning", f"{self._mask(environ)} leaves you {len(visible)}"))
+        readings = await self._cards.read(visible, judged=False)
+        looks = [(one, self.dispatcher.verdict(one, holders), readings[one.uuid]) for one in visible]
+        return findings + diagnosis.of_devices(looks)
 
     async def _remarks(self, readings: Mapping[str, Reading]) -> dict[str, list[str]]:
         running = [
@@ -173,6 +177,7 @@ class LocalTarget(Target):
         self, device: Device, holders: dict[str, list[Job]], reading: Reading, remarks: list[str]
     ) -> DeviceStatus:
         state, reason, _ = self.dispatcher.verdict(device, holders)
+        notes = [reason, *(remarks if reason else ()), offering.how_to_get(device), reading.warning]
         return DeviceStatus(
             index=device.index,
             uuid=None if device.uuid.startswith("?") else device.uuid,
@@ -180,8 +185,10 @@ class LocalTarget(Target):
             model=device.model,
             memory_bytes=device.memory_bytes,
             kind=device.kind,
+            slice=device.solo,
+            held_back=device.on_request,
             state=state,
-            reason="; ".join(filter(None, [reason, *(remarks if reason else ()), reading.warning])) or None,
+            reason="; ".join(filter(None, notes)) or None,
             node=os.uname().nodename,
             target=self.name,
             jobs=[job.id for job in holders.get(device.uuid, ())],
@@ -197,6 +204,8 @@ class LocalTarget(Target):
         missing = list(self._cards.machine.missing.values())
         if faults := [str(error) for error in missing if error.installed]:
             return "; ".join(faults)
+        if passed_over := self._cards.machine.passed_over:
+            return f"this machine has no GPU that a job could use. {'. '.join(passed_over)}.\n{_TRY_PRETEND}"
         first = missing[0] if missing else "its driver lists none"
         return f"this machine has no GPU of any vendor: {first}.\n{_TRY_PRETEND}"
 
@@ -212,4 +221,7 @@ class LocalTarget(Target):
         slices = (
             "; a job can use only one MIG slice" if spec.gpus > 1 and any(d.solo for d in visible) else ""
         )
-        return f"the job needs {wanted(spec)}, and {has} {reasons.inventory(visible)}{slices}"
+        broken = [f"; {error}" for error in self._cards.machine.missing.values() if error.installed]
+        held = {f"; {one.model} is {offering.how_to_get(one)}": None for one in visible if one.on_request}
+        notes = "".join([slices, *held, *broken])
+        return f"the job needs {wanted(spec)}, and {has} {reasons.inventory(visible)}{notes}"
