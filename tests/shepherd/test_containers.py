@@ -12,6 +12,7 @@ import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support import lab as labs
+from tests.support import needs
 from tests.support.accelerators import OPENCL_CPUS, Sysfs, pocl
 from tests.support.containers import BORROWED, OPENABLE, Box
 from tests.support.crashes import keepers, kill_together

@@ -18,6 +18,7 @@ _VGA_CLASS = 0x0300
 _UPPER_MASKS = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"
 # Values of gfx_target_version.
 _PARTITIONABLE = range(90400, 100000)
+_INSTINCT = {90008, 90010, *_PARTITIONABLE}
 _INTEGRATED = {90002, 90012, 100303, 100305, 100306, 110003, *range(110500, 110600)}
 # libdrm's names, for cards that do not know their own.
 _NAMES_FILE = "/usr/share/libdrm/amdgpu.ids"
@@ -183,6 +184,7 @@ class Amd(ListingVendor):
                 if driven
                 else "ROCm cannot use the radeon driver",
                 "integrated": integrated,
+                "least_memory": 32 << 30 if version in _INSTINCT else 0,
                 "listing": listing,
             },
         )
