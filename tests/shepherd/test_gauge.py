@@ -106,3 +106,16 @@ def test_load_that_cannot_be_attributed_is_unknown(loads, utilization):
     gauge.add_shared(1, Reading([Process(7, 1), Process(8, 1)], 2, 0.99), loads, {7})
     assert gauge.report("")["mean_utilization"] == utilization
     assert bool(gauge.idle_seconds) == (utilization == 0)
+
+
+@pytest.mark.parametrize(("unattributed", "figure"), [(1, 0), (3, None)])
+def test_the_zeros_before_a_program_opens_the_card_do_not_stand_for_the_rest(unattributed, figure):
+    gauge = Gauge(Reading(), 1)
+    for at in 1, 2:
+        gauge.add_shared(at, Reading([], 0, 0), {}, set())
+    for at in range(3, 3 + unattributed):
+        gauge.add_shared(at, Reading([Process(3999999, 5)], 5, 0.99), {3999999: 0.99}, None)
+    use = gauge.report("")
+    assert use["mean_utilization"] == use["peak_utilization"] == use["peak_memory_bytes"] == figure
+    assert use["measured_seconds"] == (0 if figure is None else 2)
+    assert ("PID namespace" in use["unknown"].get("mean_utilization", "")) == (figure is None)

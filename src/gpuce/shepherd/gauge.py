@@ -32,6 +32,8 @@ class Gauge:
         self._counter = before.energy_joules
         self._power = before.power_watts
         self._why: dict[str, str] = {}
+        # On a shared card: the readings that could not be attributed less those that could.
+        self._unattributed_loads = self._unattributed_sizes = 0
         # For each point of the series, the seconds measured and those seconds weighted by utilisation.
         self._points: list[tuple[float, float]] = []
         self._step = interval
@@ -65,6 +67,8 @@ class Gauge:
             if not hidden and None not in sizes:
                 memory = sum(size or 0 for size in sizes)
         self._why = dict.fromkeys(READINGS, why)
+        self._unattributed_loads += 1 if utilization is None else -1
+        self._unattributed_sizes += 1 if memory is None else -1
         self._add(at, utilization, memory)
 
     def finish(self, at: float, after: Reading | None) -> None:
@@ -78,17 +82,21 @@ class Gauge:
 
     def report(self, unread: str) -> DeviceUse:
         """`unread` is the reason to give if there has been no reading."""
-        measured = sum(seconds for seconds, _ in self._points)
+        points, peak_utilization, peak_memory = self._points, self._peak_utilization, self.peak_memory
+        # Until its program opens the card a job reads as 0, which says nothing of what it did afterwards.
+        if peak_utilization == 0 and self._unattributed_loads > 0:
+            points, peak_utilization = [], None
+        if peak_memory == 0 and self._unattributed_sizes > 0:
+            peak_memory = None
+        measured = sum(seconds for seconds, _ in points)
         use: DeviceUse = {
             "measured_seconds": round(measured, 3),
-            "mean_utilization": round(sum(used for _, used in self._points) / measured, 4)
-            if measured
-            else None,
-            "peak_utilization": self._peak_utilization,
-            "peak_memory_bytes": self.peak_memory,
+            "mean_utilization": round(sum(used for _, used in points) / measured, 4) if measured else None,
+            "peak_utilization": peak_utilization,
+            "peak_memory_bytes": peak_memory,
             "energy_joules": None if self._energy is None else round(self._energy, 3),
             "idle_seconds": self.idle_seconds and round(self.idle_seconds, 3),
-            "series": [round(100 * used / seconds) if seconds else None for seconds, used in self._points],
+            "series": [round(100 * used / seconds) if seconds else None for seconds, used in points],
             "series_seconds": self._step,
         }
         use["unknown"] = {key: self._why.get(key, unread) for key in READINGS if use.get(key) is None}
