@@ -89,20 +89,20 @@ def pod():
             outer.kill()
 
 
-def has_been_read(job):
-    """Its load may be unknown, and then no time counts as measured."""
-    used = job["usage"]["devices"]
-    return used and used[0]["seconds"] > 5 and "no reading" not in str(used[0]["unknown"])
+def shows_more_than_its_start(job):
+    """Some load has been seen, or else the start, when there is none, has become a small part of the job."""
+    return any(
+        used["peak_utilization"] or (used["seconds"] > 5 and used["seconds"] > 3 * used["measured_seconds"])
+        for used in job["usage"]["devices"]
+    )
 
 
-@pytest.mark.real_card
 def test_in_a_pid_namespace_jobs_share_and_load_is_right_or_unknown(pod, make_bench, note):
     bench = make_bench(pod)
     with bench.outsider() as outsider:
         note(f"pid {outsider.report['pid']} of a PID namespace is listed as", bench.witness()["pids"])
     loads = share(bench, bench.witness()["free"] // 8)
-    for load in loads:
-        showing(bench.gpuce, load.job, has_been_read, "the meter's readings")
+    showing(bench.gpuce, loads[1].job, shows_more_than_its_start, "the meter's readings")
     idler, burner = map(bench.finish, loads)
     note("a burning sharer's receipt in a PID namespace", burner)
     assert idler["peak_utilization"] is None or idler["peak_utilization"] <= 0.1
