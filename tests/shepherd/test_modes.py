@@ -55,7 +55,7 @@ def test_it_is_put_back_after_every_ending(gpuce, standin):
     standin.resize(1)
     exclusive = "--gpu-mode", "exclusive_process"
     gpuce("run", *exclusive, "--", "false", status=1)
-    gpuce("run", *exclusive, "--", "no-such-program", status=127)
+    gpuce("run", *exclusive, "--after-any", 1, "--", "no-such-program", status=127)
     job = start_sleeper(gpuce, "exclusive_process")
     gpuce("cancel", job)
     gpuce.reach(job, "cancelled")

@@ -169,3 +169,10 @@ def test_folders_and_patterns_keep_their_paths_here_and_there(gpuce, far):
         assert user.json("output", job, "--dir", "got") == [f"got/{name}" for name in kept]
         assert (user.folder / "got/y/m.pt").read_text() == "2\n"
         assert "so not runs/latest and 1 more" in user.show(job)["warnings"][0]
+
+
+def test_what_cannot_start_is_refused_there_too(far):
+    assert "send it with --input" in far.refusal("submit", "--", "sh", far.write("job.sh", "").name)
+    assert "no such program" in far("run", "--", "no-such-program", status=127).stderr
+    assert "chmod +x" in far("run", "--input", "job.sh", "--", "./job.sh", status=126).stderr
+    assert far.json("ls") == []

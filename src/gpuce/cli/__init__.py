@@ -7,7 +7,7 @@ import sys
 
 from gpuce import __version__
 from gpuce.cli.parsing import Parser
-from gpuce.model.errors import GpuceError, Refused, suggestion
+from gpuce.model.errors import GpuceError, NotRunnable, Refused, suggestion
 from gpuce.model.interpreter import prefer_own_packages, restore_locale
 
 # For each command, its module and what it does. The module has a function of the command's name,
@@ -94,7 +94,9 @@ def main(arguments: list[str] | None = None) -> int:
         return 141
     except (GpuceError, OSError) as error:
         print(f"gpuce: {error}", file=sys.stderr)
-        return 125 if name == "run" else 2 if isinstance(error, Refused) else 1
+        if name == "run":
+            return error.status if isinstance(error, NotRunnable) else 125
+        return 2 if isinstance(error, Refused) else 1
     except KeyboardInterrupt:
         return 130
 

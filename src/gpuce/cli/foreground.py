@@ -58,6 +58,7 @@ def run(parser: Parser, arguments: list[str]) -> int:
 
     daemon = connection()
     sent = submission(daemon.environ, command=command, options=options, foreground=True)
+    sent["mounts"] = os.readlink("/proc/self/ns/mnt")
     daemon.send_inputs(sent)
     # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
     heeded = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from gpuce import owners
-from gpuce.daemon import inputs, keys, variables
+from gpuce.daemon import inputs, keys, lacking, program, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.request import Request
@@ -24,6 +24,7 @@ from gpuce.daemon.views import job_view
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import EDITION, Principal, Submission
+from gpuce.model.placeholders import names_in
 from gpuce.model.units import format_duration
 from gpuce.shepherd import files
 from gpuce.shepherd.context import out_of_reach
@@ -44,6 +45,7 @@ class Intake:
         self._site = targets.site
         self._ledger = targets.site.ledger
         self._own_context = own_context
+        self._mounts = os.readlink("/proc/self/ns/mnt")
         # Long copies must leave threads for other work, and one user's must not hold up another's.
         self._copying: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(3))
         self._incoming = f"{self._site.home.local}/incoming"
@@ -109,8 +111,11 @@ class Intake:
             raise Refused(
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
-        request.warnings += await asyncio.to_thread(self._foresee, request)
+        warnings, fault = await asyncio.to_thread(self._foresee, request)
         terms = await target.check(request.spec, request.context, dry_run)
+        if fault and self._is_certain(fault, request, owner, dry_run):
+            raise fault.error
+        request.warnings += warnings + ([f"as things stand here, gpuce {fault.error}"] if fault else [])
         request.warnings += variables.reference_warnings(request, terms.notes.get("runs_shepherd", False))
         return {
             "edition": EDITION,
@@ -124,12 +129,33 @@ class Intake:
             "terms": terms.notes,
         }
 
-    def _foresee(self, request: Request) -> list[str]:
-        """Refuses what is certain to fail, and returns warnings of what may. It blocks."""
+    def _foresee(self, request: Request) -> tuple[list[str], program.Fault | None]:
+        """Refuses what is certain to fail. Returns warnings, and any fault of the program's. It blocks."""
         request.check_folders()
         if request.spec.sandbox is not None:
             inputs.check(request.spec, self._site.settings.transfer)
-        return [*request.log_warnings(), *variables.check_masks(request), *variables.check_size(request)]
+        checks = (
+            Request.log_warnings,
+            variables.check_masks,
+            variables.check_size,
+            lacking.check,
+            program.script_warnings,
+        )
+        return [warning for check in checks for warning in check(request)], program.fault_of(request)
+
+    def _is_certain(self, fault: program.Fault, request: Request, owner: Principal, dry_run: bool) -> bool:
+        if not fault.of_the_machine:
+            return True
+        # A dry run is often of a job for another machine.
+        elsewhere = dry_run or request.spec.target != "local" or request.mounts not in (None, self._mounts)
+        varies = not names_in(request.spec.command[0] + request.context["named"].get("PATH", "")).isdisjoint(
+            request.parameters
+        )
+        if elsewhere or varies or request.after or request.after_any:
+            return False
+        return not (
+            fault.may_be_made and self._ledger.jobs.where("ended_at IS NULL AND uid = ? LIMIT 1", owner.uid)
+        )
 
     @asynccontextmanager
     async def _copied_inputs(self, request: Request, tag: str) -> AsyncIterator[str | None]:
@@ -198,10 +224,10 @@ class Intake:
 
     def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:
         """Only root can raise a hard limit or a priority, so a daemon may be unable to pass on the submitter's."""
-        if not (lacking := out_of_reach(wanted, self._own_context)):
+        if not (tighter := out_of_reach(wanted, self._own_context)):
             return []
         if may_make_way and not out_of_reach(self._own_context, wanted):
-            raise MakeWay(f"it was started with a tighter {', '.join(lacking)}")
+            raise MakeWay(f"it was started with a tighter {', '.join(tighter)}")
         return [
-            f"the job gets the daemon's tighter {', '.join(lacking)}; `gpuce daemon stop` lets yours apply"
+            f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
         ]

@@ -45,6 +45,8 @@ class _Sent(TypedDict):
     file_variables: NotRequired[list[FileVariable]]
     default_target: NotRequired[str | None]
     foreground: NotRequired[bool]
+    # The mount namespace of `gpuce run`, in which its job starts.
+    mounts: NotRequired[str]
     warnings: NotRequired[list[str]]
     identity: NotRequired[_Identity]
     spelling: NotRequired[dict[str, str]]
@@ -63,10 +65,12 @@ class Request:
         self.lines: list[str] | None = sent.get("lines")
         self.typed_parameters = sent.get("params") or {}
         self.parameters = sweep.parse_parameters(self.typed_parameters)
+        self.first_params = next(sweep.combinations(self.parameters))
         self.is_sweep = bool(self.parameters) or self.lines is not None
         self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
         sweep.check_size(self.count)
         self.warnings: list[str] = sent.get("warnings", []) + sweep.range_warnings(self.typed_parameters)
+        self.mounts: str | None = sent.get("mounts")
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {
             name: value for name, value in sent.get("identity", {}).items() if value

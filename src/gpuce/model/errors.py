@@ -31,8 +31,21 @@ class TooLarge(Refused):
     """Past a stated limit on size."""
 
 
+class NotRunnable(Refused):
+    """The job's program cannot be started. `run` exits as a shell would."""
+
+    status = 126
+
+
+class NoProgram(NotRunnable):
+    status = 127
+
+
 # By the names under which they cross a connection.
-KINDS = {kind.__name__: kind for kind in (GpuceError, Refused, NotFound, Forbidden, Unauthorized, TooLarge)}
+KINDS = {
+    kind.__name__: kind
+    for kind in (GpuceError, Refused, NotFound, Forbidden, Unauthorized, TooLarge, NotRunnable, NoProgram)
+}
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

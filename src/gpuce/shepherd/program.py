@@ -27,6 +27,42 @@ def straight_to_bash(attempt: Attempt) -> list[str] | None:
     return ["bash", "--norc", "-c", attempt.order["line"]] if found else None
 
 
+def absent(path: str) -> bool:
+    """Only if that is certain. What cannot be looked at may be there."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+    return False
+
+
+def missing_hint(program: str, in_folder: bool) -> str:
+    """`in_folder` says that the job's folder has a file of that name."""
+    if in_folder:
+        return f"it is not on the job's PATH; write ./{program}"
+    name, equals, _ = program.partition("=")
+    if equals and name.isidentifier():
+        return f"no such program; to set a variable, put --env {name}=... before the --"
+    if " " in program:
+        return "no such program; give its arguments as separate words, or use sh -c"
+    return "no such program"
+
+
+def script_hint(first_line: bytes) -> str | None:
+    """Why a file that starts like this cannot be run here."""
+    line = os.fsdecode(first_line)
+    if not line.startswith("#!") or not line.endswith("\n"):
+        return None
+    # As the kernel reads it, where a CR is part of a word.
+    interpreter, _, argument = line[2:-1].replace("\t", " ").strip(" ").partition(" ")
+    by_env = interpreter.endswith("/env") and not argument.lstrip().startswith("-")
+    if interpreter.endswith("\r") or (by_env and argument.endswith("\r")):
+        return "its #! line has a Windows line end (CRLF); convert the file with dos2unix"
+    if interpreter.startswith("/") and "\0" not in interpreter and absent(interpreter):
+        return f"the interpreter on its #! line, {interpreter}, is missing; correct that line"
+    return None
+
+
 def not_started(program: str, cwd: str, error: OSError) -> Failure:
     if error.filename == cwd and cwd != program:
         return Failure("not_started", f"cannot enter the folder {cwd}: {error.strerror}", 126)
@@ -34,10 +70,6 @@ def not_started(program: str, cwd: str, error: OSError) -> Failure:
         return Failure("not_started", f"cannot run {program}: {error.strerror}", 126)
     if "/" in program and os.path.exists(os.path.join(cwd, program)):
         hint = "the interpreter on its #! line is missing, or that line has a Windows ending"
-    elif os.path.exists(os.path.join(cwd, program)):
-        hint = f"it is not on the job's PATH; write ./{program}"
-    elif " " in program:
-        hint = "no such program; give its arguments as separate words, or use sh -c"
     else:
-        hint = "no such program"
+        hint = missing_hint(program, os.path.exists(os.path.join(cwd, program)))
     return Failure("not_started", f"cannot run {program}: {hint}", 127)

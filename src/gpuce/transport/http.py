@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from gpuce.model.errors import Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
+from gpuce.model.errors import KINDS, Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
 from gpuce.transport import PATIENCE
 from gpuce.transport.credentials import find_token, trusted_authorities
 
@@ -104,7 +104,7 @@ class Session:
             return GpuceError(f"{self.url} answers with HTTP {status}; check the address")
         if "retry-after" in response.headers:
             return _Busy(message)
-        return _KINDS.get(status, GpuceError)(message)
+        return KINDS.get(response.headers.get("gpuce-error", ""), _KINDS.get(status, GpuceError))(message)
 
 
 def _parse(address: str) -> httpx.URL:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gpuce.model.errors import Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
+from gpuce.model.errors import Forbidden, GpuceError, NotFound, NotRunnable, Refused, TooLarge, Unauthorized
 from gpuce.model.tokens import digest
 from gpuce.web import jobs, page, sandboxes, site  # noqa: F401 (importing them registers their routes)
 from gpuce.web.daemons import Daemons
@@ -62,6 +62,8 @@ class App:
             if status == 401 and not self._failures.spend(self._address(request)):
                 status = 429
             headers = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}}.get(status)
+            if isinstance(error, NotRunnable):
+                headers = {"Gpuce-Error": type(error).__name__}
             response = json_response({"error": str(error)}, status, headers)
         except (ClientDisconnect, TimeoutError):
             message = "the request was cut off, or took too long to send"
