@@ -40,7 +40,10 @@ class App:
         self._failures = Rates(20, 400)
         by_path: dict[str, dict[str, Operation]] = {}
         for operation in OPERATIONS:
-            by_path.setdefault(operation.path, {})[operation.method] = operation
+            # A sandbox's file may be in a folder, so its name takes the rest of the path.
+            by_path.setdefault(operation.path.replace("{name}", "{name:path}"), {})[operation.method] = (
+                operation
+            )
         routes = [
             Route(path, partial(self._serve, methods), methods=list(methods))
             for path, methods in by_path.items()

@@ -18,9 +18,7 @@ def document() -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:
         if operation.path.startswith(PREFIX):
-            paths.setdefault(_template(operation), {})[operation.method.lower()] = _describe(
-                operation, components
-            )
+            paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, components)
     return {
         "openapi": "3.1.0",
         "info": {"title": "gpuce", "version": __version__},
@@ -31,11 +29,6 @@ def document() -> dict[str, Any]:
             "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
         },
     }
-
-
-def _template(operation: Operation) -> str:
-    """OpenAPI has no word for a parameter that may hold slashes."""
-    return operation.path.replace(":path}", "}")
 
 
 def _describe(operation: Operation, components: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +48,7 @@ def _describe(operation: Operation, components: dict[str, Any]) -> dict[str, Any
 
     parameters = [
         {"name": field.name, "schema": schema(field.type), "required": field.required}
-        | {"in": "path" if f"{{{field.name}}}" in _template(operation) else "query"}
+        | {"in": "path" if f"{{{field.name}}}" in operation.path else "query"}
         for field in msgspec.structs.fields(operation.parameters)
     ]
     failure = {"description": "Why not", "content": content({"application/json": Problem})}

@@ -61,7 +61,7 @@ class Output(OneJob):
     name: str
 
 
-@route("GET", "/jobs/{id}/output/{name:path}", {_BYTES: None}, Output)
+@route("GET", "/jobs/{id}/output/{name}", {_BYTES: None}, Output)
 async def download(exchange: Exchange, asked: Output) -> Response:
     """One of those files."""
     file = await exchange.call("open_output", job=str(asked.id), name=asked.name)
@@ -75,7 +75,7 @@ class Upload(Struct):
     executable: bool = False
 
 
-@route("PUT", "/uploads/{upload}/{name:path}", shapes.File, Upload, {_BYTES: None}, 201)
+@route("PUT", "/uploads/{upload}/{name}", shapes.File, Upload, {_BYTES: None}, 201)
 async def upload(exchange: Exchange, asked: Upload) -> Any:
     """Upload an input file, with its Content-Length. You choose `upload`, and then name it in the job."""
     await exchange.call("may_submit")
