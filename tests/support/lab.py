@@ -54,3 +54,11 @@ def oldest_python():
     if not python.exists():
         pytest.skip("needs Python 3.9, which .ci/install unpacks")
     return python
+
+
+def pytorch():
+    """The folder of a `python` and a `torchrun` that have PyTorch."""
+    folder = CACHE / "torch/bin"
+    if not (folder / "torchrun").exists():
+        pytest.skip("needs PyTorch, which .ci/install sets up")
+    return folder
