@@ -310,6 +310,12 @@ def test_a_folder_with_no_log_in_it_gets_a_warning(books):
     assert not books("usage", "import", year).err
 
 
+def test_numbers_that_a_program_wrote_again_in_htcondors_json(read):
+    text = SAMPLES["htcondor-jsonl"].text([1])
+    assert read(json.dumps(json.loads(text, parse_int=float))).runs == read(text).runs
+    assert "its JobStatus is text" in read(json.dumps(json.loads(text, parse_int=str))).said[0]
+
+
 def test_json_on_one_line(read):
     text = SAMPLES["sacct-json"].text([1, 2])
     assert read(json.dumps(json.loads(text))).runs == read(text).runs

@@ -71,8 +71,10 @@ def test_raw_ids_are_taken_with_a_warning(read):
     assert list(log.held) == ["7"] and "for 1 job, took JobIDRaw for JobID" in said
 
 
-@pytest.mark.parametrize("header", ["JobID      State ", "  State JobIDRaw "])
-def test_aligned_columns_are_refused_with_the_remedy(read, header):
+@pytest.mark.parametrize(
+    "header", ["JobID      State ", "  End JobIDRaw ", "JobID,End", "JobID\tEnd", '"JobID"|"End"']
+)
+def test_columns_that_are_divided_otherwise_are_refused_with_the_remedy(read, header):
     assert "unless it is given -P" in read(f"{header}\n------- -------- \n").said[0]
 
 

@@ -24,6 +24,7 @@ def test_options_have_one_spelling_and_one_shape():
         ("mem = 8G", 'text needs quotes: mem = "8G"'),
         ("name = \u201cx\u201d", "typographic quotes"),
         ("gpus =\u00a01", "no-break space"),
+        ("```toml\ngpus = 1\n```\n", "Markdown's fence"),
         ("gpus = true", "not a whole number"),
         ('gpu_mem = "1G"\ngpu-mem = "2G"', "given twice"),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),

@@ -25,6 +25,8 @@ def _hint(text: str, complaint: str) -> str:
         return '; that line has typographic quotes, where TOML needs plain ones (")'
     if "\u00a0" in line:
         return "; that line has a no-break space, where TOML needs a plain one"
+    if line.startswith("```"):
+        return "; that line is Markdown's fence around code, and no part of the file"
     if bare := re.fullmatch(r"\s*([\w-]+)\s*=\s*([\w./:@-]+)\s*(#.*)?", line):
         return f'; text needs quotes: {bare[1]} = "{bare[2]}"' if "overwrite" not in complaint else ""
     return ""

@@ -52,6 +52,8 @@ class History(Format):
         status, seconds = get("jobstatus"), get("remotewallclocktime")
         if None in (needed := (cluster, process, user, status, seconds)):
             raise KeyError(_NEEDED[needed.index(None)])
+        if isinstance(status, str):
+            raise Damaged("its JobStatus is text, where HTCondor writes a number")
         last_start = get("jobcurrentstartdate") or get("jobstartdate")
         if status not in (_REMOVED, _COMPLETED) or not last_start:
             return Skipped.NOT_RUN
@@ -68,12 +70,12 @@ class History(Format):
         end = min(last_start + (get("lastremotewallclocktime") or seconds), left_at)
         cpus, kilobytes = get("cpusprovisioned") or get("requestcpus"), get("residentsetsize_raw")
         return Usage(
-            *(self.system, f"{cluster}.{process}", self.target, user, end - seconds, end),
+            *(self.system, f"{int(cluster)}.{int(process)}", self.target, user, end - seconds, end),
             vo=get("x509userproxyvoname"),
             subject=get("x509userproxysubject"),
-            cpus=cpus if isinstance(cpus, int) else None,
+            cpus=int(cpus) if isinstance(cpus, int | float) else None,
             cpu_seconds=(get("remoteusercpu") or 0) + (get("remotesyscpu") or 0),
-            host_memory_bytes=kilobytes and kilobytes << 10,
+            host_memory_bytes=kilobytes and int(kilobytes) << 10,
             holdings=held(gpus, get("machineattrgpus_devicename0")),
         )
 

@@ -13,7 +13,8 @@ from gpuce.model.usage import UNKNOWN_USER, Usage
 
 COMMAND = "sacct -a -D -P -S 2027-01-01 -o JobID,User,Partition,AllocTRES,TotalCPU,ElapsedRaw,Start,End"
 _HEADER = re.compile(r"^ *(?=\w+\|)(?:\w+\|)*JobID(?:Raw)?(?:\|\w*)* *$", re.M)
-_ALIGNED_HEADER = re.compile(r"^(?: *\w+ )* *JobID(?:Raw)?\b[\w ]*\n *-{4,} -", re.M)
+# Aligned with spaces, as without -P, or saved again as a table.
+_OTHER_HEADER = re.compile(r'^(?=.*\bJobID(?:Raw)?\b)(?=.*\b(?:End|State)\b)[\w ",;\t|]+$', re.M)
 _NEEDED = "End", "Start or ElapsedRaw or Elapsed", "AllocTRES or AllocGRES"
 _WANTED = {
     *("JobID", "JobIDRaw", "User", "UID", "Partition", "AllocTRES", "AllocGRES"),
@@ -35,7 +36,7 @@ class Sacct(SlurmFormat):
 
     @staticmethod
     def recognises(head: str) -> bool:
-        return "JobID" in head and bool(_HEADER.search(head) or _ALIGNED_HEADER.search(head))
+        return "JobID" in head and bool(_HEADER.search(head) or _OTHER_HEADER.search(head))
 
     def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Values | Damaged]]:
         table: Table | None = None
@@ -49,9 +50,10 @@ class Sacct(SlurmFormat):
                 yield from self._finish(table)
                 table = _table(cells)
             elif table is None:
-                if "|" not in line and {"JobID", "JobIDRaw"} & set(line.split()):
+                if _OTHER_HEADER.match(line):
                     raise Refused(
-                        f"sacct cuts values short unless it is given -P; make the file with `{COMMAND}`"
+                        "its columns are not divided by a bare `|`. sacct cuts values short unless it is given -P, "
+                        f"and a spreadsheet changes them; make the file with `{COMMAND}`"
                     )
                 if line[0] != "#":
                     yield number, Damaged("it comes before sacct's header")
