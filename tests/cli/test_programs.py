@@ -102,3 +102,15 @@ def test_a_sandbox_that_has_or_makes_what_is_named_is_taken(scripts):
     ]:
         assert "will not be in" not in scripts("submit", "--wait", *words).stderr
     assert "names plain, which will not be" in scripts("run", "--output", "o", "--", "touch", "plain").stderr
+
+
+def test_the_first_of_some_lines_is_looked_at_too(scripts):
+    def said(line):
+        return scripts(
+            "submit", "--commands", "-", input=line, env={"BASH_FUNC_module%%": "() { :; }"}
+        ).stderr
+
+    assert "cannot run pyhton" in said("pyhton x.py > log")
+    assert "write ./good" in said("good")
+    for line in "./good", "cd bin; ../good", "source plain", "A=1 ./good", "module load x", "f () { :; }; f":
+        assert said(line) == ""

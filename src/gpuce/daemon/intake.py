@@ -24,7 +24,6 @@ from gpuce.daemon.views import job_view
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import EDITION, Principal, Submission
-from gpuce.model.placeholders import names_in
 from gpuce.model.units import format_duration
 from gpuce.shepherd import files
 from gpuce.shepherd.context import out_of_reach
@@ -148,10 +147,7 @@ class Intake:
             return True
         # A dry run is often of a job for another machine.
         elsewhere = dry_run or request.spec.target != "local" or request.mounts not in (None, self._mounts)
-        varies = not names_in(request.spec.command[0] + request.context["named"].get("PATH", "")).isdisjoint(
-            request.parameters
-        )
-        if elsewhere or varies or request.after or request.after_any:
+        if elsewhere or not program.is_same_for_all(request) or request.after or request.after_any:
             return False
         return not (
             fault.may_be_made and self._ledger.jobs.where("ended_at IS NULL AND uid = ? LIMIT 1", owner.uid)

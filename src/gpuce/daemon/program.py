@@ -41,11 +41,14 @@ def search_path(request: Request) -> str:
 def fault_of(request: Request) -> Fault | None:
     """Why the first job's program would not start on this machine now."""
     spec, sandbox = request.spec, request.spec.sandbox
-    if not spec.command or spec.image or "id" in names_in(spec.command[0]):
+    word = shell.first_program(request.lines[0]) if request.lines else next(iter(spec.command), None)
+    if not word or spec.image or "id" in names_in(word):
+        return None
+    if request.lines and f"BASH_FUNC_{word}%%" in request.context["environ"]:
         return None
     if sandbox and (sandbox.prologue or "PATH" in sandbox.evaluated):
         return None
-    program = expand(spec.command[0], request.first_params)
+    program = expand(word, request.first_params)
     path = search_path(request)
     # These lead elsewhere for the job than for the daemon.
     if any(one.startswith(("/proc/", "/dev/")) for one in (program, *path.split(":"))):
@@ -56,6 +59,12 @@ def fault_of(request: Request) -> Fault | None:
         return _missing(request, program, path)
     faults = [_fault_in(request, program, name, source) for name, source in found.items()]
     return faults[0] if all(faults) else None
+
+
+def is_same_for_all(request: Request) -> bool:
+    """Whether every job's fate hangs on the first one's program. A shell line may go on without it."""
+    used = names_in("".join(request.spec.command[:1]) + request.context["named"].get("PATH", ""))
+    return not request.lines and used.isdisjoint(request.parameters)
 
 
 def script_warnings(request: Request) -> list[str]:

@@ -19,6 +19,11 @@ _BETWEEN_COMMANDS = frozenset([";", "&", "&&", "|", "||", "|&", "(", ")", "\n", 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # Programs and keywords after which a variable may still be set for the command.
 _PREFIXES = frozenset(["export", "env", "nohup", "exec", "time"])
+_OWN_WORDS = re.compile(
+    r"[.:]|alias|builtin|case|cd|command|coproc|declare|echo|enable|eval|exec|exit|export|false|for|function|hash"
+    r"|if|kill|let|mapfile|printf|pushd|pwd|read|readarray|readonly|select|set|shift|shopt|source|test|time|trap"
+    r"|true|type|typeset|ulimit|umask|unalias|unset|until|wait|while"
+)
 
 
 def tokens(line: str) -> list[str]:
@@ -41,6 +46,12 @@ def assignments(words: list[str]) -> list[str]:
     """Each `NAME=value` before a command's program."""
     leading = takewhile(lambda word: is_assignment(word) or word in _PREFIXES, words)
     return [word for word in leading if word not in _PREFIXES]
+
+
+def first_program(line: str) -> str | None:
+    """The program that a line starts with, unless it starts with anything that the shell sees to itself."""
+    found = re.match(r"([\w./+-]+)(?:\s++(?!\()|\Z)", line)
+    return found[1] if found and not _OWN_WORDS.fullmatch(found[1]) else None
 
 
 def is_continued(line: str) -> bool:
