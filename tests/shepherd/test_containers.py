@@ -16,6 +16,7 @@ from tests.support import needs
 from tests.support.accelerators import OPENCL_CPUS, Sysfs, pocl
 from tests.support.containers import BORROWED, OPENABLE, Box
 from tests.support.crashes import keepers, kill_together
+from tests.support.jobs import lines
 
 
 @pytest.fixture(scope="module")
@@ -386,3 +387,23 @@ def test_a_second_job_joins_one_that_shares_from_a_container(make_box, make_driv
     standin.occupy(0, pid=inside.pid)
     for gpuce in box.gpuce, make_driver(standin.environ, needs.as_user(4244)):
         assert gpuce.output(gpuce.submit(*sharing, "--", "echo", "joined")) == "joined\n"
+
+
+def test_a_wrapped_trainer_is_warned_and_saves_before_its_container_ends(box):
+    gpuce = box.gpuce
+    shutil.copy(Path(__file__).parents[1] / "support/trainer.py", gpuce.folder)
+    script = "python3 trainer.py SIGUSR1 SIGTERM; echo next >> course"
+    limits = "--time", "1h", "--signal", "USR1@3590s", "--grace", "1h"
+    job = box.submit(*BORROWED, "--gpus", 0, *limits, script=script)
+    lines(gpuce, "course", 2)
+    gpuce("cancel", job)
+    assert gpuce.reach(job, "cancelled")["warnings"] == []
+    assert lines(gpuce, "course") == ["up", "saved on SIGUSR1", "saved on SIGTERM"]
+    assert box.is_clear()
+
+
+def test_under_apptainer_a_script_whose_last_act_is_to_start_its_work_fails(make_box):
+    box = make_box("apptainer")
+    shown = box.gpuce.finish(box.submit(script="sleep 600 &"))
+    assert shown["reason_code"] == "left_running" and "sleep" in shown["reason"]
+    assert box.is_clear()

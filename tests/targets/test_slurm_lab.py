@@ -1,14 +1,17 @@
 """Against the real Slurm: two nodes, each with two K20s and two A100s."""
 
 import json
+import shutil
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.support.jobs import lines
 from tests.targets.owned import assert_a_job_is_its_owners
 
 SETTINGS = '[targets.slurm]\npoll_interval = "1s"\ngpu_memory = { a100 = "40G", k20m = "5G" }\n'
@@ -211,3 +214,16 @@ def test_another_host_lists_follows_and_cancels_batch_jobs(gpuce, slurm, make_dr
     assert other.finish(ending)["exit_code"] == 3 and other.show(orphan)["stale"]
     other("cancel", orphan)
     assert other.finish(orphan)["state"] == gpuce.finish(orphan)["state"] == "cancelled"
+
+
+def test_on_a_node_with_the_oldest_python_a_trainer_saves_and_work_left_running_fails(gpuce):
+    gpuce.configure(SETTINGS + f'python = "{lab.oldest_python()}"')
+    shutil.copy(Path(__file__).parents[1] / "support/trainer.py", gpuce.folder)
+    script = f"{sys.executable} trainer.py SIGTERM; echo next >> course"
+    trainer = gpuce.submit("--on", "slurm", "--grace", "1h", "--", "bash", "-c", script)
+    careless = gpuce.submit("--on", "slurm", "--", "sh", "-c", "sleep 900 &")
+    lines(gpuce, "course")
+    gpuce("cancel", trainer)
+    gpuce.reach(trainer, "cancelled")
+    assert lines(gpuce, "course") == ["up", "saved on SIGTERM"]
+    assert gpuce.finish(careless)["reason_code"] == "left_running"
