@@ -87,7 +87,7 @@ def test_a_desktop_gives_its_real_card(make_driver, standin, folder, vendor, mak
     for environ in {}, {"CUDA_VISIBLE_DEVICES": "1"}:
         assert gpuce("run", *MODEL, env=environ).stdout == f"{standin.uuids[1]}/1\n"
     display, real, other = gpuce.json("gpus")
-    assert [gpu["held_back"] for gpu in (display, real, other)] == [True, False, True]
+    assert [gpu["held_back"] for gpu in (display, real, other)] == ["model", None, "vendor"]
     assert "--gpu-model" in display["reason"] and f"--gpu-vendor {vendor}" in other["reason"]
     assert gpuce("run", "--gpu-vendor", vendor, *MODEL).stdout == f"{other['uuid']}/\n"
     assert gpuce("run", "--gpu-model", "1030", *MODEL).stdout == f"{standin.uuids[0]}/0\n"

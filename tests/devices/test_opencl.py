@@ -9,6 +9,7 @@ import pytest
 from gpuce.devices.machine import Machine
 from gpuce.devices.opencl import OpenCL
 from gpuce.devices.vendor import NoDriver
+from gpuce.model.interpreter import python_command
 from tests.support import needs
 from tests.support.accelerators import Sysfs, pocl
 
@@ -56,10 +57,11 @@ def test_a_driver_that_crashes_is_one_unhealthy_device(drivers):
     assert "standin.so failed; check it with clinfo" in crashed.fault
 
 
-def test_asking_for_cpu_devices_without_pyopencl_is_a_fault(folder, monkeypatch):
+def test_asking_for_cpu_devices_without_pyopencl_is_a_fault(monkeypatch):
     environ = {**os.environ, **pocl(1)}
-    (folder / "pyopencl.py").write_text("raise ModuleNotFoundError")
-    monkeypatch.syspath_prepend(folder)
+    *python, program = python_command("gpuce.devices.opencl", "print_devices")
+    without = [*python, f"import sys; sys.modules['pyopencl'] = None; {program}"]
+    monkeypatch.setattr("gpuce.devices.opencl.python_command", lambda *_: without)
     with pytest.raises(NoDriver, match=r"install gpuce\[opencl\]") as raised:
         OpenCL(environ, {"opencl_cpus": True}).find()
     assert raised.value.installed

@@ -227,7 +227,7 @@ def test_under_wsl2_it_gets_the_one_node_and_windows_driver(wsl, box, standin):
         cat /usr/lib/wsl/lib/libdxcore.so /usr/lib/wsl/drivers/*/*
     """
     node, mask, *files = box.gpuce.output(box.submit(script=script)).split()
-    assert (node, mask) == ("dxg", standin.uuids[1])
+    assert (node, mask) == ("dxg", "1")
     assert files[:4] == ["lib/libcuda.so.1", "lib/libdxcore.so", "lib/libnvidia-ml.so.1", "lib/nvidia-smi"]
     assert files[4:] == ["lib/libdxcore.so", "drivers/nv.inf/libcuda.so.1.1"]
     assert box.gpuce.output(box.submit("--gpus", 0, script=f"{DXG}; true")) == ""
@@ -240,7 +240,7 @@ def test_under_wsl2_cdi_gives_all_cards_and_the_mask_chooses(wsl, lab, make_box,
     lab.admin("install", "-D", box.gpuce.write("cdi", json.dumps(spec)), "/run/cdi/wsl.json")
     standin.occupy(0)
     seen = box.gpuce.output(box.submit("--gpus", 2, script=f"{DXG}; echo $BY $CUDA_VISIBLE_DEVICES"))
-    assert seen.split() == ["dxg", "cdi", ",".join(standin.uuids[1:3])]
+    assert seen.split() == ["dxg", "cdi", "1,2"]
 
 
 def test_under_wsl2_isolation_hides_all_cards_or_says_that_it_hid_none(wsl, lab, make_driver, standin):
@@ -248,7 +248,7 @@ def test_under_wsl2_isolation_hides_all_cards_or_says_that_it_hid_none(wsl, lab,
     script = f"{DXG}; echo $CUDA_VISIBLE_DEVICES"
     for gpus, warned in (0, False), (1, True), (4, False):
         job = gpuce.submit("--isolate", "--gpus", gpus, "--", "busybox", "sh", "-c", script)
-        assert gpuce.output(job).split() == (["dxg", ",".join(standin.uuids[:gpus])] if gpus else [])
+        assert gpuce.output(job).split() == (["dxg", ",".join("0123"[:gpus])] if gpus else [])
         assert ("not isolated" in str(gpuce.show(job)["warnings"])) == warned
 
 

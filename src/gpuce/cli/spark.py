@@ -44,9 +44,7 @@ def _idle(numbers: bool, vendor: str | None) -> list[str]:
     daemon = Daemon()
     devices = daemon.call("gpus", target="local", environ=dict(daemon.environ))
     gpus = [device for device in devices if device["kind"] == "gpu" and vendor in (None, device["vendor"])]
-    # As for a job, a card that is held back counts only when its vendor is named and has no better.
-    offered = [device for device in gpus if not device["held_back"]] or (gpus if vendor else [])
-    idle = [device for device in offered if device["state"] == FREE]
+    idle = [device for device in gpus if device["state"] == FREE and device["held_back"] != "model"]
     addresses = [str(device["index" if numbers else "uuid"]) for device in idle]
     if len(set(addresses)) < len(addresses):
         raise GpuceError("several devices have the same number; add --gpu-vendor, or leave out --numbers")

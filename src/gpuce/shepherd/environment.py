@@ -165,9 +165,8 @@ def confine(attempt: Attempt) -> None:
         own = [Device(**fields) for fields in order["devices"] if fields["vendor"] == name]
         own = [device._replace(index=index) for index, device in enumerate(own)]
         if own and own[0].details.get("wsl"):
-            # Its one device file leads to every card, so the job's own are not the first.
-            attempt.variables["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid for device in own)
-        elif own and (grant := vendor.grant(own, own)).nodes:
+            continue  # Its one device file leads to every card, so the host's numbers hold.
+        if own and (grant := vendor.grant(own, own)).nodes:
             attempt.variables.update(grant.variables)
         elif own and name != "pretend" and not own[0].details.get("pocl"):
             why = f"gpuce does not know the device files of {own[0].model}"

@@ -87,8 +87,8 @@ class DeviceStatus(Struct, kw_only=True):
     kind: str = "gpu"
     # Its model is a MIG slice's, and its index is its card's.
     slice: bool = False
-    # Only for jobs that name its vendor or model.
-    held_back: bool = False
+    # What a job must name to get it, if a plain job cannot: its `vendor` or its `model`.
+    held_back: str | None = None
     mode: str | None = None
     utilization: float | None = None
     memory_used_bytes: int | None = None

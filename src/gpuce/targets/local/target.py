@@ -151,7 +151,7 @@ class LocalTarget(Target):
         machine = self._cards.machine
         findings = diagnosis.of_drivers(machine)
         if not machine.devices:
-            return findings or [Finding("devices", "warning", self._no_devices())]
+            return findings or [Finding("devices", "fault", self._no_devices())]
         findings.append(Finding("devices", "ok", reasons.inventory(machine.devices)))
         await self.dispatcher.survey()
         visible, holders = machine.visible(environ), self.dispatcher.holders()
@@ -186,7 +186,7 @@ class LocalTarget(Target):
             memory_bytes=device.memory_bytes,
             kind=device.kind,
             slice=device.solo,
-            held_back=device.on_request,
+            held_back="model" if device.by_model else "vendor" if device.on_request else None,
             state=state,
             reason="; ".join(filter(None, notes)) or None,
             node=os.uname().nodename,
