@@ -376,16 +376,13 @@ def test_isolation_is_refused_where_it_cannot_be_had(lab, make_driver, standin):
 
 
 @pytest.mark.parametrize("which", ["podman as root", "podman", "docker"])
-def test_a_second_job_joins_one_that_shares_from_a_container(make_box, make_driver, standin, which):
+def test_a_second_job_joins_one_that_shares_from_a_container(lab, make_box, make_driver, standin, which):
     standin.resize(1)
     box = make_box(which)
     sharing = "--share", "--gpu-mem", "10G"
-    box.submit(*sharing, script="exec sleep 98765")
-    (inside,) = eventually(
-        lambda: [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "98765"]]
-    )
-    standin.occupy(0, pid=inside.pid)
-    for gpuce in box.gpuce, make_driver(standin.environ, needs.as_user(4244)):
+    box.start(*sharing, script="echo $$ > pid; touch up; exec sleep 600")
+    standin.occupy(0, pid=int((box.gpuce.folder / "pid").read_text()))
+    for gpuce in box.gpuce, make_driver(standin.environ, [*lab.root, *needs.as_user(4244)]):
         assert gpuce.output(gpuce.submit(*sharing, "--", "echo", "joined")) == "joined\n"
 
 

@@ -41,7 +41,12 @@ def _through_container(pid: int, families: dict[Share, set[int]]) -> Share | Non
     except OSError:
         return None
     if mark := tree.inherited_mark(pid):
-        return next((share for share, family in families.items() if mark in map(tree.mark_of, family)), None)
+        # The engine's client is the job's own process, and names the container after the mark.
+        name = f"--name=gpuce-{mark}"
+        runs_it = (
+            share for share, family in families.items() if any(name in tree.words(one) for one in family)
+        )
+        return next(runs_it, None)
     # Another user's variables are private. Theirs is a container if it has mounts of its own.
     theirs = [share for share in families if share.uid == uid and os.geteuid() not in (0, uid)]
     return next((share for share in theirs if _first_mount(pid) != _first_mount(share.pid)), None)

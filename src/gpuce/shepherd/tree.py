@@ -36,7 +36,7 @@ class Marked:
     def processes(self) -> list[int]:
         """The oldest comes first."""
         present = set(_all())
-        found = [pid for pid in present - self._seen if _has_mark(pid, self._token)]
+        found = [pid for pid in present - self._seen if _mark_of(pid) == self._token]
         found += [pid for pid in self._members if pid in present]
         found += descendants(found)
         births = {pid: born for pid in found if (born := birth(pid)) is not None and not is_service(pid)}
@@ -84,7 +84,7 @@ def descendants(roots: Iterable[int]) -> list[int]:
 
 def survivors(token: str, session: int | None) -> list[int]:
     """The living processes of an attempt whose shepherd is gone: those with its mark or in its session."""
-    found = [pid for pid in _all() if _has_mark(pid, token) or (session and session_of(pid) == session)]
+    found = [pid for pid in _all() if _mark_of(pid) == token or (session and session_of(pid) == session)]
     found = [pid for pid in found if not is_service(pid)]
     return [pid for pid in dict.fromkeys(found + descendants(found)) if birth(pid) is not None]
 
@@ -138,16 +138,14 @@ def session_of(pid: int) -> int | None:
     return int(fields[_SESSION]) if fields else None
 
 
-def mark_of(pid: int) -> bytes | None:
-    return (b"\0" + _read(f"/proc/{pid}/environ")).partition(f"\0{MARK}=".encode())[2].partition(b"\0")[
-        0
-    ] or None
+def words(pid: int) -> list[str]:
+    return os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")
 
 
-def inherited_mark(pid: int | None) -> bytes | None:
+def inherited_mark(pid: int | None) -> str | None:
     """Its own or its nearest ancestor's, since a process that sets its title overwrites its variables."""
     while pid and not is_service(pid):
-        if mark := mark_of(pid):
+        if mark := _mark_of(pid):
             return mark
         pid = _parent_of(pid)
     return None
@@ -174,8 +172,9 @@ def _signals_in(mask: bytes) -> frozenset[int]:
     return frozenset(bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1)
 
 
-def _has_mark(pid: int, token: str) -> bool:
-    return f"\0{MARK}={token}\0".encode() in b"\0" + _read(f"/proc/{pid}/environ")
+def _mark_of(pid: int) -> str:
+    variables = b"\0" + _read(f"/proc/{pid}/environ")
+    return os.fsdecode(variables.partition(f"\0{MARK}=".encode())[2].partition(b"\0")[0])
 
 
 def _parent_of(pid: int) -> int | None:
