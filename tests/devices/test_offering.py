@@ -42,14 +42,31 @@ def getting(need, devices):
         ([card("nvidia", 8), card("opencl", 512)], ["nvidia8"]),
         ([card("nvidia", 80), card("nvidia", 4)._replace(solo=True)], ["nvidia80", "nvidia4"]),
         ([card("nvidia", None)._replace(fault="lost"), card("amd", 8)], ["nvidiaNone"]),
+        ([card("nvidia", None), card("amd", 0.5)], ["nvidiaNone"]),
+        ([card("nvidia", 4), card("opencl", 512)], ["nvidia4"]),
+        ([card("nvidia", 4), card("opencl", None)._replace(fault="it crashed")], ["nvidia4"]),
+        ([card("amd", 96, integrated=True), card("opencl", None)._replace(fault="it crashed")], ["amd96"]),
+        ([card("nvidia", 12), card("intel", None)._replace(fault="this user may not open it")], ["nvidia12"]),
     ],
 )
 def test_a_plain_job_gets_the_real_cards_of_the_vendor_with_the_most_memory(cards, plain):
-    assert getting(Need(1), hold_back(cards, False)) == plain
+    assert getting(Need(1), hold_back(cards)) == plain
+
+
+@pytest.mark.parametrize(
+    ("broken", "other", "plain"),
+    [
+        ("nvidia", card("amd", 8), []),
+        ("nvidia", card("amd", 64), ["amd64"]),
+        ("opencl", card("nvidia", 4), ["nvidia4"]),
+    ],
+)
+def test_a_broken_driver_keeps_its_jobs_off_a_lesser_card(broken, other, plain):
+    assert getting(Need(1), hold_back([other], [broken])) == plain
 
 
 def test_naming_a_vendor_does_not_get_its_display_card():
-    cards = hold_back([card("nvidia", 24), card("nvidia", 2, "GT 1030"), card("amd", 2)], False)
+    cards = hold_back([card("nvidia", 24), card("nvidia", 2, "GT 1030"), card("amd", 2)])
     assert getting(Need(1, gpu_vendor="nvidia"), cards) == ["nvidia24"]
     assert getting(Need(1, gpu_vendor="amd"), cards) == ["amd2"]
     assert getting(Need(1, gpu_model="gt 1030"), cards) == ["GT 1030"]
@@ -64,7 +81,7 @@ def test_naming_a_vendor_does_not_get_its_display_card():
     ],
 )
 def test_a_mask_lifts_the_hold_unless_it_is_a_copy_of_anothers(masks, plain):
-    cards = hold_back([card("nvidia", 24), card("amd", 8)], False)
+    cards = hold_back([card("nvidia", 24), card("amd", 8)])
     assert getting(Need(1), assign(cards, masks)) == plain
 
 
@@ -91,10 +108,15 @@ def test_a_desktop_gives_its_real_card(make_driver, standin, folder, vendor, mak
     assert "--gpu-model" in display["reason"] and f"--gpu-vendor {vendor}" in other["reason"]
     assert gpuce("run", "--gpu-vendor", vendor, *MODEL).stdout == f"{other['uuid']}/\n"
     assert gpuce("run", "--gpu-model", "1030", *MODEL).stdout == f"{standin.uuids[0]}/0\n"
+    assert gpuce("run", *MODEL, env={"CUDA_VISIBLE_DEVICES": "0"}).stdout == f"{standin.uuids[0]}/0\n"
     assert "GT 1030 is a display card" in gpuce.refusal("submit", "--gpus", 2, *MODEL)
     both = gpuce("run", "--gpus", 2, *MODEL, env={"CUDA_VISIBLE_DEVICES": "0,1"})
     assert both.stdout.endswith("/0,1\n")
     gpuce("doctor")
+    standin.system["fail"] = "Init:18"
+    standin.save()
+    gpuce("daemon", "stop")
+    assert "does not match its library" in gpuce.refusal("submit", *MODEL)
 
 
 def test_a_card_under_nouveau_leaves_no_job_to_the_graphics_beside_it(make_driver, folder):

@@ -57,7 +57,7 @@ class Machine:
             if device.details.get("unusable")
         ]
         devices = [device for device in devices if not device.details.get("unusable")]
-        devices = offering.hold_back(devices, any(error.installed for error in missing.values()))
+        devices = offering.hold_back(devices, [name for name, error in missing.items() if error.installed])
         # Over ssh a workstation's display card is seldom open to the user, and that is no fault.
         devices = [self._placed(device) for device in devices if not _is_closed_display(device)]
         self.devices, self.missing, self.renumbered = devices, missing, False
