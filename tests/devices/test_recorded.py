@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -112,8 +113,11 @@ def test_a_troubled_machine_is_recorded_without_private_names_and_replayed(make_
     calls = json.loads(text)["vendors"]["nvidia"]["cards"][0]["calls"]
     assert calls["GetUtilizationRates"]["error"] == 999 and calls["GetUtilizationRates"]["seconds"] >= 0
     amd_id = int(devices[6]["uuid"].split("-")[1], 16)
+    nodes = (tree.root / "class/kfd/kfd/topology/nodes").glob("*/properties")
+    hives = {hive for node in nodes for hive in re.findall(r"hive_id (\d{9,})", node.read_text())}
+    assert hives
     me = psutil.Process()
-    for private in *standin.uuids, str(amd_id), str(folder), me.name(), f'"{me.username()}"':
+    for private in *standin.uuids, *hives, str(amd_id), str(folder), me.name(), f'"{me.username()}"':
         assert private not in text
 
 

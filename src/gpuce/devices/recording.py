@@ -18,7 +18,8 @@ from gpuce.devices.reader import Unanswered
 from gpuce.devices.vendor import NoDriver
 
 FORMAT = 1
-_UNIQUE_ID = re.compile(r"(?<=unique_id )[1-9]\d*")
+# A hive is a set of linked cards, and its id is as much the machine's own as theirs.
+_UNIQUE_ID = re.compile(r"(?:(?<=unique_id )|(?<=hive_id ))[1-9]\d*")
 
 
 def record(environ: Mapping[str, str]) -> dict[str, Any]:
