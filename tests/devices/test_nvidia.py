@@ -226,6 +226,14 @@ def test_slices_take_the_place_of_their_card(machine, standin):
     assert machine.read(first).utilization is None
 
 
+def test_a_split_card_is_not_taken_for_whole_when_its_mode_cannot_be_read(machine, standin):
+    standin.resize(2)
+    slices = standin.split(0, 2)
+    for index in 0, 1:
+        standin.set(index, fail="GetMigMode:999")
+    assert [device.uuid for device in machine.discover()] == [*slices, standin.uuids[1]]
+
+
 def test_a_mask_is_read_as_cuda_reads_it(machine, standin):
     machine.discover()
     masks = {"3, 1": [3, 1], "": [], "-1": [], "0,9,2": [0], f"{standin.uuids[5][:13]},0": [5, 0]}

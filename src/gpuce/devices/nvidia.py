@@ -101,7 +101,7 @@ class Nvidia(Vendor):
                 details["wsl"] = True
             model = nvml.ask(uuid, "GetName", handle)
             card = Device("nvidia", index, uuid, model, pci=pci and pci.busId[-12:].lower(), details=details)
-            if (nvml.ask(uuid, "GetMigMode", handle) or [0])[0]:
+            if self._is_split(uuid, handle):
                 fault = "MIG is on and it has no slices; make some with `nvidia-smi mig`, or turn MIG off"
                 return self._slices(card, handle) or [card._replace(solo=True, fault=fault)]
             unified = sysfs.host_memory() if _is_one_of(_UNIFIED_MEMORY, card) else None
@@ -211,6 +211,17 @@ class Nvidia(Vendor):
             except CardFault as error:
                 fault = error if index == likely else fault
         raise fault
+
+    def _is_split(self, uuid: str, handle: Any) -> bool:
+        nvml = self._nvml
+        nvml.failed.clear()
+        if (modes := nvml.ask(uuid, "GetMigMode", handle)) is not None:
+            return bool(modes[0])
+        # Taken for whole, a split card would be given out over the jobs that have its slices.
+        try:
+            return bool(nvml.failed and nvml.slices(handle))
+        except CardFault:
+            return False
 
     def _slices(self, card: Device, handle: Any) -> list[Device]:
         ask = self._nvml.ask
