@@ -286,6 +286,15 @@ def test_doctor_and_run_say_when_waiting_will_not_help(gpuce, standin, obstacle,
     assert running.wait() == 0
 
 
+def test_the_strict_setting_for_programs_that_draw_spares_the_display_server(gpuce, standin):
+    standin.resize(2)
+    me = psutil.Process()
+    standin.occupy(0, pid=me.pid, mem=4, type="G")
+    standin.occupy(1, mem=155, type="CG")
+    gpuce.configure(f'[idle]\nmax_display_memory = "0M"\nignore_processes = ["{me.name()}"]')
+    assert [gpu["state"] for gpu in gpuce.json("gpus")] == ["free", "busy"]
+
+
 def test_a_caller_is_told_that_the_driver_is_starting(gpuce, standin):
     standin.system["starting"] = 1
     standin.save()
