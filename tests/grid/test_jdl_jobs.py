@@ -176,3 +176,19 @@ def test_a_proven_identity_cannot_be_replaced():
     assert request.owner(Principal(1, "/CN=x", "a")) == Principal(1, "/CN=x", "a")
     with pytest.raises(Refused, match="not yours"):
         request.owner(Principal(1, "/CN=x", "b"))
+
+
+def test_an_output_folder_is_sent_whole_and_never_onto_one_file(gpuce):
+    def job(destination):
+        gpuce.write("make", "mkdir -p runs/a; echo 1 > runs/one; echo 2 > runs/a/two")
+        start = 'Executable = "/bin/sh"; Arguments = "make"; InputSandbox = "make"; OutputSandbox = "runs";'
+        return gpuce.finish(submit(gpuce, f"{start} {destination}"))
+
+    assert job(f'OutputSandboxBaseDestURI = "file://{gpuce.folder}"')["state"] == "succeeded"
+    assert [(gpuce.folder / name).read_text() for name in ("runs/one", "runs/a/two")] == ["1\n", "2\n"]
+
+    assert job(f'OutputSandboxBaseDestURI = "file://{gpuce.folder}/to"')["reason_code"] == "transfer"
+    piled = job(f'OutputSandboxDestURI = "file://{gpuce.folder}/to"')
+    assert piled["state"] == "failed" and "runs is 2 files, and its destination is one" in piled["reason"]
+    assert not (gpuce.folder / "to").exists()
+    assert fetch(gpuce, piled["id"]) == {"one": "1\n", "two": "2\n"}

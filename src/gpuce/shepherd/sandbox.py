@@ -123,6 +123,7 @@ class Staging(Step):
         os.makedirs(kept, exist_ok=True)
         found: dict[str, str] = {}
         moves, problems = {}, {}
+        cancelled = self.attempt.supervisor.cause == "cancelled"
         for pattern, destination in self._sandbox.get("outputs", ()):
             keep_paths = bool(self._sandbox.get("keep_paths")) and not destination
             try:
@@ -130,18 +131,26 @@ class Staging(Step):
             except OSError as error:
                 problems[pattern] = str(error)
                 continue
+            if destination and not destination.endswith("/") and len(names) > 1:
+                problems[pattern] = (
+                    f"{pattern} is {len(names)} files, and its destination is one; send it to a folder, "
+                    "as OutputSandboxBaseDestURI does. `gpuce output` fetches them"
+                )
+                destination = None
             for path, name in names.items():
                 try:
                     real = self._within(path)
                     if found.setdefault(name, path) != path:
                         raise Failure("transfer", f"{found[name]} has the same name")
                     _keep(real, f"{kept}/{name}")
+                    if destination:
+                        place = expand(destination, self._placeholders)
+                        moves[path] = real, _file_at(place, name)
+                        if not cancelled:
+                            _make_subfolders(place, name)
                 except (Failure, OSError) as error:
                     problems[path] = str(error)
-                    continue
-                if destination:
-                    moves[path] = real, _file_at(expand(destination, self._placeholders), name)
-        if self.attempt.supervisor.cause != "cancelled":
+        if not cancelled:
             problems.update(self._copy(moves, keep_going=True))
         elif moves:
             self.attempt.warn(
@@ -226,6 +235,12 @@ def _file_at(destination: str, name: str) -> str:
     from urllib.parse import quote
 
     return destination + (quote(os.fsencode(name)) if _is_uri(destination) else name)
+
+
+def _make_subfolders(destination: str, name: str) -> None:
+    """The destination itself is never made, since its absence may mean that a disk is not mounted."""
+    if "/" in name and not _is_uri(destination) and os.path.isdir(destination):
+        os.makedirs(os.path.dirname(_file_at(destination, name)), exist_ok=True)
 
 
 def _keep(path: str, kept: str) -> None:
