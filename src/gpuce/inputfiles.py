@@ -23,6 +23,9 @@ def typed_inputs(words: list[str], cwd: str) -> Iterator[list[str]]:
         if not found or (found == [word] and not os.path.isdir(os.path.join(cwd, word))):
             yield [name_of(word), word]
             continue
+        if found != [word]:
+            # If it matches nothing but empty folders, those are refused by name.
+            found = [path for path in found if not _has_no_files(os.path.join(cwd, path))] or found
         start = cwd
         if os.path.normpath(word).split("/")[0] in ("", ".."):
             # A path from elsewhere is kept from the folder's own name, or from the first wildcard.
@@ -39,6 +42,13 @@ def with_folders_listed(inputs: list[list[str]], cwd: str) -> list[list[str]]:
             if os.path.normpath(sources.setdefault(name, source)) != os.path.normpath(source):
                 raise Refused(f"--input: two files are named {name!r}, and would land in one folder")
     return [[name, source] for name, source in sources.items()]
+
+
+def _has_no_files(folder: str) -> bool:
+    try:
+        return not any(files_in(folder, follow_links=True))
+    except OSError:
+        return False  # It is a file, or else listing it will say what is wrong.
 
 
 def _files(name: str, source: str, cwd: str) -> list[tuple[str, str]]:

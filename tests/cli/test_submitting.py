@@ -235,3 +235,11 @@ def test_inputs_that_cannot_all_arrive_are_refused(gpuce):
     ]:
         assert message in gpuce.refusal("submit", *(f"--input={one}" for one in inputs), "--", "true")
     assert gpuce("run", "--input=a", "--input=*/a", "--", "ls", "a/a", "b/a").stdout == "a/a\nb/a\n"
+
+
+def test_an_empty_folder_that_a_pattern_matches_is_passed_over(gpuce):
+    (gpuce.folder / "data/empty").mkdir(parents=True)
+    assert "has no files" in gpuce.refusal("submit", "--input", "data/*", "--", "true")
+    gpuce.write("data/a", "")
+    for pattern in "data/*", "data/**":
+        assert gpuce("run", "--input", pattern, "--", "find", "-type", "f").stdout == "./data/a\n"
