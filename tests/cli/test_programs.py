@@ -62,6 +62,8 @@ def test_what_an_earlier_job_may_provide_gets_a_warning(scripts):
     waiting = [["--", "./made"], ["--after", maker, "--", "./plain"]]
     answers = [scripts("submit", "--priority", -1, *words) for words in waiting]
     assert all("warning: as things stand here, gpuce cannot run" in answer.stderr for answer in answers)
+    near_miss = scripts("submit", "--env", f"PATH={scripts.folder}", "--", "goood").stderr
+    assert "warning: as things stand here" in near_miss and "did you mean good?" in near_miss
     assert "separate words" in scripts.refusal("submit", "--after", first, "--", "python train.py")
     assert "dos2unix" in scripts.refusal("submit", "--", "./dos")
     open_gate(scripts)
@@ -84,7 +86,8 @@ def test_a_script_that_the_sandbox_will_lack_is_refused(scripts):
     for command in [PYTHON, "hello.py"], [PYTHON, "-u", "hello.py"], ["./good"], ["sh", "-c", "sh plain a"]:
         refusal = scripts.refusal("submit", "--output", "train.log", "--", *command)
         assert "--stdout" in refusal and "--input" in refusal
-    assert "--input" in scripts.refusal("submit", "--output", "log", "--commands", "-", input="sh plain")
+    for line in "sh plain", "sh plain > log 2>&1", "./good &> log":
+        assert "--input" in scripts.refusal("submit", "--output", "log", "--commands", "-", input=line)
     scripts.write("bin/x.py", "")
     assert "as x.py" in scripts.refusal("submit", "--input", "bin/x.py", "--", PYTHON, "bin/x.py")
     assert "write ./good" in scripts.refusal("submit", "--input", "good", "--", "good")
@@ -101,7 +104,8 @@ def test_a_sandbox_that_has_or_makes_what_is_named_is_taken(scripts):
         ["--output", "o", "--", "sh", "-c", "echo true > new; sh new > plain"],
     ]:
         assert "will not be in" not in scripts("submit", "--wait", *words).stderr
-    assert "names plain, which will not be" in scripts("run", "--output", "o", "--", "touch", "plain").stderr
+    for words in ["touch", "plain"], ["sh", "-c", "sh plain > log || true"]:
+        assert "names plain, which will not be" in scripts("run", "--output", "pl", "--", *words).stderr
 
 
 def test_the_first_of_some_lines_is_looked_at_too(scripts):

@@ -20,6 +20,7 @@ _READERS = re.compile(r"python[\d.]*|torchrun|sh|bash|perl|Rscript|julia|cat")
 _PLAIN_OPTION = re.compile(r"-[uOB]|--(nproc[-_]per[-_]node|nnodes|project)=.*|--standalone")
 # A word that the shell leaves as it is.
 _PLAIN_WORD = re.compile(r"[\w./=:,+@-]+")
+_WRITES = re.compile(r"&?>+[&|]?")
 
 
 def check(request: Request) -> list[str]:
@@ -45,7 +46,7 @@ def check(request: Request) -> list[str]:
             if not on_path(script, search_path(request), "/"):
                 raise Refused(_message(script, there))
     for word in words:
-        made = any(fnmatchcase(os.path.normpath(word), f"{pattern}*") for pattern, _ in sandbox.outputs)
+        made = any(fnmatchcase(f"{os.path.normpath(word)}/", f"{one}/*") for one, _ in sandbox.outputs)
         if not made and os.path.isfile(os.path.join(spec.cwd, word)) and lacks(word):
             return [_message(word, there)]
     return []
@@ -57,9 +58,12 @@ def _words(request: Request) -> tuple[list[str], bool]:
     words = [expand(word, request.first_params) for word in command]
     if len(words) < 3 or os.path.basename(words[0]) not in ("sh", "bash") or words[1] != "-c":
         return words, bool(words)
-    tokens = shell.tokens(words[2])
-    read = [token for before, token in pairwise(["", *tokens]) if ">" not in before]
-    return read, bool(tokens) and all(map(_PLAIN_WORD.fullmatch, tokens))
+    # Where its output is redirected to makes no difference.
+    tokens = shell.tokens(re.sub(r"(?<!\S)\d>", ">", words[2]))
+    read = [
+        token for before, token in pairwise(["", *tokens]) if not any(map(_WRITES.fullmatch, (before, token)))
+    ]
+    return read, bool(read) and all(map(_PLAIN_WORD.fullmatch, read))
 
 
 def _script(words: list[str]) -> Iterator[str]:

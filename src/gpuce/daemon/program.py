@@ -97,7 +97,7 @@ def _missing(request: Request, program: str, path: str) -> Fault | None:
     if shell.is_assignment(program) or re.match(r"[^/\s]+\s", program):
         return Fault(NoProgram(message), of_the_machine=False)
     if "/" not in program and (meant := get_close_matches(program, _programs(path), n=1, cutoff=0.76)):
-        return Fault(NoProgram(f"{message}; did you mean {meant[0]}?"))
+        return Fault(NoProgram(f"{message}; did you mean {meant[0]}?"), may_be_made=True)
     remedy = "check its name, or if a job makes it, give that job to --after"
     return Fault(NoProgram(f"{message}; {remedy}"), may_be_made=True)
 
