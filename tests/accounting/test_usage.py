@@ -103,6 +103,28 @@ def test_a_job_that_gpuce_ran_is_counted_once_whichever_record_came_first(books)
     assert books.json("usage")["total"]["jobs"] == 4
 
 
+@pytest.mark.parametrize("ahead", [0, 3600, -8 * 3600, 20700])
+def test_a_job_that_gpuce_ran_is_counted_once_in_whichever_zone_its_log_was_read(books, ahead):
+    def logged(run, shift):
+        times = {"started_at": run.started_at - 3 + shift, "ended_at": run.ended_at + 5 + shift}
+        return run._replace(**times, utc_offset=0)
+
+    own = books.run(7, hours=0.25)
+    books.own(own)
+    books.imported(logged(own, ahead))
+    assert books.json("usage")["total"]["jobs"] == 1
+    # Its other runs, after Slurm requeued it: of another length, and as long but at no zone's distance.
+    books.imported(logged(books.run(7, hours=0.5), 7200), logged(own, 4 * 3600 + 400))
+    assert books.json("usage")["total"]["jobs"] == 3
+
+
+def test_a_run_whole_hours_after_gpuces_own_counts_if_the_zone_is_not_in_doubt(books):
+    books.own(books.run(7), books.run(8))
+    books.imported(books.run(7, "2025-01-15T15:00Z"))
+    books.imported(books.run(8, utc_offset=0), books.run(8, "2025-01-15T15:00Z", utc_offset=0))
+    assert books.json("usage")["total"]["jobs"] == 4
+
+
 def test_every_host_is_covered_and_another_hosts_files_are_not_touched(books, monkeypatch):
     books.own(books.run(1))
     books.own(books.run(2, hours=4, system="local", target="local"), instance=os.uname().nodename + "+99")

@@ -12,6 +12,7 @@ from typing import Literal
 
 from gpuce.accounting import imported
 from gpuce.accounting.books import book_path
+from gpuce.accounting.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.home import OUTER_JOB, Home
 from gpuce.model.errors import GpuceError
 from gpuce.store import snapshots
@@ -24,6 +25,13 @@ Origin = Literal["own", "allocation", "imported"]
 ONCE = "rowid NOT IN repeated"
 # Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
 SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
+# Failing such a record, one that was read in an assumed zone and that would have the same times in another.
+_SAME_RUN_IN_ANOTHER_ZONE = f"""
+    system = ?1 AND native_id = ?2 AND utc_offset IS NOT NULL
+    AND abs(ended_at - ?4) <= {ZONE_RANGE} + 60 AND (abs(ended_at - ?4) + 60) % {ZONE_STEP} <= 120
+    AND abs((ended_at - started_at) - (?4 - ?3)) <= 120
+    AND NOT EXISTS (SELECT 1 FROM usage WHERE {SAME_RUN})
+"""
 # A batch job's number, and its task's if it is in an array.
 _JobId = tuple[int, str | None]
 _ANY_TASK = "*"
@@ -123,7 +131,11 @@ def _instances(hosts: str) -> list[str]:
 
 def _leave_out_own_runs(store: sqlite3.Connection, book: sqlite3.Connection) -> None:
     runs = store.execute("SELECT system, native_id, started_at, ended_at FROM usage WHERE system != 'local'")
-    book.executemany(f"INSERT OR IGNORE INTO repeated SELECT rowid FROM usage WHERE {SAME_RUN}", runs)
+    select = "SELECT rowid FROM usage WHERE"
+    book.executemany(
+        f"INSERT OR IGNORE INTO repeated {select} {SAME_RUN} UNION ALL {select} {_SAME_RUN_IN_ANOTHER_ZONE}",
+        runs,
+    )
 
 
 def _begin(connection: sqlite3.Connection) -> sqlite3.Connection:
