@@ -91,3 +91,18 @@ def test_an_id_that_was_saved_as_a_number_is_told_from_a_step(read):
 def test_an_id_that_cannot_be_told_is_named(read, job):
     log = read(rows(job))
     assert not log.runs and log.importer.damaged == 1 and "saved it as a number" in log.said[0]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [
+            "JobID|JobName|Start|End|AllocTRES",
+            *(f"{job}|a|b|{TIMES}|{GPU}" for job in ("7", "7.batch", "7.0")),
+        ],
+        ["JobID|Start|End|AllocTRES|JobName", *(f"{job}|{TIMES}|{GPU}|a|b\nc" for job in ("7", "7.0"))],
+    ],
+)
+def test_the_warning_about_surplus_bars_counts_each_job_once_and_no_step(read, lines):
+    (said,) = read("".join(f"{line}\n" for line in lines)).said
+    assert "for 1 job, took a surplus" in said

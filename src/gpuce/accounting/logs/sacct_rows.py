@@ -62,9 +62,11 @@ class Table:
         self._telling = [(place, form) for place, form in after_text if not form.fullmatch("")]
         self._unfinished: _Row | None = None
         self._lines: list[tuple[int, str]] = []
-        self._length = self._last_text = 0
-        # For how many rows a `|` or a line break was taken to be part of the text.
+        self._length = 0
+        self._latest: Values = {}
+        # For how many jobs a `|` or a line break was taken to be part of the text, and the last of them.
         self.searched = 0
+        self._counted: str | None = None
 
     def plain(self, cells: list[str]) -> Values | None:
         """The row of a line that needs no searching, as nearly all do."""
@@ -73,7 +75,8 @@ class Table:
         for place, form in self._telling:
             if not form.fullmatch(cells[place]):
                 return None
-        return dict(zip(self.columns, cells, strict=False))
+        self._latest = dict(zip(self.columns, cells, strict=False))
+        return self._latest
 
     def add(self, number: int, line: str, cells: list[str]) -> Iterator[tuple[int, Values | Damaged]]:
         """A line that is a row by itself is never taken to complete another, which may have been cut off."""
@@ -89,11 +92,11 @@ class Table:
         self._lines.append((number, line))
         self._length += len(line)
         if self._free and row.is_whole():
-            if len(self._lines) > 1 or len(cells) > len(self.columns):
-                self.searched += 1
-            first = self._lines[0][0]
-            self._forget()
-            yield first, row.values()
+            if not isinstance(values := row.values(), Damaged):
+                self._latest = values
+                if len(self._lines) > 1 or len(cells) > len(self.columns):
+                    self._count_latest()
+            yield self._forget()[0][0], values
         elif (
             not (self._free and row.may_go_on())
             or len(self._lines) > _MOST_LINES
@@ -108,13 +111,18 @@ class Table:
         for number, line in self._forget():
             cells = line.rstrip().split("|")
             if text_at_an_end and not _OF_A_ROW.search(line):
-                self.searched += number != self._last_text + 1
-                self._last_text = number
+                self._count_latest()
             elif len(cells) == len(self.columns):
                 # Reading its values tells best what is wrong with them.
                 yield number, dict(zip(self.columns, cells, strict=True))
             else:
                 yield number, Damaged(f"it has {len(cells)} columns, and the header has {len(self.columns)}")
+
+    def _count_latest(self) -> None:
+        """A job's steps follow it, and count as one with it."""
+        job = (self._latest.get("JobID") or self._latest.get("JobIDRaw", "")).partition(".")[0]
+        self.searched += job != self._counted
+        self._counted = job
 
     def _forget(self) -> list[tuple[int, str]]:
         lines, self._lines, self._unfinished, self._length = self._lines, [], None, 0
