@@ -26,14 +26,8 @@ if TYPE_CHECKING:
 _PORTS = range(20000, 29000)
 # What a job may get from gpuce, beside its vendor's masks.
 OWN_NAMES = (
-    *(
-        "GPUCE_JOB_ID",
-        "GPUCE_ATTEMPT",
-        "GPUCE_GPU_COUNT",
-        "GPUCE_GPU_UUIDS",
-        "GPUCE_GPU_INDICES",
-        "GPUCE_PORT",
-    ),
+    *("GPUCE_JOB_ID", "GPUCE_ATTEMPT", "GPUCE_PORT"),
+    *("GPUCE_GPU_COUNT", "GPUCE_GPU_UUIDS", "GPUCE_GPU_INDICES"),
     *("MASTER_PORT", "PET_MASTER_PORT", "PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "PWD"),
 )
 
