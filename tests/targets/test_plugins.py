@@ -7,6 +7,7 @@ import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support import lab, needs
+from tests.support.service import serving
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 FIRST_DRAFT = """
@@ -123,3 +124,22 @@ def test_doctor_reads_well_with_no_programs_and_with_one_missing(draft):
     assert said("kubernetes", status=1, env={"PATH": str(gpuce.folder)}) == [
         "kubectl is not on your PATH; use a host that has it, or load its module"
     ]
+
+
+def test_a_remote_job_for_another_target_learns_nothing_of_the_servers_files(draft, folder):
+    gpuce = draft()
+    gpuce.configure('[serve]\nallow_targets = ["draft"]\n[targets.draft]\n')
+    script = gpuce.write("secret", "#!/private/python\r\n", 0o755)
+    path = f"--env=PATH={gpuce.folder}"
+    with serving(gpuce) as url:
+        remote = {"GPUCE_SERVER": url, "BEARER_TOKEN": gpuce("token", "create").stdout}
+
+        def said(*words, env=remote):
+            return gpuce("submit", "--dry-run", "--on", "draft", *words, env=env, status=None).stderr
+
+        assert "did you mean secret?" in said(path, "--", "secrt", env={})
+        for words in [path, "--", "secrt"], ["--", script], ["--", "sh", script]:
+            assert said(*words) == ""
+        assert said(path, "--", "sh", "secret") == said(path, "--", "sh", "absent") == ""
+        assert "separate words" in said("--", "python train.py")
+        assert "send it with --input" in said("--", "sh", "absent")

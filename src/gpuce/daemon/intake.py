@@ -90,6 +90,8 @@ class Intake:
         settings = await self._targets.settings_of(caller.settings, local=caller.scopes is None)
         # In a thread, since default options may name files.
         request = await asyncio.to_thread(Request, sent, settings)
+        # A site may let remote callers use its other targets, and keep them off this machine.
+        request.may_see_machine = caller.scopes is None or request.spec.target == "local"
         if self._site.home.system:
             if caller.principal.subject is None:
                 request.belong_to(vo_of(caller, request.owner(caller.principal).vo, settings.system.vos))

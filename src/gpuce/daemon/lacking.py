@@ -43,13 +43,19 @@ def check(request: Request) -> list[str]:
             raise NoProgram(_message(words[0], there))
         for script in filter(lacks, _script(words)):
             # Some interpreters look for a script on the PATH too.
-            if not on_path(script, search_path(request), "/"):
+            if not _may_be_on_path(script, request):
                 raise Refused(_message(script, there))
     for word in words:
         made = any(fnmatchcase(f"{os.path.normpath(word)}/", f"{one}/*") for one, _ in sandbox.outputs)
         if not made and os.path.isfile(os.path.join(spec.cwd, word)) and lacks(word):
             return [_message(word, there)]
     return []
+
+
+def _may_be_on_path(script: str, request: Request) -> bool:
+    if not request.may_see_machine and "PATH" in request.context["named"]:
+        return True
+    return bool(on_path(script, search_path(request), "/"))
 
 
 def _words(request: Request) -> tuple[list[str], bool]:

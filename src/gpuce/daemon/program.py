@@ -49,6 +49,8 @@ def fault_of(request: Request) -> Fault | None:
     if sandbox and (sandbox.prologue or "PATH" in sandbox.evaluated):
         return None
     program = expand(word, request.first_params)
+    if not request.may_see_machine:
+        return _malformed(program)
     path = search_path(request)
     # These lead elsewhere for the job than for the daemon.
     if any(one.startswith(("/proc/", "/dev/")) for one in (program, *path.split(":"))):
@@ -84,7 +86,7 @@ def _source(request: Request, path: str) -> str | None:
     if sandbox is not None and not os.path.isabs(path):
         return dict(sandbox.inputs).get(os.path.normpath(path))
     path = os.path.join(request.spec.cwd, path)
-    return None if absent(path) else path
+    return path if request.may_see_machine and not absent(path) else None
 
 
 def _missing(request: Request, program: str, path: str) -> Fault | None:
@@ -94,12 +96,19 @@ def _missing(request: Request, program: str, path: str) -> Fault | None:
     message = f"cannot run {program}: {missing_hint(program, beside)}"
     if beside:
         return Fault(NoProgram(message))
-    if shell.is_assignment(program) or re.match(r"[^/\s]+\s", program):
-        return Fault(NoProgram(message), of_the_machine=False)
+    if fault := _malformed(program):
+        return fault
     if "/" not in program and (meant := get_close_matches(program, _programs(path), n=1, cutoff=0.76)):
         return Fault(NoProgram(f"{message}; did you mean {meant[0]}?"), may_be_made=True)
     remedy = "check its name, or if a job makes it, give that job to --after"
     return Fault(NoProgram(f"{message}; {remedy}"), may_be_made=True)
+
+
+def _malformed(program: str) -> Fault | None:
+    """A variable or a whole command line, in the place of a program."""
+    if shell.is_assignment(program) or re.match(r"[^/\s]+\s", program):
+        return Fault(NoProgram(f"cannot run {program}: {missing_hint(program, False)}"), of_the_machine=False)
+    return None
 
 
 def _fault_in(request: Request, program: str, name: str, source: str) -> Fault | None:

@@ -71,6 +71,8 @@ class Request:
         sweep.check_size(self.count)
         self.warnings: list[str] = sent.get("warnings", []) + sweep.range_warnings(self.typed_parameters)
         self.mounts: str | None = sent.get("mounts")
+        # Whether its checks may look at this machine's programs, and so tell the submitter about them.
+        self.may_see_machine = True
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {
             name: value for name, value in sent.get("identity", {}).items() if value
