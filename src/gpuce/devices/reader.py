@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ class Reader:
     """Its process answers one call at a time, in order."""
 
     def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+        # About how long the latest start of a driver took.
+        self.start_seconds = 0.0
         self._environ = environ
         self._settings = settings
         self._child: subprocess.Popen[bytes] | None = None
@@ -125,6 +128,7 @@ class Reader:
         assert self._sent[:1] in ([], [request]), "a call that was sent ahead has been left out"
         child = self._child = self._child or self._spawn()
         assert child.stdin and child.stdout
+        asked_at = time.monotonic()
         try:
             if not self._sent:
                 self._sent = [request]
@@ -148,6 +152,8 @@ class Reader:
             raise
         line, _, self._received = self._received.partition(b"\n")
         del self._sent[0]
+        if line.startswith(_STARTING):
+            self.start_seconds = time.monotonic() - asked_at
         reply = json.loads(line)
         if "no_driver" in reply:
             raise NoDriver(*reply["no_driver"])

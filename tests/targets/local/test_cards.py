@@ -1,10 +1,15 @@
 """Which cards a job gets, through the real NVML binding."""
 
+import asyncio
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from gpuce.devices.idle import Thresholds
+from gpuce.targets.local.cards import Cards
 from gpuce.testing.driver import eventually
 from tests.support.jobs import alive, cards, gated, lines, open_gate, services, started, states
 
@@ -325,3 +330,21 @@ def test_a_drained_or_faulty_card_is_let_go_while_jobs_run_and_wait(gpuce, stand
     assert cards(gpuce.reach(waiting, "running")) == [2]
     open_gate(gpuce)
     eventually(lambda: held() == set())
+
+
+def test_a_faulty_card_rests_longer_where_the_driver_is_slow_to_start(standin, monkeypatch):
+    monkeypatch.setattr("gpuce.targets.local.cards._FAULT_REST_SECONDS", 0)
+    standin.system["start_ms"] = 3000
+    standin.resize(2)
+    standin.set(0, ecc_uncorrected=1)
+    settings = SimpleNamespace(thresholds=Thresholds(), for_nodes={"devices": {}})
+    known = Cards(SimpleNamespace(environ=standin.environ, settings=settings, drains={}))
+
+    async def look():
+        await known.discover(0)
+        await known.read(known.devices)
+
+    with closing(known.machine):
+        asyncio.run(look())
+    assert [known.left_alone(uuid) for uuid in standin.uuids] == [True, False]
+    assert known.rest_seconds >= 30

@@ -25,6 +25,8 @@ T = TypeVar("T")
 _PROMPT_SECONDS = 0.1
 # A faulty card is left closed for this long between readings, so that it can be reset.
 _FAULT_REST_SECONDS = 10.0
+# Closing one card means starting the driver anew, which holds up all. That may take this part of the time.
+_RESTART_SHARE = 0.1
 _TELL_SECONDS = 2.0
 STARTING = f"the GPU driver is starting, which can take a minute; {PERSISTENCE}"
 
@@ -45,6 +47,11 @@ class Cards:
     @property
     def devices(self) -> list[Device]:
         return self.machine.devices
+
+    @property
+    def rest_seconds(self) -> float:
+        """How long to wait before opening again a card that has been let go."""
+        return max(_FAULT_REST_SECONDS, self.machine.reader.start_seconds / _RESTART_SHARE)
 
     def configure(self) -> None:
         self._thresholds = self._site.settings.thresholds
@@ -111,7 +118,7 @@ class Cards:
         """Whether a card is to stay closed for now, unless somebody asks about it."""
         return (
             uuid in self._site.drains
-            or time.monotonic() - self._faulty_at.get(uuid, -inf) < _FAULT_REST_SECONDS
+            or time.monotonic() - self._faulty_at.get(uuid, -inf) < self.rest_seconds
         )
 
     async def let_go(self) -> None:

@@ -192,7 +192,7 @@ class Dispatcher:
         if not self._ledger.jobs.heads(self._name, 1) or self.halted():
             self.turns.wait_for(())
             return
-        await self.cards.discover(_DISCOVERY_SECONDS)
+        await self.cards.discover(max(_DISCOVERY_SECONDS, self.cards.rest_seconds))
         if survey:
             await self.survey(asked=False)
         jobs = self._candidates()
