@@ -130,9 +130,11 @@ def test_work_is_what_was_started_last_by_no_helper_and_is_no_daemon():
             process(3, "its-worker", 99.9, parent=2),
             process(4, "trainer", 99.1),
             process(5, "started-after-the-exit", 101, parent=4),
+            process(9, "sleep", 99.9),
             process(6, "ssh", 99.9, session=6),
             process(8, "detached-trainer", 99.9, session=8),
         ]
     )
-    work = leftovers.abandoned_work(snapshot, exited=100, session=7, on_cards=lambda: {2, 8})
+    young = leftovers.started_last(snapshot, exited=100, pauses={("sleep",)})
+    work = leftovers.abandoned_work(young, session=7, on_cards=lambda: {2, 8})
     assert names(work) == ["trainer", "started-after-the-exit", "detached-trainer"]

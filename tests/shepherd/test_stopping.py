@@ -112,6 +112,23 @@ def test_a_helper_is_ended_and_named_and_fails_nothing(gpuce, script, ending, le
     assert [left in warning for warning in shown["warnings"]] == [True] * bool(left)
 
 
+MONITOR = "while :; do sleep 3; done"
+
+
+@pytest.mark.parametrize(
+    ("shell", "script", "ending"),
+    [
+        ("bash", f"{MONITOR} & sleep 3.2; kill $!", None),
+        ("sh", f"sh -c '{MONITOR}' & trap 'kill $!' EXIT; sleep 3.2", None),
+        ("bash", f"{MONITOR} & sleep 3.2; kill $!; sleep 900 &", "left_running"),
+        ("bash", "(sleep 900; echo work) & sleep 1.2; kill $!; (sleep 900; echo work) &", "left_running"),
+        ("sh", "sleep 900 & sleep 1.2; kill $!; sleep 900 &", "left_running"),
+    ],
+)
+def test_the_sleep_of_a_loop_that_was_killed_is_no_work_but_any_other_is(gpuce, shell, script, ending):
+    assert gpuce.finish(gpuce.submit("--", shell, "-c", script))["reason_code"] == ending
+
+
 def test_a_process_that_left_the_session_is_work_if_it_uses_the_card(gpuce, standin):
     standin.resize(1)
     # The card is given its process from inside the job, so that this is done by the time that it exits.

@@ -11,20 +11,23 @@ LAST_SECONDS = 1.0
 PATIENCE_SECONDS = 2.0
 
 
-def started_last(snapshot: Snapshot, exited: float) -> list[Process]:
-    """Apart from what an older helper has started, as a loop that watches the cards does all the time."""
+def started_last(snapshot: Snapshot, exited: float, pauses: Collection[tuple[str, ...]]) -> list[Process]:
+    """Apart from what an older helper has started, as a loop that watches the cards does all the time.
+
+    If that loop has been killed, its `sleep` has no parent, and is known by its words being among the `pauses`.
+    """
     return [
         process
         for process in snapshot
-        if all(one.born >= exited - LAST_SECONDS for one in [process, *snapshot.above(process)])
+        if process.words not in pauses
+        and all(one.born >= exited - LAST_SECONDS for one in [process, *snapshot.above(process)])
     ]
 
 
 def abandoned_work(
-    snapshot: Snapshot, exited: float, session: int, on_cards: Callable[[], Collection[int]]
+    young: list[Process], session: int, on_cards: Callable[[], Collection[int]]
 ) -> list[Process]:
     """What has left the job's `session` and uses no card is a daemon, such as ssh's master."""
-    young = started_last(snapshot, exited)
     users = on_cards() if any(process.session != session for process in young) else ()
     return [process for process in young if process.session == session or process.pid in users]
 

@@ -9,6 +9,7 @@ from math import inf
 
 from gpuce.model.units import format_duration
 from gpuce.shepherd import tree
+from gpuce.shepherd.pauses import Pauses
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Supervisor:
         self._status: int | None = None
         self._reaped_cpu = 0.0
         self._childless = True
+        self._pauses = Pauses()
 
     def processes(self) -> list[int]:
         return self.outside() or ([] if self._childless else tree.descendants([os.getpid()]))
@@ -73,8 +75,9 @@ class Supervisor:
             self._kill_at = time.monotonic() + self._grace
         elif self._suspended_at is not None:
             self._freeze()
+        self._pauses = Pauses()
         while self._status is None:
-            self.pause(inf)
+            self.pause(self._pauses.tick(self.processes))
         self._end_leftovers()
         return self._status
 
@@ -162,9 +165,10 @@ class Supervisor:
 
         left, work = tree.snapshot(self.processes()), []
         if self._status == 0 and self.on_cards:
-            if waited < leftovers.PATIENCE_SECONDS and leftovers.started_last(left, exited):
+            young = leftovers.started_last(left, exited, self._pauses.seen)
+            if young and waited < leftovers.PATIENCE_SECONDS:
                 return
-            work = leftovers.abandoned_work(left, exited, os.getsid(0), self.on_cards)
+            work = leftovers.abandoned_work(young, os.getsid(0), self.on_cards)
         if work:
             self.cause, self.message = "left_running", leftovers.failure(work)
         if helpers := list_names(process for process in left if process not in work):

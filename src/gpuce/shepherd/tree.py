@@ -142,6 +142,12 @@ def words(pid: int) -> list[str]:
     return os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")
 
 
+def sleeps_among(pids: list[int]) -> list[tuple[str, ...]]:
+    """The words of each `sleep` whose parent is among them too."""
+    found = [pid for pid in pids if _read(f"/proc/{pid}/comm") == b"sleep\n" and _parent_of(pid) in pids]
+    return [tuple(words(pid)[:-1]) for pid in found]
+
+
 def inherited_mark(pid: int | None) -> str | None:
     """Its own or its nearest ancestor's, since a process that sets its title overwrites its variables."""
     while pid and not is_service(pid):
