@@ -56,10 +56,25 @@ def test_a_warning_goes_to_the_topmost_process_that_really_catches_it(shell, tra
     assert names(recipients.to_warn(tree(WRAPPED.format(shell=shell, trainer=trainer)), number)) == expected
 
 
-@pytest.mark.parametrize("shell", ["", "TERM", "all"])
+@pytest.mark.parametrize("shell", ["", "TERM"])
 def test_a_stop_begins_with_the_trainer_and_its_wrapper_and_spares_workers_and_pipes(shell):
     first = recipients.first_to_stop(tree(WRAPPED.format(shell=shell, trainer="TERM")))
     assert (names(first.savers), names(first.wrappers)) == (["python train.py"], ["bash run.sh"])
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "ended", "paused"),
+    [
+        ("sh a", "bash b : all", ["sh a"], ["bash b"]),
+        ("uv run : TERM USR1", "bash b", [], ["bash b"]),
+        ("make : TERM USR1", "sh b", [], ["make", "sh b"]),
+        ("uv run : TERM USR1", "python b", ["python b"], []),
+    ],
+)
+def test_a_wrapper_whose_end_would_harm_the_trainer_is_paused(outer, inner, ended, paused):
+    snapshot = tree(f"{outer}\n  {inner}\n    python train.py : TERM USR1")
+    assert list(map(names, recipients.first_to_stop(snapshot))) == [["python train.py"], ended, paused]
+    assert names(recipients.to_warn(snapshot, SIGUSR1)) == ["python train.py"]
 
 
 def test_a_trainer_without_a_handler_is_stopped_with_its_workers():
@@ -68,7 +83,7 @@ def test_a_trainer_without_a_handler_is_stopped_with_its_workers():
 
 
 def test_where_only_shells_and_launchers_catch_sigterm_nobody_waits():
-    assert recipients.first_to_stop(tree("bash a : TERM\n  torchrun b : TERM\n    python b")) == ([], [])
+    assert recipients.first_to_stop(tree("bash a : TERM\n  torchrun b : TERM\n    python b")) == ([], [], [])
 
 
 @pytest.mark.parametrize(
@@ -78,6 +93,8 @@ def test_where_only_shells_and_launchers_catch_sigterm_nobody_waits():
         "python -X utf8 -um torch.distributed.run",
         "python /env/bin/accelerate launch",
         "timeout 1h python",
+        "uv run torchrun",
+        "micromamba run -n env",
     ],
 )
 def test_a_launcher_is_passed_over_for_its_ranks(launcher):

@@ -1,11 +1,15 @@
 """Warnings, stops and leftovers, with real shells and processes."""
 
+import os
 import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from gpuce.shepherd import leftovers
 from gpuce.testing.driver import eventually
 from tests.support.jobs import kill, lines, open_gate, services
 
@@ -13,7 +17,10 @@ TRAINER = f"{sys.executable} {Path(__file__).parents[1]}/support/trainer.py"
 WRAPPERS = [
     "{}; echo next >> course",
     "trap 'echo cleared' EXIT; {} | cat; echo next >> course",
+    "printf 'all:\\n\\tcd . && {} && echo next >> course\\n\\techo next >> course' > Makefile; make",
+    "seq 2 | xargs -I@ {}",
     "timeout 900 {}; echo next >> course",
+    "trap 'kill 0' EXIT; {}; echo next >> course",
 ]
 
 
@@ -40,7 +47,7 @@ def test_a_trainer_whose_shepherd_is_killed_saves_too(gpuce):
     assert lines(gpuce, "course") == ["up", "saved on SIGTERM"]
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS[:2])
+@pytest.mark.parametrize("wrapper", WRAPPERS[:4])
 def test_the_warning_reaches_a_wrapped_trainer(gpuce, wrapper):
     limits = "--time", "1h", "--signal", "USR1@3595s"
     job = submit(gpuce, wrapper.format(f"{TRAINER} SIGUSR1"), *limits)
@@ -77,6 +84,24 @@ def test_a_wrappers_trap_runs_to_its_end_after_the_trainer(gpuce):
     assert lines(gpuce, "course") == ["up", "saved on SIGTERM", "copied"]
 
 
+def test_a_wrappers_exit_trap_runs_after_the_trainer_has_saved(gpuce):
+    job = submit(gpuce, f"trap 'echo copied >> course' EXIT; {TRAINER} SIGTERM", "--grace", "1h")
+    lines(gpuce, "course")
+    gpuce("cancel", job)
+    gpuce.reach(job, "cancelled")
+    assert lines(gpuce, "course") == ["up", "saved on SIGTERM", "copied"]
+
+
+def test_a_wrappers_exit_trap_runs_even_if_its_program_does_not_stop(gpuce):
+    stubborn = "import signal, time; signal.signal(15, print); print(flush=True); time.sleep(900)"
+    script = f"trap 'echo cleared >> course' EXIT; {sys.executable} -c '{stubborn}' > course"
+    job = submit(gpuce, script, "--grace", "10s")
+    lines(gpuce, "course")
+    gpuce("cancel", job)
+    gpuce.reach(job, "cancelled")
+    assert "cleared" in lines(gpuce, "course")
+
+
 def test_what_outlasts_the_grace_is_killed_and_named(gpuce):
     job = submit(gpuce, "trap '' TERM; sleep 900 & sleep 900 & echo up > course; wait", "--grace", "1s")
     lines(gpuce, "course")
@@ -110,6 +135,22 @@ def test_a_helper_is_ended_and_named_and_fails_nothing(gpuce, script, ending, le
     shown = gpuce.finish(submit(gpuce, script))
     assert shown["reason_code"] == ending
     assert [left in warning for warning in shown["warnings"]] == [True] * bool(left)
+
+
+def test_leftovers_are_not_judged_while_the_job_is_suspended(gpuce):
+    # The program exits when its job is suspended, since a process outside the job lets it alone go on.
+    job = submit(gpuce, "sleep 900 & echo $$ $! > pids; until [ -e gate ]; do :; done")
+    program, left = map(int, lines(gpuce, "pids")[0].split())
+    gpuce("suspend", job)
+    eventually(lambda: {psutil.Process(pid).status() for pid in (program, left)} == {psutil.STATUS_STOPPED})
+    open_gate(gpuce)
+    os.kill(program, signal.SIGCONT)
+    eventually(lambda: not psutil.pid_exists(program))
+    time.sleep(leftovers.PATIENCE_SECONDS + 1)
+    assert psutil.Process(left).status() == psutil.STATUS_STOPPED
+    gpuce("resume", job)
+    gpuce.finish(job)
+    assert not psutil.pid_exists(left)
 
 
 MONITOR = "while :; do sleep 3; done"

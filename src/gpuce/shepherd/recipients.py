@@ -12,11 +12,14 @@ from typing import NamedTuple
 
 from gpuce.shepherd.snapshot import Process, Snapshot
 
-# These catch a signal only to pass it on, and pass it to the workers too.
+# These start their next command when one ends.
+_RUNNERS = {"make", "gmake", "xargs"}
+# These catch a signal only for ends of their own, or to pass it on, and seldom to the right processes.
 _FORWARDERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("accelerate", "deepspeed", "deepspeed.launcher.launch"),
     *("mpirun", "mpiexec", "prterun", "timeout"),
+    *("uv", "uvx", "micromamba", "mamba", *_RUNNERS),
 }
 
 
@@ -25,6 +28,8 @@ class FirstToStop(NamedTuple):
     savers: list[Process]
     # Those above them, which must not go on to their next command.
     wrappers: list[Process]
+    # Those above them whose end would harm them, and which are paused until they have gone.
+    paused: list[Process]
 
 
 def to_warn(snapshot: Snapshot, number: int) -> list[Process]:
@@ -37,7 +42,9 @@ def to_warn(snapshot: Snapshot, number: int) -> list[Process]:
 def first_to_stop(snapshot: Snapshot) -> FirstToStop:
     """With no savers, there is no reason for any process to wait."""
     savers = snapshot.topmost([one for one in snapshot if _catches(one, SIGTERM) and not one.is_shell])
-    return FirstToStop(savers, [one for one in snapshot.wrappers(savers) if not _forwards(one)])
+    above = snapshot.wrappers(savers)
+    paused = [one for one in above if _must_wait(one, snapshot)]
+    return FirstToStop(savers, [one for one in above if one not in paused and not _forwards(one)], paused)
 
 
 def last_to_stop(snapshot: Snapshot, signalled: Collection[int], earlier: Collection[int]) -> list[Process]:
@@ -57,6 +64,13 @@ def _started_by(ancestors: list[Process], signalled: Collection[int], earlier: C
     return next((one.pid for one in ancestors if one.pid in earlier), None) in signalled
 
 
+def _must_wait(wrapper: Process, snapshot: Snapshot) -> bool:
+    """An EXIT trap may remove what a saver needs, and a launcher may end the rest when its shell dies."""
+    if wrapper.is_shell:
+        return _has_exit_trap(wrapper) or any(map(_forwards, snapshot.above(wrapper)))
+    return wrapper.program in _RUNNERS
+
+
 def _catches(process: Process, number: int) -> bool:
     # A program that reads its signals from a descriptor blocks them. One that is forking blocks every signal.
     awaited = number in process.blocked and SIGILL not in process.blocked and not process.is_shell
@@ -64,8 +78,13 @@ def _catches(process: Process, number: int) -> bool:
 
 
 def _may_only_seem_to_catch(process: Process, number: int) -> bool:
-    """A shell catches SIGINT for ends of its own. With an EXIT trap, bash catches all that it then dies of."""
-    return process.is_shell and (number == SIGINT or {SIGSYS, SIGVTALRM} <= process.caught)
+    """A shell catches SIGINT for ends of its own."""
+    return process.is_shell and (number == SIGINT or _has_exit_trap(process))
+
+
+def _has_exit_trap(shell: Process) -> bool:
+    """With one, bash catches every signal that it then dies of."""
+    return {SIGSYS, SIGVTALRM} <= shell.caught
 
 
 def _forwards(process: Process) -> bool:

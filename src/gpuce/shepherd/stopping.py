@@ -19,8 +19,9 @@ class Stop:
     """
 
     def __init__(self, pids: list[int], keystone: int | None = None) -> None:
-        savers, wrappers = recipients.first_to_stop(tree.snapshot(pids))
-        held = [process.pid for process in wrappers if process.pid == keystone]
+        savers, wrappers, paused = recipients.first_to_stop(tree.snapshot(pids))
+        self._paused = [process.pid for process in paused if process.pid != keystone]
+        held = self._paused + [process.pid for process in wrappers + paused if process.pid == keystone]
         first = [process.pid for process in wrappers + savers if process.pid not in held] if savers else pids
         self.finished = not savers
         self._savers = {process.pid: tree.birth(process.pid) for process in savers}
@@ -31,9 +32,20 @@ class Stop:
         # The job may be suspended.
         tree.send([pid for pid in pids if pid not in held], SIGCONT)
 
+    def end_wrappers(self, list_pids: Callable[[], list[int]]) -> None:
+        """Signals those that were paused, so that they can clear up."""
+        if self._paused:
+            paused, self._paused = [pid for pid in list_pids() if pid in self._paused], []
+            self._signalled.update(paused)
+            tree.send(paused, SIGTERM)
+            tree.send(paused, SIGCONT)
+
     def go_on(self, list_pids: Callable[[], list[int]]) -> None:
         """Signals the rest, once the savers have gone."""
         if any(born is not None and tree.birth(pid) == born for pid, born in self._savers.items()):
+            self._saving_at = time.monotonic()
+        elif self._paused:
+            self.end_wrappers(list_pids)
             self._saving_at = time.monotonic()
         elif not self.finished and time.monotonic() >= self._saving_at + _LINGER:
             self.finished, pids = True, list_pids()

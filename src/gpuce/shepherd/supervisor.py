@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # A program's helpers, such as a `tee` on its output, get this long to finish by themselves.
 _LINGER = 0.25
 _STOPPING_POLL = 0.05
+# A script's EXIT trap gets at least this part of the grace, even if its program does not stop.
+_CLEARING_SHARE = 0.1
 
 
 class Supervisor:
@@ -138,6 +140,8 @@ class Supervisor:
         if now >= self._kill_at:
             self._kill()
         elif self._stop:
+            if now >= self._kill_at - self._grace * _CLEARING_SHARE:
+                self._stop.end_wrappers(self.processes)
             self._stop.go_on(self.processes)
         # Once the program has ended by itself, its leftovers cannot make it late.
         if self._suspended_at is not None or (self._program and self._status is not None):
@@ -150,12 +154,13 @@ class Supervisor:
             self.stop("timeout", f"reached its time limit of {format_duration(self._limit)}")
 
     def _end_leftovers(self) -> None:
-        exited = tree.uptime()
+        exited, waited = tree.uptime(), 0.0
         while self.processes():
-            waited = tree.uptime() - exited
-            if waited >= _LINGER and self._kill_at == inf:
+            if waited >= _LINGER and self._kill_at == inf and self._suspended_at is None:
                 self._judge_leftovers(exited, waited)
-            self.pause(min(0.01 + waited / 10, 0.25))
+            before, running = time.monotonic(), self._suspended_at is None
+            self.pause(min(0.01 + waited / 10, 0.25) if running else inf)
+            waited += time.monotonic() - before if running else 0
         self._program, self._stop, self._kill_at, self._killing = 0, None, inf, False
 
     def _judge_leftovers(self, exited: float, waited: float) -> None:
