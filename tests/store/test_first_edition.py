@@ -26,7 +26,9 @@ def make_old(gpuce, identity=None):
     """Rewrites the one stored submission as 0.1.1 wrote it. `identity` is what that took the key `k` to mean."""
     gpuce("daemon", "stop")
     with closing(sqlite3.connect(Home(gpuce.environ).store)) as store, store:
-        store.execute("UPDATE submissions SET document = json_remove(document, '$.edition')")
+        store.execute(
+            "UPDATE submissions SET document = json_remove(document, '$.edition', '$.terms.assigned')"
+        )
         store.execute("UPDATE submissions SET document = json_remove(document, '$.spec.sandbox.keep_paths')")
         if identity:
             fingerprint = digest([digest([os.getuid(), None, "k"]), identity])
@@ -64,3 +66,12 @@ def test_a_key_finds_what_the_same_words_meant_then(gpuce):
     make_old(gpuce, [[], options, "local", str(gpuce.folder), {"n": ["[1", "2]", " 3"]}, ["echo \\", "{n}"]])
     assert gpuce.sweep(*words, "n=[1,2], 3") == jobs
     assert "which is different" in gpuce.refusal("submit", *words, "n=[1,2], 4")
+
+
+def test_a_job_whose_mask_names_a_display_card_still_gets_it(make_driver, standin):
+    standin.set(1, mem_total=2048)
+    gpuce = make_driver(standin.environ)
+    gpuce("drain", "local")
+    gpuce.submit("--", "printenv", "CUDA_VISIBLE_DEVICES", env={"CUDA_VISIBLE_DEVICES": "1"})
+    make_old(gpuce)
+    assert gpuce.output(1) == "1\n"

@@ -245,6 +245,14 @@ def test_the_index_is_from_the_reading_just_before_the_start(gpuce, standin):
     assert gpuce("run", "--gpu-model", "h100", *VISIBLE).stdout == "1\n"
 
 
+def test_a_card_that_was_lost_while_nothing_waited_is_not_counted(gpuce, standin):
+    standin.set(2, name="NVIDIA H100")
+    gpuce("gpus")
+    standin.set(0, fail="*:15")
+    time.sleep(1.5)  # Past the time for which one look at all the cards stands.
+    assert gpuce("run", "--gpu-model", "h100", *VISIBLE).stdout == standin.uuids[2] + "\n"
+
+
 def test_cards_are_given_in_the_preferred_order(gpuce, standin):
     gpuce.configure(f'[devices]\nprefer = [7, "{standin.uuids[3][:12]}"]')
     jobs = [gpuce.submit(*gated()) for _ in range(3)]

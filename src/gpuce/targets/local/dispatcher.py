@@ -62,7 +62,7 @@ class Dispatcher:
         self._site = site
         self._ledger = site.ledger
         self._woken = asyncio.Event()
-        self._survey_due = False
+        self._survey_due = self._tidying_due = False
         self._claiming: set[str] = set()
         self._shared_elsewhere: dict[str, list[claims.Share]] = {}
         self._passes: Counter[int] = Counter()
@@ -127,6 +127,9 @@ class Dispatcher:
         if lane not in self._shapes:
             spec, need, allowed = submission.spec, need_of(submission.spec), submission.terms.get("allowed")
             assigned = submission.terms.get("assigned", ())
+            if submission.edition == 1 and allowed:
+                # Only integrated GPUs were held back when it was accepted.
+                assigned = [one.uuid for one in self.cards.devices if not one.details.get("integrated")]
             suitable = [
                 device.uuid
                 for device in self.cards.devices
@@ -177,7 +180,7 @@ class Dispatcher:
 
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(_SURVEY_SECONDS, self._tick)
-        self._survey_due = True
+        self._survey_due = self._tidying_due = True
         self.wake()
 
     def _released(self, uuids: list[str]) -> None:
@@ -185,15 +188,17 @@ class Dispatcher:
         self.wake()
 
     async def _round(self) -> None:
-        survey, self._survey_due = self._survey_due, False
-        if survey:
+        if self._tidying_due:
+            self._tidying_due = False
             self.attempts.pool.tidy()
             self.guard()
         if not self._ledger.jobs.heads(self._name, 1) or self.halted():
             self.turns.wait_for(())
             return
         await self.cards.discover(max(_DISCOVERY_SECONDS, self.cards.rest_seconds))
-        if survey:
+        # It stays due while nothing waits, since a card that is lost meanwhile renumbers the others.
+        if self._survey_due:
+            self._survey_due = False
             await self.survey(asked=False)
         jobs = self._candidates()
         waiting = [
