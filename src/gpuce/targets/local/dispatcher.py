@@ -126,18 +126,14 @@ class Dispatcher:
         lane = self._ledger.jobs.lane(submission.id)
         if lane not in self._shapes:
             spec, need, allowed = submission.spec, need_of(submission.spec), submission.terms.get("allowed")
+            devices = [device for device in self.cards.devices if allowed is None or device.uuid in allowed]
             assigned = submission.terms.get("assigned", ())
-            if submission.edition == 1 and allowed:
-                # Only integrated GPUs were held back when it was accepted.
-                assigned = [one.uuid for one in self.cards.devices if not one.details.get("integrated")]
-            suitable = [
-                device.uuid
-                for device in self.cards.devices
-                if need.suits(offering.released(device) if device.uuid in assigned else device)
-            ]
+            if submission.edition == 1 and allowed and not any(map(need.suits, devices)):
+                assigned = allowed  # It was accepted before its mask's cards were held back.
+            devices = [offering.released(one) if one.uuid in assigned else one for one in devices]
             self._shapes[lane] = Shape(
                 need,
-                frozenset(uuid for uuid in suitable if allowed is None or uuid in allowed),
+                frozenset(device.uuid for device in devices if need.suits(device)),
                 spec.cpus or 0,
                 spec.mem or 0,
                 inf if spec.time is None else spec.time + spec.grace,
