@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -138,7 +139,8 @@ def test_signals_arrive_once_and_nothing_is_left(box):
     assert box.is_clear()
 
     job = box.start("--grace", "2s", script="trap 'echo TERM' TERM; touch up; while :; do :; done")
-    (program,) = eventually(lambda: len(found := box.processes()) == 1 and found)
+    eventually(lambda: len(box.processes()) == (1 if box.runtime == "apptainer" else 2))
+    (program,) = [one for one in box.processes() if one.cmdline()[1] == "-c"]  # Any other is its keeper.
     eventually(lambda: program.cpu_times().user > 0.3)
     gpuce("suspend", job)
     eventually(lambda: program.status() == psutil.STATUS_STOPPED)
@@ -399,8 +401,86 @@ def test_a_wrapped_trainer_is_warned_and_saves_before_its_container_ends(box):
     assert box.is_clear()
 
 
-def test_under_apptainer_a_script_whose_last_act_is_to_start_its_work_fails(make_box):
-    box = make_box("apptainer")
-    shown = box.gpuce.finish(box.submit(script="sleep 600 &"))
-    assert shown["reason_code"] == "left_running" and "sleep" in shown["reason"]
+def test_a_script_whose_last_act_is_to_start_its_work_fails(box):
+    gpuce = box.gpuce
+    gpuce.write("run.sh", "#!/bin/sh\nsleep 600 &\n").chmod(0o755)
+    for words in (
+        ("--", "sh", "run.sh"),
+        ("--", "./run.sh"),
+        ("--entrypoint", "sh", "--", "run.sh"),
+        (*BORROWED, "--gpus", 0, "--", "bash", "run.sh"),
+        ("--commands", gpuce.write("lines", "./run.sh\n")),
+    ):
+        shown = gpuce.finish(gpuce.submit(*box.options, *words))
+        assert (shown["reason_code"], shown["exit_code"]) == ("left_running", 0), words
+        assert "sleep" in shown["reason"] and shown["warnings"] == []
     assert box.is_clear()
+
+
+def test_its_helpers_are_ended_and_named_and_fail_nothing(box):
+    gpuce = box.gpuce
+    for script, left in (
+        ("setsid sleep 600 &", "sleep"),
+        ("trap '' TERM; sleep 600 & sleep 1.2", "grace of 1s: sleep"),
+        ("while :; do sleep 4; done & sleep 4.2; kill $!", "sleep"),
+    ):
+        shown = gpuce.finish(box.submit("--grace", "1s", script=script))
+        assert (shown["state"], shown["exit_code"]) == ("succeeded", 0), script
+        assert left in shown["warnings"][-1]
+    assert gpuce.output(box.submit(script="(sleep 0.4; echo late) &")) == "late\n"
+    assert box.is_clear()
+
+
+@pytest.mark.parametrize("which", ["podman", "docker"])
+def test_a_kept_script_ends_as_it_would_alone(make_box, which):
+    box = make_box(which)
+    for shell in ["sh"], ["bash"]:
+        run = "run", *box.options, *BORROWED, "--gpus", 0, "--"
+        facts = "-c", "grep SigIgn /proc/self/status; ls /proc/self/fd; env | cut -d= -f1 | sort"
+        # Behind `env`, the shell gets no keeper.
+        assert box.gpuce(*run, *shell, *facts).stdout == box.gpuce(*run, "env", *shell, *facts).stdout
+        assert "Killed" not in box.gpuce(*run, *shell, "-c", "kill -KILL $$", status=137).stderr
+        box.gpuce(*run, *shell, "-c", "trap 'exit 0' TERM; kill 0; exit 1")
+
+
+@pytest.mark.parametrize("which", ["podman", "docker"])
+def test_an_images_entry_point_works_as_it_would_without_a_keeper(lab, make_box, which):
+    box = make_box(which)
+    gpuce = box.gpuce
+    gpuce.write("entry", '#!/bin/sh\nsleep 600 &\necho entered\nexec "$@"\n').chmod(0o755)
+    gpuce.write("run.sh", "#!/bin/sh\necho ran\n").chmod(0o755)
+
+    def submit(entry_point, *command):
+        changes = "--change", f'ENTRYPOINT ["{entry_point}"]', "--change", "ENV PATH=/bin"
+        gpuce.execute(which, "import", *changes, lab.folder / "box.tar", "localhost/entered")
+        return gpuce.submit("--runtime", which, "--image", "localhost/entered", "--", *command)
+
+    assert gpuce.output(submit("sh", "./run.sh")) == "ran\n"
+    assert gpuce.output(submit("./entry", "sh", "run.sh")) == "entered\nran\n"
+    assert gpuce.finish(submit("./entry", "sh", "-c", "sleep 600 &"))["reason_code"] == "left_running"
+
+
+@pytest.mark.parametrize("which", ["podman", "docker"])
+def test_a_script_with_processes_of_its_own_is_the_first_of_them(make_box, which):
+    box = make_box(which)
+    own_processes = "--pid=private" if which == "podman" else "--pid="
+    box.gpuce.configure(f'[containers.run_options]\n{which} = ["--pull=never", "{own_processes}"]')
+    assert box.gpuce.output(box.submit(script="echo $$")) == "1\n"
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize("which", ["podman as root", "docker"])
+def test_ctrl_c_reaches_a_kept_script_once(make_box, which, redirected):
+    gpuce = (box := make_box(which)).gpuce
+    ours, theirs = os.openpty()
+    script = "trap 'echo INT >> course' INT; echo up > course; until [ -e gate ]; do sleep 0.1; done; exit 7"
+    streams = {"stdin": theirs, "stderr": theirs, "stdout": subprocess.DEVNULL if redirected else theirs}
+    words = "run", *box.options, "--", "sh", "-c", script
+    with gpuce.spawn("setsid", "--wait", "--ctty", *gpuce.program, *words, **streams) as running:
+        lines(gpuce, "course")
+        os.write(ours, b"\x03")
+        lines(gpuce, "course", 2)
+        gpuce.write("gate", "")
+    os.close(ours)
+    os.close(theirs)
+    assert (running.returncode, lines(gpuce, "course")) == (7, ["up", "INT"])

@@ -118,6 +118,8 @@ class _Watcher:
         return int(job["exit_code"] or (0 if job["state"] == "succeeded" else 125))
 
     def _stay_beside(self, shepherd: int) -> None:
+        from gpuce.shepherd.events import ECHOES
+
         while not (ended := os.waitpid(shepherd, os.WNOHANG))[0]:
             # Not `sigtimedwait`: after Ctrl-Z has outlasted its timeout, CPython returns a made-up signal.
             signal.setitimer(signal.ITIMER_REAL, 0 if self._started else self._interval())
@@ -128,6 +130,8 @@ class _Watcher:
                 self._look(caught.si_signo)
             if self._started and caught.si_signo in _RELAYED and caught.si_code != _FROM_KERNEL:
                 os.kill(shepherd, caught.si_signo)
+            elif self._started and caught.si_signo in ECHOES:
+                os.kill(shepherd, ECHOES[caught.si_signo])
         if ended[1]:
             # Without its shepherd the job cannot start. If it has, the daemon ends what is left of it.
             self._cancel(_NOT_STARTED)

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from gpuce.shepherd.link import Link
 
 _CAUGHT = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
+# `gpuce run` tells its shepherd of each signal from the terminal, with a signal that has a number of its own.
+ECHOES: dict[int, int] = {
+    one: signal.SIGRTMIN + one for one in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+}
 
 
 class Events:
@@ -22,15 +26,22 @@ class Events:
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, _only_wake)
+        for echo in ECHOES.values():
+            signal.signal(echo, _only_wake)
         for name in _CAUGHT:
             # What `nohup` has us ignore, the program should ignore too.
             if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
                 signal.signal(signal.Signals[name], _only_wake)
 
-    def wait(self, timeout: float) -> list[dict[str, Any]]:
-        """Messages, with each signal as `{"do": "signal"}`. A child's end only cuts the wait short."""
+    def wait(self, timeout: float, waker: int | None = None) -> list[dict[str, Any]]:
+        """Messages, with each signal as `{"do": "signal"}`.
+
+        A child's end only cuts the wait short, and so does the descriptor `waker` when it can be read.
+        """
         waiting = select.poll()
         waiting.register(self._signals, select.POLLIN)
+        if waker is not None:
+            waiting.register(waker, select.POLLIN)
         if self.link is not None:
             if (channel := self.link.mended()) is None:
                 timeout = min(timeout, self.link.RETRY_SECONDS)
@@ -42,7 +53,7 @@ class Events:
                 numbers = [number for number in os.read(descriptor, 4096) if number != signal.SIGCHLD]
                 self.terminated = self.terminated or signal.SIGTERM in numbers
                 messages += [{"do": "signal", "number": number} for number in numbers]
-            elif self.link is not None:
+            elif descriptor != waker and self.link is not None:
                 messages += self.link.receive()
         return messages
 

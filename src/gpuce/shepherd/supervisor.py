@@ -9,6 +9,7 @@ from math import inf
 
 from gpuce.model.units import format_duration
 from gpuce.shepherd import tree
+from gpuce.shepherd.events import ECHOES
 from gpuce.shepherd.pauses import Pauses
 
 TYPE_CHECKING = False
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from gpuce.model.attempt import Order
+    from gpuce.shepherd.containers.keeper import Keeper
     from gpuce.shepherd.events import Events
     from gpuce.shepherd.stopping import Stop
 
@@ -41,6 +43,8 @@ class Supervisor:
         # Finds a container's processes, the main one first. While it has any, our descendants are only its
         # runtime, which would pass a signal on a second time.
         self.outside: Callable[[], list[int]] = list
+        # Keeps that container alive when its program has exited with 0.
+        self.keeper: Keeper | None = None
         # Finds the processes on the job's cards. It is set while the job's own program runs, whose leftovers
         # may be its work, and not for the likes of a prologue.
         self.on_cards: Callable[[], Collection[int]] | None = None
@@ -64,6 +68,8 @@ class Supervisor:
         self._pauses = Pauses()
 
     def processes(self) -> list[int]:
+        if self._kept:
+            return self.outside()
         return self.outside() or ([] if self._childless else tree.descendants([os.getpid()]))
 
     def cpu_seconds(self) -> float:
@@ -80,7 +86,13 @@ class Supervisor:
         self._pauses = Pauses()
         while self._status is None:
             self.pause(self._pauses.tick(self.processes))
-        self._end_leftovers()
+            if self.keeper and self._kept:
+                self._end_leftovers(True, self.keeper.session)
+                self.keeper.release()
+                if self.cause is not None:
+                    self._kill_at = time.monotonic() + self._grace
+        self._end_leftovers(self._status == 0, os.getsid(0))
+        self._program = 0
         return self._status
 
     def pause(self, seconds: float) -> None:
@@ -91,7 +103,10 @@ class Supervisor:
         if self._stop and not self._stop.finished:
             seconds = min(seconds, _STOPPING_POLL)
         timeout = min(seconds, self._tick(), max(due - time.monotonic(), 0.005))
-        for message in self._events.wait(timeout):
+        messages = self._events.wait(timeout, self.keeper.news if self.keeper else None)
+        if self.keeper:
+            self.keeper.listen()
+        for message in messages:
             self.obey(message)
         self._reap()
         self._keep_time()
@@ -105,6 +120,10 @@ class Supervisor:
             self._resume()
         elif message["do"] == "signal" and message["number"] == signal.SIGTERM:
             self.stop("terminated", "stopped by SIGTERM from outside gpuce")
+        elif message["do"] == "signal" and message["number"] in ECHOES.values():
+            # The terminal's signal has reached the program, unless the runtime passed it on to a keeper.
+            if self.keeper and self.keeper.pid:
+                self._signal_program(message["number"] - signal.SIGRTMIN)
         elif message["do"] == "signal":
             # These two are how a scheduler, or a person, asks for a checkpoint.
             number = message["number"]
@@ -116,6 +135,11 @@ class Supervisor:
         if self.cause is None:
             self.cause, self.message = cause, message
             self._terminate()
+
+    @property
+    def _kept(self) -> bool:
+        """Whether the program has exited in a container whose runtime still runs."""
+        return self.keeper is not None and self.keeper.waiting and self._status is None
 
     def _terminate(self) -> None:
         from gpuce.shepherd.stopping import Stop
@@ -144,7 +168,7 @@ class Supervisor:
                 self._stop.end_wrappers(self.processes)
             self._stop.go_on(self.processes)
         # Once the program has ended by itself, its leftovers cannot make it late.
-        if self._suspended_at is not None or (self._program and self._status is not None):
+        if self._suspended_at is not None or self._kept or (self._program and self._status is not None):
             return
         if self._warning and self.cause is None and now >= self._deadline - self._warn_before:
             name, self._warning = self._warning, None
@@ -153,27 +177,27 @@ class Supervisor:
         if now >= self._deadline:
             self.stop("timeout", f"reached its time limit of {format_duration(self._limit)}")
 
-    def _end_leftovers(self) -> None:
+    def _end_leftovers(self, succeeded: bool, session: int) -> None:
         exited, waited = tree.uptime(), 0.0
         while self.processes():
             if waited >= _LINGER and self._kill_at == inf and self._suspended_at is None:
-                self._judge_leftovers(exited, waited)
+                self._judge_leftovers(succeeded, session, exited, waited)
             before, running = time.monotonic(), self._suspended_at is None
             self.pause(min(0.01 + waited / 10, 0.25) if running else inf)
             waited += time.monotonic() - before if running else 0
-        self._program, self._stop, self._kill_at, self._killing = 0, None, inf, False
+        self._stop, self._kill_at, self._killing = None, inf, False
 
-    def _judge_leftovers(self, exited: float, waited: float) -> None:
+    def _judge_leftovers(self, succeeded: bool, session: int, exited: float, waited: float) -> None:
         """Begins to end them, unless it is too soon to tell whether they are the job's work."""
         from gpuce.shepherd import leftovers
         from gpuce.shepherd.snapshot import list_names
 
         left, work = tree.snapshot(self.processes()), []
-        if self._status == 0 and self.on_cards:
+        if succeeded and self.on_cards:
             young = leftovers.started_last(left, exited, self._pauses.seen)
             if young and waited < leftovers.PATIENCE_SECONDS:
                 return
-            work = leftovers.abandoned_work(young, os.getsid(0), self.on_cards)
+            work = leftovers.abandoned_work(young, session, self.on_cards)
         if work:
             self.cause, self.message = "left_running", leftovers.failure(work)
         if helpers := list_names(process for process in left if process not in work):
@@ -189,7 +213,7 @@ class Supervisor:
         return bool(catchers)
 
     def _signal_program(self, number: int) -> None:
-        if self._program and self._status is None:
+        if self._program and self._status is None and not self._kept:
             tree.send(self.outside()[:1] or [self._program], number)
 
     def _suspend(self) -> None:

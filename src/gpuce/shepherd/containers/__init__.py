@@ -16,6 +16,7 @@ from typing import Any
 from gpuce.model.users import user_name
 from gpuce.shepherd import files, tree
 from gpuce.shepherd.containers import paths
+from gpuce.shepherd.containers.keeper import Keeper
 from gpuce.shepherd.containers.runtime import Plan, Runtime, choose_runtime, load_runtime
 from gpuce.shepherd.context import CHANGES
 from gpuce.shepherd.environment import confine
@@ -28,6 +29,7 @@ _SIGNALLED = range(129, 128 + signal.NSIG)
 
 class Container(Step):
     _undo: Undo | None = None
+    _keeper: Keeper | None = None
     _cpu_seconds = 0.0
     _sample_at = 0.0
 
@@ -61,6 +63,8 @@ class Container(Step):
         receipt["cpu_seconds"] = max(receipt["cpu_seconds"] or 0, self._cpu_seconds)
 
     def end(self) -> None:
+        if self._keeper:
+            self._keeper.close()
         if self._undo:
             self._undo.now()
 
@@ -108,12 +112,18 @@ class Container(Step):
 
     def _run(self, command: list[str]) -> int:
         attempt, runtime, supervisor = self.attempt, self._runtime, self.attempt.supervisor
+        plan, token, keeper = self._plan._replace(command=command), attempt.order["token"], None
+        shell = runtime.shell_to_keep(plan)
         try:
-            os.mkdir(self._plan.scratch, 0o700)
-            command, environ = runtime.command(self._plan._replace(command=command))
+            os.mkdir(plan.scratch, 0o700)
+            if shell:
+                keeper = self._keeper = Keeper(plan.scratch, token)
+                plan = keeper.around(plan, shell)
+            command, environ = runtime.command(plan)
         except OSError as error:
             raise Failure("not_started", f"cannot write in {self._plan.scratch}: {error.strerror}") from None
-        supervisor.outside = tree.Marked(attempt.order["token"]).processes
+        supervisor.outside = (keeper or tree.Marked(token)).processes
+        supervisor.keeper = keeper
         # Otherwise a client that is still pulling could start the container after the guardian's removal.
         attempt.child_setup.append(tree.die_with_parent)
         tree.become_subreaper(not runtime.leaves_services)
@@ -123,7 +133,7 @@ class Container(Step):
         finally:
             tree.become_subreaper()
             attempt.child_setup.remove(tree.die_with_parent)
-            supervisor.outside = list
+            supervisor.outside, supervisor.keeper = list, None
         if supervisor.cause is None and 0 <= status < 125:
             self._facts["name"] = None  # The runtime has seen it to its end, and removed it.
         if supervisor.cause is None and status == runtime.failure_status:

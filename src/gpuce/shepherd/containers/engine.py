@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 
+from gpuce.shepherd.containers.keeper import shell_for
 from gpuce.shepherd.containers.runtime import Plan, Runtime, is_path, mount_options
 
 _DEFAULTS = {
@@ -39,6 +40,13 @@ class Engine(Runtime):
 
     def runs(self, image: str) -> bool:
         return not is_path(image) and "://" not in reference(image)
+
+    def shell_to_keep(self, plan: Plan) -> list[str] | None:
+        def has_entry_point() -> bool:
+            field = "--format={{json .Config.Entrypoint}}"
+            return self.ask("image", "inspect", field, "--", reference(plan.image))[1] not in ("null", "[]")
+
+        return None if self.is_overridden("--entrypoint") else shell_for(plan, has_entry_point)
 
     def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
         defaults = [*map("=".join, _DEFAULTS.items()), *self.own_options()]

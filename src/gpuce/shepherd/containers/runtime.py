@@ -86,6 +86,10 @@ class Runtime(ABC):
     def takes_cdi(self) -> bool:
         return False
 
+    def shell_to_keep(self, plan: Plan) -> list[str] | None:
+        """The shell for a keeper, where the container needs one and can have one."""
+        return None
+
     @abstractmethod
     def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
         """The command that runs the container to its end, and that command's environment."""
