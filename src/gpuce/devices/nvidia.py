@@ -26,6 +26,7 @@ _USUAL_LIMIT, _NEAR_DEGREES = 90, 10
 _SECOND_LOOK_SECONDS = 0.2
 # A context takes hundreds of MiB on today's cards, and about 60 on the oldest.
 _SMALLEST_CONTEXT = 32 << 20
+_LISTS = "GetGraphicsRunningProcesses", "GetMPSComputeRunningProcesses", "GetComputeRunningProcesses"
 MODES = {0: "default", 1: "exclusive_thread", 2: "prohibited", 3: "exclusive_process"}
 # The kernel manages the memory of the first, and keeps its caches there. The second have only the host's.
 _KERNEL_MEMORY = "GH200", "GB200", "GB300"
@@ -287,8 +288,8 @@ class Nvidia(Vendor):
 
     def _processes(self, uuid: str, handle: Any) -> tuple[bool, list[Process] | None]:
         """Whether those that compute could be listed, and all that were."""
-        kinds = "Graphics", "MPSCompute", "Compute"
-        drawing, clients, direct = (self._nvml.processes(uuid, kind, handle) for kind in kinds)
+        ask = self._nvml.ask
+        drawing, clients, direct = [ask(uuid, call, handle) for call in _LISTS]
         computing = {**(clients or {}), **(direct or {})}
         listed = [
             Process(pid, memory, pid in computing, pid in (drawing or ()))
@@ -300,7 +301,10 @@ class Nvidia(Vendor):
         nvml = self._nvml
         calls = ["GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"]
         reasons = (nvml.either(uuid, calls, card) or 0) & sum(_THROTTLES)
-        if reasons and not self._is_hot(uuid, card, temperature):
+        if not reasons:
+            self._braked.discard(uuid)
+            return None
+        if not self._is_hot(uuid, card, temperature):
             reasons &= _HARDWARE_CAUSES
             if reasons and uuid not in self._braked:
                 time.sleep(_SECOND_LOOK_SECONDS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
+from functools import cache, partial
 from typing import Any
 
 from gpuce.devices.vendor import NoDriver
@@ -46,6 +47,7 @@ class Nvml:
         self.binding: Any = pynvml
         # The calls that failed, until the caller clears them.
         self.failed: list[str] = []
+        self._function = cache(self._find_function)
         self._unsupported: set[tuple[object, ...]] = set()
         try:
             self._library = ctypes.CDLL(LIBRARY)
@@ -87,46 +89,8 @@ class Nvml:
 
     def ask(self, uuid: str, call: str, handle: Any, *arguments: int) -> Any:
         """The answer to a call, or None if it fails or if this device, driver or binding does not have it."""
-        return self._try(uuid, call, getattr(self.binding, "nvmlDevice" + call, None), handle, *arguments)
-
-    def either(self, uuid: str, calls: list[str], handle: Any, *arguments: int) -> Any:
-        answers = (self.ask(uuid, call, handle, *arguments) for call in calls)
-        return next((answer for answer in answers if answer is not None), None)
-
-    def slices(self, card: Any) -> dict[str, Any]:
-        """The handles of a card's MIG slices, by UUID."""
-        slots = range(self.need("GetMaxMigDeviceCount", card))
-        parts = [self.need("GetMigDeviceHandleByIndex", card, slot) for slot in slots]
-        return {self.need("GetUUID", part): part for part in parts if part is not None}
-
-    def processes(self, uuid: str, kind: str, handle: Any) -> dict[int, int | None] | None:
-        """The memory of each process of a kind, such as `Compute`, by its pid."""
-        call = f"Get{kind}RunningProcesses"
-        found: dict[int, int | None] | None = self._try(uuid, call, self.list_processes, handle, call)
-        return found
-
-    def list_processes(self, handle: Any, call: str) -> dict[int, int | None] | None:
-        if self.has(f"nvmlDevice{call}_v3"):
-            return {
-                one.pid: one.usedGpuMemory for one in getattr(self.binding, f"nvmlDevice{call}_v3")(handle)
-            }
-        # The binding has dropped the calls of driver 470 and older.
-        for version, row in ("_v2", _ProcessV2), ("", _ProcessV1):
-            if function := getattr(self._library, f"nvmlDevice{call}{version}", None):
-                count, code = ctypes.c_uint(0), TOO_SMALL
-                while code == TOO_SMALL:
-                    count.value += 16
-                    rows = (row * count.value)()
-                    code = function(handle, ctypes.byref(count), rows)
-                if code:
-                    raise self.binding.NVMLError(code)
-                listed = rows[: count.value]
-                return {one.pid: None if one.memory == _UNKNOWN_SIZE else one.memory for one in listed}
-        return None
-
-    def _try(self, uuid: str, call: str, function: Any, handle: Any, *arguments: object) -> Any:
-        key = (uuid, call, *arguments)
-        if function is None or key in self._unsupported:
+        key = (uuid, call, arguments)
+        if key in self._unsupported or (function := self._function(call)) is None:
             return None
         try:
             return function(handle, *arguments)
@@ -142,6 +106,37 @@ class Nvml:
         except UnicodeDecodeError:
             self.failed.append(f"nvmlDevice{call} gave no text")
         return None
+
+    def either(self, uuid: str, calls: list[str], handle: Any, *arguments: int) -> Any:
+        for call in calls:
+            if (answer := self.ask(uuid, call, handle, *arguments)) is not None:
+                return answer
+        return None
+
+    def slices(self, card: Any) -> dict[str, Any]:
+        """The handles of a card's MIG slices, by UUID."""
+        slots = range(self.need("GetMaxMigDeviceCount", card))
+        parts = [self.need("GetMigDeviceHandleByIndex", card, slot) for slot in slots]
+        return {self.need("GetUUID", part): part for part in parts if part is not None}
+
+    def list_processes(self, call: str, handle: Any) -> dict[int, int | None] | None:
+        """The memory of each, by its pid. Not through the binding, which lacks the calls of driver 470."""
+        for version, row in ("_v3", _ProcessV2), ("_v2", _ProcessV2), ("", _ProcessV1):
+            if function := getattr(self._library, f"nvmlDevice{call}{version}", None):
+                count, rows = ctypes.c_uint(0), None
+                while (code := function(handle, ctypes.byref(count), rows)) == TOO_SMALL:
+                    count.value += 16
+                    rows = (row * count.value)()
+                if code:
+                    raise self.binding.NVMLError(code)
+                listed = rows[: count.value] if rows else ()
+                return {one.pid: None if one.memory == _UNKNOWN_SIZE else one.memory for one in listed}
+        return None
+
+    def _find_function(self, call: str) -> Any:
+        if call.endswith("RunningProcesses"):
+            return partial(self.list_processes, call)
+        return getattr(self.binding, "nvmlDevice" + call, None)
 
 
 def _failure(call: str, error: Any) -> str:

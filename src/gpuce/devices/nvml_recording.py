@@ -64,7 +64,7 @@ def _answers(nvml: Nvml, handle: Any) -> dict[str, Any]:
     )
     for kind in "Compute", "Graphics", "MPSCompute":
         call = f"Get{kind}RunningProcesses"
-        answers[call] = _outcome(nvml, nvml.list_processes, handle, call)
+        answers[call] = _outcome(nvml, nvml.list_processes, call, handle)
     return answers
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -83,9 +84,13 @@ class Reading(NamedTuple):
     # The machine's devices have been numbered anew since this one was described.
     renumbered: bool = False
 
+    def counters(self) -> dict[str, float | None]:
+        """What a job's meter needs of the reading before the job."""
+        return {"energy_joules": self.energy_joules, "power_watts": self.power_watts}
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Reading:
-        listed = fields["processes"]
+        listed = fields.get("processes")
         return cls(**{**fields, "processes": listed and [Process(*process) for process in listed]})
 
 
@@ -107,6 +112,7 @@ class Verdict(NamedTuple):
     lasting: bool = False
 
 
+@lru_cache(maxsize=1024)
 def model_matches(wanted: str | None, model: str | None) -> bool:
     """Whether `wanted` is a run of whole words of `model`, whatever the case and punctuation."""
     if wanted is None:

@@ -178,7 +178,7 @@ class BatchAttempt(Attempt):
                 readings = [machine.read(device) for device in chosen]
                 verdicts = [(one, judge(reading, limits)) for one, reading in zip(chosen, readings)]
                 if all(verdict.state == FREE for _, verdict in verdicts):
-                    self.claims, self.order["readings"] = held, [reading._asdict() for reading in readings]
+                    self.claims, self.order["readings"] = held, [reading.counters() for reading in readings]
                     return chosen
                 claims.release(held)
                 obstacles.update(

@@ -18,6 +18,8 @@ def empty_once(order: Order) -> None:
         name = hashlib.sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:24]
         mark = os.open(f"{os.path.dirname(order['context'])}/emptied.{name}", os.O_RDWR | os.O_CREAT, 0o600)
         try:
+            if os.fstat(mark).st_size:
+                continue
             _lock(mark)
             if not os.fstat(mark).st_size:
                 if os.path.isfile(path):

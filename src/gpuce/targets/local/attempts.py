@@ -84,7 +84,7 @@ class Attempts:
         self._ledger.begin(job, handle, started)
         order = order_for(job, self._site.home, self._site.settings)
         order["devices"] = [device._asdict() for device in devices]
-        order["readings"] = [reading._asdict() for reading in readings]
+        order["readings"] = [reading.counters() for reading in readings]
         order["grant"] = grant._asdict()
         if job.spec.foreground:
             order["stdout"] = job.spec.stdout and order["stdout"]

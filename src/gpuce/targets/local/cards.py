@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from math import inf
 from typing import TypeVar
@@ -123,33 +123,30 @@ class Cards:
 
     async def let_go(self) -> None:
         """Of the cards that somebody may want to reset."""
-        if any(
-            one.uuid in self.machine.opened and (one.fault or self.left_alone(one.uuid))
-            for one in self.devices
-        ):
+        troubled = self._site.drains.keys() | self._faulty_at.keys()
+        unwanted = [one.uuid for one in self.devices if one.fault] + list(filter(self.left_alone, troubled))
+        if not self.machine.opened.isdisjoint(unwanted):
             async with self._reader():
                 await self._in_thread(self.machine.let_go)
 
-    @asynccontextmanager
-    async def _reader(self) -> AsyncIterator[None]:
+    def _reader(self) -> AbstractAsyncContextManager[None]:
         """One at a time has the reader. A caller who waits for a driver's start is told so."""
-        tell, loop = tell_caller.get(), asyncio.get_running_loop()
+        return self._using_reader if (tell := tell_caller.get()) is None else self._telling(tell)
 
-        timer: asyncio.TimerHandle
+    @asynccontextmanager
+    async def _telling(self, tell: Callable[[str], None]) -> AsyncIterator[None]:
+        async def watch() -> None:
+            await asyncio.sleep(_TELL_SECONDS)
+            while not self.machine.reader.driver_starting:
+                await asyncio.sleep(_TELL_SECONDS)
+            tell(STARTING)
 
-        def look() -> None:
-            nonlocal timer
-            if tell and self.machine.reader.driver_starting:
-                tell(STARTING)
-            else:
-                timer = loop.call_later(_TELL_SECONDS, look)
-
-        timer = loop.call_later(_TELL_SECONDS, look)
+        watching = asyncio.create_task(watch())
         try:
             async with self._using_reader:
                 yield
         finally:
-            timer.cancel()
+            watching.cancel()
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
