@@ -7,6 +7,7 @@ gpuce submit --gpus 2 --time 4h --grace 2m --retries 5 -- torchrun --nproc-per-n
 import argparse
 import os
 import signal
+from collections import Counter
 
 import torch
 import torch.distributed as distributed
@@ -32,16 +33,20 @@ class Requests:
     SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
     def __init__(self):
-        self._noted = []
+        self._heard, self._heeded = Counter(), Counter()
         for number in self.SIGNALS:
-            signal.signal(number, lambda number, frame: self._noted.append(number))
+            signal.signal(number, lambda number, frame: self._heard.update([number]))
 
     def take(self):
-        """The ranks get a signal a moment apart, so they agree on the step at which they heed it."""
-        noted = torch.tensor(self._noted.pop(0) if self._noted else 0, device=DEVICE)
+        """The ranks get a signal a moment apart. All act on it once, when the first of them has heard it."""
+        heard = torch.tensor([self._heard[number] for number in self.SIGNALS], device=DEVICE)
         if distributed.is_initialized():
-            distributed.all_reduce(noted, distributed.ReduceOp.MAX)
-        return signal.Signals(noted.item()) if noted else None
+            distributed.all_reduce(heard, distributed.ReduceOp.MAX)
+        for number, count in zip(self.SIGNALS, heard.tolist(), strict=True):
+            if count > self._heeded[number]:
+                self._heeded[number] = count
+                return number
+        return None
 
 
 def say(text):
