@@ -1,9 +1,11 @@
 """Run jobs on GPUs that are really idle. The names in `__all__` are the Python API."""
 
+from typing import TYPE_CHECKING
+
 __version__ = "0.2.0"
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
 
-TYPE_CHECKING = False
+
 if TYPE_CHECKING:
     from gpuce.client import Client, Gpu, GpuceError, Job, JobOptions, Logs, Refused, Usage
 else:

@@ -12,16 +12,16 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
+from gpuce.connections import connection, every_job
+from gpuce.connections.outputs import fetch_outputs
 from gpuce.formats.options import canonical
 from gpuce.formats.sweep import MAX_JOBS, as_text
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import to_ranges
-from gpuce.model.localtext import for_daemon, from_daemon
 from gpuce.model.states import FINAL
-from gpuce.shepherd.context import outside_job
 from gpuce.submitting import submission
-from gpuce.transport import connection, every_job
-from gpuce.transport.outputs import fetch_outputs
+from gpuce.system.context import outside_job
+from gpuce.system.localtext import for_daemon, from_daemon
 
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
 

@@ -1,4 +1,4 @@
-"""Where things are in the state folder. The quick commands load this module, so it imports little.
+"""Where things are in the state folder.
 
 ids/, keys/             shared by all hosts that mount the folder
 jobs/SHARD/ID/          a job's logs and receipts
@@ -10,12 +10,9 @@ pretend/                the same again, for pretend GPUs
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 from gpuce.model.errors import GpuceError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 # Points to the system daemon's state folder, once there has been one.
 SYSTEM_LINK = "/run/gpuce"

@@ -1,20 +1,14 @@
-"""The submitter's side of a submission, for every front end: its context, and the files that it names.
-
-The quick commands load this module, so it imports little.
-"""
+"""The submitter's side of a submission, for every front end: its context, and the files that it names."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from gpuce.model.errors import Refused
-from gpuce.model.localtext import for_daemon
-from gpuce.shepherd import context
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
+from gpuce.system import context
+from gpuce.system.localtext import for_daemon
 
 
 def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuce.accounting.glue.description import describe
-from gpuce.accounting.glue.ldif import render
+from gpuce.grid.glue.description import describe
+from gpuce.grid.glue.ldif import render
 from gpuce.model.errors import GpuceError
 from gpuce.settings.site import SiteSettings
 from tests.support import lab, needs

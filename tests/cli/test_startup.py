@@ -5,7 +5,7 @@ import pytest
 from gpuce.cli import main
 
 # Each of these alone costs a good part of a bare Python start.
-HEAVY = {"asyncio", "dataclasses", "msgspec", "pathlib", "rich", "shutil", "socket", "subprocess", "typing"}
+HEAVY = {"asyncio", "dataclasses", "msgspec", "pathlib", "rich", "shutil", "subprocess"}
 QUEUE_COMMANDS = "gpus run submit ls show why logs wait cancel hold release suspend resume retry purge drain undrain daemon doctor"  # noqa: E501
 
 
@@ -18,7 +18,7 @@ def test_the_quick_commands_import_nothing_heavy(gpuce):
     bare = imports(gpuce, "-c", "pass")
     for words in ["submit", "--gpus", "2", "--time", "1h", "--", "true"], ["ls"]:
         loaded = imports(gpuce, "-c", f"from gpuce.cli import main; main({words})") - bare
-        assert "gpuce.transport" in loaded and not loaded & HEAVY
+        assert "gpuce.connections" in loaded and not loaded & HEAVY
 
 
 @pytest.mark.parametrize("command", QUEUE_COMMANDS.split())

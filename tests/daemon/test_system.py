@@ -36,7 +36,7 @@ def bob(system):
 def ask(driver, program):
     """Runs a client of the user's own making, which has `call` and `sent`, a plain submission."""
     prelude = (
-        "import json, os\nfrom gpuce.transport import Daemon\nfrom gpuce.submitting import submission\n"
+        "import json, os\nfrom gpuce.connections import Daemon\nfrom gpuce.submitting import submission\n"
         "daemon = Daemon(); call = daemon.call\nsent = submission(os.environ, command=['id', '-u'], options={})\n"
     )
     return driver.execute(sys.executable, "-c", prelude + program, status=None)
@@ -155,7 +155,7 @@ def test_one_user_cannot_use_up_the_connections_or_threads(system, ann, bob):
     os.mkfifo(pipe := ann.folder / "pipe")
     ann.configure(f'[defaults]\nenv_file = "{pipe}"')
     hanging = (
-        "from gpuce.transport import Channel\nChannel.read = lambda self: [{'result': None}]\n"
+        "from gpuce.connections import Channel\nChannel.read = lambda self: [{'result': None}]\n"
         "for _ in range(40): Daemon().call('preview', sent=sent)"
     )
     assert ask(ann, hanging).returncode == 0

@@ -9,7 +9,7 @@ import pytest
 from gpuce.devices.machine import Machine
 from gpuce.devices.opencl import OpenCL
 from gpuce.devices.vendor import NoDriver
-from gpuce.model.interpreter import python_command
+from gpuce.system.interpreter import python_command
 from tests.support import needs
 from tests.support.accelerators import Sysfs, pocl
 

@@ -8,8 +8,9 @@ import pytest
 from gpuce.devices import reader
 from gpuce.model.device import Device, Reading
 from gpuce.shepherd import meter as meter_module
-from gpuce.shepherd import sampler, tree
+from gpuce.shepherd import sampler
 from gpuce.shepherd.meter import Meter
+from gpuce.system import tree
 from gpuce.testing.driver import eventually
 from tests.support.jobs import started
 from tests.support.metered import ANY_LOAD, OFTEN, let_go, measured, showing, waiting

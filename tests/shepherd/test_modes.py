@@ -6,7 +6,8 @@ import sys
 import psutil
 import pytest
 
-from gpuce.shepherd import tree, undo
+from gpuce.shepherd import undo
+from gpuce.system import tree
 from gpuce.testing.driver import eventually
 from tests.support.crashes import keepers, kill_together
 

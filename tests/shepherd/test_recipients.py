@@ -5,7 +5,7 @@ from signal import SIGINT, SIGTERM, SIGUSR1, Signals
 import pytest
 
 from gpuce.shepherd import leftovers, recipients
-from gpuce.shepherd.snapshot import Process, Snapshot, list_names
+from gpuce.system.snapshot import Process, Snapshot, list_names
 
 EVERY = frozenset(range(1, 32))
 

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from gpuce.shepherd import files
+from gpuce.system import disk
 from gpuce.targets.direct import CopiedLogs
 
 
@@ -18,7 +19,7 @@ def test_no_byte_is_lost_or_repeated_wherever_the_daemon_dies(tmp_path, monkeypa
     log = tmp_path / "log"
     log.write_bytes(b"earlier\n")
     order = {"files": str(tmp_path / "job/1"), "stdout": str(log), "stderr": str(log), "append": append}
-    write_json, moments = files.write_json, iter(range(1000))
+    write_json, moments = disk.write_json, iter(range(1000))
 
     def mortal_write(*arguments):
         """Dies just before, or just after, one of the writes."""

@@ -11,7 +11,11 @@ from tests.support.service import serving
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 FIRST_DRAFT = """
-from gpuce.targets.batch import Card, Handover, Node, Scheduler, Status
+from gpuce.targets.batch import Card
+from gpuce.targets.batch import Handover
+from gpuce.targets.batch import Node
+from gpuce.targets.batch import Scheduler
+from gpuce.targets.batch import Status
 
 CANCELLED = set()
 

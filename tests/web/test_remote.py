@@ -7,8 +7,8 @@ import pytest
 
 from gpuce import Client, GpuceError, Refused
 from gpuce.cli import main
+from gpuce.connections.credentials import find_token
 from gpuce.testing.driver import eventually
-from gpuce.transport.credentials import find_token
 from tests.support import needs
 from tests.support.service import serving
 

@@ -8,7 +8,7 @@ import sys
 from gpuce import __version__
 from gpuce.cli.parsing import Parser
 from gpuce.model.errors import GpuceError, NotRunnable, Refused, suggestion
-from gpuce.model.interpreter import prefer_own_packages, restore_locale
+from gpuce.system.interpreter import prefer_own_packages, restore_locale
 
 # For each command, its module and what it does. The module has a function of the command's name,
 # which takes a parser and the arguments, and returns the exit status.

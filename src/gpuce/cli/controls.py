@@ -7,8 +7,8 @@ from functools import partial
 
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser, selection
+from gpuce.connections import connection
 from gpuce.model.units import counted
-from gpuce.transport import connection
 
 # Most programs end at once, and then the next command shows them as cancelled.
 _CANCEL_PATIENCE = 2.0

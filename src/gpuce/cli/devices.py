@@ -9,9 +9,9 @@ from typing import Any
 
 from gpuce.cli.output import print_json, print_table, tally
 from gpuce.cli.parsing import Parser, duration
+from gpuce.connections import connection
 from gpuce.model.units import format_size
-from gpuce.shepherd.context import outside_job
-from gpuce.transport import connection
+from gpuce.system.context import outside_job
 
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from gpuce.cli.output import note, tally
 from gpuce.cli.parsing import Parser, selection
 from gpuce.cli.showing import standing
+from gpuce.connections import connection
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
-from gpuce.transport import connection
 
 if TYPE_CHECKING:
-    from gpuce.transport import Connection
+    from gpuce.connections import Connection
 
 
 def logs(parser: Parser, arguments: list[str]) -> int:

@@ -19,16 +19,16 @@ from gpuce.cli.output import note, printable
 from gpuce.cli.parsing import Parser, duration
 from gpuce.cli.receipts import closing_line
 from gpuce.cli.showing import standing
+from gpuce.connections import connection
 from gpuce.model.device import DEAD_END
 from gpuce.model.errors import GpuceError
-from gpuce.model.interpreter import python_command
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
 from gpuce.submitting import submission
-from gpuce.transport import connection
+from gpuce.system.interpreter import python_command
 
 if TYPE_CHECKING:
-    from gpuce.transport import Connection
+    from gpuce.connections import Connection
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _RELAYED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}

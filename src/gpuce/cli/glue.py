@@ -7,12 +7,12 @@ import sys
 from msgspec.structs import replace
 
 from gpuce import settings
-from gpuce.accounting.glue.description import describe
-from gpuce.accounting.glue.ldif import SCHEMAS, render
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser
-from gpuce.shepherd.context import outside_job
-from gpuce.transport import Daemon
+from gpuce.connections import Daemon
+from gpuce.grid.glue.description import describe
+from gpuce.grid.glue.ldif import SCHEMAS, render
+from gpuce.system.context import outside_job
 
 
 def glue(parser: Parser, arguments: list[str]) -> int:

@@ -8,8 +8,8 @@ import sys
 from gpuce.cli import main
 from gpuce.cli.output import note, print_json, printable
 from gpuce.cli.parsing import Parser
-from gpuce.transport import connection
-from gpuce.transport.outputs import fetch_outputs
+from gpuce.connections import connection
+from gpuce.connections.outputs import fetch_outputs
 
 
 def output(parser: Parser, arguments: list[str]) -> int:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
+from gpuce.cli.parsing import Parser
 from gpuce.model.errors import Refused
 from gpuce.model.options import ALIASES, GROUPS, OPTIONS, Option, flag, text
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from gpuce.cli.parsing import Parser
 
 # The submitter turns these into a sandbox, so the daemon never sees them as options.
 _FILES = [

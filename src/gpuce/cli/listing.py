@@ -5,18 +5,12 @@ from __future__ import annotations
 import json
 import sys
 import time
+from typing import Any
 
 from gpuce.cli.output import epoch, note, print_json, print_table, tally
-from gpuce.cli.parsing import selection
+from gpuce.cli.parsing import Parser, selection
+from gpuce.connections import Connection, connection, every_job
 from gpuce.model.units import format_duration
-from gpuce.transport import connection, every_job
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from gpuce.cli.parsing import Parser
-    from gpuce.transport import Connection
 
 
 def ls(parser: Parser, arguments: list[str]) -> int:

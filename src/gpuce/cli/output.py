@@ -5,10 +5,8 @@ from __future__ import annotations
 import json
 import sys
 import time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 _COLOURS = {
     **dict.fromkeys(["succeeded", "free", "ok", "passed"], "green"),
@@ -88,11 +86,7 @@ def tally(counts: Mapping[str, int]) -> str:
 
 def epoch(stamp: str) -> float:
     """A time of the JSON, in seconds since 1970."""
-    try:
-        from _datetime import datetime  # type: ignore[import-not-found,unused-ignore]
-    except ImportError:
-        from datetime import datetime
-    return float(datetime.fromisoformat(stamp).timestamp())
+    return datetime.fromisoformat(stamp).timestamp()
 
 
 def local_time(stamp: str) -> str:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any, NoReturn
 
 from gpuce.model.errors import Refused, suggestion
-from gpuce.model.localtext import for_daemon
 from gpuce.model.units import parse_duration
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, NoReturn
+from gpuce.system.localtext import for_daemon
 
 _BEFORE_COMMAND = {"--pretend": "N", "--server": "URL"}
 

@@ -10,8 +10,8 @@ from gpuce.cli.parsing import Parser
 from gpuce.home import Home
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
-from gpuce.shepherd.files import try_lock
 from gpuce.store import repair as repairs
+from gpuce.system.disk import try_lock
 
 # A daemon that cannot open the store has its lock until it has failed, and shepherds keep starting such daemons.
 _LOCK_SECONDS = 3.0

@@ -9,8 +9,8 @@ from gpuce.cli.listing import elapsed
 from gpuce.cli.output import local_time, print_json, print_table, printable
 from gpuce.cli.parsing import Parser
 from gpuce.cli.receipts import use_rows
+from gpuce.connections import connection
 from gpuce.model.units import format_duration, format_size
-from gpuce.transport import connection
 
 _REQUEST_UNITS = {"gpu_mem": format_size, "mem": format_size, "time": format_duration}
 

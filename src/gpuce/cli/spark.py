@@ -7,9 +7,9 @@ import json
 import os
 import sys
 
+from gpuce.connections import Daemon
 from gpuce.model.device import FREE
 from gpuce.model.errors import GpuceError
-from gpuce.transport import Daemon
 
 
 def main() -> int:

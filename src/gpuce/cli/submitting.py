@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from gpuce.cli.jobflags import is_job_file, needs_dashes, parse_job
 from gpuce.cli.output import note, print_json
+from gpuce.cli.parsing import Parser
+from gpuce.connections import Connection, connection
 from gpuce.submitting import read_jdl, submission
-from gpuce.transport import connection
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from gpuce.cli.parsing import Parser
-    from gpuce.transport import Connection
 
 
 def submit(parser: Parser, arguments: list[str]) -> int:

@@ -6,9 +6,9 @@ import secrets
 
 from gpuce.cli.output import local_time, print_json, print_table
 from gpuce.cli.parsing import Parser, duration
+from gpuce.connections import Daemon
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.tokens import PREFIX, SCOPES, digest
-from gpuce.transport import Daemon
 
 
 def token(parser: Parser, arguments: list[str]) -> int:

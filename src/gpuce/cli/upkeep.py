@@ -7,10 +7,10 @@ from typing import Any
 
 from gpuce.cli.output import local_time, note, print_json, print_table, tally
 from gpuce.cli.parsing import Parser
+from gpuce.connections import Daemon
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.shepherd import tree
-from gpuce.shepherd.context import outside_job
-from gpuce.transport import Daemon
+from gpuce.system import tree
+from gpuce.system.context import outside_job
 
 
 def daemon(parser: Parser, arguments: list[str]) -> int:

@@ -14,10 +14,10 @@ from gpuce.accounting.report import Group, Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser
+from gpuce.connections import connection
 from gpuce.home import Home
 from gpuce.model.device import model_matches
 from gpuce.model.errors import GpuceError, Refused, suggestion
-from gpuce.transport import connection
 
 _BY = (*Group._fields, "month", "day")
 # A page that covers no more months than this has a bar for each day.

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuce import owners
 from gpuce.daemon.site import Source
 from gpuce.model.errors import Forbidden
 from gpuce.model.job import Job, Principal
+from gpuce.system import owners
 from gpuce.targets.target import Site
 
 # What anyone on the machine may know of another's job. The rest is null.

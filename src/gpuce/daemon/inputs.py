@@ -7,13 +7,12 @@ import shutil
 import stat
 from collections.abc import Iterable
 
-from gpuce import owners
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec
 from gpuce.model.sandbox import is_plain_path, scheme_of
 from gpuce.settings.sections import TransferSettings
-from gpuce.shepherd import files
 from gpuce.shepherd.transfers import WEB_SCHEMES
+from gpuce.system import disk, owners
 
 
 class Missing(Refused):
@@ -74,7 +73,7 @@ def copy(paths: dict[str, str], folder: str) -> None:
         except OSError as error:
             raise GpuceError(f"cannot copy the input file {path} to {folder}: {error.strerror}") from None
     for inner in (*_folders_of(paths), ""):
-        files.sync_folder(f"{folder}/{inner}")
+        disk.sync_folder(f"{folder}/{inner}")
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:

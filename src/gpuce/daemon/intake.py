@@ -13,7 +13,6 @@ from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any
 
-from gpuce import owners
 from gpuce.daemon import inputs, keys, lacking, program, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.limits import check_waiting, within_limits
@@ -25,10 +24,10 @@ from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.units import format_duration
-from gpuce.shepherd import files
-from gpuce.shepherd.context import out_of_reach
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.store import names
+from gpuce.system import disk, owners
+from gpuce.system.context import out_of_reach
 from gpuce.targets.target import EVERYWHERE, Target
 
 _MAX_PREVIEW_JOBS = 10_000
@@ -197,9 +196,9 @@ class Intake:
             with owners.filling(home.submission_folder(submission.id), submission.owner.uid) as folder:
                 if copies is not None:
                     os.rename(copies, f"{folder}/{INPUTS}")
-                files.write_json(home.context_file(submission.id), request.context, durable=True)
+                disk.write_json(home.context_file(submission.id), request.context, durable=True)
         except OSError as error:
-            if error.errno not in files.DISK_FULL:
+            if error.errno not in disk.FULL:
                 raise GpuceError(f"cannot write to the state folder {home.base}: {error.strerror}") from None
             room.give_up_reserve()
             raise GpuceError(room.complaint) from None

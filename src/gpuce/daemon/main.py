@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import signal
+import socket
 import sys
 
+from gpuce.connections.starting import socket_address
 from gpuce.home import SYSTEM_LINK, Home
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.interpreter import restore_locale
-from gpuce.shepherd import context, files, tree
-from gpuce.transport import socket_address
+from gpuce.system import context, disk, tree
+from gpuce.system.interpreter import restore_locale
 
 _SYSTEM_STATE = "/var/lib/gpuce"
 _MAX_LOG_BYTES = 1 << 20
@@ -92,18 +92,18 @@ def _shed_inheritance() -> None:
     os.environ.update(environ)
 
 
-def _listen(home: Home) -> _socket.socket | None:
+def _listen(home: Home) -> socket.socket | None:
     """None if another daemon has the folder. The lock is held, through its descriptor, until we end."""
-    if not files.try_lock(os.open(f"{home.local}/lock", os.O_RDWR | os.O_CREAT)):
+    if not disk.try_lock(os.open(f"{home.local}/lock", os.O_RDWR | os.O_CREAT)):
         return None
     address = socket_address(os.open(home.local, os.O_PATH | os.O_DIRECTORY))
     # Replaced in one step, since shepherds take its absence for a stop on purpose.
     draft = address + ".new"
     if os.path.lexists(draft):
         os.unlink(draft)
-    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     listener.bind(draft)
-    listener.listen(_socket.SOMAXCONN)
+    listener.listen(socket.SOMAXCONN)
     os.rename(draft, address)
     return listener
 

@@ -25,6 +25,7 @@ from gpuce.store import snapshots
 from gpuce.store.database import Database
 from gpuce.store.ledger import IS_UNFINISHED, Ledger
 from gpuce.store.receipts import checked
+from gpuce.system import disk
 from gpuce.targets.orders import files_of
 from gpuce.targets.target import Site
 
@@ -108,7 +109,7 @@ class Neighbour(Service):
 
     def _is_served(self) -> bool:
         with open(f"{self._folder}/lock", "r+") as lock:
-            return not files.try_lock(lock.fileno(), shared=True)
+            return not disk.try_lock(lock.fileno(), shared=True)
 
     def _catch_up(self) -> None:
         for job in list(self._ledger.open.values()):

@@ -9,7 +9,7 @@ from math import inf
 
 from gpuce.daemon.limits import longest_job
 from gpuce.model.job import Job
-from gpuce.shepherd import tree
+from gpuce.system import tree
 from gpuce.targets.local.target import LocalTarget
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from gpuce import owners
 from gpuce.daemon.request import Request
 from gpuce.formats import shell
 from gpuce.model.errors import NoProgram, NotRunnable, Refused
@@ -19,6 +18,7 @@ from gpuce.model.placeholders import expand, names_in
 from gpuce.model.sandbox import scheme_of
 from gpuce.shepherd.environment import inherited_variables, named_variables
 from gpuce.shepherd.program import absent, missing_hint, script_hint
+from gpuce.system import owners
 
 _SHELLS = "sh", "bash", "dash", "zsh"
 

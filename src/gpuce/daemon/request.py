@@ -8,7 +8,6 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import msgspec
 
-from gpuce import owners
 from gpuce.daemon import named
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
@@ -20,6 +19,7 @@ from gpuce.model.placeholders import expand, names_in
 from gpuce.model.sandbox import Sandbox
 from gpuce.model.variables import FileVariable
 from gpuce.settings import Settings
+from gpuce.system import owners
 from gpuce.targets.target import unexpressed
 from gpuce.textfile import read_env_files
 

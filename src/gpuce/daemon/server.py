@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import asyncio
 import contextvars
 import inspect
@@ -18,7 +17,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from gpuce import __version__, owners
+from gpuce import __version__
+from gpuce.connections.channel import Channel, encode
 from gpuce.daemon.allocation import note_outer_job
 from gpuce.daemon.intake import MakeWay
 from gpuce.daemon.neighbourhood import SharedService, heed_neighbours
@@ -33,8 +33,8 @@ from gpuce.model.errors import KINDS, GpuceError, Refused
 from gpuce.store.database import Database
 from gpuce.store.ledger import Ledger
 from gpuce.store.room import Room
+from gpuce.system import owners
 from gpuce.targets.target import tell_caller
-from gpuce.transport import Channel, encode
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,12 @@ log = logging.getLogger(__name__)
 _SMALL_READS = 4
 
 
-def serve(home: Home, listener: _socket.socket, context: Context, ready: Callable[[], None]) -> None:
+def serve(home: Home, listener: socket.socket, context: Context, ready: Callable[[], None]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
 
     async def run() -> None:
         asyncio.get_running_loop().set_default_executor(owners.OwnerPool(32))
-        server = Server(home, socket.socket(fileno=listener.detach()), context)
+        server = Server(home, listener, context)
         ready()
         await server.run()
 

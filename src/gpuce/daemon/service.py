@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from gpuce import __version__, owners
+from gpuce import __version__
 from gpuce.daemon import controls, doctor
 from gpuce.daemon.access import Caller
 from gpuce.daemon.intake import Intake
@@ -27,6 +27,7 @@ from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
 from gpuce.shepherd import files
 from gpuce.store.ledger import IS_UNFINISHED
 from gpuce.store.receipts import checked
+from gpuce.system import owners
 from gpuce.targets.orders import files_of
 from gpuce.targets.quota import Quota
 from gpuce.targets.target import NoDevices, Target

@@ -6,10 +6,10 @@ the last holder ends, tells anyone who connects who holds it, and wakes them by 
 
 from __future__ import annotations
 
-import _socket
 import errno
 import os
 import re
+import socket
 import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -31,9 +31,9 @@ def _address(name: str) -> bytes:
     return os.fsencode(f"\0gpuce/{os.environ.get(SCOPE_VARIABLE, '')}/{name}")[:108]
 
 
-def take(name: str) -> _socket.socket | None:
+def take(name: str) -> socket.socket | None:
     """The claim, or None if someone holds it."""
-    claim = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    claim = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         claim.bind(_address(name))
     except OSError as error:
@@ -41,7 +41,7 @@ def take(name: str) -> _socket.socket | None:
         if error.errno != errno.EADDRINUSE:
             raise
         return None
-    claim.listen(_socket.SOMAXCONN)
+    claim.listen(socket.SOMAXCONN)
     return claim
 
 
@@ -52,9 +52,9 @@ def is_bound(name: str) -> bool:
     return probe is None
 
 
-def take_all(uuids: Iterable[str]) -> list[_socket.socket] | None:
+def take_all(uuids: Iterable[str]) -> list[socket.socket] | None:
     """The whole of all these devices, or nothing."""
-    claims: list[_socket.socket] = []
+    claims: list[socket.socket] = []
     for uuid in uuids:
         if (claim := take(uuid)) is not None:
             claims.append(claim)
@@ -64,13 +64,13 @@ def take_all(uuids: Iterable[str]) -> list[_socket.socket] | None:
     return claims
 
 
-def take_shares(capacities: Mapping[str, int], size: int) -> list[_socket.socket] | None:
+def take_shares(capacities: Mapping[str, int], size: int) -> list[socket.socket] | None:
     """`size` bytes of each device, or nothing.
 
     A share is one of a fixed few slots, which are quick to probe, and a second name that holds its size.
     The device's whole claim is held while they are counted, so that no two takers both find room.
     """
-    claims: list[_socket.socket] = []
+    claims: list[socket.socket] = []
     for uuid, capacity in sorted(capacities.items()):
         slot = None
         if (whole := take(uuid)) is not None:
@@ -99,7 +99,7 @@ def _taken_slots(uuid: str) -> dict[int, tuple[int, int]]:
     """The pid and uid that holds each."""
     found, prefix, probe = {}, _address(uuid), None
     for slot in range(MAX_SHARES):
-        probe = probe or _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+        probe = probe or socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         if (error := probe.connect_ex(b"%s/%d" % (prefix, slot))) != errno.ECONNREFUSED:
             found[slot] = (0, 0) if error else peer(probe)
             probe.close()
@@ -108,17 +108,17 @@ def _taken_slots(uuid: str) -> dict[int, tuple[int, int]]:
     return found
 
 
-def release(claims: Iterable[_socket.socket]) -> None:
+def release(claims: Iterable[socket.socket]) -> None:
     for claim in claims:
         claim.close()
 
 
-def watch(name: str) -> _socket.socket | None:
+def watch(name: str) -> socket.socket | None:
     """A connection that becomes readable when the claim is released, or None if there is no claim.
 
     Raises BlockingIOError if there is one whose holder has stopped draining it.
     """
-    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         connection.connect(_address(name))
     except ConnectionRefusedError:
@@ -143,23 +143,23 @@ def holder(name: str) -> str | None:
     return f"a gpuce job of {user_name(uid)}'s (pid {pid})"
 
 
-def peer(connection: _socket.socket) -> tuple[int, int]:
+def peer(connection: socket.socket) -> tuple[int, int]:
     """The pid and uid at the other end, on the kernel's word."""
-    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int.from_bytes(credentials[:4], sys.byteorder), int.from_bytes(credentials[4:8], sys.byteorder)
 
 
-def adopt(descriptor: int) -> _socket.socket:
+def adopt(descriptor: int) -> socket.socket:
     """Takes over a claim that another process made. Listening again puts our name on it."""
-    claim = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK, 0, descriptor)
-    claim.listen(_socket.SOMAXCONN)
+    claim = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor)
+    claim.listen(socket.SOMAXCONN)
     return claim
 
 
-def drain(claim: _socket.socket) -> None:
+def drain(claim: socket.socket) -> None:
     """Closes the connections that have piled up. Those who still wait connect again."""
     try:
         while True:
-            os.close(claim._accept()[0])  # type: ignore[attr-defined]
+            claim.accept()[0].close()
     except OSError:
         return

@@ -12,7 +12,7 @@ from typing import Any
 from gpuce.devices import sysfs
 from gpuce.devices.vendor import ListingVendor, NoDriver, counting
 from gpuce.model.device import Device, Grant, Reading
-from gpuce.model.interpreter import python_command
+from gpuce.system.interpreter import python_command
 
 # The drivers and PCI ids of NVIDIA, AMD and Intel, whose own modules know more of their cards.
 _OTHERS_LIBRARIES = "libnvidia-opencl", "libamdocl", "libigdrcl"

@@ -10,11 +10,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gpuce.devices.vendor import NoDriver, Vendor, load_vendors
 from gpuce.model.device import Device
-from gpuce.model.interpreter import python_command
+from gpuce.system.interpreter import python_command
 
 # Python has to start, and OpenCL's drivers are each tried in a process of their own.
 _START_SECONDS = 20.0
@@ -113,16 +114,14 @@ class Reader:
         if child is not None and child.stdin and child.stdout:
             if child.returncode is None:
                 # Its whole group, since a vendor may have started a probe.
-                try:  # noqa: SIM105
+                with suppress(ProcessLookupError):  # It died, and a shepherd reaps all its children.
                     os.killpg(child.pid, signal.SIGKILL)
-                except ProcessLookupError:
-                    pass  # It died, and a shepherd reaps all its children.
             child.stdin.close()
             child.stdout.close()
-            try:  # noqa: SIM105
+            with suppress(
+                subprocess.TimeoutExpired
+            ):  # Stuck in the driver. The subprocess module reaps it if it ever returns.
                 child.wait(0.5)
-            except subprocess.TimeoutExpired:
-                pass  # Stuck in the driver. The subprocess module reaps it if it ever returns.
 
     def _exchange(self, request: bytes, timeout: float) -> Any:
         assert self._sent[:1] in ([], [request]), "a call that was sent ahead has been left out"

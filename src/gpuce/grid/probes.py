@@ -14,16 +14,16 @@ from typing import Any
 
 from gpuce import settings
 from gpuce.accounting.apel.records import job_record, message
-from gpuce.accounting.glue.description import describe
 from gpuce.accounting.periods import Period
 from gpuce.accounting.sources import visit_sources
 from gpuce.client import Client, Job
+from gpuce.connections import connection
+from gpuce.grid.glue.description import describe
 from gpuce.home import Home
 from gpuce.model.device import FREE, model_matches
 from gpuce.model.errors import Refused
 from gpuce.model.usage import Usage
 from gpuce.store.usage import read_usage
-from gpuce.transport import connection
 
 _MASKS = 'echo "${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-$ZE_AFFINITY_MASK}}"'
 _MOST_AT_ONCE = 9

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from gpuce.connections import Daemon, every_job
 from gpuce.formats.blah import PROXY, parse_submit_ad
 from gpuce.formats.classad import Node, format_ad, parse_expression
 from gpuce.formats.expressions import Record
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.localtext import from_daemon
 from gpuce.model.users import user_name
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.submitting import submission
-from gpuce.transport import Daemon, every_job
+from gpuce.system.localtext import from_daemon
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 _STATUS = {"waiting": IDLE, "running": RUNNING, "cancelled": REMOVED, "held": HELD, "suspended": HELD}

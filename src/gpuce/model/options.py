@@ -1,16 +1,14 @@
 """The job options: one table for the command line, job files, default settings and the Python API.
 
-Each option is also a field of `JobSpec`. The quick commands load this module, so it imports little.
+Each option is also a field of `JobSpec`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gpuce.model.mounts import parse_mount
 from gpuce.model.units import parse_duration, parse_size
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from gpuce.model.attempt import Receipt
+from gpuce.model.attempt import Receipt
 
 
 class State(StrEnum):

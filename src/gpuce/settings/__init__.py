@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Struct
 
-from gpuce import owners
 from gpuce.devices.idle import Thresholds
 from gpuce.formats.options import canonical, parse_options
 from gpuce.formats.toml import parse_toml
@@ -31,6 +30,7 @@ from gpuce.settings.sections import (
 )
 from gpuce.settings.site import SiteSettings
 from gpuce.settings.values import Size
+from gpuce.system import owners
 from gpuce.textfile import read_text
 
 SITE_FILE = "/etc/gpuce/config.toml"

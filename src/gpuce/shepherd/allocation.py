@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
+from collections.abc import Mapping
+from typing import Any
 
 # A node's own, where the scheduler or the node sets them.
 _OF_THE_NODE = ("TMPDIR", "TMP", "TEMP", "HOSTNAME")

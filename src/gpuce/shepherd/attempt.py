@@ -5,24 +5,24 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import socket
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from gpuce.devices import claims
-from gpuce.shepherd import context, files, undo
+from gpuce.model.attempt import Context, Order, Receipt
+from gpuce.shepherd import files, undo
 from gpuce.shepherd.environment import Port, name_variables, own_variables
 from gpuce.shepherd.program import not_started, straight_to_bash
 from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
+from gpuce.system import context, disk
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
-    from collections.abc import Callable
-    from typing import Any
-
     from gpuce.devices.machine import Machine
-    from gpuce.model.attempt import Context, Order, Receipt
     from gpuce.shepherd.events import Events
 
 # Above the descriptors that shell scripts redirect, and below the smallest usual limit.
@@ -55,7 +55,7 @@ class Shepherd:
 
     def context_of(self, order: Order) -> Context:
         if self._last_read[0] != order["context"]:
-            if (found := files.read_json(order["context"])) is None:
+            if (found := disk.read_json(order["context"])) is None:
                 raise Failure("not_started", f"its environment is gone: {order['context']} was removed")
             self._last_read = order["context"], found
         return self._last_read[1]
@@ -64,7 +64,7 @@ class Shepherd:
 class Attempt:
     """Steps work through its public attributes and methods."""
 
-    def __init__(self, shepherd: Shepherd, order: Order, held: list[_socket.socket]) -> None:
+    def __init__(self, shepherd: Shepherd, order: Order, held: list[socket.socket]) -> None:
         self.shepherd = shepherd
         self.order = order
         self.claims = held
@@ -131,7 +131,7 @@ class Attempt:
         try:
             self._opened.append(_open_making_folders(path, flags))
         except OSError as error:
-            remedy = "; free some space, then retry it" if error.errno in files.DISK_FULL else ""
+            remedy = "; free some space, then retry it" if error.errno in disk.FULL else ""
             raise Failure("not_started", f"cannot open {path}: {error.strerror}{remedy}") from None
         finally:
             os.umask(umask)
@@ -147,10 +147,8 @@ class Attempt:
 
     def save_progress(self) -> None:
         self._report()
-        try:  # noqa: SIM105
-            files.write_json(self.order["files"] + ".progress", self.receipt)
-        except OSError:
-            pass  # A full disk must not end a job that may not need it.
+        with suppress(OSError):  # A full disk must not end a job that may not need it.
+            disk.write_json(self.order["files"] + ".progress", self.receipt)
 
     def prepare(self) -> None:
         """The job's context, streams and devices, before any step."""

@@ -6,22 +6,23 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from gpuce.devices import claims, mps, offering
+from gpuce.model.attempt import Order
 from gpuce.model.device import FREE, Device, Need
-from gpuce.model.interpreter import restore_locale
 from gpuce.model.units import format_duration
-from gpuce.shepherd import files, tree
 from gpuce.shepherd.allocation import assigned, is_outer, job_environment
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.steps import Failure
+from gpuce.system import disk, tree
+from gpuce.system.interpreter import restore_locale
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuce.devices.machine import Machine
-    from gpuce.model.attempt import Order
 
 _CANCEL_CHECK_SECONDS = 1.0
 
@@ -40,7 +41,7 @@ def main() -> None:
         os._exit(0)
     attempt = BatchAttempt(shepherd, order, [])
     receipt = attempt.run()
-    files.write_json(order["files"] + ".receipt", receipt, durable=(receipt.get("seconds") or 0) > 10)
+    disk.write_json(order["files"] + ".receipt", receipt, durable=(receipt.get("seconds") or 0) > 10)
     attempt.leave_note("ended")
     # Only for the scheduler's own records. Some schedulers take other statuses as an order to run again.
     os._exit(0 if receipt.get("exit_code") == 0 and not receipt.get("cause") else 1)
@@ -73,10 +74,8 @@ class BatchAttempt(Attempt):
     def leave_note(self, event: str) -> None:
         """Only a hint, which spares the daemon asking the scheduler so often."""
         if inbox := self.order["allocation"]["inbox"]:
-            try:  # noqa: SIM105
+            with suppress(OSError):
                 os.close(os.open(f"{inbox}/{self.order['job']}.{event}", os.O_WRONLY | os.O_CREAT, 0o600))
-            except OSError:
-                pass
 
     def bind(self) -> None:
         super().bind()

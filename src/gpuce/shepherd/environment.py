@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import _socket
 import json
 import os
 import pwd
+import socket
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gpuce.devices import claims
+from gpuce.model.attempt import Context, Order
 from gpuce.model.placeholders import expand
 from gpuce.model.users import user_name
 from gpuce.model.variables import referred_to, unset_warning
-from gpuce.shepherd.context import CHANGES
 from gpuce.shepherd.steps import Failure
-from gpuce.shepherd.tree import MARK
+from gpuce.system.context import CHANGES
+from gpuce.system.tree import MARK
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from gpuce.model.attempt import Context, Order
     from gpuce.shepherd.attempt import Attempt
 
 # Below the range from which the kernel picks ports for outgoing connections.
@@ -37,7 +36,7 @@ class Port:
 
     def __init__(self) -> None:
         self._number = os.getpid() * 7
-        self._claim: _socket.socket | None = None
+        self._claim: socket.socket | None = None
 
     def free(self) -> int | None:
         for _ in _PORTS:
@@ -52,7 +51,7 @@ class Port:
 
 
 def _can_bind(port: int) -> bool:
-    probe = _socket.socket()
+    probe = socket.socket()
     try:
         probe.bind(("", port))
     except OSError:

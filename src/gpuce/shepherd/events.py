@@ -5,11 +5,9 @@ from __future__ import annotations
 import os
 import select
 import signal
+from typing import TYPE_CHECKING, Any
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from gpuce.shepherd.link import Link
 
 _CAUGHT = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Set
+
+from gpuce.model.attempt import DeviceUse
 from gpuce.model.device import Reading
 from gpuce.model.usage import IDLE, READINGS
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Set
-
-    from gpuce.model.attempt import DeviceUse
 
 SERIES_POINTS = 120
 _UNSUPPORTED = "the device does not report it"

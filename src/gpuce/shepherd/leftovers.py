@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from gpuce.shepherd.snapshot import Process, Snapshot, list_names
+from gpuce.system.snapshot import Process, Snapshot, list_names
 
 # Work is what was started this shortly before the program's exit, and is still there this long after it.
 LAST_SECONDS = 1.0

@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 import time
 
-from gpuce import transport
+from gpuce.connections import starting
+from gpuce.connections.channel import Channel, Message
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from gpuce.transport import Channel, Message
 
 
 class Link:
@@ -60,7 +57,7 @@ class Link:
     def mended(self) -> Channel | None:
         if self.channel is None and self.greeting is not None:
             try:
-                self.channel = transport.connect(self.home) or self._revive()
+                self.channel = starting.connect(self.home) or self._revive()
             except (GpuceError, OSError):
                 return None
             if self.channel is not None:
@@ -77,5 +74,5 @@ class Link:
             return None
         self._patience = min(self._patience * 2, 30)
         self._revive_at = time.monotonic() + self._patience
-        transport.start_daemon(self.home, os.environ)
-        return transport.connect(self.home)
+        starting.start_daemon(self.home, os.environ)
+        return starting.connect(self.home)

@@ -6,30 +6,26 @@ To it: `ended` with the receipt, or `declined` if the program was certainly not 
 
 from __future__ import annotations
 
-import _socket
 import os
 import signal
+import socket
 import time
 
+from gpuce.connections.channel import Channel, Message
 from gpuce.devices import claims
-from gpuce.shepherd import files, tree
+from gpuce.model.attempt import Order, Receipt
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.link import Link
 from gpuce.shepherd.spawn import spawn_quickly
-from gpuce.transport import Channel
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from gpuce.model.attempt import Order, Receipt
-    from gpuce.transport import Message
+from gpuce.system import disk, tree
 
 
 def main() -> None:
     """A daemon's own shepherd, whose standard input is the channel."""
     tree.name_this_process("gpuce-shepherd")
     tree.become_subreaper()
-    channel = Channel(_socket.socket(fileno=os.dup(0)))
+    channel = Channel(socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     link = Link(channel)
     shepherd = Shepherd(Events(link), spawn_quickly, process_group=0)
@@ -111,10 +107,10 @@ def _deliver(shepherd: Shepherd, link: Link, order: Order, receipt: Receipt) -> 
     while True:
         try:
             # A daemon will store it durably in a moment. Without one, the file has to last.
-            files.write_json(order["files"] + ".receipt", receipt, durable=link.channel is None)
+            disk.write_json(order["files"] + ".receipt", receipt, durable=link.channel is None)
             break
         except OSError as error:
-            if error.errno not in files.DISK_FULL:
+            if error.errno not in disk.FULL:
                 break
         if told is not link.channel and link.send(
             {"ended": order["token"], "receipt": receipt, "confirm": True}

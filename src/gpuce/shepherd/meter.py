@@ -9,13 +9,13 @@ import os
 import resource
 import time
 from math import inf
+from typing import TYPE_CHECKING
 
 from gpuce.model.device import Device, Reading
 from gpuce.model.units import format_duration, format_size
 from gpuce.model.usage import READINGS
 from gpuce.shepherd.steps import Step
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
     from gpuce.shepherd.gauge import Gauge

@@ -6,12 +6,9 @@ A script that kills such a loop orphans its `sleep`. By then, nothing tells that
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
-from gpuce.shepherd import tree
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from gpuce.system import tree
 
 # Seconds between looks. A `sleep` that can be taken for work lasts 2 seconds, so none falls between two.
 _SHORTEST, _LONGEST = 0.05, 1.5

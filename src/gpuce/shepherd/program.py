@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
+from typing import TYPE_CHECKING
 
 from gpuce.shepherd.steps import Failure
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
 

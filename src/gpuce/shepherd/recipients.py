@@ -10,7 +10,7 @@ from collections.abc import Collection
 from signal import SIGILL, SIGINT, SIGSYS, SIGTERM, SIGVTALRM
 from typing import NamedTuple
 
-from gpuce.shepherd.snapshot import Process, Snapshot
+from gpuce.system.snapshot import Process, Snapshot
 
 # These start their next command when one ends.
 _RUNNERS = {"make", "gmake", "xargs"}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuce.devices.machine import Machine
 from gpuce.model.device import Device, Reading
-from gpuce.shepherd import tree
+from gpuce.system import tree
 
 # A reader process is dear to start, so it is kept for the shepherd's next attempt.
 _spare: list[Machine] = []

@@ -11,16 +11,14 @@ import shutil
 import subprocess
 import tempfile
 from posixpath import normpath
+from typing import TYPE_CHECKING, Any
 
 from gpuce.model.patterns import files_in, matches
 from gpuce.model.placeholders import expand
 from gpuce.shepherd import transfers
 from gpuce.shepherd.steps import Failure, Step
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from gpuce.shepherd.attempt import Attempt
 
 WORK, OUTPUT = "work", "output"

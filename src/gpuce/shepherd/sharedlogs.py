@@ -7,9 +7,7 @@ import fcntl
 import hashlib
 import os
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from gpuce.model.attempt import Order
+from gpuce.model.attempt import Order
 
 
 def empty_once(order: Order) -> None:

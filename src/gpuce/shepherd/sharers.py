@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuce.devices.claims import Share
 from gpuce.model.device import Process
-from gpuce.shepherd import tree
+from gpuce.system import tree
 
 
 class Sorted(NamedTuple):

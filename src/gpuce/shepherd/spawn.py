@@ -5,10 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 # An old C library's posix_spawn does not say when the program could not be run.
 _REPORTS_FAILURES = getattr(subprocess, "_USE_POSIX_SPAWN", False)

@@ -5,15 +5,14 @@ They begin in the order of the table, and end in reverse.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
+from typing import TYPE_CHECKING
 
+from gpuce.model.attempt import Order
 from gpuce.model.loading import load
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from gpuce.model.attempt import Order
     from gpuce.shepherd.attempt import Attempt
 
 # A step's class, and whether an order needs it. The module is imported only then.

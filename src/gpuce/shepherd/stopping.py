@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from signal import SIGCONT, SIGSTOP, SIGTERM
 
-from gpuce.shepherd import recipients, tree
+from gpuce.shepherd import recipients
+from gpuce.system import tree
 
 # After the savers, the likes of a `tee` on their output get this long to finish by themselves.
 _LINGER = 0.25

@@ -5,19 +5,17 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Callable, Collection
 from math import inf
+from typing import TYPE_CHECKING, Any
 
+from gpuce.model.attempt import Order
 from gpuce.model.units import format_duration
-from gpuce.shepherd import tree
 from gpuce.shepherd.events import ECHOES
 from gpuce.shepherd.pauses import Pauses
+from gpuce.system import tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
-    from typing import Any
-
-    from gpuce.model.attempt import Order
     from gpuce.shepherd.containers.keeper import Keeper
     from gpuce.shepherd.events import Events
     from gpuce.shepherd.stopping import Stop
@@ -151,7 +149,7 @@ class Supervisor:
             self._suspended_at = None
 
     def _kill(self) -> None:
-        from gpuce.shepherd.snapshot import list_names
+        from gpuce.system.snapshot import list_names
 
         processes = self.processes()
         if not self._killing and (names := list_names(tree.snapshot(processes))):
@@ -190,7 +188,7 @@ class Supervisor:
     def _judge_leftovers(self, succeeded: bool, session: int, exited: float, waited: float) -> None:
         """Begins to end them, unless it is too soon to tell whether they are the job's work."""
         from gpuce.shepherd import leftovers
-        from gpuce.shepherd.snapshot import list_names
+        from gpuce.system.snapshot import list_names
 
         left, work = tree.snapshot(self.processes()), []
         if succeeded and self.on_cards:

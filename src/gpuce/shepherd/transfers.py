@@ -10,15 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any
 
 from gpuce.model.units import format_duration
-from gpuce.shepherd import tree
+from gpuce.system import tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import IO, Any
-
     from gpuce.shepherd.supervisor import Supervisor
 
 WEB_SCHEMES = ("http", "https")

@@ -13,15 +13,14 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from gpuce.model.loading import load
-from gpuce.shepherd import tree
+from gpuce.system import tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-    from typing import Any
-
     from gpuce.shepherd.attempt import Attempt
 
 
@@ -172,10 +171,8 @@ def _namespace() -> str:
 
 
 def _remove(path: str) -> None:
-    try:  # noqa: SIM105
+    with suppress(OSError):
         os.unlink(path)
-    except OSError:
-        pass
 
 
 def _close_all_but(kept: list[int]) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from gpuce import owners
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
@@ -19,6 +18,7 @@ from gpuce.store.database import Database
 from gpuce.store.jobs import JobTable, to_json
 from gpuce.store.receipts import checked
 from gpuce.store.usage import record_usage
+from gpuce.system import owners
 
 IS_UNFINISHED = "state IN ({})".format(", ".join(f"'{state}'" for state in sorted(UNFINISHED)))
 

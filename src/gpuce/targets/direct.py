@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, Literal, TypeVar, cast
 
 from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
-from gpuce.shepherd import files
 from gpuce.shepherd.environment import job_defaults, job_facts
 from gpuce.shepherd.sharedlogs import empty_once
+from gpuce.system import disk
 
 T = TypeVar("T")
 Stream = Literal["stdout", "stderr"]
@@ -52,7 +52,7 @@ class CopiedLogs:
         self._order = order
         self._path = order["files"] + ".copied"
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        self._streams: dict[str, dict[str, Any]] = files.read_json(self._path) or {}
+        self._streams: dict[str, dict[str, Any]] = disk.read_json(self._path) or {}
 
     @property
     def begun(self) -> bool:
@@ -79,11 +79,11 @@ class CopiedLogs:
                         text = text.removeprefix(written.read(len(text)))
                 elif os.path.isfile(file.name):
                     state["writing_at"] = file.tell()
-                    files.write_json(self._path, self._streams)
+                    disk.write_json(self._path, self._streams)
                 file.write(text)
         if state != {"position": position}:
             self._streams[stream] = {"position": position}
-            files.write_json(self._path, self._streams)
+            disk.write_json(self._path, self._streams)
 
     def remark(self, message: str) -> None:
         """Tells the logs' reader that they are not whole."""

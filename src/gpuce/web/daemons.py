@@ -9,7 +9,7 @@ from functools import partial
 from threading import local
 from typing import Any, TypeVar
 
-from gpuce.transport import Daemon
+from gpuce.connections import Daemon
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import sys
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from gpuce.connections import Daemon
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.transport import Daemon
 from gpuce.web.app import App
 
 # A client that has vanished, or reads nothing of its reply, is dropped after this long.

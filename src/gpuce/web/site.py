@@ -10,8 +10,8 @@ from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from starlette.responses import Response
 
-from gpuce.accounting.glue.description import describe
-from gpuce.accounting.glue.ldif import render
+from gpuce.grid.glue.description import describe
+from gpuce.grid.glue.ldif import render
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import State
 from gpuce.settings.site import SiteSettings

@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Iterable
 
 from gpuce.accounting.books import transaction
-from gpuce.shepherd.files import sync_folder
+from gpuce.system.disk import sync_folder
 
 LAYOUTS = ("dirq", "directory")
 SCHEMA = "CREATE TABLE pending (staged BLOB PRIMARY KEY, layout TEXT NOT NULL)"

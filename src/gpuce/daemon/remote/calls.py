@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from gpuce import owners
 from gpuce.accounting.periods import parse_period, parse_zone
 from gpuce.accounting.report import Group, Report
 from gpuce.daemon import inputs
@@ -22,11 +21,12 @@ from gpuce.daemon.site import Targets
 from gpuce.model.attempt import Context
 from gpuce.model.errors import Forbidden, GpuceError, Refused
 from gpuce.model.job import Job
-from gpuce.model.paths import same_file
 from gpuce.model.remote import RemoteJob
 from gpuce.model.states import FINAL
 from gpuce.settings import plain
 from gpuce.shepherd.sandbox import OUTPUT
+from gpuce.system import owners
+from gpuce.system.paths import same_file
 from gpuce.targets.orders import log_paths
 from gpuce.targets.target import Target
 

@@ -10,7 +10,6 @@ import stat
 import time
 from contextlib import suppress
 
-from gpuce import owners
 from gpuce.home import Home
 from gpuce.model.errors import NotFound, Refused, TooLarge
 from gpuce.model.job import Principal
@@ -18,6 +17,7 @@ from gpuce.model.patterns import files_in
 from gpuce.model.sandbox import is_plain_path
 from gpuce.model.units import format_size
 from gpuce.settings.remote import ServeSettings
+from gpuce.system import owners
 
 _KEPT_SECONDS = 86400
 

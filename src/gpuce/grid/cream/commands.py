@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 
+from gpuce.connections.outputs import fetch_outputs
 from gpuce.grid.cream import names
 from gpuce.grid.cream.names import JobId
 from gpuce.grid.cream.program import Program, command
 from gpuce.grid.cream.status import STATES, describe, field, state_of
 from gpuce.model.errors import Refused
 from gpuce.submitting import read_jdl, submission
-from gpuce.transport.outputs import fetch_outputs
 
 
 @command("job-submit")

@@ -12,15 +12,15 @@ from functools import wraps
 from typing import TYPE_CHECKING
 
 from gpuce import __version__
+from gpuce.connections import connect_server
 from gpuce.grid.cream import names
 from gpuce.grid.cream.names import JobId
 from gpuce.grid.cream.status import one_line
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.interpreter import prefer_own_packages
-from gpuce.transport import connect_server
+from gpuce.system.interpreter import prefer_own_packages
 
 if TYPE_CHECKING:
-    from gpuce.transport.server import Server
+    from gpuce.connections.server import Server
 
 
 class Program:

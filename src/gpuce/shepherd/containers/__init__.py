@@ -14,14 +14,14 @@ from shutil import rmtree
 from typing import Any
 
 from gpuce.model.users import user_name
-from gpuce.shepherd import files, tree
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.keeper import Keeper
 from gpuce.shepherd.containers.runtime import Plan, Runtime, choose_runtime, load_runtime
-from gpuce.shepherd.context import CHANGES
 from gpuce.shepherd.environment import confine
 from gpuce.shepherd.steps import Failure, Step
 from gpuce.shepherd.undo import Undo
+from gpuce.system import disk, tree
+from gpuce.system.context import CHANGES
 
 _SAMPLE_SECONDS = 1.0
 _SIGNALLED = range(129, 128 + signal.NSIG)
@@ -152,7 +152,7 @@ class Container(Step):
 def remove_container(facts: dict[str, Any]) -> list[str]:
     complaint = None
     if facts["name"]:
-        environ = (files.read_json(facts["context"]) or {}).get("environ", os.environ)
+        environ = (disk.read_json(facts["context"]) or {}).get("environ", os.environ)
         runtime = load_runtime(facts["runtime"], facts["settings"], environ)
         complaint = runtime.remove(facts["name"], facts["image"])
     _remove_scratch(facts["scratch"])

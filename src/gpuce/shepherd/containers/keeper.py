@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuce.shepherd import tree
 from gpuce.shepherd.containers.runtime import Mount, Plan
+from gpuce.system import tree
 
 _SHELLS = "sh", "bash", "dash"
 _FIRST_LINE = re.compile(rb"#![ \t]*((?:/\S*/env[ \t]+|/\S*/)(?:ba|da)?sh)[ \t\n]")

@@ -14,7 +14,7 @@ from pathlib import Path
 from gpuce.home import Home
 
 _PACKAGE = Path(__file__).parents[2]
-_TRAVELLING = "shepherd", "devices", "model"
+_TRAVELLING = "shepherd", "devices", "system", "model"
 # This much must run on any Python 3, in order to find a newer one.
 _MAIN = """\
 import os, sys

@@ -12,14 +12,13 @@ from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
-from gpuce import owners
 from gpuce.devices.claims import SCOPE_VARIABLE
 from gpuce.devices.vendor import mask_variables
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job, Submission
-from gpuce.shepherd import files
 from gpuce.shepherd.allocation import is_outer
+from gpuce.system import disk, owners
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
 from gpuce.targets.batch.shell import Shell, Unreadable
@@ -60,7 +59,7 @@ class Cluster:
         except GpuceError:
             raise
         except OSError as error:
-            if error.errno in files.DISK_FULL:
+            if error.errno in disk.FULL:
                 self.site.room.give_up_reserve()
             raise GpuceError(
                 f"{error.strerror}: {error.filename}" if error.filename else str(error)
@@ -110,7 +109,7 @@ class Cluster:
         return Session(self._dialects[which], shell)
 
     def context(self, submission: Submission) -> Context:
-        context: Context | None = files.read_json(self.site.home.context_file(submission.id))
+        context: Context | None = disk.read_json(self.site.home.context_file(submission.id))
         return context or {"environ": self.site.environ}
 
     def session_of(self, submission: Submission) -> Session:

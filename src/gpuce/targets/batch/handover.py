@@ -22,13 +22,13 @@ from contextlib import suppress
 
 import msgspec
 
-from gpuce import owners
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job
 from gpuce.model.states import State
 from gpuce.shepherd import files
 from gpuce.shepherd.environment import named_variables
+from gpuce.system import disk, owners
 from gpuce.targets.batch.bundle import bundle
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.pacing import Pacing
@@ -181,7 +181,7 @@ class HandoverLoop:
         _write(f"{batch.folder}/script", handover.text, 0o700)
         with open(f"{batch.folder}/{_LOCK}", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            files.sync_folder(batch.folder)
+            disk.sync_folder(batch.folder)
             try:
                 ids = scheduler.submit(dataclasses.replace(shell, keep=(lock.fileno(),)), batch, handover)
             except CommandFailed as error:
@@ -227,7 +227,7 @@ class HandoverLoop:
         try:
             with open(f"{folder}/{_LOCK}", "r+") as lock:
                 deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
-                while not files.try_lock(lock.fileno()) and time.time() < deadline:
+                while not disk.try_lock(lock.fileno()) and time.time() < deadline:
                     time.sleep(0.1)
         except FileNotFoundError:
             return False, None

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from gpuce import owners
 from gpuce.model.errors import GpuceError
+from gpuce.system import owners
 
 
 class Unreadable(GpuceError):

@@ -10,9 +10,10 @@ import os
 import shutil
 import time
 
-from gpuce.model.paths import same_file
 from gpuce.shepherd import files
 from gpuce.shepherd.sharedlogs import empty_once
+from gpuce.system import disk
+from gpuce.system.paths import same_file
 from gpuce.targets.batch import Batch, Tracked
 
 COMMANDS = {
@@ -33,9 +34,9 @@ FIRST_LINE = ': >"$1.progress"; : >"$1.receipt"'
 
 def pack(batch: Batch, environ: dict[str, str]) -> None:
     """Turns the orders' paths into those on the node. `environ` stands in for the submitter's."""
-    submitted = files.read_json(batch.orders[0]["context"]) or {}
+    submitted = disk.read_json(batch.orders[0]["context"]) or {}
     kept = {key: submitted[key] for key in ("named", "referring", "umask") if key in submitted}
-    files.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
+    disk.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
     for task, order in enumerate(batch.orders, 1):
         order.update({"files": f"./{task}", "context": "context.json", "cwd": ""})
         order.update({"stdout": None, "stderr": None, "shared_logs": []})
@@ -64,19 +65,19 @@ def unpack(attempt: Tracked) -> None:
                 warning = f"cannot write {path}: {error.strerror}; the log is kept in {source}"
                 receipt.setdefault("warnings", []).append(warning)
     if progress := files.read_progress(returned):
-        files.write_json(order["files"] + ".progress", progress)
+        disk.write_json(order["files"] + ".progress", progress)
     elif receipt is None and status.exit_code is not None:
         with open(errors, errors="replace") as log:
             said = "; ".join(log.read(1 << 16).strip().splitlines()[-3:])
         message = f"its shepherd did not start on the node: {said or f'exit code {status.exit_code}'}"
         receipt = {"cause": "not_started", "message": message, "ended_at": time.time()}
     if receipt is not None:
-        files.write_json(order["files"] + ".receipt", receipt)
+        disk.write_json(order["files"] + ".receipt", receipt)
 
 
 def _copy_new(source: str, log: str | None, append: bool) -> None:
     """How much was copied is kept in a file, since the daemon may be killed."""
-    copied = files.read_json(source + ".copied")
+    copied = disk.read_json(source + ".copied")
     if log is None or not os.path.exists(source) or copied == os.path.getsize(source):
         return
     os.makedirs(os.path.dirname(log), exist_ok=True)
@@ -84,4 +85,4 @@ def _copy_new(source: str, log: str | None, append: bool) -> None:
         stream.seek(copied or 0)
         shutil.copyfileobj(stream, copy)
         copied = stream.tell()
-    files.write_json(source + ".copied", copied)
+    disk.write_json(source + ".copied", copied)

@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuce.model.errors import GpuceError
-from gpuce.owners import OwnerPool
-from gpuce.shepherd import files
+from gpuce.system import disk
+from gpuce.system.owners import OwnerPool
 from gpuce.targets.batch import (
     Batch,
     CommandFailed,
@@ -86,7 +86,7 @@ class Kubernetes(Scheduler):
 
     def prepare(self, shell: Shell, batch: Batch) -> None:
         # For `find`, by when the user's current context may be another.
-        files.write_json(f"{batch.folder}/place", _place_of(batch)._asdict(), durable=True)
+        disk.write_json(f"{batch.folder}/place", _place_of(batch)._asdict(), durable=True)
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         place = _place_of(batch)

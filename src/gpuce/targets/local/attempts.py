@@ -7,33 +7,33 @@ its survivors are ended and it is lost.
 
 from __future__ import annotations
 
-import _socket
 import asyncio
 import contextvars
 import errno
 import logging
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable
 from math import inf
 from typing import Any, TypeVar
 
-from gpuce import owners
+from gpuce.connections.channel import Channel
 from gpuce.devices import claims
 from gpuce.model.attempt import Receipt
 from gpuce.model.device import Device, Grant, Reading
-from gpuce.model.interpreter import python_command
 from gpuce.model.job import Job
 from gpuce.model.states import FINAL, State
-from gpuce.shepherd import files, tree, undo
+from gpuce.shepherd import files, undo
 from gpuce.shepherd.stopping import Stop
+from gpuce.system import owners, tree
+from gpuce.system.interpreter import python_command
 from gpuce.targets.local.fairshare import FairShare
 from gpuce.targets.local.shepherds import Pool, Shepherd
 from gpuce.targets.orders import files_of, order_for
 from gpuce.targets.target import Site
-from gpuce.transport import Channel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Attempts:
         devices: list[Device],
         readings: list[Reading],
         grant: Grant,
-        held: list[_socket.socket],
+        held: list[socket.socket],
     ) -> None:
         shepherd = self.shepherds[job.id] if job.spec.foreground else self.pool.take(job.submission.owner.uid)
         shepherd.job, self.shepherds[job.id], self.running[job.id] = job.id, shepherd, job

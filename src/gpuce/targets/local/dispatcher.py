@@ -6,10 +6,10 @@ placement is asked again, so a busy card is passed over for the next.
 
 from __future__ import annotations
 
-import _socket
 import asyncio
 import logging
 import os
+import socket
 import time
 from collections import Counter
 from math import inf
@@ -279,7 +279,7 @@ class Dispatcher:
 
     async def _start(self, starts: list[tuple[Job, list[Device]]], plan: Plan) -> None:
         """Starts them in order, up to the first surprise: the rest of the plan was built on that one."""
-        claimed: list[tuple[Job, list[Device], list[_socket.socket]]] = []
+        claimed: list[tuple[Job, list[Device], list[socket.socket]]] = []
         for job, devices in starts:
             if (held := self.turns.claim(devices, self.shape(job.submission).share)) is None:
                 for device in devices:

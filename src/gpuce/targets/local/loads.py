@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuce import owners
 from gpuce.model.device import Reading
 from gpuce.model.units import format_duration
-from gpuce.shepherd import files, tree
+from gpuce.shepherd import files
 from gpuce.shepherd.meter import strays
 from gpuce.store.receipts import checked
+from gpuce.system import owners, tree
 
 _WORTH_SAYING_SECONDS = 60
 

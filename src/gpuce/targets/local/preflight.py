@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gpuce import owners
 from gpuce.model.errors import Refused
-from gpuce.model.interpreter import python_command
 from gpuce.model.job import JobSpec
 from gpuce.settings import Settings
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.runtime import RUNTIMES, choose_runtime, load_runtime
 from gpuce.shepherd.steps import Failure
+from gpuce.system import owners
+from gpuce.system.interpreter import python_command
 from gpuce.targets.target import Finding
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import asyncio
 import os
 import socket
@@ -11,11 +10,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpuce import owners
-from gpuce.model.interpreter import python_command
-from gpuce.shepherd import tree
+from gpuce.connections.channel import Channel
+from gpuce.system import owners, tree
+from gpuce.system.interpreter import python_command
 from gpuce.targets.target import Site
-from gpuce.transport import Channel
 
 _IDLE_SECONDS = 3.0
 
@@ -39,7 +37,7 @@ class Shepherd:
         channel.socket.settimeout(5)
         asyncio.get_running_loop().add_reader(channel.socket.fileno(), self._read)
 
-    def tell(self, verb: str, claims: Sequence[_socket.socket] = (), **fields: object) -> None:
+    def tell(self, verb: str, claims: Sequence[socket.socket] = (), **fields: object) -> None:
         if self.connected:
             try:
                 self._channel.send({"do": verb, **fields}, [claim.fileno() for claim in claims])
@@ -123,7 +121,7 @@ class Pool:
                 **owners.spawn_options(uid),
                 start_new_session=True,
             )
-            shepherd = self.adopt(Channel(_socket.socket(fileno=ours.detach())), process.pid)
+            shepherd = self.adopt(Channel(socket.socket(fileno=ours.detach())), process.pid)
         shepherd.process, shepherd.uid = process, uid
         shepherd.tell("guard", on=self._guarding)
         return shepherd

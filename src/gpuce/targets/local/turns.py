@@ -5,8 +5,8 @@ A waiter binds `UUID/next`, which every claimant must pass, and connects to the 
 
 from __future__ import annotations
 
-import _socket
 import asyncio
+import socket
 import time
 from collections.abc import Callable, Collection
 
@@ -24,11 +24,11 @@ class Turns:
         # The devices that another queue holds or has the next turn on, with the reason.
         self.elsewhere: dict[str, str] = {}
         self._released = released
-        self._turns: dict[str, _socket.socket] = {}
-        self._watches: dict[str, tuple[_socket.socket | None, asyncio.TimerHandle | None]] = {}
+        self._turns: dict[str, socket.socket] = {}
+        self._watches: dict[str, tuple[socket.socket | None, asyncio.TimerHandle | None]] = {}
         self._deferring_since: dict[str, float] = {}
 
-    def claim(self, devices: list[Device], share: int) -> list[_socket.socket] | None:
+    def claim(self, devices: list[Device], share: int) -> list[socket.socket] | None:
         """All the claims, or none. A queue that was in the way is then in `elsewhere`."""
         uuids = sorted(device.uuid for device in devices)
         if any([self._is_others_turn(uuid) for uuid in uuids]):  # noqa: C419 (each must be looked at)
@@ -84,7 +84,7 @@ class Turns:
         self._note(uuid, name, reason, connection, timeout)
 
     def _note(
-        self, uuid: str, name: str, reason: str, connection: _socket.socket | None, timeout: float | None
+        self, uuid: str, name: str, reason: str, connection: socket.socket | None, timeout: float | None
     ) -> None:
         """The device is `elsewhere` until the connection closes or the time is up."""
         loop = asyncio.get_running_loop()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.owners import acting_as
+from gpuce.system.owners import acting_as
 from gpuce.targets.mesos.settings import MesosSettings
 from gpuce.textfile import read_text
 

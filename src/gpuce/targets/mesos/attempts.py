@@ -23,7 +23,7 @@ from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
 from gpuce.model.states import State
-from gpuce.owners import OwnerPool, on_behalf_of
+from gpuce.system.owners import OwnerPool, on_behalf_of
 from gpuce.targets.direct import STREAMS, CopiedLogs, Stream
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import Client, Message, Rejected

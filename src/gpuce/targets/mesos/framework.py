@@ -19,8 +19,8 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
 from gpuce.model.states import State
 from gpuce.model.users import user_name
-from gpuce.owners import acting_as
 from gpuce.shepherd.environment import named_variables
+from gpuce.system.owners import acting_as
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import Client, Message, Subscription
 from gpuce.targets.mesos.attempts import Attempts

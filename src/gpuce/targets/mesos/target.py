@@ -13,7 +13,7 @@ from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.units import counted, format_size
-from gpuce.owners import OwnerPool
+from gpuce.system.owners import OwnerPool
 from gpuce.targets.batch import BatchSettings, Node
 from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.direct import constraint_pairs, require_utf8

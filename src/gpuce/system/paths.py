@@ -1,4 +1,4 @@
-"""Comparing paths. The quick commands load this module, so it imports little."""
+"""Comparing paths."""
 
 from __future__ import annotations
 

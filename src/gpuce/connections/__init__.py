@@ -1,162 +1,28 @@
-"""Talking to the daemon: lines of ASCII JSON over a Unix socket, and starting a daemon when there is none.
-
-The quick commands use this directly, so it imports little: `socket` alone costs a third of Python's start.
-"""
+"""Talking to the daemon: lines of ASCII JSON over a Unix socket, and starting a daemon when there is none."""
 
 from __future__ import annotations
 
-import _socket
-import json
 import os
 import sys
 import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 from gpuce import __version__
+from gpuce.connections.channel import Channel, Message
+from gpuce.connections.starting import connect, start_daemon
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError, Refused
-from gpuce.model.interpreter import python_command
-from gpuce.model.localtext import for_daemon, from_daemon
-from gpuce.model.paths import same_file
+from gpuce.system.localtext import for_daemon, from_daemon
+from gpuce.system.paths import same_file
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
-    from typing import Any, BinaryIO, TypeAlias
+    from gpuce.connections.server import Server
 
-    from gpuce.transport.server import Server
-
-    Message = dict[str, Any]
-    Connection: TypeAlias = "Daemon | Server"
+Connection: TypeAlias = "Daemon | Server"
 
 # How long a client keeps trying when daemons die under it or are slow to start.
 PATIENCE = 60.0
-_MAX_DESCRIPTORS = 253
-_MAX_MESSAGE_BYTES = 256 << 20
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-def encode(message: Message) -> bytes:
-    return _to_json(message).encode() + b"\n"
-
-
-def socket_address(folder: int) -> str:
-    """The socket in an open folder. The folder's own path may be too long for an address."""
-    return f"/proc/self/fd/{folder}/socket"
-
-
-class Channel:
-    """Messages over a stream socket, and the descriptors that came with them."""
-
-    def __init__(self, sock: _socket.socket) -> None:
-        self.socket = sock
-        self.descriptors: list[int] = []
-        self._buffer = bytearray()
-
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        data = encode(message)
-        if descriptors:
-            packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in descriptors)
-            rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)]
-            data = data[self.socket.sendmsg([data], rights, _socket.MSG_NOSIGNAL) :]
-        if data:
-            self.socket.sendall(data, _socket.MSG_NOSIGNAL)
-
-    def read(self) -> list[Message]:
-        """Reads once, and returns the messages that are now whole. Raises ConnectionError at the end."""
-        room = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
-        data, rights, _, _ = self.socket.recvmsg(1 << 16, room, _socket.MSG_CMSG_CLOEXEC)
-        if not data:
-            raise ConnectionResetError("the other side has closed the connection")
-        for _, _, packed in rights:
-            self.descriptors += memoryview(packed).cast("i")
-        self._buffer += data
-        if len(self._buffer) > _MAX_MESSAGE_BYTES or len(self.descriptors) > _MAX_DESCRIPTORS:
-            raise ConnectionAbortedError("the other side sends more than any message holds")
-        if b"\n" not in data:
-            return []
-        *lines, self._buffer = self._buffer.split(b"\n")
-        return [json.loads(line) for line in lines]
-
-    def close(self) -> None:
-        self.socket.close()
-        while self.descriptors:
-            os.close(self.descriptors.pop())
-
-
-def connect(home: Home) -> Channel | None:
-    """A channel to the running daemon, or None if there is none."""
-    sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-    try:
-        folder = os.open(home.local, os.O_PATH | os.O_DIRECTORY)
-        try:
-            sock.connect(socket_address(folder))
-        finally:
-            os.close(folder)
-    except (FileNotFoundError, ConnectionError):
-        sock.close()
-        return None
-    except OSError as error:
-        sock.close()
-        raise _unusable(home, error) from None
-    return Channel(sock)
-
-
-def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
-    """Returns once a daemon serves `home`, or raises with its reason for not starting."""
-    if home.system:
-        _await_system_daemon(home)
-        return
-    try:
-        home.create()
-    except OSError as error:
-        raise _unusable(home, error) from None
-    command = python_command("gpuce.daemon.main", site=True)
-    reader, writer = os.pipe()
-    try:
-        pid = os.posix_spawn(
-            command[0],
-            command,
-            {**environ, "GPUCE_HOME": home.base},
-            file_actions=[
-                (os.POSIX_SPAWN_DUP2, writer, 2),
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-            ],
-            # Away from the terminal's signals. It makes its own session, which conda's Python cannot do here.
-            setpgroup=0,
-        )
-    finally:
-        os.close(writer)
-    # The daemon lets go of this pipe once it listens. Until then, it is where complaints go.
-    with open(reader, errors="replace") as pipe:
-        complaint = pipe.read().strip()
-    try:  # noqa: SIM105
-        os.waitpid(pid, 0)
-    except ChildProcessError:
-        pass  # The caller ignores SIGCHLD, or reaps its children itself.
-    if complaint:
-        if (channel := connect(home)) is None:
-            raise GpuceError(complaint.splitlines()[-1])
-        channel.close()
-
-
-def _await_system_daemon(home: Home) -> None:
-    """Only root can start it, but it may be restarting."""
-    for _ in range(50):
-        if (channel := connect(home)) is not None:
-            channel.close()
-            return
-        time.sleep(0.1)
-    raise GpuceError(
-        "this machine's queue is not running. Ask an administrator to start the gpuce service, "
-        "or set GPUCE_HOME for a queue of your own."
-    )
-
-
-def _unusable(home: Home, error: OSError) -> GpuceError:
-    return GpuceError(
-        f"cannot use the state folder {home.base}: {error.strerror}. Mend that, or set GPUCE_HOME to another."
-    )
 
 
 def connection(environ: Mapping[str, str] = os.environ, token: str | None = None) -> Connection:
@@ -172,7 +38,7 @@ def connect_server(
     address: str, environ: Mapping[str, str], token: str | None = None, timeout: float = 300
 ) -> Server:
     try:
-        from gpuce.transport.server import Server
+        from gpuce.connections.server import Server
     except ImportError as error:
         raise GpuceError(f"reaching a server needs {error.name}; install gpuce[serve]") from None
     return Server(address, environ, token, timeout)

@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
+from gpuce.connections.http import Session
 from gpuce.model.errors import NotFound, Refused
-from gpuce.model.localtext import from_daemon
 from gpuce.model.sandbox import scheme_of
-from gpuce.transport.http import Session
+from gpuce.system.localtext import from_daemon
 
 _PAGE = 2000
 _GROUP = "user", "vo", "model", "target"

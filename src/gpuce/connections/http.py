@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import httpx
 
+from gpuce.connections import PATIENCE
+from gpuce.connections.credentials import find_token, trusted_authorities
 from gpuce.model.errors import KINDS, Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
-from gpuce.transport import PATIENCE
-from gpuce.transport.credentials import find_token, trusted_authorities
 
 T = TypeVar("T")
 DEFAULT_PORT = 8443

@@ -7,7 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterator
 from typing import Any
 
-from gpuce.accounting.glue.description import Description, Entity
+from gpuce.grid.glue.description import Description, Entity
 
 SCHEMAS = "2.0", "2.1"
 _GROUP = "GLUE2GroupID=resource,o=glue"

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gpuce.model.errors import GpuceError
-from gpuce.model.localtext import from_daemon
 from gpuce.model.sandbox import is_plain_path
+from gpuce.system.localtext import from_daemon
 
 if TYPE_CHECKING:
-    from gpuce.transport import Connection
+    from gpuce.connections import Connection
 
 
 def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> list[str]:

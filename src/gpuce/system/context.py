@@ -1,19 +1,14 @@
-"""The parts of a process that a job inherits from its submitter, and not from the daemon.
-
-The quick commands load this module, so it imports little.
-"""
+"""The parts of a process that a job inherits from its submitter, and not from the daemon."""
 
 from __future__ import annotations
 
 import json
 import os
 import resource
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    from gpuce.model.attempt import Context
+from gpuce.model.attempt import Context
 
 # What a shepherd changed in its job's environment, so that a job which submits jobs does not pass it on.
 CHANGES = "GPUCE_CHANGES"
@@ -63,10 +58,8 @@ def adjustments(wanted: Context, own: Context) -> list[Callable[[], None]]:
             soft = min(soft, ceiling, key=lambda limit: limit % _UNLIMITED)
             resource.setrlimit(_resource(name), (soft, ceiling))
         os.setpriority(os.PRIO_PROCESS, 0, max(wanted["nice"], own["nice"]))
-        try:  # noqa: SIM105
+        with suppress(OSError):  # Those CPUs have gone offline, or are outside our cpuset.
             os.sched_setaffinity(0, wanted["affinity"])
-        except OSError:
-            pass  # Those CPUs have gone offline, or are outside our cpuset.
 
     differs = any(key in wanted and wanted.get(key) != own.get(key) for key in ("limits", "nice", "affinity"))
     return [adjust] if differs else []

@@ -2,8 +2,6 @@
 
 PYTHONPATH and ~/.local belong to the user's programs, and may hold other releases of what gpuce needs. They
 are searched last rather than left out, since a plug-in or a dependency may be installed only there.
-
-The quick commands load this module, so it imports little.
 """
 
 from __future__ import annotations
@@ -11,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from gpuce.model.localtext import for_daemon
+from gpuce.system.localtext import for_daemon
 
 # The folder that holds the package. On a batch node it is a zipapp.
 _INSTALLED_IN = os.path.abspath(f"{__file__}/../../..")

@@ -1,18 +1,12 @@
-"""The daemon takes the bytes of names and paths for UTF-8 with escapes, whatever a client's locale makes of them.
-
-The quick commands load this module, so it imports little.
-"""
+"""The daemon takes the bytes of names and paths for UTF-8 with escapes, whatever a client's locale makes of them."""
 
 from __future__ import annotations
 
 import os
 import sys
+from typing import Any, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 
 def for_daemon(value: T) -> T:

@@ -9,11 +9,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from signal import SIGKILL
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from gpuce.shepherd.snapshot import Snapshot
+from gpuce.system.snapshot import Snapshot
 
 # In the environment of a job's processes, so that they can be found when their shepherd is gone.
 MARK = "GPUCE_MARK"
@@ -91,7 +90,7 @@ def survivors(token: str, session: int | None) -> list[int]:
 
 def snapshot(pids: Iterable[int]) -> Snapshot:
     """Of those that still live, in the same order."""
-    from gpuce.shepherd.snapshot import Process, Snapshot
+    from gpuce.system.snapshot import Process, Snapshot
 
     found = []
     for pid in pids:
@@ -121,10 +120,8 @@ def uptime() -> float:
 
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
-        try:  # noqa: SIM105
+        with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
-        except (ProcessLookupError, PermissionError):
-            pass
 
 
 def birth(pid: int) -> int | None:
