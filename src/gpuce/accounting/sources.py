@@ -17,6 +17,7 @@ from gpuce.home import OUTER_JOB, Home
 from gpuce.model.errors import GpuceError
 from gpuce.store import snapshots
 from gpuce.store.database import explain, open_read_only
+from gpuce.system.disk import on_network
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
 Origin = Literal["own", "allocation", "imported"]
@@ -58,7 +59,8 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
             if not os.path.exists(path):
                 continue
             with tempfile.TemporaryDirectory(prefix="gpuce-") as scratch:
-                readable = path if host == os.uname().nodename else snapshots.copy(path, scratch)
+                in_place = host == os.uname().nodename and not on_network(path)
+                readable = path if in_place else snapshots.copy(path, scratch)
                 if readable is None:
                     left_out.append(
                         f"the jobs of {host} are left out, since its daemon is too busy; try again"

@@ -1,4 +1,4 @@
-"""Writing files whole, and locking them."""
+"""Writing files whole, locking them, and telling what kind of file system holds them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,33 @@ from typing import Any
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 _MAX_BYTES = 16 << 20
+_LOCAL_FILE_SYSTEMS = frozenset(
+    [
+        "bcachefs",
+        "btrfs",
+        "ecryptfs",
+        "erofs",
+        "exfat",
+        "ext2",
+        "ext3",
+        "ext4",
+        "f2fs",
+        "fuseblk",
+        "jfs",
+        "nilfs2",
+        "ntfs3",
+        "overlay",
+        "ramfs",
+        "reiserfs",
+        "rootfs",
+        "squashfs",
+        "tmpfs",
+        "ubifs",
+        "vfat",
+        "xfs",
+        "zfs",
+    ]
+)
 
 
 def write_json(path: str, document: object, durable: bool = False, mode: int = 0o600) -> None:
@@ -52,3 +79,29 @@ def read_json(path: str) -> Any:
             return json.loads(file.read(min(os.fstat(file.fileno()).st_size, _MAX_BYTES)))
     except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
         return None
+
+
+def on_network(path: str) -> bool:
+    """Whether other hosts may share the file system that holds `path`. One of an unknown type may be shared."""
+    return file_system(path) not in _LOCAL_FILE_SYSTEMS
+
+
+def file_system(path: str) -> str | None:
+    """Its type as `mount` names it, if /proc tells. A path that is not there yet has that of its parent."""
+    path = os.path.abspath(path)
+    while not os.path.exists(path) and path != "/":
+        path = os.path.dirname(path)
+    try:
+        descriptor = os.open(path, os.O_PATH)
+        try:
+            with open(f"/proc/self/fdinfo/{descriptor}", "rb") as about:
+                mount_id = about.read().partition(b"mnt_id:")[2].split()[:1]
+        finally:
+            os.close(descriptor)
+        with open("/proc/self/mountinfo", "rb") as mounts:
+            for line in mounts:
+                if line.split()[:1] == mount_id:
+                    return os.fsdecode(line.partition(b" - ")[2].split()[0])
+    except OSError:
+        pass
+    return None
