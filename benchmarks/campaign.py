@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from gpuce.devices import claims  # noqa: E402
+from gpuce.shepherd import files  # noqa: E402
 from gpuce.testing.driver import Driver, eventually  # noqa: E402
 from tests.support.jobs import kill, services  # noqa: E402
 from tests.support.standin import Standin, build_library  # noqa: E402
@@ -173,8 +174,8 @@ class Campaign:
             return None if job["id"] in user.cancelled else "was cancelled unasked"
         if job["state"] == "lost":
             marks = user.gpuce.home.glob(f"jobs/*/{job['id']}/*.taken")
-            takers = {os.readlink(mark).split()[-1] for mark in marks}
-            return None if takers & set(map(str, self.killed_shepherds)) else "was lost beside its shepherd"
+            takers = {files.taker(str(mark.with_suffix(""))).pid for mark in marks}
+            return None if takers & set(self.killed_shepherds) else "was lost beside its shepherd"
         truth = ("failed" if number % 4 else "succeeded", number % 4) if seen["end", number] else "cut short"
         reported = job["state"], job["exit_code"]
         return None if reported == truth else f"is reported as {reported}, and was {truth}"

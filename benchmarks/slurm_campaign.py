@@ -5,7 +5,6 @@ As root: GPUCE_TEST_LAB=1 python -m benchmarks.slurm_campaign [--jobs 300] [--ki
 
 import argparse
 import contextlib
-import os
 import random
 import re
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.campaign import User
+from gpuce.shepherd import files
 from gpuce.testing.driver import Driver, eventually
 from tests.support import lab
 from tests.support.jobs import kill, services
@@ -70,10 +70,11 @@ def faults(chance, user, work, kills, trace, jobs):
 
 def lost_its_shepherd(user, job, killed):
     """One that was killed before it took the attempt leaves a job that never started."""
-    takers = {os.readlink(mark).split()[-1] for mark in user.gpuce.home.glob(f"jobs/*/{job['id']}/*.taken")}
+    marks = user.gpuce.home.glob(f"jobs/*/{job['id']}/*.taken")
+    takers = {files.taker(str(mark.with_suffix(""))) for mark in marks}
     if job["reason_code"] == "not_started":
-        return takers == {"void"}
-    return job["state"] == "lost" and bool(takers & killed)
+        return takers == {files.VOID}
+    return job["state"] == "lost" and any(str(taker.pid) in killed for taker in takers)
 
 
 def untruths(user, trace, slurm, killed):

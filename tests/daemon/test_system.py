@@ -251,7 +251,7 @@ def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
     ann.finish(1)
     ann("purge", 1)
     forged = json.dumps({"ended_at": 1e300, "started_at": "x", "devices": 3})
-    script = f"{TO_ITS_FOLDER}; echo '{forged}' >1.receipt; kill -KILL $PPID"
+    script = f"{TO_ITS_FOLDER}; echo '{forged}' >>1.taken; kill -KILL $PPID"
     assert ann.finish(ann.submit("--", "sh", "-c", script))["state"] == "lost"
     assert [job["state"] for job in bob.json("ls")] == ["lost"]
     assert system.root.daemon_pid() == pid

@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 
-from gpuce.shepherd import files
 from gpuce.system import disk
 from gpuce.targets.direct import CopiedLogs
 
@@ -29,7 +28,7 @@ def test_no_byte_is_lost_or_repeated_wherever_the_daemon_dies(tmp_path, monkeypa
         if next(moments) == fatal_write:
             raise Killed
 
-    monkeypatch.setattr(files, "write_json", mortal_write)
+    monkeypatch.setattr(disk, "write_json", mortal_write)
     for source in b"same\n", b"same\n" * 2, b"same\n" * 3:
         with contextlib.suppress(Killed):
             logs = CopiedLogs(order)

@@ -123,6 +123,7 @@ def test_streams_are_copied_once_and_then_the_receipt(tmp_path, append, expected
     log.write_text("old ")
     order = {
         "files": f"{tmp_path}/job/1",
+        "token": "t",
         "stdout": str(log),
         "stderr": f"{tmp_path}/stderr",
         "append": append,
@@ -131,18 +132,24 @@ def test_streams_are_copied_once_and_then_the_receipt(tmp_path, append, expected
     for so_far in "one", "one", "one two":
         (tmp_path / "out.2").write_text(so_far)
         transfer.unpack(attempt)
-    assert log.read_text() == expected and files.read_receipt(order["files"]) is None
+    assert log.read_text() == expected and files.read_receipt(order["files"], "t") is None
     (tmp_path / "2.receipt").write_text('{"ended_at": 5}')
     transfer.unpack(attempt)
-    assert files.read_receipt(order["files"]) == {"ended_at": 5}
+    assert files.read_receipt(order["files"], "t") == {"ended_at": 5}
 
 
 def test_a_log_that_cannot_be_written_is_kept_and_named(tmp_path):
-    order = {"files": f"{tmp_path}/job/1", "stdout": "/dev/full", "stderr": None, "append": False}
+    order = {
+        "files": f"{tmp_path}/job/1",
+        "token": "t",
+        "stdout": "/dev/full",
+        "stderr": None,
+        "append": False,
+    }
     (tmp_path / "out.1").write_text("results")
     (tmp_path / "1.receipt").write_text('{"ended_at": 5}')
     transfer.unpack(Tracked("1.0", str(tmp_path), 1, order, Status("ended")))
-    (warning,) = files.read_receipt(order["files"])["warnings"]
+    (warning,) = files.read_receipt(order["files"], "t")["warnings"]
     assert "No space" in warning and warning.endswith(f"{tmp_path}/out.1")
 
 

@@ -71,7 +71,7 @@ class Neighbour(Service):
             elif job.submission.terms.get("shepherd_in_sight"):
                 # A shepherd that runs sees this file, and one that is still to start finds the attempt void.
                 files.void(path := files_of(job, self._site.home))
-                open(path + ".cancel", "w").close()
+                files.ask_to_cancel(path)
                 asked.append(job.id)
             else:
                 problems.append(f"job {job.id} is cancelled only once gpuce runs on {self.instance} again")
@@ -114,12 +114,12 @@ class Neighbour(Service):
     def _catch_up(self) -> None:
         for job in list(self._ledger.open.values()):
             path = files_of(job, self._site.home)
-            if receipt := files.read_receipt(path):
+            if receipt := files.read_receipt(path, job.token):
                 self._ledger.finish(job, receipt)
-            elif progress := checked(files.read_progress(path)):
+            elif progress := checked(files.read_progress(path, job.token)):
                 self._ledger.note(job, progress)
                 self._ledger.move(job, State.RUNNING)
-            elif os.path.exists(path + ".cancel") and files.void(path):
+            elif files.is_asked_to_cancel(path) and files.void(path):
                 self._ledger.finish(job, {"cause": "cancelled", "message": ON_REQUEST})
             # Nobody is asking its scheduler.
             job.stale = job.open

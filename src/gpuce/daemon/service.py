@@ -87,7 +87,11 @@ class Service:
         path = files_of(found, self._site.home)
         progress = None
         with owners.on_behalf_of(found.submission.owner.uid), suppress(OSError):
-            progress = checked(await asyncio.to_thread(files.read_progress, path)) if found.open else None
+            progress = (
+                checked(await asyncio.to_thread(files.read_progress, path, found.token))
+                if found.open
+                else None
+            )
         receipts = self._ledger.receipts(found)
         if progress and found.open and receipts and path == files_of(found, self._site.home):
             receipts[-1] = {**receipts[-1], **progress}

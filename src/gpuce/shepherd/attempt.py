@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import fcntl
 import os
@@ -44,7 +45,7 @@ class Shepherd:
         self._last_read: tuple[str, Context] = ("", {})
 
     def take(self, order: Order) -> bool:
-        return files.take(order["files"], f"{self.node} {os.getpid()}")
+        return files.take(order["files"], files.Taker(self.node, os.getpid(), order["token"]))
 
     def machine(self, order: Order) -> Machine:
         """The node's devices. Its reader process starts on first use, and is kept."""
@@ -85,6 +86,7 @@ class Attempt:
         self.supervisor = Supervisor(shepherd.events, order, self.tick, self.warn)
         self._began = time.monotonic()
         self._save_at = self._began + 1
+        self._saved_progress = False
         self._steps: list[Step] = []
         self._opened: list[int] = []
 
@@ -95,10 +97,24 @@ class Attempt:
             self._guarded(step.end)
         self._report()
         self.receipt["ended_at"] = time.time()
-        for descriptor in self._opened:
-            os.close(descriptor)
+        self._close_files()
         claims.release(self.claims)
         return self.receipt
+
+    def write_receipt(self, durable: bool) -> None:
+        """Where there is no room for all of it, the series go, and the rest fits in the mark's own block."""
+        path, token = self.order["files"], self.order["token"]
+        try:
+            written = files.add_receipt(path, token, self.receipt, durable)
+        except OSError as error:
+            if error.errno not in disk.FULL:
+                raise
+            brief = copy.deepcopy(self.receipt)
+            for device in brief.get("devices", ()):
+                device.pop("series", None)
+            written = files.add_receipt(path, token, brief, durable)
+        if written and self._saved_progress:
+            files.tidy(path)
 
     def environment(self, inherit: bool = True) -> dict[str, str]:
         merged = {**(self.inherited if inherit else {}), **self.named, **self.variables}
@@ -129,7 +145,7 @@ class Attempt:
         """Opens a file for the program. It is closed when the attempt ends."""
         umask = os.umask(self.context.get("umask", 0o077))
         try:
-            self._opened.append(_open_making_folders(path, flags))
+            self._opened.append(files.open_making_folders(path, flags, 0o666))
         except OSError as error:
             remedy = "; free some space, then retry it" if error.errno in disk.FULL else ""
             raise Failure("not_started", f"cannot open {path}: {error.strerror}{remedy}") from None
@@ -148,7 +164,8 @@ class Attempt:
     def save_progress(self) -> None:
         self._report()
         with suppress(OSError):  # A full disk must not end a job that may not need it.
-            disk.write_json(self.order["files"] + ".progress", self.receipt)
+            self._saved_progress = True
+            files.write_progress(self.order["files"], self.order["token"], self.receipt)
 
     def prepare(self) -> None:
         """The job's context, streams and devices, before any step."""
@@ -231,6 +248,14 @@ class Attempt:
         if failure.exit_code is not None:
             self.receipt["exit_code"] = failure.exit_code
 
+    def _close_files(self) -> None:
+        for descriptor in self._opened:
+            try:
+                os.close(descriptor)
+            except OSError as error:
+                # A network file system says only now that it could not store what the program wrote.
+                self.warn(f"some of its output was lost: {error.strerror}")
+
     def _set_up_child(self) -> None:
         for action in self.child_setup:
             action()
@@ -262,13 +287,3 @@ def _say(descriptor: int, line: str) -> None:
             os.write(descriptor, os.fsencode(line))
     except OSError:
         pass
-
-
-def _open_making_folders(path: str, flags: int) -> int:
-    try:
-        return os.open(path, flags, 0o666)
-    except FileNotFoundError:
-        if not flags & os.O_CREAT:
-            raise
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    return os.open(path, flags, 0o666)

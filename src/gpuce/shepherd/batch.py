@@ -14,11 +14,12 @@ from gpuce.devices import claims, mps, offering
 from gpuce.model.attempt import Order
 from gpuce.model.device import FREE, Device, Need
 from gpuce.model.units import format_duration
+from gpuce.shepherd import files
 from gpuce.shepherd.allocation import assigned, is_outer, job_environment
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.steps import Failure
-from gpuce.system import disk, tree
+from gpuce.system import tree
 from gpuce.system.interpreter import restore_locale
 
 if TYPE_CHECKING:
@@ -41,7 +42,10 @@ def main() -> None:
         os._exit(0)
     attempt = BatchAttempt(shepherd, order, [])
     receipt = attempt.run()
-    disk.write_json(order["files"] + ".receipt", receipt, durable=(receipt.get("seconds") or 0) > 10)
+    try:
+        attempt.write_receipt(durable=(receipt.get("seconds") or 0) > 10)
+    except OSError as error:
+        print(f"gpuce: cannot write the job's receipt: {error.strerror}", file=sys.stderr)
     attempt.leave_note("ended")
     # Only for the scheduler's own records. Some schedulers take other statuses as an order to run again.
     os._exit(0 if receipt.get("exit_code") == 0 and not receipt.get("cause") else 1)
@@ -87,7 +91,7 @@ class BatchAttempt(Attempt):
         self.leave_note("started")
 
     def tick(self) -> float:
-        if os.path.lexists(self.order["files"] + ".cancel"):
+        if files.is_asked_to_cancel(self.order["files"]):
             self.supervisor.obey({"do": "cancel"})
         return min(super().tick(), _CANCEL_CHECK_SECONDS)
 

@@ -1,51 +1,229 @@
-"""An attempt's files. Each is the attempt's path with a suffix.
+"""An attempt's files. Each is the attempt's path with a suffix, and an attempt that has ended leaves only the first.
 
-.taken      a symbolic link, since that is created exclusively and whole, on NFS too
-.progress   the receipt so far, replaced as the attempt goes on
-.receipt    written once, by rename, when the attempt's last process is gone
+.taken      The mark, which is created exclusively. Its first line names the shepherd, and its second is the receipt.
+            The receipt so needs no new file, and seldom a new block, which matters to a user who is over quota.
+            The mark of an attempt that must never start is a symbolic link to `void`.
+.progress   The receipt so far, replaced as the attempt goes on.
+.cancel     Asks a shepherd that has no connection to its daemon to stop the job.
+
+A shepherd of 0.1.1 makes its mark as a symbolic link, writes a `.receipt`, and puts no token in anything.
+What is read here was written by the job's owner, so its shape is still to be checked.
 """
 
 from __future__ import annotations
 
+import errno
+import json
 import os
+from contextlib import suppress
+from typing import NamedTuple, cast
 
 from gpuce.model.attempt import Receipt
-from gpuce.system.disk import read_json
+from gpuce.system import disk
 
-_VOID = "void"
+MARK, PROGRESS, CANCEL, _OLD_RECEIPT = ".taken", ".progress", ".cancel", ".receipt"
+# Targets that copy logs from a node note how far they are, when copying first failed, and the latest piece.
+COPIED, UNCOPIED, FETCHED = ".copied", ".uncopied", ".fetched"
+# Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
+SUFFIXES = (
+    *(MARK, PROGRESS, CANCEL, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
+    *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
+)
+
+_MAX_BYTES = 16 << 20
+# The owner may have put a link or a named pipe in the mark's place.
+_CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-def take(files: str, taker: str) -> bool:
+class Taker(NamedTuple):
+    """The shepherd that took an attempt. A field is None if its mark does not say, as on a disk that was full."""
+
+    node: str | None = None
+    pid: int | None = None
+    token: str | None = None
+    # No shepherd did, and none ever will.
+    void: bool = False
+
+
+VOID = Taker(void=True)
+
+
+def take(files: str, taker: Taker) -> bool:
     """Only one taker ever wins, and only a shepherd that wins may start the program."""
     try:
-        try:
-            os.symlink(taker, files + ".taken")
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(files), exist_ok=True)
-            os.symlink(taker, files + ".taken")
+        mark = open_making_folders(files + MARK, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
-        # It may be our own: NFS repeats requests, and a daemon repeats what it had not yet stored.
-        return taken_by(files) == taker
+        return False
+    with suppress(OSError):  # The file alone decides, and a full disk must not keep a job from running.
+        _write_and_close(mark, _line({"node": taker.node, "pid": taker.pid, "token": taker.token}))
     return True
 
 
 def void(files: str) -> bool:
     """Makes sure that the attempt never starts, unless it has already."""
-    return take(files, _VOID)
-
-
-def taken_by(files: str) -> str | None:
     try:
-        return os.readlink(files + ".taken")
+        try:
+            os.symlink("void", files + MARK)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(files), exist_ok=True)
+            os.symlink("void", files + MARK)
+    except FileExistsError:
+        # It may be our own: NFS repeats requests, and a daemon repeats what it had not yet stored.
+        return taker(files) == VOID
+    return True
+
+
+def taker(files: str) -> Taker | None:
+    """None if nobody has taken the attempt yet, and `VOID` if nobody can."""
+    mark = _read_mark(files)
+    return mark and mark[0]
+
+
+def read_receipt(files: str, token: str) -> Receipt | None:
+    who, written = _read_mark(files) or (VOID, b"")
+    receipt = _parse(written) if written or who.token else disk.read_json(files + _OLD_RECEIPT)
+    found = _if_of(token, receipt)
+    return found if "ended_at" in found else None
+
+
+def read_progress(files: str, token: str) -> Receipt:
+    """Empty if there is none. It is removed once the receipt is written, so read it before the receipt."""
+    return _if_of(token, disk.read_json(files + PROGRESS))
+
+
+def has_damaged_receipt(files: str) -> bool:
+    """For an attempt that has no readable receipt: whether one was written."""
+    mark = _read_mark(files)
+    return bool(mark and mark[1]) or os.path.lexists(files + _OLD_RECEIPT)
+
+
+def write_progress(files: str, token: str, progress: Receipt) -> None:
+    if _may_write(taker(files), token):
+        disk.write_json(files + PROGRESS, {**progress, "token": token})
+
+
+def add_receipt(files: str, token: str, receipt: Receipt, durable: bool = False) -> bool:
+    """Writes into the attempt's mark. False if that has gone: its place may be another job's by now."""
+    try:
+        mark = os.open(files + MARK, os.O_RDWR | _CAREFULLY)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ELOOP):
+            return False
+        raise
+    try:
+        first, newline, rest = os.read(mark, 4096).partition(b"\n")
+        ours = _may_write(_taker_in(first), token)
+        if ours and rest:
+            os.ftruncate(mark, len(first) + 1)
+            os.lseek(mark, 0, os.SEEK_END)
+    except OSError:
+        os.close(mark)
+        raise
+    if not ours:
+        os.close(mark)
+        return False
+    _write_and_close(mark, (b"" if newline else b"\n") + _line({**receipt, "token": token}), durable)
+    if durable:
+        disk.sync_folder(os.path.dirname(files))
+    return True
+
+
+def write_receipt(files: str, token: str, receipt: Receipt) -> None:
+    """For a daemon, which records the end of an attempt whose shepherd could not do so here."""
+    take(files, Taker(receipt.get("node"), None, token))
+    if not add_receipt(files, token, receipt):
+        disk.write_json(files + _OLD_RECEIPT, {**receipt, "token": token})
+    tidy(files)
+
+
+def tidy(files: str) -> None:
+    """Removes what only a running attempt needs."""
+    for suffix in PROGRESS, CANCEL:
+        with suppress(OSError):
+            os.unlink(files + suffix)
+
+
+def ask_to_cancel(files: str) -> None:
+    os.close(open_making_folders(files + CANCEL, os.O_WRONLY | os.O_CREAT | _CAREFULLY, 0o600))
+
+
+def is_asked_to_cancel(files: str) -> bool:
+    with suppress(OSError):
+        # An NFS client remembers for a minute that a name was absent, unless its folder is opened.
+        os.close(os.open(os.path.dirname(files), os.O_RDONLY | os.O_DIRECTORY))
+    return os.path.lexists(files + CANCEL)
+
+
+def open_making_folders(path: str, flags: int, mode: int) -> int:
+    try:
+        return os.open(path, flags, mode)
     except FileNotFoundError:
+        if not flags & os.O_CREAT:
+            raise
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return os.open(path, flags, mode)
+
+
+def _read_mark(files: str) -> tuple[Taker, bytes] | None:
+    """Who made it, and what it holds of a receipt."""
+    try:
+        mark = os.open(files + MARK, os.O_RDONLY | _CAREFULLY)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        node, _, pid = (link := os.readlink(files + MARK)).rpartition(" ")
+        return VOID if link == "void" else Taker(node or None, int(pid) if pid.isdecimal() else None), b""
+    try:
+        first, _, rest = os.read(mark, min(os.fstat(mark).st_size, _MAX_BYTES)).partition(b"\n")
+    except IsADirectoryError:
+        return Taker(), b""
+    finally:
+        os.close(mark)
+    return _taker_in(first), rest
+
+
+def _taker_in(line: bytes) -> Taker:
+    fields = _parse(line)
+    if not isinstance(fields, dict):
+        return Taker()
+    node, pid, token = map(fields.get, ("node", "pid", "token"))
+    return Taker(
+        node if isinstance(node, str) else None,
+        pid if isinstance(pid, int) else None,
+        token if isinstance(token, str) else None,
+    )
+
+
+def _may_write(who: Taker | None, token: str) -> bool:
+    """A mark that was made on a full disk names nobody."""
+    return who is not None and (who.token == token or who == Taker())
+
+
+def _if_of(token: str, document: object) -> Receipt:
+    if isinstance(document, dict) and document.pop("token", token) == token:
+        return cast(Receipt, document)
+    return {}
+
+
+def _line(document: object) -> bytes:
+    return json.dumps(document).encode() + b"\n"
+
+
+def _parse(line: bytes) -> object:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
         return None
 
 
-def read_receipt(files: str) -> Receipt | None:
-    receipt: Receipt | None = read_json(files + ".receipt")
-    return receipt if isinstance(receipt, dict) and "ended_at" in receipt else None
-
-
-def read_progress(files: str) -> Receipt:
-    progress: Receipt | None = read_json(files + ".progress")
-    return progress if isinstance(progress, dict) else {}
+def _write_and_close(descriptor: int, data: bytes, durable: bool = False) -> None:
+    """On NFS it is `close` that says whether there was room."""
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+        if durable:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

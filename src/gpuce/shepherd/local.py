@@ -13,7 +13,7 @@ import time
 
 from gpuce.connections.channel import Channel, Message
 from gpuce.devices import claims
-from gpuce.model.attempt import Order, Receipt
+from gpuce.model.attempt import Order
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.link import Link
@@ -98,16 +98,17 @@ def _run(shepherd: Shepherd, link: Link, order: Order, already_heard: list[Messa
     attempt = Attempt(shepherd, order, held)
     for message in already_heard:
         attempt.supervisor.obey(message)
-    _deliver(shepherd, link, order, attempt.run())
+    attempt.run()
+    _deliver(attempt, link)
 
 
-def _deliver(shepherd: Shepherd, link: Link, order: Order, receipt: Receipt) -> None:
+def _deliver(attempt: Attempt, link: Link) -> None:
     """On a full disk, keeps the receipt until it can be written or a daemon has stored it."""
-    told = None
+    order, receipt, told = attempt.order, attempt.receipt, None
     while True:
         try:
             # A daemon will store it durably in a moment. Without one, the file has to last.
-            disk.write_json(order["files"] + ".receipt", receipt, durable=link.channel is None)
+            attempt.write_receipt(durable=link.channel is None)
             break
         except OSError as error:
             if error.errno not in disk.FULL:
@@ -116,7 +117,7 @@ def _deliver(shepherd: Shepherd, link: Link, order: Order, receipt: Receipt) -> 
             {"ended": order["token"], "receipt": receipt, "confirm": True}
         ):
             told = link.channel
-        if any(message["do"] in ("stored", "leave") for message in shepherd.events.wait(1)):
+        if any(message["do"] in ("stored", "leave") for message in attempt.shepherd.events.wait(1)):
             link.send({"idle": True})
             return
     link.send({"ended": order["token"], "receipt": receipt})

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Literal, TypeVar, cast
 
 from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
+from gpuce.shepherd import files
 from gpuce.shepherd.environment import job_defaults, job_facts
 from gpuce.shepherd.sharedlogs import empty_once
 from gpuce.system import disk
@@ -50,7 +51,7 @@ class CopiedLogs:
 
     def __init__(self, order: Order) -> None:
         self._order = order
-        self._path = order["files"] + ".copied"
+        self._path = order["files"] + files.COPIED
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         self._streams: dict[str, dict[str, Any]] = disk.read_json(self._path) or {}
 

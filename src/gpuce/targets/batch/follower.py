@@ -124,7 +124,7 @@ class Follower:
                     self.hurry()
                 elif job.state is State.WAITING:
                     progress = await self._cluster.call_for(
-                        job, files.read_progress, files_of(job, self._home)
+                        job, files.read_progress, files_of(job, self._home), job.token
                     )
                     if progress and job.open and job.token == watch.token:
                         self._started(job, progress)
@@ -164,7 +164,7 @@ class Follower:
         path = files_of(job, self._home)
         if not job.submission.terms["shepherd_in_sight"] or files.void(path):
             return False
-        open(path + ".cancel", "w").close()
+        files.ask_to_cancel(path)
         return True
 
     def control(self, verb: str, jobs: Sequence[Job]) -> None:
@@ -234,7 +234,7 @@ class Follower:
         ]
 
     def _exited_by_itself(self, job: Job) -> bool:
-        receipt = checked(files.read_receipt(files_of(job, self._home))) or {}
+        receipt = checked(files.read_receipt(files_of(job, self._home), job.token)) or {}
         return receipt.get("exit_code") is not None and not receipt.get("cause")
 
     def _tracked(self, job: Job, status: Status) -> Tracked:
@@ -250,7 +250,8 @@ class Follower:
         queued = status is not None and status.state in ("waiting", "held")
         if over or had_receipt or watch.started == queued:
             path = files_of(job, self._home)
-            evidence.receipt = checked(files.read_receipt(path) or files.read_progress(path)) or {}
+            progress = files.read_progress(path, job.token)
+            evidence.receipt = checked(files.read_receipt(path, job.token) or progress) or {}
             if over and not evidence.receipt:
                 evidence.log = _tail(
                     f"{glob.escape(self._cluster.batch_folder(job))}/log.{job.handle['task']}"
@@ -258,7 +259,7 @@ class Follower:
                 if job.submission.terms["shepherd_in_sight"]:
                     # Once it is given up, it must not start after all.
                     giving_up = evidence.log or status is not None or self._patience_spent(watch)
-                    evidence.untaken = files.void(path) if giving_up else files.taken_by(path) is None
+                    evidence.untaken = files.void(path) if giving_up else files.taker(path) is None
         return evidence
 
     def _patience_spent(self, watch: _Watch) -> bool:

@@ -16,11 +16,13 @@ from gpuce.system import disk
 from gpuce.system.paths import same_file
 from gpuce.targets.batch import Batch, Tracked
 
+# On the node, the folder of the attempt's files. What it holds comes back into the batch's folder.
+_RETURNED = ".gpuce"
 COMMANDS = {
     "should_transfer_files": "YES",
     "when_to_transfer_output": "ON_EXIT",
     "transfer_input_files": "shepherd.pyz, orders, context.json",
-    "transfer_output_files": "$(task).progress, $(task).receipt",
+    "transfer_output_files": f"{_RETURNED}/",
     "output": "out.$(task)",
     "stream_output": "true",
     "stream_error": "true",
@@ -29,7 +31,7 @@ COMMANDS = {
 # The count of shadows is stored before the job is sent to its slot, by when the job counts as running.
 ONLY_ONCE = "(isUndefined(NumShadowStarts) || JobStatus == 2)"
 # HTCondor holds a job that lacks one of its output files, which would hide why it does.
-FIRST_LINE = ': >"$1.progress"; : >"$1.receipt"'
+FIRST_LINE = f"mkdir {_RETURNED}"
 
 
 def pack(batch: Batch, environ: dict[str, str]) -> None:
@@ -38,7 +40,7 @@ def pack(batch: Batch, environ: dict[str, str]) -> None:
     kept = {key: submitted[key] for key in ("named", "referring", "umask") if key in submitted}
     disk.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
     for task, order in enumerate(batch.orders, 1):
-        order.update({"files": f"./{task}", "context": "context.json", "cwd": ""})
+        order.update({"files": f"{_RETURNED}/{task}", "context": "context.json", "cwd": ""})
         order.update({"stdout": None, "stderr": None, "shared_logs": []})
 
 
@@ -48,7 +50,7 @@ def unpack(attempt: Tracked) -> None:
     if status.state in ("waiting", "held"):
         return
     returned = f"{attempt.folder}/{attempt.task}"
-    receipt = files.read_receipt(returned)
+    receipt = files.read_receipt(returned, order["token"])
     os.makedirs(os.path.dirname(order["files"]), exist_ok=True)
     errors = f"{attempt.folder}/log.{attempt.task}"
     together = same_file(order["stdout"] or os.devnull, order["stderr"] or os.devnull)
@@ -64,15 +66,16 @@ def unpack(attempt: Tracked) -> None:
             if receipt is not None:
                 warning = f"cannot write {path}: {error.strerror}; the log is kept in {source}"
                 receipt.setdefault("warnings", []).append(warning)
-    if progress := files.read_progress(returned):
-        disk.write_json(order["files"] + ".progress", progress)
+    if receipt is None and (progress := files.read_progress(returned, order["token"])):
+        files.take(order["files"], files.Taker(progress.get("node"), None, order["token"]))
+        files.write_progress(order["files"], order["token"], progress)
     elif receipt is None and status.exit_code is not None:
         with open(errors, errors="replace") as log:
             said = "; ".join(log.read(1 << 16).strip().splitlines()[-3:])
         message = f"its shepherd did not start on the node: {said or f'exit code {status.exit_code}'}"
         receipt = {"cause": "not_started", "message": message, "ended_at": time.time()}
     if receipt is not None:
-        disk.write_json(order["files"] + ".receipt", receipt)
+        files.write_receipt(order["files"], order["token"], receipt)
 
 
 def _copy_new(source: str, log: str | None, append: bool) -> None:

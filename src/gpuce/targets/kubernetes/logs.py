@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from gpuce.model.errors import GpuceError
+from gpuce.shepherd import files
 from gpuce.targets.batch import Shell, Tracked, Unreadable
 from gpuce.targets.direct import CopiedLogs
 from gpuce.targets.kubernetes.kubectl import locate
@@ -71,7 +72,7 @@ def copy(shell: Shell, attempt: Tracked, patience: float) -> None:
     except (GpuceError, OSError) as error:
         if status.state == "ended":
             # The file's age is that of the first failure.
-            with open(attempt.order["files"] + ".uncopied", "a") as marker:
+            with open(attempt.order["files"] + files.UNCOPIED, "a") as marker:
                 if time.time() - os.fstat(marker.fileno()).st_mtime < patience:
                     raise
             logs.remark(f"the end of the pod's log could not be copied: {error}")
@@ -85,7 +86,7 @@ def _fetch(shell: Shell, attempt: Tracked, bookmark: Bookmark) -> bytes:
         since = datetime.fromisoformat(bookmark.stamp).astimezone(UTC) - timedelta(seconds=1)
         options.append(f"--since-time={since:%Y-%m-%dT%H:%M:%SZ}")
     # Through a file, since a log is bytes and the shell gives text.
-    path = attempt.order["files"] + ".fetched"
+    path = attempt.order["files"] + files.FETCHED
     try:
         shell("sh", "-c", 'exec "$@" >"$0"', path, *place.kubectl("logs", *options))
         with open(path, "rb") as file:

@@ -11,12 +11,12 @@ import asyncio
 import contextvars
 import errno
 import logging
-import os
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Any, TypeVar
 
@@ -192,7 +192,7 @@ class Attempts:
                 not rebooted and handle["birth"] is not None and tree.birth(handle["pid"]) == handle["birth"]
             )
             try:
-                if receipt := _as_owner(job, files.read_receipt, path):
+                if receipt := _as_owner(job, partial(files.read_receipt, token=token), path):
                     return self._close(job, receipt)
                 if rebooted:
                     # The mark of a taken attempt may not have reached the disk, so its absence proves nothing.
@@ -215,7 +215,7 @@ class Attempts:
                         log.warning("job %d: %s", job.id, complaint)
                     # One look can miss a process in the middle of a fork or an exec.
                     if found_none and not left and job.id in self.running and job.token == token:
-                        return self._lose(job, f"{_mishap(path)}, so its exit status is unknown")
+                        return self._lose(job, f"{_mishap(job, path)}, so its exit status is unknown")
                     found_none = not left
                     if left and stop is None:
                         kill_at = time.monotonic() + job.spec.grace
@@ -245,7 +245,10 @@ class Attempts:
 
     def _lose(self, job: Job, message: str) -> None:
         known = self._ledger.receipts(job)[-1]
-        progress = _as_owner(job, files.read_progress, files_of(job, self._site.home)) or {}
+        progress = (
+            _as_owner(job, partial(files.read_progress, token=job.token), files_of(job, self._site.home))
+            or {}
+        )
         self._close(job, {**known, **progress, "cause": "lost", "message": message})
 
 
@@ -260,8 +263,12 @@ def _as_owner(job: Job, action: Callable[[str], T], path: str) -> T | None:
         raise
 
 
-def _mishap(path: str) -> str:
-    return "its receipt is damaged" if os.path.lexists(path + ".receipt") else "its shepherd was killed"
+def _mishap(job: Job, path: str) -> str:
+    return (
+        "its receipt is damaged"
+        if _as_owner(job, files.has_damaged_receipt, path)
+        else "its shepherd was killed"
+    )
 
 
 def _survivors(job: Job, token: str, shepherd: int, witnessed: bool) -> list[int]:

@@ -22,6 +22,7 @@ class Running(NamedTuple):
     owner: int
     handle: Mapping[str, Any]
     files: str
+    token: str
 
 
 def remarks(
@@ -38,7 +39,7 @@ def remarks(
                 found[uuid].append(f"stray use by {job.label}, which was not given it")
         progress = None
         with owners.acting_as(job.owner), suppress(OSError):
-            progress = checked(files.read_progress(job.files))
+            progress = checked(files.read_progress(job.files, job.token))
         for device in (progress or {}).get("devices", []):
             idle = device.get("idle_seconds") or 0
             if (

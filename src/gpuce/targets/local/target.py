@@ -168,6 +168,7 @@ class LocalTarget(Target):
                 job.submission.owner.uid,
                 job.handle,
                 files_of(job, self.site.home),
+                job.token,
             )
             for job in self.attempts.running.values()
         ]
