@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 
 import gpuce
-from gpuce.accounting.imported import add_records
 from gpuce.home import Home
 from gpuce.model.usage import Holding, Usage
+from gpuce.store.accounts.imported import add_records
 from gpuce.testing.driver import Driver, eventually
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from gpuce.accounting.imported import add_records
-from gpuce.accounting.logs.format import Options
+from gpuce.accounting.logs.format import ImportOptions
 from gpuce.accounting.logs.importer import Importer
 from gpuce.cli import main
 from gpuce.home import Home
 from gpuce.model.usage import Holding, Usage
+from gpuce.store.accounts.imported import add_records
 from gpuce.store.database import FORMAT
 from gpuce.store.usage import INSERT, to_rows
 
 
-class Books:
+class Accounts:
     """A state folder with records put straight into it, and the commands run in this process."""
 
     def __init__(self, folder, capsys):
@@ -64,11 +64,11 @@ class Books:
 
 
 @pytest.fixture
-def books(tmp_path, monkeypatch, capsys):
+def accounts(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("GPUCE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("GPUCE_CONFIG", str(tmp_path / "config.toml"))
     monkeypatch.setenv("GPUCE_PRETEND", "0")
-    made = Books(tmp_path, capsys)
+    made = Accounts(tmp_path, capsys)
     yield made
     for store in made.stores.values():
         store.close()
@@ -77,7 +77,7 @@ def books(tmp_path, monkeypatch, capsys):
 class Read:
     def __init__(self, path, **options):
         self.said = []
-        self.importer = Importer(Options(**{"zone": UTC, **options}), self.said.append)
+        self.importer = Importer(ImportOptions(**{"zone": UTC, **options}), self.said.append)
         self.runs = list(self.importer.read(str(path)))
         self.held = {run.native_id: {one.model: one.devices for one in run.holdings} for run in self.runs}
 

@@ -15,14 +15,14 @@ SUBJECT = "/DC=org/DC=example/CN=Test User"
 
 
 @pytest.fixture
-def out(books):
-    return books.folder / "outgoing"
+def out(accounts):
+    return accounts.folder / "outgoing"
 
 
 @pytest.fixture
-def publish(books, out):
+def publish(accounts, out):
     def run(*words, status=0):
-        return books("apel", "--site", "EXAMPLE-SITE", "--out", out, *words, status=status)
+        return accounts("apel", "--site", "EXAMPLE-SITE", "--out", out, *words, status=status)
 
     return run
 
@@ -35,14 +35,14 @@ def ids(out):
     return [record["LocalJobId"] for record in records(out)]
 
 
-def test_a_job_record_says_what_apels_own_example_says(books, publish, out):
+def test_a_job_record_says_what_apels_own_example_says(accounts, publish, out):
     header, (example,) = parse(needs.public("apel/job-v0.3.txt").read_text())
-    books.settings.write_text(
+    accounts.settings.write_text(
         f'[site]\nhost = "ce.example.org"\nsubmit_host = "{example["SubmitHost"]}"\nbenchmark = 15.5\n'
     )
     facts = {"queue": "gpu", "user": "dteam001", "vo": "dteam", "subject": SUBJECT, "cpus": 4}
-    books.own(
-        books.run(4711, "2026-01-15T10:00Z", cpu_seconds=3400.4, host_memory_bytes=2048000 << 10, **facts)
+    accounts.own(
+        accounts.run(4711, "2026-01-15T10:00Z", cpu_seconds=3400.4, host_memory_bytes=2048000 << 10, **facts)
     )
     publish()
     del example["MemoryVirtual"]
@@ -53,30 +53,30 @@ def test_a_job_record_says_what_apels_own_example_says(books, publish, out):
 
 
 @pytest.mark.parametrize("layout", outbox.LAYOUTS)
-def test_each_job_is_published_once_in_messages_of_a_thousand(books, publish, out, layout):
-    books.imported(*(books.run(n) for n in range(1001)))
+def test_each_job_is_published_once_in_messages_of_a_thousand(accounts, publish, out, layout):
+    accounts.imported(*(accounts.run(n) for n in range(1001)))
     publish("--layout", layout)
     assert sorted(len(parse(text)[1]) for text in send(out, layout)) == [1, 1000]
     assert publish("--layout", layout).out == "nothing new to publish\n"
     # A requeued job has two records with one id, the second hard upon the first.
-    books.imported(books.run(5, "2025-01-15T11:00:05Z"))
+    accounts.imported(accounts.run(5, "2025-01-15T11:00:05Z"))
     publish("--layout", layout)
     assert [record["LocalJobId"] for record in records(out, layout)] == ["5"]
     assert not list(out.glob(".*"))
 
 
-def test_a_job_that_was_published_from_a_log_is_not_published_again_as_gpuces_own(books, publish, out):
-    books.imported(books.run(7, hours=1.01))
+def test_a_job_that_was_published_from_a_log_is_not_published_again_as_gpuces_own(accounts, publish, out):
+    accounts.imported(accounts.run(7, hours=1.01))
     publish()
-    books.own(books.run(7), books.run(8))
-    books.own(books.run(9, system="local"), instance=os.uname().nodename + "+8")
-    books.imported(books.run(8, hours=1.01))
+    accounts.own(accounts.run(7), accounts.run(8))
+    accounts.own(accounts.run(9, system="local"), instance=os.uname().nodename + "+8")
+    accounts.imported(accounts.run(8, hours=1.01))
     publish()
     assert sorted(ids(out)) == ["7", "8"]
 
 
-def test_a_period_can_be_published_again(books, publish, out):
-    books.own(books.run(1, "2025-01-31T22:30Z"), books.run(2, "2025-01-31T23:30Z"))
+def test_a_period_can_be_published_again(accounts, publish, out):
+    accounts.own(accounts.run(1, "2025-01-31T22:30Z"), accounts.run(2, "2025-01-31T23:30Z"))
     publish("--month=2025-02")
     assert ids(out) == ["2"]
     publish()
@@ -87,10 +87,12 @@ def test_a_period_can_be_published_again(books, publish, out):
     assert ids(out) == []
 
 
-def test_summaries_and_sync_are_of_whole_months_and_sent_when_they_change(books, publish, out):
-    books.settings.write_text('[site]\ndefault_vo = "home"\nhost = "ce"\n')
-    books.own(books.run(1, "2025-01-02T00:00Z", cpu_seconds=10), books.run(2, hours=2, cpu_seconds=20))
-    books.imported(books.run(3, vo="atlas"), books.run(4, "2025-01-31T23:30Z"))
+def test_summaries_and_sync_are_of_whole_months_and_sent_when_they_change(accounts, publish, out):
+    accounts.settings.write_text('[site]\ndefault_vo = "home"\nhost = "ce"\n')
+    accounts.own(
+        accounts.run(1, "2025-01-02T00:00Z", cpu_seconds=10), accounts.run(2, hours=2, cpu_seconds=20)
+    )
+    accounts.imported(accounts.run(3, vo="atlas"), accounts.run(4, "2025-01-31T23:30Z"))
     publish("--records=summaries,sync", "--since=2025-01-10")
     messages = dict(map(parse, send(out)))
     keys = "Month", "VO", "NumberOfJobs", "WallDuration", "CpuDuration"
@@ -112,16 +114,16 @@ def test_summaries_and_sync_are_of_whole_months_and_sent_when_they_change(books,
         }
         for month, count in [("1", "3"), ("2", "1")]
     ]
-    books.own(books.run(5, "2025-02-10T00:00Z"))
+    accounts.own(accounts.run(5, "2025-02-10T00:00Z"))
     publish("--records=sync")
     assert [(one["Month"], one["NumberOfJobs"]) for one in records(out)] == [("2", "2")]
 
 
-def test_accelerator_records_are_apart_by_month_and_model_and_meet_their_schema(books, publish, out):
+def test_accelerator_records_are_apart_by_month_and_model_and_meet_their_schema(accounts, publish, out):
     jsonschema = pytest.importorskip("jsonschema")
     held = Holding("Tesla K20m", 2, "gpu", 8 * 3600, 2 * 3600), Holding(None, 0.25, "mic")
-    books.own(
-        books.run(1, "2024-12-31T23:00Z", hours=4, holdings=held, subject=SUBJECT), books.run(2, gpus=0)
+    accounts.own(
+        accounts.run(1, "2024-12-31T23:00Z", hours=4, holdings=held, subject=SUBJECT), accounts.run(2, gpus=0)
     )
     publish("--records", "jobs,accelerators")
     assert {(record["LocalJobId"], record["VO"]) for record in records(out)} == {
@@ -149,9 +151,11 @@ def test_accelerator_records_are_apart_by_month_and_model_and_meet_their_schema(
     ]
 
 
-def test_users_text_adds_no_field_and_no_record(books, publish, out):
+def test_users_text_adds_no_field_and_no_record(accounts, publish, out):
     odd = "é\nWallDuration: 9\r\n%%%\u2028Site: X\x0b\udcff/Role=admin" + "x" * 300
-    books.own(books.run(1, subject="s", queue="q"), books.run(odd, subject=odd, vo=odd, queue=odd, user=odd))
+    accounts.own(
+        accounts.run(1, subject="s", queue="q"), accounts.run(odd, subject=odd, vo=odd, queue=odd, user=odd)
+    )
     publish()
     plain, record = records(out)
     assert record.keys() == plain.keys()
@@ -161,18 +165,18 @@ def test_users_text_adds_no_field_and_no_record(books, publish, out):
     assert max(map(len, record.values())) <= 255
 
 
-def test_a_job_from_the_future_is_held_back_and_reported(books, publish, out):
-    books.own(books.run(1, (datetime.now(UTC) + timedelta(3)).isoformat()), books.run(2))
+def test_a_job_from_the_future_is_held_back_and_reported(accounts, publish, out):
+    accounts.own(accounts.run(1, (datetime.now(UTC) + timedelta(3)).isoformat()), accounts.run(2))
     assert "1 job held back" in publish("--records=jobs").err
     assert ids(out) == ["2"]
 
 
-def test_a_kill_at_any_step_neither_loses_nor_repeats_a_job(books, publish, out):
+def test_a_kill_at_any_step_neither_loses_nor_repeats_a_job(accounts, publish, out):
     """Each round dies one step later than the last, and SSM empties the queue before the next run."""
     published, killed, step = [], True, 0
     while killed:
         step += 1
-        books.imported(books.run(step))
+        accounts.imported(accounts.run(step))
         if (child := os.fork()) == 0:
             try:
                 die_at(step)
@@ -212,8 +216,8 @@ def die_at(step):
     os.fsync, os.rename, os.mkdir = map(counting, [os.fsync, os.rename, os.mkdir])
 
 
-def test_a_folder_that_cannot_be_written_loses_nothing(books, publish, out):
-    books.own(books.run(1))
+def test_a_folder_that_cannot_be_written_loses_nothing(accounts, publish, out):
+    accounts.own(accounts.run(1))
     out.write_text("in the way")
     assert "cannot write" in publish(status=1).err
     out.unlink()
@@ -232,14 +236,14 @@ def test_a_folder_that_cannot_be_written_loses_nothing(books, publish, out):
         (["--pretend", 2, "apel", "--site=S"], "never published"),
     ],
 )
-def test_a_wrong_call_is_refused(books, out, words, complaint):
-    assert complaint in books(*words, "--out", out, status=2).err
+def test_a_wrong_call_is_refused(accounts, out, words, complaint):
+    assert complaint in accounts(*words, "--out", out, status=2).err
 
 
-def test_the_sites_name_may_come_from_the_settings(books, out):
-    books.settings.write_text('[site]\nname = "FROM-FILE"\n')
-    books.own(books.run(1))
-    outcome = books.json("apel", "--out", out)
+def test_the_sites_name_may_come_from_the_settings(accounts, out):
+    accounts.settings.write_text('[site]\nname = "FROM-FILE"\n')
+    accounts.own(accounts.run(1))
+    outcome = accounts.json("apel", "--out", out)
     assert outcome["records"] == {"jobs": 1} and "set benchmark" in outcome["warnings"][0]
     (record,) = records(out)
     assert (record["Site"], record["ServiceLevel"]) == ("FROM-FILE", "1")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from gpuce.accounting.books import book_path
-from gpuce.accounting.imported import add_records, open_imported
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.model.usage import Holding, Usage
-from gpuce.store.usage import read_usage
+from gpuce.store.accounts.files import accounts_path
+from gpuce.store.accounts.imported import add_records, open_imported
+from gpuce.store.usage import from_rows
 
 RUN = Usage("slurm", "7", "slurm", "alice", 1000, 4600, holdings=(Holding(None, 3),))
 
@@ -21,8 +21,8 @@ def home(tmp_path):
 
 
 def kept(home):
-    with open_imported(home) as book:
-        return list(read_usage(book, "1"))
+    with open_imported(home) as connection:
+        return list(from_rows(connection.execute("SELECT * FROM usage ORDER BY rowid")))
 
 
 def test_a_run_is_kept_once_and_another_run_of_its_job_too(home):
@@ -51,14 +51,14 @@ def test_a_later_import_corrects_what_options_decided(home):
     assert kept(home) == [later]
 
 
-def sacct(books, zone, *spans):
-    log = books.folder / "log"
+def sacct(accounts, zone, *spans):
+    log = accounts.folder / "log"
     log.write_text("JobID|Start|End|AllocTRES\n" + "".join(f"7|{span}|gres/gpu=2\n" for span in spans))
-    return books("usage", "import", "--timezone", zone, log).out
+    return accounts("usage", "import", "--timezone", zone, log).out
 
 
-def ends(books):
-    return sorted(f"{datetime.fromtimestamp(run.ended_at, UTC):%H:%M}" for run in kept(books.home))
+def ends(accounts):
+    return sorted(f"{datetime.fromtimestamp(run.ended_at, UTC):%H:%M}" for run in kept(accounts.home))
 
 
 MORNING = "2025-01-15T09:00:00|2025-01-15T12:00:00"
@@ -74,54 +74,54 @@ IN_SECONDS = "1736928000|1736938800"
         ("2025-03-30T01:00:00|2025-03-30T04:00:00", "UTC", 6, "04:00"),
     ],
 )
-def test_a_log_that_is_read_again_in_another_zone_is_corrected(books, span, zone, hours, end):
-    sacct(books, "Europe/Rome", span)
-    assert sacct(books, zone, span) == "imported 0 GPU jobs and corrected 1\n"
-    assert (books.json("usage")["total"]["gpu_hours"], ends(books)) == (hours, [end])
+def test_a_log_that_is_read_again_in_another_zone_is_corrected(accounts, span, zone, hours, end):
+    sacct(accounts, "Europe/Rome", span)
+    assert sacct(accounts, zone, span) == "imported 0 GPU jobs and corrected 1\n"
+    assert (accounts.json("usage")["total"]["gpu_hours"], ends(accounts)) == (hours, [end])
 
 
-def test_times_in_seconds_correct_those_read_in_the_wrong_zone(books):
-    sacct(books, "UTC", MORNING)
-    sacct(books, "UTC", IN_SECONDS)
-    assert ends(books) == ["11:00"]
+def test_times_in_seconds_correct_those_read_in_the_wrong_zone(accounts):
+    sacct(accounts, "UTC", MORNING)
+    sacct(accounts, "UTC", IN_SECONDS)
+    assert ends(accounts) == ["11:00"]
 
 
-def test_the_runs_of_a_job_that_recurs_every_hour_stay_apart(books):
+def test_the_runs_of_a_job_that_recurs_every_hour_stay_apart(accounts):
     spans = [f"2025-01-15T{hour}:00:00|2025-01-15T{hour}:05:00" for hour in (10, 11, 12)]
     for span in spans:
-        sacct(books, "Europe/Rome", span)
-    assert ends(books) == ["09:05", "10:05", "11:05"]
-    sacct(books, "UTC", *spans)
-    assert ends(books) == ["10:05", "11:05", "12:05"]
-    sacct(books, "Europe/Rome", *spans)
-    sacct(books, "UTC", "1736942400|1736942700", "1736946000|1736946300")
-    assert ends(books) == ["09:05", "10:05", "11:05", "12:05", "13:05"]
+        sacct(accounts, "Europe/Rome", span)
+    assert ends(accounts) == ["09:05", "10:05", "11:05"]
+    sacct(accounts, "UTC", *spans)
+    assert ends(accounts) == ["10:05", "11:05", "12:05"]
+    sacct(accounts, "Europe/Rome", *spans)
+    sacct(accounts, "UTC", "1736942400|1736942700", "1736946000|1736946300")
+    assert ends(accounts) == ["09:05", "10:05", "11:05", "12:05", "13:05"]
 
 
-def test_a_corrected_job_is_not_published_twice_and_a_recurring_one_is(books):
+def test_a_corrected_job_is_not_published_twice_and_a_recurring_one_is(accounts):
     def published():
-        return books.json("apel", "--site=S", "--records=jobs", "--out", books.folder / "out")["records"][
-            "jobs"
-        ]
+        return accounts.json("apel", "--site=S", "--records=jobs", "--out", accounts.folder / "out")[
+            "records"
+        ]["jobs"]
 
-    sacct(books, "Europe/Rome", MORNING)
+    sacct(accounts, "Europe/Rome", MORNING)
     assert published() == 1
-    sacct(books, "UTC", MORNING)
+    sacct(accounts, "UTC", MORNING)
     assert published() == 0
-    sacct(books, "UTC", MORNING.replace("-15", "-16"))
+    sacct(accounts, "UTC", MORNING.replace("-15", "-16"))
     assert (published(), published()) == (1, 0)
 
 
-def test_accounts_of_format_1_open_whole_and_can_be_corrected(books):
-    (books.folder / "state/accounting").mkdir(parents=True)
+def test_accounts_of_format_1_open_whole_and_can_be_corrected(accounts):
+    (accounts.folder / "state/accounting").mkdir(parents=True)
     for name in "imported", "published":
-        with closing(sqlite3.connect(book_path(books.home, name))) as book:
-            book.executescript((Path(__file__).parent / f"formats/{name}-1.sql").read_text())
-    assert (books.json("usage")["total"]["gpu_hours"], ends(books)) == (6, ["11:00"])
-    sacct(books, "UTC", MORNING)
-    assert (books.json("usage")["total"]["gpu_hours"], ends(books)) == (6, ["12:00"])
-    assert kept(books.home)[0].user == "alice"
-    sent = books.json("apel", "--site=S", "--records=jobs", "--out", books.folder / "out")
+        with closing(sqlite3.connect(accounts_path(accounts.home, name))) as connection:
+            connection.executescript((Path(__file__).parent / f"formats/{name}-1.sql").read_text())
+    assert (accounts.json("usage")["total"]["gpu_hours"], ends(accounts)) == (6, ["11:00"])
+    sacct(accounts, "UTC", MORNING)
+    assert (accounts.json("usage")["total"]["gpu_hours"], ends(accounts)) == (6, ["12:00"])
+    assert kept(accounts.home)[0].user == "alice"
+    sent = accounts.json("apel", "--site=S", "--records=jobs", "--out", accounts.folder / "out")
     assert sent["records"] == {"jobs": 0}
 
 
@@ -132,7 +132,7 @@ def test_bytes_that_are_not_utf8_are_spelt_out(home):
 
 def test_a_newer_or_damaged_file_is_refused_and_left_alone(home):
     add_records(home, [RUN])
-    path = book_path(home, "imported")
+    path = accounts_path(home, "imported")
     sqlite3.connect(path).execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(GpuceError, match="format 99"):
         add_records(home, [RUN])

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 
 from gpuce.accounting.apel.records import accelerator_records, job_record
-from gpuce.accounting.logs.format import LONGEST_RECORD, Options
+from gpuce.accounting.logs.format import LONGEST_RECORD, ImportOptions
 from gpuce.accounting.logs.importer import Importer
 from gpuce.accounting.periods import parse_zone
 from gpuce.settings.site import SiteSettings
@@ -32,20 +32,20 @@ RECORDINGS = {
 
 
 @pytest.mark.parametrize("name", RECORDINGS)
-def test_a_recorded_log_is_recognised_and_imported_once(books, name):
+def test_a_recorded_log_is_recognised_and_imported_once(accounts, name):
     kind, jobs, seconds = RECORDINGS[name]
-    first = books.json("usage", "import", RECORDED / name)
+    first = accounts.json("usage", "import", RECORDED / name)
     assert (first["files"][0]["format"], first["new"], first["damaged"]) == (kind, jobs, 0)
-    total = books.json("usage")["total"]
+    total = accounts.json("usage")["total"]
     assert (total["jobs"], total["gpu_hours"] * 3600) == (jobs, pytest.approx(seconds, abs=0.01))
-    again = books.json("usage", "import", RECORDED / name)
+    again = accounts.json("usage", "import", RECORDED / name)
     assert (again["new"], again["known"], again["corrected"]) == (0, jobs, 0)
-    assert books.json("usage")["total"] == total
+    assert accounts.json("usage")["total"] == total
 
 
-def test_slurms_three_formats_agree_on_which_run_is_which(books, read):
+def test_slurms_three_formats_agree_on_which_run_is_which(accounts, read):
     logs = [RECORDED / name for name in ("sacct.json", "sacct.txt", "jobcomp.txt")]
-    counts = books.json("usage", "import", "--timezone", "UTC", *logs)
+    counts = accounts.json("usage", "import", "--timezone", "UTC", *logs)
     assert (counts["new"], counts["known"]) == (19, 19)
     held = read(logs[1]).held
     assert (held["6"], held["28_0"]) == ({"a100": 2, "k20m": 4}, {"k20m": 1})
@@ -250,7 +250,7 @@ def test_memory_does_not_grow_with_the_log(tmp_path, kind):
         count = (megabytes << 20) // len(SAMPLES[kind].record(1))
         (tmp_path / "log").write_text(SAMPLES[kind].text(range(count)))
         tracemalloc.start()
-        assert sum(1 for _ in Importer(Options(), pytest.fail).read(str(tmp_path / "log"))) == count
+        assert sum(1 for _ in Importer(ImportOptions(), pytest.fail).read(str(tmp_path / "log"))) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + (1 << 20)
@@ -274,23 +274,23 @@ def test_a_change_of_clocks(read, start, end, elapsed, in_utc):
     )
 
 
-def test_a_job_over_a_months_end_is_split_in_the_zone_of_the_report(books):
-    log = books.folder / "log"
+def test_a_job_over_a_months_end_is_split_in_the_zone_of_the_report(accounts):
+    log = accounts.folder / "log"
     log.write_text("JobID|Start|End|AllocTRES\n1|2026-01-31T23:00:00|2026-02-01T03:00:00|gres/gpu=1\n")
-    books("usage", "import", log, "--timezone", "Europe/Rome", "--on", "cluster")
-    rows = books.json("usage", "--by", "month", "--timezone", "UTC", "--on", "cluster")["rows"]
+    accounts("usage", "import", log, "--timezone", "Europe/Rome", "--on", "cluster")
+    rows = accounts.json("usage", "--by", "month", "--timezone", "UTC", "--on", "cluster")["rows"]
     assert [(row["month"], row["gpu_hours"]) for row in rows] == [("2026-01", 2), ("2026-02", 2)]
 
 
-def test_a_folder_of_rotated_logs_and_what_is_refused(books):
-    logs, sample = books.folder / "logs", SAMPLES["torque"]
+def test_a_folder_of_rotated_logs_and_what_is_refused(accounts):
+    logs, sample = accounts.folder / "logs", SAMPLES["torque"]
     logs.mkdir()
     (logs / "20261224.gz").write_bytes(gzip.compress(sample.text([1, 2]).encode()))
     (logs / "20261225").write_text(sample.text([2, 3]) + "12/25/20")
     (logs / "20261226").touch()
-    assert books("usage", "import", "--dry-run", logs, status=1).out.startswith("found 4 GPU jobs")
-    assert "no file" in books("usage", "import", logs, logs / "absent", status=2).err
-    out, err = books("usage", "import", logs, status=1)
+    assert accounts("usage", "import", "--dry-run", logs, status=1).out.startswith("found 4 GPU jobs")
+    assert "no file" in accounts("usage", "import", logs, logs / "absent", status=2).err
+    out, err = accounts("usage", "import", logs, status=1)
     assert out == "imported 3 GPU jobs; left out 1 imported before, 1 damaged\n"
     assert f"{logs}/20261225:3: " in err
     for text, remedy in [
@@ -299,15 +299,15 @@ def test_a_folder_of_rotated_logs_and_what_is_refused(books):
         ("JobID      State \n------ ----- \n", "-P"),
     ]:
         (logs / "20261226").write_text(text)
-        assert remedy in books("usage", "import", logs / "20261226", status=2).err
+        assert remedy in accounts("usage", "import", logs / "20261226", status=2).err
 
 
-def test_a_folder_with_no_log_in_it_gets_a_warning(books):
-    year = books.folder / "logs" / "2026"
+def test_a_folder_with_no_log_in_it_gets_a_warning(accounts):
+    year = accounts.folder / "logs" / "2026"
     year.mkdir(parents=True)
     (year / "20261225").write_text(SAMPLES["torque"].text([1]))
-    assert "has no files, and folders within it are not read" in books("usage", "import", year.parent).err
-    assert not books("usage", "import", year).err
+    assert "has no files, and folders within it are not read" in accounts("usage", "import", year.parent).err
+    assert not accounts("usage", "import", year).err
 
 
 def test_numbers_that_a_program_wrote_again_in_htcondors_json(read):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
@@ -10,34 +9,9 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from gpuce.accounting.periods import Period, Unit, around
-from gpuce.accounting.sources import ONCE, Origin, visit_sources
 from gpuce.home import Home
-
-# For the period from ?1 to ?2, of which `f` is a run's part. The index is ordered by the end, and no run that
-# overlaps the period ends after ?3. The last column is that bound for the period before.
-_SUMS = f"""
-    SELECT count(*) FILTER (WHERE part = 0 AND ended_at <= ?2), total(devices * (ended_at - started_at) * f),
-        total(measured_seconds * f), total(used_seconds * f), sum(energy_joules * f),
-        max(ended_at) FILTER (WHERE started_at < ?1)
-    FROM (
-        SELECT *, CASE WHEN started_at >= ?1 AND ended_at <= ?2 THEN 1
-            ELSE (min(ended_at, ?2) - max(started_at, ?1)) / (ended_at - started_at) END AS f
-        FROM usage WHERE user = ?4 AND vo IS ?5 AND model IS ?6 AND target = ?7
-            AND ended_at > ?1 AND ended_at <= ?3 AND (started_at < ?2 OR ended_at = ?2) AND {ONCE}
-    )
-"""
-# Asked for apart, each takes one step in the index.
-_ENDS = """
-    SELECT (SELECT min(ended_at) FROM usage WHERE user = ?1 AND vo IS ?2 AND model IS ?3 AND target = ?4),
-        (SELECT max(ended_at) FROM usage WHERE user = ?1 AND vo IS ?2 AND model IS ?3 AND target = ?4)
-"""
-
-
-class Group(NamedTuple):
-    user: str
-    vo: str | None
-    model: str | None
-    target: str
+from gpuce.store.accounts.records import Amounts, UsageGroup, UsageRecords
+from gpuce.store.accounts.sources import visit_sources
 
 
 class Sums(NamedTuple):
@@ -81,44 +55,28 @@ def gather(
     """The parts of a report, as plain data, and a complaint for each store that was left out."""
     parts: list[Part] = []
 
-    def visit(source: sqlite3.Connection, origin: Origin) -> None:
-        for stored in _groups(source):
+    def visit(source: UsageRecords) -> None:
+        for stored in source.groups():
             if user not in (None, stored.user):
                 continue
-            inside = origin == "allocation" and stored.target == "local"
-            group = stored._replace(target=origin) if inside else stored
+            inside = source.origin == "allocation" and stored.target == "local"
+            group = stored._replace(target=source.origin) if inside else stored
             for when, sums in reversed(list(_sums(source, stored, period, unit, zone))):
                 parts.append(((*group, when), sums))
 
     return parts, visit_sources(home, visit)
 
 
-def _groups(source: sqlite3.Connection, known: tuple[Any, ...] = ()) -> Iterator[Group]:
-    """Those whose first fields are `known`. It leaps through the index, where DISTINCT would read all of it."""
-    if len(known) == len(Group._fields):
-        yield Group(*known)
-        return
-    *outer, column = Group._fields[: len(known) + 1]
-    within = "".join(f"{name} IS ? AND " for name in outer)
-    query = f"SELECT {column} FROM usage WHERE {within}{{}} ORDER BY {column} LIMIT 1"
-    found = source.execute(query.format("1"), known).fetchone()
-    while found:
-        yield from _groups(source, known + found)
-        # NULL comes first, and the empty text next.
-        sign, last = (">=", "") if found[0] is None else (">", found[0])
-        found = source.execute(query.format(f"{column} {sign} ?"), (*known, last)).fetchone()
-
-
 def _sums(
-    source: sqlite3.Connection, group: Group, period: Period, unit: Unit | None, zone: tzinfo | None
-) -> Iterator[tuple[str, Sequence[Any]]]:
+    source: UsageRecords, group: UsageGroup, period: Period, unit: Unit | None, zone: tzinfo | None
+) -> Iterator[tuple[str, Amounts]]:
     """For each month or day, the latest first, since each tells how far the runs of the one before reach."""
-    first_end, reach = source.execute(_ENDS, group).fetchone()
+    first_end, reach = source.first_and_last_end(group)
     until = min(period.until, reach)
     while until > period.since:
         when, whole = around(ceil(until) - 1, unit, zone) if unit else ("", period)
         since = max(whole.since, period.since)
-        *sums, crossing_end = source.execute(_SUMS, (since, until, reach, *group)).fetchone()
+        sums, crossing_end = source.amounts(group, since, until, reach)
         jobs, held, *_ = sums
         if jobs or held:
             yield when, sums
@@ -137,8 +95,8 @@ class Report(NamedTuple):
     left_out: list[str]
 
     def rows(self, by: Sequence[str]) -> list[dict[str, Any]]:
-        """`by` has fields of `Group`, and the unit. In order of time, and otherwise the largest first."""
-        places = [[*Group._fields, self.unit].index(name) for name in by]
+        """`by` has fields of `UsageGroup`, and the unit. In order of time, and otherwise the largest first."""
+        places = [[*UsageGroup._fields, self.unit].index(name) for name in by]
         merged = defaultdict(list)
         for names, sums in self.parts:
             merged[tuple([names[place] for place in places])].append(sums)

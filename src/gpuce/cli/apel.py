@@ -7,7 +7,7 @@ from datetime import UTC
 
 from gpuce import settings
 from gpuce.accounting.apel.outbox import LAYOUTS
-from gpuce.accounting.apel.publisher import Request, publish
+from gpuce.accounting.apel.publisher import ApelRequest, publish
 from gpuce.accounting.apel.records import KINDS
 from gpuce.accounting.periods import ALWAYS, parse_period
 from gpuce.cli.output import note, print_json
@@ -55,7 +55,7 @@ def apel(parser: Parser, arguments: list[str]) -> int:
     folder = os.path.abspath(parsed.out)
     try:
         outcome = publish(
-            home, Request(site, _kinds(parsed.records), folder, parsed.layout, period, parsed.republish)
+            home, ApelRequest(site, _kinds(parsed.records), folder, parsed.layout, period, parsed.republish)
         )
     except OSError as error:
         raise GpuceError(

@@ -7,8 +7,7 @@ import gc
 import os
 from itertools import chain
 
-from gpuce.accounting.imported import add_records
-from gpuce.accounting.logs.format import Options, Skipped
+from gpuce.accounting.logs.format import ImportOptions, Skipped
 from gpuce.accounting.logs.importer import Importer
 from gpuce.accounting.logs.sacct import COMMAND
 from gpuce.accounting.periods import parse_zone
@@ -17,6 +16,7 @@ from gpuce.cli.parsing import Parser
 from gpuce.home import Home
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
+from gpuce.store.accounts.imported import add_records
 
 _WORDS = {
     "known": "imported before",
@@ -31,7 +31,7 @@ def import_logs(parser: Parser, arguments: list[str]) -> int:
     if not parsed.ids:
         raise Refused("which logs? Name files or folders, or - for standard input")
     paths = [path for word in parsed.ids for path in _files(word)]
-    options = Options(parsed.on, parse_zone(parsed.timezone), parsed.gpu_resource, parsed.gpus_per)
+    options = ImportOptions(parsed.on, parse_zone(parsed.timezone), parsed.gpu_resource, parsed.gpus_per)
     # Each batch of records would otherwise be searched for cycles many times over.
     gc.set_threshold(100_000)
     importer = Importer(options, note)

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pkgutil import resolve_name
 
 from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_zone
-from gpuce.accounting.report import Group, Report, gather
+from gpuce.accounting.report import Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser
@@ -18,8 +18,9 @@ from gpuce.connections import connection
 from gpuce.home import Home
 from gpuce.model.device import model_matches
 from gpuce.model.errors import GpuceError, Refused, suggestion
+from gpuce.store.accounts.records import UsageGroup
 
-_BY = (*Group._fields, "month", "day")
+_BY = (*UsageGroup._fields, "month", "day")
 # A page that covers no more months than this has a bar for each day.
 _MONTHS_BY_DAY = 3
 

@@ -14,8 +14,7 @@ from typing import Any
 
 from gpuce import settings
 from gpuce.accounting.apel.records import job_record, message
-from gpuce.accounting.periods import Period
-from gpuce.accounting.sources import visit_sources
+from gpuce.accounting.periods import ALWAYS, Period
 from gpuce.client import Client, Job
 from gpuce.connections import connection
 from gpuce.grid.glue.description import describe
@@ -23,7 +22,7 @@ from gpuce.home import Home
 from gpuce.model.device import FREE, model_matches
 from gpuce.model.errors import Refused
 from gpuce.model.usage import Usage
-from gpuce.store.usage import read_usage
+from gpuce.store.accounts.sources import visit_sources
 
 _MASKS = 'echo "${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-$ZE_AFFINITY_MASK}}"'
 _MOST_AT_ONCE = 9
@@ -155,12 +154,11 @@ class Probes:
             expect(self._jobs_counted(began) > before, f"job {job.id} did not reach the site's accounts")
             return f"job {job.id} is in the accounts that APEL records are made from"
         job, _ = self._succeed("sleep 1")
-        found: list[Usage] = []
-        mine = (
-            "native_id = ? AND target = ? AND ended_at > ?",
-            [job.native_id or str(job.id), job.target, began],
-        )
-        visit_sources(home, lambda store, origin: found.extend(read_usage(store, *mine)))
+        runs: list[Usage] = []
+        visit_sources(home, lambda source: runs.extend(source.runs_ending(began, ALWAYS.until)))
+        found = [
+            run for run in runs if (run.native_id, run.target) == (job.native_id or str(job.id), job.target)
+        ]
         expect(len(found) == 1, f"job {job.id} is in the accounts {len(found)} times")
         record = job_record(found[0], settings.read_site("certify"))
         expect(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
-from sqlite3 import Connection
 from typing import Any
 
 from gpuce.model.attempt import DeviceUse, Receipt
@@ -65,10 +64,6 @@ def to_rows(usage: Usage, *extra: object) -> list[tuple[Any, ...]]:
         # Nearly every row is in ASCII, and an import has millions.
         rows.append(row if "".join(filter(None, _texts(row))).isascii() else tuple(map(_storable, row)))
     return rows
-
-
-def read_usage(connection: Connection, condition: str, values: Sequence[object] = ()) -> Iterator[Usage]:
-    return from_rows(connection.execute(f"SELECT * FROM usage WHERE {condition} ORDER BY rowid", values))
 
 
 def from_rows(rows: Iterable[tuple[Any, ...]]) -> Iterator[Usage]:

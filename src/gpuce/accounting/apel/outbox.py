@@ -10,23 +10,21 @@ from __future__ import annotations
 import os
 import random
 import shutil
-import sqlite3
 import time
 import zlib
 from collections.abc import Iterable
 
-from gpuce.accounting.books import transaction
+from gpuce.store.accounts.published import Published
 from gpuce.system.disk import sync_folder
 
 LAYOUTS = ("dirq", "directory")
-SCHEMA = "CREATE TABLE pending (staged BLOB PRIMARY KEY, layout TEXT NOT NULL)"
 
 
 class Outbox:
     """`owner` tells our staged messages from those of another state folder."""
 
-    def __init__(self, book: sqlite3.Connection, owner: str, layout: str) -> None:
-        self._book = book
+    def __init__(self, published: Published, owner: str, layout: str) -> None:
+        self._published = published
         self._layout = layout
         # Not a `.tmp` file in the queue, which SSM would delete after five minutes.
         self._staging = f".gpuce-{zlib.crc32(os.fsencode(owner)):08x}"
@@ -42,22 +40,21 @@ class Outbox:
             os.fsync(file.fileno())
         for parent in folder, queue:
             sync_folder(parent)
-        self._book.execute("INSERT INTO pending VALUES (?, ?)", (os.fsencode(path), self._layout))
+        self._published.add_pending(path, self._layout)
 
     def deliver(self, queues: Iterable[str]) -> int:
         """All that is pending, an earlier run's too. Returns how many messages that was."""
         delivered = 0
-        with transaction(self._book):
+        with self._published.transaction():
             folders = {os.path.join(queue, self._staging) for queue in queues}
-            for stored, layout in self._book.execute("SELECT * FROM pending ORDER BY rowid").fetchall():
-                staged = os.fsdecode(stored)
+            for staged, layout in self._published.pending():
                 folders.add(os.path.dirname(staged))
                 if os.path.exists(staged):
                     _enqueue(staged, os.path.dirname(os.path.dirname(staged)), layout)
                     delivered += 1
             for folder in folders:
                 shutil.rmtree(folder, ignore_errors=True)
-            self._book.execute("DELETE FROM pending")
+            self._published.clear_pending()
         return delivered
 
 

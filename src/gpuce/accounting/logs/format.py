@@ -18,7 +18,7 @@ from gpuce.model.usage import Holding, Usage
 LONGEST_RECORD = 16 << 20
 
 
-class Options(NamedTuple):
+class ImportOptions(NamedTuple):
     """What a log does not say. None takes the format's usual."""
 
     target: str | None = None
@@ -51,7 +51,7 @@ class Format(ABC):
     # A line that starts with one of these is passed over. DOS tools end a file with Ctrl-Z.
     comment_marks: ClassVar[str] = "#\x1a"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         self.options = options
         self.target = options.target or self.system
         # What had to be assumed, and for how many jobs.

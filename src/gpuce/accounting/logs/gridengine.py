@@ -10,7 +10,7 @@ from gpuce.accounting.logs.format import (
     RUN_TOGETHER,
     Damaged,
     Format,
-    Options,
+    ImportOptions,
     Skipped,
     held,
     json_line,
@@ -25,7 +25,7 @@ _MODEL = re.compile(r"[ ,]gpu_(?:model|type)=([\w.-]+)(?![^ ,])")
 _CLASSIC_FIELDS = 45
 
 
-class _Run(NamedTuple):
+class _GridEngineRun(NamedTuple):
     job: int
     task: int
     user: str
@@ -41,10 +41,10 @@ class _Run(NamedTuple):
     is_part: bool
 
 
-class GridEngine(Format):
+class GridEngineLog(Format):
     name = system = "gridengine"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         super().__init__(options)
         names = re.escape(options.resource) if options.resource else _USUAL
         self._gpus = re.compile(rf"[ ,](?:{names})=([\d.]+|(?i:true))")
@@ -79,7 +79,7 @@ class GridEngine(Format):
         )
 
 
-def _from_fields(record: str) -> _Run:
+def _from_fields(record: str) -> _GridEngineRun:
     fields = record.rstrip().split(":")
     if len(fields) < _CLASSIC_FIELDS:
         raise Damaged(CUT_OFF)
@@ -88,7 +88,7 @@ def _from_fields(record: str) -> _Run:
     per_second, extra = (1000, 0) if is_univa else (1, len(fields) - _CLASSIC_FIELDS)
     if extra > 8 or (extra and fields[39][:1] != "-"):
         raise Damaged(RUN_TOGETHER)
-    return _Run(
+    return _GridEngineRun(
         *(int(fields[5]), int(fields[35]), fields[3], fields[0]),
         *(int(fields[9]) / per_second, int(fields[10]) / per_second, int(fields[34])),
         *(":".join(fields[39 : 40 + extra]), float(fields[36]), float(fields[16])),
@@ -96,10 +96,10 @@ def _from_fields(record: str) -> _Run:
     )
 
 
-def _from_json(record: str) -> _Run:
+def _from_json(record: str) -> _GridEngineRun:
     fields = json_line(record)
     used = {name: value for group in fields.get("usage", {}).values() for name, value in group.items()}
-    return _Run(
+    return _GridEngineRun(
         *(fields["job_number"], fields.get("task_number", 0), fields["owner"], fields.get("qname")),
         *(fields["start_time"] / 1e6, fields["end_time"] / 1e6, fields["slots"]),
         *(fields.get("category", ""), used.get("cpu"), used.get("ru_maxrss")),

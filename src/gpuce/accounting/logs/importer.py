@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 from gpuce.accounting.logs import gridengine, htcondor, jobcomp, lsf, pbs, sacct, sacct_json
 from gpuce.accounting.logs.files import LogFile
-from gpuce.accounting.logs.format import Damaged, Format, Options, Skipped
+from gpuce.accounting.logs.format import Damaged, Format, ImportOptions, Skipped
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
 from gpuce.model.usage import Usage
@@ -18,7 +18,7 @@ from gpuce.model.usage import Usage
 # The first that recognises a file reads it.
 FORMATS: tuple[type[Format], ...] = (
     *(sacct_json.SacctJson, htcondor.JsonHistory, htcondor.JsonLinesHistory, htcondor.History),
-    *(jobcomp.JobCompletions, pbs.PBS, lsf.LSF, sacct.Sacct, gridengine.GridEngine),
+    *(jobcomp.JobCompletions, pbs.PbsLog, lsf.LsfLog, sacct.Sacct, gridengine.GridEngineLog),
 )
 # From 1990 to 2200.
 _EARLIEST, _LATEST = 631152000, 7258118400
@@ -28,7 +28,7 @@ _MALFORMED = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 class Importer:
     """Tells `report` of each fault as it is found, and goes on."""
 
-    def __init__(self, options: Options, report: Callable[[str], None]) -> None:
+    def __init__(self, options: ImportOptions, report: Callable[[str], None]) -> None:
         self.options = options
         self._report = report
         # Each file's format, or None if it is empty or was refused.

@@ -11,7 +11,7 @@ from gpuce.accounting.logs.format import (
     RUN_TOGETHER,
     Damaged,
     Format,
-    Options,
+    ImportOptions,
     Skipped,
     held,
 )
@@ -27,10 +27,10 @@ _END, _JOB, _SLOTS, _STARTED, _USER, _QUEUE, _REQUEST, _ASKED_HOSTS = 2, 3, 6, 1
 _USER_TIME, _SYSTEM_TIME, _INDEX, _MEMORY, _PAIRS = 4, 5, 29, 30, 53
 
 
-class LSF(Format):
+class LsfLog(Format):
     name = system = "lsf"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         super().__init__(options)
         self._gpus = re.compile(_AMOUNT.format(re.escape(options.resource) if options.resource else _USUAL))
         # A whole job script may be one field.

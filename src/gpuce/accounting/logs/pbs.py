@@ -16,7 +16,7 @@ _SIZE = re.compile(r"(\d+)([kmgt]?)b")
 _MODEL = re.compile(r":gpu_(?:model|type)=([^:+]+)")
 
 
-class PBS(Format):
+class PbsLog(Format):
     name = system = "pbs"
 
     @staticmethod

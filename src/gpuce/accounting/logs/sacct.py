@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from gpuce.accounting.logs.format import CUT_OFF, Damaged, Options, Skipped, clock_seconds
-from gpuce.accounting.logs.sacct_rows import Table, Values
+from gpuce.accounting.logs.format import CUT_OFF, Damaged, ImportOptions, Skipped, clock_seconds
+from gpuce.accounting.logs.sacct_rows import SacctTable, Values
 from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
 from gpuce.model.errors import Refused
 from gpuce.model.usage import UNKNOWN_USER, Usage
@@ -30,7 +30,7 @@ class Sacct(SlurmFormat):
     # A line of a job's text may start with `#`.
     comment_marks = "\x1a"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         super().__init__(options)
         self._last_job = ""
 
@@ -39,7 +39,7 @@ class Sacct(SlurmFormat):
         return "JobID" in head and bool(_HEADER.search(head) or _OTHER_HEADER.search(head))
 
     def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Values | Damaged]]:
-        table: Table | None = None
+        table: SacctTable | None = None
         for number, line in super().records(blocks):
             if isinstance(line, Damaged):
                 yield from self._finish(table)
@@ -115,7 +115,7 @@ class Sacct(SlurmFormat):
             raise Damaged(f"{job} is a step without its job, or is a job's id, {_RESAVED}")
         return True
 
-    def _finish(self, table: Table | None) -> Iterator[tuple[int, Values | Damaged]]:
+    def _finish(self, table: SacctTable | None) -> Iterator[tuple[int, Values | Damaged]]:
         if table:
             yield from table.finish()
             if table.searched:
@@ -123,7 +123,7 @@ class Sacct(SlurmFormat):
                 table.searched = 0
 
 
-def _table(columns: list[str]) -> Table:
+def _table(columns: list[str]) -> SacctTable:
     if missing := [need for need in _NEEDED if not set(need.split(" or ")) & set(columns)]:
         raise Refused(f"sacct's output lacks the column {missing[0]}; make it with `{COMMAND}`")
-    return Table(columns, _WANTED)
+    return SacctTable(columns, _WANTED)

@@ -18,7 +18,7 @@ class _StepTimes(TypedDict):
     total: Any
 
 
-class _Step(TypedDict):
+class _SacctStep(TypedDict):
     time: _StepTimes
 
 
@@ -32,7 +32,7 @@ class _Resources(TypedDict):
     allocated: Any
 
 
-class _Job(TypedDict):
+class _SacctJob(TypedDict):
     job_id: int
     array: Any
     het: Any
@@ -40,7 +40,7 @@ class _Job(TypedDict):
     partition: str | None
     time: _Times
     tres: _Resources
-    steps: list[_Step]
+    steps: list[_SacctStep]
 
 
 class SacctJson(SlurmFormat):
@@ -51,9 +51,9 @@ class SacctJson(SlurmFormat):
         return head.lstrip().startswith("{") and bool(re.search(_JOBS, head))
 
     def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
-        return objects(blocks, _JOBS, _Job)
+        return objects(blocks, _JOBS, _SacctJob)
 
-    def parse(self, record: _Job) -> Usage | Skipped:
+    def parse(self, record: _SacctJob) -> Usage | Skipped:
         times, allocated = record["time"], record["tres"]["allocated"]
         start, end = _number(times["start"]), _number(times["end"])
         if not (start and end and allocated):

@@ -46,7 +46,7 @@ class _Stretch(NamedTuple):
         return all(form.fullmatch(cells[at]) for at, form in enumerate(self.forms, self.start + shift))
 
 
-class Table:
+class SacctTable:
     """Makes rows of the lines under one header. Each comes with the number of its first line."""
 
     def __init__(self, columns: list[str], wanted: Collection[str]) -> None:
@@ -60,7 +60,7 @@ class Table:
         # The first line of a longer row may have as many cells as the header, but not these in their places.
         after_text = list(enumerate(forms))[min(self._free, default=len(forms)) :]
         self._telling = [(place, form) for place, form in after_text if not form.fullmatch("")]
-        self._unfinished: _Row | None = None
+        self._unfinished: _SacctRow | None = None
         self._lines: list[tuple[int, str]] = []
         self._length = 0
         self._latest: Values = {}
@@ -80,7 +80,7 @@ class Table:
 
     def add(self, number: int, line: str, cells: list[str]) -> Iterator[tuple[int, Values | Damaged]]:
         """A line that is a row by itself is never taken to complete another, which may have been cut off."""
-        row = _Row(self, cells)
+        row = _SacctRow(self, cells)
         if self._free and row.is_whole():
             yield from self.finish()
         elif self._unfinished:
@@ -129,10 +129,10 @@ class Table:
         return lines
 
 
-class _Row:
+class _SacctRow:
     """The cells of one or more lines, which may come to make a row."""
 
-    def __init__(self, table: Table, cells: list[str]) -> None:
+    def __init__(self, table: SacctTable, cells: list[str]) -> None:
         self._table = table
         self._cells = list(cells)
         # The least shift of each stretch that has been found, and the next to try.

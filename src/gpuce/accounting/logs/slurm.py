@@ -8,14 +8,14 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from gpuce.accounting.logs.format import Format, Options
+from gpuce.accounting.logs.format import Format, ImportOptions
 from gpuce.model.usage import Holding
 
 NO_TIME = frozenset({"", "None", "Unknown", "unknown"})
 _EPOCH = datetime(1970, 1, 1)
 
 
-class Allocation(NamedTuple):
+class SlurmResources(NamedTuple):
     holdings: tuple[Holding, ...]
     cpus: int | None
     nodes: int | None
@@ -24,13 +24,13 @@ class Allocation(NamedTuple):
 class SlurmFormat(Format):
     system = "slurm"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImportOptions) -> None:
         super().__init__(options)
         # Most jobs ask for the same few things.
         self.allocation = lru_cache(4096)(self._allocation)
         self._day_start = lru_cache(4096)(self._start_of_plain_day)
 
-    def _allocation(self, resources: str) -> Allocation:
+    def _allocation(self, resources: str) -> SlurmResources:
         """From `cpu=2,gres/gpu=2,gres/gpu:a100=2`, or from `gpu:a100:2` as releases before 20.11 have it."""
         counts: dict[str, str] = {}
         for entry in filter(None, resources.split(",")):
@@ -50,7 +50,7 @@ class SlurmFormat(Format):
             untyped = int(counts.get(resource, 0)) - sum(one.devices for one in typed)
             holdings += [*typed, Holding(None, max(untyped, 0), kind)]
         cpus, nodes = (int(counts[name]) if name in counts else None for name in ("cpu", "node"))
-        return Allocation(tuple(one for one in holdings if one.devices), cpus, nodes)
+        return SlurmResources(tuple(one for one in holdings if one.devices), cpus, nodes)
 
     def span(self, start: str, end: str, seconds: float | None = None) -> tuple[float, float]:
         """When the clocks go back an hour comes twice, and the job's length is all that can tell which."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from gpuce.accounting.periods import parse_period, parse_zone
-from gpuce.accounting.report import Group, Report
+from gpuce.accounting.report import Report
 from gpuce.daemon import inputs
 from gpuce.daemon.access import Caller
 from gpuce.daemon.remote import files, policy
@@ -25,6 +25,7 @@ from gpuce.model.remote import RemoteJob
 from gpuce.model.states import FINAL
 from gpuce.settings import plain
 from gpuce.shepherd.sandbox import OUTPUT
+from gpuce.store.accounts.records import UsageGroup
 from gpuce.system import owners
 from gpuce.system.paths import same_file
 from gpuce.targets.orders import log_paths
@@ -146,13 +147,13 @@ class RemoteService(Service):
     ) -> dict[str, Any]:
         """What `usage` lets this caller see, summed. A subject sees its account's use only for its own VO."""
         owner, zone = caller.principal, parse_zone(timezone)
-        units = [name for name in by if name not in Group._fields]
+        units = [name for name in by if name not in UsageGroup._fields]
         if units not in ([], ["month"], ["day"]):
-            raise Refused(f"by: choose from {', '.join(Group._fields)}, and one of month and day")
+            raise Refused(f"by: choose from {', '.join(UsageGroup._fields)}, and one of month and day")
         unit: Any = units[0] if units else None
         span = parse_period(period.get("since"), period.get("until"), period.get("month"), zone)
         parts, left_out = await self.usage(caller, list(span), unit, timezone)
-        parts = [part for part in parts if owner.subject is None or Group(*part[0][:-1]).vo == owner.vo]
+        parts = [part for part in parts if owner.subject is None or UsageGroup(*part[0][:-1]).vo == owner.vo]
         report = Report(span, unit, zone, parts, left_out)
         return {"by": by, "rows": report.rows(by), "total": report.total(), "warnings": left_out}
 

@@ -1,6 +1,6 @@
 """Where the records from batch systems' own logs are kept.
 
-Runs that gpuce made itself are kept here too. `accounting.sources` leaves them out when they are read, so
+Runs that gpuce made itself are kept here too. `sources` leaves them out when they are read, so
 it does not matter which of the two learns of a run first.
 """
 
@@ -10,20 +10,35 @@ import json
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, closing
-from importlib.resources import files
+from contextlib import AbstractContextManager
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
-from gpuce.accounting.books import open_book, transaction
-from gpuce.accounting.merging import merged, same_run
 from gpuce.home import Home
 from gpuce.model.usage import Usage
+from gpuce.store.accounts.files import open_accounts, transaction
+from gpuce.store.accounts.merging import merged, same_run
 from gpuce.store.usage import INSERT, from_rows, to_rows
 
-Row = tuple[Any, ...]
+_Row = tuple[Any, ...]
 NAME = "imported"
 _BATCH = 10_000
+# The `usage` table of a store, with one more index and one more column.
+_FORMAT_1 = (
+    """CREATE TABLE usage (
+        system TEXT NOT NULL, native_id TEXT NOT NULL, target TEXT NOT NULL, user TEXT NOT NULL,
+        started_at REAL NOT NULL, ended_at REAL NOT NULL, queue TEXT, vo TEXT, subject TEXT,
+        cpus INTEGER, nodes INTEGER, cpu_seconds REAL, host_memory_bytes INTEGER,
+        part INTEGER NOT NULL, model TEXT, devices REAL NOT NULL, kind TEXT NOT NULL,
+        measured_seconds REAL NOT NULL, used_seconds REAL NOT NULL, energy_joules REAL
+    )""",
+    "CREATE INDEX usage_in_batch ON usage (system) WHERE system != 'local'",
+    """CREATE INDEX usage_by_group ON usage (
+        user, vo, model, target, ended_at, started_at, part, devices, measured_seconds, used_seconds, energy_joules
+    )""",
+    "CREATE UNIQUE INDEX usage_by_id ON usage (system, native_id, ended_at, part)",
+)
+_FORMAT_2 = ("ALTER TABLE usage ADD COLUMN utc_offset INTEGER",)
 # With its `utc_offset`.
 _INSERT = INSERT.replace("(", "(?, ")
 _DELETE = "DELETE FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
@@ -32,7 +47,7 @@ _OF_JOBS = (
 )
 
 
-class Added(NamedTuple):
+class ImportCounts(NamedTuple):
     new: int
     # Imported before.
     known: int
@@ -40,23 +55,25 @@ class Added(NamedTuple):
     corrected: int
 
 
-def add_records(home: Home, records: Iterable[Usage]) -> Added:
+def add_records(home: Home, records: Iterable[Usage]) -> ImportCounts:
     """Takes any number in flat memory. If it is interrupted, adding them again completes the work."""
     counts: Counter[str] = Counter()
     remaining = iter(records)
-    with open_imported(home) as book:
-        book.execute("PRAGMA cache_size = -16000")
+    with open_imported(home) as connection:
+        connection.execute("PRAGMA cache_size = -16000")
         while batch := [to_rows(record, record.utc_offset) for record in islice(remaining, _BATCH)]:
-            with transaction(book):
+            with transaction(connection):
                 for system, some in groupby(batch, lambda rows: rows[0][0]):
-                    _add(book, system, list(some), counts)
-    return Added(*(counts[name] for name in Added._fields))
+                    _add(connection, system, list(some), counts)
+    return ImportCounts(*(counts[name] for name in ImportCounts._fields))
 
 
-def _add(book: sqlite3.Connection, system: str, records: list[list[Row]], counts: Counter[str]) -> None:
+def _add(
+    connection: sqlite3.Connection, system: str, records: list[list[_Row]], counts: Counter[str]
+) -> None:
     """Nearly every record is a job's first, or is stored just as it is. Only the others need comparing."""
     ids = [rows[0][1] for rows in records]
-    stored = book.execute(_OF_JOBS, (system, json.dumps(ids))).fetchall()
+    stored = connection.execute(_OF_JOBS, (system, json.dumps(ids))).fetchall()
     mentions = Counter(chain(ids, (row[1] for row in stored)))
     as_stored = set(stored)
     first, others = [], []
@@ -66,24 +83,24 @@ def _add(book: sqlite3.Connection, system: str, records: list[list[Row]], counts
         elif mentions[job] > len(rows) + 1 or not as_stored.issuperset(rows):
             others.append(rows)
     counts.update(new=len(first), known=len(records) - len(first) - len(others))
-    book.executemany(_INSERT, chain.from_iterable(first))
+    connection.executemany(_INSERT, chain.from_iterable(first))
     jobs: dict[str, dict[float, Usage]] = {rows[0][1]: {} for rows in others}
     for run in from_rows(row for row in stored if row[1] in jobs):
         jobs[run.native_id][run.ended_at] = run
     for rows in others:
         (record,) = from_rows(rows)
-        counts.update(_reconcile(book, record, jobs[record.native_id]))
+        counts.update(_reconcile(connection, record, jobs[record.native_id]))
 
 
-def _reconcile(book: sqlite3.Connection, record: Usage, runs: dict[float, Usage]) -> list[str]:
+def _reconcile(connection: sqlite3.Connection, record: Usage, runs: dict[float, Usage]) -> list[str]:
     """With its job's `runs`, which are kept as they are stored. Returns the counts that it adds to."""
     earlier = list(same_run(record, runs))
     kept = merged(earlier[0], record) if earlier else record
     if earlier != [kept]:
         for run in earlier:
-            book.execute(_DELETE, (run.system, run.native_id, run.ended_at))
+            connection.execute(_DELETE, (run.system, run.native_id, run.ended_at))
             del runs[run.ended_at]
-        book.executemany(_INSERT, to_rows(kept, kept.utc_offset))
+        connection.executemany(_INSERT, to_rows(kept, kept.utc_offset))
         runs[kept.ended_at] = kept
     if not earlier:
         return ["new"]
@@ -92,9 +109,4 @@ def _reconcile(book: sqlite3.Connection, record: Usage, runs: dict[float, Usage]
 
 
 def open_imported(home: Home) -> AbstractContextManager[sqlite3.Connection]:
-    """It has the `usage` table of a store, with one more column."""
-    with closing(sqlite3.connect(":memory:")) as store:
-        store.executescript(files("gpuce.store").joinpath("schema.sql").read_text())
-        schema = [sql for (sql,) in store.execute("SELECT sql FROM sqlite_master WHERE tbl_name = 'usage'")]
-    unique = "CREATE UNIQUE INDEX usage_by_id ON usage (system, native_id, ended_at, part)"
-    return open_book(home, NAME, [*schema, unique], ["ALTER TABLE usage ADD COLUMN utc_offset INTEGER"])
+    return open_accounts(home, NAME, _FORMAT_1, _FORMAT_2)

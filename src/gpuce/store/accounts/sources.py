@@ -1,4 +1,8 @@
-"""Every `usage` table of a state folder: each host's store, and then what was imported."""
+"""Every `usage` table of a state folder: each host's store, and then what was imported.
+
+A run counts once. Each connection has a temporary table, `repeated`, of the rows to leave out: the imported records
+of runs that gpuce made itself, and the runs inside a batch job that has a record of its own.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +12,17 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
-from typing import Literal
 
-from gpuce.accounting import imported
-from gpuce.accounting.books import book_path
-from gpuce.accounting.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.home import OUTER_JOB, Home
 from gpuce.model.errors import GpuceError
 from gpuce.store import snapshots
+from gpuce.store.accounts import imported
+from gpuce.store.accounts.files import accounts_path
+from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
+from gpuce.store.accounts.records import UsageRecords
 from gpuce.store.database import explain, open_read_only
 from gpuce.system.disk import on_network
 
-# `allocation` is the store of a daemon that shared out a batch job's devices.
-Origin = Literal["own", "allocation", "imported"]
-# A condition for all queries. It leaves out the imported records of runs that gpuce made itself, and the runs
-# inside a batch job that has a record of its own.
-ONCE = "rowid NOT IN repeated"
 # Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
 SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
 # Failing such a record, one that was read in an assumed zone and that would have the same times in another.
@@ -41,26 +40,25 @@ _NATIVE_ID = re.compile(r"([0-9]{1,18})(?:[-_.\[]([0-9]+)\b)?")
 _ID_IN_INSTANCE = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b(?:-([0-9]+)\b)?")
 
 
-def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None]) -> list[str]:
+def visit_sources(home: Home, visit: Callable[[UsageRecords], None]) -> list[str]:
     """Returns a complaint for each store that had to be left out."""
     left_out = []
     with ExitStack() as stack:
-        book = None
-        if os.path.exists(book_path(home, imported.NAME)):
-            book = _begin(stack.enter_context(imported.open_imported(home)))
+        imports = None
+        if os.path.exists(accounts_path(home, imported.NAME)):
+            imports = _begin(stack.enter_context(imported.open_imported(home)))
         hosts = os.path.dirname(home.local)
         instances = sorted(_instances(hosts), key=lambda instance: "+" in instance)
         outer = _OuterJobs(hosts, instances)
-        if book is not None:
-            outer.look_in(book)
+        if imports is not None:
+            outer.look_in(imports)
         for instance in instances:
             host, in_allocation, _ = instance.partition("+")
             path = os.path.join(hosts, instance, os.path.basename(home.store))
             if not os.path.exists(path):
                 continue
             with tempfile.TemporaryDirectory(prefix="gpuce-") as scratch:
-                in_place = host == os.uname().nodename and not on_network(path)
-                readable = path if in_place else snapshots.copy(path, scratch)
+                readable = path if _opens_in_place(host, path) else snapshots.copy(path, scratch)
                 if readable is None:
                     left_out.append(
                         f"the jobs of {host} are left out, since its daemon is too busy; try again"
@@ -72,16 +70,21 @@ def visit_sources(home: Home, visit: Callable[[sqlite3.Connection, Origin], None
                             continue  # Its daemon is only just creating it.
                         outer.look_in(store)
                         outer.leave_out_inner_runs(instance, store)
-                        visit(store, "allocation" if in_allocation else "own")
-                        if book is not None:
-                            _leave_out_own_runs(store, book)
+                        visit(UsageRecords(store, "allocation" if in_allocation else "own"))
+                        if imports is not None:
+                            _leave_out_own_runs(store, imports)
                 except sqlite3.Error as error:
                     raise GpuceError(explain(error, path)) from None
                 except GpuceError as error:
                     raise GpuceError(str(error).replace(readable, path)) from None
-        if book is not None:
-            visit(book, "imported")
+        if imports is not None:
+            visit(UsageRecords(imports, "imported"))
     return left_out
+
+
+def _opens_in_place(host: str, path: str) -> bool:
+    """Even a reader of a store writes beside it, and shares memory with its daemon."""
+    return host == os.uname().nodename and not on_network(path) and os.access(os.path.dirname(path), os.W_OK)
 
 
 class _OuterJobs:
@@ -131,10 +134,10 @@ def _instances(hosts: str) -> list[str]:
         return []
 
 
-def _leave_out_own_runs(store: sqlite3.Connection, book: sqlite3.Connection) -> None:
+def _leave_out_own_runs(store: sqlite3.Connection, imports: sqlite3.Connection) -> None:
     runs = store.execute("SELECT system, native_id, started_at, ended_at FROM usage WHERE system != 'local'")
     select = "SELECT rowid FROM usage WHERE"
-    book.executemany(
+    imports.executemany(
         f"INSERT OR IGNORE INTO repeated {select} {SAME_RUN} UNION ALL {select} {_SAME_RUN_IN_ANOTHER_ZONE}",
         runs,
     )
