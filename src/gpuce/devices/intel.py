@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from gpuce.devices import drm, sysfs
 from gpuce.devices.vendor import ListingVendor
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device, Grant, Reading
 
 _VENDOR_ID = 0x8086
@@ -44,7 +44,7 @@ _RECENT_SECONDS = 60.0
 class Intel(ListingVendor):
     mask_variables = ("ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY")
 
-    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         super().__init__(environ, settings)
         self._last_look: dict[str, tuple[float, dict[str, drm.Client]]] = {}
         self._loads: dict[str, dict[int, float]] = {}

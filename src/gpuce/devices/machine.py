@@ -10,6 +10,7 @@ from gpuce.devices import offering
 from gpuce.devices.reader import Reader, Unanswered
 from gpuce.devices.topology import place_of
 from gpuce.devices.vendor import NoDriver, load_vendors
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device, Grant, Reading
 
 # A card that hung is left alone this long, since each try holds up the readings of the others.
@@ -19,7 +20,7 @@ _REST_SECONDS = 120.0
 class Machine:
     """Methods that ask a device block for a bounded time, and are for one thread. `visible` and `grant` do not."""
 
-    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         self.vendors = load_vendors(environ, settings)
         masks = {name for vendor in self.vendors.values() for name in vendor.mask_variables}
         self.reader = Reader({name: environ[name] for name in environ.keys() - masks}, settings)

@@ -11,6 +11,7 @@ from typing import Any
 from gpuce.devices import drm, sysfs
 from gpuce.devices.nvml import LIBRARY, NO_LIBRARY, SEE_WHY, CardFault, Nvml
 from gpuce.devices.vendor import NoDriver, Vendor
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import DRIVER, KERNEL, WINDOWS, Device, Grant, Process, Reading, model_matches
 
 _VENDOR_ID = 0x10DE
@@ -48,7 +49,7 @@ _WSL_MOUNTS = (
 class Nvidia(Vendor):
     mask_variables = ("CUDA_VISIBLE_DEVICES",)
 
-    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         super().__init__(environ, settings)
         self._library: Nvml | None = None
         self._libraries: str | None = None

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpuce.devices import sysfs
 from gpuce.devices.vendor import ListingVendor, NoDriver, counting
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device, Grant, Reading
 from gpuce.system.interpreter import python_command
 
@@ -24,7 +25,7 @@ _POCL = "Portable Computing Language"
 
 
 class OpenCL(ListingVendor):
-    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         super().__init__(environ, settings)
         self._probed: dict[str, list[dict[str, Any]]] = {}
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuce.devices.vendor import NoDriver, Vendor, load_vendors
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device
 from gpuce.system.interpreter import python_command
 
@@ -35,7 +36,7 @@ class Unanswered(Exception):
 class Reader:
     """Its process answers one call at a time, in order."""
 
-    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         # About how long the latest start of a driver took.
         self.start_seconds = 0.0
         self._environ = environ

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from gpuce.devices import sysfs
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device, Grant, Reading
 from gpuce.model.loading import load
 
@@ -36,7 +37,7 @@ class Vendor(ABC):
     # The variables by which a parent process narrows this vendor's devices.
     mask_variables: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, environ: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         self.environ = environ
         self.settings = settings
 
@@ -119,7 +120,7 @@ def counting(devices: Sequence[Device]) -> str:
     return ",".join(map(str, range(len(devices))))
 
 
-def load_vendors(environ: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, Vendor]:
+def load_vendors(environ: Mapping[str, str], settings: DevicesSection) -> dict[str, Vendor]:
     table = _PRETEND if environ.get("GPUCE_PRETEND", "") not in ("", "0") else VENDORS
     return {name: load(path)(environ, settings) for name, path in table.items()}
 

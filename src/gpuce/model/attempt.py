@@ -5,8 +5,10 @@ A shepherd of one release may report to the daemon of the next, so keys are only
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import Literal, TypedDict, Union, final
 
+from gpuce.model.device import Counters, DeviceJson, GrantJson
 from gpuce.model.variables import FileVariable
 
 
@@ -24,6 +26,142 @@ class Context(TypedDict, total=False):
     limits: dict[str, list[int]]
 
 
+class SandboxJson(TypedDict, total=False):
+    """A `Sandbox`, less its default values."""
+
+    inputs: Sequence[tuple[str, str]]
+    outputs: Sequence[tuple[str, str | None]]
+    keep_paths: bool
+    programs: Sequence[str]
+    proxy: str
+    stdin: str
+    prologue: Sequence[str]
+    epilogue: Sequence[str]
+    evaluated: Sequence[str]
+    no_redirects: bool
+
+
+class SpecJson(TypedDict, total=False):
+    """A `JobSpec`, less its default values. An option that no shepherd or target reads here need not be listed."""
+
+    command: Sequence[str]
+    target: str
+    cwd: str
+    name: str
+    stdout: str
+    stderr: str
+    clean_env: bool
+    gpus: int
+    gpu_model: str
+    gpu_vendor: str
+    gpu_mem: int
+    share: bool
+    gpu_mode: str
+    mics: int
+    cpus: int
+    mem: int
+    time: float
+    nodes: int
+    isolate: bool
+    image: str
+    runtime: str
+    mount: Sequence[str]
+    entrypoint: str
+    sandbox: SandboxJson
+    queue: str
+    account: str
+    qos: str
+    constraint: str
+    native: Sequence[str]
+    priority: int
+    retries: int
+    max_running: int
+    grace: float
+    signal: tuple[str, float]
+    foreground: bool
+
+
+# The sections of the settings that apply on a node, less what is unset. `settings.sections` describes them.
+
+
+class IdleSection(TypedDict, total=False):
+    max_memory: int
+    max_system_memory: int
+    max_display_memory: int
+    max_utilization: float
+    max_display_utilization: float
+    max_temperature: float
+    utilization_lag: float
+    ignore_processes: Sequence[str]
+
+
+class DevicesSection(TypedDict, total=False):
+    by_uuid: bool
+    ignore_ecc: bool
+    timeout: float
+    start_timeout: float
+    prefer: Sequence[int | str]
+    opencl_cpus: bool
+    mode_helper: Sequence[str]
+
+
+class ContainersSection(TypedDict):
+    podman: Sequence[str]
+    docker: Sequence[str]
+    apptainer: Sequence[str]
+    run_options: dict[str, Sequence[str]]
+    cdi_folders: Sequence[str]
+
+
+class TransferSection(TypedDict):
+    command: Sequence[str]
+    timeout: float
+    retries: int
+
+
+class MeterSection(TypedDict, total=False):
+    interval: float
+    warn_idle: float
+    stop_idle: float
+    stop_over_share: bool
+
+
+class NodeSettings(TypedDict):
+    idle: IdleSection
+    devices: DevicesSection
+    containers: ContainersSection
+    transfer: TransferSection
+    meter: MeterSection
+
+
+class AssignmentJson(TypedDict):
+    """A scheduler's `Assignment`."""
+
+    variable: str | None
+    file_variable: str | None
+    required: bool
+
+
+class OuterVariables(TypedDict):
+    """The variables that describe a job or node in which the submitter runs, and so must not travel."""
+
+    prefixes: list[str]
+    # Those that have such a prefix, but are the site's settings.
+    kept: list[str]
+    devices: list[str]
+    names: list[str]
+
+
+class BatchAllocation(TypedDict):
+    target: str
+    assignment: AssignmentJson
+    outer: OuterVariables
+    # The folder in which the shepherd leaves word that the job has started or ended, if the node sees it.
+    inbox: str | None
+    # How many seconds it may wait for its devices to be idle.
+    device_wait: float
+
+
 class Order(TypedDict, total=False):
     """All that a shepherd needs to run one attempt."""
 
@@ -33,8 +171,7 @@ class Order(TypedDict, total=False):
     # The attempt's own files are this path with a suffix; see `shepherd.files`.
     files: str
     context: str
-    # The job's `JobSpec`, less its default values.
-    spec: dict[str, Any]
+    spec: SpecJson
     params: dict[str, str]
     command: list[str]
     # The shell line that `command` runs, if it is from `--commands`.
@@ -49,13 +186,13 @@ class Order(TypedDict, total=False):
     shared_logs: list[str]
     grace: float
     # The `Device`s that were claimed for it, each one's last `Reading`, and their `Grant`.
-    devices: list[dict[str, Any]]
-    readings: list[dict[str, Any]]
-    grant: dict[str, Any]
+    devices: list[DeviceJson]
+    readings: list[Counters]
+    grant: GrantJson
     # The settings that apply on the node, by section.
-    settings: dict[str, dict[str, Any]]
+    settings: NodeSettings
     # On a batch system, in place of the devices: how to learn on the node which ones are the job's.
-    allocation: dict[str, Any]
+    allocation: BatchAllocation
 
 
 class DeviceUse(TypedDict, total=False):
@@ -100,3 +237,71 @@ class Receipt(TypedDict, total=False):
     cpu_seconds: float | None
     host_memory_bytes: int | None
     warnings: list[str]
+
+
+# What a daemon tells a local shepherd. The key `do` tells them apart.
+
+
+class RunMessage(TypedDict):
+    """The claims on the order's devices come with it, as descriptors."""
+
+    do: Literal["run"]
+    order: Order
+
+
+class ControlMessage(TypedDict):
+    """`stored` answers an `EndedMessage` that asks for it, and `leave` ends an idle shepherd."""
+
+    do: Literal["cancel", "suspend", "resume", "stored", "leave"]
+
+
+class GuardMessage(TypedDict):
+    """Whether there is work for which the shepherd should start another daemon if this one dies."""
+
+    do: Literal["guard"]
+    on: bool
+
+
+ToShepherd = Union[RunMessage, ControlMessage, GuardMessage]
+
+# What a local shepherd tells its daemon. Each has a first key of its own, as in `"ended" in message`.
+
+
+@final
+class AttachMessage(TypedDict):
+    """The first words to a daemon that did not start this shepherd: its job and attempt, if it has any."""
+
+    attach: int | None
+    token: str | None
+
+
+class _Ended(TypedDict):
+    # The attempt's token.
+    ended: str
+    receipt: Receipt
+
+
+@final
+class EndedMessage(_Ended, total=False):
+    # The receipt could not be written, so the shepherd keeps it until it hears `stored`.
+    confirm: bool
+
+
+@final
+class DeclinedMessage(TypedDict):
+    """The program was certainly not started."""
+
+    # The attempt's token.
+    declined: str
+    # The system's error, or None if the attempt had been taken already.
+    why: str | None
+
+
+@final
+class IdleMessage(TypedDict):
+    """Follows `stored`."""
+
+    idle: bool
+
+
+FromShepherd = Union[AttachMessage, EndedMessage, DeclinedMessage, IdleMessage]

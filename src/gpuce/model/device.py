@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, cast
 
 FREE, ALLOCATED, BUSY, UNHEALTHY, DRAINED = "free", "allocated", "busy", "unhealthy", "drained"
 DRIVER, DESKTOP, WINDOWS, KERNEL = "driver", "desktop", "windows", "kernel"
@@ -18,6 +18,40 @@ DEAD_END = "waiting will not change that"
 MAX_SHARES = 16
 # A card sold as 24G reports a little less, since ECC and firmware take their part.
 USABLE_MEMORY = 0.93
+
+
+class DeviceJson(TypedDict):
+    """A `Device`, as it is sent to another process."""
+
+    vendor: str
+    index: int
+    uuid: str
+    model: str | None
+    memory_bytes: int | None
+    kind: str
+    pci: str | None
+    solo: bool
+    fault: str | None
+    details: dict[str, Any]
+    on_request: bool
+    by_model: bool
+    rank: int
+
+
+class Counters(TypedDict):
+    """What a job's meter needs of the reading before the job."""
+
+    energy_joules: float | None
+    power_watts: float | None
+
+
+class GrantJson(TypedDict):
+    """A `Grant`, as it is sent to another process."""
+
+    variables: dict[str, str | None]
+    nodes: Sequence[str]
+    mounts: Sequence[str]
+    cdi: Sequence[str]
 
 
 class Device(NamedTuple):
@@ -49,6 +83,9 @@ class Device(NamedTuple):
     @property
     def label(self) -> str:
         return f"{self.kind.upper()} {self.index}" + (f" ({self.uuid[:12]})" if self.solo else "")
+
+    def to_json(self) -> DeviceJson:
+        return cast(DeviceJson, self._asdict())
 
 
 class Process(NamedTuple):
@@ -84,8 +121,7 @@ class Reading(NamedTuple):
     # The machine's devices have been numbered anew since this one was described.
     renumbered: bool = False
 
-    def counters(self) -> dict[str, float | None]:
-        """What a job's meter needs of the reading before the job."""
+    def counters(self) -> Counters:
         return {"energy_joules": self.energy_joules, "power_watts": self.power_watts}
 
     @classmethod
@@ -103,6 +139,9 @@ class Grant(NamedTuple):
     mounts: tuple[str, ...] = ()
     # The same devices in the Container Device Interface, such as `nvidia.com/gpu=GPU-...`.
     cdi: tuple[str, ...] = ()
+
+    def to_json(self) -> GrantJson:
+        return {"variables": self.variables, "nodes": self.nodes, "mounts": self.mounts, "cdi": self.cdi}
 
 
 class Verdict(NamedTuple):

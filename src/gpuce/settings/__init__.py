@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +16,7 @@ from gpuce.formats.options import canonical, parse_options
 from gpuce.formats.toml import parse_toml
 from gpuce.home import user_settings_file
 from gpuce.model import options
+from gpuce.model.attempt import NodeSettings
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
 from gpuce.settings.limits import Limit, Limits, SystemSettings
@@ -58,12 +59,9 @@ class Settings(Struct, frozen=True, dict=True):
         return Thresholds(**plain(self.idle))
 
     @cached_property
-    def for_nodes(self) -> dict[str, dict[str, Any]]:
+    def for_nodes(self) -> NodeSettings:
         """The sections that a shepherd reads, as plain data."""
-        return {
-            name: plain(getattr(self, name))
-            for name in ("idle", "devices", "containers", "transfer", "meter")
-        }
+        return cast(NodeSettings, {name: plain(getattr(self, name)) for name in NodeSettings.__annotations__})
 
     def defaults_for(self, target: str | None) -> dict[str, Any]:
         """The checked default options of a target, with `cpus_per_gpu` and `mem_per_gpu` among them."""

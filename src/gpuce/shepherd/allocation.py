@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+
+from gpuce.model.attempt import AssignmentJson, OuterVariables
 
 # A node's own, where the scheduler or the node sets them.
 _OF_THE_NODE = ("TMPDIR", "TMP", "TEMP", "HOSTNAME")
 _OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL", "GPUCE_BEFORE_SETUP")
 
 
-def is_outer(name: str, outer: Mapping[str, list[str]]) -> bool:
+def is_outer(name: str, outer: OuterVariables) -> bool:
     """Whether a submitter's variable describes the job or node that the submitter is in."""
     if name in outer["kept"]:
         return False
@@ -20,7 +21,7 @@ def is_outer(name: str, outer: Mapping[str, list[str]]) -> bool:
 
 
 def job_environment(
-    submitted: Mapping[str, str], node: Mapping[str, str], outer: Mapping[str, list[str]]
+    submitted: Mapping[str, str], node: Mapping[str, str], outer: OuterVariables
 ) -> dict[str, str]:
     """The submitter's variables, with the scheduler's own and what the site's set-up lines changed."""
     environ = {name: value for name, value in submitted.items() if not is_outer(name, outer)}
@@ -37,7 +38,7 @@ def job_environment(
     return environ
 
 
-def assigned(assignment: Mapping[str, Any], node: Mapping[str, str]) -> list[str] | None:
+def assigned(assignment: AssignmentJson, node: Mapping[str, str]) -> list[str] | None:
     """The indices or UUIDs that the scheduler's own variable or file lists, or None if it says nothing."""
     text = node.get(assignment["variable"] or "", "")
     if path := node.get(assignment["file_variable"] or ""):

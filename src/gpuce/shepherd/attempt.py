@@ -212,8 +212,14 @@ class Attempt:
 
     def bind(self) -> None:
         self.receipt["devices"] = [
-            {key: device[key] for key in ("index", "uuid", "model", "vendor", "kind")}  # type: ignore[misc]
-            for device in self.order["devices"]
+            {
+                "index": one["index"],
+                "uuid": one["uuid"],
+                "model": one["model"],
+                "vendor": one["vendor"],
+                "kind": one["kind"],
+            }
+            for one in self.order["devices"]
         ]
         base = self.environment(inherit="image" not in self.order["spec"])
         self.variables.update(own_variables(self.order, base, self.shepherd.port.free()))

@@ -113,7 +113,7 @@ class BatchAttempt(Attempt):
         machine.discover()
         listed = assigned(allocation["assignment"], node)
         if not need.gpus and not need.mics:
-            order["grant"] = machine.grant([])._asdict()
+            order["grant"] = machine.grant([]).to_json()
             return
         if allocation["assignment"]["required"] and len(listed or ()) < need.gpus:
             raise self._too_few(len(listed or ()), need)
@@ -136,8 +136,8 @@ class BatchAttempt(Attempt):
         devices = self._claim_idle(machine, need, sorted(suitable, key=lambda one: (one.by_model, one.rank)))
         if mps.is_named_in({**self.inherited, **self.context.get("named", {})}) or mps.is_at_default(node):
             devices = mps.through_it(devices)
-        order["devices"] = [device._asdict() for device in devices]
-        order["grant"] = machine.grant(devices)._asdict()
+        order["devices"] = [device.to_json() for device in devices]
+        order["grant"] = machine.grant(devices).to_json()
         # The job may share out its allocation with a gpuce of its own, which must not wait for our claims.
         self.variables[claims.SCOPE_VARIABLE] = order["token"]
 

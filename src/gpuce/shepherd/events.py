@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import select
 import signal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, TypedDict, Union
+
+from gpuce.model.attempt import ToShepherd
 
 if TYPE_CHECKING:
     from gpuce.shepherd.link import Link
@@ -15,6 +17,14 @@ _CAUGHT = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXC
 ECHOES: dict[int, int] = {
     one: signal.SIGRTMIN + one for one in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 }
+
+
+class SignalEvent(TypedDict):
+    do: Literal["signal"]
+    number: int
+
+
+Event = Union[ToShepherd, SignalEvent]
 
 
 class Events:
@@ -31,8 +41,8 @@ class Events:
             if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
                 signal.signal(signal.Signals[name], _only_wake)
 
-    def wait(self, timeout: float, waker: int | None = None) -> list[dict[str, Any]]:
-        """Messages, with each signal as `{"do": "signal"}`.
+    def wait(self, timeout: float, waker: int | None = None) -> list[Event]:
+        """The messages and signals that have come.
 
         A child's end only cuts the wait short, and so does the descriptor `waker` when it can be read.
         """
@@ -45,7 +55,7 @@ class Events:
                 timeout = min(timeout, self.link.RETRY_SECONDS)
             else:
                 waiting.register(channel.socket, select.POLLIN)
-        messages: list[dict[str, Any]] = []
+        messages: list[Event] = []
         for descriptor, _ in waiting.poll(max(timeout, 0) * 1000):
             if descriptor == self._signals:
                 numbers = [number for number in os.read(descriptor, 4096) if number != signal.SIGCHLD]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+from typing import cast
 
 from gpuce.connections import starting
-from gpuce.connections.channel import Channel, Message
+from gpuce.connections.channel import Channel
 from gpuce.home import Home
+from gpuce.model.attempt import AttachMessage, FromShepherd, ToShepherd
 from gpuce.model.errors import GpuceError
 
 
@@ -18,7 +20,7 @@ class Link:
         self.home = Home()
         self.channel = channel
         # What to tell a new daemon. Without it, none is looked for.
-        self.greeting: Message | None = None
+        self.greeting: AttachMessage | None = None
         # Whether to start a daemon even if the last one was stopped on purpose.
         self.insists = False
         # Descriptors that came with the messages.
@@ -26,16 +28,16 @@ class Link:
         self._revive_at = 0.0
         self._patience = 0.25
 
-    def send(self, message: Message) -> bool:
+    def send(self, message: FromShepherd) -> bool:
         try:
             if self.channel is not None:
-                self.channel.send(message)
+                self.channel.send(dict(message))
         except OSError:
             # What it sent before it went is still there for `receive`.
             return False
         return self.channel is not None
 
-    def receive(self) -> list[Message]:
+    def receive(self) -> list[ToShepherd]:
         assert self.channel is not None
         try:
             messages = self.channel.read()
@@ -47,7 +49,7 @@ class Link:
         self._patience = 0.25
         self.descriptors += self.channel.descriptors
         self.channel.descriptors.clear()
-        return messages
+        return cast("list[ToShepherd]", messages)
 
     def close(self) -> None:
         if self.channel is not None:

@@ -1,7 +1,6 @@
 """Shepherds of the local queue. They run the orders that a daemon sends, one after another.
 
-From the daemon: `run` (with the claims as descriptors), `cancel`, `suspend`, `resume`, `guard` and `leave`.
-To it: `ended` with the receipt, or `declined` if the program was certainly not started.
+`model.attempt` has the messages that go each way.
 """
 
 from __future__ import annotations
@@ -11,11 +10,11 @@ import signal
 import socket
 import time
 
-from gpuce.connections.channel import Channel, Message
+from gpuce.connections.channel import Channel
 from gpuce.devices import claims
-from gpuce.model.attempt import Order
+from gpuce.model.attempt import AttachMessage, Order
 from gpuce.shepherd.attempt import Attempt, Shepherd
-from gpuce.shepherd.events import Events
+from gpuce.shepherd.events import Event, Events
 from gpuce.shepherd.link import Link
 from gpuce.shepherd.spawn import spawn_quickly
 from gpuce.system import disk, tree
@@ -80,11 +79,11 @@ def serve_foreground(job: int, group: int, mask: set[int]) -> bool:
     return False
 
 
-def _greeting(job: int | None, token: str | None) -> Message:
+def _greeting(job: int | None, token: str | None) -> AttachMessage:
     return {"attach": job, "token": token}
 
 
-def _run(shepherd: Shepherd, link: Link, order: Order, already_heard: list[Message]) -> None:
+def _run(shepherd: Shepherd, link: Link, order: Order, already_heard: list[Event]) -> None:
     held = [claims.adopt(descriptor) for descriptor in link.descriptors]
     link.descriptors.clear()
     try:

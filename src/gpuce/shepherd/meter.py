@@ -119,7 +119,7 @@ class Meter(Step):
 
         order = self.attempt.order
         self._devices = [Device(**fields) for fields in order["devices"]]
-        before = [Reading.from_json(fields) for fields in order.get("readings", ())]
+        before = [Reading(**fields) for fields in order.get("readings", ())]
         self._gauges = {
             device.uuid: Gauge(before[n] if before else Reading(), self._interval)
             for n, device in enumerate(self._devices)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import os
 import subprocess
-from typing import Any
+from typing import TypedDict
 
 from gpuce.devices.machine import Machine
-from gpuce.model.device import Device
+from gpuce.model.attempt import DevicesSection
+from gpuce.model.device import Device, DeviceJson
 from gpuce.shepherd.steps import Step
 from gpuce.shepherd.undo import Undo
+
+
+class _ModeChanges(TypedDict):
+    settings: DevicesSection
+    mode: str
+    # Each device, with the mode that it had.
+    changes: list[tuple[DeviceJson, str]]
 
 
 class ComputeMode(Step):
@@ -37,7 +45,11 @@ class ComputeMode(Step):
         if not changes:
             return
         settings = order["settings"]["devices"]
-        facts = {"settings": settings, "mode": mode, "changes": changes}
+        facts: _ModeChanges = {
+            "settings": settings,
+            "mode": mode,
+            "changes": [(gpu.to_json(), old) for gpu, old in changes],
+        }
         self._undo = Undo(attempt, restore_modes, facts, [gpu.uuid for gpu, _ in changes])
         for gpu, _ in changes:
             if refusal := _set(machine, settings, gpu, mode):
@@ -48,12 +60,13 @@ class ComputeMode(Step):
             self._undo.now()
 
 
-def restore_modes(facts: dict[str, Any]) -> list[str]:
+def restore_modes(facts: _ModeChanges) -> list[str]:
     # A reader of its own, since a guardian cannot share the shepherd's.
     machine = Machine(os.environ, facts["settings"])
     complaints = []
     for fields, old in facts["changes"]:
-        gpu = Device(*fields)
+        # In a note that 0.1.1 left, the fields are a list.
+        gpu = Device(*fields) if isinstance(fields, list) else Device(**fields)
         # Any other mode was never changed, or has since been chosen by someone else.
         still_ours = machine.read(gpu).mode in (facts["mode"], None)
         if still_ours and (refusal := _set(machine, facts["settings"], gpu, old)):
@@ -65,7 +78,7 @@ def restore_modes(facts: dict[str, Any]) -> list[str]:
     return complaints
 
 
-def _set(machine: Machine, settings: dict[str, Any], gpu: Device, mode: str) -> str | None:
+def _set(machine: Machine, settings: DevicesSection, gpu: Device, mode: str) -> str | None:
     """Returns why it could not, if so."""
     refusal = machine.set_mode(gpu, mode)
     if refusal is None or not (helper := settings.get("mode_helper")):

@@ -6,10 +6,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpuce.devices.machine import Machine
+from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device, Reading
 from gpuce.system import tree
 
@@ -29,7 +30,7 @@ class Sample(NamedTuple):
 class Sampler:
     """Its `Machine` is its own, since other steps use the shepherd's from the main thread."""
 
-    def __init__(self, devices: Sequence[Device], shared: bool, settings: Mapping[str, Any]) -> None:
+    def __init__(self, devices: Sequence[Device], shared: bool, settings: DevicesSection) -> None:
         self.samples: deque[Sample] = deque()
         self._devices = devices
         self._shared = shared

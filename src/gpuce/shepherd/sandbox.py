@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from posixpath import normpath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal
 
 from gpuce.model.patterns import files_in, matches
 from gpuce.model.placeholders import expand
@@ -29,7 +29,7 @@ INPUTS = "inputs"
 class Staging(Step):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._sandbox: dict[str, Any] = attempt.order["spec"]["sandbox"]
+        self._sandbox = attempt.order["spec"]["sandbox"]
         self._folder = attempt.cwd
         self._placeholders = {**attempt.order["params"], "id": str(attempt.order["job"])}
         # The program's variables, before any later step has changed them. None until the inputs are there.
@@ -39,8 +39,8 @@ class Staging(Step):
         attempt = self.attempt
         os.makedirs(self._folder, exist_ok=True)
         shutil.rmtree(self._beside(OUTPUT), ignore_errors=True)
-        for stream in "stdout", "stderr":
-            if not os.path.isabs(name := attempt.order["spec"].get(stream, "/")):
+        for name in attempt.order["spec"].get("stdout", "/"), attempt.order["spec"].get("stderr", "/"):
+            if not os.path.isabs(name):
                 self._within(expand(name, self._placeholders))
         attempt.variables.update(dict.fromkeys(["CREAM_JOBID", "GRID_JOBID"], str(attempt.order["job"])))
         if "proxy" in self._sandbox:
@@ -102,7 +102,7 @@ class Staging(Step):
             answer.seek(0)
             return os.fsdecode(answer.read()).split("\0")[:-1]
 
-    def _run(self, role: str) -> None:
+    def _run(self, role: Literal["prologue", "epilogue"]) -> None:
         if command := [expand(word, self.attempt.order["params"]) for word in self._sandbox.get(role, ())]:
             status = self.attempt.execute(
                 command,
@@ -211,7 +211,10 @@ class Staging(Step):
         environ = dict(attempt.context["environ"])
         if proxy := attempt.variables.get("X509_USER_PROXY"):
             environ["X509_USER_PROXY"] = proxy
-        settings = {**attempt.order["settings"]["transfer"], "redirects": "no_redirects" not in self._sandbox}
+        settings: transfers.TransferRules = {
+            **attempt.order["settings"]["transfer"],
+            "redirects": "no_redirects" not in self._sandbox,
+        }
         return transfers.copy_all(moves, settings, environ, attempt.supervisor, keep_going)
 
     def _failure(self, cause: str, message: str) -> Failure:

@@ -7,11 +7,11 @@ import signal
 import time
 from collections.abc import Callable, Collection
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpuce.model.attempt import Order
 from gpuce.model.units import format_duration
-from gpuce.shepherd.events import ECHOES
+from gpuce.shepherd.events import ECHOES, Event
 from gpuce.shepherd.pauses import Pauses
 from gpuce.system import tree
 
@@ -109,7 +109,7 @@ class Supervisor:
         self._reap()
         self._keep_time()
 
-    def obey(self, message: dict[str, Any]) -> None:
+    def obey(self, message: Event) -> None:
         if message["do"] == "cancel":
             self.stop("cancelled", "cancelled on request")
         elif message["do"] == "suspend":

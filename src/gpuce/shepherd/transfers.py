@@ -13,6 +13,7 @@ import time
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 
+from gpuce.model.attempt import TransferSection
 from gpuce.model.units import format_duration
 from gpuce.system import tree
 
@@ -22,9 +23,13 @@ if TYPE_CHECKING:
 WEB_SCHEMES = ("http", "https")
 
 
+class TransferRules(TransferSection):
+    redirects: bool
+
+
 def copy_all(
     moves: Mapping[str, tuple[str, str]],
-    settings: Mapping[str, Any],
+    settings: TransferRules,
     environ: Mapping[str, str],
     supervisor: Supervisor,
     keep_going: bool,
@@ -63,7 +68,7 @@ def _become_copier(report: IO[str], environ: Mapping[str, str]) -> None:
     os.environ.update(environ)
 
 
-def _copy_patiently(source: str, destination: str, settings: Mapping[str, Any]) -> str | None:
+def _copy_patiently(source: str, destination: str, settings: TransferRules) -> str | None:
     def give_up(number: int, frame: object) -> None:
         raise TimeoutError(f"it took longer than the limit of {format_duration(settings['timeout'])}")
 
@@ -87,7 +92,7 @@ def _copy_patiently(source: str, destination: str, settings: Mapping[str, Any]) 
         time.sleep(min(2 ** (tries - 1), 60))
 
 
-def _copy(source: str, destination: str, settings: Mapping[str, Any]) -> None:
+def _copy(source: str, destination: str, settings: TransferRules) -> None:
     if destination.startswith("/"):
         # Readers never see a part, and a link that stands at the destination is replaced, not followed.
         with tempfile.TemporaryDirectory(prefix=".gpuce-", dir=os.path.dirname(destination)) as scratch:
@@ -97,7 +102,7 @@ def _copy(source: str, destination: str, settings: Mapping[str, Any]) -> None:
         _transfer(source, destination, settings)
 
 
-def _transfer(source: str, destination: str, settings: Mapping[str, Any]) -> None:
+def _transfer(source: str, destination: str, settings: TransferRules) -> None:
     place = destination if source.startswith("/") else source
     if place.startswith("/"):
         shutil.copy(source, destination)
@@ -114,7 +119,7 @@ def _transfer(source: str, destination: str, settings: Mapping[str, Any]) -> Non
             _request(destination, settings, method="PUT", data=file, headers=headers).close()
 
 
-def _request(uri: str, settings: Mapping[str, Any], **how: Any) -> Any:
+def _request(uri: str, settings: TransferRules, **how: Any) -> Any:
     import ssl
     from urllib.parse import quote
     from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
@@ -128,7 +133,7 @@ def _request(uri: str, settings: Mapping[str, Any], **how: Any) -> Any:
             context.load_cert_chain(proxy)
     escaped = quote(os.fsencode(uri), safe="%/:=&?~#+!$,;'@()*[]")
     redirects = HTTPRedirectHandler()
-    if not settings.get("redirects", True):
+    if not settings["redirects"]:
         redirects.redirect_request = lambda *ignored: None  # type: ignore[method-assign]
     return build_opener(HTTPSHandler(context=context), redirects).open(Request(escaped, **how))
 

@@ -11,8 +11,9 @@ import signal
 import time
 from contextlib import suppress
 from shutil import rmtree
-from typing import Any
+from typing import TypedDict
 
+from gpuce.model.attempt import ContainersSection
 from gpuce.model.users import user_name
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.keeper import Keeper
@@ -27,6 +28,18 @@ _SAMPLE_SECONDS = 1.0
 _SIGNALLED = range(129, 128 + signal.NSIG)
 
 
+class _Removal(TypedDict):
+    """What it takes to remove a container, in another process if need be."""
+
+    runtime: str
+    settings: ContainersSection
+    context: str
+    # None once it is known to be gone.
+    name: str | None
+    image: str
+    scratch: str
+
+
 class Container(Step):
     _undo: Undo | None = None
     _keeper: Keeper | None = None
@@ -39,7 +52,7 @@ class Container(Step):
         self._runtime = choose_runtime(order["spec"], settings, environ)
         confine(attempt)
         self._plan = self._make_plan(self._runtime)
-        self._facts: dict[str, Any] = {
+        self._facts: _Removal = {
             "runtime": self._runtime.name,
             "settings": settings,
             "context": order["context"],
@@ -149,7 +162,7 @@ class Container(Step):
         )
 
 
-def remove_container(facts: dict[str, Any]) -> list[str]:
+def remove_container(facts: _Removal) -> list[str]:
     complaint = None
     if facts["name"]:
         environ = (disk.read_json(facts["context"]) or {}).get("environ", os.environ)

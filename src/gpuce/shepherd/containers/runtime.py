@@ -6,8 +6,9 @@ import os
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
+from gpuce.model.attempt import ContainersSection, SpecJson
 from gpuce.model.loading import load
 from gpuce.shepherd.steps import Failure
 
@@ -43,7 +44,7 @@ class Plan(NamedTuple):
 
 
 class Runtime(ABC):
-    name: ClassVar[str]
+    name: ClassVar[Literal["podman", "docker", "apptainer"]]
     # Where a driver's libraries go, so that any image's programs find them.
     library_folders: ClassVar[tuple[str, ...]]
     # The exit status with which it reports a failure of its own.
@@ -51,7 +52,7 @@ class Runtime(ABC):
     # Whether it leaves services of its own running, which are not the job's.
     leaves_services: ClassVar[bool] = False
 
-    def __init__(self, settings: Mapping[str, Any], environ: Mapping[str, str]) -> None:
+    def __init__(self, settings: ContainersSection, environ: Mapping[str, str]) -> None:
         self.program: list[str] = list(settings[self.name]) or [self.name]
         self.run_options: list[str] = list(settings["run_options"].get(self.name, ()))
         self.environ = dict(environ)
@@ -103,14 +104,12 @@ class Runtime(ABC):
         return None
 
 
-def load_runtime(name: str, settings: Mapping[str, Any], environ: Mapping[str, str]) -> Runtime:
+def load_runtime(name: str, settings: ContainersSection, environ: Mapping[str, str]) -> Runtime:
     runtime: type[Runtime] = load(f"{__package__}.{name}:{name.capitalize()}")
     return runtime(settings, environ)
 
 
-def choose_runtime(
-    spec: Mapping[str, Any], settings: Mapping[str, Any], environ: Mapping[str, str]
-) -> Runtime:
+def choose_runtime(spec: SpecJson, settings: ContainersSection, environ: Mapping[str, str]) -> Runtime:
     able = []
     for name in [spec["runtime"]] if "runtime" in spec else RUNTIMES:
         if (runtime := load_runtime(name, settings, environ)).runs(spec["image"]):

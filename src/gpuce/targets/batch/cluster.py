@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpuce.devices.claims import SCOPE_VARIABLE
 from gpuce.devices.vendor import mask_variables
-from gpuce.model.attempt import Context
+from gpuce.model.attempt import Context, OuterVariables
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job, Submission
 from gpuce.shepherd.allocation import is_outer
@@ -82,7 +82,7 @@ class Cluster:
         values = [owners.current_uid(), *(own.get(name) for name in self.scheduler.site_variables)]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
 
-    def outer(self, scheduler: Scheduler) -> dict[str, list[str]]:
+    def outer(self, scheduler: Scheduler) -> OuterVariables:
         """The variables that belong to a job in which the submitter runs, and not to the one submitted."""
         devices = sorted({*mask_variables(), "CUDA_DEVICE_ORDER"})
         return {

@@ -22,7 +22,7 @@ from contextlib import suppress
 
 import msgspec
 
-from gpuce.model.attempt import Context
+from gpuce.model.attempt import BatchAllocation, Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job
 from gpuce.model.states import State
@@ -59,7 +59,7 @@ def names_for(job: Job, serial: int) -> tuple[str, str]:
 def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], context: Context) -> Batch:
     site, first = cluster.site, jobs[0]
     name, tag = names_for(first, first.serial)
-    allocation = {
+    allocation: BatchAllocation = {
         "target": cluster.name,
         "assignment": msgspec.to_builtins(scheduler.assignment),
         "outer": cluster.outer(scheduler),

@@ -83,9 +83,9 @@ class Attempts:
         }
         self._ledger.begin(job, handle, started)
         order = order_for(job, self._site.home, self._site.settings)
-        order["devices"] = [device._asdict() for device in devices]
+        order["devices"] = [device.to_json() for device in devices]
         order["readings"] = [reading.counters() for reading in readings]
-        order["grant"] = grant._asdict()
+        order["grant"] = grant.to_json()
         if job.spec.foreground:
             order["stdout"] = job.spec.stdout and order["stdout"]
             order["stderr"] = job.spec.stderr and order["stderr"]

@@ -1,0 +1,46 @@
+"""A mypy plug-in: a key that a TypedDict does not have is an error in `get` and in `in` too.
+
+mypy allows both, since a value may have more keys than its type. Here that is nearly always a misspelling.
+"""
+
+from collections.abc import Callable
+
+from mypy.errorcodes import TYPEDDICT_ITEM
+from mypy.nodes import CallExpr, ComparisonExpr, Expression, MemberExpr
+from mypy.plugin import MethodContext, Plugin
+from mypy.plugins.common import try_getting_str_literals
+from mypy.plugins.default import typed_dict_get_callback
+from mypy.types import Type, TypedDictType, flatten_nested_unions, get_proper_types
+
+
+class KnownKeys(Plugin):
+    def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
+        return {"typing.Mapping.get": _get, "typing.Mapping.__contains__": _contains}.get(fullname)
+
+
+def _get(call: MethodContext) -> Type:
+    if isinstance(call.context, CallExpr) and isinstance(call.context.callee, MemberExpr):
+        _check(call, call.context.callee.expr)
+    return typed_dict_get_callback(call)
+
+
+def _contains(call: MethodContext) -> Type:
+    if isinstance(call.context, ComparisonExpr):
+        _check(call, call.context.operands[-1])
+    return call.default_return_type
+
+
+def _check(call: MethodContext, mapping: Expression) -> None:
+    """Of a union, one member is enough to have the key."""
+    if not isinstance(call.type, TypedDictType) or not call.args or not call.args[0]:
+        return
+    for key in try_getting_str_literals(call.args[0][0], call.arg_types[0][0]) or ():
+        if key in call.type.items:
+            continue
+        members = get_proper_types(flatten_nested_unions([call.api.get_expression_type(mapping)]))
+        if not any(isinstance(member, TypedDictType) and key in member.items for member in members):
+            call.api.fail(f'This TypedDict has no key "{key}"', call.context, code=TYPEDDICT_ITEM)
+
+
+def plugin(version: str) -> type[Plugin]:
+    return KnownKeys
