@@ -26,7 +26,11 @@ def _get(call: MethodContext) -> Type:
 
 def _contains(call: MethodContext) -> Type:
     if isinstance(call.context, ComparisonExpr):
+        # mypy hides errors while it tries `__contains__`, since it can fall back on iterating.
+        errors = call.api.msg.errors
+        hiding, errors._watchers = errors._watchers, []
         _check(call, call.context.operands[-1])
+        errors._watchers = hiding
     return call.default_return_type
 
 
