@@ -2,23 +2,38 @@
 
 A claim is a listening abstract Unix socket named by the device's UUID. The kernel frees the name when
 the last holder ends, tells anyone who connects who holds it, and wakes them by closing the connection.
+
+Such names do not cross network namespaces, so a job also locks one byte of the device's file. Each device has
+a range of bytes, with one for each namespace. A claimant locks its own, and then looks for a lock on any other.
 """
 
 from __future__ import annotations
 
 import errno
+import fcntl
+import io
 import os
 import re
 import socket
+import stat
+import struct
 import sys
+import zlib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
-from gpuce.model.device import MAX_SHARES
+from gpuce.model.device import MAX_SHARES, Device
 from gpuce.model.users import user_name
 
 # Set for a batch job whose shepherd holds the claims, so that a gpuce inside it can share them out again.
 SCOPE_VARIABLE = "GPUCE_CLAIM_SCOPE"
+OTHER_NAMESPACE = "a gpuce job in another network namespace, such as another container"
+# The kernel's `struct flock`: type, whence, start, length and pid.
+_FLOCK = struct.Struct("hhqqi4x")
+_NAMESPACES = 1 << 32
+
+# A listening socket, or a device's file with its lock. Either lasts until its last descriptor is closed.
+Claim = Union[socket.socket, io.FileIO]
 
 
 class Share(NamedTuple):
@@ -52,9 +67,9 @@ def is_bound(name: str) -> bool:
     return probe is None
 
 
-def take_all(uuids: Iterable[str]) -> list[socket.socket] | None:
+def take_all(uuids: Iterable[str]) -> list[Claim] | None:
     """The whole of all these devices, or nothing."""
-    claims: list[socket.socket] = []
+    claims: list[Claim] = []
     for uuid in uuids:
         if (claim := take(uuid)) is not None:
             claims.append(claim)
@@ -64,13 +79,13 @@ def take_all(uuids: Iterable[str]) -> list[socket.socket] | None:
     return claims
 
 
-def take_shares(capacities: Mapping[str, int], size: int) -> list[socket.socket] | None:
+def take_shares(capacities: Mapping[str, int], size: int) -> list[Claim] | None:
     """`size` bytes of each device, or nothing.
 
     A share is one of a fixed few slots, which are quick to probe, and a second name that holds its size.
     The device's whole claim is held while they are counted, so that no two takers both find room.
     """
-    claims: list[socket.socket] = []
+    claims: list[Claim] = []
     for uuid, capacity in sorted(capacities.items()):
         slot = None
         if (whole := take(uuid)) is not None:
@@ -108,7 +123,46 @@ def _taken_slots(uuid: str) -> dict[int, tuple[int, int]]:
     return found
 
 
-def release(claims: Iterable[socket.socket]) -> None:
+def lock_file(device: Device) -> io.FileIO | None:
+    """None where the device has no file that this process can lock."""
+    try:
+        file = io.FileIO(os.open(device.details.get("device_file", ""), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return None
+    try:
+        _lock(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _own_byte(device), 1)
+    except OSError:
+        file.close()
+        return None
+    return file
+
+
+def is_locked_elsewhere(file: Claim, device: Device) -> bool:
+    own = _own_byte(device)
+    first = own - own % _NAMESPACES
+    sides = (first, own - first), (own + 1, first + _NAMESPACES - own - 1)
+    return any(
+        _lock(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *side) != fcntl.F_UNLCK for side in sides if side[1]
+    )
+
+
+def unlock_file(file: Claim) -> None:
+    _lock(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+
+
+def _own_byte(device: Device) -> int:
+    """One file may serve several devices, such as a card's MIG slices."""
+    return (zlib.crc32(_address(device.uuid)) >> 2) * _NAMESPACES + os.stat(
+        "/proc/self/ns/net"
+    ).st_ino % _NAMESPACES
+
+
+def _lock(file: Claim, command: int, kind: int, start: int, length: int) -> int:
+    """Returns the kind of lock that the kernel answers with."""
+    return int(_FLOCK.unpack(fcntl.fcntl(file, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)))[0])
+
+
+def release(claims: Iterable[Claim]) -> None:
     for claim in claims:
         claim.close()
 
@@ -149,17 +203,19 @@ def peer(connection: socket.socket) -> tuple[int, int]:
     return int.from_bytes(credentials[:4], sys.byteorder), int.from_bytes(credentials[4:8], sys.byteorder)
 
 
-def adopt(descriptor: int) -> socket.socket:
+def adopt(descriptor: int) -> Claim:
     """Takes over a claim that another process made. Listening again puts our name on it."""
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return io.FileIO(descriptor)
     claim = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor)
     claim.listen(socket.SOMAXCONN)
     return claim
 
 
-def drain(claim: socket.socket) -> None:
+def drain(claim: Claim) -> None:
     """Closes the connections that have piled up. Those who still wait connect again."""
     try:
-        while True:
+        while isinstance(claim, socket.socket):
             claim.accept()[0].close()
     except OSError:
         return

@@ -67,7 +67,8 @@ def clients(pci: str) -> dict[str, Client]:
                 if not os.readlink(link).startswith("/dev/dri/"):
                     continue
                 fields = sysfs.pairs(sysfs.content(f"{process}/fdinfo/{descriptor}"), ":")
-                if fields.get("drm-pdev") == pci:
+                # A job's claim on the card is an opening too, and is told by its lock.
+                if fields.get("drm-pdev") == pci and "OFDLCK" not in fields.get("lock", ""):
                     found.setdefault(fields["drm-client-id"], Client(pid, _memory(fields), _engines(fields)))
             except (OSError, LookupError, ValueError):
                 continue  # It has just closed, or its driver words things in another way.

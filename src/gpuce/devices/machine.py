@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuce.devices import offering
+from gpuce.devices import offering, sysfs
 from gpuce.devices.reader import Reader, Unanswered
 from gpuce.devices.topology import place_of
 from gpuce.devices.vendor import NoDriver, load_vendors
@@ -134,7 +135,10 @@ class Machine:
         self.reader.close()
 
     def _placed(self, device: Device) -> Device:
-        if place := place_of(device.pci, self.vendors[device.vendor].environ):
+        vendor = self.vendors[device.vendor]
+        if (name := vendor.device_file(device)) and os.path.exists(file := sysfs.node(vendor.environ, name)):
+            device = device._replace(details={**device.details, "device_file": file})
+        if place := place_of(device.pci, vendor.environ):
             device = device._replace(details={**device.details, "place": place})
         ranks = (rank for rank, name in enumerate(self._prefer) if _is_called(device, name))
         return device._replace(rank=next(ranks, len(self._prefer)))

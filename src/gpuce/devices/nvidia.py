@@ -148,6 +148,9 @@ class Nvidia(Vendor):
             return nvml_recording.of_card(self._nvml, index)
         return {**nvml_recording.of_driver(self._nvml), "wsl": self._under_wsl}
 
+    def device_file(self, device: Device) -> str | None:
+        return _WSL_NODE if device.details.get("wsl") else f"/dev/nvidia{device.details.get('minor')}"
+
     def visible(self, devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
         if "CUDA_VISIBLE_DEVICES" not in environ:
             return list(devices)

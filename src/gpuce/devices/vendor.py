@@ -86,6 +86,10 @@ class Vendor(ABC):
                         self.read(device)
         return {"sysfs": files}
 
+    def device_file(self, device: Device) -> str | None:
+        """The file through which programs reach this device, where that is known."""
+        return next((node for node in device.details.get("nodes", ()) if "/renderD" in node), None)
+
     def mask(self, environ: Mapping[str, str]) -> str | None:
         """The list by which this environment names some of this vendor's devices, if it does."""
         return next(filter(None, map(environ.get, self.mask_variables)), None)

@@ -6,7 +6,6 @@ import copy
 import errno
 import fcntl
 import os
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -65,7 +64,7 @@ class Shepherd:
 class Attempt:
     """Steps work through its public attributes and methods."""
 
-    def __init__(self, shepherd: Shepherd, order: Order, held: list[socket.socket]) -> None:
+    def __init__(self, shepherd: Shepherd, order: Order, held: list[claims.Claim]) -> None:
         self.shepherd = shepherd
         self.order = order
         self.claims = held

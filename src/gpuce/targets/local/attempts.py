@@ -12,7 +12,6 @@ import contextvars
 import errno
 import logging
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -69,7 +68,7 @@ class Attempts:
         devices: list[Device],
         readings: list[Reading],
         grant: Grant,
-        held: list[socket.socket],
+        held: list[claims.Claim],
     ) -> None:
         shepherd = self.shepherds[job.id] if job.spec.foreground else self.pool.take(job.submission.owner.uid)
         shepherd.job, self.shepherds[job.id], self.running[job.id] = job.id, shepherd, job

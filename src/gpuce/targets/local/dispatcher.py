@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import socket
 import time
 from collections import Counter
 from math import inf
@@ -189,7 +188,7 @@ class Dispatcher:
             self.attempts.pool.tidy()
             self.guard()
         if not self._ledger.jobs.heads(self._name, 1) or self.halted():
-            self.turns.wait_for(())
+            self.turns.give_up()
             return
         await self.cards.discover(max(_DISCOVERY_SECONDS, self.cards.rest_seconds))
         # It stays due while nothing waits, since a card that is lost meanwhile renumbers the others.
@@ -206,10 +205,7 @@ class Dispatcher:
             await self._start([(jobs[job_id], devices) for job_id, devices in plan.starts.items()], plan)
             self.wake()
         else:
-            elsewhere = self.turns.elsewhere.keys() | self._shared_elsewhere.keys()
-            wanted = {uuid for job in waiting for uuid in job.shape.suitable & elsewhere}
-            reserved = plan.reservation.uuids if wanted and plan.reservation else frozenset()
-            self.turns.wait_for(wanted | (reserved - self.holders().keys()))
+            self.turns.wait_for(waiting, self._node(), self._shared_elsewhere)
 
     def guard(self) -> None:
         try:
@@ -279,7 +275,7 @@ class Dispatcher:
 
     async def _start(self, starts: list[tuple[Job, list[Device]]], plan: Plan) -> None:
         """Starts them in order, up to the first surprise: the rest of the plan was built on that one."""
-        claimed: list[tuple[Job, list[Device], list[socket.socket]]] = []
+        claimed: list[tuple[Job, list[Device], list[claims.Claim]]] = []
         for job, devices in starts:
             if (held := self.turns.claim(devices, self.shape(job.submission).share)) is None:
                 for device in devices:
@@ -295,6 +291,11 @@ class Dispatcher:
             readings = await self.cards.read(list(wanted.values()), shared=shared)
             while claimed and self._may_start(*claimed[0][:2]):
                 job, devices, held = claimed[0]
+                # The shepherd behind a `gpuce run` of 0.1.1 can take only sockets for claims.
+                if not (job.spec.foreground and job.submission.edition == 1) and not self.turns.lock(
+                    devices, held
+                ):
+                    break
                 devices = mps.through_it(devices) if self._under_mps(job) else devices
                 grant = self.cards.machine.grant(devices)
                 self.attempts.start(job, devices, [readings[device.uuid] for device in devices], grant, held)

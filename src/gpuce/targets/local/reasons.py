@@ -50,6 +50,8 @@ def explain(job: Job, dispatcher: Dispatcher) -> tuple[str, str]:
         start = ""
         if reservation and reservation.job == job.id and reservation.at < inf:
             start = f"; starts within {format_duration(max(reservation.at - time.time(), 0))}"
+        if user := dispatcher.turns.whose_turn(shape.suitable - holders.keys()):
+            start = f"; it is another user's turn, so what comes free is kept for a job of {user}'s"
         hoped_for = [
             device for device, verdict in zip(suitable, verdicts, strict=True) if not verdict.lasting
         ]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuce.connections.channel import Channel
+from gpuce.devices.claims import Claim
 from gpuce.system import owners, tree
 from gpuce.system.interpreter import python_command
 from gpuce.targets.target import Site
@@ -37,7 +38,7 @@ class Shepherd:
         channel.socket.settimeout(5)
         asyncio.get_running_loop().add_reader(channel.socket.fileno(), self._read)
 
-    def tell(self, verb: str, claims: Sequence[socket.socket] = (), **fields: object) -> None:
+    def tell(self, verb: str, claims: Sequence[Claim] = (), **fields: object) -> None:
         if self.connected:
             try:
                 self._channel.send({"do": verb, **fields}, [claim.fileno() for claim in claims])
