@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpuce import Client, JobOptions, Refused
-from gpuce.model.options import ALIASES, OPTIONS
+from gpuce.api.options import ALIASES, OPTIONS
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def client(gpuce, monkeypatch):
 
 
 def test_every_job_option_is_typed():
-    assert {ALIASES.get(name, name) for name in JobOptions.__annotations__} == {*OPTIONS, "input", "output"}
+    assert {ALIASES.get(name, name) for name in JobOptions.__annotations__} == set(OPTIONS)
 
 
 def test_submit_wait_and_read(client, standin):

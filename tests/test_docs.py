@@ -1,8 +1,8 @@
 import re
 from pathlib import Path
 
+from gpuce.api.options import ALIASES, OPTIONS, flag
 from gpuce.client import JobOptions
-from gpuce.model.options import ALIASES, OPTIONS, flag
 
 ROOT = Path(__file__).parents[1]
 

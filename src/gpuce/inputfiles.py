@@ -16,12 +16,12 @@ from gpuce.model.sandbox import scheme_of
 _MAX_FOLDER_FILES = 10_000
 
 
-def typed_inputs(words: list[str], cwd: str) -> Iterator[list[str]]:
+def typed_inputs(words: list[str], cwd: str) -> Iterator[tuple[str, str]]:
     """One file lands under its bare name. A folder, and what a pattern matches, keep their paths."""
     for word in map(os.path.expanduser, words):
         found = [] if scheme_of(word) else matches(cwd, word)
         if not found or (found == [word] and not os.path.isdir(os.path.join(cwd, word))):
-            yield [name_of(word), word]
+            yield name_of(word), word
             continue
         if found != [word]:
             # If it matches nothing but empty folders, those are refused by name.
@@ -31,17 +31,17 @@ def typed_inputs(words: list[str], cwd: str) -> Iterator[list[str]]:
             # A path from elsewhere is kept from the folder's own name, or from the first wildcard.
             first_wildcard = word if found == [word] else re.sub(r"(?s)[*?\[].*", "*", word)
             start = os.path.dirname(os.path.abspath(os.path.join(cwd, first_wildcard)))
-        yield from ([os.path.relpath(os.path.join(cwd, path), start), path] for path in found)
+        yield from ((os.path.relpath(os.path.join(cwd, path), start), path) for path in found)
 
 
-def with_folders_listed(inputs: list[list[str]], cwd: str) -> list[list[str]]:
+def with_folders_listed(inputs: list[tuple[str, str]], cwd: str) -> list[tuple[str, str]]:
     """Each folder gives way to its files, and a file that was named twice is there once."""
     sources: dict[str, str] = {}
     for top, place in inputs:
         for name, source in _files(top, place, cwd):
             if os.path.normpath(sources.setdefault(name, source)) != os.path.normpath(source):
                 raise Refused(f"--input: two files are named {name!r}, and would land in one folder")
-    return [[name, source] for name, source in sources.items()]
+    return list(sources.items())
 
 
 def _has_no_files(folder: str) -> bool:

@@ -4,41 +4,65 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
+from gpuce.api.options import Options
+from gpuce.api.requests import GridIdentity, GridJob, JobRequest, SandboxRequest, SweepParams
+from gpuce.connections.delays import waiting_for
 from gpuce.model.errors import Refused
 from gpuce.system import context
 from gpuce.system.localtext import for_daemon
 
 
-def submission(environ: Mapping[str, str], **parts: Any) -> dict[str, Any]:
-    """What the daemon's `submit` takes. `parts` has `command` and canonical `options`, and may have more."""
-    options = dict(parts["options"])
+def submission(
+    environ: Mapping[str, str],
+    *,
+    command: list[str],
+    options: Options,
+    params: SweepParams | None = None,
+    lines: list[str] | None = None,
+    sandbox: SandboxRequest | None = None,
+    identity: GridIdentity | None = None,
+    spelling: dict[str, str] | None = None,
+    warnings: list[str] | None = None,
+    foreground: bool = False,
+) -> JobRequest:
+    """A job as the daemon takes it, with this process's context and the files that the options name."""
+    options = dict(options)
+    file_variables = []
     if paths := options.pop("env_file", None):
         from gpuce.textfile import read_env_files
 
-        parts["file_variables"] = read_env_files([os.path.expanduser(path) for path in paths])
-    for name in "cwd", "stdout", "stderr":
-        if isinstance(options.get(name), str):
-            options[name] = os.path.expanduser(options[name])
+        file_variables = read_env_files([os.path.expanduser(path) for path in paths])
+    for name, value in options.items():
+        if name in ("cwd", "stdout", "stderr") and isinstance(value, str):
+            options[name] = os.path.expanduser(value)
     inputs, outputs = options.pop("input", []), options.pop("output", [])
-    cwd = _working_folder(environ)
-    if inputs or outputs or parts.get("sandbox", {}).get("inputs"):
+    with waiting_for("the file system of the current folder"):
+        cwd = _working_folder(environ)
+    if inputs or outputs or (sandbox and sandbox["inputs"]):
         folder = os.path.join(cwd, str(options.get("cwd", "")))
-        parts["sandbox"] = _with_files(parts.get("sandbox", {}), inputs, outputs, folder)
-    sent = {
-        **parts,
+        sandbox = _with_files(sandbox or {"inputs": [], "outputs": []}, inputs, outputs, folder)
+    request: JobRequest = {
+        "command": command,
         "options": options,
+        "params": params or {},
+        "lines": lines,
+        "file_variables": file_variables,
+        "sandbox": sandbox,
+        "identity": identity or {"subject": None, "vo": None},
+        "spelling": spelling or {},
+        "warnings": warnings or [],
         "cwd": cwd,
         "context": {**context.capture(), "environ": context.outside_job(environ)},
         "default_target": environ.get("GPUCE_TARGET"),
-        # The key, unless the user gave one: it makes repeating the call safe.
+        "foreground": foreground,
+        "mounts": os.readlink("/proc/self/ns/mnt") if foreground else None,
         "nonce": os.urandom(16).hex(),
     }
-    return for_daemon(sent)
+    return for_daemon(request)
 
 
-def read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
+def read_jdl(path: str, typed: Options) -> GridJob:
     """The parts of a submission that a JDL file gives. `typed` has the options that will override it."""
     from glob import glob
 
@@ -62,13 +86,13 @@ def read_jdl(path: str, typed: dict[str, Any]) -> dict[str, Any]:
     return parts
 
 
-def _with_files(sandbox: dict[str, Any], inputs: list[str], outputs: list[str], cwd: str) -> dict[str, Any]:
+def _with_files(sandbox: SandboxRequest, inputs: list[str], outputs: list[str], cwd: str) -> SandboxRequest:
     from gpuce.inputfiles import typed_inputs, with_folders_listed
     from gpuce.model.sandbox import inner_path
 
-    named = with_folders_listed([*sandbox.get("inputs", ()), *typed_inputs(inputs, cwd)], cwd)
+    named = with_folders_listed([*sandbox["inputs"], *typed_inputs(inputs, cwd)], cwd)
     try:
-        patterns = [*sandbox.get("outputs", ()), *([inner_path(one), None] for one in outputs)]
+        patterns = [*sandbox["outputs"], *((inner_path(one), None) for one in outputs)]
     except ValueError as error:
         raise Refused(f"--output: {error}") from None
     return {**sandbox, "inputs": named, "outputs": patterns}

@@ -2,7 +2,7 @@
 
 import shutil
 
-from gpuce import connections
+from gpuce.connections.local import SocketConnection
 from gpuce.testing.driver import eventually
 from tests.support.jobs import gated, kill, open_gate, services, started
 
@@ -36,7 +36,7 @@ def test_a_wait_keeps_its_deadline_while_daemons_die_under_it(gpuce, monkeypatch
     job = gpuce.submit(*gated())
     started(gpuce, job)
     asked = []
-    exchange = connections.Daemon._exchange
+    exchange = SocketConnection._exchange
 
     def exchange_with_deaths(self, method, arguments, repeats):
         asked.append(arguments["timeout"])
@@ -44,8 +44,8 @@ def test_a_wait_keeps_its_deadline_while_daemons_die_under_it(gpuce, monkeypatch
             kill(*services(gpuce, "daemon"))
         return exchange(self, method, arguments, repeats)
 
-    monkeypatch.setattr(connections.Daemon, "_exchange", exchange_with_deaths)
-    daemon = connections.Daemon(gpuce.environ)
-    assert daemon.call("wait", ids=[str(job)], timeout=0.01)["counts"] == {"running": 1}
+    monkeypatch.setattr(SocketConnection, "_exchange", exchange_with_deaths)
+    daemon = SocketConnection(gpuce.environ)
+    assert daemon.wait([str(job)], timeout=0.01)["counts"] == {"running": 1}
     daemon.close()
     assert len(asked) >= 3 and asked[-1] == 0

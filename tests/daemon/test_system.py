@@ -34,10 +34,12 @@ def bob(system):
 
 
 def ask(driver, program):
-    """Runs a client of the user's own making, which has `call` and `sent`, a plain submission."""
+    """Runs a client of the user's own making, which has `call` and `request`, a plain submission."""
     prelude = (
-        "import json, os\nfrom gpuce.connections import Daemon\nfrom gpuce.submitting import submission\n"
-        "daemon = Daemon(); call = daemon.call\nsent = submission(os.environ, command=['id', '-u'], options={})\n"
+        "import json, os\nfrom gpuce.api import calls\nfrom gpuce.connections.local import SocketConnection\n"
+        "from gpuce.submitting import submission\n"
+        "daemon = SocketConnection(); call = daemon.call\n"
+        "request = submission(os.environ, command=['id', '-u'], options={})\n"
     )
     return driver.execute(sys.executable, "-c", prelude + program, status=None)
 
@@ -80,7 +82,7 @@ def test_only_owners_and_administrators_control(system, ann, bob):
     # Nor can he pose as the job's shepherd, to end it in the books.
     ask(
         bob,
-        f"call('status'); daemon._channel.send({{'attach': {job}, 'token': None}}); daemon._channel.read()",
+        f"call(calls.STATUS, {{}}); daemon._channel.send({{'attach': {job}, 'token': None}}); daemon._channel.read()",
     )
     assert ann.show(job)["state"] == "running"
     system.root.configure('[system]\nadmins = ["@bin"]')
@@ -149,14 +151,16 @@ def test_a_vo_is_only_for_its_members(system, ann, bob):
 
 def test_one_user_cannot_use_up_the_connections_or_threads(system, ann, bob):
     system.root.configure("[system]\nmax_connections = 50")
-    many = "others = [Daemon() for _ in range(60)]\nfor other in others: other.call('status')"
+    many = (
+        "others = [SocketConnection() for _ in range(60)]\nfor other in others: other.call(calls.STATUS, {})"
+    )
     assert "50 connections" in ask(ann, many).stderr
 
     os.mkfifo(pipe := ann.folder / "pipe")
     ann.configure(f'[defaults]\nenv_file = "{pipe}"')
     hanging = (
-        "from gpuce.connections import Channel\nChannel.read = lambda self: [{'result': None}]\n"
-        "for _ in range(40): Daemon().call('preview', sent=sent)"
+        "SocketConnection._receive = lambda *_: {'result': None}\n"
+        "for _ in range(40): SocketConnection().call(calls.PREVIEW, request)"
     )
     assert ask(ann, hanging).returncode == 0
     assert bob.output(bob.submit("--", "echo", "served")) == "served\n"
@@ -219,8 +223,8 @@ def test_root_follows_no_path_of_a_users(system, ann):
 
 def test_no_identity_or_group_is_taken_from_a_request(ann):
     program = (
-        "sent['identity'] = {'uid': 0}; sent['owner'] = {'uid': 0}; sent['context'].update(nice=-20, groups=[0])\n"
-        "sent['command'] = ['sh', '-c', 'id -u; id -G; nice']\nprint(call('submit', sent=sent)['first'])"
+        "request['identity']['uid'] = 0; request['context'].update(nice=-20, groups=[0])\n"
+        "request['command'] = ['sh', '-c', 'id -u; id -G; nice']\nprint(call(calls.SUBMIT, request)['id'])"
     )
     assert ann.output(int(ask(ann, program).stdout)).split() == ["1", "1", ann.execute("nice").stdout.strip()]
 
@@ -235,16 +239,22 @@ def test_a_jobs_variables_apply_only_after_the_change_of_user(ann):
 def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
     pid = system.root.daemon_pid()
     for mistake in (
-        "sent['command'] = [1]",
-        "sent['lines'] = [' ']; sent['command'] = []",
-        "sent['context'] = []",
+        "request['command'] = [1]",
+        "request['lines'] = [' ']; request['command'] = []",
+        "request['context'] = []",
+        "request['owner'] = {'uid': 0}",
     ):
-        assert "Refused" in ask(ann, f"{mistake}\ncall('submit', sent=sent)").stderr
-    assert "Refused" in ask(ann, "sent['options'] = {'name': '\\ud800'}; call('submit', sent=sent)").stderr
-    assert "Refused" in ask(ann, "call('jobs', ids=['1; DROP TABLE jobs'])").stderr
-    ask(ann, "call('status'); daemon._channel.socket.sendall(b'[' * 100000 + b'\\n'); daemon._channel.read()")
+        assert "Refused" in ask(ann, f"{mistake}\ncall(calls.SUBMIT, request)").stderr
+    assert (
+        "Refused" in ask(ann, "request['options'] = {'name': '\\ud800'}; call(calls.SUBMIT, request)").stderr
+    )
+    assert "Refused" in ask(ann, "daemon.show('1; DROP TABLE jobs')").stderr
+    ask(
+        ann,
+        "call(calls.STATUS, {}); daemon._channel.socket.sendall(b'[' * 100000 + b'\\n'); daemon._channel.read()",
+    )
     false_shepherd = (
-        "sent['foreground'] = True; job = call('submit', sent=sent)['first']\n"
+        "request['foreground'] = True; job = call(calls.SUBMIT, request)['id']\n"
         'daemon._channel.socket.sendall(b\'{"attach": %d, "token": null}\\n5\\n\' % job)'
     )
     assert ask(ann, false_shepherd).returncode == 0

@@ -60,7 +60,7 @@ def test_every_attribute_has_its_place():
         evaluated=("B",),
         keep_paths=False,
     )
-    assert (parts["identity"], parts["warnings"]) == ({"vo": "dteam"}, [])
+    assert (parts["identity"], parts["warnings"]) == ({"subject": None, "vo": "dteam"}, [])
 
 
 @pytest.mark.parametrize(

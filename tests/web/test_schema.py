@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpuce.model.options import OPTIONS
+from gpuce.api.options import OPTIONS
 from tests.support.fuzz import damaged, examples
 from tests.support.service import serving
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from gpuce.api.options import JobOptions
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser, duration
 from gpuce.grid.probes import Failed, NotApplicable, Probes
@@ -24,7 +25,11 @@ def certify(parser: Parser, arguments: list[str]) -> int:
     parser.add_json()
     parsed = parser.parse(arguments)
     patience = duration("--wait-limit", parsed.wait_limit)
-    options = {name: value for name in ("on", "queue") if (value := getattr(parsed, name))}
+    options: JobOptions = {}
+    if parsed.on:
+        options["on"] = parsed.on
+    if parsed.queue:
+        options["queue"] = parsed.queue
     probes = Probes(options, parsed.image, patience)
     results = []
     for name in Probes.NAMES:

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import time
 from functools import partial
 
+from gpuce.api.calls import Verb
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser, selection
-from gpuce.connections import connection
+from gpuce.connections.opening import open_connection
 from gpuce.model.units import counted
 
 # Most programs end at once, and then the next command shows them as cancelled.
-_CANCEL_PATIENCE = 2.0
+_CANCEL_SECONDS = 2.0
 
 
-def _control(verb: str, done: str, state: str, parser: Parser, arguments: list[str]) -> int:
+def _control(verb: Verb, done: str, state: str, parser: Parser, arguments: list[str]) -> int:
     parser.examples(
         f"gpuce {verb} 12 15-20", f"gpuce {verb} sweep:12 --state {state}", f"gpuce {verb} --name train"
     )
     parser.add_selection("all your jobs that this applies to")
     parser.add_json()
     parsed = parser.parse(arguments)
-    daemon = connection()
-    result = daemon.call("control", verb=verb, asked_at=time.time(), **selection(parsed))
+    connection = open_connection()
+    result = connection.control(verb, selection(parsed))
     if (
         verb == "cancel"
-        and not daemon.call("wait", ids=result["changed"], timeout=_CANCEL_PATIENCE, strict=False)["done"]
+        and not connection.wait(result["changed"], timeout=_CANCEL_SECONDS, strict=False)["done"]
     ):
         done = "stopping"
     if parsed.json:

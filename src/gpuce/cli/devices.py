@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter
-from typing import Any
 
+from gpuce.api import calls
+from gpuce.api.types import DeviceView
 from gpuce.cli.output import print_json, print_table, tally
 from gpuce.cli.parsing import Parser, duration
-from gpuce.connections import connection
+from gpuce.connections.opening import open_connection
 from gpuce.model.units import format_size
 from gpuce.system.context import outside_job
 
@@ -30,10 +31,11 @@ def gpus(parser: Parser, arguments: list[str]) -> int:
     parser.add_json()
     parsed = parser.parse(arguments)
     pause = None if parsed.watch is None else max(duration("--watch", parsed.watch), 0.1)
-    daemon = connection()
-    environ = outside_job(daemon.environ)
+    connection = open_connection()
+    environ = outside_job(connection.environ)
+    target = parsed.on or environ.get("GPUCE_TARGET")
     while True:
-        devices = daemon.call("gpus", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)
+        devices = connection.call(calls.GPUS, {"target": target, "environ": environ, "required": True})
         if parsed.json:
             print_json(devices)
         else:
@@ -46,7 +48,7 @@ def gpus(parser: Parser, arguments: list[str]) -> int:
         time.sleep(pause)
 
 
-def _print_devices(devices: list[dict[str, Any]]) -> None:
+def _print_devices(devices: list[DeviceView]) -> None:
     rows = [_row(device) for device in devices]
     if rows:
         # A column of which nothing is known is left out.
@@ -55,7 +57,7 @@ def _print_devices(devices: list[dict[str, Any]]) -> None:
     print(tally(Counter(device["state"] for device in devices)) or "no devices that you may use")
 
 
-def _row(device: dict[str, Any]) -> dict[str, object]:
+def _row(device: DeviceView) -> dict[str, object]:
     load, heat = device["utilization"], device["temperature"]
     sizes = [size for size in (device["memory_used_bytes"], device["memory_bytes"]) if size is not None]
     return {
@@ -70,8 +72,8 @@ def _row(device: dict[str, Any]) -> dict[str, object]:
     }
 
 
-def _name(device: dict[str, Any]) -> object:
-    if device.get("slice") and device["uuid"]:
+def _name(device: DeviceView) -> object:
+    if device["slice"] and device["uuid"]:
         return f"{device['index']} {device['uuid'][:12]}"
     return f"mic{device['index']}" if device["kind"] == "mic" else device["index"]
 
@@ -98,7 +100,11 @@ def _set_drain(parser: Parser, arguments: list[str], now: str) -> int:
     )
     parser.add_json()
     parsed = parser.parse(arguments)
-    daemon = connection()
-    names = [name for what in parsed.what for name in daemon.call("drain", what=what, reason=parsed.reason)]
+    connection = open_connection()
+    names = [
+        name
+        for what in parsed.what
+        for name in connection.call(calls.DRAIN, {"what": what, "reason": parsed.reason})
+    ]
     print_json(names) if parsed.json else print("\n".join(f"{name} is {now}" for name in names))
     return 0

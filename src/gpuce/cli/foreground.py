@@ -11,24 +11,23 @@ import signal
 import sys
 import time
 from math import inf
-from typing import TYPE_CHECKING, Any
 
+from gpuce.api import calls
+from gpuce.api.calls import job_filter
 from gpuce.cli.following import Tail
 from gpuce.cli.jobflags import needs_dashes, parse_job
 from gpuce.cli.output import note, printable
 from gpuce.cli.parsing import Parser, duration
 from gpuce.cli.receipts import closing_line
-from gpuce.cli.showing import standing
-from gpuce.connections import connection
+from gpuce.cli.showing import state_in_words
+from gpuce.connections.base import Connection
+from gpuce.connections.opening import open_connection
 from gpuce.model.device import DEAD_END
 from gpuce.model.errors import GpuceError
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
 from gpuce.submitting import submission
 from gpuce.system.interpreter import python_command
-
-if TYPE_CHECKING:
-    from gpuce.connections import Connection
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _RELAYED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
@@ -56,25 +55,24 @@ def run(parser: Parser, arguments: list[str]) -> int:
         raise needs_dashes(parser, parsed.words)
     limit = inf if parsed.wait_limit is None else duration("--wait-limit", parsed.wait_limit)
 
-    daemon = connection()
-    sent = submission(daemon.environ, command=command, options=options, foreground=True)
-    sent["mounts"] = os.readlink("/proc/self/ns/mnt")
-    daemon.send_inputs(sent)
+    connection = open_connection()
+    request = submission(connection.environ, command=command, options=options, foreground=True)
+    connection.send_inputs(request)
     # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
-    heeded = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING
+    awaited = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
-    accepted = daemon.call("submit", sent=sent)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    accepted = connection.call(calls.SUBMIT, request)
     for warning in accepted["warnings"]:
         note(f"warning: {warning}")
-    watcher = _Watcher(daemon, str(accepted["first"]), limit, heeded)
-    if accepted["target"] == "local" and not daemon.server:
-        daemon.close()
-        watcher.shepherd = _fork_shepherd(accepted["first"], mask)
+    watcher = _Watcher(connection, str(accepted["id"]), limit, awaited)
+    if accepted["target"] == "local" and not connection.url:
+        connection.close()
+        watcher.shepherd = _fork_shepherd(accepted["id"], mask)
     return watcher.until_the_end(accepted["warnings"])
 
 
-def _fork_shepherd(job: int, mask: Any) -> int:
+def _fork_shepherd(job: int, mask: set[int | signal.Signals]) -> int:
     from gpuce.shepherd.local import serve_foreground
 
     group = os.getpgrp()
@@ -88,9 +86,11 @@ def _fork_shepherd(job: int, mask: Any) -> int:
 
 
 class _Watcher:
-    def __init__(self, daemon: Connection, job: str, wait_limit: float, signals: set[signal.Signals]) -> None:
+    def __init__(
+        self, connection: Connection, job: str, wait_limit: float, signals: set[signal.Signals]
+    ) -> None:
         self.shepherd: int | None = None
-        self._daemon = daemon
+        self._connection = connection
         self._id = job
         self._wait_limit = wait_limit
         self._signals = signals
@@ -102,20 +102,20 @@ class _Watcher:
     def until_the_end(self, warned: list[str]) -> int:
         if self.shepherd:
             self._stay_beside(self.shepherd)
-        self._follow(None if self.shepherd else Tail(self._daemon, self._show()))
-        job = self._show()
+        self._follow(None if self.shepherd else Tail(self._connection, self._connection.show(self._id)))
+        job = self._connection.show(self._id)
         for warning in job["warnings"]:
             if warning not in warned:
                 note(f"warning: {warning}")
         if self._stopped_by is not None:
             return 128 + self._stopped_by
         if job["reason_code"] not in (None, "exit_code", "signal"):
-            note(standing(job))
+            note(state_in_words(job))
         if sys.stderr.isatty() and (line := closing_line(job)):
             note(line)
         if job["signal"] is not None:
-            return 128 + int(job["signal"])
-        return int(job["exit_code"] or (0 if job["state"] == "succeeded" else 125))
+            return 128 + job["signal"]
+        return job["exit_code"] or (0 if job["state"] == "succeeded" else 125)
 
     def _stay_beside(self, shepherd: int) -> None:
         from gpuce.shepherd.events import ECHOES
@@ -139,7 +139,7 @@ class _Watcher:
     def _follow(self, tail: Tail | None) -> None:
         done, next_look = False, 0.0
         while not done:
-            done = self._daemon.call("wait", ids=[self._id], timeout=0.3)["done"]
+            done = self._connection.wait([self._id], timeout=0.3)["done"]
             caught = None if done else signal.sigtimedwait(self._signals, 0)
             if not self._started and not done and time.monotonic() >= next_look:
                 self._look(None)
@@ -159,7 +159,7 @@ class _Watcher:
 
     def _look(self, number: int | None) -> None:
         """While the job has not started: says why, and gives up when told to or when it is time."""
-        job = self._daemon.call("why", job=self._id)
+        job = self._connection.call(calls.WHY, {"job": self._id})
         self._started = job["state"] not in _NOT_STARTED
         if self._started:
             if self._said and job["state"] not in FINAL and sys.stderr.isatty():
@@ -176,12 +176,9 @@ class _Watcher:
             and (gist := (job["reason_code"], DEAD_END in (job["reason"] or ""))) != self._said
         ):
             self._said = gist
-            note(standing(job))
+            note(state_in_words(job))
             for line in job["details"]:
                 print(f"  {printable(line)}", file=sys.stderr, flush=True)
 
-    def _show(self) -> dict[str, Any]:
-        return dict(self._daemon.call("show", job=self._id))
-
     def _cancel(self, states: tuple[str, ...] = ()) -> None:
-        self._daemon.call("control", verb="cancel", ids=[self._id], states=states, asked_at=time.time())
+        self._connection.control("cancel", job_filter([self._id], states=states))

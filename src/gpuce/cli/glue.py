@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuce import settings
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser
-from gpuce.connections import Daemon
+from gpuce.connections.local import SocketConnection
 from gpuce.grid.glue.description import describe
 from gpuce.grid.glue.ldif import SCHEMAS, render
 from gpuce.system.context import outside_job
@@ -38,11 +38,11 @@ def glue(parser: Parser, arguments: list[str]) -> int:
     parsed = parser.parse(arguments)
 
     site = settings.read_site(parsed.site)
-    daemon = Daemon()
-    if daemon.home.pretend:
+    connection = SocketConnection()
+    if connection.home.pretend:
         site = replace(site, quality_level="development")
     targets = " ".join(parsed.on).replace(",", " ").split()
-    description = describe(daemon.call, site, outside_job(daemon.environ), targets)
+    description = describe(connection, site, outside_job(connection.environ), targets)
     for endpoint in description["ComputingEndpoint"]:
         if endpoint["HealthStateInfo"]:
             note(f"warning: {endpoint['Name']} is published as unreachable: {endpoint['HealthStateInfo']}")

@@ -8,7 +8,7 @@ import sys
 from gpuce.cli import main
 from gpuce.cli.output import note, print_json, printable
 from gpuce.cli.parsing import Parser
-from gpuce.connections import connection
+from gpuce.connections.opening import open_connection
 from gpuce.connections.outputs import fetch_outputs
 
 
@@ -18,9 +18,9 @@ def output(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--dir", metavar="D", help="the folder to put them in (default: job-ID)")
     parser.add_json()
     parsed = parser.parse(arguments)
-    daemon = connection()
-    job = daemon.call("show", job=parsed.id)
-    paths = fetch_outputs(daemon, job, os.path.expanduser(parsed.dir or f"job-{job['id']}"))
+    connection = open_connection()
+    job = connection.show(parsed.id)
+    paths = fetch_outputs(connection, job, os.path.expanduser(parsed.dir or f"job-{job['id']}"))
     for warning in job["warnings"]:
         note(f"warning: {warning}")
     if parsed.json:
@@ -33,12 +33,12 @@ def output(parser: Parser, arguments: list[str]) -> int:
 
 
 def blahp(parser: Parser, arguments: list[str]) -> int:
-    from gpuce.grid.requests import Requests
-    from gpuce.grid.server import Server
+    from gpuce.grid.requests import BlahCommands
+    from gpuce.grid.server import BlahServer
 
     parser.examples("printf 'COMMANDS\\nQUIT\\n' | gpuce blahp")
     parser.parse(arguments)
-    Server(Requests(os.environ), sys.stdout.buffer).serve(sys.stdin.buffer)
+    BlahServer(BlahCommands(os.environ), sys.stdout.buffer).serve(sys.stdin.buffer)
     return 0
 
 

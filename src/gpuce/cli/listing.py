@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import sys
 import time
-from typing import Any
 
+from gpuce.api import calls
+from gpuce.api.calls import JobFilter
+from gpuce.api.types import JobView
 from gpuce.cli.output import epoch, note, print_json, print_table, tally
 from gpuce.cli.parsing import Parser, selection
-from gpuce.connections import Connection, connection, every_job
+from gpuce.connections.base import Connection
+from gpuce.connections.opening import open_connection
 from gpuce.model.units import format_duration
 
 
@@ -19,15 +22,15 @@ def ls(parser: Parser, arguments: list[str]) -> int:
     parser.add_json()
     parsed = parser.parse(arguments)
     chosen = selection(parsed, required=False)
-    daemon = connection()
-    others = {}
+    connection = open_connection()
+    others: dict[str, int] = {}
     if parsed.all or any(chosen.values()):
         if parsed.json:
-            print_all_json(daemon, chosen)
+            print_all_json(connection, chosen)
             return 0
-        rows = [_row(job) for job in every_job(daemon, **chosen)]
+        rows = [_row(job) for job in connection.every_job(chosen)]
     else:
-        recent = daemon.call("recent")
+        recent = connection.call(calls.RECENT, {})
         if parsed.json:
             print_json(recent["jobs"])
         rows, others = [] if parsed.json else [_row(job) for job in recent["jobs"]], recent["others"]
@@ -37,26 +40,26 @@ def ls(parser: Parser, arguments: list[str]) -> int:
         more = f"{'and' if rows else 'not shown:'} {tally(others)}; `gpuce ls --all` lists every job"
         note(more) if parsed.json else print(more)
     elif not rows and not parsed.json:
-        print("no pretend jobs" if daemon.pretend else "no jobs")
+        print("no pretend jobs" if connection.pretend else "no jobs")
     return 0
 
 
-def print_all_json(daemon: Connection, chosen: dict[str, Any]) -> None:
+def print_all_json(connection: Connection, chosen: JobFilter, strict: bool = True) -> None:
     """A job to a line, so that a million of them need no memory."""
     separator = "["
-    for job in every_job(daemon, **chosen):
+    for job in connection.every_job(chosen, strict):
         sys.stdout.write(separator + json.dumps(job))
         separator = ",\n"
     print("[]" if separator == "[" else "]")
 
 
-def elapsed(job: dict[str, Any]) -> float | None:
+def elapsed(job: JobView) -> float | None:
     if job["started_at"] is None:
         return None
     return max((epoch(job["ended_at"]) if job["ended_at"] else time.time()) - epoch(job["started_at"]), 0)
 
 
-def _row(job: dict[str, Any]) -> list[object]:
+def _row(job: JobView) -> list[object]:
     indices = [str(gpu["index"]) for gpu in job["gpus"] if gpu["index"] is not None]
     seconds = elapsed(job)
     params = " ".join(f"{name}={value}" for name, value in job["params"].items())

@@ -27,6 +27,11 @@ def note(message: str) -> None:
     print(f"gpuce: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
 def printable(text: str) -> str:
     """Users' text must not move the cursor or start a new row."""
     if text.isprintable():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any, NoReturn
+import re
+from typing import NoReturn
 
+from gpuce.api.calls import JobFilter, job_filter
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration
 from gpuce.system.localtext import for_daemon
@@ -37,6 +39,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("ids", nargs="*", metavar="ID", help="an id, a range such as 12-40, or sweep:12")
         self.add_argument("--name", help="only jobs with this name")
         self.add_argument("--state", action="append", default=[], metavar="S", help="only jobs in this state")
+        self.add_argument("--older-than", metavar="TIME", help="only jobs that ended longer ago, such as 30d")
         self.add_argument("--all", "-a", action="store_true", help=all_means)
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
@@ -49,7 +52,9 @@ class Parser(argparse.ArgumentParser):
             if word in _BEFORE_COMMAND:
                 example = self.prog.replace(" ", f" {word} {_BEFORE_COMMAND[word]} ", 1)
                 raise Refused(f"{word} goes straight after gpuce, as in `{example} ...`")
-            close = suggestion(word, self._option_string_actions) if word.startswith("--") else ""
+            close = (
+                suggestion(word, re.findall(r"--[\w-]+", self.format_help())) if word.startswith("--") else ""
+            )
             raise Refused(f"unknown argument {word}{close or f'; see `{self.prog} --help`'}")
         return parsed
 
@@ -60,13 +65,17 @@ class Parser(argparse.ArgumentParser):
         raise Refused(f"{message}; see `{self.prog} --help`")
 
 
-def selection(parsed: argparse.Namespace, required: bool = True) -> dict[str, Any]:
+def selection(parsed: argparse.Namespace, required: bool = True) -> JobFilter:
     """The arguments of `add_selection`, as the daemon takes them."""
-    if required and not (parsed.ids or parsed.all or parsed.state or parsed.name is not None):
+    if required and not (
+        parsed.ids or parsed.all or parsed.state or (parsed.name, parsed.older_than) != (None, None)
+    ):
         raise Refused("which jobs? Give their ids, or --name, --state or --all")
     ids = [part for word in parsed.ids for part in word.replace(",", " ").split() or [word]]
     states = [state.strip().lower() for word in parsed.state for state in word.split(",")]
-    return {"ids": ids or None, "name": for_daemon(parsed.name), "states": states}
+    if parsed.older_than is not None:
+        duration("--older-than", parsed.older_than)
+    return job_filter(ids or None, for_daemon(parsed.name), states, parsed.older_than)
 
 
 def duration(flag: str, text: str) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
+from gpuce.api.types import DeviceUsageView, JobView, UsageView
 from gpuce.model.units import format_duration, format_size
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
@@ -12,7 +12,7 @@ _CHART_WIDTH = 40
 _NAMES = {"mean_utilization": "utilisation", "peak_memory_bytes": "GPU memory", "energy_joules": "energy"}
 
 
-def use_rows(job: dict[str, Any]) -> list[tuple[str, str | None]]:
+def use_rows(job: JobView) -> list[tuple[str, str | None]]:
     """For `show`."""
     usage = job["usage"]
     rows: list[tuple[str, str | None]] = [("used", _gpu_use(usage)), ("host use", _host_use(usage))]
@@ -28,7 +28,7 @@ def use_rows(job: dict[str, Any]) -> list[tuple[str, str | None]]:
     return rows + [("hint", hint) for hint in usage["hints"]]
 
 
-def closing_line(job: dict[str, Any]) -> str | None:
+def closing_line(job: JobView) -> str | None:
     """For the end of `run`."""
     used = _gpu_use(job["usage"])
     return used and "; ".join([f"job {job['id']} used {used}", *job["usage"]["hints"][:1]])
@@ -44,13 +44,13 @@ def chart(series: list[int | None], bars: str = _BARS) -> str:
     return drawn
 
 
-def _gpu_use(usage: dict[str, Any]) -> str | None:
+def _gpu_use(usage: UsageView) -> str | None:
     if not usage["gpu_seconds"]:
         return None
     return _listed(f"{format_duration(usage['gpu_seconds'])} of GPU time", *_readings(usage))
 
 
-def _host_use(usage: dict[str, Any]) -> str:
+def _host_use(usage: UsageView) -> str:
     seconds, memory = usage["cpu_seconds"], usage["host_memory_bytes"]
     return _listed(
         seconds is not None and f"{format_duration(seconds)} of CPU time",
@@ -58,17 +58,17 @@ def _host_use(usage: dict[str, Any]) -> str:
     )
 
 
-def _device_use(device: dict[str, Any]) -> str:
+def _device_use(device: DeviceUsageView) -> str:
     bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else _ASCII_BARS
-    return f"{chart(device['series'], bars)}  " + _listed(
+    return f"{chart(device['series'] or [], bars)}  " + _listed(
         f"mean {device['mean_utilization'] or 0:.0%}",
         f"peak {device['peak_utilization']:.0%}",
         device["peak_memory_bytes"] and format_size(device["peak_memory_bytes"]),
     )
 
 
-def _readings(usage: dict[str, Any]) -> list[object]:
-    mean, memory, joules = (usage[key] for key in _NAMES)
+def _readings(usage: UsageView) -> list[object]:
+    mean, memory, joules = usage["mean_utilization"], usage["peak_memory_bytes"], usage["energy_joules"]
     return [
         mean is not None and f"{mean:.0%} busy",
         memory and f"{format_size(memory)} of GPU memory at most",

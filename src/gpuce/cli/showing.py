@@ -5,11 +5,13 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
+from gpuce.api import calls
+from gpuce.api.types import JobView
 from gpuce.cli.listing import elapsed
 from gpuce.cli.output import local_time, print_json, print_table, printable
 from gpuce.cli.parsing import Parser
 from gpuce.cli.receipts import use_rows
-from gpuce.connections import connection
+from gpuce.connections.opening import open_connection
 from gpuce.model.units import format_duration, format_size
 
 _REQUEST_UNITS = {"gpu_mem": format_size, "mem": format_size, "time": format_duration}
@@ -20,7 +22,7 @@ def show(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("id", metavar="ID")
     parser.add_json()
     parsed = parser.parse(arguments)
-    job = connection().call("show", job=parsed.id)
+    job = open_connection().show(parsed.id)
     if parsed.json:
         print_json(job)
     else:
@@ -33,15 +35,15 @@ def why(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("id", metavar="ID")
     parser.add_json()
     parsed = parser.parse(arguments)
-    job = connection().call("why", job=parsed.id)
+    job = open_connection().call(calls.WHY, {"job": parsed.id})
     if parsed.json:
         print_json(job)
     else:
-        print("\n  ".join(map(printable, [standing(job), *job["details"]])))
+        print("\n  ".join(map(printable, [state_in_words(job), *job["details"]])))
     return 0
 
 
-def standing(job: dict[str, Any]) -> str:
+def state_in_words(job: JobView) -> str:
     """Such as `job 12 has failed: exited with status 3`."""
     verb = {"succeeded": "has", "failed": "has", "cancelled": "was", "lost": "was"}.get(job["state"], "is")
     stale = " (when its target last answered)" if job["stale"] else ""
@@ -55,7 +57,7 @@ def _asked(name: str, value: Any) -> str:
     return f"{flag} {_REQUEST_UNITS[name](value) if name in _REQUEST_UNITS else value}"
 
 
-def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
+def _facts(job: JobView) -> list[tuple[str, str | None]]:
     seconds = elapsed(job)
     request = [
         _asked(name, value)
@@ -76,8 +78,8 @@ def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
         ("state", job["state"] + " (stale)" * job["stale"] + (f": {job['reason']}" if job["reason"] else "")),
         *(("warning", warning) for warning in job["warnings"]),
         ("command", shlex.join(job["command"])),
-        ("image", job.get("image")),
-        ("sweep", job["sweep"] and f"sweep:{job['sweep']}  {params}"),
+        ("image", job["image"]),
+        ("sweep", f"sweep:{job['sweep']}  {params}" if job["sweep"] else None),
         ("folder", job["cwd"]),
         ("on", ", ".join(part for part in where if part)),
         *(
@@ -85,10 +87,9 @@ def _facts(job: dict[str, Any]) -> list[tuple[str, str | None]]:
             for gpu in job["gpus"]
         ),
         ("attempts", str(job["attempts"]) if job["attempts"] > 1 else None),
-        *(
-            (name, job[f"{name}_at"] and local_time(job[f"{name}_at"]))
-            for name in ("submitted", "started", "ended")
-        ),
+        ("submitted", local_time(job["submitted_at"])),
+        ("started", job["started_at"] and local_time(job["started_at"])),
+        ("ended", job["ended_at"] and local_time(job["ended_at"])),
         ("elapsed", None if seconds is None else format_duration(seconds)),
         ("request", ", ".join(request)),
         *use_rows(job),

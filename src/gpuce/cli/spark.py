@@ -7,7 +7,8 @@ import json
 import os
 import sys
 
-from gpuce.connections import Daemon
+from gpuce.api import calls
+from gpuce.connections.local import SocketConnection
 from gpuce.model.device import FREE
 from gpuce.model.errors import GpuceError
 
@@ -41,8 +42,10 @@ def _of_job(numbers: bool) -> list[str]:
 
 
 def _idle(numbers: bool, vendor: str | None) -> list[str]:
-    daemon = Daemon()
-    devices = daemon.call("gpus", target="local", environ=dict(daemon.environ))
+    connection = SocketConnection()
+    devices = connection.call(
+        calls.GPUS, {"target": "local", "environ": connection.environ, "required": True}
+    )
     gpus = [device for device in devices if device["kind"] == "gpu" and vendor in (None, device["vendor"])]
     idle = [device for device in gpus if device["state"] == FREE and device["held_back"] != "model"]
     addresses = [str(device["index" if numbers else "uuid"]) for device in idle]

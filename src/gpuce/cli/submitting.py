@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
+from gpuce.api import calls
+from gpuce.api.calls import job_filter
+from gpuce.api.options import Options
+from gpuce.api.requests import JobFile
+from gpuce.api.types import Accepted
+from gpuce.cli.following import wait_for
 from gpuce.cli.jobflags import is_job_file, needs_dashes, parse_job
-from gpuce.cli.output import note, print_json
+from gpuce.cli.listing import print_all_json
+from gpuce.cli.output import note, print_json, warn
 from gpuce.cli.parsing import Parser
-from gpuce.connections import Connection, connection
+from gpuce.connections.base import Connection
+from gpuce.connections.opening import open_connection
+from gpuce.formats.sweep import by_name
 from gpuce.submitting import read_jdl, submission
 
 
@@ -34,48 +42,61 @@ def submit(parser: Parser, arguments: list[str]) -> int:
     if parsed.words and (len(parsed.words) > 1 or not is_job_file(parsed.words[0])):
         raise needs_dashes(parser, parsed.words)
 
-    parts: dict[str, Any] = {"command": command, "options": options, "params": parsed.param}
-    if parsed.words:
-        parts = _over_file(parsed.words[0], parts)
-    if parsed.commands is not None:
-        from gpuce.formats.commands import parse_commands
-        from gpuce.formats.text import MAX_COMMANDS_BYTES
-        from gpuce.textfile import read_text
+    params = by_name(parsed.param or [])
+    lines = None if parsed.commands is None else _read_commands(parsed.commands)
+    connection = open_connection()
+    if not parsed.words:
+        request = submission(connection.environ, lines=lines, command=command, options=options, params=params)
+    elif parsed.words[0].lower().endswith(".jdl"):
+        jdl = read_jdl(parsed.words[0], options)
+        jdl["command"], jdl["options"] = command or jdl["command"], _overridden(jdl["options"], options)
+        request = submission(connection.environ, lines=lines, params=params, **jdl)
+    else:
+        file = _read_job_file(parsed.words[0])
+        request = submission(
+            connection.environ,
+            command=command or file["command"],
+            options=_overridden(file["options"], options),
+            params={**file["params"], **params},
+            lines=lines,
+        )
 
-        parts["lines"] = parse_commands(read_text(parsed.commands, MAX_COMMANDS_BYTES))
-
-    daemon = connection()
-    answer = daemon.call("preview" if parsed.dry_run else "submit", sent=submission(daemon.environ, **parts))
-    for warning in answer["warnings"]:
-        note(f"warning: {warning}")
     if parsed.dry_run:
-        print_json(answer["jobs"]) if parsed.json else print(answer["text"].rstrip("\n"))
+        preview = connection.call(calls.PREVIEW, request)
+        warn(preview["warnings"])
+        print_json(preview["jobs"]) if parsed.json else print(preview["text"].rstrip("\n"))
         return 0
-    return _report(daemon, answer, parsed.wait, parsed.json)
+    accepted = connection.call(calls.SUBMIT, request)
+    warn(accepted["warnings"])
+    return _report(connection, accepted, parsed.wait, parsed.json)
 
 
-def _over_file(path: str, typed: dict[str, Any]) -> dict[str, Any]:
-    """What was typed overrides the file. Variables and parameters do so one by one."""
-    from gpuce.formats.sweep import by_name
-
-    parts = read_jdl(path, typed["options"]) if path.lower().endswith(".jdl") else _read_toml(path)
-    options = {**parts["options"], **typed["options"]}
-    for name in "env", "env_file":
-        if name in options:
-            options[name] = parts["options"].get(name, []) + typed["options"].get(name, [])
-    params = {**by_name(parts.get("params") or {}), **by_name(typed["params"] or {})}
-    return {**parts, "command": typed["command"] or parts["command"], "options": options, "params": params}
+def _overridden(from_file: Options, typed: Options) -> Options:
+    """What was typed overrides the file. Variables do so one by one."""
+    options = {**from_file, **typed}
+    for name in options:
+        if name in ("env", "env_file"):
+            options[name] = from_file.get(name, []) + typed.get(name, [])
+    return options
 
 
-def _read_toml(path: str) -> dict[str, Any]:
+def _read_commands(path: str) -> list[str]:
+    from gpuce.formats.commands import parse_commands
+    from gpuce.formats.text import MAX_COMMANDS_BYTES
+    from gpuce.textfile import read_text
+
+    return parse_commands(read_text(path, MAX_COMMANDS_BYTES))
+
+
+def _read_job_file(path: str) -> JobFile:
     from gpuce.formats.jobfile import parse_job_file
     from gpuce.textfile import read_text
 
     return parse_job_file(read_text(path), path)
 
 
-def _report(daemon: Connection, accepted: dict[str, Any], wait: bool, as_json: bool) -> int:
-    first, count = accepted["first"], accepted["count"]
+def _report(connection: Connection, accepted: Accepted, wait: bool, as_json: bool) -> int:
+    first, count = accepted["id"], accepted["count"]
     everything = [f"sweep:{first}"]
     if not as_json:
         print("\n".join(map(str, range(first, first + count))), flush=True)
@@ -83,11 +104,7 @@ def _report(daemon: Connection, accepted: dict[str, Any], wait: bool, as_json: b
         note(f"queued as sweep:{first}; `gpuce wait sweep:{first}` shows its progress")
     status = 0
     if wait:
-        from gpuce.cli.following import wait_for
-
-        status = wait_for(daemon, everything)
+        status = wait_for(connection, everything)
     if as_json:
-        from gpuce.cli.listing import print_all_json
-
-        print_all_json(daemon, {"ids": everything})
+        print_all_json(connection, job_filter(everything))
     return status

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import secrets
 
+from gpuce.api import calls
 from gpuce.cli.output import local_time, print_json, print_table
 from gpuce.cli.parsing import Parser, duration
-from gpuce.connections import Daemon
+from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.tokens import PREFIX, SCOPES, digest
 
@@ -27,30 +28,32 @@ def token(parser: Parser, arguments: list[str]) -> int:
     parsed = parser.parse(arguments)
     if bool(parsed.ids) != (parsed.action == "revoke"):
         raise Refused("`revoke`, and only that, takes ids; `gpuce token list` shows them")
-    daemon = Daemon()
+    connection = SocketConnection()
     if parsed.action == "create":
         seconds = duration("--expires", parsed.expires)
         words = ",".join(parsed.scope or SCOPES).replace(",", " ").split()
         scopes = [word if "." in word else f"compute.{word}" for word in words]
         secret = PREFIX + secrets.token_urlsafe(32)
-        daemon.call(
-            "add_token",
-            hashed=digest(secret),
-            user=parsed.user,
-            name=parsed.name,
-            scopes=scopes,
-            seconds=seconds,
+        connection.call(
+            calls.ADD_TOKEN,
+            {
+                "hashed": digest(secret),
+                "user": parsed.user,
+                "name": parsed.name,
+                "scopes": scopes,
+                "seconds": seconds,
+            },
         )
         print_json({"token": secret}) if parsed.json else print(secret)
     elif parsed.action == "revoke":
         for token_id in parsed.ids:
-            daemon.call("revoke_token", token_id=token_id)
+            connection.call(calls.REVOKE_TOKEN, {"token_id": token_id})
     elif parsed.json:
-        print_json(daemon.call("tokens"))
+        print_json(connection.call(calls.TOKENS, {}))
     else:
         rows = [
             [one["id"], one["user"], one["name"], local_time(one["expires_at"]), " ".join(one["scopes"])]
-            for one in daemon.call("tokens")
+            for one in connection.call(calls.TOKENS, {})
         ]
         print_table(["ID", "USER", "NAME", "EXPIRES", "SCOPES"], rows) if rows else print("no tokens")
     return 0

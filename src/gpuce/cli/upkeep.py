@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import time
-from typing import Any
 
+from gpuce.api import calls
 from gpuce.cli.output import local_time, note, print_json, print_table, tally
 from gpuce.cli.parsing import Parser
-from gpuce.connections import Daemon
+from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.system import tree
 from gpuce.system.context import outside_job
@@ -30,17 +31,13 @@ def daemon(parser: Parser, arguments: list[str]) -> int:
         from gpuce.daemon.main import serve_system
 
         serve_system(parsed.state)
-    connection = Daemon()
-    status: dict[str, Any] = {"pid": None, "home": connection.home.root, "log": connection.home.log}
-    answer = connection.call_if_running(parsed.action)
-    if answer is None:
-        text = "no daemon is running"
-    elif parsed.action == "stop":
-        deadline = time.monotonic() + 10
-        while tree.birth(answer) is not None and time.monotonic() < deadline:
-            time.sleep(0.005)
-        text = f"stopped the daemon (pid {answer})"
-    else:
+    connection = SocketConnection()
+    status: dict[str, object] = {"pid": None, "home": connection.home.root, "log": connection.home.log}
+    text = "no daemon is running"
+    if parsed.action == "stop":
+        if (pid := _stop(connection)) is not None:
+            text = f"stopped the daemon (pid {pid})"
+    elif (answer := connection.call_if_running(calls.STATUS)) is not None:
         status |= answer
         since, jobs = local_time(answer["started_at"]), tally(answer["jobs"]) or "none"
         text = f"running as pid {answer['pid']} since {since}\njobs: {jobs}\nlog: {status['log']}"
@@ -48,9 +45,17 @@ def daemon(parser: Parser, arguments: list[str]) -> int:
     return 0
 
 
-def _record(path: str, environ: dict[str, str]) -> None:
-    import json
+def _stop(connection: SocketConnection) -> int | None:
+    """Returns the daemon's pid once it has gone."""
+    connection.resume_daemon()
+    pid = connection.call_if_running(calls.STOP)
+    deadline = time.monotonic() + 10
+    while pid is not None and tree.birth(pid) is not None and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return pid
 
+
+def _record(path: str, environ: dict[str, str]) -> None:
     from gpuce.devices.recording import record
 
     text = json.dumps(record(environ), indent=1) + "\n"
@@ -75,12 +80,14 @@ def doctor(parser: Parser, arguments: list[str]) -> int:
     )
     parser.add_json()
     parsed = parser.parse(arguments)
-    connection = Daemon()
+    connection = SocketConnection()
     if parsed.record is not None:
         _record(parsed.record, connection.environ)
     environ = outside_job(connection.environ)
     try:
-        findings = connection.call("doctor", target=parsed.on or environ.get("GPUCE_TARGET"), environ=environ)
+        findings = connection.call(
+            calls.DOCTOR, {"target": parsed.on or environ.get("GPUCE_TARGET"), "environ": environ}
+        )
     except Refused:
         raise
     except GpuceError as error:

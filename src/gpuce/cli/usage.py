@@ -10,11 +10,13 @@ from functools import cache, partial
 from pkgutil import resolve_name
 
 from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_zone
-from gpuce.accounting.report import Report, gather
+from gpuce.accounting.report import Part, Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
+from gpuce.api import calls
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser
-from gpuce.connections import connection
+from gpuce.connections.base import Connection
+from gpuce.connections.opening import open_connection
 from gpuce.home import Home
 from gpuce.model.device import model_matches
 from gpuce.model.errors import GpuceError, Refused, suggestion
@@ -113,14 +115,34 @@ def _columns(words: list[str] | None) -> list[str]:
 def _report(
     home: Home, period: Period, zone: tzinfo | None, parsed: argparse.Namespace, unit: Unit | None
 ) -> Report:
-    daemon = connection()
+    connection = open_connection()
     # Only root can read the store of a system daemon.
-    if daemon.server or (home.system and os.geteuid() != 0):
-        parts, left_out = daemon.call("usage", period=period, unit=unit, zone=parsed.timezone)
+    if connection.url or (home.system and os.geteuid() != 0):
+        parts, left_out = _ask_for_parts(connection, period, unit, parsed.timezone)
     else:
         parts, left_out = gather(home, period, unit, zone, parsed.user)
     wanted = cache(partial(_is_wanted, parsed))
     return Report(period, unit, zone, [part for part in parts if wanted(*part[0][:-1])], left_out)
+
+
+def _ask_for_parts(
+    connection: Connection, period: Period, unit: Unit | None, zone: str | None
+) -> tuple[list[Part], list[str]]:
+    """The finest rows of the daemon's report, turned back into the sums that they were made from."""
+    since, until = (None if at in ALWAYS else datetime.fromtimestamp(at, UTC).isoformat() for at in period)
+    by = [*UsageGroup._fields, unit] if unit else list(UsageGroup._fields)
+    report = connection.call(
+        calls.USAGE, {"by": by, "since": since, "until": until, "month": None, "timezone": zone}
+    )
+    parts: list[Part] = []
+    for row in report["rows"]:
+        used, wasted = row["used_gpu_hours"] or 0, row["wasted_gpu_hours"] or 0
+        joules = row["energy_kwh"] and row["energy_kwh"] * 3.6e6
+        names = row["user"], row["vo"], row["model"], row["target"], row[unit] if unit else ""
+        parts.append(
+            (names, (row["jobs"], 3600 * row["gpu_hours"], 3600 * (used + wasted), 3600 * used, joules))
+        )
+    return parts, report["warnings"]
 
 
 def _is_wanted(parsed: argparse.Namespace, user: str, vo: str | None, model: str | None, target: str) -> bool:

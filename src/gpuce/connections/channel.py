@@ -6,7 +6,7 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Message = dict[str, Any]
@@ -15,7 +15,7 @@ _MAX_MESSAGE_BYTES = 256 << 20
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Mapping[str, object]) -> bytes:
     return _to_json(message).encode() + b"\n"
 
 
@@ -27,9 +27,10 @@ class Channel:
         self.descriptors: list[int] = []
         self._buffer = bytearray()
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+    def send(self, message: Mapping[str, object], descriptors: Sequence[int] = ()) -> None:
         data = encode(message)
         if descriptors:
+            # `socket.send_fds` and `recv_fds` drop their flags, which would leak descriptors to children.
             packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in descriptors)
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)]
             data = data[self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL) :]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ipaddress
 import json
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import httpx
 
-from gpuce.connections import PATIENCE
+from gpuce.connections.backoff import Backoff
 from gpuce.connections.credentials import find_token, trusted_authorities
 from gpuce.model.errors import KINDS, Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
 
@@ -23,7 +22,7 @@ class _Busy(Exception):
     """The request was turned away, or a proxy could not pass it on."""
 
 
-class Session:
+class HttpSession:
     """`address` is a URL, or a bare `host[:port]`."""
 
     def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
@@ -47,11 +46,13 @@ class Session:
     def close(self) -> None:
         self._client.close()
 
-    def json(self, method: str, path: str, body: object = None, once: bool = False, **params: Any) -> Any:
+    def json(
+        self, method: str, path: str, query: Mapping[str, object], body: object = None, once: bool = False
+    ) -> object:
         # ASCII, which can carry the escapes that stand for bytes that are not UTF-8.
         content = None if body is None else json.dumps(body)
         headers = {"Content-Type": "application/json"}
-        reply = self.patiently(lambda: self.send(method, path, params, content, headers).read(), once)
+        reply = self.retrying(lambda: self.send(method, path, query, content, headers).read(), once)
         try:
             return json.loads(reply)
         except ValueError:
@@ -65,7 +66,7 @@ class Session:
         content: Any = None,
         headers: Mapping[str, str] | None = None,
     ) -> httpx.Response:
-        """One try, for use within `patiently`. The body of the reply is still to be read."""
+        """One try, for use within `retrying`. The body of the reply is still to be read."""
         # Looked for each time, since tokens are renewed while a job is awaited.
         headers = {**(headers or {}), "Authorization": f"Bearer {find_token(self._environ, self._token)}"}
         given = {name: value for name, value in params.items() if value is not None}
@@ -76,9 +77,9 @@ class Session:
             raise self._failure(response)
         return response
 
-    def patiently(self, attempt: Callable[[], T], once: bool = False) -> T:
+    def retrying(self, attempt: Callable[[], T], once: bool = False) -> T:
         """Outlasts a restart of the service. With `once`, what may have arrived is not sent again."""
-        deadline, pause = None, 0.1
+        backoff = Backoff(0.1, 2)
         while True:
             try:
                 return attempt()
@@ -87,12 +88,9 @@ class Session:
             except (httpx.RequestError, _Busy) as error:
                 unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
                 self._reached |= not (unsent or isinstance(error, httpx.TimeoutException))
-                deadline = deadline or time.monotonic() + PATIENCE
-                if not self._reached or (once and not unsent) or time.monotonic() > deadline:
+                if not self._reached or (once and not unsent) or not backoff.pause():
                     remedy = "; SSL_CERT_FILE names an authority to trust" * ("CERTIFICATE" in str(error))
                     raise GpuceError(f"no answer from {self.url}: {error}{remedy}") from None
-            time.sleep(pause)
-            pause = min(pause * 2, 2)
 
     def _failure(self, response: httpx.Response) -> Exception:
         status = response.status_code

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
+from gpuce.api import calls
+from gpuce.api.types import JobView
+from gpuce.connections.base import Connection
 from gpuce.model.errors import GpuceError
 from gpuce.model.sandbox import is_plain_path
 from gpuce.system.localtext import from_daemon
 
-if TYPE_CHECKING:
-    from gpuce.connections import Connection
 
-
-def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> list[str]:
+def fetch_outputs(connection: Connection, job: JobView, folder: str) -> list[str]:
     """Returns the paths. A file appears only once it is whole."""
-    outputs = daemon.call("outputs", job=str(job["id"]))
+    outputs = connection.call(calls.OUTPUTS, {"job": str(job["id"])})
     if not outputs and job["reason_code"] not in (None, "exit_code", "signal"):
         left = f"; whatever it made is in {job['cwd']}" if job["started_at"] else ""
         raise GpuceError(f"job {job['id']} gathered no output ({job['state']}: {job['reason']}){left}")
@@ -29,7 +27,7 @@ def fetch_outputs(daemon: Connection, job: Mapping[str, Any], folder: str) -> li
                 raise GpuceError(f"the server calls an output {name[:60]!r}, which is not a file's name")
             mode = 0o777 if output["executable"] else 0o666
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                daemon.copy_output(job["id"], name, file)
+                connection.copy_output(job["id"], name, file)
             paths.append(os.path.join(folder, from_daemon(name)))
             os.makedirs(os.path.dirname(paths[-1]), exist_ok=True)
             os.replace(draft, paths[-1])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import grp
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
+from gpuce.api.calls import Scope
+from gpuce.api.types import JobView
 from gpuce.daemon.site import Source
 from gpuce.model.errors import Forbidden
 from gpuce.model.job import Job, Principal
@@ -15,32 +17,9 @@ from gpuce.targets.target import Site
 
 # What anyone on the machine may know of another's job. The rest is null.
 _PUBLIC = frozenset(
-    {
-        "id",
-        "user",
-        "vo",
-        "target",
-        "native_id",
-        "state",
-        "reason_code",
-        "stale",
-        "sweep",
-        "priority",
-        "attempts",
-    }
-    | {
-        "node",
-        "queue",
-        "request",
-        "gpus",
-        "submitted_at",
-        "started_at",
-        "ended_at",
-        "usage",
-        "events",
-        "details",
-    }
-)
+    {"id", "user", "vo", "target", "native_id", "state", "reason_code", "stale", "sweep", "priority", "attempts"}
+    | {"node", "queue", "request", "gpus", "submitted_at", "started_at", "ended_at", "usage"}
+)  # fmt: skip
 
 
 class Caller(NamedTuple):
@@ -61,13 +40,22 @@ class Caller(NamedTuple):
         if not self.admin:
             raise Forbidden(f"only an administrator may {to}")
 
-    def redacted(self, job: Job, view: dict[str, Any]) -> dict[str, Any]:
+    def must_have(self, scope: Scope | None) -> None:
+        """None is the scope of a call that is closed to tokens."""
+        if self.scopes is None or scope == "any":
+            return
+        if scope is None:
+            raise Forbidden("that cannot be done with a token")
+        if scope not in self.scopes:
+            raise Forbidden(f"the token lacks the scope {scope}")
+
+    def redacted(self, job: Job, view: JobView) -> JobView:
         if self.admin or self.owns(job):
             return view
-        shown = {key: value if key in _PUBLIC else None for key, value in view.items()}
+        shown = cast(JobView, {key: value if key in _PUBLIC else None for key, value in view.items()})
         # An ending's reason may quote the command or a path.
         reason = view["reason"] if view["ended_at"] is None else None
-        return shown | {"name": "", "reason": reason, "command": [], "params": {}, "warnings": []}
+        return {**shown, "name": "", "reason": reason, "command": [], "params": {}, "warnings": []}
 
 
 def is_admin(site: Site, uid: int) -> bool:

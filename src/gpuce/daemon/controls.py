@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from typing import Any
 
+from gpuce.api.calls import Verb
+from gpuce.api.types import Changed
 from gpuce.daemon.selection import Selection
 from gpuce.daemon.site import Targets
 from gpuce.model.errors import GpuceError, Refused
@@ -26,7 +27,7 @@ _ALREADY = {
 _MAX_PROBLEMS = 10
 
 
-async def control(targets: Targets, verb: str, selection: Selection, asked_at: float) -> dict[str, Any]:
+async def control(targets: Targets, verb: Verb, selection: Selection, asked_at: float) -> Changed:
     """Acts on the jobs that the verb applies to. A job that was named, and is not one, is a problem."""
     ledger = targets.site.ledger
     changed: list[int] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import stat
 from collections.abc import Iterable
 
 from gpuce.model.errors import GpuceError, Refused
@@ -13,14 +12,7 @@ from gpuce.model.sandbox import is_plain_path, scheme_of
 from gpuce.settings.sections import TransferSettings
 from gpuce.shepherd.transfers import WEB_SCHEMES
 from gpuce.system import disk, owners
-
-
-class Missing(Refused):
-    """An input's file does not exist."""
-
-    def __init__(self, path: str, why: str | None) -> None:
-        super().__init__(f"cannot read the input file {path}: {why}")
-        self.name = os.path.basename(path)
+from gpuce.system.inputs import check_input
 
 
 def check(spec: JobSpec, settings: TransferSettings) -> None:
@@ -40,14 +32,7 @@ def check(spec: JobSpec, settings: TransferSettings) -> None:
         if name in (spec.stdout, spec.stderr):
             raise Refused(f"{name} is both an input and where the job's output goes; rename one")
     for path in local_inputs(spec).values():
-        try:
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise Refused(f"the input {path} is not a plain file; leave it out, or pack it with tar")
-            os.close(owners.open_to_read(path))
-        except FileNotFoundError as error:
-            raise Missing(path, error.strerror) from None
-        except OSError as error:
-            raise Refused(f"cannot read the input file {path}: {error.strerror}") from None
+        check_input(path, owners.open_to_read)
 
 
 def local_inputs(spec: JobSpec) -> dict[str, str]:

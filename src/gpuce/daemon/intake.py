@@ -13,13 +13,16 @@ from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any
 
+from gpuce.api.requests import JobRequest
+from gpuce.api.types import Preview
 from gpuce.daemon import inputs, keys, lacking, program, variables
 from gpuce.daemon.access import Caller, vo_of
+from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.request import Request
 from gpuce.daemon.selection import Selection
 from gpuce.daemon.site import Targets
-from gpuce.daemon.views import job_view
+from gpuce.daemon.views import planned_view
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import EDITION, Principal, Submission
@@ -31,10 +34,6 @@ from gpuce.system.context import out_of_reach
 from gpuce.targets.target import EVERYWHERE, Target
 
 _MAX_PREVIEW_JOBS = 10_000
-
-
-class MakeWay(Exception):
-    """A daemon that the client starts itself would serve it better."""
 
 
 class Intake:
@@ -50,11 +49,11 @@ class Intake:
         # What the last daemon was still copying, it never acknowledged.
         shutil.rmtree(self._incoming, ignore_errors=True)
 
-    async def submit(self, sent: dict[str, Any], caller: Caller) -> Submission:
-        request = await self._request(sent, caller)
+    async def submit(self, params: JobRequest, caller: Caller) -> Submission:
+        request = await self._request(params, caller)
         owner = caller.principal
         may_make_way = caller.repeats < 3 and caller.scopes is None and not self._site.home.system
-        key = keys.key_of(owner, request.key or sent["nonce"])
+        key = keys.key_of(owner, request.key or params["nonce"])
         target = self._targets.get(request.spec.target)
         if (submission := self._repeated(key, request)) is None:
             request.warnings += self._context_warnings(request.context, may_make_way)
@@ -70,8 +69,8 @@ class Intake:
             raise
         return submission
 
-    async def preview(self, sent: dict[str, Any], caller: Caller) -> dict[str, Any]:
-        request, owner = await self._request(sent, caller), caller.principal
+    async def preview(self, params: JobRequest, caller: Caller) -> Preview:
+        request, owner = await self._request(params, caller), caller.principal
         target = self._targets.get(request.spec.target)
         self._dependencies(request, caller)
         draft = Submission(id=self._next_id(), **await self._check(request, target, owner, dry_run=True))
@@ -81,14 +80,14 @@ class Intake:
             warnings.append(f"only the first {len(jobs):,} of its {draft.count:,} jobs are shown")
         return {
             "text": target.preview(jobs, request.context),
-            "jobs": [{**job_view(job, self._site.home, []), "id": None} for job in jobs],
+            "jobs": [planned_view(job, self._site.home) for job in jobs],
             "warnings": warnings,
         }
 
-    async def _request(self, sent: dict[str, Any], caller: Caller) -> Request:
+    async def _request(self, params: JobRequest, caller: Caller) -> Request:
         settings = await self._targets.settings_of(caller.settings, local=caller.scopes is None)
         # In a thread, since default options may name files.
-        request = await asyncio.to_thread(Request, sent, settings)
+        request = await asyncio.to_thread(Request, params, settings)
         # A site may let remote callers use its other targets, and keep them off this machine.
         request.may_see_machine = caller.scopes is None or request.spec.target == "local"
         if self._site.home.system:
@@ -224,7 +223,7 @@ class Intake:
         if not (tighter := out_of_reach(wanted, self._own_context)):
             return []
         if may_make_way and not out_of_reach(self._own_context, wanted):
-            raise MakeWay(f"it was started with a tighter {', '.join(tighter)}")
+            raise RestartNeeded(f"it was started with a tighter {', '.join(tighter)}")
         return [
             f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
         ]

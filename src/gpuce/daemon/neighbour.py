@@ -12,10 +12,12 @@ import tempfile
 import time
 from collections.abc import Iterable
 from math import inf
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from gpuce.api.calls import JobFilter
+from gpuce.api.types import Changed
 from gpuce.daemon.access import Caller
-from gpuce.daemon.service import Service
+from gpuce.daemon.jobreader import JobReader
 from gpuce.model.errors import GpuceError
 from gpuce.model.ids import to_ranges
 from gpuce.model.job import Job
@@ -34,8 +36,10 @@ CANCELS = "cancel"
 _FRESH_SECONDS = 1.0
 
 
-class Neighbour(Service):
-    """Only the service's calls that read apply, and `cancel`."""
+class Neighbour:
+    """`reader` is there once `refresh` has found a copy to read."""
+
+    reader: JobReader
 
     def __init__(self, site: Site, instance: str) -> None:
         self._site = site
@@ -52,19 +56,18 @@ class Neighbour(Service):
             if time.monotonic() - self._looked_at > _FRESH_SECONDS:
                 if scratch := await asyncio.to_thread(self._copy_if_changed):
                     self._open(scratch)
-                if self._copy is not None and self._ledger.open and not self._is_served():
+                if self._copy is not None and self.reader.ledger.open and not self._is_served():
                     self._catch_up()
                 self._looked_at = time.monotonic()
         return self._copy is not None
 
-    async def why(self, caller: Caller, job: str) -> dict[str, Any]:
-        return {**await self.show(caller, job), "details": [f"it was submitted on {self.instance}"]}
-
-    def cancel(self, caller: Caller, **selection: Any) -> dict[str, Any]:
+    def cancel(self, caller: Caller, wanted: JobFilter) -> Changed:
         asked, problems = [], []
         served = self._is_served()
         os.makedirs(f"{self._folder}/{CANCELS}", exist_ok=True)
-        for job in self._jobs(self._select(caller, strict=False, **selection).ids(IS_UNFINISHED)):
+        for job in self._jobs(
+            self.reader.select(caller, wanted, looking=False, strict=False).ids(IS_UNFINISHED)
+        ):
             open(f"{self._folder}/{CANCELS}/{job.id}", "w").close()
             if served or not job.open:
                 asked.append(job.id)
@@ -79,12 +82,10 @@ class Neighbour(Service):
         return {"changed": to_ranges(asked), "count": len(asked), "problems": problems}
 
     def _jobs(self, ids: Iterable[int]) -> list[Job]:
-        return [job for job_id in ids if (job := self._ledger.jobs.get(job_id))]
+        return [job for job_id in ids if (job := self.reader.ledger.jobs.get(job_id))]
 
-    def _wait_reason(self, job: Job) -> dict[str, Any]:
-        if job.state is not State.WAITING or job.open:
-            return {}
-        return {"reason": f"gpuce on {self.instance} has not handed it over yet", "reason_code": "elsewhere"}
+    def _explain(self, job: Job) -> tuple[str, str]:
+        return "elsewhere", f"gpuce on {self.instance} has not handed it over yet"
 
     def _copy_if_changed(self) -> tempfile.TemporaryDirectory[str] | None:
         store = f"{self._folder}/store.db"
@@ -101,26 +102,26 @@ class Neighbour(Service):
         # Its local jobs are on another machine, and none of this one's business.
         database.write("DELETE FROM jobs WHERE target = 'local'")
         if self._copy is not None:
-            self._ledger.database.close()
+            self.reader.ledger.database.close()
             self._copy.cleanup()
         home = copy.copy(self._site.home)
         home.instance = self.instance
-        self._copy, self._ledger = scratch, Ledger(database, home)
+        self._copy, self.reader = scratch, JobReader(Ledger(database, home), self._site.home, self._explain)
 
     def _is_served(self) -> bool:
         with open(f"{self._folder}/lock", "r+") as lock:
             return not disk.try_lock(lock.fileno(), shared=True)
 
     def _catch_up(self) -> None:
-        for job in list(self._ledger.open.values()):
+        for job in list(self.reader.ledger.open.values()):
             path = files_of(job, self._site.home)
             if receipt := files.read_receipt(path, job.token):
-                self._ledger.finish(job, receipt)
+                self.reader.ledger.finish(job, receipt)
             elif progress := checked(files.read_progress(path, job.token)):
-                self._ledger.note(job, progress)
-                self._ledger.move(job, State.RUNNING)
+                self.reader.ledger.note(job, progress)
+                self.reader.ledger.move(job, State.RUNNING)
             elif files.is_asked_to_cancel(path) and files.void(path):
-                self._ledger.finish(job, {"cause": "cancelled", "message": ON_REQUEST})
+                self.reader.ledger.finish(job, {"cause": "cancelled", "message": ON_REQUEST})
             # Nobody is asking its scheduler.
             job.stale = job.open
 

@@ -4,20 +4,19 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any
 
 import msgspec
 
+from gpuce.api.options import OptionName, Options, flag
+from gpuce.api.requests import JobRequest
 from gpuce.daemon import named
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
-from gpuce.model import options
-from gpuce.model.attempt import Context
 from gpuce.model.errors import Refused
 from gpuce.model.job import Job, JobSpec, Principal, Submission
 from gpuce.model.placeholders import expand, names_in
 from gpuce.model.sandbox import Sandbox
-from gpuce.model.variables import FileVariable
 from gpuce.settings import Settings
 from gpuce.system import owners
 from gpuce.targets.target import unexpressed
@@ -25,68 +24,39 @@ from gpuce.textfile import read_env_files
 
 # The kernel's limit on one argument or variable.
 _MAX_WORD_BYTES = 128 * 1024 - 1
-_DESCRIBE_GPUS = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
-
-
-class _Identity(TypedDict, total=False):
-    subject: str | None
-    vo: str | None
-
-
-class _Sent(TypedDict):
-    """All that is taken from a client, which under the system daemon may be anyone."""
-
-    command: list[str]
-    options: dict[str, Any]
-    cwd: str
-    context: Context
-    params: NotRequired[Any]
-    lines: NotRequired[list[str] | None]
-    file_variables: NotRequired[list[FileVariable]]
-    default_target: NotRequired[str | None]
-    foreground: NotRequired[bool]
-    # The mount namespace of `gpuce run`, in which its job starts.
-    mounts: NotRequired[str]
-    warnings: NotRequired[list[str]]
-    identity: NotRequired[_Identity]
-    spelling: NotRequired[dict[str, str]]
-    sandbox: NotRequired[dict[str, Any]]
+_DESCRIBE_GPUS: set[OptionName] = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
+_NEED_IMAGE: set[OptionName] = {"runtime", "mount"}
 
 
 class Request:
     """A checked submission that has no ids yet. Nothing here depends on its target's answer."""
 
-    def __init__(self, sent: dict[str, Any], settings: Settings) -> None:
-        try:
-            sent = cast(dict[str, Any], msgspec.convert(sent, _Sent))
-        except (msgspec.ValidationError, UnicodeError) as error:
-            raise Refused(f"this is not a submission: {error}") from None
-        self.context: Context = sent["context"]
-        self.lines: list[str] | None = sent.get("lines")
-        self.typed_parameters = sent.get("params") or {}
+    def __init__(self, params: JobRequest, settings: Settings) -> None:
+        self.context = params["context"]
+        self.lines = params["lines"]
+        self.typed_parameters = params["params"]
         self.parameters = sweep.parse_parameters(self.typed_parameters)
         self.first_params = next(sweep.combinations(self.parameters))
         self.is_sweep = bool(self.parameters) or self.lines is not None
         self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
         sweep.check_size(self.count)
-        self.warnings: list[str] = sent.get("warnings", []) + sweep.range_warnings(self.typed_parameters)
-        self.mounts: str | None = sent.get("mounts")
+        self.warnings = params["warnings"] + sweep.range_warnings(self.typed_parameters)
+        self.mounts = params["mounts"]
         # Whether its checks may look at this machine's programs, and so tell the submitter about them.
         self.may_see_machine = True
         # A grid job says whose it is, and has its own words for the options.
-        self._claims: dict[str, Any] = {
-            name: value for name, value in sent.get("identity", {}).items() if value
-        }
-        self._spelling: dict[str, str] = sent.get("spelling", {})
+        self._claims: dict[str, Any] = {name: value for name, value in params["identity"].items() if value}
+        self._spelling = params["spelling"]
 
-        given = parse_options(canonical(sent["options"], "job"))
-        target = (
-            given.get("target") or sent.get("default_target") or settings.defaults_for(None).get("target")
-        )
-        defaults = settings.defaults_for(target or "local")
-        values = {**defaults, **given, "target": target or "local"}
+        given = parse_options(canonical(params["options"], "job"))
+        target = given.get("target") or params["default_target"] or settings.default_target
+        defaults = settings.defaults_for(target)
+        values: Options = {**defaults, **given, "target": target}
+        for name in values:
+            if name in ("input", "output"):
+                raise Refused(f"{name} is for the client, which turns it into a sandbox")
         default_files = read_env_files(list(values.pop("env_file", ())), owners.open_to_read)
-        from_files = sent.get("file_variables", [])
+        from_files = params["file_variables"]
         values.pop("env", None)
         named.store(
             [
@@ -107,30 +77,32 @@ class Request:
         if values.get("gpus") == 0:
             for name in _DESCRIBE_GPUS - given.keys():
                 values.pop(name, None)
-        for name in "cpus", "mem":
-            if (each := values.pop(f"{name}_per_gpu", None)) and name not in values:
+        for name, each in settings.per_gpu_for(target).items():
+            if name not in values:
                 values[name] = each * values.get("gpus", 1) or None
         if "image" not in values:
-            for name in {"runtime", "mount"} - given.keys():
+            for name in _NEED_IMAGE - given.keys():
                 values.pop(name, None)
-        values["cwd"] = os.path.abspath(os.path.join(sent["cwd"], values.get("cwd", "")))
-        if "sandbox" in sent:
-            sandbox = msgspec.convert({"keep_paths": True, **sent["sandbox"]}, Sandbox)
-            values["sandbox"] = sandbox.seen_from(values["cwd"])
+        values["cwd"] = os.path.abspath(os.path.join(params["cwd"], values.get("cwd", "")))
+        sandbox = None
+        if params["sandbox"] is not None:
+            sandbox = msgspec.convert({"keep_paths": True, **params["sandbox"]}, Sandbox).seen_from(
+                values["cwd"]
+            )
         self.spec = JobSpec(
-            command=tuple(sent["command"]), foreground=sent.get("foreground", False), **values
+            command=tuple(params["command"]), foreground=params["foreground"], sandbox=sandbox, **values
         )
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
         self.identity = {
-            "command": sent["command"],
+            "command": params["command"],
             "options": given,
             "target": self.spec.target,
             "cwd": self.spec.cwd,
             "parameters": self.parameters,
             "lines": self.lines,
         }
-        if self.spec.sandbox is not None:
-            files = {name: value for name, value in sent["sandbox"].items() if name != "keep_paths"}
+        if params["sandbox"] is not None:
+            files = {name: value for name, value in params["sandbox"].items() if name != "keep_paths"}
             self.identity |= {"sandbox": files, "claims": self._claims}
         self._check()
 
@@ -212,7 +184,7 @@ class Request:
             ]
             self.spec = msgspec.structs.replace(self.spec, sandbox=None)
         asked += unexpressed(self.spec, expressed)
-        return [self._spelling.get(name) or options.flag(name) for name in asked]
+        return [self._spelling.get(name) or flag(name) for name in asked]
 
     def _check(self) -> None:
         spec = self.spec

@@ -30,6 +30,7 @@ class Selection:
         name: str | None = None,
         states: Sequence[str] = (),
         strict: bool = True,
+        ended_before: float | None = None,
     ) -> None:
         """`looking` is for calls that change nothing. With `strict`, an id or range with no job is refused."""
         self._ledger = ledger
@@ -53,6 +54,9 @@ class Selection:
             # Others' names are private, so they must not show through a search either.
             self._clause += " AND name = ? AND (uid = ? OR ?)"
             self._values += [os.fsencode(name), principal.uid, caller.admin]
+        if ended_before is not None:
+            self._clause += " AND ended_at < ?"
+            self._values.append(ended_before)
         for state in states:
             if state not in set(State):
                 raise Refused(

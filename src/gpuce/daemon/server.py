@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import inspect
+import io
 import logging
 import os
 import re
@@ -17,14 +17,20 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+import msgspec
+
 from gpuce import __version__
+from gpuce.api import calls
 from gpuce.connections.channel import Channel, encode
+from gpuce.connections.envelope import DaemonReply, Envelope
+from gpuce.connections.validation import checked_params
+from gpuce.daemon.access import Caller
 from gpuce.daemon.allocation import note_outer_job
-from gpuce.daemon.intake import MakeWay
-from gpuce.daemon.neighbourhood import SharedService, heed_neighbours
+from gpuce.daemon.binding import RestartNeeded, bind
+from gpuce.daemon.neighbourhood import heed_neighbours
 from gpuce.daemon.overdue import Overdue
-from gpuce.daemon.remote.calls import Opened
 from gpuce.daemon.remote.gate import Gate
+from gpuce.daemon.service import all_bindings
 from gpuce.daemon.site import Targets
 from gpuce.devices.claims import peer
 from gpuce.home import Home
@@ -47,14 +53,14 @@ def serve(home: Home, listener: socket.socket, context: Context, ready: Callable
 
     async def run() -> None:
         asyncio.get_running_loop().set_default_executor(owners.OwnerPool(32))
-        server = Server(home, listener, context)
+        server = SocketServer(home, listener, context)
         ready()
         await server.run()
 
     asyncio.run(run())
 
 
-class Server:
+class SocketServer:
     def __init__(self, home: Home, listener: socket.socket, context: Context) -> None:
         self._home = home
         self._listener = listener
@@ -74,7 +80,7 @@ class Server:
         note_outer_job(home, os.environ)
         self._ledger = Ledger(self._database, home)
         self._targets = Targets(home, self._ledger, self._room, self._spawn)
-        self._service = SharedService(self._targets, context)
+        self._bindings = {one.call.name: one for one in all_bindings(self._targets, context)}
         self._gate = Gate(self._targets)
 
     async def run(self) -> NoReturn:
@@ -158,7 +164,7 @@ class Server:
             if owners.is_other(uid) and self._connections[uid] > most:
                 # A shepherd looks only at `do`, and will try again.
                 complaint = f"you have {most:,} connections to the queue open; close some"
-                channel.send({"error": complaint, "do": "nothing"})
+                channel.send({"error": complaint, "version": __version__, "do": "nothing"})
                 raise ConnectionRefusedError
             while self._home.system or uid in (os.getuid(), 0):
                 request, *rest = await _receive(channel, self._sending_much[uid])
@@ -166,7 +172,7 @@ class Server:
                     await self._attach(channel, pid, uid, request, rest)
                     return
                 self._unanswered.add(channel)
-                reply = await self._answer(channel, request, uid)
+                reply = await self._answer(channel, msgspec.convert(request, Envelope), uid)
                 await self._database.durable()
                 self._unanswered.discard(channel)
                 self._last_needed = time.monotonic()
@@ -192,37 +198,57 @@ class Server:
         while channel.socket.fileno() >= 0:
             await asyncio.sleep(1)
 
-    async def _answer(self, channel: Channel, request: dict[str, Any], uid: int) -> dict[str, Any]:
+    async def _answer(self, channel: Channel, request: Envelope, uid: int) -> DaemonReply:
+        method = request["method"]
         try:
-            method, repeats = request["method"], request["repeats"]
             if self._home.system:
                 with suppress(Refused):  # Who is an administrator must not rest on old settings.
                     self._targets.follow(("", False, ""))
             caller = await self._gate.identify(uid, request)
-            if method == "stop":
-                caller.must_be_admin("stop the system daemon")
-                self._stop("asked to", channel)
-            newer = _release(request["version"]) > _release(__version__)
-            if newer and not repeats and method != "status" and not self._home.system:
-                raise MakeWay(f"gpuce {request['version']} is installed")
-            action = getattr(self._service, method, None)
-            if method.startswith("_") or not inspect.iscoroutinefunction(action):
+            if method == calls.STOP.name:
+                binding = bind(calls.STOP, partial(self._stop_on_request, channel))
+            elif self._is_outdated_by(request):
+                raise RestartNeeded(f"gpuce {request['version']} is installed")
+            elif method in self._bindings:
+                binding = self._bindings[method]
+            else:
+                raise Refused(f"the daemon has no call {method[:60]!r}{_other_release(request)}")
+            try:
+                params = checked_params(binding.call.params, request["arguments"])
+            except Refused as error:
                 raise Refused(
-                    f"the running daemon has no call {method!r}; run `gpuce daemon stop` and try again"
-                )
+                    f"this is not a valid {method} call: {error}{_other_release(request)}"
+                ) from None
+            caller.must_have(binding.call.scope(params))
             tell_caller.set(partial(_tell, channel) if request.get("notes") else None)
             with owners.on_behalf_of(caller.principal.uid):
-                return {"result": await action(caller, **request["arguments"])}
-        except MakeWay as reason:
+                return {"result": await binding.handler(caller, params)}
+        except RestartNeeded as reason:
             self._stop(f"making way for another daemon: {reason}")
         except GpuceError as error:
-            return {
-                "error": str(error),
-                "kind": next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS),
-            }
+            kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS)
+            return {"error": str(error), "kind": kind, "version": __version__}
         except Exception as error:
             log.exception("a request failed")
-            return {"error": f"the daemon failed ({error!r}); the details are in {self._home.log}"}
+            message = f"the daemon failed ({error!r}); the details are in {self._home.log}"
+            return {"error": message, "version": __version__}
+
+    def _is_outdated_by(self, request: Envelope) -> bool:
+        """Only root can restart the system daemon, and asking how a daemon is must not replace it."""
+        if self._home.system or request["repeats"] or request["method"] == calls.STATUS.name:
+            return False
+        return _release(request["version"]) > _release(__version__)
+
+    async def _stop_on_request(self, asker: Channel, caller: Caller, params: calls.NoParams) -> int:
+        caller.must_be_admin("stop the system daemon")
+        with owners.on_behalf_of(os.geteuid()):
+            self._stop("asked to", asker)
+
+
+def _other_release(request: Envelope) -> str:
+    if request["version"] == __version__:
+        return ""
+    return f". This client is gpuce {request['version'][:20]} and the daemon is {__version__}; restart the older one"
 
 
 def _tell(channel: Channel, note: str) -> None:
@@ -230,14 +256,13 @@ def _tell(channel: Channel, note: str) -> None:
         channel.send({"note": note})
 
 
-async def _send(channel: Channel, connection: socket.socket, reply: dict[str, Any]) -> None:
-    if not isinstance(opened := reply.get("result"), Opened):
+async def _send(channel: Channel, connection: socket.socket, reply: DaemonReply) -> None:
+    if not isinstance(file := reply.get("result"), io.IOBase):
         await asyncio.get_running_loop().sock_sendall(connection, encode(reply))
         return
-    try:
-        channel.send({"result": None}, [opened.descriptor])
-    finally:
-        os.close(opened.descriptor)
+    with file:
+        opened: DaemonReply = {"result": None, "mode": "wb" if file.writable() else "rb"}
+        channel.send(opened, [file.fileno()])
 
 
 async def _receive(channel: Channel, sending_much: asyncio.Lock) -> list[Any]:

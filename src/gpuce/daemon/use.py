@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
+from gpuce.api.types import DeviceUsageView, UsageView
 from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.job import Job, JobSpec
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.model.usage import IDLE, READINGS
 from gpuce.store.usage import holdings_of
 
-_FIELDS = (
-    *("index", "uuid", "share", "measured_seconds", "mean_utilization", "peak_utilization"),
-    *("peak_memory_bytes", "energy_joules", "idle_seconds", "series", "series_seconds"),
-)
+_Number = TypeVar("_Number", int, float)
 _NO_METER = "no reading of it was saved"
 # Less than this is too little to go on.
 _HINT_SECONDS = 2
 _LOW_UTILIZATION = 0.3
 
 
-def use_view(job: Job, receipts: Sequence[Receipt]) -> dict[str, Any]:
+def use_view(job: Job, receipts: Sequence[Receipt]) -> UsageView:
     """The totals are over all attempts. The devices, idle time and hints are the latest attempt's."""
     started = [receipt for receipt in receipts if receipt.get("started_at") is not None]
     every = [device for receipt in started for device in receipt.get("devices", [])]
     last: Receipt = started[-1] if started else {}
     latest, running = last.get("devices", []), last.get("ended_at") is None
     idle = [device.get("idle_seconds") for device in latest]
-    view: dict[str, Any] = {
+    view: UsageView = {
         "gpu_seconds": _total(
             _seconds(receipt) * sum(held.devices for held in holdings_of(job, receipt)) for receipt in started
         ),
@@ -42,10 +40,13 @@ def use_view(job: Job, receipts: Sequence[Receipt]) -> dict[str, Any]:
         "idle_seconds": min(seconds or 0 for seconds in idle) if idle and None not in idle else None,
         "devices": [_device_view(device, _seconds(last)) for device in latest],
         "hints": hints(job.spec, latest, running),
+        "unknown": {},
     }
     unread = view["devices"][0]["unknown"] if latest else {}
     wanted = started and (job.spec.gpus or job.spec.mics)
-    view["unknown"] = {key: unread.get(key, _NO_METER) for key in READINGS if wanted and view[key] is None}
+    view["unknown"] = {
+        key: unread.get(key, _NO_METER) for key in READINGS if wanted and view.get(key) is None
+    }
     return view
 
 
@@ -75,9 +76,23 @@ def hints(spec: JobSpec, devices: Sequence[DeviceUse], running: bool) -> list[st
     return found
 
 
-def _device_view(device: DeviceUse, seconds: float) -> dict[str, Any]:
+def _device_view(device: DeviceUse, seconds: float) -> DeviceUsageView:
     unknown = device.get("unknown", {key: _NO_METER for key in READINGS if device.get(key) is None})
-    return {"seconds": round(seconds, 6), **{key: device.get(key) for key in _FIELDS}, "unknown": unknown}
+    return {
+        "seconds": round(seconds, 6),
+        "index": device.get("index"),
+        "uuid": device.get("uuid"),
+        "share": device.get("share"),
+        "measured_seconds": device.get("measured_seconds"),
+        "mean_utilization": device.get("mean_utilization"),
+        "peak_utilization": device.get("peak_utilization"),
+        "peak_memory_bytes": device.get("peak_memory_bytes"),
+        "energy_joules": device.get("energy_joules"),
+        "idle_seconds": device.get("idle_seconds"),
+        "series": device.get("series"),
+        "series_seconds": device.get("series_seconds"),
+        "unknown": unknown,
+    }
 
 
 def _seconds(receipt: Receipt) -> float:
@@ -94,7 +109,7 @@ def _mean(devices: Sequence[DeviceUse]) -> float | None:
     return round(used / measured, 4) if measured else None
 
 
-def _peak(values: Iterable[float | None]) -> float | None:
+def _peak(values: Iterable[_Number | None]) -> _Number | None:
     return max((value for value in values if value is not None), default=None)
 
 

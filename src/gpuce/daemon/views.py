@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import cast
 
+from gpuce.api.types import JobView, PlannedJob, Resources
 from gpuce.daemon.use import use_view
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
-from gpuce.model.job import RESOURCES, Job
+from gpuce.model.job import Job
 from gpuce.targets.orders import command_of, folder_of, log_paths
 
 
-def timestamp(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
+def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> dict[str, Any]:
+def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> JobView:
     submission, spec = job.submission, job.spec
     # A job that waits for another attempt shows no trace of the last one, except in its usage.
     last: Receipt = receipts[-1] if receipts and (job.open or job.ended_at) else {}
     stdout, stderr = log_paths(job, home)
+    started_at = last.get("started_at")
     on_terminal = spec.foreground and spec.target == "local"
     warnings = [*submission.warnings, *(warning for one in receipts for warning in one.get("warnings", []))]
     return {
@@ -32,7 +32,7 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> dict[str, Any
         "user": submission.owner.user,
         "target": spec.target,
         "native_id": job.native_id,
-        "state": job.state,
+        "state": job.state.value,
         "reason": "being cancelled" if job.cancelling else job.reason,
         "reason_code": job.reason_code,
         "stale": job.stale,
@@ -51,12 +51,17 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> dict[str, Any
         "node": last.get("node"),
         "queue": spec.queue,
         "vo": submission.owner.vo,
-        "request": {name: getattr(spec, name) for name in RESOURCES},
+        "request": cast(Resources, {name: getattr(spec, name) for name in Resources.__annotations__}),
         "gpus": [
-            {key: gpu.get(key) for key in ("index", "uuid", "model")} for gpu in last.get("devices", [])
+            {"index": gpu.get("index"), "uuid": gpu.get("uuid"), "model": gpu.get("model")}
+            for gpu in last.get("devices", [])
         ],
         "submitted_at": timestamp(submission.submitted_at),
-        "started_at": timestamp(last.get("started_at")),
-        "ended_at": timestamp(job.ended_at),
+        "started_at": None if started_at is None else timestamp(started_at),
+        "ended_at": None if job.ended_at is None else timestamp(job.ended_at),
         "usage": use_view(job, receipts),
     }
+
+
+def planned_view(job: Job, home: Home) -> PlannedJob:
+    return {**job_view(job, home, []), "id": None}

@@ -6,21 +6,27 @@ from collections.abc import Callable, Iterable
 from math import ceil
 from typing import Any, TypeVar
 
+from gpuce.api.options import OPTIONS, OptionName, Options
+from gpuce.api.requests import GridIdentity, GridJob, SandboxRequest
 from gpuce.formats.classad import MAX_CHARACTERS
 from gpuce.formats.expressions import Record, Undefined
-from gpuce.model import options
+from gpuce.model import parsers
 from gpuce.model.errors import Refused, suggestion
 
 T = TypeVar("T")
 
 # Attributes that are job options under another name.
-DEVICE_OPTIONS = {
+DEVICE_OPTIONS: dict[str, OptionName] = {
     "GPUModel": "gpu_model",
     "GPUMode": "gpu_mode",
     "GPUMemory": "gpu_mem",
     "GPUVendor": "gpu_vendor",
 }
-CONTAINER_OPTIONS = {"ContainerImage": "image", "ContainerRuntime": "runtime", "ContainerMounts": "mount"}
+CONTAINER_OPTIONS: dict[str, OptionName] = {
+    "ContainerImage": "image",
+    "ContainerRuntime": "runtime",
+    "ContainerMounts": "mount",
+}
 _MAX_WARNINGS = 20
 
 
@@ -29,7 +35,7 @@ class Translation:
 
     def __init__(self, ad: Record, spelling: dict[str, str]) -> None:
         self.ad = ad
-        self.options: dict[str, Any] = {"clean_env": True}
+        self.options: Options = {"clean_env": True}
         self.warnings: list[str] = []
         # The attribute behind each option and part of the sandbox, so that a refusal can use the submitter's own word.
         self._spelling = dict(spelling)
@@ -41,7 +47,7 @@ class Translation:
         return items[0] if items else None
 
     def text(self, attribute: str) -> str | None:
-        return self.get(attribute, options.text)
+        return self.get(attribute, parsers.text)
 
     def each(self, attribute: str, parse: Callable[[Any], T]) -> list[T]:
         """A list's items. A single value is a list of one."""
@@ -56,29 +62,29 @@ class Translation:
         """Counts them as known."""
         self._known.update(attributes)
 
-    def set(self, option: str, attribute: str, value: object) -> None:
+    def set(self, option: OptionName, attribute: str, value: object) -> None:
         if value is not None:
             self.options[option], self._spelling[option] = value, attribute
 
-    def copy(self, attributes: dict[str, str]) -> None:
+    def copy(self, attributes: dict[str, OptionName]) -> None:
         for attribute, name in attributes.items():
-            option = options.OPTIONS[name]
+            option = OPTIONS[name]
             if values := self._items(attribute, _checked_by(option.parse), option.many):
                 self.set(name, attribute, values if option.many else values[0])
 
     def read_devices(self, least: int) -> None:
         self.copy(DEVICE_OPTIONS | CONTAINER_OPTIONS)
         self.options["gpus"] = int(any(name in self.options for name in DEVICE_OPTIONS.values()))
-        self.set("gpus", "GPUNumber", self.get("GPUNumber", options.whole(least)))
-        self.set("mics", "MICNumber", self.get("MICNumber", options.whole(least)))
+        self.set("gpus", "GPUNumber", self.get("GPUNumber", parsers.whole(least)))
+        self.set("mics", "MICNumber", self.get("MICNumber", parsers.whole(least)))
 
     def read_cores(self, *totals: str) -> None:
         """`totals` are the names for the number of cores on all nodes together. The first that is there counts."""
-        count = options.whole(1)
+        count = parsers.whole(1)
         given = [(name, cores) for name in totals if (cores := self.get(name, count))]
         name, total = given[0] if given else (totals[0], None)
         each, hosts = self.get("SMPGranularity", count), self.get("HostNumber", count)
-        if self.get("WholeNodes", options.switch):
+        if self.get("WholeNodes", parsers.switch):
             raise Refused(
                 "WholeNodes: gpuce reserves cores, not whole nodes; ask for all of a node's with SMPGranularity"
             )
@@ -93,7 +99,7 @@ class Translation:
             self.set("cpus", name, total and ceil(total / (hosts or 1)))
             self.set("nodes", "HostNumber", hosts)
 
-    def parts(self, command: list[str], sandbox: dict[str, Any], **identity: str | None) -> dict[str, Any]:
+    def parts(self, command: list[str], sandbox: SandboxRequest, identity: GridIdentity) -> GridJob:
         """The submission, with a warning for each attribute that nothing has asked for."""
         known, seen = {name.lower() for name in self._known}, set()
         for name in self.ad.names:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from posixpath import basename, join, normpath
 from typing import Any
 
+from gpuce.api.options import OptionName
+from gpuce.api.requests import GridIdentity, GridJob, SandboxRequest
 from gpuce.formats.attributes import CONTAINER_OPTIONS, DEVICE_OPTIONS, Translation
 from gpuce.formats.classad import Node, parse_ad, parse_expression
 from gpuce.formats.expressions import Record
 from gpuce.formats.jdlfiles import as_path, check_distinct, name_of
 from gpuce.formats.text import split_lines
-from gpuce.model import options
+from gpuce.model import parsers
 from gpuce.model.errors import Refused
 from gpuce.model.sandbox import inner_path, scheme_of
 
@@ -24,6 +26,8 @@ _SANDBOX_SPELLING = {
     "outputs": "TransferOutput",
     "stdin": "In",
 }
+_STREAMS: dict[str, OptionName] = {"Out": "stdout", "Err": "stderr"}
+_AMOUNTS: dict[str, tuple[OptionName, str]] = {"RequestMemory": ("mem", "M"), "BatchRuntime": ("time", "s")}
 # They describe the client or the site, and ask for nothing.
 _DESCRIPTIVE = ("GridResource", "JobDirectory", "HostSMPSize", "ceid", "edg_jobid")
 
@@ -32,11 +36,11 @@ class NoCommand(Refused):
     """The protocol has an error code for this."""
 
 
-def parse_submit_ad(text: str, folder: str, runnable: Callable[[str], bool]) -> dict[str, Any]:
+def parse_submit_ad(text: str, folder: str, runnable: Callable[[str], bool]) -> GridJob:
     """The parts of a submission. `folder` is the server's, and `runnable` says whether a path is executable."""
     job = Translation(Record(parse_ad(text)), _SANDBOX_SPELLING)
     job.accept(_DESCRIPTIVE)
-    if (target := job.get("GridType", options.word)) is None:
+    if (target := job.get("GridType", parsers.word)) is None:
         raise Refused('GridType is missing; it names the target, as in GridType = "slurm"')
     if (program := job.text("Cmd")) is None:
         raise NoCommand("Cmd is missing; it names the program to run")
@@ -47,26 +51,30 @@ def parse_submit_ad(text: str, folder: str, runnable: Callable[[str], bool]) -> 
     job.set("env", "Environment", _either(job, "Environment", _new_variables, "Env", _old_variables(job)))
 
     job.options["cwd"] = folder = join(folder, job.text("Iwd") or "")
-    for attribute, option in ("Out", "stdout"), ("Err", "stderr"):
-        job.set(option, attribute, job.get(attribute, lambda path: join(folder, options.text(path))))
-    sandbox = _read_sandbox(job, folder)
-    if (staged := job.get("StageCmd", options.switch)) is None:
+    for attribute, option in _STREAMS.items():
+        job.set(option, attribute, job.get(attribute, lambda path: join(folder, parsers.text(path))))
+    # By source, so that a file which is named twice is copied once.
+    inputs = {_place(source, folder): name_of(source) for source in job.get("TransferInput", _listed) or []}
+    sandbox: SandboxRequest = {"outputs": _read_outputs(job, folder)}
+    if (staged := job.get("StageCmd", parsers.switch)) is None:
         # A program that can run where it is may need the files beside it.
         staged = "image" in job.options or not (program.startswith("/") and runnable(program))
     if staged:
         sandbox["programs"] = [name_of(program)]
-        sandbox["inputs"][join(folder, program)] = name_of(program)
+        inputs[join(folder, program)] = name_of(program)
         program = f"./{name_of(program)}"
     elif "/" in program:
         program = join(folder, program)
-    check_distinct("Cmd and TransferInput", list(sandbox["inputs"].values()))
-    sandbox["inputs"] = [[name, source] for source, name in sandbox["inputs"].items()]
-    for key, attribute, name in ("stdin", "In", _STDIN), ("proxy", "x509UserProxy", PROXY):
-        if (path := job.text(attribute)) not in (None, "/dev/null"):
-            sandbox[key] = name
-            sandbox["inputs"].append([name, join(folder, path)])
-    arguments = _either(job, "Arguments", _new_words, "Args", lambda text: options.text(text).split())
-    return job.parts([program, *arguments], sandbox, **_read_identity(job))
+    check_distinct("Cmd and TransferInput", list(inputs.values()))
+    sandbox["inputs"] = [(name, source) for source, name in inputs.items()]
+    if (stdin := job.text("In")) and stdin != "/dev/null":
+        sandbox["stdin"] = _STDIN
+        sandbox["inputs"].append((_STDIN, join(folder, stdin)))
+    if (proxy := job.text("x509UserProxy")) and proxy != "/dev/null":
+        sandbox["proxy"] = PROXY
+        sandbox["inputs"].append((PROXY, join(folder, proxy)))
+    arguments = _either(job, "Arguments", _new_words, "Args", lambda text: parsers.text(text).split())
+    return job.parts([program, *arguments], sandbox, _read_identity(job))
 
 
 def _read_resources(job: Translation) -> None:
@@ -75,8 +83,8 @@ def _read_resources(job: Translation) -> None:
     job.read_devices(least=0)
     job.read_cores("NodeNumber")
     job.copy({"Queue": "queue", "BatchProject": "account"})
-    for attribute, option, unit in ("RequestMemory", "mem", "M"), ("BatchRuntime", "time", "s"):
-        if amount := job.get(attribute, options.whole(0, 300_000_000)):
+    for attribute, (option, unit) in _AMOUNTS.items():
+        if amount := job.get(attribute, parsers.whole(0, 300_000_000)):
             job.set(option, attribute, f"{amount}{unit}")
     job.set("native", "BatchExtraSubmitArgs", job.get("BatchExtraSubmitArgs", _native_arguments) or None)
 
@@ -125,25 +133,20 @@ def _conjuncts(node: Node) -> Iterator[Node]:
             yield from _conjuncts(part)
 
 
-def _read_sandbox(job: Translation, folder: str) -> dict[str, Any]:
-    """Its `inputs` are still by source, so that a file which is named twice is copied once."""
+def _place(path: str, folder: str) -> str:
+    return as_path(path) if scheme_of(path) else join(folder, path)
 
-    def place(path: str) -> str:
-        return as_path(path) if scheme_of(path) else join(folder, path)
 
-    sources = job.get("TransferInput", _listed) or []
+def _read_outputs(job: Translation, folder: str) -> list[tuple[str, str | None]]:
     paths = job.get("TransferOutput", lambda text: [inner_path(path) for path in _listed(text)]) or []
     check_distinct("TransferOutput", list(set(paths)))
     remaps = job.get("TransferOutputRemaps", _remaps) or {}
-    return {
-        "inputs": {place(source): name_of(source) for source in sources},
-        "outputs": [[path, place(remaps.get(path) or remaps.get(basename(path), path))] for path in paths],
-    }
+    return [(path, _place(remaps.get(path) or remaps.get(basename(path), path), folder)) for path in paths]
 
 
-def _read_identity(job: Translation) -> dict[str, str | None]:
-    subject = job.get("x509UserProxySubject", options.word)
-    named = [job.get(name, options.word) for name in ("VirtualOrganisation", "x509UserProxyVOName")]
+def _read_identity(job: Translation) -> GridIdentity:
+    subject = job.get("x509UserProxySubject", parsers.word)
+    named = [job.get(name, parsers.word) for name in ("VirtualOrganisation", "x509UserProxyVOName")]
     for attribute in "x509UserProxyFirstFQAN", "x509UserProxyFQAN":
         # HTCondor puts the subject before the FQANs, with commas between.
         for fqan in job.get(attribute, _listed) or ():
@@ -164,7 +167,7 @@ def _either(
 
 def _new_words(value: object) -> list[str]:
     """White space separates, single quotes group, and within them `''` is a quote."""
-    if (text := options.text(value)).count("'") % 2:
+    if (text := parsers.text(value)).count("'") % 2:
         raise ValueError("a single quote is not closed; within quotes, write '' for one")
     words = re.findall(r"(?:'[^']*'|[^' \t\r\n])++", text)
     return [re.sub(r"'((?:[^']|'')*+)'", lambda quoted: quoted[1].replace("''", "'"), word) for word in words]
@@ -176,24 +179,24 @@ def _new_variables(value: object) -> list[str]:
 
 def _old_variables(job: Translation) -> Callable[[object], list[str]]:
     separator = job.text("EnvDelim") or ";"
-    return lambda value: _assignments([entry.lstrip() for entry in options.text(value).split(separator)])
+    return lambda value: _assignments([entry.lstrip() for entry in parsers.text(value).split(separator)])
 
 
 def _assignments(entries: list[str]) -> list[str]:
     for entry in filter(None, entries):
-        if options.variable(entry)[1] is None:
+        if parsers.variable(entry)[1] is None:
             raise ValueError(f"{entry[:60]!r} is not of the form NAME=value")
     return list(filter(None, entries))
 
 
 def _listed(value: object) -> list[str]:
-    return [item.strip() for item in options.text(value).split(",") if item.strip()]
+    return [item.strip() for item in parsers.text(value).split(",") if item.strip()]
 
 
 def _remaps(value: object) -> dict[str, str]:
     """`name=new;...`, where a backslash makes the next character plain."""
     remaps = {}
-    for entry in re.findall(r"(?:\\.|[^\\;])++", options.text(value)):
+    for entry in re.findall(r"(?:\\.|[^\\;])++", parsers.text(value)):
         if pair := re.fullmatch(r"((?:\\.|[^\\=])++)=(.+)", entry.strip()):
             name, new = (re.sub(r"\\(.)", r"\1", side.strip()) for side in pair.groups())
             remaps[normpath(name)] = new
@@ -205,7 +208,7 @@ def _remaps(value: object) -> dict[str, str]:
 def _native_arguments(value: object) -> list[str]:
     """The stock server pastes these lines into its script, as in `#SBATCH --exclusive`."""
     arguments = []
-    for line in split_lines(options.text(value).replace("\\n", "\n")):
+    for line in split_lines(parsers.text(value).replace("\\n", "\n")):
         line = re.sub(r"^#\S+\s+(?=-)", "", line.strip())
         arguments += shlex.split(line) if line.startswith("-") else [line] * bool(line)
-    return [options.word(argument) for argument in arguments]
+    return [parsers.word(argument) for argument in arguments]

@@ -6,13 +6,13 @@ import re
 import shlex
 from collections.abc import Callable
 from posixpath import basename
-from typing import Any
 
+from gpuce.api.requests import GridJob
 from gpuce.formats import jdlfiles
 from gpuce.formats.attributes import Translation
 from gpuce.formats.classad import MAX_CHARACTERS, parse_ad
 from gpuce.formats.expressions import Record
-from gpuce.model import options
+from gpuce.model import parsers
 from gpuce.model.errors import Refused
 
 _SWEEP = "submit one plain job with --param"
@@ -50,9 +50,7 @@ _DIRAC = re.compile(
 _SHELL_SYNTAX = re.compile(r"[$`\\*?\[~#&|<>;()\n\r]")
 
 
-def parse_jdl(
-    text: str, source: str, find: Callable[[str], list[str]] = lambda path: [path]
-) -> dict[str, Any]:
+def parse_jdl(text: str, source: str, find: Callable[[str], list[str]] = lambda path: [path]) -> GridJob:
     """The parts of a submission that the file gives. `find` expands a local path's variables and wildcards."""
     dirac = bool(_DIRAC.search(text, endpos=MAX_CHARACTERS))
     try:
@@ -62,13 +60,13 @@ def parse_jdl(
         raise Refused(f"{source}: {error}{dialect if dirac else ''}") from None
 
 
-def _translate(job: Translation, find: Callable[[str], list[str]], dirac: bool) -> dict[str, Any]:
+def _translate(job: Translation, find: Callable[[str], list[str]], dirac: bool) -> GridJob:
     _refuse_the_impossible(job, dirac)
     job.read_devices(least=1)
     job.read_cores("CpuNumber", "NodeNumber", "NumberOfProcessors")
     job.copy({"QueueName": "queue", "JobName": "name"})
-    job.set("target", "BatchSystem", job.get("BatchSystem", lambda name: options.word(name).lower()))
-    for tag in job.each("Tags", options.text):
+    job.set("target", "BatchSystem", job.get("BatchSystem", lambda name: parsers.word(name).lower()))
+    for tag in job.each("Tags", parsers.text):
         if tag.lower() == "gpu":
             job.options["gpus"] = job.options["gpus"] or 1
         else:
@@ -89,19 +87,19 @@ def _translate(job: Translation, find: Callable[[str], list[str]], dirac: bool) 
     sandbox["programs"] = [name for name in supplied if f"./{name}" in programs]
     sandbox["stdin"] = _located(job, "StdInput", supplied)
     sandbox["evaluated"] = _read_environment(job)
-    return job.parts(command, sandbox, vo=job.get("VirtualOrganisation", options.word))
+    return job.parts(command, sandbox, {"subject": None, "vo": job.get("VirtualOrganisation", parsers.word)})
 
 
 def _refuse_the_impossible(job: Translation, dirac: bool) -> None:
     for attribute, plain in ("Type", ["job"]), ("JobType", ["normal", "user"] if dirac else ["normal"]):
-        for kind in job.each(attribute, options.text):
+        for kind in job.each(attribute, parsers.text):
             if (name := kind.strip().lower()) not in plain:
                 raise Refused(f"{attribute}: {_KINDS.get(name, f'{kind!r} is not {plain[0].title()}')}")
     for attribute, why in _REFUSED.items():
         if job.has(attribute):
             raise Refused(f"{attribute}: {why}")
     job.accept(["PerusalTimeInterval", "PerusalFilesDestURI", "PerusalListFileURI"])
-    if job.get("PerusalFileEnable", options.switch):
+    if job.get("PerusalFileEnable", parsers.switch):
         raise Refused(
             "PerusalFileEnable: files are not sent while a job runs; follow it with `gpuce logs -f`"
         )
@@ -109,7 +107,7 @@ def _refuse_the_impossible(job: Translation, dirac: bool) -> None:
     if job.get("MaxOutputSandboxSize", lambda size: size != -1):
         raise Refused("MaxOutputSandboxSize: gpuce never cuts an output file short; leave it out")
     for attribute in ("Arguments", "StdOutput", "StdError", "OutputSandbox") if dirac else ():
-        for text in job.each(attribute, options.text):
+        for text in job.each(attribute, parsers.text):
             if found := re.search(r"(?<!\+)%[jn]\b|%\(\w+\)s", text):
                 raise Refused(f"{attribute}: gpuce does not fill in {found[0]}; {_SWEEP}")
 
@@ -163,7 +161,7 @@ def _read_environment(job: Translation) -> list[str]:
 
 
 def _variable(entry: object) -> tuple[str, str]:
-    name, equals, value = options.text(entry).partition("=")
+    name, equals, value = parsers.text(entry).partition("=")
     if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name.strip()):
         raise ValueError(f"{name[:60]!r} does not start an entry of the form NAME=value")
     try:

@@ -6,27 +6,27 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from posixpath import basename, normpath
-from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from gpuce.api.requests import SandboxRequest
 from gpuce.formats.attributes import Translation
-from gpuce.model import options
+from gpuce.model import parsers
 from gpuce.model.errors import Refused
 from gpuce.model.sandbox import inner_path, scheme_of
 
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-def read_sandbox(job: Translation, find: Callable[[str], list[str]]) -> dict[str, Any]:
+def read_sandbox(job: Translation, find: Callable[[str], list[str]]) -> SandboxRequest:
     """The `inputs` and `outputs` of a `Sandbox`."""
-    for attribute, option in ("StdOutput", "stdout"), ("StdError", "stderr"):
-        job.set(option, attribute, job.get(attribute, _stream))
-    streams = {job.options[name] for name in ("stdout", "stderr") if name in job.options}
+    job.set("stdout", "StdOutput", job.get("StdOutput", _stream))
+    job.set("stderr", "StdError", job.get("StdError", _stream))
+    streams = {path for name, path in job.options.items() if name in ("stdout", "stderr")}
     check_distinct("StdOutput and StdError", list(streams))
     return {"inputs": _inputs(job, find), "outputs": _outputs(job), "keep_paths": False}
 
 
-def _inputs(job: Translation, find: Callable[[str], list[str]]) -> list[list[str]]:
+def _inputs(job: Translation, find: Callable[[str], list[str]]) -> list[tuple[str, str]]:
     base = job.get("InputSandboxBaseURI", _folder_uri)
     sources = []
     for entry in job.each("InputSandbox", _source):
@@ -37,12 +37,12 @@ def _inputs(job: Translation, find: Callable[[str], list[str]]) -> list[list[str
         if scheme_of(place) and scheme_of(entry) is None and re.search(r"[*?]", entry):
             raise Refused(f"InputSandbox: the wildcard in {entry!r} cannot be matched on a server")
         sources += [place] if scheme_of(place) else find(place)
-    named = [[name_of(source), source] for source in dict.fromkeys(sources)]
+    named = [(name_of(source), source) for source in dict.fromkeys(sources)]
     check_distinct("InputSandbox", [name for name, _ in named])
     return named
 
 
-def _outputs(job: Translation) -> list[list[str | None]]:
+def _outputs(job: Translation) -> list[tuple[str, str | None]]:
     paths = job.each("OutputSandbox", inner_path)
     base = job.get("OutputSandboxBaseDestURI", _folder_uri)
     uris = job.each("OutputSandboxDestURI", _uri)
@@ -57,7 +57,7 @@ def _outputs(job: Translation) -> list[list[str | None]]:
         )
     if uris and any(_WILDCARD.search(path) for path in paths):
         raise Refused("OutputSandbox: a wildcard needs OutputSandboxBaseDestURI, not a URI for each file")
-    return [[path, _destination(uris[n] if uris else base)] for n, path in enumerate(paths)]
+    return [(path, _destination(uris[n] if uris else base)) for n, path in enumerate(paths)]
 
 
 def _destination(uri: str | None) -> str | None:
@@ -72,12 +72,12 @@ def _stream(value: object) -> str:
 
 
 def _source(value: object) -> str:
-    entry = options.text(value).strip()
+    entry = parsers.text(value).strip()
     return as_path(_uri(entry)) if scheme_of(entry) else entry
 
 
 def _uri(value: object) -> str:
-    uri = options.word(value)
+    uri = parsers.word(value)
     if not scheme_of(uri):
         raise ValueError(f"{uri!r} is not a URI, such as file:///data or https://host/path")
     if "?DN=" in uri:

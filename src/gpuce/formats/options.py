@@ -5,33 +5,41 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gpuce.api.options import ALIASES, OPTIONS, Options
 from gpuce.formats.sweep import as_text
 from gpuce.model.errors import Refused, suggestion
-from gpuce.model.options import ALIASES, OPTIONS
 
 
-def canonical(given: Mapping[str, Any], source: str, also: tuple[str, ...] = ()) -> dict[str, Any]:
+def canonical(given: Mapping[Any, object], source: str) -> Options:
     """The same options under their own names, with a list for each that may be repeated."""
-    options = {}
+    return split_options(given, source, also=())[0]
+
+
+def split_options(
+    given: Mapping[str, object], source: str, also: tuple[str, ...]
+) -> tuple[Options, dict[str, object]]:
+    """The canonical options of a table that may `also` have some other keys, and those keys."""
+    named: dict[str, object] = {}
     for key, value in given.items():
         name = key.replace("-", "_")
         name = ALIASES.get(name, name)
         if name not in OPTIONS and name not in also:
             raise Refused(f"{source}: unknown key {key!r}{suggestion(name, [*OPTIONS, *ALIASES, *also])}")
-        if name in options:
+        if name in named:
             raise Refused(f"{source}: {key} is given twice, under two spellings")
         if name == "env" and isinstance(value, Mapping):
             value = [f"{variable}={as_text(content)}" for variable, content in value.items()]
         elif name in OPTIONS and OPTIONS[name].many and value is not None:
             value = list(value) if isinstance(value, list | tuple) else [value]
         if value is not None:
-            options[name] = value
-    return options
+            named[name] = value
+    others = {name: named.pop(name) for name in also if name in named}
+    return {OPTIONS[name].name: value for name, value in named.items()}, others
 
 
-def parse_options(options: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+def parse_options(options: Options, where: str = "") -> Options:
     """Checks canonical options. `where` starts each message."""
-    values = {}
+    values: Options = {}
     for name, value in options.items():
         option = OPTIONS[name]
         try:

@@ -7,16 +7,19 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from gpuce import settings
 from gpuce.accounting.apel.records import job_record, message
-from gpuce.accounting.periods import ALWAYS, Period
+from gpuce.accounting.periods import ALWAYS
+from gpuce.api.options import JobOptions
 from gpuce.client import Client, Job
-from gpuce.connections import connection
+from gpuce.connections.local import SocketConnection
+from gpuce.connections.opening import open_service
 from gpuce.grid.glue.description import describe
 from gpuce.home import Home
 from gpuce.model.device import FREE, model_matches
@@ -57,7 +60,7 @@ class Probes:
         "GLUE",
     )
 
-    def __init__(self, options: dict[str, Any], image: str | None, patience: float) -> None:
+    def __init__(self, options: JobOptions, image: str | None, patience: float) -> None:
         self._client = Client()
         self._options = options
         self._image = image
@@ -168,22 +171,23 @@ class Probes:
         return f"job {job.id} makes one record, which was not published"
 
     def _glue(self) -> str:
-        with self._running() as job, closing(connection()) as daemon:
-            if os.environ.get("GPUCE_SERVER"):
-                published = daemon.call("glue", site="certify", target=job.target)
+        with self._running() as job:
+            if address := os.environ.get("GPUCE_SERVER"):
+                with open_service(address, os.environ) as service:
+                    published = service.glue("certify", job.target)
             else:
-                published = describe(daemon.call, settings.read_site("certify"), daemon.environ, [job.target])
+                with SocketConnection() as local:
+                    published = describe(local, settings.read_site("certify"), local.environ, [job.target])
         counts = [one for one in published["ComputingManagerAccelerator"] if one["Type"] == "GPU"]
         expect(counts and counts[0]["UsedSlots"], f"no GPU is published as used while job {job.id} runs")
         return f"{counts[0]['UsedSlots']} of {counts[0]['TotalSlots']} GPUs were published as used"
 
     def _jobs_counted(self, since: float) -> int:
-        with closing(connection()) as daemon:
-            parts, _ = daemon.call("usage", period=Period(since - 60, since + 10**7), unit=None, zone=None)
-        return sum(sums[0] for _, sums in parts)
+        start = datetime.fromtimestamp(since - 60, UTC).isoformat()
+        return self._client.usage(since=start)["total"]["jobs"]
 
     @contextmanager
-    def _submitted(self, script: str, count: int = 1, **options: Any) -> Iterator[list[Job]]:
+    def _submitted(self, script: str, count: int = 1, **options: Unpack[JobOptions]) -> Iterator[list[Job]]:
         """Whatever happens, the jobs are cancelled afterwards."""
         options = {"name": "certify-{n}", "time": "10m", **self._options, **options}
         try:
@@ -191,9 +195,8 @@ class Probes:
         except Refused as error:
             if "--image" in str(error) and self._image and "image" not in options:
                 self._options["image"] = self._image
-                jobs = self._client.sweep(
-                    ["sh", "-c", script], {"n": range(count)}, image=self._image, **options
-                )
+                options["image"] = self._image
+                jobs = self._client.sweep(["sh", "-c", script], {"n": range(count)}, **options)
             elif "cannot honour" in str(error):
                 raise NotApplicable(str(error).partition(";")[0]) from None
             else:
@@ -214,7 +217,7 @@ class Probes:
                 time.sleep(0.5)
             yield job
 
-    def _succeed(self, script: str, **options: Any) -> tuple[Job, str]:
+    def _succeed(self, script: str, **options: Unpack[JobOptions]) -> tuple[Job, str]:
         with self._submitted(script, **options) as jobs:
             (job,) = self._ended(jobs)
         return job, self._output(job)

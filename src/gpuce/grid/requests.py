@@ -7,12 +7,13 @@ import re
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Any
 
-from gpuce.connections import Daemon, every_job
+from gpuce.api import calls
+from gpuce.api.calls import Verb, job_filter
+from gpuce.api.types import JobView
+from gpuce.connections.local import SocketConnection
 from gpuce.formats.blah import PROXY, parse_submit_ad
 from gpuce.formats.classad import Node, format_ad, parse_expression
 from gpuce.formats.expressions import Record
@@ -27,14 +28,12 @@ _STATUS = {"waiting": IDLE, "running": RUNNING, "cancelled": REMOVED, "held": HE
 # The exit code of a job that failed although its program did not, or whose program never ran.
 _FAILED = 255
 
-View = dict[str, Any]
-
 
 class MalformedId(Refused):
     """The protocol has an error code for this."""
 
 
-class Requests:
+class BlahCommands:
     """Keeps nothing itself: the daemon knows the jobs. It may be called from many threads."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
@@ -44,7 +43,9 @@ class Requests:
 
     def ping(self, target: str) -> list[object]:
         target = target.lower()
-        for finding in self._daemon().call("doctor", target=target, environ=dict(self._environ)):
+        for finding in self._connection().call(
+            calls.DOCTOR, {"target": target, "environ": dict(self._environ)}
+        ):
             if finding["status"] == "fault" and finding["check"] in (target, "settings"):
                 raise GpuceError(finding["detail"])
         return []
@@ -53,9 +54,9 @@ class Requests:
         parts = parse_submit_ad(ad, os.getcwd(), lambda path: os.access(path, os.X_OK))
         # Reading the umask changes it for a moment.
         with self._one_at_a_time:
-            sent = submission(self._environ, **parts)
-        first = self._daemon().call("submit", sent=sent)["first"]
-        return [_blah_id(self._daemon().call("jobs", ids=[str(first)])[0])]
+            request = submission(self._environ, **parts)
+        first = self._connection().call(calls.SUBMIT, request)["id"]
+        return [_blah_id(self._listed(str(first)))]
 
     def status(self, job_id: str) -> list[object]:
         attributes = _attributes(self._job(job_id))
@@ -82,57 +83,61 @@ class Requests:
 
     def refresh_proxy(self, job_id: str, path: str) -> list[object]:
         job = self._job(job_id)
-        stored = f"{self._daemon().home.submission_folder(job['id'])}/{INPUTS}"
+        stored = f"{self._connection().home.submission_folder(job['id'])}/{INPUTS}"
         if not os.path.exists(f"{stored}/{PROXY}"):
             raise Refused(f"{job_id} was submitted with no proxy, so there is none to refresh")
         if not os.path.isfile(path):
             raise Refused(f"there is no proxy file {path}")
-        for folder in filter(os.path.isdir, [stored, from_daemon(job["cwd"])]):
+        for folder in filter(os.path.isdir, [stored, from_daemon(job["cwd"] or "")]):
             with open(path, "rb") as new, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
                 shutil.copyfileobj(new, copy)
             os.rename(copy.name, f"{folder}/{PROXY}")
         return []
 
-    def _daemon(self) -> Daemon:
+    def _connection(self) -> SocketConnection:
         """A connection carries one call at a time, so each thread has its own."""
-        if not hasattr(self._own, "daemon"):
-            self._own.daemon = Daemon(self._environ)
+        if not hasattr(self._own, "connection"):
+            self._own.connection = SocketConnection(self._environ)
             # Otherwise every thread would start a daemon at once, and all but one in vain.
             with self._one_at_a_time:
-                self._own.daemon.call("status")
-        daemon: Daemon = self._own.daemon
-        return daemon
+                self._own.connection.call(calls.STATUS, {})
+        connection: SocketConnection = self._own.connection
+        return connection
 
-    def _job(self, job_id: str) -> View:
+    def _job(self, job_id: str) -> JobView:
         if not (match := re.fullmatch(r".+/[0-9]{8}/([0-9]{1,18})", job_id)):
             raise MalformedId(f"{job_id[:100]!r} is not a job's id, such as slurm/20270115/12")
-        job: View = self._daemon().call("jobs", ids=[match[1]])[0]
+        job = self._listed(match[1])
         # The same number in another server's id, or from an earlier state folder, must not reach this job.
         if _blah_id(job) != job_id:
             raise Refused(f"{job_id[:100]} is not a job of this server")
         return job
 
-    def _jobs(self) -> Iterator[View]:
+    def _listed(self, number: str) -> JobView:
+        """Unlike `show`, this reads none of the job's files."""
+        return next(self._connection().every_job(job_filter([number])))
+
+    def _jobs(self) -> Iterator[JobView]:
         """Our user's. A system daemon lists everyone's."""
         user = user_name(os.getuid())
-        return (job for job in every_job(self._daemon()) if job["user"] == user)
+        return (job for job in self._connection().every_job(job_filter()) if job["user"] == user)
 
-    def _control(self, verb: str, job: View) -> list[object]:
-        result = self._daemon().call("control", verb=verb, ids=[str(job["id"])], asked_at=time.time())
+    def _control(self, verb: Verb, job: JobView) -> list[object]:
+        result = self._connection().control(verb, job_filter([str(job["id"])]))
         if result["problems"]:
             raise GpuceError("; ".join(result["problems"]))
         return []
 
 
-def _blah_id(job: View) -> str:
+def _blah_id(job: JobView) -> str:
     return f"{job['target']}/{job['submitted_at'][:10].replace('-', '')}/{job['id']}"
 
 
-def _attributes(job: View) -> dict[str, str | int | None]:
+def _attributes(job: JobView) -> dict[str, str | int | None]:
     status = _STATUS.get(job["state"], COMPLETED)
-    stamps = [job[name] for name in ("submitted_at", "started_at", "ended_at") if job[name]]
+    stamps = filter(None, [job["submitted_at"], job["started_at"], job["ended_at"]])
     times = [int(datetime.fromisoformat(stamp).timestamp()) for stamp in stamps]
-    attributes = {
+    attributes: dict[str, str | int | None] = {
         "BatchJobId": job["native_id"] or str(job["id"]),
         "JobStatus": status,
         "BlahJobId": _blah_id(job),

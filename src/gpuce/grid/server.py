@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from gpuce import __version__
 from gpuce.formats.blah import NoCommand
 from gpuce.formats.gahp import MAX_LINE_BYTES, format_line, read_lines
-from gpuce.grid.requests import MalformedId, Requests
+from gpuce.grid.requests import BlahCommands, MalformedId
 from gpuce.model.errors import GpuceError
 
 # The version and date are the protocol's. Clients look for `new_esc_format` before they use the newer syntaxes.
@@ -25,8 +25,8 @@ _MAX_MESSAGE = 2000
 _CODES: dict[type, int] = {MalformedId: 2, NoCommand: 7}
 
 
-class Command(NamedTuple):
-    method: str
+class QueuedCommand(NamedTuple):
+    action: Callable[..., list[object]]
     # How many follow the request's id.
     arguments: int
     # What follows the message when it fails. A client aborts on a result with the wrong number of fields.
@@ -36,21 +36,21 @@ class Command(NamedTuple):
 
 
 QUEUED = {
-    "BLAH_JOB_CANCEL": Command("cancel", 1),
-    "BLAH_JOB_HOLD": Command("hold", 1, slow=True),
-    "BLAH_JOB_REFRESH_PROXY": Command("refresh_proxy", 2),
-    "BLAH_JOB_RESUME": Command("resume", 1, slow=True),
-    "BLAH_JOB_STATUS": Command("status", 1, (0, "N/A")),
-    "BLAH_JOB_STATUS_ALL": Command("status_all", 0, ("N/A",)),
-    "BLAH_JOB_STATUS_SELECT": Command("status_select", 1, ("N/A",)),
-    "BLAH_JOB_SUBMIT": Command("submit", 1, ("N/A",), slow=True),
-    "BLAH_PING": Command("ping", 1),
+    "BLAH_JOB_CANCEL": QueuedCommand(BlahCommands.cancel, 1),
+    "BLAH_JOB_HOLD": QueuedCommand(BlahCommands.hold, 1, slow=True),
+    "BLAH_JOB_REFRESH_PROXY": QueuedCommand(BlahCommands.refresh_proxy, 2),
+    "BLAH_JOB_RESUME": QueuedCommand(BlahCommands.resume, 1, slow=True),
+    "BLAH_JOB_STATUS": QueuedCommand(BlahCommands.status, 1, (0, "N/A")),
+    "BLAH_JOB_STATUS_ALL": QueuedCommand(BlahCommands.status_all, 0, ("N/A",)),
+    "BLAH_JOB_STATUS_SELECT": QueuedCommand(BlahCommands.status_select, 1, ("N/A",)),
+    "BLAH_JOB_SUBMIT": QueuedCommand(BlahCommands.submit, 1, ("N/A",), slow=True),
+    "BLAH_PING": QueuedCommand(BlahCommands.ping, 1),
 }
 IMMEDIATE = ("ASYNC_MODE_OFF", "ASYNC_MODE_ON", "COMMANDS", "QUIT", "RESULTS", "VERSION")
 
 
-class Server:
-    def __init__(self, requests: Requests, output: IO[bytes]) -> None:
+class BlahServer:
+    def __init__(self, requests: BlahCommands, output: IO[bytes]) -> None:
         self._requests = requests
         self._output = output
         self._pools = {slow: ThreadPoolExecutor(_THREADS) for slow in (False, True)}
@@ -99,7 +99,7 @@ class Server:
             "Server exiting" if self._quitting else f"Async mode {'on' if self._announces else 'off'}",
         ]
 
-    def _queue(self, command: Command, request: str, *arguments: str) -> list[object]:
+    def _queue(self, command: QueuedCommand, request: str, *arguments: str) -> list[object]:
         if not re.fullmatch(r"-?[0-9]{1,20}", request) or not int(request):
             return ["E", "a request's id is a whole number other than 0"]
         if self._pending >= MAX_PENDING:
@@ -108,10 +108,9 @@ class Server:
         self._pools[command.slow].submit(self._work, command, request, arguments)
         return ["S"]
 
-    def _work(self, command: Command, request: str, arguments: tuple[str, ...]) -> None:
-        action: Callable[..., list[object]] = getattr(self._requests, command.method)
+    def _work(self, command: QueuedCommand, request: str, arguments: tuple[str, ...]) -> None:
         try:
-            fields = [0, "No error", *action(*arguments)]
+            fields = [0, "No error", *command.action(self._requests, *arguments)]
         except (GpuceError, OSError) as error:
             fields = [_CODES.get(type(error), 1), str(error)[:_MAX_MESSAGE], *command.blanks]
         except Exception as error:

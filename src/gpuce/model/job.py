@@ -28,7 +28,7 @@ class Principal(Struct, frozen=True):
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What was asked for. Sizes are in bytes and times in seconds; `model.options` describes the fields.
+    """What was asked for. Sizes are in bytes and times in seconds; `api.options` describes the fields.
 
     Variables are not here: they may be secrets, so they stay in the submission's context file.
     """

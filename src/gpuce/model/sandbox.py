@@ -7,7 +7,7 @@ from posixpath import join, normpath
 
 from msgspec import Struct, structs
 
-from gpuce.model.options import text
+from gpuce.model.parsers import text
 
 _MAX_DEPTH = 64
 

@@ -11,11 +11,11 @@ from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 import msgspec
 from msgspec import Struct
 
+from gpuce.api.options import OPTIONS, Options
 from gpuce.devices.idle import Thresholds
-from gpuce.formats.options import canonical, parse_options
+from gpuce.formats.options import parse_options, split_options
 from gpuce.formats.toml import parse_toml
 from gpuce.home import user_settings_file
-from gpuce.model import options
 from gpuce.model.attempt import NodeSettings
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
@@ -35,7 +35,7 @@ from gpuce.system import owners
 from gpuce.textfile import read_text
 
 SITE_FILE = "/etc/gpuce/config.toml"
-_PER_GPU = {"cpus_per_gpu": options.whole(1), "mem_per_gpu": options.size}
+_PER_GPU = {"cpus_per_gpu": OPTIONS["cpus"], "mem_per_gpu": OPTIONS["mem"]}
 S = TypeVar("S", bound=Struct)
 
 
@@ -63,14 +63,25 @@ class Settings(Struct, frozen=True, dict=True):
         """The sections that a shepherd reads, as plain data."""
         return cast(NodeSettings, {name: plain(getattr(self, name)) for name in NodeSettings.__annotations__})
 
-    def defaults_for(self, target: str | None) -> dict[str, Any]:
-        """The checked default options of a target, with `cpus_per_gpu` and `mem_per_gpu` among them."""
+    @property
+    def default_target(self) -> str:
+        return str(self.defaults_for(None).get("target", "local"))
+
+    def defaults_for(self, target: str | None) -> Options:
+        """The checked default options of a target."""
+        return {name: value for given, _ in self._defaults(target) for name, value in given.items()}
+
+    def per_gpu_for(self, target: str) -> Options:
+        """The `cpus` and `mem` that a job gets for each GPU, unless it names its own."""
+        return {name: value for _, given in self._defaults(target) for name, value in given.items()}
+
+    def _defaults(self, target: str | None) -> list[tuple[Options, Options]]:
         table = self.targets.get(target or "", {})
-        return {
-            **_parse_defaults(self.defaults, "[defaults]"),
-            **_parse_defaults({key: table[key] for key in _PER_GPU if key in table}, f"[targets.{target}]"),
-            **_parse_defaults(table.get("defaults", {}), f"[targets.{target}.defaults]"),
-        }
+        return [
+            _parse_defaults(self.defaults, "[defaults]"),
+            _parse_defaults({key: table[key] for key in _PER_GPU if key in table}, f"[targets.{target}]"),
+            _parse_defaults(table.get("defaults", {}), f"[targets.{target}.defaults]"),
+        ]
 
 
 def own_keys(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,20 +180,24 @@ def _elsewhere(key: str) -> str:
     for field in msgspec.structs.fields(Settings):
         if key in getattr(field.default, "__struct_fields__", ()):
             return f"; it belongs under [{field.name}]"
-    return "; job options belong under [defaults]" if key in options.OPTIONS else ""
+    return "; job options belong under [defaults]" if key in OPTIONS else ""
 
 
-def _parse_defaults(table: object, section: str) -> dict[str, Any]:
+def _parse_defaults(table: object, section: str) -> tuple[Options, Options]:
+    """The options, and those that are given for each GPU."""
     if not isinstance(table, Mapping):
         raise Refused(f"{section} must be a table of job options")
-    given = canonical(table, section, also=tuple(_PER_GPU))
-    per_gpu = {}
-    for name in _PER_GPU.keys() & given.keys():
+    given, amounts = split_options(table, section, also=tuple(_PER_GPU))
+    for name in given:
+        if name in ("input", "output"):
+            raise Refused(f"{section} {name} names one job's files, so it can have no default")
+    per_gpu: Options = {}
+    for key, amount in amounts.items():
         try:
-            per_gpu[name] = _PER_GPU[name](given.pop(name))
+            per_gpu[_PER_GPU[key].name] = _PER_GPU[key].parse(amount)
         except ValueError as error:
-            raise Refused(f"{section} {name}: {error}") from None
-    return {**parse_options(given, f"{section} "), **per_gpu}
+            raise Refused(f"{section} {key}: {error}") from None
+    return parse_options(given, f"{section} "), per_gpu
 
 
 def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

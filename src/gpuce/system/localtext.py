@@ -18,7 +18,7 @@ def for_daemon(value: T) -> T:
 def _as_utf8(value: Any) -> Any:
     if isinstance(value, dict):
         return {_as_utf8(key): _as_utf8(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_as_utf8(item) for item in value]
     try:
         return os.fsencode(value).decode("utf-8", "surrogateescape") if isinstance(value, str) else value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -13,10 +12,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from gpuce.api.calls import WHOAMI
+from gpuce.api.types import ServeLimits
 from gpuce.model.errors import Forbidden, GpuceError, NotFound, NotRunnable, Refused, TooLarge, Unauthorized
 from gpuce.model.tokens import digest
-from gpuce.web import jobs, page, sandboxes, site  # noqa: F401 (importing them registers their routes)
-from gpuce.web.daemons import Daemons
+from gpuce.web import calls, page, sandboxes, site, submitting  # noqa: F401 (importing them registers their routes)
+from gpuce.web.daemons import ConnectionPool
 from gpuce.web.rates import Rates
 from gpuce.web.routing import OPERATIONS, Exchange, Operation, json_response, parse_parameters
 
@@ -32,10 +33,10 @@ _HEADERS = {
 class App:
     """A token is taken only from the Authorization header. With no cookies, no other site can act for a user."""
 
-    def __init__(self, limits: Mapping[str, int], only_from: str | None) -> None:
+    def __init__(self, limits: ServeLimits, only_from: str | None) -> None:
         self._limits = limits
         self._proxy = only_from
-        self._daemons = Daemons(limits["max_connections"])
+        self._pool = ConnectionPool(limits["max_connections"])
         self._by_token = Rates(limits["max_rate"], 2 * limits["max_rate"])
         self._failures = Rates(20, 400)
         by_path: dict[str, dict[str, Operation]] = {}
@@ -81,7 +82,7 @@ class App:
             raise Forbidden("this service answers only its proxy")
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         exchange = Exchange(
-            request, token.strip(), self._daemons, self._limits["max_body"], self._limits["max_delay"]
+            request, token.strip(), self._pool, self._limits["max_body"], self._limits["max_delay"]
         )
         if not operation.open_to_all:
             if scheme.lower() != "bearer" or not exchange.token:
@@ -95,7 +96,7 @@ class App:
             parameters = parse_parameters(request, operation.parameters)
         except Refused:
             if not operation.open_to_all:
-                await exchange.call("whoami")  # A stranger learns only that the token is bad.
+                await exchange.call(WHOAMI, {})  # A stranger learns only that the token is bad.
             raise
         result = await operation.handler(exchange, parameters)
         return result if isinstance(result, Response) else json_response(result, operation.status)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from threading import local
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from gpuce.connections import Daemon
+from gpuce.api.calls import Call, Given, Params, Result
+from gpuce.connections.local import SocketConnection
 
 T = TypeVar("T")
 
 
-class Daemons:
+class ConnectionPool:
     """A thread and a connection for each call in progress, so that one which waits holds up no other."""
 
     def __init__(self, most: int) -> None:
@@ -24,11 +24,13 @@ class Daemons:
     async def in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def call(self, token: str, method: str, **arguments: Any) -> Any:
-        return await self.in_thread(partial(self.call_now, token, method, **arguments))
+    async def call(self, token: str, call: Call[Params, Result], params: Given[Params]) -> Result:
+        return await self.in_thread(lambda: self.connection(token).call(call, params))
 
-    def call_now(self, token: str, method: str, **arguments: Any) -> Any:
-        if not hasattr(self._own, "daemon"):
-            self._own.daemon = Daemon()
-        self._own.daemon.bearer = token
-        return self._own.daemon.call(method, **arguments)
+    def connection(self, token: str) -> SocketConnection:
+        """The current thread's."""
+        if not hasattr(self._own, "connection"):
+            self._own.connection = SocketConnection()
+        connection: SocketConnection = self._own.connection
+        connection.bearer = token
+        return connection

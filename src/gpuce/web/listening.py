@@ -11,7 +11,8 @@ import sys
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gpuce.connections import Daemon
+from gpuce.api import calls
+from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.web.app import App
 
@@ -29,7 +30,8 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
         raise Refused(
             f"tokens would cross the network in the clear on {host}; give --certificate or --behind-proxy"
         )
-    limits = Daemon().call("serve_limits")
+    with SocketConnection() as connection:
+        limits = connection.call(calls.SERVE_LIMITS, {})
     config = uvicorn.Config(
         App(limits, only_from=proxy),
         http=_impatient(limits["max_delay"]),

@@ -1,21 +1,33 @@
-"""The OpenAPI document, made from the routes' own descriptions."""
+"""The OpenAPI document, made from the routes' own descriptions and the table of options."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, get_args
+from types import UnionType
+from typing import Any, TypedDict, get_args, get_origin, is_typeddict
 
 import msgspec
 
 from gpuce import __version__
-from gpuce.web.routing import OPERATIONS, PREFIX, Operation
-from gpuce.web.shapes import Problem
+from gpuce.api.options import ALIASES, OPTIONS, JobOptions
+from gpuce.api.parameters import Parameter, parameters_of
+from gpuce.api.requests import RemoteJob
+from gpuce.connections.validation import make_struct
+from gpuce.web.routing import JSON, OPERATIONS, PREFIX, Operation
+
+Schema = dict[str, Any]
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+
+
+class ErrorReply(TypedDict):
+    error: str
 
 
 @cache
-def document() -> dict[str, Any]:
-    components: dict[str, Any] = {}
-    paths: dict[str, dict[str, Any]] = {}
+def document() -> Schema:
+    components: Schema = {}
+    paths: dict[str, Schema] = {}
     for operation in OPERATIONS:
         if operation.path.startswith(PREFIX):
             paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, components)
@@ -31,31 +43,33 @@ def document() -> dict[str, Any]:
     }
 
 
-def _describe(operation: Operation, components: dict[str, Any]) -> dict[str, Any]:
-    def schema(kind: Any) -> dict[str, Any]:
-        # msgspec describes a union of structs only if they are tagged.
-        if len(choices := get_args(kind)) > 1 and all(hasattr(one, "__struct_fields__") for one in choices):
+def _describe(operation: Operation, components: Schema) -> Schema:
+    def schema(kind: Any) -> Schema:
+        # msgspec describes no union of TypedDicts.
+        if len(choices := get_args(kind)) > 1 and all(map(is_typeddict, choices)):
             return {"anyOf": [schema(choice) for choice in choices]}
+        kind = _remote_job() if kind is RemoteJob else kind
         (found,), more = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
         components.update(more)
         return found
 
-    def content(kinds: dict[str, Any]) -> dict[str, Any]:
+    def content(kinds: dict[str, Any]) -> Schema:
         return {
             media: {"schema": {"type": "string"} if kind is None else schema(kind)}
             for media, kind in kinds.items()
         }
 
-    parameters = [
-        {"name": field.name, "schema": schema(field.type), "required": field.required}
-        | {"in": "path" if f"{{{field.name}}}" in operation.path else "query"}
-        for field in msgspec.structs.fields(operation.parameters)
-    ]
-    failure = {"description": "Why not", "content": content({"application/json": Problem})}
+    def parameter(field: msgspec.structs.FieldInfo) -> Schema:
+        found = schema(field.type)
+        if field.default not in (msgspec.NODEFAULT, None):
+            found = {**found, "default": field.default}
+        place = "path" if f"{{{field.encode_name}}}" in operation.path else "query"
+        return {"name": field.encode_name, "in": place, "schema": found, "required": field.required}
+
     return {
-        "operationId": operation.handler.__name__,
-        "description": operation.handler.__doc__,
-        "parameters": parameters,
+        "operationId": operation.name,
+        "description": operation.description,
+        "parameters": list(map(parameter, msgspec.structs.fields(operation.parameters))),
         **(
             {"requestBody": {"required": True, "content": content(operation.takes)}}
             if operation.takes
@@ -63,7 +77,37 @@ def _describe(operation: Operation, components: dict[str, Any]) -> dict[str, Any
         ),
         "responses": {
             str(operation.status): {"description": "Done", "content": content(operation.gives)},
-            "default": failure,
+            "default": {"description": "Why not", "content": content({JSON: ErrorReply})},
         },
         **({"security": []} if operation.open_to_all else {}),
     }
+
+
+def _remote_job() -> type:
+    """With its defaults, and with each option that a remote job may have."""
+    options = dict[str, Any], Parameter(dict, schema=lambda: {"properties": _options()})
+    struct = make_struct(RemoteJob.__name__, {**parameters_of(RemoteJob), "options": options})
+    struct.__doc__ = RemoteJob.__doc__
+    return struct
+
+
+def _options() -> Schema:
+    properties = {}
+    for name, kind in JobOptions.__annotations__.items():
+        option = OPTIONS[ALIASES.get(name, name)]
+        if option.remote != "never":
+            condition = "; only if the site allows it" * (option.remote == "if_allowed")
+            properties[name] = {**_json_schema(kind), "description": option.help + condition}
+    return properties
+
+
+def _json_schema(kind: Any) -> Schema:
+    """It is empty for what only Python has, such as a path or a `Job`."""
+    if isinstance(kind, UnionType):
+        choices = [schema for choice in get_args(kind) if (schema := _json_schema(choice))]
+        return choices[0] if len(choices) == 1 else {"anyOf": choices}
+    if get_origin(kind) is Sequence:
+        return {"type": "array", "items": _json_schema(get_args(kind)[0])}
+    if get_origin(kind) is Mapping:
+        return {"type": "object", "additionalProperties": _json_schema(get_args(kind)[1])}
+    return {"type": _JSON_TYPES[kind]} if kind in _JSON_TYPES else {}

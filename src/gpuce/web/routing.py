@@ -7,19 +7,24 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gpuce.api.calls import Call, Given, Params, Result
+from gpuce.api.requests import UPLOAD_ID
+from gpuce.connections.validation import checked_struct
 from gpuce.model.errors import Refused, TooLarge, suggestion
 from gpuce.model.units import format_size
-from gpuce.web.daemons import Daemons
+from gpuce.web.daemons import ConnectionPool
 
 PREFIX = "/api/v1"
+JSON = "application/json"
 _MAX_DEPTH = 10
+UploadId = Annotated[str, Meta(pattern=UPLOAD_ID)]
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
@@ -29,6 +34,8 @@ class NoParameters(Struct):
 
 @dataclass(frozen=True)
 class Operation:
+    name: str
+    description: str | None
     method: str
     path: str
     handler: Callable[[Exchange, Any], Awaitable[Any]]
@@ -37,8 +44,8 @@ class Operation:
     # For each media type, the body's type or None for bytes.
     takes: dict[str, Any]
     gives: dict[str, Any]
-    status: int
-    open_to_all: bool
+    status: int = 200
+    open_to_all: bool = False
 
 
 OPERATIONS: list[Operation] = []
@@ -54,12 +61,26 @@ def route(
     open_to_all: bool = False,
     prefix: str = PREFIX,
 ) -> Callable[[Handler], Handler]:
-    """`gives` is the type of its JSON, or a table like `takes`. The handler's docstring describes it."""
+    """For a route that is more than one call. The handler's docstring describes it.
+
+    `gives` is the type of its JSON, or a table like `takes`.
+    """
 
     def register(handler: Handler) -> Handler:
-        media = gives if isinstance(gives, dict) else {"application/json": gives}
+        media = gives if isinstance(gives, dict) else {JSON: gives}
         OPERATIONS.append(
-            Operation(method, prefix + path, handler, parameters, takes or {}, media, status, open_to_all)
+            Operation(
+                handler.__name__,
+                handler.__doc__,
+                method,
+                prefix + path,
+                handler,
+                parameters,
+                takes or {},
+                media,
+                status,
+                open_to_all,
+            )
         )
         return handler
 
@@ -72,12 +93,12 @@ class Exchange:
 
     request: Request
     token: str
-    daemons: Daemons
+    pool: ConnectionPool
     max_body: int
     max_delay: float
 
-    async def call(self, method: str, **arguments: Any) -> Any:
-        return await self.daemons.call(self.token, method, **arguments)
+    async def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
+        return await self.pool.call(self.token, call, params)
 
     async def body(self) -> bytes:
         too_large = TooLarge(f"a request's body may be {format_size(self.max_body)} at most")
@@ -110,22 +131,19 @@ def _within(value: object) -> Iterable[object]:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def parse_parameters(request: Request, kind: type[Struct]) -> Any:
-    fields = {field.name: field for field in msgspec.structs.fields(kind)}
-    given: dict[str, Any] = {}
+def parse_parameters(request: Request, kind: type[Struct]) -> Struct:
+    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    given: dict[str, object] = {}
     for name in request.query_params:
         if name not in fields:
             raise Refused(f"unknown parameter {name[:60]!r}{suggestion(name[:60], fields)}")
         values = request.query_params.getlist(name)
-        given[name] = values if fields[name].default_factory is list else values[-1]
-    return checked(given | request.path_params, kind, strict=False)
+        given[name] = values if _takes_list(fields[name].type) else values[-1]
+    return checked_struct(kind, given | request.path_params, from_text=True)
 
 
-def checked(document: Any, kind: type[Any], strict: bool = True) -> Any:
-    try:
-        return msgspec.convert(document, kind, strict=strict)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refused(str(error)) from None
+def _takes_list(kind: object) -> bool:
+    return get_origin(kind) is list or any(map(_takes_list, get_args(kind)))
 
 
 def json_response(document: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import json
 import os
 import shutil
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import BinaryIO, ParamSpec, TypeVar
 
+from gpuce.api.calls import BeginUploadParams, EndUploadParams
+from gpuce.api.types import SandboxFile
 from gpuce.home import Home
-from gpuce.model.errors import NotFound, Refused, TooLarge
+from gpuce.model.errors import GpuceError, NotFound, Refused, TooLarge
 from gpuce.model.job import Principal
 from gpuce.model.patterns import files_in
 from gpuce.model.sandbox import is_plain_path
@@ -20,6 +25,16 @@ from gpuce.settings.remote import ServeSettings
 from gpuce.system import owners
 
 _KEPT_SECONDS = 86400
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+async def on_disk(work: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    """Calls one of this module's functions in a thread."""
+    try:
+        return await asyncio.to_thread(work, *arguments, **keywords)
+    except OSError as error:
+        raise GpuceError(f"cannot use the sandbox's files: {error.strerror}") from None
 
 
 class Uploads:
@@ -38,8 +53,9 @@ class Uploads:
         os.makedirs(self._folder(upload), exist_ok=True)
         return self._folder(upload)
 
-    def begin(self, upload: str, name: str, part: str, size: int, settings: ServeSettings) -> int:
-        """A descriptor for the file's draft. The draft has its full size at once, so it counts against the limit."""
+    def begin(self, params: BeginUploadParams, settings: ServeSettings) -> BinaryIO:
+        """The file's draft. It has its full size at once, so it counts against the limit."""
+        upload, name, part, size = params["upload"], params["name"], params["part"], params["size"]
         destination = f"{self._folder(upload)}/{_path(name)}"
         owners.provide_folder(self._root, self._uid)
         self._clear_old()
@@ -56,12 +72,13 @@ class Uploads:
         except OSError:
             os.close(descriptor)
             raise
-        return descriptor
+        return open(descriptor, "wb")
 
-    def end(self, upload: str, name: str, part: str, whole: bool, executable: bool) -> None:
+    def end(self, params: EndUploadParams) -> None:
+        upload, name, part = params["upload"], params["name"], params["part"]
         with suppress(FileNotFoundError):  # The call is a repeat.
-            if whole:
-                os.chmod(self._draft(part), 0o700 if executable else 0o600)
+            if params["whole"]:
+                os.chmod(self._draft(part), 0o700 if params["executable"] else 0o600)
                 destination = f"{self.for_job(upload)}/{_path(name)}"
                 try:
                     os.makedirs(os.path.dirname(destination), exist_ok=True)
@@ -97,8 +114,8 @@ class Uploads:
         return sizes
 
 
-def open_plain(path: str, within: str | None) -> int:
-    """A descriptor of a plain file. With `within`, no link may have led out of that folder."""
+def open_plain(path: str, within: str | None) -> BinaryIO:
+    """A plain file, to read. With `within`, no link may have led out of that folder."""
     try:
         descriptor = owners.open_to_read(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
@@ -109,10 +126,10 @@ def open_plain(path: str, within: str | None) -> int:
     if not inside or not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise NotFound(f"{os.path.basename(path)} is not a plain file of this job's")
-    return descriptor
+    return open(descriptor, "rb")
 
 
-def list_plain(folder: str) -> list[dict[str, object]]:
+def list_plain(folder: str) -> list[SandboxFile]:
     with suppress(FileNotFoundError):
         found = [(name, os.lstat(f"{folder}/{name}")) for name in files_in(folder, follow_links=False)]
         return [

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from gpuce.connections.envelope import Envelope
 from gpuce.daemon.access import Caller, is_admin
 from gpuce.daemon.remote.tokens import Tokens
 from gpuce.daemon.site import Targets
@@ -16,17 +17,6 @@ from gpuce.model.tokens import PREFIX
 if TYPE_CHECKING:
     from gpuce.daemon.remote.issuers import Issuers
 
-# The scope that each call needs. A call that is not here is closed to tokens; None is open to any.
-_SCOPES = {
-    "whoami": None,
-    **dict.fromkeys(["recent", "jobs", "show", "why", "select", "wait"], "compute.read"),
-    **dict.fromkeys(["gpus", "targets", "site_facts", "usage_report", "status"], "compute.read"),
-    **dict.fromkeys(["open_log", "outputs", "open_output"], "compute.read"),
-    **dict.fromkeys(["may_submit", "submit_remote", "begin_upload", "end_upload"], "compute.create"),
-    **dict.fromkeys(["hold", "release", "suspend", "resume", "retry"], "compute.modify"),
-    **dict.fromkeys(["cancel", "purge"], "compute.cancel"),
-}
-
 
 class Gate:
     def __init__(self, targets: Targets) -> None:
@@ -35,7 +25,7 @@ class Gate:
         self._tokens = Tokens(targets.site.ledger.database)
         self._issuers: Issuers | None = None
 
-    async def identify(self, uid: int, request: dict[str, Any]) -> Caller:
+    async def identify(self, uid: int, request: Envelope) -> Caller:
         """`uid` is the kernel's word for who is connected. With a token, it counts for nothing."""
         system = self._site.home.system
         source = request["config"], request["config_required"], request["pretend"]
@@ -45,14 +35,9 @@ class Gate:
 
         with suppress(Refused):  # The last good settings hold.
             self._targets.follow(source)
-        principal, scopes = await self._verify(str(request["bearer"]))
+        principal, scopes = await self._verify(request["bearer"])
         if not system and principal.uid != os.getuid():
             raise Forbidden("this is a private queue, which cannot run jobs as the token's account")
-        method = request["arguments"].get("verb") if request["method"] == "control" else request["method"]
-        if method not in _SCOPES:
-            raise Forbidden("that cannot be done with a token")
-        if _SCOPES[method] not in (None, *scopes):
-            raise Forbidden(f"the token lacks the scope {_SCOPES[method]}")
         admin = principal.subject is None and (not system or is_admin(self._site, principal.uid))
         return Caller(principal, request["repeats"], source, admin, scopes)
 

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
+from gpuce.api.calls import RemoteSubmission
+from gpuce.api.options import OPTIONS, Options, flag
+from gpuce.api.requests import JobRequest
 from gpuce.formats.options import canonical
 from gpuce.formats.sweep import parse_parameters
 from gpuce.model.errors import Forbidden, Refused
-from gpuce.model.options import flag, text, word
+from gpuce.model.parsers import text, word
 from gpuce.model.placeholders import names_in
-from gpuce.model.remote import RemoteJob
 from gpuce.model.sandbox import Sandbox, inner_path, scheme_of
 from gpuce.settings import Settings
 from gpuce.settings.remote import ServeSettings
 
-_BY_PERMISSION = "account", "qos", "constraint", "native", "mount"
-
 
 def default_target(site: Settings) -> str:
-    usual, allowed = str(site.defaults_for(None).get("target", "local")), site.serve.allow_targets
+    usual, allowed = site.default_target, site.serve.allow_targets
     return usual if not allowed or usual in allowed else allowed[0]
 
 
@@ -34,39 +33,48 @@ def allowed_target(named: str | None, site: Settings) -> str:
     return target
 
 
-def submission_for(
-    job: RemoteJob, uploads: str, environ: Mapping[str, str], site: Settings
-) -> dict[str, Any]:
+def request_for(
+    job: RemoteSubmission, uploads: str, environ: Mapping[str, str], site: Settings
+) -> JobRequest:
     """`uploads` is the folder of the files that came with it, and `environ` is for the site's own tools."""
-    options, settings = canonical(job.options, "options"), site.serve
-    for name in options.keys() & {"cwd", "env_file"}:
-        raise Refused(f"{flag(name)} names a path, and a remote job has only its sandbox")
-    for name in options.keys() & set(_BY_PERMISSION) - set(settings.allow_options):
-        raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
+    options, settings = canonical(job["options"], "options"), site.serve
+    for name in options:
+        if OPTIONS[name].remote == "never":
+            raise Refused(f"{flag(name)} names a path, and a remote job has only its sandbox")
+        if OPTIONS[name].remote == "if_allowed" and name not in settings.allow_options:
+            raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
     try:
         options["target"] = allowed_target(word(options["target"]) if "target" in options else None, site)
         copied = [variable for variable in options.get("env", ()) if "=" not in text(variable)]
-        for name in copied + [variable["name"] for variable in job.file_variables if not variable["pieces"]]:
+        for name in copied + [
+            variable["name"] for variable in job["file_variables"] if not variable["pieces"]
+        ]:
             raise ValueError(f"the variable {name} needs a value, as NAME=VALUE")
-        _confine_streams(options, parse_parameters(job.params))
-        sandbox = _confined(job.sandbox, settings)
+        _confine_streams(options, parse_parameters(job["params"]))
+        sandbox = _confined(msgspec.convert(job["sandbox"], Sandbox), settings)
     except ValueError as error:
         raise Refused(str(error)) from None
     return {
-        "command": job.command,
+        "command": job["command"],
         "options": {**options, "clean_env": True, "cwd": uploads},
-        "params": job.params,
-        "lines": job.commands,
-        "file_variables": job.file_variables,
+        "params": job["params"],
+        "lines": job["commands"],
+        "file_variables": job["file_variables"],
         "sandbox": msgspec.to_builtins(sandbox),
-        "identity": {"vo": job.vo},
+        "identity": {"subject": None, "vo": job["vo"]},
+        "spelling": {},
+        "warnings": [],
         "cwd": uploads,
         "context": {"environ": dict(environ), "umask": 0o077},
+        "default_target": None,
+        "foreground": False,
+        "mounts": None,
+        "nonce": job["nonce"],
     }
 
 
-def _confine_streams(options: dict[str, Any], parameters: Mapping[str, list[str]]) -> None:
-    for stream in options.keys() & {"stdout", "stderr"}:
+def _confine_streams(options: Options, parameters: Mapping[str, list[str]]) -> None:
+    for stream in (name for name in options if name in ("stdout", "stderr")):
         options[stream] = inner_path(options[stream])
         values = [value for name in names_in(options[stream]) for value in parameters.get(name, ())]
         if "name" in names_in(options[stream]) or any(

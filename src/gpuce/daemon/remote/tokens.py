@@ -6,14 +6,20 @@ import json
 import pwd
 import re
 import time
-from typing import Any
 
+from gpuce.api import calls
+from gpuce.api.calls import AddTokenParams, NoParams, RevokeTokenParams
+from gpuce.api.types import CallerView, TokenView
+from gpuce.daemon.access import Caller
+from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.remote import policy
 from gpuce.daemon.views import timestamp
 from gpuce.model.errors import Forbidden, NotFound, Refused, Unauthorized, suggestion
 from gpuce.model.job import Principal
 from gpuce.model.tokens import SCOPES, digest
 from gpuce.model.users import user_name
 from gpuce.store.database import Database
+from gpuce.targets.target import Site
 
 _ID_LENGTH = 10
 
@@ -29,7 +35,6 @@ class Tokens:
         raise Unauthorized("the token is unknown, has expired or was revoked; `gpuce token create` makes one")
 
     def add(self, hashed: str, uid: int, name: str, scopes: list[str], seconds: float) -> None:
-        """The client makes the token, so that repeating the call makes no second one."""
         if not re.fullmatch("[0-9a-f]{64}", hashed):
             raise Refused("that is not a token's hash")
         for scope in set(scopes) - set(SCOPES):
@@ -40,14 +45,14 @@ class Tokens:
         row = (
             hashed,
             uid,
-            json.dumps(str(name)),
+            json.dumps(name),
             " ".join(scopes),
             now,
-            now + min(max(0, float(seconds)), 4e8),
+            now + min(max(0, seconds), 4e8),
         )
         self._database.write("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?, ?, ?)", *row)
 
-    def listed(self, uid: int | None) -> list[dict[str, Any]]:
+    def listed(self, uid: int | None) -> list[TokenView]:
         """One user's, or with None everyone's."""
         rows = self._database.rows(
             "SELECT * FROM tokens WHERE coalesce(?1, uid) = uid ORDER BY created_at", uid
@@ -70,6 +75,48 @@ class Tokens:
         # A client chooses its token's hash, and so could give it the id of another user's.
         query = "DELETE FROM tokens WHERE substr(hash, 1, ?) = ? AND coalesce(?, uid) = uid"
         self._database.write(query, _ID_LENGTH, token_id, uid)
+
+
+class TokenHandlers:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._tokens = Tokens(site.ledger.database)
+
+    def bindings(self) -> list[Binding]:
+        return [
+            bind(calls.ADD_TOKEN, self.add),
+            bind(calls.TOKENS, self.listed),
+            bind(calls.REVOKE_TOKEN, self.revoke),
+            bind(calls.WHOAMI, self.whoami),
+        ]
+
+    async def add(self, caller: Caller, params: AddTokenParams) -> None:
+        uid = caller.principal.uid if params["user"] is None else uid_of(params["user"])
+        if uid != caller.principal.uid:
+            if not self._site.home.system:
+                raise Refused("a private queue runs jobs only as you, so its tokens can only be yours")
+            caller.must_be_admin("make a token for another user")
+            if uid == 0:
+                raise Forbidden("only root may make a token for root")
+        self._tokens.add(params["hashed"], uid, params["name"], params["scopes"], params["seconds"])
+
+    async def listed(self, caller: Caller, params: NoParams) -> list[TokenView]:
+        return self._tokens.listed(None if caller.admin else caller.principal.uid)
+
+    async def revoke(self, caller: Caller, params: RevokeTokenParams) -> None:
+        self._tokens.revoke(params["token_id"], None if caller.admin else caller.principal.uid)
+
+    async def whoami(self, caller: Caller, params: NoParams) -> CallerView:
+        settings, owner = self._site.settings, caller.principal
+        return {
+            "user": owner.user,
+            "subject": owner.subject,
+            "vo": owner.vo,
+            "admin": caller.admin,
+            "scopes": sorted(caller.scopes or ()),
+            "targets": sorted(settings.serve.allow_targets or {"local", *settings.targets}),
+            "default_target": policy.default_target(settings),
+        }
 
 
 def uid_of(user: str) -> int:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 
+from gpuce.api import calls
+from gpuce.api.calls import Verb, job_filter
 from gpuce.connections.outputs import fetch_outputs
 from gpuce.grid.cream import names
 from gpuce.grid.cream.names import JobId
@@ -38,8 +40,8 @@ def submit(program: Program) -> None:
                 parts["options"].pop("queue", None)
                 parts["options"] |= where
                 parts["identity"]["vo"] = flags.vo or parts["identity"]["vo"]
-                accepted = program.server(endpoint).call("submit", sent=submission(os.environ, **parts))
-                print_id(JobId(endpoint, accepted["first"]))
+                accepted = program.server(endpoint).call(calls.SUBMIT, submission(os.environ, **parts))
+                print_id(JobId(endpoint, accepted["id"]))
                 for warning in accepted["warnings"]:
                     program.log("WARN", f"[{path}] {warning}")
 
@@ -96,7 +98,7 @@ def status(program: Program) -> None:
     since, until = _seconds(flags.since, 0), _seconds(flags.until, float("inf"))
     for job_id in program.jobs():
         with program.going_on(job_id):
-            job = program.server(job_id.endpoint).call("show", job=str(job_id.number))
+            job = program.server(job_id.endpoint).show(job_id.number)
             submitted = int(datetime.fromisoformat(job["submitted_at"]).timestamp())
             if state_of(job) in wanted and since <= submitted <= until:
                 print(describe(job_id, job, flags.level))
@@ -119,11 +121,11 @@ def output(program: Program) -> None:
     for job_id in program.jobs():
         with program.going_on(job_id):
             server, folder = program.server(job_id.endpoint), os.path.join(flags.dir, job_id.folder)
-            fetch_outputs(server, server.call("show", job=str(job_id.number)), folder)
+            fetch_outputs(server, server.show(job_id.number), folder)
             program.log("INFO", f"For JobID [{job_id}] output will be stored in the dir {folder}")
 
 
-def _control(verb: str, does: str, **in_state: str) -> Callable[[], int]:
+def _control(verb: Verb, does: str, **in_state: Verb) -> Callable[[], int]:
     """`in_state` has the verb that gpuce uses instead for a job in some state."""
 
     def control(program: Program) -> None:
@@ -134,10 +136,10 @@ def _control(verb: str, does: str, **in_state: str) -> Callable[[], int]:
         for job_id in jobs:
             with program.going_on(job_id):
                 server, ids = program.server(job_id.endpoint), [str(job_id.number)]
-                state = server.call("show", job=ids[0])["state"] if in_state else ""
+                state = server.show(job_id.number)["state"] if in_state else ""
                 # With --all, a job that the verb does not apply to is no error, and a range says so.
                 ids = [f"{ids[0]}-{ids[0]}"] if flags.all else ids
-                result = server.call("control", verb=in_state.get(state, verb), asked_at=0, ids=ids)
+                result = server.control(in_state.get(state, verb), job_filter(ids))
                 for problem in result["problems"]:
                     raise Refused(problem)
 
@@ -156,7 +158,7 @@ def service_info(program: Program) -> None:
     """Say whether a service answers, and who you are to it."""
     program.add("endpoint", metavar="HOST[:PORT]")
     program.add("-L", "--level", type=int, choices=[0, 1, 2], help="has no effect")
-    me = program.server(names.parse_endpoint(program.parse().endpoint)).call("whoami")
+    me = program.server(names.parse_endpoint(program.parse().endpoint)).call(calls.WHOAMI, {})
     facts = {
         "Interface Version": 1,
         "Description": "gpuce",

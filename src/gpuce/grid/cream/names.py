@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from gpuce.api.options import Options
 from gpuce.formats.text import split_lines
 from gpuce.model.errors import Refused
 from gpuce.textfile import read_text
@@ -37,13 +38,16 @@ def parse_job_id(text: str) -> JobId:
     return JobId(_endpoint(match), int(match["number"]))
 
 
-def parse_ce_id(text: str) -> tuple[str, dict[str, str]]:
+def parse_ce_id(text: str) -> tuple[str, Options]:
     """The endpoint, and the job options that choose the queue."""
     pattern = rf"(?:https://)?{_ENDPOINT}/cream-(?P<batch>\w+)-(?P<queue>\S+)"
     match = _match(pattern, text, "a CE id", "HOST[:PORT]/cream-BATCH-QUEUE")
     target = match["batch"]
     # A machine has one queue, but a CE id must name one.
-    return _endpoint(match), {"target": target} | ({} if target == "local" else {"queue": match["queue"]})
+    return _endpoint(match), {"target": target} if target == "local" else {
+        "target": target,
+        "queue": match["queue"],
+    }
 
 
 def id_lines(path: str) -> list[str]:

@@ -9,18 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import wraps
-from typing import TYPE_CHECKING
 
 from gpuce import __version__
-from gpuce.connections import connect_server
+from gpuce.api import calls
+from gpuce.connections.base import Connection
+from gpuce.connections.opening import open_service
 from gpuce.grid.cream import names
 from gpuce.grid.cream.names import JobId
 from gpuce.grid.cream.status import one_line
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.system.interpreter import prefer_own_packages
-
-if TYPE_CHECKING:
-    from gpuce.connections.server import Server
 
 
 class Program:
@@ -29,7 +27,7 @@ class Program:
         self.add = self.parser.add_argument
         self.failed = False
         self._flags = argparse.Namespace(debug=False, nomsg=False, logfile=None)
-        self._servers: dict[str, Server] = {}
+        self._servers: dict[str, Connection] = {}
 
     def parse(self, timeout_flag: str | None = "-t") -> argparse.Namespace:
         add = self.parser.add_argument_group("common options").add_argument
@@ -72,14 +70,14 @@ class Program:
         return self.jobs_at(names.parse_endpoint(flags.endpoint), unfinished)
 
     def jobs_at(self, endpoint: str, unfinished: bool = False) -> list[JobId]:
-        ranges = self.server(endpoint).call("select", unfinished=unfinished, ids=None, name=None, states=[])
+        ranges = self.server(endpoint).call(calls.SELECT, {**calls.job_filter(), "unfinished": unfinished})
         bounds = [word.split("-") for word in ranges]
         return [JobId(endpoint, n) for ends in bounds for n in range(int(ends[0]), int(ends[-1]) + 1)]
 
-    def server(self, endpoint: str) -> Server:
+    def server(self, endpoint: str) -> Connection:
         if endpoint not in self._servers:
-            self._servers[endpoint] = connect_server(endpoint, os.environ, timeout=self._flags.timeout)
-            self.log("DEBUG", f"Service address=[{self._servers[endpoint].server}]")
+            self._servers[endpoint] = open_service(endpoint, os.environ, timeout=self._flags.timeout)
+            self.log("DEBUG", f"Service address=[{self._servers[endpoint].url}]")
         return self._servers[endpoint]
 
     @contextmanager

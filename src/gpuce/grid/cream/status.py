@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
 
+from gpuce.api.types import JobHistory
 from gpuce.grid.cream.names import JobId
 
-Job = Mapping[str, Any]
 STATES = (
     *("REGISTERED", "PENDING", "IDLE", "RUNNING", "REALLY-RUNNING", "CANCELLED", "HELD"),
     *("DONE-OK", "DONE-FAILED", "PURGED", "ABORTED", "UNKNOWN"),
@@ -26,7 +25,7 @@ _STATES = {
 _RULE = "-" * 19
 
 
-def state_of(job: Job) -> str:
+def state_of(job: JobHistory) -> str:
     if job["state"] == "failed" and job["reason_code"] in ("exit_code", "signal"):
         return "DONE-OK"  # For CREAM, how the program itself ended is no failure of the job's.
     if job["state"] == "failed" and job["reason_code"] == "refused":
@@ -36,7 +35,7 @@ def state_of(job: Job) -> str:
     return _STATES[job["state"]]
 
 
-def describe(job_id: JobId, job: Job, level: int) -> str:
+def describe(job_id: JobId, job: JobHistory, level: int) -> str:
     """Levels 1 and 2 need the job's events."""
     state = state_of(job)
     facts: dict[str, object] = {"Current Status" if level else "Status": state}
@@ -75,7 +74,7 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)
 
 
-def _changes(job: Job) -> Iterator[str]:
+def _changes(job: JobHistory) -> Iterator[str]:
     names = {"submitted": "REGISTERED", **_STATES}
     changes = [(names[one["event"]], one["at"]) for one in job["events"] if one["event"] in names]
     if job["ended_at"]:
@@ -85,7 +84,7 @@ def _changes(job: Job) -> Iterator[str]:
         yield f"{field('Status', state, 14)} - [{moment:%a %d %b %Y %H:%M:%S}] ({int(moment.timestamp())})"
 
 
-def _commands(job: Job) -> Iterator[str]:
+def _commands(job: JobHistory) -> Iterator[str]:
     names, paused = ["JOB_REGISTER", "JOB_START"], False
     for event in (one["event"] for one in job["events"]):
         if event in ("cancelling", "cancelled") and names[-1] != "JOB_CANCEL":

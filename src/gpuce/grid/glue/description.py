@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 from gpuce import __version__
+from gpuce.api import calls
+from gpuce.api.types import DeviceView, JobCount, TargetView
+from gpuce.connections.base import Connection
 from gpuce.model.device import ALLOCATED, BUSY, FREE
 from gpuce.model.errors import GpuceError
 from gpuce.settings.site import SiteSettings
@@ -18,8 +21,6 @@ from gpuce.settings.site import SiteSettings
 Entity = dict[str, Any]
 # The entities of each class. One names another as, for example, `ComputingShareID`.
 Description = dict[str, list[Entity]]
-# A device as the daemon's `gpus` gives it, or a count of jobs as its `targets` does.
-Row = dict[str, Any]
 
 CLASSES = (
     *("ComputingService", "ComputingEndpoint", "AccessPolicy"),
@@ -38,14 +39,16 @@ _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel", "xeonphi": "Inte
 
 
 def describe(
-    call: Callable[..., Any], site: SiteSettings, environ: Mapping[str, str], targets: Sequence[str] = ()
+    connection: Connection, site: SiteSettings, environ: Mapping[str, str], targets: Sequence[str] = ()
 ) -> Description:
-    """`call` asks the daemon, and `site` has a name. Without `targets`, it is all that the settings name."""
-    found = call("targets", names=list(targets))
+    """`site` has a name. Without `targets`, it is all that the settings name."""
+    found = connection.call(calls.TARGETS, {"names": list(targets)})
     builder = _Builder(site, [job for target in found for job in target["jobs"]])
     for target in found:
         try:
-            devices = call("gpus", target=target["name"], environ=environ, required=False)
+            devices = connection.call(
+                calls.GPUS, {"target": target["name"], "environ": dict(environ), "required": False}
+            )
         except GpuceError as error:
             builder.add_target(target, [], str(error))
         else:
@@ -54,7 +57,7 @@ def describe(
 
 
 class _Builder:
-    def __init__(self, site: SiteSettings, jobs: list[Row]) -> None:
+    def __init__(self, site: SiteSettings, jobs: list[JobCount]) -> None:
         self.description: Description = {name: [] for name in CLASSES}
         self._site = site
         self._vos = list(dict.fromkeys(filter(None, map(str.strip, site.vos)))) or [site.fallback_vo]
@@ -70,7 +73,7 @@ class _Builder:
             **_job_counts(jobs),
         )
 
-    def add_target(self, target: Row, devices: list[Row], trouble: str | None) -> None:
+    def add_target(self, target: TargetView, devices: list[DeviceView], trouble: str | None) -> None:
         """With `trouble` its devices are unknown, so no count of them is given."""
         name, site = target["name"], self._site
         serving = "closed" if trouble else "production" if target["drained"] is None else "draining"
@@ -105,7 +108,7 @@ class _Builder:
             )
         environments = dict(self._add_environments(name, manager, devices))
         queues = sorted({queue for device in devices for queue in device["queues"] or ()})
-        for queue in queues or [None]:
+        for queue in list[str | None](queues) or [None]:
             within = [device for device in devices if _reaches(queue, device)]
             # Which of several queues is the default, only the batch system knows.
             jobs = [job for job in target["jobs"] if len(queues) < 2 or job["queue"] == queue]
@@ -136,9 +139,11 @@ class _Builder:
                         MaxSlotsPerJob=max(map(_cards, _grouped(ones, "node").values()), default=0),
                     )
 
-    def _add_environments(self, target: str, manager: str, devices: list[Row]) -> Iterator[tuple[str, Row]]:
+    def _add_environments(
+        self, target: str, manager: str, devices: list[DeviceView]
+    ) -> Iterator[tuple[str, DeviceView]]:
         """One for each set of nodes that are alike. Yields its id, and one of its devices."""
-        alike: dict[str, list[list[Row]]] = {}
+        alike: dict[str, list[list[DeviceView]]] = {}
         for node in _grouped(devices, "node").values():
             shape = sorted(map(str, map(_make, node))), _cards(node), sorted(node[0]["queues"] or ())
             # Named by its shape, so that it keeps its id while nodes come and go.
@@ -172,7 +177,7 @@ class _Builder:
                     Numbers=_cards([device for device in nodes[0] if _make(device) == make]),
                     # The 2018 model has no place for a card that is split into several devices.
                     OtherInfo=[f"LogicalAccelerators={slots}"],
-                    Vendor=_VENDORS.get(vendor, vendor),
+                    Vendor=vendor and _VENDORS.get(vendor, vendor),
                     Model=model,
                     Memory=_megabytes(memory),
                 )
@@ -192,7 +197,7 @@ def _policy(vos: list[str]) -> Entity:
     return {"Scheme": "org.glite.standard", "Rule": [f"VO:{vo}" for vo in vos], "UserDomainID": vos}
 
 
-def _job_counts(jobs: list[Row]) -> Entity:
+def _job_counts(jobs: list[JobCount]) -> Entity:
     def count(*states: str) -> int:
         return sum(job["count"] for job in jobs if job["state"] in states)
 
@@ -204,32 +209,32 @@ def _job_counts(jobs: list[Row]) -> Entity:
     }
 
 
-def _by_type(devices: list[Row], trouble: str | None) -> dict[str, list[Row]]:
+def _by_type(devices: list[DeviceView], trouble: str | None) -> dict[str, list[DeviceView]]:
     """A target that is known to have no device says so, with a count of 0 GPUs."""
     by_type = {kind.upper(): ones for kind, ones in _grouped(devices, "kind").items()}
     return by_type if by_type or trouble else {"GPU": []}
 
 
-def _grouped(devices: list[Row], key: str) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
+def _grouped(devices: list[DeviceView], key: Literal["kind", "node"]) -> dict[str, list[DeviceView]]:
+    groups: dict[str, list[DeviceView]] = {}
     for device in devices:
         groups.setdefault(device[key], []).append(device)
     return groups
 
 
-def _reaches(queue: str | None, device: Row) -> bool:
+def _reaches(queue: str | None, device: DeviceView) -> bool:
     return queue is None or device["queues"] is None or queue in device["queues"]
 
 
-def _make(device: Row) -> tuple[Any, ...]:
+def _make(device: DeviceView) -> tuple[str, str | None, str | None, int | None]:
     return device["kind"], device["vendor"], device["model"], device["memory_bytes"]
 
 
-def _count(devices: list[Row], *states: str) -> int:
+def _count(devices: list[DeviceView], *states: str) -> int:
     return sum(device["state"] in states for device in devices)
 
 
-def _cards(devices: list[Row]) -> int:
+def _cards(devices: list[DeviceView]) -> int:
     """The partitions of a card have its index."""
     return len({(device["node"], device["kind"], device["vendor"], device["index"]) for device in devices})
 

@@ -11,10 +11,10 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from gpuce.api.options import flag
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission
-from gpuce.model.options import flag
 from gpuce.model.states import State
 from gpuce.model.units import counted
 from gpuce.targets.batch.cluster import Cluster, Session

@@ -1,0 +1,247 @@
+"""The job options: one table for the command line, job files, default settings, REST and Python.
+
+A new option needs a name, a row and a line in `JobOptions`, all here, and a field in `JobSpec`. One that
+bears on placement is in `types.Resources` too. A test fails if any of these is missing.
+"""
+
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+
+from gpuce.model.mounts import parse_mount
+from gpuce.model.parsers import one_of, positive, switch, text, variable, whole, word
+from gpuce.model.units import parse_duration, parse_size
+
+GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
+
+OptionName = Literal[
+    "gpus", "gpu_model", "gpu_mem", "share", "gpu_vendor", "gpu_mode", "mics", "isolate", "cpus", "mem", "time",
+    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env",
+    "image", "runtime", "mount", "entrypoint",
+    "priority", "after", "after_any", "retries", "max_running", "grace", "signal", "key",
+    "target", "queue", "nodes", "account", "qos", "constraint", "native",
+    "input", "output",
+]  # fmt: skip
+# Options under their own names. Each value is as it was typed, or else as its row has parsed it.
+Options = dict[OptionName, Any]
+
+
+class Option(NamedTuple):
+    name: OptionName
+    parse: Callable[[object], object]
+    # None for a switch.
+    metavar: str | None
+    help: str
+    # It may be repeated, and is a list in a file.
+    many: bool = False
+    # Jobs that differ in it may need different hardware.
+    placement: bool = False
+    # Whether a caller with a token may give it. `if_allowed` needs `allow_options` in the site's settings.
+    remote: Literal["always", "if_allowed", "never"] = "always"
+
+
+def flag(name: str) -> str:
+    return "--on" if name == "target" else "--" + name.replace("_", "-")
+
+
+def warning_signal(value: object) -> tuple[str, float]:
+    name, at, before = text(value).partition("@")
+    name = "SIG" + name.strip().upper().removeprefix("SIG")
+    if not at or name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+        raise ValueError(f"{value!r} is not a signal that can be caught and a time, such as USR1@2m")
+    return name, parse_duration(before)
+
+
+def image(value: object) -> str:
+    if (name := word(value)).startswith("-"):
+        raise ValueError(f"{name!r} is not an image's name; for a file, write ./{name}")
+    return name
+
+
+def mount(value: object) -> str:
+    parse_mount(text(value))
+    return text(value)
+
+
+def job_ids(value: object) -> str:
+    """Ids stay text until the daemon, which knows the sweeps, resolves them."""
+    return word(" ".join(str(value).split()))
+
+
+size = positive(parse_size)
+
+GROUPS = {
+    "resources": [
+        Option("gpus", whole(0), "N", "whole GPUs on one node (default 1)", placement=True),
+        Option("gpu_model", word, "M", "a100 matches NVIDIA A100-SXM4-40GB; a10 does not", placement=True),
+        Option("gpu_mem", size, "SIZE", "each GPU has at least this much, such as 24G", placement=True),
+        Option(
+            "share",
+            switch,
+            None,
+            "reserve only --gpu-mem of a GPU, which other such jobs may use too",
+            placement=True,
+        ),
+        Option(
+            "gpu_vendor",
+            one_of("nvidia", "amd", "intel", "opencl"),
+            "V",
+            "nvidia, amd, intel or opencl",
+            placement=True,
+        ),
+        Option(
+            "gpu_mode", one_of(*GPU_MODES), "M", "compute mode, such as exclusive_process", placement=True
+        ),
+        Option("mics", whole(0), "N", "Xeon Phi cards; --gpus then defaults to 0", placement=True),
+        Option("isolate", switch, None, "make other devices impossible to open"),
+        Option("cpus", whole(1), "N", "CPU cores to reserve", placement=True),
+        Option("mem", size, "SIZE", "main memory to reserve, such as 8G", placement=True),
+        Option(
+            "time",
+            positive(parse_duration),
+            "TIME",
+            "time limit, such as 90m, 2d or 02:00:00",
+            placement=True,
+        ),
+    ],
+    "the program": [
+        Option("name", text, "NAME", "the job's name (default: the program's)"),
+        Option("cwd", text, "DIR", "the folder to run in (default: this one)", remote="never"),
+        Option("stdout", text, "PATH", "file for standard output; takes {id}, {name} and parameters"),
+        Option("stderr", text, "PATH", "file for standard error, likewise"),
+        Option("env", variable, "K[=V]", "set a variable, or copy yours", many=True),
+        Option(
+            "env_file", text, "FILE", "read variables from a file of K=V lines", many=True, remote="never"
+        ),
+        Option("clean_env", switch, None, "inherit no other variables"),
+    ],
+    "containers": [
+        Option("image", image, "REF", "run in this image; the command is then optional"),
+        Option("runtime", one_of("podman", "docker", "apptainer"), "R", "podman, docker or apptainer"),
+        Option(
+            "mount",
+            mount,
+            "SRC[:DST][:ro]",
+            "a path that the container sees too",
+            many=True,
+            remote="if_allowed",
+        ),
+        Option("entrypoint", text, "PROGRAM", "in place of the image's entry point"),
+    ],
+    "order and endings": [
+        Option("priority", whole(-1_000_000), "N", "higher goes first (default 0)"),
+        Option("after", job_ids, "ID", "start once these have succeeded, or else be cancelled", many=True),
+        Option("after_any", job_ids, "ID", "start once these have ended in any way", many=True),
+        Option("retries", whole(0, 1000), "N", "new attempts after a failure"),
+        Option("max_running", whole(1), "N", "run at most N jobs of this sweep at once"),
+        Option("grace", parse_duration, "TIME", "time between SIGTERM and SIGKILL (default 10s)"),
+        Option("signal", warning_signal, "SIG@TIME", "warn before the time limit, such as USR1@2m"),
+        Option("key", word, "K", "the same key again returns the same jobs"),
+    ],
+    "where": [
+        Option("target", word, "TARGET", "local (the default, or $GPUCE_TARGET) or a batch system"),
+        Option("queue", word, "Q", "its queue or partition"),
+        Option(
+            "nodes",
+            whole(1),
+            "N",
+            "resources are per node, and the program starts on the first",
+            placement=True,
+        ),
+        Option("account", word, "A", "the account or project to charge", remote="if_allowed"),
+        Option("qos", word, "Q", "quality of service", remote="if_allowed"),
+        Option(
+            "constraint",
+            word,
+            "C",
+            "which nodes will do, in the batch system's own terms",
+            remote="if_allowed",
+        ),
+        Option(
+            "native",
+            word,
+            "ARG",
+            "one more argument for the batch system, as --native=ARG",
+            many=True,
+            remote="if_allowed",
+        ),
+    ],
+    # The client turns these into a sandbox, so the daemon never sees them as options.
+    "a folder of its own": [
+        Option(
+            "input",
+            text,
+            "PATH",
+            "copy these files or folders into a sandbox, and run there",
+            many=True,
+            remote="never",
+        ),
+        Option(
+            "output",
+            text,
+            "PATTERN",
+            "keep these files of the sandbox for `gpuce output`",
+            many=True,
+            remote="never",
+        ),
+    ],
+}
+OPTIONS: dict[str, Option] = {option.name: option for group in GROUPS.values() for option in group}
+
+# Other names for an option, as flags and as keys in files.
+ALIASES: dict[str, OptionName] = {"on": "target", "partition": "queue"}
+
+Path = str | os.PathLike[str]
+Value = str | int | float | bool
+
+
+class HasId(Protocol):
+    """A `Job` of the Python API."""
+
+    @property
+    def id(self) -> int: ...
+
+
+class JobOptions(TypedDict, total=False):
+    """The command line's job options. Sizes and durations are text with a unit, such as `24G` and `2h`."""
+
+    gpus: int
+    gpu_model: str
+    gpu_mem: str
+    gpu_vendor: str
+    gpu_mode: str
+    mics: int
+    share: bool
+    isolate: bool
+    cpus: int
+    mem: str
+    time: str
+    name: str
+    cwd: Path
+    stdout: Path
+    stderr: Path
+    env: Mapping[str, Value] | Sequence[str]
+    env_file: Path | Sequence[Path]
+    clean_env: bool
+    input: Path | Sequence[Path]
+    output: str | Sequence[str]
+    image: str
+    runtime: str
+    mount: Path | Sequence[Path]
+    entrypoint: str
+    priority: int
+    after: HasId | int | Sequence[HasId | int]
+    after_any: HasId | int | Sequence[HasId | int]
+    retries: int
+    max_running: int
+    grace: str
+    signal: str
+    key: str
+    on: str
+    queue: str
+    nodes: int
+    account: str
+    qos: str
+    constraint: str
+    native: str | Sequence[str]

@@ -1,0 +1,94 @@
+"""A job as a client asks for it: on the daemon's machine, or over REST."""
+
+from typing import Annotated, Any, TypedDict
+
+from gpuce.api.options import Options
+from gpuce.api.parameters import Parameter
+from gpuce.model.attempt import Context
+from gpuce.model.variables import FileVariable
+
+UPLOAD_ID = r"^[A-Za-z0-9_-]{1,64}$"
+
+# A sweep's parameters by name. Each is text such as `1..5` or `a,b`, or a list of single values.
+SweepParams = dict[str, Any]
+
+
+class SandboxRequest(TypedDict, total=False):
+    """A folder of the job's own. An input is a name and its source, and an output a pattern and its destination."""
+
+    # `model.sandbox.Sandbox` describes each key.
+    inputs: list[tuple[str, str]]
+    outputs: list[tuple[str, str | None]]
+    keep_paths: bool | None
+    programs: list[str]
+    proxy: str | None
+    stdin: str | None
+    prologue: list[str]
+    epilogue: list[str]
+    evaluated: list[str]
+    no_redirects: bool
+
+
+class GridIdentity(TypedDict):
+    """Whose a grid job says that it is."""
+
+    subject: str | None
+    vo: str | None
+
+
+class JobRequest(TypedDict):
+    """All that the daemon takes from a client, which under the system daemon may be anyone."""
+
+    command: list[str]
+    options: Options
+    params: SweepParams
+    # Shell lines in place of the command, with a job for each.
+    lines: list[str] | None
+    # The lines of `--env-file`, which come before the option `env`.
+    file_variables: list[FileVariable]
+    sandbox: SandboxRequest | None
+    identity: GridIdentity
+    # A grid job's own word for each option and part of the sandbox, for messages.
+    spelling: dict[str, str]
+    warnings: list[str]
+    cwd: str
+    context: Context
+    default_target: str | None
+    # Whether it is from `gpuce run`, and the mount namespace in which such a job starts.
+    foreground: bool
+    mounts: str | None
+    # Random. It is the key unless the user gave one, and so makes repeating the call safe.
+    nonce: str
+
+
+class JobFile(TypedDict):
+    """The parts of a `JobRequest` that a TOML file gives."""
+
+    command: list[str]
+    options: Options
+    params: SweepParams
+
+
+class GridJob(TypedDict):
+    """The parts of a `JobRequest` that a job's ClassAd gives."""
+
+    command: list[str]
+    options: Options
+    sandbox: SandboxRequest
+    identity: GridIdentity
+    spelling: dict[str, str]
+    warnings: list[str]
+
+
+class RemoteJob(TypedDict):
+    """A job or a sweep. An input of `sandbox` whose source is its own name is taken from `upload`."""
+
+    command: Annotated[list[str], Parameter(list)]
+    # They are named as in a job file, so `on` and `gpu-model` will do.
+    options: Annotated[dict[str, Any], Parameter(dict)]
+    params: Annotated[SweepParams, Parameter(dict, "A sweep: each parameter's values")]
+    commands: Annotated[list[str] | None, Parameter(None, "Shell lines in place of the command")]
+    file_variables: Annotated[list[FileVariable], Parameter(list, "The lines of an --env-file")]
+    sandbox: Annotated[SandboxRequest, Parameter(dict)]
+    upload: Annotated[str | None, Parameter(None, pattern=UPLOAD_ID)]
+    vo: Annotated[str | None, Parameter(None)]

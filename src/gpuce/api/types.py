@@ -1,0 +1,294 @@
+"""The JSON that the daemon answers with. Later releases only add keys. None is unknown, and times are ISO 8601."""
+
+from typing import Literal, TypedDict
+
+StateName = Literal["waiting", "held", "running", "suspended", "succeeded", "failed", "cancelled", "lost"]
+
+
+class Resources(TypedDict):
+    """What a job asks for on each node. Sizes are in bytes, and the time is in seconds."""
+
+    gpus: int
+    gpu_model: str | None
+    gpu_vendor: str | None
+    gpu_mem: int | None
+    share: bool
+    gpu_mode: str | None
+    mics: int
+    cpus: int | None
+    mem: int | None
+    time: float | None
+    nodes: int
+
+
+class AssignedGpu(TypedDict):
+    index: int | None
+    uuid: str | None
+    model: str | None
+
+
+class DeviceUsageView(TypedDict):
+    """What a job's latest attempt did with one device."""
+
+    seconds: float
+    index: int | None
+    uuid: str | None
+    share: float | None
+    measured_seconds: float | None
+    mean_utilization: float | None
+    peak_utilization: float | None
+    peak_memory_bytes: int | None
+    energy_joules: float | None
+    idle_seconds: float | None
+    # The utilisation in per cent, for each `series_seconds` from the start.
+    series: list[int | None] | None
+    series_seconds: float | None
+    # Why a reading is unknown, by its key.
+    unknown: dict[str, str]
+
+
+class UsageView(TypedDict):
+    """The totals are over all of a job's attempts. The devices, idle time and hints are the latest attempt's."""
+
+    gpu_seconds: float | None
+    mean_utilization: float | None
+    peak_memory_bytes: int | None
+    energy_joules: float | None
+    cpu_seconds: float | None
+    peak_utilization: float | None
+    host_memory_bytes: int | None
+    idle_seconds: float | None
+    devices: list[DeviceUsageView]
+    hints: list[str]
+    unknown: dict[str, str]
+
+
+class JobFields(TypedDict):
+    name: str
+    user: str
+    target: str
+    native_id: str | None
+    state: StateName
+    reason: str | None
+    reason_code: str | None
+    stale: bool
+    exit_code: int | None
+    signal: int | None
+    warnings: list[str]
+    command: list[str]
+    image: str | None
+    cwd: str | None
+    stdout_path: str | None
+    stderr_path: str | None
+    sweep: int | None
+    params: dict[str, str]
+    priority: int
+    attempts: int
+    node: str | None
+    queue: str | None
+    vo: str | None
+    request: Resources
+    gpus: list[AssignedGpu]
+    submitted_at: str
+    started_at: str | None
+    ended_at: str | None
+    usage: UsageView
+
+
+class JobView(JobFields):
+    """A job, as `gpuce ls --json` prints it. Of another user's job, the private parts are empty or null."""
+
+    id: int
+
+
+class PlannedJob(JobFields):
+    """A job of a dry run."""
+
+    id: None
+
+
+class EventView(TypedDict):
+    at: str
+    event: str
+
+
+class JobHistory(JobView):
+    """A job with its events, as `gpuce show --json` prints it."""
+
+    events: list[EventView]
+
+
+class JobExplanation(JobHistory):
+    """A job with the `details` of what is in its way, as `gpuce why --json` prints it."""
+
+    details: list[str]
+
+
+class JobPage(TypedDict):
+    """`next` is the `after` of the next page, or null on the last."""
+
+    jobs: list[JobView]
+    next: int | None
+
+
+class RecentJobs(TypedDict):
+    """`others` counts the jobs that are not shown, by state."""
+
+    jobs: list[JobView]
+    others: dict[str, int]
+
+
+class Accepted(TypedDict):
+    """The new jobs are `id` to `id + count - 1`."""
+
+    id: int
+    count: int
+    sweep: bool
+    target: str
+    warnings: list[str]
+
+
+class Preview(TypedDict):
+    """`text` is what the target would be handed."""
+
+    text: str
+    jobs: list[PlannedJob]
+    warnings: list[str]
+
+
+class Changed(TypedDict):
+    """`changed` has ranges of ids. `problems` is about the jobs that were named and could not be acted on."""
+
+    changed: list[str]
+    count: int
+    problems: list[str]
+
+
+class WaitResult(TypedDict):
+    """`counts` is by state. Once all have ended, `failures` has the first ten that did not succeed."""
+
+    done: bool
+    counts: dict[str, int]
+    failures: list[JobView]
+
+
+class SandboxFile(TypedDict):
+    name: str
+    size: int
+    executable: bool
+
+
+class DeviceView(TypedDict):
+    """A row of `gpuce gpus`."""
+
+    index: int | None
+    uuid: str | None
+    vendor: str | None
+    model: str | None
+    memory_bytes: int | None
+    state: str
+    reason: str | None
+    node: str
+    target: str
+    jobs: list[int]
+    kind: str
+    slice: bool
+    held_back: str | None
+    mode: str | None
+    utilization: float | None
+    memory_used_bytes: int | None
+    temperature: float | None
+    queues: list[str] | None
+    node_cpus: int | None
+    node_memory_bytes: int | None
+
+
+class JobCount(TypedDict):
+    queue: str | None
+    vo: str | None
+    state: str
+    count: int
+
+
+class TargetView(TypedDict):
+    name: str
+    kind: str
+    # Why it is out of service, if it is.
+    drained: str | None
+    # Everyone's unfinished jobs.
+    jobs: list[JobCount]
+
+
+class FindingView(TypedDict):
+    """A line of `gpuce doctor`. `status` is ok, warning or fault."""
+
+    check: str
+    status: str
+    detail: str
+
+
+class DaemonStatus(TypedDict):
+    pid: int
+    version: str
+    started_at: str
+    jobs: dict[str, int]
+
+
+class TokenView(TypedDict):
+    id: str
+    user: str
+    name: str
+    scopes: list[str]
+    created_at: str
+    expires_at: str
+
+
+class CallerView(TypedDict):
+    """Whom a token stands for, and the targets that the site offers."""
+
+    user: str
+    subject: str | None
+    vo: str | None
+    admin: bool
+    scopes: list[str]
+    targets: list[str]
+    default_target: str
+
+
+class ServeLimits(TypedDict):
+    """The settings under `[serve]` that the REST service applies itself."""
+
+    max_body: int
+    max_connections: int
+    max_delay: float
+    max_rate: int
+
+
+class UsageFigures(TypedDict):
+    """Hours that were held are used, wasted or unmeasured."""
+
+    jobs: int
+    gpu_hours: float
+    used_gpu_hours: float | None
+    wasted_gpu_hours: float | None
+    unmeasured_gpu_hours: float
+    mean_utilization: float | None
+    energy_kwh: float | None
+
+
+class UsageRow(UsageFigures, total=False):
+    """The figures of one group, with the keys that the report is by."""
+
+    user: str
+    vo: str | None
+    model: str | None
+    target: str
+    month: str
+    day: str
+
+
+class UsageReport(TypedDict):
+    by: list[str]
+    rows: list[UsageRow]
+    total: UsageFigures
+    warnings: list[str]

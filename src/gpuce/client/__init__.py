@@ -1,0 +1,254 @@
+"""The Python API. Import its names from `gpuce`."""
+
+from __future__ import annotations
+
+import io
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, Unpack
+
+from gpuce.api import calls
+from gpuce.api.calls import Stream, Verb, job_filter
+from gpuce.api.options import JobOptions, Path, Value
+from gpuce.api.types import JobView, UsageReport
+from gpuce.client.records import Gpu, Job, Logs, Usage, gpu_from, job_from
+from gpuce.connections.base import Connection
+from gpuce.connections.opening import open_connection
+from gpuce.connections.outputs import fetch_outputs
+from gpuce.formats.options import canonical
+from gpuce.formats.sweep import MAX_JOBS, as_text
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.ids import to_ranges
+from gpuce.submitting import submission
+from gpuce.system.context import outside_job
+from gpuce.system.localtext import for_daemon
+
+__all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
+
+Jobs = Job | int | Iterable[Job | int]
+
+
+class Client:
+    """Your queue. It starts the daemon when it needs one, and may be shared between threads.
+
+    `home`, `pretend` and `server` stand for GPUCE_HOME, GPUCE_PRETEND and GPUCE_SERVER. Without `token`, a
+    server's is found as WLCG's tools find it. Methods raise `Refused` for a wrong call or an invalid job,
+    and `GpuceError` for other failures.
+
+    The controls, from `cancel` to `purge`, return how many jobs they changed. Given one job that is in the
+    wrong state they raise `Refused`, and given a list they skip such jobs.
+    """
+
+    def __init__(
+        self,
+        *,
+        home: Path | None = None,
+        pretend: int | None = None,
+        server: str | None = None,
+        token: str | None = None,
+    ) -> None:
+        self._overrides = {} if home is None else {"GPUCE_HOME": os.path.abspath(home)}
+        if pretend is not None:
+            self._overrides["GPUCE_PRETEND"] = str(pretend)
+        if server is not None or home is not None:
+            self._overrides["GPUCE_SERVER"] = server or ""
+        self._token = token
+
+    def submit(self, command: Sequence[Value | Path], **options: Unpack[JobOptions]) -> Job:
+        """Queues a command, given as its words. No shell comes between."""
+        return self.sweep(command, {}, **options)[0]
+
+    def sweep(
+        self,
+        command: Sequence[Value | Path],
+        params: Mapping[str, Iterable[Value]],
+        **options: Unpack[JobOptions],
+    ) -> list[Job]:
+        """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
+        if not isinstance(words := _plain(command), list):
+            raise Refused('the command is a list of words, such as ["python", "train.py"]')
+        if not hasattr(params, "items"):
+            raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}')
+        given = canonical(_plain(options), "job option")
+        for name in given:
+            if name in ("input", "output"):
+                given[name] = list(map(as_text, given[name]))
+        request = submission(
+            self._environ(),
+            command=[as_text(word) for word in words],
+            options=given,
+            params={name: _plain(_bounded(values)) for name, values in params.items()},
+        )
+        with self._connect() as connection:
+            first = connection.call(calls.SUBMIT, request)["id"]
+            return list(map(job_from, connection.every_job(job_filter([f"sweep:{first}"]))))
+
+    def job(self, job: Job | int) -> Job:
+        """The job as it stands now, with its `events`."""
+        with self._connect() as connection:
+            shown = connection.show(_plain(job))
+        return job_from(shown, shown["events"])
+
+    def why(self, job: Job | int) -> Job:
+        """The job after a fresh look. Its `reason` says why it waits or ended, and `details` what is in its way."""
+        with self._connect() as connection:
+            explained = connection.call(calls.WHY, {"job": str(_plain(job))})
+        return job_from(explained, explained["events"], explained["details"])
+
+    def jobs(self, *, name: str | None = None, state: str | None = None) -> list[Job]:
+        """The queue's stored jobs, or those with this name or state.
+
+        A system daemon lists other users' too, without their private fields; `Job.user` says whose each is.
+        Unless you are an administrator, `name` finds only yours. A WLCG token sees only its subject's jobs.
+        """
+        if state and not isinstance(state, str):
+            raise Refused(f'state is one word, such as "failed", not {state!r}')
+        with self._connect() as connection:
+            wanted = job_filter(name=for_daemon(name), states=[state] if state else [])
+            return list(map(job_from, connection.every_job(wanted)))
+
+    def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
+        """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
+        ids = _ids(jobs)
+        try:
+            deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        except TypeError:
+            raise Refused(f"timeout is a number of seconds, not {timeout!r}") from None
+        ranges = to_ranges(ids)
+        with self._connect() as connection:
+            while True:
+                left = max(deadline - time.monotonic(), 0)
+                if connection.wait(ranges, min(left, calls.LONGEST_WAIT))["done"]:
+                    break
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"the jobs did not end within {timeout} s")
+            found = {view["id"]: view for view in connection.every_job(job_filter(ranges))}
+            return [job_from(found.get(job_id) or connection.show(job_id)) for job_id in ids]
+
+    def logs(self, job: Job | int) -> Logs:
+        """What the job has written so far. Bytes that are not UTF-8 are replaced."""
+        with self._connect() as connection:
+            shown = connection.show(_plain(job))
+            return Logs(_log(connection, shown, "stdout"), _log(connection, shown, "stderr"))
+
+    def output(self, job: Job | int, folder: Path) -> list[str]:
+        """Copies the output files of an ended job's sandbox into a folder, and returns their paths."""
+        with self._connect() as connection:
+            return fetch_outputs(connection, connection.show(_plain(job)), os.fspath(folder))
+
+    def cancel(self, jobs: Jobs) -> int:
+        """Returns at once; `wait` tells when they are gone. Jobs that have ended stay as they are."""
+        return self._control("cancel", _ids_to_control(jobs))
+
+    def hold(self, jobs: Jobs) -> int:
+        """Keeps waiting jobs from starting."""
+        return self._control("hold", _ids_to_control(jobs))
+
+    def release(self, jobs: Jobs) -> int:
+        """Lets held jobs start."""
+        return self._control("release", _ids_to_control(jobs))
+
+    def suspend(self, jobs: Jobs) -> int:
+        """Pauses running jobs. They keep their GPUs."""
+        return self._control("suspend", _ids_to_control(jobs))
+
+    def resume(self, jobs: Jobs) -> int:
+        """Lets suspended jobs go on."""
+        return self._control("resume", _ids_to_control(jobs))
+
+    def retry(self, jobs: Jobs) -> int:
+        """Queues unsuccessful jobs again, under the same ids."""
+        return self._control("retry", _ids_to_control(jobs))
+
+    def purge(self, jobs: Jobs | None = None, *, older_than: str | None = None) -> int:
+        """Deletes ended jobs and their logs: these, or all of yours that ended longer ago than, say, `30d`."""
+        if jobs is None and older_than is None:
+            raise Refused('which jobs? Give them, or older_than, such as "30d"')
+        if not isinstance(older_than, str | None):
+            raise Refused(f'older_than is text with a unit, such as "30d", not {older_than!r}')
+        return self._control("purge", None if jobs is None else _ids_to_control(jobs), older_than)
+
+    def gpus(self, *, on: str | None = None) -> list[Gpu]:
+        environ = outside_job(self._environ())
+        target = on or environ.get("GPUCE_TARGET")
+        with self._connect() as connection:
+            devices = connection.call(calls.GPUS, {"target": target, "environ": environ, "required": True})
+        return list(map(gpu_from, devices))
+
+    def usage(
+        self,
+        *,
+        by: str | Sequence[str] = "user",
+        since: str | None = None,
+        until: str | None = None,
+        month: str | None = None,
+        timezone: str | None = None,
+    ) -> UsageReport:
+        """The `rows` and the `total` of `gpuce usage --json`, whose flags the arguments stand for."""
+        columns = [as_text(column) for column in _several(_plain(by))]
+        with self._connect() as connection:
+            return connection.call(
+                calls.USAGE,
+                {"by": columns, "since": since, "until": until, "month": month, "timezone": timezone},
+            )
+
+    def _environ(self) -> dict[str, str]:
+        return {**os.environ, **self._overrides}
+
+    def _connect(self) -> Connection:
+        return open_connection(self._environ(), self._token)
+
+    def _control(self, verb: Verb, ids: list[str] | None, older_than: str | None = None) -> int:
+        with self._connect() as connection:
+            result = connection.control(verb, job_filter(ids, older_than=older_than))
+        if result["problems"]:
+            raise Refused("; ".join(result["problems"]))
+        return result["count"]
+
+
+def _log(connection: Connection, job: JobView, stream: Stream) -> str:
+    sink = io.BytesIO()
+    connection.copy_log(job, stream, 0, sink)
+    return sink.getvalue().decode(errors="replace")
+
+
+def _ids_to_control(jobs: Jobs) -> list[str]:
+    """The daemon complains of a job in the wrong state only if it was named by itself, and not in a range."""
+    if not isinstance(plain := _plain(jobs), list):
+        return [str(_id(plain))]
+    return [ids if "-" in ids else f"{ids}-{ids}" for ids in to_ranges(map(_id, plain))]
+
+
+def _bounded(values: Iterable[Value]) -> Iterable[Value]:
+    """Enough of them for the daemon to refuse a sweep that is too large, or endless."""
+    several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+    return islice(values, MAX_JOBS + 1) if several else values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Job):
+        return value.id
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, Value) else str(value)
+
+
+def _ids(jobs: Jobs) -> list[int]:
+    return [_id(job) for job in _several(_plain(jobs))]
+
+
+def _id(plain: Any) -> int:
+    try:
+        return int(plain)
+    except (TypeError, ValueError):
+        raise Refused(f"{plain!r} is neither a Job nor a job's id") from None
+
+
+def _several(plain: Any) -> list[Any]:
+    return plain if isinstance(plain, list) else [plain]

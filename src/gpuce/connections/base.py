@@ -1,0 +1,65 @@
+"""What every connection to a queue offers."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import BinaryIO, Self
+
+from gpuce.api import calls
+from gpuce.api.calls import Call, Given, JobFilter, Params, Result, Stream, Verb
+from gpuce.api.requests import JobRequest
+from gpuce.api.types import Changed, JobHistory, JobView, WaitResult
+
+
+class Connection(ABC):
+    """It carries one call at a time."""
+
+    environ: dict[str, str]
+    # The service's address, if the connection leaves this machine.
+    url: str | None = None
+    pretend = False
+
+    @abstractmethod
+    def call(self, call: Call[Params, Result], params: Given[Params]) -> Result: ...
+
+    @abstractmethod
+    def send_inputs(self, request: JobRequest) -> None:
+        """Does the slow part of a submission ahead of it. Otherwise the submission does that itself."""
+
+    @abstractmethod
+    def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
+        """Copies a log from an offset, and returns the next. A file that both streams share counts as `stdout`."""
+
+    @abstractmethod
+    def copy_output(self, job: int, name: str, file: BinaryIO) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def show(self, job: int | str) -> JobHistory:
+        return self.call(calls.SHOW, {"job": str(job)})
+
+    def wait(self, ids: list[str], timeout: float, strict: bool = True) -> WaitResult:
+        return self.call(calls.WAIT, {"ids": ids, "timeout": timeout, "strict": strict})
+
+    def control(self, verb: Verb, wanted: JobFilter) -> Changed:
+        return self.call(calls.CONTROL, {"verb": verb, "asked_at": time.time(), **wanted})
+
+    def every_job(self, wanted: JobFilter, strict: bool = True) -> Iterator[JobView]:
+        """Fetched a page at a time."""
+        # A URL cannot say that a list is empty.
+        after = None if wanted["ids"] == [] else 0
+        while after is not None:
+            page = self.call(
+                calls.JOBS, {**wanted, "after": after, "limit": calls.PAGE_SIZE, "strict": strict}
+            )
+            yield from page["jobs"]
+            after = page["next"]

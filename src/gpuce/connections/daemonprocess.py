@@ -1,0 +1,48 @@
+"""The process at the other end of a daemon's socket, and why it may not be answering."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import sys
+
+from gpuce.model.errors import Forbidden
+
+
+class DaemonProcess:
+    def __init__(self, connected: socket.socket) -> None:
+        # The kernel knows it even if the daemon has not accepted the connection. It is 0 in another PID namespace.
+        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self.pid = int.from_bytes(credentials[:4], sys.byteorder)
+
+    def is_stopped(self) -> bool:
+        return self._state() == "T"
+
+    def resume(self) -> None:
+        try:
+            os.kill(self.pid, signal.SIGCONT)
+        except PermissionError:
+            raise Forbidden(
+                f"the daemon (pid {self.pid}) is stopped by a signal, and only root can end it"
+            ) from None
+
+    def delay(self, state_folder: str) -> str:
+        """What to tell someone whom it keeps waiting."""
+        name = f"the daemon (pid {self.pid})" if self.pid else "the daemon"
+        match self._state():
+            case "T":
+                return (
+                    f"{name} is stopped by a signal; `kill -CONT {self.pid}` lets it go on, "
+                    "and `gpuce daemon stop` ends it"
+                )
+            case "D":
+                return f"waiting for {name}, which waits for a disk or a file server; it uses {state_folder}"
+        return f"waiting for {name} to answer"
+
+    def _state(self) -> str | None:
+        try:
+            with open(f"/proc/{self.pid}/stat", "rb") as file:
+                return file.read().rpartition(b") ")[2][:1].decode()
+        except OSError:
+            return None

@@ -1,0 +1,36 @@
+"""Telling the user what a command is waiting for, when that takes long."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+SILENT_SECONDS = 5.0
+_said: set[str] = set()
+
+
+def say(message: str) -> None:
+    print(f"gpuce: {message}", file=sys.stderr, flush=True)
+
+
+def say_once(message: str) -> None:
+    """A command that follows a job meets the same delay again and again."""
+    if message not in _said:
+        _said.add(message)
+        say(message)
+
+
+@contextmanager
+def waiting_for(what: str, silent_seconds: float = SILENT_SECONDS) -> Iterator[None]:
+    """Says so if the body takes long. That needs a thread, since no signal interrupts a wait for NFS."""
+    timer = threading.Timer(silent_seconds, say_once, [f"waiting for {what}"])
+    with suppress(RuntimeError):  # The user's limits allow no more threads.
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if timer.is_alive():
+            timer.join()

@@ -1,0 +1,185 @@
+"""The connection to this machine's daemon, which is started when there is none."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+from collections.abc import Mapping
+from itertools import count
+from typing import Any, BinaryIO, cast
+
+from gpuce import __version__
+from gpuce.api import calls
+from gpuce.api.calls import Call, Given, NoParams, Params, Result, Stream
+from gpuce.api.requests import JobRequest
+from gpuce.api.types import JobView
+from gpuce.connections import delays
+from gpuce.connections.backoff import RETRY_SECONDS, Backoff
+from gpuce.connections.base import Connection
+from gpuce.connections.channel import Channel
+from gpuce.connections.daemonprocess import DaemonProcess
+from gpuce.connections.envelope import DaemonReply, Envelope
+from gpuce.connections.logs import log_file
+from gpuce.connections.starting import connect, start_daemon
+from gpuce.home import Home, user_settings_file
+from gpuce.model.errors import KINDS, GpuceError
+from gpuce.system.localtext import for_daemon, from_daemon
+
+# Someone may stop the daemon for a moment, as a profiler does.
+_STOPPED_SECONDS = 2.0
+
+
+class SocketConnection(Connection):
+    """A call whose daemon dies is made again, to the next daemon."""
+
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        self.environ = dict(environ)
+        with delays.waiting_for("the file system of the state folder"):
+            self.home = Home(self.environ)
+        self.pretend = self.home.pretend
+        # A token that the daemon is to go by, in place of who we are.
+        self.bearer: str | None = None
+        self._channel: Channel | None = None
+        self._has_sent = False
+
+    def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
+        """A parameter named `timeout` counts from now, however often the call is made."""
+        arguments = dict(cast(Mapping[str, Any], params))
+        began, timeout = time.monotonic(), arguments.get("timeout", 0)
+        backoff = Backoff(0.005, 0.5, RETRY_SECONDS + timeout)
+        repeats, failed_writes = count(), 0
+        while True:
+            if not self._connected():
+                with delays.waiting_for(f"a daemon to start in {self.home.local}", 2 * delays.SILENT_SECONDS):
+                    start_daemon(self.home, self.environ)
+            if timeout:
+                arguments["timeout"] = max(timeout - (time.monotonic() - began), 0)
+            # There may be no daemon yet, if another client's has won the folder and is still starting.
+            reply = (
+                self._exchange(call.name, arguments, next(repeats)) if self._connected() else DaemonReply()
+            )
+            if "result" in reply:
+                return cast(Result, reply["result"])
+            # A daemon whose write fails frees its reserve as it goes, so the next one may well succeed.
+            failed_writes += "failing" in reply
+            if "error" in reply or failed_writes > 1:
+                raise self._error(reply)
+            # It died, or is making way for a daemon that suits us better.
+            self.close()
+            if not backoff.pause():
+                raise GpuceError(f"the daemon keeps stopping before it answers; see {self.home.log}")
+
+    def call_if_running(self, call: Call[NoParams, Result]) -> Result | None:
+        """None if no daemon answers. Never starts one."""
+        reply = self._exchange(call.name, {}, 0)
+        if "error" in reply:
+            raise self._error(reply)
+        return cast(Result, reply["result"]) if "result" in reply else None
+
+    def resume_daemon(self) -> None:
+        """Lets a daemon that a signal has stopped go on."""
+        if (channel := self._connected()) and (daemon := DaemonProcess(channel.socket)).is_stopped():
+            daemon.resume()
+
+    def send_inputs(self, request: JobRequest) -> None:
+        """The daemon reads them where they are."""
+
+    def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
+        stdout, stderr = (
+            from_daemon(path or os.devnull) for path in (job["stdout_path"], job["stderr_path"])
+        )
+        with delays.waiting_for(f"the file system that holds the logs of job {job['id']}"):
+            if (path := log_file(stream, stdout, stderr)) is None:
+                return offset
+            # Opened anew each time, since that is when NFS looks for more.
+            log = open(path, "rb")  # noqa: SIM115
+        with log:
+            if os.fstat(log.fileno()).st_size >= offset:
+                log.seek(offset)
+            _copy(log, sink)
+            return log.tell()
+
+    def copy_output(self, job: int, name: str, file: BinaryIO) -> None:
+        with self.call(calls.OPEN_OUTPUT, {"job": str(job), "name": name}) as output:
+            _copy(output, file)
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+
+    def _connected(self) -> Channel | None:
+        if self._channel is None:
+            with delays.waiting_for(f"the file system of the state folder {self.home.base}"):
+                self._channel = connect(self.home)
+        return self._channel
+
+    def _exchange(self, method: str, arguments: Mapping[str, Any], repeats: int) -> DaemonReply:
+        """The reply, which is empty if there was none."""
+        if (channel := self._connected()) is None:
+            return {}
+        request: Envelope = {
+            "method": method,
+            "arguments": arguments,
+            "repeats": repeats,
+            "notes": True,
+            "version": __version__,
+            "config": for_daemon(user_settings_file(self.environ)),
+            "config_required": bool(self.environ.get("GPUCE_CONFIG")),
+            "pretend": self.environ.get("GPUCE_PRETEND", "") if self.home.pretend else "",
+        }
+        if self.bearer is not None:
+            request["bearer"] = self.bearer
+        try:
+            if not self._has_sent:
+                self._refuse_stopped_daemon(DaemonProcess(channel.socket))
+            self._has_sent = True
+            channel.send(request)
+            reply = self._receive(channel, arguments.get("timeout", 0))
+        except ConnectionError:
+            return {}
+        except BaseException:
+            self.close()  # Otherwise the next call would get this one's reply.
+            raise
+        if channel.descriptors:
+            return {"result": open(channel.descriptors.pop(), reply.get("mode", "rb"))}
+        return reply
+
+    def _refuse_stopped_daemon(self, daemon: DaemonProcess) -> None:
+        """Only before the first request. One that was sent would still be carried out, so it is waited for."""
+        backoff = Backoff(0.01, 0.1, _STOPPED_SECONDS)
+        while daemon.is_stopped():
+            if not backoff.pause():
+                raise GpuceError(daemon.delay(self.home.base))
+
+    def _receive(self, channel: Channel, expected_seconds: float) -> DaemonReply:
+        """Says why the reply is late, unless the daemon has said so itself."""
+        readable = select.poll()
+        readable.register(channel.socket, select.POLLIN)
+        explained = False
+        while True:
+            while not readable.poll(1000 * (expected_seconds + delays.SILENT_SECONDS)):
+                daemon, expected_seconds = DaemonProcess(channel.socket), 0
+                if not explained or daemon.is_stopped():
+                    delays.say_once(daemon.delay(self.home.base))
+            for message in cast(list[DaemonReply], channel.read()):
+                if "note" not in message:
+                    return message
+                delays.say(message["note"])
+                explained = True
+
+    def _error(self, reply: DaemonReply) -> GpuceError:
+        if "error" not in reply:
+            return GpuceError(reply["failing"])
+        message = reply["error"]
+        # Any other daemon would have made way for ours.
+        if self.home.system and "version" not in reply:
+            message += ". The system daemon is older than this command; ask an administrator to restart it"
+        return KINDS.get(reply["kind"], GpuceError)(message) if "kind" in reply else GpuceError(message)
+
+
+def _copy(source: BinaryIO, sink: BinaryIO) -> None:
+    """`shutil` takes too long to import for the quick commands."""
+    while piece := source.read(1 << 20):
+        sink.write(piece)

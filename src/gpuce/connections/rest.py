@@ -1,0 +1,131 @@
+"""The connection to a REST service. A call's row says which request stands for it."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any, BinaryIO, cast
+from urllib.parse import quote
+
+from gpuce.api import calls
+from gpuce.api.calls import URL_NAMES, Call, Given, JobFilter, Params, Result, Stream
+from gpuce.api.parameters import parameters_of
+from gpuce.api.requests import JobRequest
+from gpuce.api.types import Accepted, JobView, Preview
+from gpuce.connections.base import Connection
+from gpuce.connections.http import HttpSession
+from gpuce.connections.remotejob import local_inputs, remote_job, upload_id
+from gpuce.model.errors import Refused
+
+_PIECE = 1 << 20
+
+
+class RestConnection(Connection):
+    url: str
+
+    def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
+        self.environ = dict(environ)
+        self._session = HttpSession(address, self.environ, token, timeout)
+        self._uploaded: set[str] = set()
+        self.url = self._session.url
+
+    def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
+        if call.name in (calls.SUBMIT.name, calls.PREVIEW.name):
+            return cast(Result, self._submit(cast(JobRequest, params), call.name == calls.PREVIEW.name))
+        if call.route is None:
+            raise Refused(f"`{call.name}` works only on the server's own machine")
+        path, given = call.route.path, {}
+        # Defaults are left out, so that a service of an earlier release meets no parameter that is new to it.
+        for name, (_, declared) in parameters_of(call.params).items():
+            value = cast(Mapping[str, object], params)[name]
+            if (place := f"{{{URL_NAMES.get(name, name)}}}") in path:
+                path = path.replace(
+                    place, _job_id(str(value)) if name == "job" else quote(str(value), safe="")
+                )
+            elif declared.rest and value != declared.default_value():
+                given[name] = value
+        once = not call.is_repeatable(cast(Params, params))
+        if call.route.method == "GET":
+            query = {URL_NAMES.get(name, name): value for name, value in given.items()}
+            return cast(Result, self._session.json("GET", path, query, once=once))
+        if JobFilter.__required_keys__ <= parameters_of(call.params).keys():
+            given["all"] = True
+        return cast(Result, self._session.json("POST", path, {}, given, once))
+
+    def glue(self, site: str, target: str) -> dict[str, list[dict[str, Any]]]:
+        query = {"site": site, "on": target, "format": "json"}
+        return cast(dict[str, list[dict[str, Any]]], self._session.json("GET", "/glue", query))
+
+    def close(self) -> None:
+        self._session.close()
+
+    def send_inputs(self, request: JobRequest) -> None:
+        if (upload := upload_id(request)) not in self._uploaded:
+            self._upload(upload, request, empty=False)
+            self._uploaded.add(upload)
+
+    def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
+        def copy() -> None:
+            nonlocal offset
+            # The last byte is asked for again. If it is gone, the job has begun the file anew.
+            known = min(offset, 1)
+            path = f"/jobs/{job['id']}/logs/{stream}"
+            with closing(self._session.send("GET", path, {"offset": offset - known})) as response:
+                for piece in response.iter_bytes():
+                    sink.write(piece[known:])
+                    offset, known = offset + len(piece) - known, 0
+            if known:
+                offset = 0
+                copy()
+
+        self._session.retrying(copy)
+        return offset
+
+    def copy_output(self, job: int, name: str, file: BinaryIO) -> None:
+        def copy() -> None:
+            file.seek(0)
+            file.truncate()
+            path = f"/jobs/{job}/output/{quote(name)}"
+            with closing(self._session.send("GET", path, {})) as response:
+                file.writelines(response.iter_bytes())
+
+        self._session.retrying(copy)
+
+    def _submit(self, request: JobRequest, dry_run: bool) -> Accepted | Preview:
+        upload = "dry-run" if dry_run else upload_id(request)
+        job = remote_job(request, upload)
+        if dry_run:
+            self._upload(upload, request, empty=True)
+        else:
+            self.send_inputs(request)
+        answer = cast(Accepted | Preview, self._session.json("POST", "/jobs", {"dry_run": dry_run}, job))
+        answer["warnings"] = request["warnings"] + answer["warnings"]
+        return answer
+
+    def _upload(self, upload: str, request: JobRequest, empty: bool) -> None:
+        """A dry run needs only the files' names, so it sends them `empty`."""
+
+        def put(name: str, path: str) -> None:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                size = 0 if empty else status.st_size
+                # No more than was announced, even if the file grows meanwhile.
+                pieces = (file.read(min(_PIECE, size - at)) for at in range(0, size, _PIECE))
+                route = f"/uploads/{upload}/{quote(name)}"
+                executable = {"executable": bool(status.st_mode & stat.S_IXUSR)}
+                self._session.send("PUT", route, executable, pieces, {"Content-Length": str(size)}).read()
+
+        if inputs := local_inputs(request):
+            self.call(calls.WHOAMI, {})  # A bad token is better found before a large file is on its way.
+        for name, path in inputs.items():
+            self._session.retrying(partial(put, name, path))
+
+
+def _job_id(word: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}", word.strip()):
+        raise Refused(f"{word[:60]!r} is not one job's id")
+    return str(int(word))

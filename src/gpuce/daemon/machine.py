@@ -1,0 +1,129 @@
+"""The handlers for the machine and the site: devices, targets, drains and the daemon itself."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import cast
+
+import msgspec
+
+from gpuce import __version__
+from gpuce.api import calls
+from gpuce.api.calls import DrainParams, GpusParams, NoParams, TargetParams, TargetsParams
+from gpuce.api.types import DaemonStatus, DeviceView, FindingView, ServeLimits, TargetView
+from gpuce.daemon import doctor
+from gpuce.daemon.access import Caller
+from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.remote import policy
+from gpuce.daemon.site import Targets
+from gpuce.daemon.views import timestamp
+from gpuce.model.errors import Refused
+from gpuce.settings import plain
+from gpuce.store.ledger import IS_UNFINISHED
+from gpuce.targets.target import NoDevices
+
+
+class MachineHandlers:
+    def __init__(self, targets: Targets, count_jobs: Callable[[Caller], dict[str, int]]) -> None:
+        self._targets = targets
+        self._site = targets.site
+        self._count_jobs = count_jobs
+        self._started_at = time.time()
+
+    def bindings(self) -> list[Binding]:
+        return [
+            bind(calls.GPUS, self.gpus),
+            bind(calls.TARGETS, self.targets),
+            bind(calls.DRAIN, self.drain),
+            bind(calls.DOCTOR, self.doctor),
+            bind(calls.SITE_FACTS, self.site_facts),
+            bind(calls.SERVE_LIMITS, self.serve_limits),
+            bind(calls.STATUS, self.status),
+        ]
+
+    async def gpus(self, caller: Caller, params: GpusParams) -> list[DeviceView]:
+        self._targets.follow(caller.settings)
+        name, environ = params["target"] or self._site.settings.default_target, params["environ"]
+        if caller.scopes is not None:
+            name, environ = policy.allowed_target(params["target"], self._site.settings), self._site.environ
+        try:
+            return cast(list[DeviceView], msgspec.to_builtins(await self._targets.get(name).devices(environ)))
+        except NoDevices:
+            if params["required"]:
+                raise
+            return []
+
+    async def targets(self, caller: Caller, params: TargetsParams) -> list[TargetView]:
+        self._targets.follow(caller.settings)
+        settings, ledger, names = self._site.settings, self._site.ledger, params["names"]
+        if caller.scopes is not None:
+            names = [policy.allowed_target(name, settings) for name in names or settings.serve.allow_targets]
+        names = names or ["local", *settings.targets, settings.default_target]
+        jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
+        query = f"SELECT submission, state, count(*) FROM jobs WHERE {IS_UNFINISHED} GROUP BY 1, 2"
+        for first, state, count in ledger.database.rows(query):
+            submission = ledger.jobs.submission(first)
+            if submission.spec.target in jobs:
+                jobs[submission.spec.target][submission.spec.queue, submission.owner.vo, state] += count
+        return [
+            {
+                "name": name,
+                "kind": settings.targets.get(name, {}).get("kind", name),
+                "drained": self._site.drains.get(name),
+                "jobs": [
+                    {"queue": queue, "vo": vo, "state": state, "count": count}
+                    for (queue, vo, state), count in counts.items()
+                ],
+            }
+            for name, counts in jobs.items()
+        ]
+
+    async def drain(self, caller: Caller, params: DrainParams) -> list[str]:
+        what, reason = params["what"], params["reason"]
+        caller.must_be_admin("drain the machine's queue")
+        self._targets.follow(caller.settings)
+        found = {device.uuid: device.label for device in await self._targets.local.resolve(what)}
+        if not found and what not in self._site.drains:
+            try:
+                self._targets.get(what)
+            except Refused:
+                raise Refused(
+                    f"{what} is neither a device nor a target; `gpuce gpus` lists the devices"
+                ) from None
+        for name in found or [what]:
+            if reason is None:
+                self._site.drains.pop(name, None)
+            else:
+                self._site.drains[name] = reason
+        self._site.ledger.database.remember("drains", self._site.drains)
+        self._targets.wake()
+        return list(found.values()) or [what]
+
+    async def doctor(self, caller: Caller, params: TargetParams) -> list[FindingView]:
+        findings = await doctor.examine(self._targets, caller.settings, params["target"], params["environ"])
+        return [{"check": one.check, "status": one.status, "detail": one.detail} for one in findings]
+
+    async def site_facts(self, caller: Caller, params: NoParams) -> dict[str, object]:
+        pretending = {"quality_level": "development"} if self._site.home.pretend else {}
+        return plain(self._site.settings.site) | pretending
+
+    async def serve_limits(self, caller: Caller, params: NoParams) -> ServeLimits:
+        self._targets.follow(caller.settings)
+        serve = self._site.settings.serve
+        return {
+            "max_body": serve.max_body,
+            "max_connections": serve.max_connections,
+            "max_delay": serve.max_delay,
+            "max_rate": serve.max_rate,
+        }
+
+    async def status(self, caller: Caller, params: NoParams) -> DaemonStatus:
+        return {
+            "pid": os.getpid(),
+            "version": __version__,
+            "started_at": timestamp(self._started_at),
+            "jobs": self._count_jobs(caller),
+        }

@@ -1,0 +1,84 @@
+"""The handlers for logs, output files and uploads. Each file is opened as its owner, and handed over open."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import BinaryIO
+
+from gpuce.api import calls
+from gpuce.api.calls import BeginUploadParams, EndUploadParams, LogParams, OneJob, OutputParams
+from gpuce.api.types import SandboxFile
+from gpuce.connections.logs import log_file
+from gpuce.daemon.access import Caller
+from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.remote import files
+from gpuce.model.errors import Forbidden, GpuceError, Refused
+from gpuce.model.job import Job
+from gpuce.model.states import FINAL
+from gpuce.shepherd.sandbox import OUTPUT
+from gpuce.system import owners
+from gpuce.targets.orders import log_paths
+from gpuce.targets.target import Site
+
+
+class SandboxHandlers:
+    def __init__(self, site: Site, find_job: Callable[[Caller, str], Job]) -> None:
+        self._site = site
+        self._find_job = find_job
+        self._uploading = asyncio.Lock()
+
+    def bindings(self) -> list[Binding]:
+        return [
+            bind(calls.BEGIN_UPLOAD, self.begin_upload),
+            bind(calls.END_UPLOAD, self.end_upload),
+            bind(calls.OPEN_LOG, self.open_log),
+            bind(calls.OUTPUTS, self.outputs),
+            bind(calls.OPEN_OUTPUT, self.open_output),
+        ]
+
+    async def begin_upload(self, caller: Caller, params: BeginUploadParams) -> BinaryIO:
+        if not self._site.room.enough():
+            raise GpuceError(self._site.room.complaint)
+        uploads = files.Uploads(self._site.home, caller.principal)
+        # One at a time, or two could each fit within the limit and together pass it.
+        async with self._uploading:
+            return await files.on_disk(uploads.begin, params, self._site.settings.serve)
+
+    async def end_upload(self, caller: Caller, params: EndUploadParams) -> None:
+        await files.on_disk(files.Uploads(self._site.home, caller.principal).end, params)
+
+    async def open_log(self, caller: Caller, params: LogParams) -> BinaryIO | None:
+        job = self._own(caller, params["job"])
+        stdout, stderr = log_paths(job, self._site.home)
+        # Subjects may share an account, so for them the account's rights are not enough.
+        within = None if caller.principal.subject is None else self._site.home.job_folder(job.id)
+        with owners.on_behalf_of(job.submission.owner.uid):
+            path = await asyncio.to_thread(log_file, params["stream"], stdout, stderr)
+            return None if path is None else await asyncio.to_thread(files.open_plain, path, within)
+
+    async def outputs(self, caller: Caller, params: OneJob) -> list[SandboxFile]:
+        job = self._ended(caller, params["job"])
+        with owners.on_behalf_of(job.submission.owner.uid):
+            return await files.on_disk(files.list_plain, f"{self._site.home.job_folder(job.id)}/{OUTPUT}")
+
+    async def open_output(self, caller: Caller, params: OutputParams) -> BinaryIO:
+        job = self._ended(caller, params["job"])
+        folder = self._site.home.job_folder(job.id)
+        path = files.output_path(f"{folder}/{OUTPUT}", params["name"])
+        with owners.on_behalf_of(job.submission.owner.uid):
+            return await asyncio.to_thread(files.open_plain, path, folder)
+
+    def _own(self, caller: Caller, word: str) -> Job:
+        job = self._find_job(caller, word)
+        if not (caller.admin or caller.owns(job)):
+            raise Forbidden(f"job {job.id} is another user's")
+        return job
+
+    def _ended(self, caller: Caller, word: str) -> Job:
+        job = self._own(caller, word)
+        if job.spec.sandbox is None or job.state not in FINAL:
+            raise Refused(
+                f"job {job.id} " + ("has no sandbox" if job.spec.sandbox is None else f"is still {job.state}")
+            )
+        return job
