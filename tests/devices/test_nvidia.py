@@ -247,17 +247,16 @@ def test_a_driver_that_is_not_loaded_is_told_from_none(machine, standin):
     assert machine.missing["nvidia"].installed and "modprobe nvidia" in str(machine.missing["nvidia"])
 
 
-def test_readings_that_were_asked_ahead_are_each_collected_once(machine, standin):
+def test_calls_that_are_sent_together_each_get_their_own_reply(machine, standin):
     standin.resize(2)
     standin.split(0, 2)
     standin.set(1, util=40)
     first, second, card = machine.discover()
-    # The library fails on this slice, which rests its card, and so the other slice too.
+    # The library fails on the first.
     asked = [first._replace(details=None), second, card]
-    assert machine.ask_ahead(asked) is not None
-    while not machine.reader.receive():
-        pass
-    failed, *others = map(machine.read, asked)
+    calls = [machine.send_read(device, machine.reader) for device in asked]
+    machine.reader.wait(calls[-1])
+    failed, *others = map(machine.reading_from, asked, calls)
     assert "failed" in failed.fault and [(one.fault, one.utilization) for one in others][1] == (None, 0.4)
     standin.set(1, util=70)
     assert machine.read(card).utilization == 0.7

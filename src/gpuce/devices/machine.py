@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from gpuce.devices import offering, sysfs
-from gpuce.devices.reader import Reader, Unanswered
+from gpuce.devices.reader import Reader, ReaderCall, Unanswered
 from gpuce.devices.topology import place_of
-from gpuce.devices.vendor import NoDriver, load_vendors
+from gpuce.devices.vendor import NoDriver, Vendor, load_vendors
 from gpuce.model.attempt import DevicesSection
 from gpuce.model.device import Device, Grant, Reading
 
-# A card that hung is left alone this long, since each try holds up the readings of the others.
+if TYPE_CHECKING:
+    from typing import Concatenate, ParamSpec
+
+    P = ParamSpec("P")
+T = TypeVar("T")
+
+# A card that hung is left alone this long, since each try costs a reader.
 _REST_SECONDS = 120.0
 
 
 class Machine:
-    """Methods that ask a device block for a bounded time, and are for one thread. `visible` and `grant` do not."""
+    """Methods that ask a device block for a bounded time, and are for one thread.
+
+    An event loop reads a device in three steps that do not block: `refusal`, `send_read` and `reading_from`.
+    """
 
     def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         self.vendors = load_vendors(environ, settings)
@@ -44,7 +53,7 @@ class Machine:
             try:
                 if absence := vendor.absence():
                     raise NoDriver(absence, False)
-                count = self._ask(name, -1, "count")
+                count = self._ask(name, -1, Vendor.count)
             except NoDriver as error:
                 missing[name] = error
             except Unanswered as error:
@@ -67,25 +76,30 @@ class Machine:
         return devices
 
     def read(self, device: Device) -> Reading:
-        if device.fault:
-            return Reading(fault=device.fault)
+        if (refusal := self.refusal(device)) is not None:
+            return refusal
+        return self.reading_from(device, self.reader.wait(self.send_read(device, self.reader)))
+
+    def refusal(self, device: Device) -> Reading | None:
+        """The reading of a device that is not to be asked."""
+        fault = device.fault or self._resting(device.vendor, device.index)
+        return Reading(fault=fault) if fault else None
+
+    def send_read(self, device: Device, reader: Reader) -> ReaderCall[Reading]:
         self.opened.add(device.uuid)
+        return reader.send(device.vendor, Vendor.read, device)
+
+    def reading_from(self, device: Device, call: ReaderCall[Reading]) -> Reading:
         try:
-            reading = Reading.from_json(self._ask(device.vendor, device.index, "read", device))
+            reading = self._result(device.index, call)
         except (NoDriver, Unanswered) as error:
             return Reading(fault=str(error))
         self.renumbered |= reading.renumbered
         return reading
 
-    def ask_ahead(self, devices: Sequence[Device]) -> int | None:
-        """Has the reader start on readings that `read` must then collect, in order. See `Reader.send_ahead`."""
-        if any(device.fault or self._resting(device.vendor, device.index) for device in devices):
-            return None
-        return self.reader.send_ahead([(device.vendor, "read", device) for device in devices])
-
     def process_loads(self, device: Device) -> dict[int, float] | None:
         try:
-            loads = self._ask(device.vendor, device.index, "process_loads", device)
+            loads = self._ask(device.vendor, device.index, Vendor.process_loads, device)
         except (NoDriver, Unanswered):
             return None
         return None if loads is None else dict(loads)
@@ -93,10 +107,9 @@ class Machine:
     def set_mode(self, device: Device, mode: str) -> str | None:
         """Returns why it could not, if so."""
         try:
-            refusal: str | None = self._ask(device.vendor, device.index, "set_mode", device, mode)
+            return self._ask(device.vendor, device.index, Vendor.set_mode, device, mode)
         except (NoDriver, Unanswered) as error:
             return str(error)
-        return refusal
 
     def visible(self, environ: Mapping[str, str]) -> list[Device]:
         """The devices that a process with this environment may use. Those that it names are not held back."""
@@ -145,7 +158,7 @@ class Machine:
 
     def _describe(self, vendor: str, index: int) -> list[Device]:
         try:
-            found = [Device(**fields) for fields in self._ask(vendor, index, "describe", index)]
+            found = self._ask(vendor, index, Vendor.describe, index)
         except (NoDriver, Unanswered) as error:
             found = [Device(vendor, index, f"?{vendor}-{index}", fault=str(error))]
         if found and found[0].uuid.startswith("?"):
@@ -159,16 +172,25 @@ class Machine:
         until, complaint = self._hung.get((vendor, index), (0.0, None))
         return complaint if time.monotonic() < until else None
 
-    def _ask(self, vendor: str, index: int, method: str, *arguments: object) -> Any:
-        if not self.reader.ahead and (complaint := self._resting(vendor, index)):
+    def _ask(
+        self,
+        vendor: str,
+        index: int,
+        method: Callable[Concatenate[Vendor, P], T],
+        *arguments: P.args,
+        **named: P.kwargs,
+    ) -> T:
+        if complaint := self._resting(vendor, index):
             raise Unanswered(complaint)
-        started = time.monotonic()
+        return self._result(index, self.reader.wait(self.reader.send(vendor, method, *arguments, **named)))
+
+    def _result(self, index: int, call: ReaderCall[T]) -> T:
         try:
-            return self.reader.call(vendor, method, *arguments)
+            return call.result()
         except Unanswered as error:
             # The rest is in proportion to what the try cost, so a mere crash is soon tried again.
-            rest = min(12 * (time.monotonic() - started), _REST_SECONDS)
-            self._hung[vendor, index] = time.monotonic() + rest, str(error)
+            rest = min(12 * call.seconds, _REST_SECONDS)
+            self._hung[call.vendor, index] = time.monotonic() + rest, str(error)
             raise
 
 

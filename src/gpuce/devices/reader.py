@@ -6,171 +6,226 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from gpuce.devices.vendor import NoDriver, Vendor, load_vendors
 from gpuce.model.attempt import DevicesSection
-from gpuce.model.device import Device
+from gpuce.model.device import Device, Reading
 from gpuce.system.interpreter import python_command
+
+if TYPE_CHECKING:
+    from typing import Concatenate, ParamSpec
+
+    P = ParamSpec("P")
+T = TypeVar("T")
 
 # Python has to start, and OpenCL's drivers are each tried in a process of their own.
 _START_SECONDS = 20.0
 _LINGER_SECONDS = 5.0
-# The child writes these around a driver's start. To JSON they are blanks before the reply.
-_STARTING, _STARTED = b" ", b"\t"
+# The child writes these when it is up, and around a driver's start. To JSON they are blanks before a reply.
+_UP, _STARTING, _STARTED = b"\r", b" ", b"\t"
 PERSISTENCE = "`nvidia-smi -pm 1`, as root, keeps it loaded"
 _RELOAD = "if that lasts, reload the driver or reboot"
-# What any pipe holds, so that writing it cannot block.
-_PIPE_BYTES = 4096
+# The results that are more than JSON, by the method's name.
+_DECODERS: dict[str, Callable[[Any], object]] = {
+    Vendor.read.__name__: Reading.from_json,
+    Vendor.describe.__name__: lambda found: [Device(**fields) for fields in found],
+}
 
 
 class Unanswered(Exception):
-    """The library hung or crashed. The next call gets a new process."""
+    """The library failed, hung or crashed. After the last two, the next call gets a new process."""
+
+
+class ReaderCall(Generic[T]):
+    """One call of a `Vendor`'s method, from when it is sent."""
+
+    _result: T
+
+    def __init__(self, vendor: str, method: str) -> None:
+        self.vendor, self.method = vendor, method
+        self.done = False
+        # How long the library took, without any start of its driver.
+        self.seconds = 0.0
+        self._error: Exception | None = None
+
+    def result(self) -> T:
+        """Raises NoDriver or Unanswered."""
+        if self._error:
+            raise self._error
+        return self._result
+
+    def settle(self, reply: Mapping[str, Any]) -> None:
+        self.done, self.seconds = True, reply["seconds"]
+        if "no_driver" in reply:
+            self._error = NoDriver(*reply["no_driver"])
+        elif "failure" in reply:
+            self._error = Unanswered(reply["failure"])
+        else:
+            decode: Callable[[Any], Any] = _DECODERS.get(self.method, lambda result: result)
+            self._result = decode(reply["result"])
 
 
 class Reader:
-    """Its process answers one call at a time, in order."""
+    """Its process answers calls in order. `call` blocks; an event loop uses `send`, `receive` and `expire`."""
 
     def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         # About how long the latest start of a driver took.
         self.start_seconds = 0.0
+        # The calls that have no reply yet. The process has been at the first since `busy_since`.
+        self.calls: deque[ReaderCall[Any]] = deque()
+        self.busy_since = 0.0
         self._environ = environ
         self._settings = settings
-        self._child: subprocess.Popen[bytes] | None = None
-        self._started: set[str] = set()
-        # The requests whose replies have not been collected, and what has come of those replies.
-        self._sent: list[bytes] = []
+        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._up = False
+        # The vendors whose drivers it has used.
+        self.vendors: set[str] = set()
         self._received = b""
 
-    @property
-    def ahead(self) -> bool:
-        """Whether calls that were sent ahead are still to be made."""
-        return bool(self._sent)
+    def another(self) -> Reader:
+        return Reader(self._environ, self._settings)
 
     @property
     def driver_starting(self) -> bool:
-        return self._received.endswith(_STARTING) and not self._received.rpartition(b"\n")[2].strip()
+        return self._received.endswith(_STARTING) and not self._received.strip()
+
+    @property
+    def starting(self) -> bool:
+        """Whether the first call waits for the process or for a driver, and not for its card."""
+        return not self._up or self.driver_starting
+
+    @property
+    def deadline(self) -> float:
+        """When to `expire` the first call, unless more has been received by then."""
+        return self.busy_since + self._patience()
 
     def start(self) -> int:
         """Starts its process if there is none, without waiting for it. Returns its pid."""
-        if self._child is not None and self._child.poll() is not None:
+        if self._child is not None and not self.calls and self._child[0].poll() is not None:
             self.close()
         child = self._child = self._child or self._spawn()
-        return child.pid
+        return child[0].pid
 
-    def call(self, vendor: str, method: str, *arguments: object) -> Any:
-        """Calls a method of a `Vendor`. Devices are sent as they are, and come back as dictionaries."""
-        if not self.ahead:
-            self.start()
-        timeout = self._settings.get("timeout", 10.0)
-        if vendor not in self._started:
-            # A call that does nothing yet, so that the process's own start has time of its own.
-            self._exchange(_encode(vendor, "let_go"), timeout + _START_SECONDS)
-            if method == "count":
-                timeout += _START_SECONDS
-            self._started.add(vendor)
-        return self._exchange(_encode(vendor, method, *arguments), timeout)
+    @property
+    def connection(self) -> socket.socket | None:
+        """Where replies come, while it has a process."""
+        child = self._child
+        return child and child[1]
+
+    def call(
+        self, vendor: str, method: Callable[Concatenate[Vendor, P], T], *arguments: P.args, **named: P.kwargs
+    ) -> T:
+        return self.wait(self.send(vendor, method, *arguments, **named)).result()
+
+    def send(
+        self, vendor: str, method: Callable[Concatenate[Vendor, P], T], *arguments: P.args, **named: P.kwargs
+    ) -> ReaderCall[T]:
+        """Never blocks, provided that no more than a few dozen calls are open."""
+        assert not named
+        request = json.dumps([vendor, method.__name__, _to_json(list(arguments))]).encode() + b"\n"
+        call: ReaderCall[T] = ReaderCall(vendor, method.__name__)
+        self.start()
+        if not self.calls:
+            self.busy_since = time.monotonic()
+        self.calls.append(call)
+        if connection := self.connection:
+            with suppress(OSError):  # It has died, which `receive` will find.
+                connection.sendall(request, socket.MSG_NOSIGNAL)
+        return call
+
+    def wait(self, call: ReaderCall[T]) -> ReaderCall[T]:
+        while not call.done:
+            if (connection := self.connection) is None:
+                call.settle({"failure": "its reader was closed", "seconds": 0})
+                break
+            answer = select.poll()
+            answer.register(connection, select.POLLIN)
+            if answer.poll(max(self.deadline - time.monotonic(), 0) * 1000):
+                self.receive()
+            else:
+                self.expire()
+        return call
+
+    def receive(self) -> None:
+        """For when `connection` is readable. If the process has died, the first call fails and the rest go."""
+        data, connection = b"", self.connection
+        with suppress(OSError):
+            data = connection.recv(1 << 16) if connection else b""
+        if not data:
+            self._fail(f"its driver's library crashed; {_RELOAD}")
+            return
+        if self.driver_starting:
+            self.start_seconds = time.monotonic() - self.busy_since
+        self._up, self.busy_since = True, time.monotonic()
+        *lines, self._received = (self._received + data).split(b"\n")
+        for line in lines:
+            call = self.calls.popleft()
+            call.settle(json.loads(line))
+            self.vendors.add(call.vendor)
+
+    def expire(self) -> None:
+        """Ends the process. The first call fails, and the rest are dropped."""
+        patience = self._patience()
+        self._fail(
+            f"its driver has not started within {patience:g} s (devices.start_timeout); {PERSISTENCE}"
+            if self.driver_starting
+            else f"its driver hangs: no answer within {patience:g} s (devices.timeout); {_RELOAD}"
+        )
 
     def let_go(self) -> None:
         """Closes the cards now, until the next call."""
-        for vendor in list(self._started):
-            try:
-                self.call(vendor, "let_go")
-            except Unanswered:
-                return  # The process has been ended, which does as well.
+        with suppress(Unanswered):  # The process has been ended, which does as well.
+            for vendor in list(self.vendors):
+                self.call(vendor, Vendor.let_go)
 
-    def send_ahead(self, calls: Sequence[tuple[str, str, Device]]) -> int | None:
-        """Sends what `call` is about to be given, and returns the descriptor on which the replies come.
-
-        Never blocks, so it sends nothing and returns None if a process or a driver has yet to start.
-        """
-        requests = [_encode(*call) for call in calls]
-        data, child = b"".join(requests), self._child
-        if child is None or len(data) > _PIPE_BYTES or not self._started >= {call[0] for call in calls}:
-            return None
-        assert child.stdin and child.stdout and not self._sent
-        try:
-            child.stdin.write(data)
-        except BrokenPipeError:
-            return None
-        self._sent = requests
-        return child.stdout.fileno()
-
-    def receive(self) -> bool:
-        """For when that descriptor is readable. Returns whether every call has its reply."""
-        assert self._child and self._child.stdout
-        if not (data := os.read(self._child.stdout.fileno(), 1 << 16)):
-            raise BrokenPipeError
-        self._received += data
-        return self._received.count(b"\n") == len(self._sent)
-
-    def close(self) -> None:
+    def close(self, patience: float = 0.5) -> None:
+        """Waits this long for the process to go. The subprocess module reaps one that takes longer."""
         child, self._child = self._child, None
-        self._started, self._sent, self._received = set(), [], b""
-        if child is not None and child.stdin and child.stdout:
-            if child.returncode is None:
+        self._up, self.vendors, self.calls, self._received = False, set(), deque(), b""
+        if child is not None:
+            process, connection = child
+            if process.returncode is None:
                 # Its whole group, since a vendor may have started a probe.
                 with suppress(ProcessLookupError):  # It died, and a shepherd reaps all its children.
-                    os.killpg(child.pid, signal.SIGKILL)
-            child.stdin.close()
-            child.stdout.close()
-            with suppress(
-                subprocess.TimeoutExpired
-            ):  # Stuck in the driver. The subprocess module reaps it if it ever returns.
-                child.wait(0.5)
+                    os.killpg(process.pid, signal.SIGKILL)
+            connection.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
 
-    def _exchange(self, request: bytes, timeout: float) -> Any:
-        assert self._sent[:1] in ([], [request]), "a call that was sent ahead has been left out"
-        child = self._child = self._child or self._spawn()
-        assert child.stdin and child.stdout
-        asked_at = time.monotonic()
-        try:
-            if not self._sent:
-                self._sent = [request]
-                child.stdin.write(request)
-            while b"\n" not in self._received:
-                answer = select.poll()
-                answer.register(child.stdout, select.POLLIN)
-                patience = self._settings.get("start_timeout", 120.0) if self.driver_starting else timeout
-                if not answer.poll(patience * 1000):
-                    raise Unanswered(
-                        f"its driver has not started within {patience:g} s (devices.start_timeout); {PERSISTENCE}"
-                        if self.driver_starting
-                        else f"its driver hangs: no answer within {patience:g} s (devices.timeout); {_RELOAD}"
-                    )
-                self.receive()
-        except BrokenPipeError:
-            self.close()
-            raise Unanswered(f"its driver's library crashed; {_RELOAD}") from None
-        except Unanswered:
-            self.close()
-            raise
-        line, _, self._received = self._received.partition(b"\n")
-        del self._sent[0]
-        if line.startswith(_STARTING):
-            self.start_seconds = time.monotonic() - asked_at
-        reply = json.loads(line)
-        if "no_driver" in reply:
-            raise NoDriver(*reply["no_driver"])
-        if "failure" in reply:
-            raise Unanswered(reply["failure"])
-        return reply["result"]
-
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [*python_command(__name__, "serve"), json.dumps(dict(self._settings))],
-            env=self._environ,
-            cwd="/",
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
+    def _patience(self) -> float:
+        if self.driver_starting:
+            return self._settings.get("start_timeout", 120.0)
+        probing = any(
+            one.method == "count" and one.vendor not in self.vendors for one in list(self.calls)[:1]
         )
+        return self._settings.get("timeout", 10.0) + (_START_SECONDS if probing or not self._up else 0)
+
+    def _fail(self, why: str) -> None:
+        for call in list(self.calls)[:1]:
+            call.settle({"failure": why, "seconds": time.monotonic() - self.busy_since})
+        # It may be stuck in the driver, and an event loop cannot wait for that.
+        self.close(0.01)
+
+    def _spawn(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            process = subprocess.Popen(
+                [*python_command(__name__, "serve"), json.dumps(self._settings)],
+                env=self._environ,
+                cwd="/",
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                start_new_session=True,
+            )
+            return process, socket.socket(fileno=ours.detach())
 
 
 def serve() -> None:
@@ -185,25 +240,27 @@ def serve() -> None:
         try:
             replies.write(data)
             replies.flush()
-        except BrokenPipeError:
+        except ConnectionError:
             os._exit(0)
 
     vendors = load_vendors(os.environ, json.loads(sys.argv[1]))
+    send(_UP)
     for line in _requests(vendors.values()):
         name, method, arguments = json.loads(line)
-        vendor = vendors[name]
+        vendor, began = vendors[name], time.monotonic()
         arguments = [Device(**value) if isinstance(value, dict) else value for value in arguments]
         try:
             if method != "let_go" and not vendor.started:
                 send(_STARTING)
                 vendor.start()
                 send(_STARTED)
+                began = time.monotonic()
             reply = {"result": _to_json(getattr(vendor, method)(*arguments))}
         except NoDriver as error:
             reply = {"no_driver": [str(error), error.installed]}
         except Exception as error:
             reply = {"failure": f"its driver's library failed: {error!r}; {_RELOAD}"}
-        send(json.dumps(reply).encode() + b"\n")
+        send(json.dumps({**reply, "seconds": time.monotonic() - began}).encode() + b"\n")
 
 
 def _requests(vendors: Iterable[Vendor]) -> Iterator[bytes]:
@@ -213,14 +270,14 @@ def _requests(vendors: Iterable[Vendor]) -> Iterator[bytes]:
         if not select.select([0], [], [], _LINGER_SECONDS)[0]:
             for vendor in vendors:
                 vendor.let_go()
-        if not (data := os.read(0, 1 << 16)):
+        try:
+            data = os.read(0, 1 << 16)
+        except ConnectionResetError:
+            return
+        if not data:
             return
         *lines, rest = (rest + data).split(b"\n")
         yield from lines
-
-
-def _encode(vendor: str, method: str, *arguments: object) -> bytes:
-    return json.dumps([vendor, method, [_to_json(argument) for argument in arguments]]).encode() + b"\n"
 
 
 def _to_json(value: Any) -> Any:

@@ -15,7 +15,7 @@ from gpuce import __version__
 from gpuce.devices.idle import Thresholds, judge
 from gpuce.devices.machine import Machine
 from gpuce.devices.reader import Unanswered
-from gpuce.devices.vendor import NoDriver
+from gpuce.devices.vendor import NoDriver, Vendor
 
 FORMAT = 1
 # A hive is a set of linked cards, and its id is as much the machine's own as theirs.
@@ -61,7 +61,7 @@ def _of_vendor(machine: Machine, name: str) -> dict[str, Any]:
 
 def _part(machine: Machine, name: str, index: int | None) -> dict[str, Any]:
     try:
-        return dict(machine.reader.call(name, "record", index))
+        return machine.reader.call(name, Vendor.record, index)
     except (NoDriver, Unanswered) as error:
         return {"unanswered": str(error)}
 

@@ -130,7 +130,7 @@ def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standi
     reader.suspend()
     try:
         job = gpuce.submit("--", "true")
-        time.sleep(0.5)  # Past the time for which the daemon's loop waits for it.
+        time.sleep(0.5)  # Past the time after which a reading counts as slow.
         assert gpuce.show(job)["state"] == "waiting"
     finally:
         reader.resume()
