@@ -13,11 +13,16 @@ import os
 from collections.abc import Mapping
 
 from gpuce.model.errors import GpuceError
+from gpuce.system.disk import on_network
 
 # Points to the system daemon's state folder, once there has been one.
 SYSTEM_LINK = "/run/gpuce"
 # In the folder of a daemon inside a batch job: a link whose text is that job's id.
 OUTER_JOB = "outer-job"
+# In a host's folder: an empty file for each name that the folder has had.
+FORMER_NAMES = "former-names"
+# In a host's folder if the host reaches it over a network. The file server sees a local folder, and must not adopt it.
+ON_NETWORK = "on-network"
 # For each batch system, the variables that tell one of its jobs from another. The first is always set.
 _ALLOCATIONS = (
     ("SLURM_JOB_ID",),
@@ -29,7 +34,7 @@ _ALLOCATIONS = (
 
 
 class Home:
-    """The state folder that an environment names."""
+    """The state folder that an environment names. Making one reads nothing there, since a file server may stall."""
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.pretend = environ.get("GPUCE_PRETEND", "") not in ("", "0")
@@ -41,13 +46,52 @@ class Home:
             shared or environ.get("GPUCE_HOME") or _by_xdg(environ, "STATE", ".local/state")
         )
         self.root = os.path.join(self.base, "pretend") if self.pretend else self.base
-        # A daemon inside an allocation ends with it and sees only its devices, so it serves no one else.
-        self.instance = os.uname().nodename + _allocation(environ)
-        self.local = os.path.join(self.root, "hosts", self.instance)
+        self.hosts = os.path.join(self.root, "hosts")
+        self._allocation = _allocation(environ)
+        self._first_name = self.current_name()
+        self.use(self._first_name)
+
+    def current_name(self) -> str:
+        """A daemon inside an allocation ends with it and sees only its devices, so it has a queue of its own."""
+        return os.uname().nodename + self._allocation
+
+    def use(self, instance: str) -> None:
+        self.instance = instance
+        self.local = os.path.join(self.hosts, instance)
         self.store = os.path.join(self.local, "store.db")
         # A daemon that stops on purpose removes it. One that is left behind calls for another daemon.
         self.socket = os.path.join(self.local, "socket")
         self.log = os.path.join(self.local, "daemon.log")
+
+    def find_queue(self) -> bool:
+        """Uses the queue under the name that the host had when this was made, or else its present name.
+
+        False if that name has none yet.
+        """
+        for name in dict.fromkeys((self._first_name, self.current_name())):
+            self.use(name)
+            if os.path.exists(self.store):
+                return True
+        return False
+
+    def adoptable_queue(self) -> str | None:
+        """The only host's queue on a local file system. It is ours unless another host's daemon serves it."""
+        if self._allocation or not os.access(self.hosts, os.R_OK):
+            return None
+        queues = [name for name in os.listdir(self.hosts) if "+" not in name and self._has_queue(name)]
+        if (
+            len(queues) != 1
+            or on_network(self.hosts)
+            or os.path.exists(f"{self.hosts}/{queues[0]}/{ON_NETWORK}")
+        ):
+            return None
+        return queues[0]
+
+    def is_own(self, instance: str) -> bool:
+        """Whether a name in `ids/` or `keys/` stands for this queue. A former name may since have got its own."""
+        if instance == self.instance:
+            return True
+        return os.path.isfile(f"{self.local}/{FORMER_NAMES}/{instance}") and not self._has_queue(instance)
 
     def job_folder(self, job_id: int) -> str:
         return f"{self.root}/jobs/{job_id // 1000}/{job_id}"
@@ -61,6 +105,12 @@ class Home:
     def create(self) -> None:
         for folder in self.base, self.local:
             os.makedirs(folder, mode=0o711 if self.system else 0o700, exist_ok=True)
+        if self.system:
+            # Users look for the daemon's socket here when the host has been renamed.
+            os.chmod(self.hosts, 0o755)
+
+    def _has_queue(self, instance: str) -> bool:
+        return os.path.exists(f"{self.hosts}/{instance}/store.db")
 
 
 def _published() -> str | None:

@@ -7,11 +7,12 @@ import time
 
 from gpuce.cli.output import print_json
 from gpuce.cli.parsing import Parser
+from gpuce.connections.starting import locate
+from gpuce.daemon.lock import lock_queue
 from gpuce.home import Home
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
 from gpuce.store import repair as repairs
-from gpuce.system.disk import try_lock
 
 # A daemon that cannot open the store has its lock until it has failed, and shepherds keep starting such daemons.
 _LOCK_SECONDS = 3.0
@@ -29,13 +30,14 @@ def repair(parser: Parser, arguments: list[str]) -> int:
     if home.system and os.geteuid() != 0:
         raise Refused("only root can repair the store of this machine's queue")
     result = None
+    locate(home)
     if os.path.exists(home.store):
-        with open(f"{home.local}/lock", "a") as lock:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not try_lock(lock.fileno()):
-                if time.monotonic() > deadline:
-                    raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
-                time.sleep(0.05)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while (lock := lock_queue(home)) is None:
+            if time.monotonic() > deadline:
+                raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
+            time.sleep(0.05)
+        with lock:
             result = repairs.repair(home)
     if parsed.json:
         print_json(result and result._asdict())

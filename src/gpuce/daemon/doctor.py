@@ -7,11 +7,13 @@ import os
 import shutil
 from collections.abc import Mapping
 
+from gpuce.daemon.logout import logout_risk
 from gpuce.daemon.site import Source, Targets
 from gpuce.home import user_settings_file
 from gpuce.model.errors import Refused
 from gpuce.model.units import format_size
 from gpuce.settings import SITE_FILE
+from gpuce.system.interpreter import missing_installation
 from gpuce.targets.registry import KINDS, load_kind, plugins
 from gpuce.targets.target import Finding, Site
 
@@ -19,6 +21,9 @@ from gpuce.targets.target import Finding, Site
 async def examine(
     targets: Targets, source: Source, name: str | None, environ: Mapping[str, str]
 ) -> list[Finding]:
+    if missing := await asyncio.to_thread(missing_installation):
+        # The other checks would fail for this one reason, and name others.
+        return [Finding("installation", "fault", missing)]
     site = targets.site
     findings = [await _settings(targets, source), _state_folder(site)]
     findings += [*([] if site.home.system else _logout()), *_plugins()]
@@ -63,13 +68,4 @@ def _plugins() -> list[Finding]:
 
 
 def _logout() -> list[Finding]:
-    try:
-        with open("/etc/systemd/logind.conf") as file:
-            kills = any(line.replace(" ", "").strip().lower() == "killuserprocesses=yes" for line in file)
-    except OSError:
-        return []
-    remedy = (
-        "systemd ends a session's processes at logout. Run `loginctl enable-linger`, "
-        "and start the daemon with `systemd-run --user --scope gpuce ls`"
-    )
-    return [Finding("logout", "warning", remedy)] if kills else []
+    return [Finding("logout", "warning", risk)] if (risk := logout_risk()) else []

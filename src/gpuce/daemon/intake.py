@@ -189,7 +189,7 @@ class Intake:
         if not room.enough():
             raise GpuceError(room.complaint)
         try:
-            if request.key and (instance := names.take_key(home, key)) != home.instance:
+            if request.key and not home.is_own(instance := names.take_key(home, key)):
                 raise Refused(f"the key {request.key!r} was used on {instance}; repeat the submission there")
             submission = Submission(id=names.take_ids(home, self._next_id(), request.count), **draft)
             with owners.filling(home.submission_folder(submission.id), submission.owner.uid) as folder:

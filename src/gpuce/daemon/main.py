@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import signal
-import socket
 import sys
 
-from gpuce.connections.starting import socket_address
+from gpuce.connections.starting import unusable
+from gpuce.daemon.listeners import listen
+from gpuce.daemon.lock import lock_queue
 from gpuce.home import SYSTEM_LINK, Home
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.system import context, disk, tree
+from gpuce.system import context, tree
 from gpuce.system.interpreter import restore_locale
 
 _SYSTEM_STATE = "/var/lib/gpuce"
@@ -25,18 +26,20 @@ def main() -> None:
     _shed_inheritance()
     home = Home()
     try:
-        listener = _listen(home)
-        if listener is not None:
-            from gpuce.daemon.server import serve
+        if (lock := lock_queue(home)) is not None:
+            with lock:
+                listeners = listen(home)
+                from gpuce.daemon.logout import leave_login
+                from gpuce.daemon.server import serve
 
-            serve(home, listener, own_context, ready=lambda: _log_to(home.log))
+                # Inside a batch job, the daemon must end with that job.
+                if "+" not in home.instance:
+                    leave_login()
+                serve(home, listeners, own_context, ready=lambda: _log_to(home.log))
     except GpuceError as error:
         print(error, file=sys.stderr)
     except OSError as error:
-        print(
-            f"cannot start the daemon in {home.local}: {error.strerror}. Free some space, or set GPUCE_HOME.",
-            file=sys.stderr,
-        )
+        print(unusable(home, error), file=sys.stderr)
     # Threads may be stuck in a driver or a scheduler's command, and there is nothing to save.
     sys.stderr.flush()
     os._exit(0)
@@ -59,15 +62,16 @@ def serve_system(state: str | None) -> None:
     home.create()
     if os.stat(home.base).st_uid != 0 or os.stat(home.base).st_mode & 0o022:
         raise Refused(f"{home.base} must be root's, and writable by nobody else")
-    if (listener := _listen(home)) is None:
+    if (lock := lock_queue(home)) is None:
         raise GpuceError(f"a system daemon serves {home.base} already")
-    os.chmod(home.socket, 0o666)
-    if published:
-        os.symlink(home.base, f"{SYSTEM_LINK}.{os.getpid()}")
-        os.replace(f"{SYSTEM_LINK}.{os.getpid()}", SYSTEM_LINK)
-    from gpuce.daemon.server import serve
+    with lock:
+        listeners = listen(home)
+        if published:
+            os.symlink(home.base, f"{SYSTEM_LINK}.{os.getpid()}")
+            os.replace(f"{SYSTEM_LINK}.{os.getpid()}", SYSTEM_LINK)
+        from gpuce.daemon.server import serve
 
-    serve(home, listener, context.capture(), ready=lambda: None)
+        serve(home, listeners, context.capture(), ready=lambda: None)
 
 
 def _shed_inheritance() -> None:
@@ -90,22 +94,6 @@ def _shed_inheritance() -> None:
     environ = context.outside_job(os.environ)
     os.environ.clear()
     os.environ.update(environ)
-
-
-def _listen(home: Home) -> socket.socket | None:
-    """None if another daemon has the folder. The lock is held, through its descriptor, until we end."""
-    if not disk.try_lock(os.open(f"{home.local}/lock", os.O_RDWR | os.O_CREAT)):
-        return None
-    address = socket_address(os.open(home.local, os.O_PATH | os.O_DIRECTORY))
-    # Replaced in one step, since shepherds take its absence for a stop on purpose.
-    draft = address + ".new"
-    if os.path.lexists(draft):
-        os.unlink(draft)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    listener.bind(draft)
-    listener.listen(socket.SOMAXCONN)
-    os.rename(draft, address)
-    return listener
 
 
 def _log_to(path: str) -> None:

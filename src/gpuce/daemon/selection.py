@@ -121,7 +121,7 @@ class Selection:
     def _absent(self, word: str, first: int) -> str:
         home = self._ledger.home
         origin = names.origin(home, first)
-        if origin is not None and origin[1] != home.instance:
+        if origin is not None and not home.is_own(origin[1]):
             return f"job {word} was submitted on {origin[1]}; ask there"
         purged = (
             "it has been purged, or its target refused it"

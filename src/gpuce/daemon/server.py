@@ -32,7 +32,6 @@ from gpuce.daemon.overdue import Overdue
 from gpuce.daemon.remote.gate import Gate
 from gpuce.daemon.service import all_bindings
 from gpuce.daemon.site import Targets
-from gpuce.devices.claims import peer
 from gpuce.home import Home
 from gpuce.model.attempt import Context
 from gpuce.model.errors import KINDS, GpuceError, Refused
@@ -40,6 +39,7 @@ from gpuce.store.database import Database
 from gpuce.store.ledger import Ledger
 from gpuce.store.room import Room
 from gpuce.system import owners
+from gpuce.system.sockets import peer
 from gpuce.targets.target import tell_caller
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,12 @@ log = logging.getLogger(__name__)
 _SMALL_READS = 4
 
 
-def serve(home: Home, listener: socket.socket, context: Context, ready: Callable[[], None]) -> None:
+def serve(home: Home, listeners: list[socket.socket], context: Context, ready: Callable[[], None]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
 
     async def run() -> None:
         asyncio.get_running_loop().set_default_executor(owners.OwnerPool(32))
-        server = SocketServer(home, listener, context)
+        server = SocketServer(home, listeners, context)
         ready()
         await server.run()
 
@@ -61,9 +61,9 @@ def serve(home: Home, listener: socket.socket, context: Context, ready: Callable
 
 
 class SocketServer:
-    def __init__(self, home: Home, listener: socket.socket, context: Context) -> None:
+    def __init__(self, home: Home, listeners: list[socket.socket], context: Context) -> None:
         self._home = home
-        self._listener = listener
+        self._listeners = listeners
         self._tasks: set[asyncio.Task[None]] = set()
         self._unanswered: set[Channel] = set()
         self._connections: Counter[int] = Counter()
@@ -87,8 +87,8 @@ class SocketServer:
         loop = asyncio.get_running_loop()
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._stop, "signalled")
-        self._listener.setblocking(False)
-        self._spawn(self._accept())
+        for listener in self._listeners:
+            self._spawn(self._accept(listener))
         log.info("gpuce %s serves %s", __version__, self._home.local)
         overdue = Overdue(self._targets.local)
         while True:
@@ -124,7 +124,8 @@ class SocketServer:
 
     def _stop(self, why: str, asker: Channel | None = None) -> NoReturn:
         log.info("stopping: %s", why)
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
         if self._has_its_store():  # Otherwise the folder may be another daemon's by now.
             with suppress(OSError):
                 os.unlink(self._home.socket)
@@ -144,10 +145,10 @@ class SocketServer:
                 channel.send({"failing": message})
         os._exit(1)
 
-    async def _accept(self) -> None:
+    async def _accept(self, listener: socket.socket) -> None:
         while True:
             try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError as error:
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.2)

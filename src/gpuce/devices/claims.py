@@ -17,13 +17,13 @@ import re
 import socket
 import stat
 import struct
-import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Union
 
 from gpuce.model.device import MAX_SHARES, Device
 from gpuce.model.users import user_name
+from gpuce.system.sockets import peer
 
 # Set for a batch job whose shepherd holds the claims, so that a gpuce inside it can share them out again.
 SCOPE_VARIABLE = "GPUCE_CLAIM_SCOPE"
@@ -195,12 +195,6 @@ def holder(name: str) -> str | None:
     pid, uid = peer(connection)
     connection.close()
     return f"a gpuce job of {user_name(uid)}'s (pid {pid})"
-
-
-def peer(connection: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end, on the kernel's word."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int.from_bytes(credentials[:4], sys.byteorder), int.from_bytes(credentials[4:8], sys.byteorder)
 
 
 def adopt(descriptor: int) -> Claim:

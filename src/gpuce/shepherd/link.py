@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from typing import cast
 
 from gpuce.connections import starting
@@ -69,7 +70,11 @@ class Link:
     @property
     def deserted(self) -> bool:
         """No daemon is to be expected: the last was stopped on purpose, or its store is gone."""
-        return self.channel is None and not all(map(os.path.exists, (self.home.socket, self.home.store)))
+        if self.channel is not None:
+            return False
+        with suppress(GpuceError):
+            starting.locate(self.home)
+        return not all(map(os.path.exists, (self.home.socket, self.home.store)))
 
     def _revive(self) -> Channel | None:
         if self.home.system or (self.deserted and not self.insists) or time.monotonic() < self._revive_at:

@@ -154,5 +154,5 @@ def _can_be_freed(store: sqlite3.Connection, job: int) -> bool:
 def _ids_given_out(home: Home) -> int:
     with suppress(OSError):
         links = [os.readlink(entry.path).split(" ", 1) for entry in os.scandir(f"{home.root}/ids")]
-        return sum(int(count) for count, instance in links if instance == home.instance)
+        return sum(int(count) for count, instance in links if home.is_own(instance))
     return 0

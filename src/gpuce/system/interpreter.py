@@ -27,6 +27,17 @@ def python_command(module: str, function: str = "main", *, site: bool = False) -
     return [sys.executable, "-I" if site else "-IS", "-X", "utf8", "-c", program]
 
 
+def missing_installation() -> str | None:
+    """Why `python_command` would fail, if the installation has been removed or moved since this process began."""
+    for path in sys.executable, _INSTALLED_IN if os.path.isfile(_INSTALLED_IN) else __file__:
+        if not os.path.exists(path):
+            return (
+                f"the installation of gpuce that is running has been removed ({path} is gone). "
+                "Install gpuce again, and run `gpuce daemon stop`"
+            )
+    return None
+
+
 def prefer_own_packages() -> None:
     """For a process that the user started."""
     own = _own_folders()

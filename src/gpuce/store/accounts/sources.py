@@ -47,7 +47,7 @@ def visit_sources(home: Home, visit: Callable[[UsageRecords], None]) -> list[str
         imports = None
         if os.path.exists(accounts_path(home, imported.NAME)):
             imports = _begin(stack.enter_context(imported.open_imported(home)))
-        hosts = os.path.dirname(home.local)
+        hosts = home.hosts
         instances = sorted(_instances(hosts), key=lambda instance: "+" in instance)
         outer = _OuterJobs(hosts, instances)
         if imports is not None:

@@ -21,6 +21,7 @@ from gpuce.model.device import Device
 from gpuce.model.users import user_name
 from gpuce.placement.policy import Node, Waiting
 from gpuce.placement.waiting import PlaceInLine
+from gpuce.system.sockets import peer
 
 # How long a free card is left to a waiter that has never answered, and to one that has stopped answering.
 SILENT_SECONDS, HUNG_SECONDS = 1.0, 5.0
@@ -186,7 +187,7 @@ class Turns:
                     return None
             except BlockingIOError:
                 return None  # It has long stopped listening.
-            self._rivals[uuid] = Rival(user_name(claims.peer(connection)[1])), connection
+            self._rivals[uuid] = Rival(user_name(peer(connection)[1])), connection
             asyncio.get_running_loop().add_reader(connection, self._hear, uuid)
         rival, connection = self._rivals[uuid]
         rival.shared = bool(claims.shares(uuid))
@@ -290,7 +291,7 @@ class _OwnTurn:
         if (theirs := _receive_time(caller)) is None:
             self._callers.remove(caller)
             _close(caller)
-        elif (ours := self._answer(self._uuid, theirs, claims.peer(caller)[1])) is not None:
+        elif (ours := self._answer(self._uuid, theirs, peer(caller)[1])) is not None:
             _send_time(caller, ours)
 
 
