@@ -19,6 +19,7 @@ import stat
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple, Union
 
 from gpuce.model.device import MAX_SHARES, Device
@@ -40,6 +41,20 @@ class Share(NamedTuple):
     pid: int
     uid: int
     bytes: int
+
+
+class ForeignLock(NamedTuple):
+    """A device that a job in another network namespace has. Its file is open until the caller closes it."""
+
+    device: Device
+    file: io.FileIO
+
+    def stands(self) -> bool:
+        own = _own_byte(self.device)
+        first = own - own % _NAMESPACES
+        sides = (first, own - first), (own + 1, first + _NAMESPACES - own - 1)
+        found = (_lock(self.file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *side) for side in sides if side[1])
+        return any(kind != fcntl.F_UNLCK for kind in found)
 
 
 def _address(name: str) -> bytes:
@@ -123,31 +138,23 @@ def _taken_slots(uuid: str) -> dict[int, tuple[int, int]]:
     return found
 
 
-def lock_file(device: Device) -> io.FileIO | None:
-    """None where the device has no file that this process can lock."""
-    try:
-        file = io.FileIO(os.open(device.details.get("device_file", ""), os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return None
-    try:
-        _lock(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _own_byte(device), 1)
-    except OSError:
-        file.close()
-        return None
-    return file
+def lock_files(devices: Iterable[Device], held: list[Claim]) -> ForeignLock | None:
+    """Adds to `held` what keeps off other network namespaces, unless one of those has a device.
 
-
-def is_locked_elsewhere(file: Claim, device: Device) -> bool:
-    own = _own_byte(device)
-    first = own - own % _NAMESPACES
-    sides = (first, own - first), (own + 1, first + _NAMESPACES - own - 1)
-    return any(
-        _lock(file, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *side) != fcntl.F_UNLCK for side in sides if side[1]
-    )
-
-
-def unlock_file(file: Claim) -> None:
-    _lock(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+    A device whose file cannot be locked is passed over. Opening one is quick only once it has been read.
+    """
+    for device in devices:
+        try:
+            file = io.FileIO(os.open(device.details.get("device_file", ""), os.O_RDONLY | os.O_NONBLOCK))
+        except OSError:
+            continue
+        with suppress(OSError):
+            _lock(file, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, _own_byte(device), 1)
+            if (foreign := ForeignLock(device, file)).stands():
+                _lock(file, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
+                return foreign
+        held.append(file)
+    return None
 
 
 def _own_byte(device: Device) -> int:

@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
+from zlib import crc32
 
 from gpuce.devices import sysfs
 from gpuce.devices.vendor import ListingVendor, NoDriver, counting
@@ -32,15 +34,11 @@ class OpenCL(ListingVendor):
     def absence(self) -> str | None:
         if not self._own_drivers():
             return "no other OpenCL driver was found; `[devices] opencl_cpus = true` offers those for CPUs"
-        from importlib.util import find_spec
-
         # A batch shepherd starts without its Python's packages, so there only the probe can tell.
         worth_a_probe = sys.flags.no_site or self.settings.get("opencl_cpus") or find_spec("pyopencl")
         return None if worth_a_probe else _NO_PYOPENCL
 
     def find(self) -> list[Device]:
-        from zlib import crc32
-
         devices: list[Device] = []
         for file, library in self._own_drivers().items():
             stem = f"OPENCL-{crc32(os.fsencode(os.path.basename(file))):08x}"

@@ -6,24 +6,24 @@ import copy
 import errno
 import fcntl
 import os
+import select
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpuce.devices import claims
+from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Context, Order, Receipt
+from gpuce.model.device import Device
 from gpuce.shepherd import files, undo
+from gpuce.shepherd.background import Background
 from gpuce.shepherd.environment import Port, name_variables, own_variables
+from gpuce.shepherd.events import Events
 from gpuce.shepherd.program import not_started, straight_to_bash
 from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
 from gpuce.system import context, disk
-
-if TYPE_CHECKING:
-    from gpuce.devices.machine import Machine
-    from gpuce.shepherd.events import Events
 
 # Above the descriptors that shell scripts redirect, and below the smallest usual limit.
 _CLAIM_DESCRIPTOR = 180
@@ -48,8 +48,6 @@ class Shepherd:
 
     def machine(self, order: Order) -> Machine:
         """The node's devices. Its reader process starts on first use, and is kept."""
-        from gpuce.devices.machine import Machine
-
         self._machine = self._machine or Machine(os.environ, order["settings"]["devices"])
         return self._machine
 
@@ -86,8 +84,11 @@ class Attempt:
         self._began = time.monotonic()
         self._save_at = self._began + 1
         self._saved_progress = False
+        self._saving = Background()
+        self._saying: list[Background] = []
         self._steps: list[Step] = []
         self._opened: list[int] = []
+        self._claim_copies: list[int] = []
 
     def run(self) -> Receipt:
         """Runs the program with its steps, and lets go of the devices. A failure is in the receipt."""
@@ -96,8 +97,8 @@ class Attempt:
             self._guarded(step.end)
         self._report()
         self.receipt["ended_at"] = time.time()
-        self._close_files()
         claims.release(self.claims)
+        self._close_files()
         return self.receipt
 
     def write_receipt(self, durable: bool) -> None:
@@ -158,13 +159,17 @@ class Attempt:
             self.receipt["warnings"].append(warning)
             self._save_at = 0
             if aloud:
-                _say(2 if self.streams[2] is None else self.streams[2], f"gpuce: warning: {warning}\n")
+                errors = 2 if self.streams[2] is None else self.streams[2]
+                self._saying.append(Background())
+                self._saying[-1].start(lambda: _say(errors, f"gpuce: warning: {warning}\n"))
 
-    def save_progress(self) -> None:
+    def save_progress(self, wait: bool = False) -> None:
+        """It is left out while the last one is still being written."""
         self._report()
-        with suppress(OSError):  # A full disk must not end a job that may not need it.
-            self._saved_progress = True
-            files.write_progress(self.order["files"], self.order["token"], self.receipt)
+        self._saved_progress, progress = True, copy.deepcopy(self.receipt)
+        self._saving.start(lambda: files.write_progress(self.order["files"], self.order["token"], progress))
+        if wait:
+            self._saving.wait()
 
     def prepare(self) -> None:
         """The job's context, streams and devices, before any step."""
@@ -179,6 +184,7 @@ class Attempt:
                 self.streams[number] = self.open(path, flags)
 
     def _empty_shared_logs(self) -> None:
+        # Loading OpenSSL for its hash would add a tenth to every shepherd's start.
         from gpuce.shepherd.sharedlogs import empty_once
 
         try:
@@ -224,11 +230,9 @@ class Attempt:
         self.variables.update(own_variables(self.order, base, self.shepherd.port.free()))
         # The program holds the claims too, so they stand even if this shepherd is killed.
         lowest = min(_CLAIM_DESCRIPTOR, self.shepherd.context["limits"]["NOFILE"][0] // 2 + 52)
-        self._opened += [fcntl.fcntl(claim.fileno(), fcntl.F_DUPFD, lowest) for claim in self.claims]
+        self._claim_copies = [fcntl.fcntl(claim.fileno(), fcntl.F_DUPFD, lowest) for claim in self.claims]
 
     def _on_cards(self) -> set[int]:
-        from gpuce.model.device import Device
-
         if not self.order["devices"]:
             return set()
         machine = self.shepherd.machine(self.order)
@@ -254,6 +258,11 @@ class Attempt:
             self.receipt["exit_code"] = failure.exit_code
 
     def _close_files(self) -> None:
+        """The claims' copies go first, since the rest may have to wait for a file server."""
+        for descriptor in self._claim_copies:
+            os.close(descriptor)
+        for work in self._saving, *self._saying:
+            work.wait()
         for descriptor in self._opened:
             try:
                 os.close(descriptor)
@@ -284,11 +293,6 @@ class Attempt:
 
 
 def _say(descriptor: int, line: str) -> None:
-    """Unless that would block or fail, as with a pipe that nobody reads."""
-    import select
-
-    try:
-        if select.select([], [descriptor], [], 0)[1]:
-            os.write(descriptor, os.fsencode(line))
-    except OSError:
-        pass
+    """Unless that would block for ever, as with a pipe that nobody reads."""
+    if select.select([], [descriptor], [], 0)[1]:
+        os.write(descriptor, os.fsencode(line))

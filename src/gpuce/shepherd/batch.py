@@ -8,22 +8,21 @@ import sys
 import time
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from gpuce.devices import claims, mps, offering
+from gpuce.devices.idle import Thresholds, judge
+from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order
 from gpuce.model.device import FREE, Device, Need
 from gpuce.model.units import format_duration
 from gpuce.shepherd import files
 from gpuce.shepherd.allocation import assigned, is_outer, job_environment
 from gpuce.shepherd.attempt import Attempt, Shepherd
+from gpuce.shepherd.background import Background
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.steps import Failure
 from gpuce.system import tree
 from gpuce.system.interpreter import restore_locale
-
-if TYPE_CHECKING:
-    from gpuce.devices.machine import Machine
 
 _CANCEL_CHECK_SECONDS = 1.0
 
@@ -40,7 +39,7 @@ def main() -> None:
     if not shepherd.take(order):
         print("gpuce: this attempt was cancelled, or has run before", file=sys.stderr)
         os._exit(0)
-    attempt = BatchAttempt(shepherd, order, [])
+    attempt = BatchAttempt(shepherd, order)
     receipt = attempt.run()
     try:
         attempt.write_receipt(durable=(receipt.get("seconds") or 0) > 10)
@@ -52,6 +51,12 @@ def main() -> None:
 
 
 class BatchAttempt(Attempt):
+    def __init__(self, shepherd: Shepherd, order: Order) -> None:
+        super().__init__(shepherd, order, [])
+        self._looking = Background()
+        self._look_at = 0.0
+        self._cancelled = False
+
     def prepare(self) -> None:
         allocation, node = self.order["allocation"], dict(os.environ)
         super().prepare()
@@ -87,13 +92,21 @@ class BatchAttempt(Attempt):
             # The scheduler holds them for the job, although this node cannot say which they are.
             counts = {"gpu": self.order["spec"].get("gpus", 1), "mic": self.order["spec"].get("mics", 0)}
             self.receipt["devices"] = [{"kind": kind} for kind, count in counts.items() for _ in range(count)]
-        self.save_progress()
+        self.save_progress(wait=True)
         self.leave_note("started")
 
     def tick(self) -> float:
-        if files.is_asked_to_cancel(self.order["files"]):
+        if self._cancelled:
             self.supervisor.obey({"do": "cancel"})
+        elif (now := time.monotonic()) >= self._look_at:
+            self._look_at = now + _CANCEL_CHECK_SECONDS
+            self._looking.start(self._look_for_cancel)
         return min(super().tick(), _CANCEL_CHECK_SECONDS)
+
+    def _look_for_cancel(self) -> None:
+        if files.is_asked_to_cancel(self.order["files"]):
+            self._cancelled = True
+            self.shepherd.events.wake()
 
     def _find_devices(self, node: dict[str, str]) -> None:
         order, spec, allocation = self.order, self.order["spec"], self.order["allocation"]
@@ -160,8 +173,6 @@ class BatchAttempt(Attempt):
         )
 
     def _claim_idle(self, machine: Machine, need: Need, suitable: list[Device]) -> list[Device]:
-        from gpuce.devices.idle import Thresholds, judge
-
         limits = Thresholds(**self.order["settings"]["idle"])
         patience = self.order["allocation"]["device_wait"]
         deadline = time.monotonic() + patience
@@ -181,8 +192,11 @@ class BatchAttempt(Attempt):
                 readings = [machine.read(device) for device in chosen]
                 verdicts = [(one, judge(reading, limits)) for one, reading in zip(chosen, readings)]
                 if all(verdict.state == FREE for _, verdict in verdicts):
-                    self.claims, self.order["readings"] = held, [reading.counters() for reading in readings]
-                    return chosen
+                    if (taken := claims.lock_files(chosen, held)) is None:
+                        self.claims, self.order["readings"] = held, [one.counters() for one in readings]
+                        return chosen
+                    obstacles[taken.device.uuid] = f"{taken.device.label} is held by {claims.OTHER_NAMESPACE}"
+                    taken.file.close()
                 claims.release(held)
                 obstacles.update(
                     {

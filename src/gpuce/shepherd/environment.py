@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from gpuce.devices import claims
 from gpuce.model.attempt import Context, Order
+from gpuce.model.device import Device
 from gpuce.model.placeholders import expand
 from gpuce.model.users import user_name
 from gpuce.model.variables import referred_to, unset_warning
@@ -148,8 +149,6 @@ def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[
 
 def confine(attempt: Attempt) -> None:
     """Prepares for a program that can open no other devices than its own. Drivers then count only those."""
-    from gpuce.model.device import Device
-
     order = attempt.order
     if not order["devices"] and (order["spec"].get("gpus", 1) or order["spec"].get("mics")):
         why = f"{attempt.shepherd.node} shows no driver for its devices, so their files are unknown"

@@ -31,8 +31,8 @@ class Events:
     def __init__(self, link: Link | None = None) -> None:
         self.link = link
         self.terminated = False
-        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, _only_wake)
         for echo in ECHOES.values():
             signal.signal(echo, _only_wake)
@@ -40,6 +40,10 @@ class Events:
             # What `nohup` has us ignore, the program should ignore too.
             if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
                 signal.signal(signal.Signals[name], _only_wake)
+
+    def wake(self) -> None:
+        """Cuts a wait short, from any thread."""
+        os.write(self._wakeup, bytes([signal.SIGCHLD]))
 
     def wait(self, timeout: float, waker: int | None = None) -> list[Event]:
         """The messages and signals that have come.

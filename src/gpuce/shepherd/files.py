@@ -15,6 +15,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple, cast
 
@@ -133,12 +134,12 @@ def write_receipt(files: str, token: str, receipt: Receipt) -> None:
     take(files, Taker(receipt.get("node"), None, token))
     if not add_receipt(files, token, receipt):
         disk.write_json(files + _OLD_RECEIPT, {**receipt, "token": token})
-    tidy(files)
+    tidy(files, (PROGRESS, CANCEL, COPIED, UNCOPIED))
 
 
-def tidy(files: str) -> None:
+def tidy(files: str, suffixes: Iterable[str] = (PROGRESS, CANCEL)) -> None:
     """Removes what only a running attempt needs."""
-    for suffix in PROGRESS, CANCEL:
+    for suffix in suffixes:
         with suppress(OSError):
             os.unlink(files + suffix)
 

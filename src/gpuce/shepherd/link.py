@@ -12,6 +12,9 @@ from gpuce.connections.channel import Channel
 from gpuce.home import Home
 from gpuce.model.attempt import AttachMessage, FromShepherd, ToShepherd
 from gpuce.model.errors import GpuceError
+from gpuce.shepherd.background import Background
+
+_PROBE_SECONDS = 0.5
 
 
 class Link:
@@ -26,6 +29,7 @@ class Link:
         self.insists = False
         # Descriptors that came with the messages.
         self.descriptors: list[int] = []
+        self._probe = Background()
         self._revive_at = 0.0
         self._patience = 0.25
 
@@ -58,7 +62,7 @@ class Link:
             self.channel = None
 
     def mended(self) -> Channel | None:
-        if self.channel is None and self.greeting is not None:
+        if self.channel is None and self.greeting is not None and self._folder_answers():
             try:
                 self.channel = starting.connect(self.home) or self._revive()
             except (GpuceError, OSError):
@@ -75,6 +79,12 @@ class Link:
         with suppress(GpuceError):
             starting.locate(self.home)
         return not all(map(os.path.exists, (self.home.socket, self.home.store)))
+
+    def _folder_answers(self) -> bool:
+        """Looking for a daemon would otherwise hold up the supervisor for as long as the file server stalls."""
+        folder = os.path.dirname(self.home.store)
+        asked = self._probe.start(lambda: os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+        return asked and self._probe.wait(_PROBE_SECONDS)
 
     def _revive(self) -> Channel | None:
         if self.home.system or (self.deserted and not self.insists) or time.monotonic() < self._revive_at:

@@ -1,6 +1,6 @@
 """The meter: what the job does with its devices and with the node's memory.
 
-A job that ends before the first reading is due gets no gauge and no reader, and loads nothing more.
+A job that ends before the first reading is due gets no gauge and no reader.
 """
 
 from __future__ import annotations
@@ -11,16 +11,18 @@ import time
 from math import inf
 from typing import TYPE_CHECKING
 
+from gpuce.devices import claims
 from gpuce.model.device import Device, Reading
 from gpuce.model.units import format_duration, format_size
 from gpuce.model.usage import READINGS
+from gpuce.model.users import user_name
+from gpuce.shepherd import sharers
+from gpuce.shepherd.gauge import Gauge
+from gpuce.shepherd.sampler import Sample, Sampler
 from gpuce.shepherd.steps import Step
 
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
-    from gpuce.shepherd.gauge import Gauge
-    from gpuce.shepherd.sampler import Sample, Sampler
-
 _FIRST_SECONDS = 0.5
 # A reader would slow a container's start, so the first reading waits for its program, for at most this long.
 _CONTAINER_SECONDS = 5.0
@@ -115,8 +117,6 @@ class Meter(Step):
         self._sampler = None
 
     def _fit_gauges(self) -> None:
-        from gpuce.shepherd.gauge import Gauge
-
         order = self.attempt.order
         self._devices = [Device(**fields) for fields in order["devices"]]
         before = [Reading(**fields) for fields in order.get("readings", ())]
@@ -127,8 +127,6 @@ class Meter(Step):
 
     def _ask(self, now: float) -> None:
         if self._sampler is None:
-            from gpuce.shepherd.sampler import Sampler
-
             self._sampler = Sampler(self._devices, self._shared, self.attempt.order["settings"]["devices"])
         others_too = now >= self._others_at
         if self._sampler.ask(others_too) and others_too:
@@ -150,10 +148,6 @@ class Meter(Step):
 
     def _mind_shares(self, sample: Sample, gauge: Gauge) -> None:
         """A job that takes more than it declared can make the others on its card run out of memory."""
-        from gpuce.devices import claims
-        from gpuce.model.users import user_name
-        from gpuce.shepherd import sharers
-
         card = sample.device.label
         if self._reserved and (gauge.peak_memory or 0) > self._reserved:
             overrun = f"it used more than its share, {format_size(self._reserved)} of {card}"

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING
 
 from gpuce.model.attempt import Order
 from gpuce.model.units import format_duration
-from gpuce.shepherd.events import ECHOES, Event
+from gpuce.shepherd import leftovers
+from gpuce.shepherd.events import ECHOES, Event, Events
 from gpuce.shepherd.pauses import Pauses
+from gpuce.shepherd.recipients import to_warn
+from gpuce.shepherd.stopping import Stop
 from gpuce.system import tree
+from gpuce.system.snapshot import list_names
 
 if TYPE_CHECKING:
     from gpuce.shepherd.containers.keeper import Keeper
-    from gpuce.shepherd.events import Events
-    from gpuce.shepherd.stopping import Stop
-
 # A program's helpers, such as a `tee` on its output, get this long to finish by themselves.
 _LINGER = 0.25
 _STOPPING_POLL = 0.05
@@ -30,7 +31,7 @@ _CLEARING_SHARE = 0.1
 class Supervisor:
     """`tick` is called while it waits, and returns the seconds until it wants to be called again.
 
-    What only a stop, a warning or a leftover needs is imported then, so that other jobs do not pay for it.
+    Nothing here may wait for a file server, not even to import a module.
     """
 
     def __init__(
@@ -140,8 +141,6 @@ class Supervisor:
         return self.keeper is not None and self.keeper.waiting and self._status is None
 
     def _terminate(self) -> None:
-        from gpuce.shepherd.stopping import Stop
-
         if self._kill_at == inf:
             self._kill_at = time.monotonic() + self._grace
             contained = self.outside()
@@ -149,8 +148,6 @@ class Supervisor:
             self._suspended_at = None
 
     def _kill(self) -> None:
-        from gpuce.system.snapshot import list_names
-
         processes = self.processes()
         if not self._killing and (names := list_names(tree.snapshot(processes))):
             self._killing = True
@@ -187,9 +184,6 @@ class Supervisor:
 
     def _judge_leftovers(self, succeeded: bool, session: int, exited: float, waited: float) -> None:
         """Begins to end them, unless it is too soon to tell whether they are the job's work."""
-        from gpuce.shepherd import leftovers
-        from gpuce.system.snapshot import list_names
-
         left, work = tree.snapshot(self.processes()), []
         if succeeded and self.on_cards:
             young = leftovers.started_last(left, exited, self._pauses.seen)
@@ -204,8 +198,6 @@ class Supervisor:
 
     def _signal_catchers(self, number: int) -> bool:
         """Whether there were any."""
-        from gpuce.shepherd.recipients import to_warn
-
         catchers = to_warn(tree.snapshot(self.processes()), number)
         tree.send([process.pid for process in catchers], number)
         return bool(catchers)

@@ -1,4 +1,4 @@
-"""What targets share whose jobs run with no shepherd, from a description in JSON."""
+"""What targets share whose nodes have no shepherd, or do not see the state folder."""
 
 from __future__ import annotations
 
@@ -68,7 +68,8 @@ class CopiedLogs:
         if not self.begun:
             empty_once(self._order)
             for each in STREAMS:
-                with self._open(each) as file:
+                # A log that cannot be opened must not keep the other from being copied.
+                with suppress(OSError), self._open(each) as file:
                     if not self._order["append"] and os.path.isfile(file.name):
                         file.truncate(0)
         state = self._streams.setdefault(stream, {})

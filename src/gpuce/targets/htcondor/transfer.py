@@ -7,15 +7,15 @@ the batch's folder while the job runs, and the receipt arrives there when it end
 from __future__ import annotations
 
 import os
-import shutil
 import time
 
+from gpuce.model.attempt import Order
 from gpuce.shepherd import files
-from gpuce.shepherd.sharedlogs import empty_once
 from gpuce.system import disk
-from gpuce.system.paths import same_file
 from gpuce.targets.batch import Batch, Tracked
+from gpuce.targets.direct import STREAMS, CopiedLogs, Stream
 
+_PIECE_BYTES = 4 << 20
 # On the node, the folder of the attempt's files. What it holds comes back into the batch's folder.
 _RETURNED = ".gpuce"
 COMMANDS = {
@@ -47,24 +47,18 @@ def pack(batch: Batch, environ: dict[str, str]) -> None:
 def unpack(attempt: Tracked) -> None:
     """Brings what has arrived to where the order says. The receipt comes last, after all of the logs."""
     order, status = attempt.order, attempt.status
-    if status.state in ("waiting", "held"):
+    if status.state in ("waiting", "held") or files.read_receipt(order["files"], order["token"]):
         return
     returned = f"{attempt.folder}/{attempt.task}"
     receipt = files.read_receipt(returned, order["token"])
-    os.makedirs(os.path.dirname(order["files"]), exist_ok=True)
     errors = f"{attempt.folder}/log.{attempt.task}"
-    together = same_file(order["stdout"] or os.devnull, order["stderr"] or os.devnull)
-    for source, path, append in (
-        (f"{attempt.folder}/out.{attempt.task}", order["stdout"], order["append"]),
-        (errors, order["stderr"], order["append"] or together),
-    ):
+    for stream, source in zip(STREAMS, (f"{attempt.folder}/out.{attempt.task}", errors), strict=True):
         try:
-            empty_once(order)
-            _copy_new(source, path, append)
+            _copy_new(source, order, stream)
         except OSError as error:
             # One job's log must not keep the others from being followed.
             if receipt is not None:
-                warning = f"cannot write {path}: {error.strerror}; the log is kept in {source}"
+                warning = f"cannot write {order[stream]}: {error.strerror}; the log is kept in {source}"
                 receipt.setdefault("warnings", []).append(warning)
     if receipt is None and (progress := files.read_progress(returned, order["token"])):
         files.take(order["files"], files.Taker(progress.get("node"), None, order["token"]))
@@ -78,14 +72,13 @@ def unpack(attempt: Tracked) -> None:
         files.write_receipt(order["files"], order["token"], receipt)
 
 
-def _copy_new(source: str, log: str | None, append: bool) -> None:
-    """How much was copied is kept in a file, since the daemon may be killed."""
-    copied = disk.read_json(source + ".copied")
-    if log is None or not os.path.exists(source) or copied == os.path.getsize(source):
+def _copy_new(source: str, order: Order, stream: Stream) -> None:
+    if order[stream] is None or not os.path.exists(source):
         return
-    os.makedirs(os.path.dirname(log), exist_ok=True)
-    with open(source, "rb") as stream, open(log, "ab" if append or copied is not None else "wb") as copy:
-        stream.seek(copied or 0)
-        shutil.copyfileobj(stream, copy)
-        copied = stream.tell()
-    disk.write_json(source + ".copied", copied)
+    # Release 0.1.1 noted beside the source how much it had copied, and what it copied must stay.
+    earlier = disk.read_json(source + files.COPIED)
+    logs = CopiedLogs(order if earlier is None else {**order, "append": True})
+    with open(source, "rb") as file:
+        file.seek(logs.position(stream, earlier or 0))
+        while (text := file.read(_PIECE_BYTES)) or not logs.begun:
+            logs.add(stream, text, file.tell())

@@ -97,21 +97,12 @@ class Turns:
         return taken
 
     def lock(self, devices: list[Device], held: list[claims.Claim]) -> bool:
-        """Adds to `held` what keeps off other network namespaces. False if one of those has a device.
-
-        It opens the devices' files, which is quick only once they have been read.
-        """
-        for device in devices:
-            if (lock := claims.lock_file(device)) is None:
-                continue
-            if claims.is_locked_elsewhere(lock, device):
-                claims.unlock_file(lock)
-                self._held[device.uuid] = f"held by {claims.OTHER_NAMESPACE}"
-                self._await_unlocking(lock, device)
-                self._update()
-                return False
-            held.append(lock)
-        return True
+        """The rest of `claim`, for once the devices have been read. False if another network namespace has one."""
+        if (foreign := claims.lock_files(devices, held)) is not None:
+            self._held[foreign.device.uuid] = f"held by {claims.OTHER_NAMESPACE}"
+            self._update()
+            self._await_unlocking(foreign)
+        return foreign is None
 
     def look(self, uuid: str) -> None:
         """Notes whether another queue holds a device that we do not."""
@@ -255,13 +246,13 @@ class Turns:
         self._update()
         self._released([] if uuid in self._held else [uuid])
 
-    def _await_unlocking(self, file: claims.Claim, device: Device) -> None:
+    def _await_unlocking(self, foreign: claims.ForeignLock) -> None:
         """Nothing wakes a waiter across network namespaces."""
-        if claims.is_locked_elsewhere(file, device):
-            asyncio.get_running_loop().call_later(_POLL_SECONDS, self._await_unlocking, file, device)
+        if foreign.stands():
+            asyncio.get_running_loop().call_later(_POLL_SECONDS, self._await_unlocking, foreign)
         else:
-            file.close()
-            self._let_go(device.uuid, None)
+            foreign.file.close()
+            self._let_go(foreign.device.uuid, None)
 
 
 class _OwnTurn:
