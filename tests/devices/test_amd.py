@@ -6,7 +6,7 @@ import pytest
 
 from gpuce.devices import sysfs as sysfs_module
 from gpuce.devices.amd import Amd
-from gpuce.model.device import DESKTOP, Process, Reading
+from gpuce.model.device import DESKTOP, DeviceProcess, Reading
 from gpuce.testing.driver import eventually
 from tests.support.accelerators import Sysfs, verdicts
 
@@ -63,7 +63,7 @@ def test_each_partition_is_a_device_that_its_neighbours_work_leaves_free(folder)
     assert len({device.uuid for device in devices}) == len(devices) == 63
     assert len({device.pci for device in devices}) == 8
     assert [verdict.state for verdict in verdicts(amd)[:3]] == ["free", "busy", "free"]
-    assert amd.read(devices[1]) == Reading([Process(1, 1 << 30)], 1 << 30, temperature=41, failed=[])
+    assert amd.read(devices[1]) == Reading([DeviceProcess(1, 1 << 30)], 1 << 30, temperature=41, failed=[])
     grant = amd.grant(devices[9:11], devices)
     assert grant.variables["ROCR_VISIBLE_DEVICES"] == "9,10"
     assert amd.grant(devices[9:11], devices[9:11]).variables["ROCR_VISIBLE_DEVICES"] == "0,1"
@@ -100,8 +100,8 @@ def test_a_process_uses_only_the_cards_where_it_has_memory_or_a_queue(mi210):
     mi210.write("class/kfd/kfd/proc", {"11/vram_500": 4096, "11/vram_501": 0, "12/queues/0/gpuid": 501})
     amd = Amd(mi210.environ, {})
     first, second, third = (amd.read(device) for device in amd.find()[:3])
-    assert first == Reading([Process(11, 4096)], 11 << 20, 0, 41, power_watts=42, failed=[])
-    assert (second.processes, third.processes) == ([Process(12)], None)
+    assert first == Reading([DeviceProcess(11, 4096)], 11 << 20, 0, 41, power_watts=42, failed=[])
+    assert (second.processes, third.processes) == ([DeviceProcess(12)], None)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ import psutil
 import pytest
 
 from gpuce.devices.idle import Thresholds, judge
-from gpuce.model.device import DESKTOP, DRIVER, KERNEL, WINDOWS, Process, Reading, Verdict
+from gpuce.model.device import DESKTOP, DRIVER, KERNEL, WINDOWS, DeviceProcess, Reading, Verdict
 
 MIB, GIB = 1 << 20, 1 << 30
 UNSEEN = 1 << 30  # Above any pid.
-XORG = Process(UNSEEN, 300 * MIB, computes=False, draws=True)
-BROWSER = Process(UNSEEN + 1, 155 * MIB, computes=True, draws=True)
+XORG = DeviceProcess(UNSEEN, 300 * MIB, computes=False, draws=True)
+BROWSER = DeviceProcess(UNSEEN + 1, 155 * MIB, computes=True, draws=True)
 SIMULATOR = BROWSER._replace(memory_bytes=6 * GIB)
-TRAINER = Process(UNSEEN + 2, 155 * MIB)
+TRAINER = DeviceProcess(UNSEEN + 2, 155 * MIB)
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_the_setting_that_a_reason_names_lifts_it(reading, cause, setting):
 @pytest.mark.parametrize(
     ("reading", "state", "reason"),
     [
-        (Reading([Process(UNSEEN)], 0, 0), "busy", "not visible here"),
+        (Reading([DeviceProcess(UNSEEN)], 0, 0), "busy", "not visible here"),
         (
             Reading([XORG, BROWSER, TRAINER], 610 * MIB, 0),
             "busy",
             f"(pid {TRAINER.pid}, 155M); wait for its end",
         ),
         (Reading([TRAINER], GIB, 0, background=WINDOWS), "busy", "idle.ignore_processes"),
-        (Reading([Process(UNSEEN + n) for n in range(5)]), "busy", "and 2 more"),
+        (Reading([DeviceProcess(UNSEEN + n) for n in range(5)]), "busy", "and 2 more"),
         (Reading(throttle="heat"), "unhealthy", "throttled by heat; check its cooling"),
         (Reading(mode="prohibited"), "unhealthy", "nvidia-smi -c DEFAULT"),
         (Reading(fault="lost"), "unhealthy", "lost"),
@@ -88,7 +88,7 @@ def test_just_after_a_job_only_utilisation_is_excused():
 
 
 def test_a_process_is_named_with_its_owner_unless_it_is_to_be_ignored():
-    me, reading = psutil.Process(), Reading([Process(os.getpid(), GIB)], GIB)
+    me, reading = psutil.Process(), Reading([DeviceProcess(os.getpid(), GIB)], GIB)
     name = me.name()[:15]
     assert f"used by {me.username()}'s {name} (pid {me.pid}, 1G);" in judge(reading, Thresholds()).reason
     ignoring = Thresholds(ignore_processes=[name])

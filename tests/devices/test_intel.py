@@ -6,7 +6,7 @@ import pytest
 
 from gpuce.devices import drm, sysfs
 from gpuce.devices.intel import Intel
-from gpuce.model.device import Process, Reading
+from gpuce.model.device import DeviceProcess, Reading
 from tests.support.accelerators import Sysfs, verdicts
 
 MAX, ARC = "0000:29:00.0", "0000:3a:00.0"
@@ -118,9 +118,9 @@ def test_clients_give_processes_and_loads(tree):
     client(tree, 22, 3, MAX, 3, "drm-engine-compute:\tmany ns")
     intel = Intel(tree.environ, {})
     drawn_on, computed_on = intel.find()
-    assert intel.read(drawn_on).processes == [Process(21, 8192, computes=False, draws=True)]
+    assert intel.read(drawn_on).processes == [DeviceProcess(21, 8192, computes=False, draws=True)]
     assert intel.read(drawn_on).utilization == 0
-    assert intel.read(computed_on) == Reading([Process(20, 2 << 20)], temperature=50, failed=[])
+    assert intel.read(computed_on) == Reading([DeviceProcess(20, 2 << 20)], temperature=50, failed=[])
     work(1100, 2000)
     assert intel.read(computed_on).utilization == 0.5
     assert intel.process_loads(computed_on) == [(20, 0.5)]

@@ -11,7 +11,7 @@ import pytest
 from gpuce.devices.idle import Thresholds, judge
 from gpuce.devices.machine import Machine
 from gpuce.devices.nvidia import Nvidia
-from gpuce.model.device import Process
+from gpuce.model.device import DeviceProcess
 from gpuce.testing.driver import eventually
 from tests.support.standin import SOURCE
 
@@ -52,7 +52,11 @@ def test_a_card_is_described_and_read(open_machine, standin, driver):
     card = machine.discover()[1]
     assert (card.index, card.uuid, card.memory_bytes) == (1, standin.uuids[1], 40960 * MIB)
     reading = machine.read(card)
-    expected = [Process(77, 2048 * MIB), Process(78, None, False, True), Process(79, MIB, True, True)]
+    expected = [
+        DeviceProcess(77, 2048 * MIB),
+        DeviceProcess(78, None, False, True),
+        DeviceProcess(79, MIB, True, True),
+    ]
     assert sorted(reading.processes) == expected
     assert (reading.memory_used, reading.utilization, reading.temperature) == (2048 * MIB, 0.4, 61)
 
@@ -67,7 +71,9 @@ def test_an_old_driver_works_by_its_older_calls(open_machine, standin, driver):
         standin.add("proc", on=standin.uuids[2], pid=pid, mem=pid)
     machine = open_machine()
     assert states(machine) == ["free", "busy", "busy"]
-    assert machine.read(machine.devices[2]).processes == [Process(pid, pid * MIB) for pid in range(100, 140)]
+    assert machine.read(machine.devices[2]).processes == [
+        DeviceProcess(pid, pid * MIB) for pid in range(100, 140)
+    ]
 
 
 def test_a_reading_that_is_unsupported_is_unknown(machine, standin):

@@ -7,14 +7,14 @@ from gpuce.model.device import Device
 from gpuce.model.mounts import parse_mount
 from gpuce.settings import Settings
 from gpuce.shepherd.containers import paths
-from gpuce.shepherd.containers.runtime import RUNTIMES, Mount, Plan, choose_runtime, load_runtime
+from gpuce.shepherd.containers.runtime import RUNTIMES, ContainerPlan, Mount, choose_runtime, load_runtime
 from gpuce.shepherd.steps import Failure
 
 SETTINGS = Settings().for_nodes["containers"]
 
 
 def command_of(name, scratch, settings=SETTINGS, image="ubuntu:24.04", **variables):
-    plan = Plan("gpuce-1", image, None, ["-x"], "/work", variables, [], (), (), str(scratch))
+    plan = ContainerPlan("gpuce-1", image, None, ["-x"], "/work", variables, [], (), (), str(scratch))
     return load_runtime(name, settings, {"PATH": "/submitter"}).command(plan)
 
 
@@ -54,7 +54,7 @@ def test_values_stay_off_the_command_line_and_do_not_steer_the_runtime(name, tmp
 
 
 def test_the_submitters_variables_cannot_make_apptainer_show_every_card(tmp_path):
-    plan = Plan("gpuce-1", "a.sif", None, [], "/work", {}, [], (), (), str(tmp_path))
+    plan = ContainerPlan("gpuce-1", "a.sif", None, [], "/work", {}, [], (), (), str(tmp_path))
     environ = {"APPTAINER_NV": "1", "SINGULARITY_ROCM": "1", "APPTAINER_CACHEDIR": "/cache"}
     assert load_runtime("apptainer", SETTINGS, environ).command(plan)[1] == {"APPTAINER_CACHEDIR": "/cache"}
 

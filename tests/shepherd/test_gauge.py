@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuce.model.device import Process, Reading
+from gpuce.model.device import DeviceProcess, Reading
 from gpuce.shepherd.gauge import SERIES_POINTS, Gauge
 
 
@@ -60,10 +60,10 @@ def test_the_last_power_stands_for_an_end_that_was_not_read(after):
 def test_what_cannot_be_read_is_null_with_a_reason():
     assert set(gauged()["unknown"].values()) == {"unread"}
     assert gauged((1, Reading(fault="lost")))["unknown"]["energy_joules"] == "lost"
-    unified = gauged((1, Reading(utilization=0.5, processes=[Process(7, None)])))
+    unified = gauged((1, Reading(utilization=0.5, processes=[DeviceProcess(7, None)])))
     assert unified["peak_memory_bytes"] is None
     assert set(unified["unknown"]) == {"peak_memory_bytes", "energy_joules"}
-    assert gauged((1, Reading(processes=[Process(7, 99)])))["peak_memory_bytes"] == 99
+    assert gauged((1, Reading(processes=[DeviceProcess(7, 99)])))["peak_memory_bytes"] == 99
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_what_cannot_be_read_is_null_with_a_reason():
 )
 def test_on_a_shared_card_only_the_jobs_processes_count(loads, ours, expected):
     gauge = Gauge(Reading(energy_joules=0), 1)
-    card = Reading([Process(1, 70), Process(2, 20)], 90, 0.9, energy_joules=500)
+    card = Reading([DeviceProcess(1, 70), DeviceProcess(2, 20)], 90, 0.9, energy_joules=500)
     gauge.add_shared(1, card, loads, ours)
     use = gauge.report("")
     assert (use["mean_utilization"], use["peak_memory_bytes"]) == expected
@@ -103,7 +103,7 @@ def test_the_series_stays_bounded_and_loses_nothing(steps, repeats):
 )
 def test_load_that_cannot_be_attributed_is_unknown(loads, utilization):
     gauge = Gauge(Reading(), 1)
-    gauge.add_shared(1, Reading([Process(7, 1), Process(8, 1)], 2, 0.99), loads, {7})
+    gauge.add_shared(1, Reading([DeviceProcess(7, 1), DeviceProcess(8, 1)], 2, 0.99), loads, {7})
     assert gauge.report("")["mean_utilization"] == utilization
     assert bool(gauge.idle_seconds) == (utilization == 0)
 
@@ -114,7 +114,7 @@ def test_the_zeros_before_a_program_opens_the_card_do_not_stand_for_the_rest(una
     for at in 1, 2:
         gauge.add_shared(at, Reading([], 0, 0), {}, set())
     for at in range(3, 3 + unattributed):
-        gauge.add_shared(at, Reading([Process(3999999, 5)], 5, 0.99), {3999999: 0.99}, None)
+        gauge.add_shared(at, Reading([DeviceProcess(3999999, 5)], 5, 0.99), {3999999: 0.99}, None)
     use = gauge.report("")
     assert use["mean_utilization"] == use["peak_utilization"] == use["peak_memory_bytes"] == figure
     assert use["measured_seconds"] == (0 if figure is None else 2)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuce.devices import drm, sysfs
 from gpuce.devices.vendor import ListingVendor, counting
-from gpuce.model.device import DESKTOP, Device, Grant, Process, Reading
+from gpuce.model.device import DESKTOP, Device, DeviceProcess, Grant, Reading
 
 _VENDOR_ID = 0x1002
 _VGA_CLASS = 0x0300
@@ -24,7 +24,7 @@ _INTEGRATED = {90002, 90012, 100303, 100305, 100306, 110003, *range(110500, 1106
 _NAMES_FILE = "/usr/share/libdrm/amdgpu.ids"
 
 
-class _Node(NamedTuple):
+class _KfdNode(NamedTuple):
     """What ROCm counts as a GPU."""
 
     position: int
@@ -61,7 +61,7 @@ class Amd(ListingVendor):
         processes = self._processes(device, screen)
         if card is None:
             return Reading(processes, renumbered=renumbered)
-        look = sysfs.Look()
+        look = sysfs.Readout()
         fault = None if self.settings.get("ignore_ecc") else _memory_fault(card, look)
         sensed = look.sensors(card)._replace(
             processes=processes, fault=fault, failed=look.failed, renumbered=renumbered
@@ -119,7 +119,7 @@ class Amd(ListingVendor):
         )
         return f"{len(folders)} {sysfs.text_or_none(f'{self._kfd}/topology/generation_id')}"
 
-    def _topology(self) -> list[_Node]:
+    def _topology(self) -> list[_KfdNode]:
         nodes = []
         position = 0
         for folder in sysfs.numbered(f"{self._kfd}/topology/nodes").values():
@@ -129,18 +129,20 @@ class Amd(ListingVendor):
                 properties = {name: int(value) for name, value in written.items() if value.isdecimal()}
                 if properties["simd_count"] == 0:
                     continue  # A CPU.
-                nodes.append(_Node(position, folder, properties, _address(properties)))
+                nodes.append(_KfdNode(position, folder, properties, _address(properties)))
             except (KeyError, OSError) as error:
                 if sysfs.number_or_none(f"{folder}/gpu_id") == 0:
                     continue  # A CPU all the same.
                 # EPERM is a device outside our cgroup, as those of other batch jobs are.
                 if getattr(error, "errno", None) != errno.EPERM:
                     complaint = f"lacks {error}" if isinstance(error, KeyError) else "cannot be read"
-                    nodes.append(_Node(position, folder, {}, fault=f"{path} {complaint}; {sysfs.SEE_WHY}"))
+                    nodes.append(_KfdNode(position, folder, {}, fault=f"{path} {complaint}; {sysfs.SEE_WHY}"))
             position += 1
         return nodes
 
-    def _device(self, node: _Node, nodes: list[_Node], cards: list[drm.Card], listing: str) -> Device:
+    def _device(
+        self, node: _KfdNode, nodes: list[_KfdNode], cards: list[drm.DrmCard], listing: str
+    ) -> Device:
         if node.fault:
             return Device("amd", node.position, f"?amd-{node.position}", fault=node.fault)
         properties = node.properties
@@ -189,11 +191,11 @@ class Amd(ListingVendor):
             },
         )
 
-    def _processes(self, device: Device, screen: bool) -> list[Process] | None:
+    def _processes(self, device: Device, screen: bool) -> list[DeviceProcess] | None:
         gpu_id = device.details["gpu_id"]
         if gpu_id is None or not os.access(f"{self._kfd}/proc", os.R_OK):
             return None
-        found: dict[int, Process] = {}
+        found: dict[int, DeviceProcess] = {}
         if screen and device.pci:
             # ROCm does not know the programs that draw on the screen.
             found = {process.pid: process for process in drm.processes(drm.clients(device.pci), ())}
@@ -202,7 +204,7 @@ class Amd(ListingVendor):
             memory = sysfs.number_or_none(f"{folder}/vram_{gpu_id}")
             queues = sysfs.numbered(f"{folder}/queues").values()
             if memory or any(sysfs.number_or_none(f"{queue}/gpuid") == gpu_id for queue in queues):
-                found[pid] = Process(pid, memory)
+                found[pid] = DeviceProcess(pid, memory)
         return list(found.values())
 
 
@@ -213,7 +215,7 @@ def _address(properties: dict[str, int]) -> str:
     return f"{properties.get('domain', 0):04x}:{location >> 8 & 255:02x}:{location >> 3 & 31:02x}.{function}"
 
 
-def _without_topology(cards: list[drm.Card]) -> list[_Node]:
+def _without_topology(cards: list[drm.DrmCard]) -> list[_KfdNode]:
     """The cards of a kernel that lacks KFD, described as KFD would."""
     nodes = []
     for position, card in enumerate(cards):
@@ -222,7 +224,7 @@ def _without_topology(cards: list[drm.Card]) -> list[_Node]:
             "device_id": sysfs.number_or_none(f"{card.device}/device", 16),
             "drm_render_minor": card.render_minor,
         }
-        nodes.append(_Node(position, card.folder, {k: v for k, v in properties.items() if v}, card.pci))
+        nodes.append(_KfdNode(position, card.folder, {k: v for k, v in properties.items() if v}, card.pci))
     return nodes
 
 
@@ -241,7 +243,7 @@ def _model(properties: dict[str, int], card: str | None) -> str:
     return f"AMD GPU {product:04x}{target}"
 
 
-def _memory(node: _Node, card: str | None) -> int | None:
+def _memory(node: _KfdNode, card: str | None) -> int | None:
     if card and (total := sysfs.number_or_none(f"{card}/mem_info_vram_total")):
         return total
     size = sysfs.pairs(sysfs.text_or_none(f"{node.folder}/mem_banks/0/properties")).get("size_in_bytes", "")
@@ -258,7 +260,7 @@ def _drives_a_screen(card: str) -> bool:
     return any(sysfs.text_or_none(path) == "enabled" for path in outputs)
 
 
-def _memory_fault(card: str, look: sysfs.Look) -> str | None:
+def _memory_fault(card: str, look: sysfs.Readout) -> str | None:
     remedy = "reset it with amd-smi reset --gpureset, or set devices.ignore_ecc"
     uncorrected = sysfs.pairs(look.text(f"{card}/ras/umc_err_count"), ":").get("ue", "")
     if uncorrected.isdecimal() and int(uncorrected):

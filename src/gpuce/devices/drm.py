@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuce.devices import sysfs
-from gpuce.model.device import Device, Process
+from gpuce.model.device import Device, DeviceProcess
 
 PROC = "/proc"
 _UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
-class Card(NamedTuple):
+class DrmCard(NamedTuple):
     folder: str
     pci: str
     driver: str | None
@@ -25,7 +25,7 @@ class Card(NamedTuple):
         return f"{self.folder}/device"
 
 
-def cards(root: str, vendor_id: int) -> list[Card]:
+def cards(root: str, vendor_id: int) -> list[DrmCard]:
     """A maker's cards, in the order of their PCI addresses."""
     found = []
     for folder in sysfs.numbered(f"{root}/class/drm", "card").values():
@@ -36,7 +36,7 @@ def cards(root: str, vendor_id: int) -> list[Card]:
         if by_event or sysfs.number_or_none(f"{device}/vendor", 16) == vendor_id:
             pci = event.get("PCI_SLOT_NAME") or os.path.basename(os.path.realpath(device))
             minor = min(sysfs.numbered(f"{device}/drm", "renderD"), default=None)
-            found.append(Card(folder, pci, event.get("DRIVER"), minor))
+            found.append(DrmCard(folder, pci, event.get("DRIVER"), minor))
     return sorted(found, key=lambda card: card.pci)
 
 
@@ -49,7 +49,7 @@ def counted(devices: Sequence[Device]) -> list[Device]:
     return [device for device in devices if not device.details.get("closed")]
 
 
-class Client(NamedTuple):
+class DrmClient(NamedTuple):
     """One opening of a card."""
 
     pid: int
@@ -58,9 +58,9 @@ class Client(NamedTuple):
     engines: dict[str, tuple[float, int]]
 
 
-def clients(pci: str) -> dict[str, Client]:
+def clients(pci: str) -> dict[str, DrmClient]:
     """A card's clients by their ids. Only root sees those of other users."""
-    found: dict[str, Client] = {}
+    found: dict[str, DrmClient] = {}
     for pid, process in sysfs.numbered(PROC).items():
         for descriptor, link in sysfs.numbered(f"{process}/fd").items():
             try:
@@ -69,24 +69,26 @@ def clients(pci: str) -> dict[str, Client]:
                 fields = sysfs.pairs(sysfs.content(f"{process}/fdinfo/{descriptor}"), ":")
                 # A job's claim on the card is an opening too, and is told by its lock.
                 if fields.get("drm-pdev") == pci and "OFDLCK" not in fields.get("lock", ""):
-                    found.setdefault(fields["drm-client-id"], Client(pid, _memory(fields), _engines(fields)))
+                    found.setdefault(
+                        fields["drm-client-id"], DrmClient(pid, _memory(fields), _engines(fields))
+                    )
             except (OSError, LookupError, ValueError):
                 continue  # It has just closed, or its driver words things in another way.
     return found
 
 
-def processes(found: dict[str, Client], compute_engines: tuple[str, ...]) -> list[Process]:
+def processes(found: dict[str, DrmClient], compute_engines: tuple[str, ...]) -> list[DeviceProcess]:
     """The clients' processes. One computes if it has used such an engine, and otherwise only draws."""
     listed = []
     for pid in dict.fromkeys(client.pid for client in found.values()):
         own = [client for client in found.values() if client.pid == pid]
         amounts = [client.memory_bytes for client in own if client.memory_bytes is not None]
         computes = any(one.engines.get(name, (0, 0))[0] for one in own for name in compute_engines)
-        listed.append(Process(pid, sum(amounts) if amounts else None, computes, not computes))
+        listed.append(DeviceProcess(pid, sum(amounts) if amounts else None, computes, not computes))
     return listed
 
 
-def load(before: Client, after: Client) -> float:
+def load(before: DrmClient, after: DrmClient) -> float:
     """The share of the time between two looks at a client in which its busiest engine worked."""
     shares = [0.0]
     for name, (worked, clock) in after.engines.items():

@@ -14,7 +14,7 @@ from gpuce.model.device import (
     KERNEL,
     UNHEALTHY,
     WINDOWS,
-    Process,
+    DeviceProcess,
     Reading,
     Verdict,
 )
@@ -70,7 +70,7 @@ def nobodys_memory(reading: Reading, limits: Thresholds) -> tuple[int, str]:
     return limits.max_memory + _RESERVED_AT_MOST * (reading.background == DRIVER), "max_memory"
 
 
-def _by_memory(reading: Reading, drawing: list[Process], limits: Thresholds) -> Verdict | None:
+def _by_memory(reading: Reading, drawing: list[DeviceProcess], limits: Thresholds) -> Verdict | None:
     if (drawn := sum(process.memory_bytes or 0 for process in drawing)) > limits.max_display_memory:
         return Verdict(
             BUSY,
@@ -89,7 +89,7 @@ def _by_memory(reading: Reading, drawing: list[Process], limits: Thresholds) -> 
     return None
 
 
-def _by_load(reading: Reading, drawing: list[Process], limits: Thresholds) -> Verdict | None:
+def _by_load(reading: Reading, drawing: list[DeviceProcess], limits: Thresholds) -> Verdict | None:
     load = reading.utilization or 0
     # After a program is killed in mid-kernel, some cards show full load until the next one starts.
     if (
@@ -120,13 +120,13 @@ def _by_health(reading: Reading, limits: Thresholds) -> Verdict | None:
     return None
 
 
-def _listing(processes: list[Process]) -> str:
+def _listing(processes: list[DeviceProcess]) -> str:
     largest = sorted(processes, key=lambda process: -(process.memory_bytes or 0))[:3]
     more = f" and {len(processes) - 3} more" if len(processes) > 3 else ""
     return ", ".join(map(describe_process, largest)) + more
 
 
-def describe_process(process: Process) -> str:
+def describe_process(process: DeviceProcess) -> str:
     """Its owner and its program's name, but not its arguments, which may be private."""
     memory = "" if process.memory_bytes is None else f", {format_size(process.memory_bytes)}"
     try:
@@ -136,7 +136,7 @@ def describe_process(process: Process) -> str:
     return f"{owner}'s {_program(process.pid)} (pid {process.pid}{memory})"
 
 
-def _is_ignored(process: Process, limits: Thresholds) -> bool:
+def _is_ignored(process: DeviceProcess, limits: Thresholds) -> bool:
     # The kernel keeps 15 characters of a name.
     return _program(process.pid) in [name[:15] for name in limits.ignore_processes]
 

@@ -46,7 +46,7 @@ class Intel(ListingVendor):
 
     def __init__(self, environ: Mapping[str, str], settings: DevicesSection) -> None:
         super().__init__(environ, settings)
-        self._last_look: dict[str, tuple[float, dict[str, drm.Client]]] = {}
+        self._last_look: dict[str, tuple[float, dict[str, drm.DrmClient]]] = {}
         self._loads: dict[str, dict[int, float]] = {}
 
     def absence(self) -> str | None:
@@ -95,7 +95,7 @@ class Intel(ListingVendor):
         folder = device.details["folder"]
         if not os.path.isdir(folder):
             return Reading(fault=sysfs.LOST, renumbered=True)
-        look = sysfs.Look()
+        look = sysfs.Readout()
         free = look.number(f"{folder}/lmem_avail_bytes")
         clients = drm.clients(device.pci or "")
         loads = self._loads[device.uuid] = self._loads_since_last_look(device, clients)
@@ -143,11 +143,11 @@ class Intel(ListingVendor):
             tuple(filter(os.path.isdir, ["/dev/dri/by-path"])),
         )
 
-    def _cards(self) -> list[drm.Card]:
+    def _cards(self) -> list[drm.DrmCard]:
         cards = drm.cards(sysfs.root(self.environ), _VENDOR_ID)
         return [card for card in cards if card.driver in ("i915", "xe", None)]
 
-    def _loads_since_last_look(self, device: Device, clients: dict[str, drm.Client]) -> dict[int, float]:
+    def _loads_since_last_look(self, device: Device, clients: dict[str, drm.DrmClient]) -> dict[int, float]:
         now = time.monotonic()
         then, before = self._last_look.get(device.uuid, (now, {}))
         self._last_look[device.uuid] = now, clients

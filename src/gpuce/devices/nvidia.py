@@ -12,7 +12,7 @@ from gpuce.devices import drm, sysfs
 from gpuce.devices.nvml import LIBRARY, NO_LIBRARY, SEE_WHY, CardFault, Nvml
 from gpuce.devices.vendor import NoDriver, Vendor
 from gpuce.model.attempt import DevicesSection
-from gpuce.model.device import DRIVER, KERNEL, WINDOWS, Device, Grant, Process, Reading, model_matches
+from gpuce.model.device import DRIVER, KERNEL, WINDOWS, Device, DeviceProcess, Grant, Reading, model_matches
 
 _VENDOR_ID = 0x10DE
 _MODE_REFUSALS = {
@@ -290,13 +290,13 @@ class Nvidia(Vendor):
             return memory.total, memory.used, DRIVER
         return None, None, None
 
-    def _processes(self, uuid: str, handle: Any) -> tuple[bool, list[Process] | None]:
+    def _processes(self, uuid: str, handle: Any) -> tuple[bool, list[DeviceProcess] | None]:
         """Whether those that compute could be listed, and all that were."""
         ask = self._nvml.ask
         drawing, clients, direct = [ask(uuid, call, handle) for call in _LISTS]
         computing = {**(clients or {}), **(direct or {})}
         listed = [
-            Process(pid, memory, pid in computing, pid in (drawing or ()))
+            DeviceProcess(pid, memory, pid in computing, pid in (drawing or ()))
             for pid, memory in {**(drawing or {}), **computing}.items()
         ]
         return direct is not None, listed if listed or direct is not None else None

@@ -1,4 +1,4 @@
-"""Values from sysfs. One that the device does not offer is None; one that fails or makes no sense is `Odd`."""
+"""Values from sysfs. One that the device does not offer is None; one that fails or makes no sense is `BadValue`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ LOST = "lost: its driver no longer lists it; it needs a reset or a reboot"
 _notes: dict[str, str | int | None] | None = None
 
 
-class Odd(Exception):
+class BadValue(Exception):
     def __init__(self, path: str, complaint: str) -> None:
         super().__init__(f"{path} {complaint}")
 
@@ -88,7 +88,7 @@ def text(path: str) -> str | None:
     except OSError as error:
         if error.errno in _NOT_OFFERED:
             return None
-        raise Odd(path, f"cannot be read ({error.strerror})") from None
+        raise BadValue(path, f"cannot be read ({error.strerror})") from None
 
 
 def number(path: str, base: int = 10, least: int = 0, most: int = 1 << 64) -> int | None:
@@ -99,21 +99,21 @@ def number(path: str, base: int = 10, least: int = 0, most: int = 1 << 64) -> in
             return int(written, base)
     except ValueError:
         pass
-    raise Odd(path, f"holds {written[:20]!r}")
+    raise BadValue(path, f"holds {written[:20]!r}")
 
 
 def text_or_none(path: str) -> str | None:
     """For what a job can do without, such as a name."""
     try:
         return text(path) or None
-    except Odd:
+    except BadValue:
         return None
 
 
 def number_or_none(path: str, base: int = 10) -> int | None:
     try:
         return number(path, base)
-    except Odd:
+    except BadValue:
         return None
 
 
@@ -123,7 +123,7 @@ def pairs(lines: str | None, separator: str | None = None) -> dict[str, str]:
     return {pair[0].strip(): pair[1].strip() for pair in split if len(pair) == 2}
 
 
-class Look:
+class Readout:
     """The readings of one look at a card. One that fails is unknown, and is noted."""
 
     def __init__(self) -> None:
@@ -132,14 +132,14 @@ class Look:
     def text(self, path: str) -> str | None:
         try:
             return text(path)
-        except Odd as error:
+        except BadValue as error:
             self.failed.append(str(error))
             return None
 
     def number(self, path: str, least: int = 0, most: int = 1 << 64) -> int | None:
         try:
             return number(path, 10, least, most)
-        except Odd as error:
+        except BadValue as error:
             self.failed.append(str(error))
             return None
 

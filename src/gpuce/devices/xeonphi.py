@@ -38,7 +38,7 @@ class XeonPhi(ListingVendor):
             return Reading(fault=sysfs.LOST)
         try:
             state = sysfs.text(device.details["folder"] + "/state")
-        except sysfs.Odd as error:
+        except sysfs.BadValue as error:
             return Reading(failed=[str(error)])
         if state is None or state == "online":
             return Reading()

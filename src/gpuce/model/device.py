@@ -88,7 +88,7 @@ class Device(NamedTuple):
         return cast(DeviceJson, self._asdict())
 
 
-class Process(NamedTuple):
+class DeviceProcess(NamedTuple):
     pid: int
     memory_bytes: int | None = None
     # A display server only draws, a trainer only computes, and a browser does both.
@@ -99,7 +99,7 @@ class Process(NamedTuple):
 class Reading(NamedTuple):
     """One look at a device. None is a reading that it does not support, or that failed this time."""
 
-    processes: list[Process] | None = None
+    processes: list[DeviceProcess] | None = None
     memory_used: int | None = None
     # From 0 to 1.
     utilization: float | None = None
@@ -127,7 +127,7 @@ class Reading(NamedTuple):
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Reading:
         listed = fields.get("processes")
-        return cls(**{**fields, "processes": listed and [Process(*process) for process in listed]})
+        return cls(**{**fields, "processes": listed and [DeviceProcess(*process) for process in listed]})
 
 
 class Grant(NamedTuple):

@@ -11,15 +11,15 @@ LAST_SECONDS = 1.0
 PATIENCE_SECONDS = 2.0
 
 
-def started_last(snapshot: Snapshot, exited: float, pauses: Collection[tuple[str, ...]]) -> list[Process]:
+def started_last(snapshot: Snapshot, exited: float, sleeps: Collection[tuple[str, ...]]) -> list[Process]:
     """Apart from what an older helper has started, as a loop that watches the cards does all the time.
 
-    If that loop has been killed, its `sleep` has no parent, and is known by its words being among the `pauses`.
+    If that loop has been killed, its `sleep` has no parent, and is known by its words being among the `sleeps`.
     """
     return [
         process
         for process in snapshot
-        if process.words not in pauses
+        if process.words not in sleeps
         and all(one.born >= exited - LAST_SECONDS for one in [process, *snapshot.above(process)])
     ]
 

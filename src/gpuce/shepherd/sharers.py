@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuce.devices.claims import Share
-from gpuce.model.device import Process
+from gpuce.model.device import DeviceProcess
 from gpuce.system import tree
 
 
-class Sorted(NamedTuple):
-    by_share: dict[Share, list[Process]]
+class ProcessOwners(NamedTuple):
+    by_share: dict[Share, list[DeviceProcess]]
     # Those that may be a sharer's: the driver's pids name no process here, as in a pod.
-    unknown: list[Process]
-    strangers: list[Process]
+    unknown: list[DeviceProcess]
+    strangers: list[DeviceProcess]
 
 
-def sort_out(processes: Sequence[Process], shares: Sequence[Share]) -> Sorted:
+def sort_out(processes: Sequence[DeviceProcess], shares: Sequence[Share]) -> ProcessOwners:
     families = {share: set(tree.descendants([share.pid])) for share in shares}
-    found = Sorted({share: [] for share in shares}, [], [])
+    found = ProcessOwners({share: [] for share in shares}, [], [])
     for process in processes:
         owner = next((share for share, family in families.items() if process.pid in family), None)
         if owner := owner or _through_container(process.pid, families):
@@ -30,7 +30,7 @@ def sort_out(processes: Sequence[Process], shares: Sequence[Share]) -> Sorted:
     return found
 
 
-def memory_of(processes: Sequence[Process]) -> int:
+def memory_of(processes: Sequence[DeviceProcess]) -> int:
     return sum(process.memory_bytes or 0 for process in processes)
 
 

@@ -16,13 +16,13 @@ _LINGER = 0.25
 class Stop:
     """Making one sends the first signals. `go_on` must then be called often, until `finished`.
 
-    `keystone` is a process whose end would take the others with it, as a container's first one does.
+    `main_process` is a process whose end would take the others with it, as a container's first one does.
     """
 
-    def __init__(self, pids: list[int], keystone: int | None = None) -> None:
+    def __init__(self, pids: list[int], main_process: int | None = None) -> None:
         savers, wrappers, paused = recipients.first_to_stop(tree.snapshot(pids))
-        self._paused = [process.pid for process in paused if process.pid != keystone]
-        held = self._paused + [process.pid for process in wrappers + paused if process.pid == keystone]
+        self._paused = [process.pid for process in paused if process.pid != main_process]
+        held = self._paused + [process.pid for process in wrappers + paused if process.pid == main_process]
         first = [process.pid for process in wrappers + savers if process.pid not in held] if savers else pids
         self.finished = not savers
         self._savers = {process.pid: tree.birth(process.pid) for process in savers}

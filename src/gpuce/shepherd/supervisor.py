@@ -13,8 +13,8 @@ from gpuce.model.attempt import Order
 from gpuce.model.units import format_duration
 from gpuce.shepherd import leftovers
 from gpuce.shepherd.events import ECHOES, Event, Events
-from gpuce.shepherd.pauses import Pauses
 from gpuce.shepherd.recipients import to_warn
+from gpuce.shepherd.sleeps import SleepWatch
 from gpuce.shepherd.stopping import Stop
 from gpuce.system import tree
 from gpuce.system.snapshot import list_names
@@ -64,7 +64,7 @@ class Supervisor:
         self._status: int | None = None
         self._reaped_cpu = 0.0
         self._childless = True
-        self._pauses = Pauses()
+        self._sleeps = SleepWatch()
 
     def processes(self) -> list[int]:
         if self._kept:
@@ -82,9 +82,9 @@ class Supervisor:
             self._kill_at = time.monotonic() + self._grace
         elif self._suspended_at is not None:
             self._freeze()
-        self._pauses = Pauses()
+        self._sleeps = SleepWatch()
         while self._status is None:
-            self.pause(self._pauses.tick(self.processes))
+            self.pause(self._sleeps.tick(self.processes))
             if self.keeper and self._kept:
                 self._end_leftovers(True, self.keeper.session)
                 self.keeper.release()
@@ -144,7 +144,7 @@ class Supervisor:
         if self._kill_at == inf:
             self._kill_at = time.monotonic() + self._grace
             contained = self.outside()
-            self._stop = Stop(contained or self.processes(), keystone=contained[0] if contained else None)
+            self._stop = Stop(contained or self.processes(), main_process=contained[0] if contained else None)
             self._suspended_at = None
 
     def _kill(self) -> None:
@@ -186,7 +186,7 @@ class Supervisor:
         """Begins to end them, unless it is too soon to tell whether they are the job's work."""
         left, work = tree.snapshot(self.processes()), []
         if succeeded and self.on_cards:
-            young = leftovers.started_last(left, exited, self._pauses.seen)
+            young = leftovers.started_last(left, exited, self._sleeps.seen)
             if young and waited < leftovers.PATIENCE_SECONDS:
                 return
             work = leftovers.abandoned_work(young, session, self.on_cards)

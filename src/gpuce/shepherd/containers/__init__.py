@@ -17,7 +17,7 @@ from gpuce.model.attempt import ContainersSection
 from gpuce.model.users import user_name
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.keeper import Keeper
-from gpuce.shepherd.containers.runtime import Plan, Runtime, choose_runtime, load_runtime
+from gpuce.shepherd.containers.runtime import ContainerPlan, Runtime, choose_runtime, load_runtime
 from gpuce.shepherd.environment import confine
 from gpuce.shepherd.steps import Failure, Step
 from gpuce.shepherd.undo import Undo
@@ -81,7 +81,7 @@ class Container(Step):
         if self._undo:
             self._undo.now()
 
-    def _make_plan(self, runtime: Runtime) -> Plan:
+    def _make_plan(self, runtime: Runtime) -> ContainerPlan:
         attempt, order = self.attempt, self.attempt.order
         spec, grant, environ = order["spec"], order["grant"], runtime.environ
         mounts = paths.job_mounts(spec.get("mount", ()), attempt.cwd, environ)
@@ -108,7 +108,7 @@ class Container(Step):
         # CUDA images ask for every card this way, and NVIDIA's runtime would oblige.
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
         name, temporary = f"gpuce-{order['token']}", os.environ.get("TMPDIR", "")
-        return Plan(
+        return ContainerPlan(
             name=name,
             image=paths.image_of(spec["image"], attempt.cwd, environ),
             entrypoint=spec.get("entrypoint"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpuce.shepherd.containers.runtime import Mount, Plan, Runtime, is_path, mount_options
+from gpuce.shepherd.containers.runtime import ContainerPlan, Mount, Runtime, is_path, mount_options
 
 _VARIABLE_PREFIXES = "APPTAINERENV_", "SINGULARITYENV_"
 # The same options as variables, which a site's module may set for everyone.
@@ -30,7 +30,7 @@ class Apptainer(Runtime):
     def runs(self, image: str) -> bool:
         return True
 
-    def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
+    def command(self, plan: ContainerPlan) -> tuple[list[str], dict[str, str]]:
         # With --contain, /dev is bare, and /tmp and the home folder are in the --workdir.
         options = ["--contain", f"--workdir={plan.scratch}", "--cleanenv", "--no-eval", f"--pwd={plan.cwd}"]
         options += mount_options([*plan.mounts, *(Mount(node, node) for node in plan.nodes)])
@@ -59,14 +59,14 @@ class Apptainer(Runtime):
             *plan.command,
         ], environ
 
-    def explain(self, plan: Plan) -> str | None:
+    def explain(self, plan: ContainerPlan) -> str | None:
         # It makes folders there once it has the image.
         if os.listdir(plan.scratch):
             return None
         return f"apptainer cannot open or fetch the image {plan.image}; check the name, and the job's standard error"
 
 
-def _reference(plan: Plan) -> str:
+def _reference(plan: ContainerPlan) -> str:
     """A bare name is a registry's, as it is for the other runtimes."""
     known = is_path(plan.image) or "://" in plan.image or os.path.exists(os.path.join(plan.cwd, plan.image))
     return (

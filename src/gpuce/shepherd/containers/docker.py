@@ -6,7 +6,7 @@ import os
 import time
 
 from gpuce.shepherd.containers.engine import PAUSES, Engine, reference
-from gpuce.shepherd.containers.runtime import Mount, Plan
+from gpuce.shepherd.containers.runtime import ContainerPlan, Mount
 
 # Not under /home, where it could hide something of the image's, or fall inside one of the job's mounts.
 _HOME = "/gpuce-home"
@@ -18,7 +18,7 @@ class Docker(Engine):
     def own_options(self) -> list[str]:
         return [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
 
-    def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
+    def command(self, plan: ContainerPlan) -> tuple[list[str], dict[str, str]]:
         # Docker gives a uid that the image does not know HOME=/, where no cache can be written.
         if os.getuid() and not self.is_overridden("--user") and "HOME" not in plan.variables:
             plan = _with_home(plan)
@@ -39,7 +39,7 @@ class Docker(Engine):
         return super().remove(name, image)
 
 
-def _with_home(plan: Plan) -> Plan:
+def _with_home(plan: ContainerPlan) -> ContainerPlan:
     """An empty home that goes with the container, unless the job mounts one there itself."""
     plan = plan._replace(variables={**plan.variables, "HOME": _HOME})
     destinations = [mount.destination for mount in plan.mounts]

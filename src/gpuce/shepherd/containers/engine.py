@@ -6,7 +6,7 @@ import time
 from abc import abstractmethod
 
 from gpuce.shepherd.containers.keeper import shell_for
-from gpuce.shepherd.containers.runtime import Plan, Runtime, is_path, mount_options
+from gpuce.shepherd.containers.runtime import ContainerPlan, Runtime, is_path, mount_options
 
 _DEFAULTS = {
     # As without a container. A program that is PID 1 would also ignore SIGTERM.
@@ -41,14 +41,14 @@ class Engine(Runtime):
     def runs(self, image: str) -> bool:
         return not is_path(image) and "://" not in reference(image)
 
-    def shell_to_keep(self, plan: Plan) -> list[str] | None:
+    def shell_to_keep(self, plan: ContainerPlan) -> list[str] | None:
         def has_entry_point() -> bool:
             field = "--format={{json .Config.Entrypoint}}"
             return self.ask("image", "inspect", field, "--", reference(plan.image))[1] not in ("null", "[]")
 
         return None if self.is_overridden("--entrypoint") else shell_for(plan, has_entry_point)
 
-    def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
+    def command(self, plan: ContainerPlan) -> tuple[list[str], dict[str, str]]:
         defaults = [*map("=".join, _DEFAULTS.items()), *self.own_options()]
         options = [option for option in defaults if not self.is_overridden(option.partition("=")[0])]
         # A container that is relabelled or confined by SELinux could use neither its folder nor its devices.
@@ -72,7 +72,7 @@ class Engine(Runtime):
         environ = {**self.environ, **{name: plan.variables[name] for name in awkward}}
         return [*command, "--", reference(plan.image), *plan.command], environ
 
-    def explain(self, plan: Plan) -> str | None:
+    def explain(self, plan: ContainerPlan) -> str | None:
         works, complaint = self.ask("version")
         if not works:
             said = complaint.splitlines()[-1] if complaint else "it gives no reason"

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuce.shepherd.containers.runtime import Mount, Plan
+from gpuce.shepherd.containers.runtime import ContainerPlan, Mount
 from gpuce.system import tree
 
 _SHELLS = "sh", "bash", "dash"
@@ -35,7 +35,7 @@ read -r gpuce_stat <&8 || :
 """
 
 
-def shell_for(plan: Plan, has_entry_point: Callable[[], bool]) -> list[str] | None:
+def shell_for(plan: ContainerPlan, has_entry_point: Callable[[], bool]) -> list[str] | None:
     """The words that start the shell which is certain to run the plan's command, if there is one."""
     program = plan.entrypoint or next(iter(plan.command), "")
     if os.path.basename(program) in _SHELLS:
@@ -46,7 +46,7 @@ def shell_for(plan: Plan, has_entry_point: Callable[[], bool]) -> list[str] | No
     return None
 
 
-def _first_line_of(program: str, plan: Plan) -> list[str] | None:
+def _first_line_of(program: str, plan: ContainerPlan) -> list[str] | None:
     path = os.path.normpath(os.path.join(plan.cwd, program))
     holders = [mount for mount in plan.mounts if path.startswith(f"{mount.destination}/")]
     if "/" not in program or not holders:
@@ -80,7 +80,7 @@ class Keeper:
             file.write(_SCRIPT.format(folder=_FOLDER, signals=_SIGNALS, **known))
         self.news, self._release = self._pipe("news"), self._pipe("release")
 
-    def around(self, plan: Plan, shell: list[str]) -> Plan:
+    def around(self, plan: ContainerPlan, shell: list[str]) -> ContainerPlan:
         words = [*shell, f"{_FOLDER}/keep"]
         plan = plan._replace(mounts=[*plan.mounts, Mount(self._folder, _FOLDER, True)])
         if plan.entrypoint:

@@ -23,7 +23,7 @@ class Mount(NamedTuple):
     read_only: bool = False
 
 
-class Plan(NamedTuple):
+class ContainerPlan(NamedTuple):
     """A container, in no runtime's terms."""
 
     name: str
@@ -87,16 +87,16 @@ class Runtime(ABC):
     def takes_cdi(self) -> bool:
         return False
 
-    def shell_to_keep(self, plan: Plan) -> list[str] | None:
+    def shell_to_keep(self, plan: ContainerPlan) -> list[str] | None:
         """The shell for a keeper, where the container needs one and can have one."""
         return None
 
     @abstractmethod
-    def command(self, plan: Plan) -> tuple[list[str], dict[str, str]]:
+    def command(self, plan: ContainerPlan) -> tuple[list[str], dict[str, str]]:
         """The command that runs the container to its end, and that command's environment."""
 
     @abstractmethod
-    def explain(self, plan: Plan) -> str | None:
+    def explain(self, plan: ContainerPlan) -> str | None:
         """After its `failure_status`: why the container could not start, if that can be seen."""
 
     def remove(self, name: str, image: str) -> str | None:

@@ -34,19 +34,19 @@ _IDLE_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class _Caller:
+class _ReadingGroup:
     """One call of `ReaderPool.read`."""
 
     arrived: Callable[[Device, Reading], None]
     left: int
     finished: asyncio.Future[None]
-    member: _Member | None = None
+    member: _PooledReader | None = None
 
 
 @dataclass(eq=False)
-class _Request:
+class _CardRequest:
     device: Device
-    caller: _Caller
+    group: _ReadingGroup
     made_at: float
     done: bool = False
 
@@ -56,11 +56,11 @@ class _Request:
 
 
 @dataclass(eq=False)
-class _Member:
+class _PooledReader:
     """One reader, with the readings that it owes."""
 
     reader: Reader
-    owed: deque[tuple[_Request, ReaderCall[Reading]]] = field(default_factory=deque)
+    owed: deque[tuple[_CardRequest, ReaderCall[Reading]]] = field(default_factory=deque)
     # It takes no more for now: it is slow to answer, it is starting as an extra, or a thread has it.
     slow: bool = False
     warming: bool = False
@@ -73,8 +73,8 @@ class _Member:
 class ReaderPool:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._members = [_Member(machine.reader)]
-        self._unsent: deque[_Request] = deque()
+        self._members = [_PooledReader(machine.reader)]
+        self._unsent: deque[_CardRequest] = deque()
         self._seconds: dict[str, float] = {}
         self._waited, self._waited_since = 0.0, -inf
         self._grow_from = -inf
@@ -86,10 +86,10 @@ class ReaderPool:
     async def read(self, devices: Sequence[Device], arrived: Callable[[Device, Reading], None]) -> None:
         """Returns once `arrived` has had a reading of each."""
         if devices:
-            caller = _Caller(arrived, len(devices), asyncio.get_running_loop().create_future())
-            self._unsent += [_Request(device, caller, time.monotonic()) for device in devices]
+            group = _ReadingGroup(arrived, len(devices), asyncio.get_running_loop().create_future())
+            self._unsent += [_CardRequest(device, group, time.monotonic()) for device in devices]
             self._advance()
-            await caller.finished
+            await group.finished
 
     async def discover(self) -> None:
         """In a thread, with the first reader. The others go on reading."""
@@ -145,7 +145,7 @@ class ReaderPool:
         elif self._timer is None and (busy or len(self._members) > 1):
             self._timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._look)
 
-    def _choose(self, request: _Request) -> _Member | None:
+    def _choose(self, request: _CardRequest) -> _PooledReader | None:
         # A card that has yet to answer would hold up a second reader too.
         if any(one.slow and one.owed and one.owed[0][0].card == request.card for one in self._members):
             return None
@@ -158,16 +158,16 @@ class ReaderPool:
             if time.monotonic() - request.made_at >= _SLOW_SECONDS:
                 self._grow(request.device.vendor)
             return None
-        if request.caller.member in waits and waits[request.caller.member] < _LONG_WAIT:
-            return request.caller.member
+        if request.group.member in waits and waits[request.group.member] < _LONG_WAIT:
+            return request.group.member
         member = next((one for one in waits if waits[one] < _SHORT_WAIT), None)
         if member is None:
             member = min(waits, key=waits.__getitem__)
             self._note_wait(waits[member], request.device.vendor)
-        request.caller.member = member
+        request.group.member = member
         return member
 
-    def _send(self, request: _Request, member: _Member) -> None:
+    def _send(self, request: _CardRequest, member: _PooledReader) -> None:
         try:
             member.owed.append((request, self._machine.send_read(request.device, member.reader)))
         except OSError as error:
@@ -187,7 +187,7 @@ class ReaderPool:
         """One at a time, and not while a driver starts, which a second process would only slow."""
         starting = any(one.warming or (one.reader.calls and one.reader.starting) for one in self._members)
         if not starting and len(self._members) < _MOST_READERS and time.monotonic() >= self._grow_from:
-            member = _Member(self._machine.reader.another(), warming=True, used_at=time.monotonic())
+            member = _PooledReader(self._machine.reader.another(), warming=True, used_at=time.monotonic())
             try:
                 member.reader.send(vendor, Vendor.count)
             except OSError:
@@ -196,7 +196,7 @@ class ReaderPool:
             self._members.append(member)
             self._watch(member)
 
-    def _hear(self, member: _Member, action: Callable[[], None]) -> None:
+    def _hear(self, member: _PooledReader, action: Callable[[], None]) -> None:
         action()
         reader = member.reader
         while member.owed and member.owed[0][1].done:
@@ -235,19 +235,19 @@ class ReaderPool:
                 self._unsent += [request for request, call in member.owed if call is not reader.calls[0]]
         self._advance()
 
-    def _finish(self, request: _Request, reading: Reading) -> None:
-        request.done, caller = True, request.caller
-        if not caller.finished.done():
+    def _finish(self, request: _CardRequest, reading: Reading) -> None:
+        request.done, group = True, request.group
+        if not group.finished.done():
             try:
-                caller.arrived(request.device, reading)
+                group.arrived(request.device, reading)
             except Exception as error:
-                caller.finished.set_exception(error)
+                group.finished.set_exception(error)
                 return
-            caller.left -= 1
-            if not caller.left:
-                caller.finished.set_result(None)
+            group.left -= 1
+            if not group.left:
+                group.finished.set_result(None)
 
-    def _watch(self, member: _Member) -> None:
+    def _watch(self, member: _PooledReader) -> None:
         """Through a descriptor of our own, since a reader closes and replaces its own when its process ends."""
         if (connection := member.reader.connection) is not member.connection:
             self._unwatch(member)
@@ -257,13 +257,13 @@ class ReaderPool:
                     member.watched, self._hear, member, member.reader.receive
                 )
 
-    def _unwatch(self, member: _Member) -> None:
+    def _unwatch(self, member: _PooledReader) -> None:
         if member.connection is not None:
             asyncio.get_running_loop().remove_reader(member.watched)
             os.close(member.watched)
             member.connection = None
 
-    def _close(self, member: _Member) -> None:
+    def _close(self, member: _PooledReader) -> None:
         self._unwatch(member)
         member.reader.close(0)
 

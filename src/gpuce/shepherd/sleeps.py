@@ -16,7 +16,7 @@ _SHORTEST, _LONGEST = 0.05, 1.5
 _SHARE = 0.005
 
 
-class Pauses:
+class SleepWatch:
     def __init__(self) -> None:
         # The words of each `sleep` that was started by another of the job's processes than its program.
         self.seen: set[tuple[str, ...]] = set()
