@@ -173,7 +173,7 @@ class Campaign:
         if job["state"] == "cancelled":
             return None if job["id"] in user.cancelled else "was cancelled unasked"
         if job["state"] == "lost":
-            marks = user.gpuce.home.glob(f"jobs/*/{job['id']}/*.taken")
+            marks = user.gpuce.home.glob(f"submissions/**/{job['id']}.*.taken")
             takers = {files.taker(str(mark.with_suffix(""))).pid for mark in marks}
             return None if takers & set(self.killed_shepherds) else "was lost beside its shepherd"
         truth = ("failed" if number % 4 else "succeeded", number % 4) if seen["end", number] else "cut short"

@@ -70,7 +70,7 @@ def faults(chance, user, work, kills, trace, jobs):
 
 def lost_its_shepherd(user, job, killed):
     """One that was killed before it took the attempt leaves a job that never started."""
-    marks = user.gpuce.home.glob(f"jobs/*/{job['id']}/*.taken")
+    marks = user.gpuce.home.glob(f"submissions/**/{job['id']}.*.taken")
     takers = {files.taker(str(mark.with_suffix(""))) for mark in marks}
     if job["reason_code"] == "not_started":
         return takers == {files.VOID}

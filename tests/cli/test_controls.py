@@ -93,7 +93,7 @@ def test_jobs_are_chosen_by_range_sweep_name_and_state_and_purged_with_their_fil
     gpuce("wait", "--all")
     gpuce("purge", "sweep:1")
     assert [job["id"] for job in gpuce.json("ls")] == [other]
-    assert {path.name for path in gpuce.home.glob("[js]*/0/*")} == {str(other)}
+    assert {path.stem for path in gpuce.home.glob("[js]*/0/*")} == {str(other)}
     assert "purged" in gpuce.refusal("show", 1)
 
 

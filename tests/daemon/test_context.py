@@ -4,8 +4,10 @@ import json
 import os
 import shlex
 import sys
+from pathlib import Path
 
 import psutil
+import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support.jobs import alive, cards, lines, services
@@ -48,16 +50,42 @@ def test_a_daemon_with_tighter_limits_makes_way(gpuce):
     )
 
 
-def test_secrets_are_in_one_private_file_until_the_job_is_purged(gpuce):
-    def holders():
-        return [path for path in gpuce.home.rglob("*") if path.is_file() and b"hush-" in path.read_bytes()]
+def holders_of_secrets(gpuce):
+    holders = gpuce.execute("grep", "-rl", "hush-", gpuce.home, status=None).stdout.split()
+    return [Path(path) for path in holders]
 
-    job = gpuce.submit("--env", "NAMED=hush-1", "--", "true", env={"TOKEN": "hush-2"})
-    assert "hush-" not in json.dumps(gpuce.finish(job))
-    (holder,) = holders()
+
+@pytest.mark.parametrize("ending", ["retry", "purge"])
+def test_secrets_are_in_one_private_file_for_as_long_as_a_job_may_run_again(gpuce, ending):
+    script = "[ {n} = 1 ] || [ -e mended ]"
+    jobs = gpuce.sweep(
+        "--env", "NAMED=hush-1", "--param", "n=1,2", "--", "sh", "-c", script, env={"TOKEN": "hush-2"}
+    )
+    assert "hush-" not in json.dumps(gpuce.json("wait", *jobs, status=1))
+    (holder,) = holders_of_secrets(gpuce)
     assert holder.stat().st_mode & 0o777 == 0o600
-    gpuce("purge", job)
-    assert holders() == []
+    gpuce.write("mended", "")
+    gpuce(ending, jobs[1])
+    eventually(lambda: not holders_of_secrets(gpuce), "the variables to be deleted")
+
+
+def test_run_leaves_no_secret_even_if_it_fails(gpuce):
+    gpuce("run", "--", "false", env={"TOKEN": "hush-1"}, status=1)
+    eventually(lambda: not holders_of_secrets(gpuce), "the variables to be deleted")
+
+
+def test_a_submission_that_was_interrupted_leaves_nothing(gpuce):
+    gpuce("drain", "local")
+    with gpuce.start(
+        "submit", "--param", "n=1..1000000", "--", "echo", "{n}", env={"TOKEN": "hush-1"}
+    ) as client:
+        eventually(lambda: gpuce.json("daemon", "status")["jobs"], "its first jobs to be stored")
+        client.kill()
+    gpuce.kill_daemon()
+    eventually(
+        lambda: not gpuce.json("ls") and not list(gpuce.home.glob("submissions/*/*")), "it to be withdrawn"
+    )
+    assert not holders_of_secrets(gpuce)
 
 
 def test_a_job_that_submits_jobs_passes_on_its_submitters_mask(gpuce):
@@ -84,7 +112,7 @@ def test_a_batch_allocation_has_its_own_daemon_and_ids_stay_unique(gpuce):
     try:
         ids = [gpuce.submit("--wait", "--", "true", env=env) for env in ({}, inside, {})]
         assert ids == [1, 2, 3] and len(services(gpuce, "daemon")) == 2
-        assert "+77; ask there" in gpuce.refusal("show", 2)
+        assert gpuce.show(2)["host"].endswith("+77") and gpuce.show(1)["host"] is None
     finally:
         gpuce("daemon", "stop", env=inside)
     eventually(lambda: len(services(gpuce, "daemon")) == 1)

@@ -211,7 +211,9 @@ def test_root_follows_no_path_of_a_users(system, ann):
     assert "Permission denied" in ann.refusal("submit", "--", "true", env={"GPUCE_CONFIG": str(secret)})
 
     # What a job leaves in its own folder is read and deleted as its owner.
-    script = f"{TO_ITS_FOLDER}; ln -s {secret.parent} out; mkfifo 1.progress; echo up; sleep 900"
+    script = (
+        f"{TO_ITS_FOLDER}; ln -s {secret.parent} out; mkfifo $GPUCE_JOB_ID.1.progress; echo up; sleep 900"
+    )
     job = ann.submit("--", "sh", "-c", script)
     eventually(lambda: ann("logs", job).stdout)
     ann("gpus")
@@ -261,7 +263,7 @@ def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
     ann.finish(1)
     ann("purge", 1)
     forged = json.dumps({"ended_at": 1e300, "started_at": "x", "devices": 3})
-    script = f"{TO_ITS_FOLDER}; echo '{forged}' >>1.taken; kill -KILL $PPID"
+    script = f"{TO_ITS_FOLDER}; echo '{forged}' >>$GPUCE_JOB_ID.1.taken; kill -KILL $PPID"
     assert ann.finish(ann.submit("--", "sh", "-c", script))["state"] == "lost"
     assert [job["state"] for job in bob.json("ls")] == ["lost"]
     assert system.root.daemon_pid() == pid

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from gpuce.home import Home
-from gpuce.store.database import FORMAT
+
+RELEASED = [1]
 
 
-@pytest.mark.parametrize("released", range(1, FORMAT + 1))
+@pytest.mark.parametrize("released", RELEASED)
 def test_a_released_store_opens_and_its_queue_goes_on(make_driver, released):
     gpuce = make_driver({"GPUCE_PRETEND": "2"})
     home = Home(gpuce.environ)

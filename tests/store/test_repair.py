@@ -31,17 +31,21 @@ def test_a_repair_keeps_the_old_file_saves_what_it_can_and_runs_nothing_twice(gp
     store = host_folder(gpuce) / "store.db"
     with closing(sqlite3.connect(store)) as connection, connection:
         # As if the commits since its submission were lost.
-        connection.execute("UPDATE jobs SET state = 'waiting', standing = '{}' WHERE id = ?", (ran,))
-    store.write_bytes(damaged := damage(store))
+        connection.execute(
+            "UPDATE jobs SET state = 'waiting', ended_at = NULL, details = '{}' WHERE id = ?", (ran,)
+        )
+    store.write_bytes(damage(store))
     assert "gpuce repair" in gpuce("ls", "--all", status=1).stderr
     gpuce("daemon", "stop")
+    damaged = store.read_bytes()
     report = gpuce.json("repair")
     with open(report["kept"], "rb") as kept:
-        assert kept.read() == damaged
+        assert kept.read() == damaged and b"junk" * 1024 in damaged
 
+    assert gpuce.finish(ran)["state"] == "succeeded"
     listed = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
-    assert listed.pop(ran) == "lost" and set(listed.values()) == {"held"}
-    assert least <= len(listed) == report["held"] == 600 - report["missing"] and jobs[-1] in listed
+    assert listed.pop(ran) and set(listed.values()) == {"held"}
+    assert least <= len(listed) == report["held"] - 1 == 600 - report["missing"] and jobs[-1] in listed
     gpuce("undrain", "local")
     gpuce("release", jobs[-1])
     assert gpuce.output(jobs[-1]) == "600\n" and gpuce.submit("--", "true") == jobs[-1] + 1

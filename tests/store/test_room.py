@@ -54,7 +54,8 @@ def test_a_shepherd_keeps_its_receipt_until_there_is_room_for_it(cramped):
     job = cramped.submit(*gated(3))
     program, shepherd = started(cramped, job)
     cramped("daemon", "stop")
-    cramped.execute("sh", "-c", "rm state/hosts/*/reserve")
+    # With a mark that was made on a full disk, the receipt needs a new block.
+    cramped.execute("sh", "-c", "rm state/hosts/*/reserve; truncate -s 0 state/submissions/*/*/*.taken")
     fill(cramped)
     open_gate(cramped)
     eventually(lambda: not alive(program))

@@ -6,7 +6,7 @@ import pytest
 from gpuce.targets.batch import pacing
 
 SWEEP, SINGLE, ANOTHER_USERS = (
-    SimpleNamespace(id=number, terms={"cluster": cluster}) for number, cluster in enumerate("aab")
+    SimpleNamespace(id=number, pool=cluster) for number, cluster in enumerate("aab")
 )
 
 
@@ -27,7 +27,7 @@ def test_one_users_trouble_holds_up_no_other(clock):
     clock.now = 4
     assert pace.room(SWEEP) == inf
     pace.accepted(SWEEP, 1)
-    assert not pace.in_force
+    assert pace.why(SWEEP) is None
 
 
 def test_offers_to_a_full_scheduler_shrink_pause_and_grow(clock):

@@ -203,15 +203,15 @@ def test_another_host_lists_follows_and_cancels_batch_jobs(gpuce, slurm, make_dr
             lambda job=job: other("logs", job).stdout == "up\n" and other.show(job)["state"] == "running"
         )
     own = other.submit("--gpus", 0, "--", "true")
-    assert [job["id"] for job in other.json("ls")] == [cancelled, ending, orphan, own]
-    assert "ask there" in other.refusal("show", local) and "ask on head" in other.refusal("suspend", ending)
+    assert [job["id"] for job in other.json("ls")] == [cancelled, ending, orphan, local, own]
+    assert other.show(local)["host"] == "head"
     other("cancel", "--all")
     other("cancel", cancelled)
     assert other.finish(cancelled)["state"] == gpuce.finish(cancelled)["state"] == "cancelled"
 
     gpuce("daemon", "stop")
     gpuce.write("gate2", "")
-    assert other.finish(ending)["exit_code"] == 3 and other.show(orphan)["stale"]
+    assert other.finish(ending)["exit_code"] == 3 and other.show(orphan)["host"] is None
     other("cancel", orphan)
     assert other.finish(orphan)["state"] == gpuce.finish(orphan)["state"] == "cancelled"
 

@@ -63,7 +63,9 @@ def assert_kept(make_driver, standin, released):
         gpuce.program = program or gpuce.program
         text = json.dumps(tour(gpuce))
         gpuce.close()
-        return json.loads(text.replace(str(gpuce.folder), "FOLDER"))
+        text = text.replace(str(gpuce.folder), "FOLDER")
+        # Where in the state folder a job's logs are is no promise. That each has two of its own is.
+        return json.loads(re.sub(r"state/\w+/0/(?:\d+/)?(\d+)[./](stdout|stderr)", r"LOGS/\1/\2", text))
 
     def check(tour):
         found = differences(seen(tour, released), seen(tour))

@@ -67,6 +67,8 @@ class JobFields(TypedDict):
     name: str
     user: str
     target: str
+    # The host whose queue has it, if that is not the one that was asked.
+    host: str | None
     native_id: str | None
     state: StateName
     reason: str | None

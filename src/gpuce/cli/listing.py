@@ -68,7 +68,7 @@ def _row(job: JobView) -> list[object]:
         job["id"],
         job["name"][:60],
         job["state"] + (" (stale)" if job["stale"] else ""),
-        job["target"],
+        f"local@{host}" if job["target"] == "local" and (host := job.get("host")) else job["target"],
         "#" + ",".join(indices) if indices else job["request"]["gpus"],
         None if seconds is None else format_duration(seconds),
         "; ".join(part for part in (params, job["reason"], warning) if part),

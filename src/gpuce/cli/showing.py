@@ -67,6 +67,7 @@ def _facts(job: JobView) -> list[tuple[str, str | None]]:
     native = job["native_id"] and f"as {job['native_id']}"
     where = [
         job["target"],
+        job.get("host") and f"in the queue of {job['host']}",
         native,
         job["queue"] and f"queue {job['queue']}",
         job["node"] and f"node {job['node']}",

@@ -42,6 +42,7 @@ class Job:
     vo: str | None
     target: str
     queue: str | None
+    host: str | None
     native_id: str | None
     state: str
     reason: str | None
@@ -104,6 +105,7 @@ def job_from(view: JobView, events: list[EventView] | None = None, details: list
         vo=view["vo"],
         target=view["target"],
         queue=view["queue"],
+        host=view.get("host"),
         native_id=view["native_id"],
         state=view["state"],
         reason=view["reason"],

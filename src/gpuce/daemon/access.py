@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from gpuce.api.calls import Scope
 from gpuce.api.types import JobView
-from gpuce.daemon.site import Source
+from gpuce.daemon.settings import Source
 from gpuce.model.errors import Forbidden
 from gpuce.model.job import Job, Principal
 from gpuce.system import owners
@@ -17,7 +17,8 @@ from gpuce.targets.target import Site
 
 # What anyone on the machine may know of another's job. The rest is null.
 _PUBLIC = frozenset(
-    {"id", "user", "vo", "target", "native_id", "state", "reason_code", "stale", "sweep", "priority", "attempts"}
+    {"id", "user", "vo", "target", "host", "native_id", "state", "reason_code", "stale", "sweep", "priority"}
+    | {"attempts"}
     | {"node", "queue", "request", "gpus", "submitted_at", "started_at", "ended_at", "usage"}
 )  # fmt: skip
 

@@ -8,24 +8,26 @@ import shutil
 from collections.abc import Mapping
 
 from gpuce.daemon.logout import logout_risk
-from gpuce.daemon.site import Source, Targets
+from gpuce.daemon.settings import SettingsFollower, Source
 from gpuce.home import user_settings_file
 from gpuce.model.errors import Refused
 from gpuce.model.units import format_size
+from gpuce.queue.queue import Queue
 from gpuce.settings import SITE_FILE
+from gpuce.system import owners
 from gpuce.system.interpreter import missing_installation
 from gpuce.targets.registry import KINDS, load_kind, plugins
 from gpuce.targets.target import Finding, Site
 
 
 async def examine(
-    targets: Targets, source: Source, name: str | None, environ: Mapping[str, str]
+    queue: Queue, settings: SettingsFollower, source: Source, name: str | None, environ: Mapping[str, str]
 ) -> list[Finding]:
     if missing := await asyncio.to_thread(missing_installation):
         # The other checks would fail for this one reason, and name others.
         return [Finding("installation", "fault", missing)]
-    site = targets.site
-    findings = [await _settings(targets, source), _state_folder(site)]
+    site, targets = queue.site, queue.targets
+    findings = [await _settings(site, settings, source), await asyncio.to_thread(_state_folder, site)]
     findings += [*([] if site.home.system else _logout()), *_plugins()]
     findings += [
         Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
@@ -34,21 +36,22 @@ async def examine(
     return findings + await target.diagnose(environ if target is targets.local else site.trusted(environ))
 
 
-async def _settings(targets: Targets, source: Source) -> Finding:
+async def _settings(site: Site, settings: SettingsFollower, source: Source) -> Finding:
     try:
-        (await targets.settings_of(source, local=True)).defaults_for(None)
+        (await settings.for_submission(source, local=True)).defaults_for(None)
     except Refused as error:
         return Finding("settings", "fault", str(error))
-    sites = [SITE_FILE, *[user_settings_file(targets.site.environ)] * targets.site.home.system]
+    sites = [SITE_FILE, *[user_settings_file(site.environ)] * site.home.system]
     read = [path for path in dict.fromkeys(sites) if os.path.exists(path)]
     if source[0] not in read and await asyncio.to_thread(os.path.exists, source[0]):
-        read.append(source[0] + " (only its default options count here)" * targets.site.home.system)
+        read.append(source[0] + " (only its default options count here)" * site.home.system)
     return Finding("settings", "ok", " and ".join(read) or f"the defaults; {source[0]} would change them")
 
 
 def _state_folder(site: Site) -> Finding:
-    if not site.room.enough():
-        return Finding("state folder", "fault", site.room.complaint)
+    with owners.acting_as(os.geteuid()):
+        if not site.reserve.check():
+            return Finding("state folder", "fault", site.reserve.complaint)
     free = format_size(shutil.disk_usage(site.home.local).free)
     return Finding("state folder", "ok", f"{site.home.root}, with {free} free")
 

@@ -1,4 +1,4 @@
-"""The calls that only read jobs, over one ledger: this daemon's, or a copy of a neighbour's."""
+"""Reading jobs from one store: this daemon's, or a copy of another host's."""
 
 from __future__ import annotations
 
@@ -7,144 +7,88 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
+from typing import NamedTuple
 
-from gpuce.api.calls import JobFilter, ListParams, WaitParams, job_filter
-from gpuce.api.types import JobHistory, JobView, RecentJobs, WaitResult
+from gpuce.api.types import JobHistory, JobView
 from gpuce.daemon.access import Caller
-from gpuce.daemon.selection import Selection
+from gpuce.daemon.selection import whose_jobs
 from gpuce.daemon.views import job_view, timestamp
 from gpuce.home import Home
-from gpuce.model.errors import NotFound, Refused
-from gpuce.model.job import Job
-from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
-from gpuce.model.units import parse_duration
+from gpuce.model.job import Job, Wait
+from gpuce.model.receipts import checked
+from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files
-from gpuce.store.ledger import IS_UNFINISHED, Ledger
-from gpuce.store.receipts import checked
+from gpuce.store.store import Store
 from gpuce.system import owners
-from gpuce.targets.orders import files_of
+from gpuce.system.slices import in_slices
+from gpuce.targets.jobfiles import files_of
 
-_LISTED = 200
+LISTED = 200
 _RECENT_SECONDS = 24 * 3600
 
 
-class JobReader:
-    """`explain` gives the reason code and the reason for a job that waits and has no open attempt."""
+class Recent(NamedTuple):
+    """Up to `LISTED` of each kind, and how many jobs there are in all."""
 
-    def __init__(self, ledger: Ledger, home: Home, explain: Callable[[Job], tuple[str, str]]) -> None:
-        self.ledger = ledger
+    unfinished: list[Job]
+    ended: list[Job]
+    counts: Counter[State]
+
+
+class JobReader:
+    """`host` names the queue. `explain` says why a job waits, if it has no reason stored."""
+
+    def __init__(self, store: Store, home: Home, host: str, explain: Callable[[Job], Wait | None]) -> None:
+        self.store = store
+        self.host = host
         self._home = home
         self._explain = explain
 
-    def select(
-        self, caller: Caller, wanted: JobFilter, looking: bool = True, strict: bool = True
-    ) -> Selection:
-        try:
-            age = None if wanted["older_than"] is None else parse_duration(wanted["older_than"])
-        except ValueError as error:
-            raise Refused(f"older_than: {error}") from None
-        ended_before = None if age is None else time.time() - age
-        return Selection(
-            self.ledger,
-            caller,
-            looking,
-            wanted["ids"],
-            wanted["name"],
-            wanted["states"],
-            strict,
-            ended_before,
-        )
+    async def recent(self, caller: Caller) -> Recent:
+        whose, jobs, since = whose_jobs(caller, looking=True), self.store.jobs, time.time() - _RECENT_SECONDS
+        recent = Recent([], [], self.store.tallies.total(whose))
+        async for state in in_slices(recent.counts):
+            if state in FINAL:
+                recent.ended.extend(jobs.latest(state, whose, since, LISTED))
+            else:
+                recent.unfinished.extend(jobs.oldest(state, whose, LISTED))
+        return recent
 
-    def one(self, caller: Caller, word: str) -> Job:
-        jobs = list(islice(self.select(caller, job_filter([word])).jobs(), 2))
-        if len(jobs) > 1:
-            raise Refused(f"{word} is several jobs; name one, or list them with `gpuce ls {word}`")
-        return jobs[0]
-
-    def has(self, caller: Caller, word: str) -> bool:
-        try:
-            self.select(caller, job_filter([word]))
-        except NotFound:
-            return False
-        return True
-
-    def recent(self, caller: Caller) -> RecentJobs:
-        visible = self.select(caller, job_filter())
-        shown = visible.first("state IN ('running', 'suspended') LIMIT ?", _LISTED)
-        lately = "state = ? AND ended_at > ? ORDER BY ended_at DESC LIMIT ?"
-        since = time.time() - _RECENT_SECONDS
-        ended = [job for state in FINAL for job in visible.first(lately, state, since, _LISTED)]
-        ended.sort(key=lambda job: job.ended_at or 0, reverse=True)
-        for state in State.WAITING, State.HELD:
-            room = max(_LISTED - len(shown) - min(len(ended), 20), 0)
-            shown += visible.first("state = ? AND ended_at IS NULL ORDER BY id LIMIT ?", state, room)
-        shown += ended[: _LISTED - len(shown)]
-        others = visible.counts() - Counter(job.state for job in shown)
-        return {"jobs": self._views(caller, sorted(shown, key=lambda job: job.id)), "others": others}
-
-    def page(self, caller: Caller, params: ListParams, strict: bool) -> list[JobView]:
-        jobs = self.select(caller, params, strict=strict).jobs(params["after"])
-        return self._views(caller, list(islice(jobs, params["limit"])))
-
-    async def show(self, caller: Caller, word: str) -> JobHistory:
-        job = self.one(caller, word)
-        path = files_of(job, self._home)
-        progress = None
-        with owners.on_behalf_of(job.submission.owner.uid), suppress(OSError):
-            progress = (
-                checked(await asyncio.to_thread(files.read_progress, path, job.token)) if job.open else None
-            )
-        receipts = self.ledger.receipts(job)
-        if progress and job.open and receipts and path == files_of(job, self._home):
+    async def show(self, caller: Caller, job: Job) -> JobHistory:
+        token, progress = job.token, None
+        if job.life is not None:
+            with owners.on_behalf_of(job.submission.owner.uid), suppress(OSError):
+                progress = checked(
+                    await asyncio.to_thread(files.read_progress, files_of(job, self._home), token)
+                )
+        receipts = self.store.history.receipts(job)
+        if progress and job.life is not None and receipts and token == job.token:
             receipts[-1] = {**receipts[-1], **progress}
-        view = job_view(job, self._home, receipts)
-        if job.state is State.WAITING and not job.open:
-            view["reason_code"], view["reason"] = self._explain(job)
-        events = [(job.submission.submitted_at, "submitted"), *self.ledger.events(job)]
+        view = job_view(job, self._home, receipts, self._host_shown)
+        if wait := self._explain(job):
+            view["reason_code"], view["reason"] = wait
+        events = [(job.submission.submitted_at, "submitted"), *self.store.history.events(job)]
         return {
             **caller.redacted(job, view),
             "events": [{"at": timestamp(at), "event": event} for at, event in events],
         }
 
-    async def wait(self, caller: Caller, params: WaitParams) -> WaitResult:
-        selection = self.select(caller, job_filter(params["ids"]), strict=params["strict"])
-        pending = set(selection.ids(IS_UNFINISHED))
-        all_ended = asyncio.Event()
-
-        def note(job: Job) -> None:
-            if job.state in FINAL:
-                pending.discard(job.id)
-                if not pending:
-                    all_ended.set()
-
-        if pending:
-            self.ledger.listeners.append(note)
-            try:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(all_ended.wait(), params["timeout"])
-            finally:
-                self.ledger.listeners.remove(note)
-        counts: Counter[str] = Counter()
-        for state, count in selection.rows("state, count(*)", "GROUP BY state"):
-            counts[state] += count
-        done = not any(counts[state] for state in UNFINISHED)
-        failures = self.select(caller, job_filter(params["ids"], states=sorted(VERBS["retry"])), strict=False)
-        return {
-            "done": done,
-            "counts": counts,
-            "failures": self._views(caller, list(islice(failures.jobs(), 10 * done))),
-        }
-
-    def _views(self, caller: Caller, jobs: list[Job]) -> list[JobView]:
+    async def views(self, caller: Caller, jobs: list[Job]) -> list[JobView]:
         views = []
-        # The ready jobs of a submission all wait for the same reason.
-        reasons: dict[int, tuple[str, str]] = {}
-        for job in jobs:
-            view = job_view(job, self._home, self.ledger.receipts(job) if job.attempts else [])
-            if job.state is State.WAITING and not job.open:
-                if job.submission.id not in reasons:
-                    reasons[job.submission.id] = self._explain(job)
-                view["reason_code"], view["reason"] = reasons[job.submission.id]
+        # The jobs of a submission that wait with no attempt all do so for the same reason.
+        waits: dict[int, Wait | None] = {}
+        async for job in in_slices(jobs):
+            view = job_view(
+                job, self._home, self.store.history.receipts(job) if job.attempts else [], self._host_shown
+            )
+            if job.state is State.WAITING and job.life is None:
+                if job.submission.id not in waits:
+                    waits[job.submission.id] = self._explain(job)
+                if wait := waits[job.submission.id]:
+                    view["reason_code"], view["reason"] = wait
             views.append(caller.redacted(job, view))
         return views
+
+    @property
+    def _host_shown(self) -> str | None:
+        return None if self.host == self._home.instance else self.host

@@ -1,11 +1,15 @@
-"""The handlers for jobs: submitting, listing, waiting and controlling."""
+"""The handlers for jobs: submitting, listing, waiting and controlling.
+
+Controls and `wait` reach another host's jobs only by their ids, so `--all` never does.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from gpuce.api import calls
 from gpuce.api.calls import (
@@ -25,35 +29,38 @@ from gpuce.api.types import (
     JobExplanation,
     JobHistory,
     JobPage,
+    JobView,
     Preview,
     RecentJobs,
     WaitResult,
 )
-from gpuce.daemon import controls
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
-from gpuce.daemon.intake import Intake
-from gpuce.daemon.jobreader import JobReader
-from gpuce.daemon.neighbourhood import Neighbourhood
-from gpuce.daemon.site import Targets
-from gpuce.model.attempt import Context
-from gpuce.model.errors import Refused
-from gpuce.model.ids import to_ranges
+from gpuce.daemon.hosts.neighbourhood import Neighbourhood
+from gpuce.daemon.jobreader import LISTED, JobReader
+from gpuce.daemon.selection import IdWord, select, whose_jobs
+from gpuce.daemon.submitting import Submitting
+from gpuce.model.errors import Forbidden, NotFound, Refused
 from gpuce.model.job import Job
-from gpuce.model.states import State
-from gpuce.store.ledger import IS_UNFINISHED
-from gpuce.targets.quota import Quota
+from gpuce.model.states import UNFINISHED, VERBS, State
+from gpuce.queue.controls import Control
+from gpuce.queue.queue import Queue
+from gpuce.store import names
+from gpuce.store.jobs import Whose
+from gpuce.system.slices import in_slices
+
+# However many jobs wait, `ls` shows this many that have ended.
+_ENDED_SHOWN = 20
+_FAILURES_SHOWN = 10
+_NEIGHBOUR_POLL_SECONDS = 0.5
+_MOST_URGENT = State.RUNNING, State.SUSPENDED, State.WAITING, State.HELD
 
 
 class JobHandlers:
-    """Controls and `wait` reach another host's jobs only by their ids, so `--all` never does."""
-
-    def __init__(self, targets: Targets, own_context: Context) -> None:
-        self._targets = targets
-        self._site = targets.site
-        self._intake = Intake(targets, own_context)
-        self._own = JobReader(self._site.ledger, self._site.home, self._explain)
-        self._neighbours = Neighbourhood(self._site, self._own)
+    def __init__(self, queue: Queue, submitting: Submitting, neighbourhood: Neighbourhood) -> None:
+        self._queue, self._home = queue, queue.site.home
+        self._submitting, self._neighbourhood = submitting, neighbourhood
+        self._own = JobReader(queue.store, self._home, self._home.instance, queue.explain)
 
     def bindings(self) -> list[Binding]:
         return [
@@ -69,16 +76,11 @@ class JobHandlers:
             bind(calls.CONTROL_JOB, self.control_job),
         ]
 
-    def find(self, caller: Caller, word: str) -> Job:
-        """One of this daemon's own jobs."""
-        return self._own.one(caller, word)
-
-    def counts(self, caller: Caller) -> dict[str, int]:
-        """Of this daemon's own jobs, by state."""
-        return self._own.select(caller, job_filter()).counts()
+    async def find(self, caller: Caller, word: str) -> Job:
+        return (await self._one(caller, word))[1]
 
     async def submit(self, caller: Caller, params: JobRequest) -> Accepted:
-        submission = await self._intake.submit(params, caller)
+        submission = await self._submitting.submit(params, caller, self._check_own)
         return {
             "id": submission.id,
             "count": submission.count,
@@ -88,75 +90,106 @@ class JobHandlers:
         }
 
     async def preview(self, caller: Caller, params: JobRequest) -> Preview:
-        return await self._intake.preview(params, caller)
+        return await self._submitting.preview(params, caller, self._check_own)
 
     async def recent(self, caller: Caller, params: NoParams) -> RecentJobs:
-        readers = [self._own, *(one.reader for one in await self._neighbours.all(listing=True))]
-        parts = [reader.recent(caller) for reader in readers]
-        jobs = sorted((job for part in parts for job in part["jobs"]), key=lambda job: job["id"])
-        return {"jobs": jobs, "others": _added(part["others"] for part in parts)}
+        others = await self._neighbourhood.listed(lately=True)
+        parts = {reader: await reader.recent(caller) for reader in (self._own, *others)}
+        unfinished = [job for part in parts.values() for job in part.unfinished]
+        unfinished.sort(
+            key=lambda job: (_MOST_URGENT.index(job.state) if job.state in UNFINISHED else 0, job.id)
+        )
+        ended = [job for part in parts.values() for job in part.ended]
+        ended.sort(key=lambda job: job.ended_at or 0, reverse=True)
+        running = sum(job.state in _MOST_URGENT[:2] for job in unfinished)
+        chosen = unfinished[: max(LISTED - min(len(ended), _ENDED_SHOWN), running)]
+        shown = set((chosen + ended)[:LISTED])
+        views: list[JobView] = []
+        for reader, part in parts.items():
+            views += await reader.views(caller, list(shown.intersection(part.unfinished + part.ended)))
+        left = Counter(_added(part.counts for part in parts.values())) - Counter(
+            view["state"] for view in views
+        )
+        return {"jobs": sorted(views, key=lambda view: view["id"]), "others": left}
 
     async def jobs(self, caller: Caller, params: ListParams) -> JobPage:
-        if params["ids"]:
-            neighbours = await self._neighbours.having(caller, params["ids"], params["strict"])
+        if params["ids"] is None:
+            readers = [self._own, *await self._neighbourhood.listed(lately=False)]
         else:
-            neighbours = await self._neighbours.all(listing=True)
-        readers = [self._own, *(one.reader for one in neighbours)]
-        strict = params["strict"] and not neighbours
-        found = [job for reader in readers for job in reader.page(caller, params, strict)]
-        jobs = sorted(found, key=lambda job: job["id"])[: params["limit"]]
-        return {"jobs": jobs, "next": jobs[-1]["id"] if len(jobs) == params["limit"] else None}
+            readers = await self._readers(caller, params["ids"], params["strict"])
+        views: list[JobView] = []
+        for reader in readers:
+            selection = await select(reader.store, caller, params, looking=True)
+            views += await reader.views(caller, await selection.first(params["limit"], params["after"]))
+        page = sorted(views, key=lambda view: view["id"])[: params["limit"]]
+        return {"jobs": page, "next": page[-1]["id"] if len(page) == params["limit"] else None}
 
     async def show(self, caller: Caller, params: OneJob) -> JobHistory:
-        neighbour = await self._neighbours.keeper(caller, params["job"])
-        return await (neighbour.reader if neighbour else self._own).show(caller, params["job"])
+        reader, job = await self._one(caller, params["job"])
+        return await reader.show(caller, job)
 
     async def why(self, caller: Caller, params: OneJob) -> JobExplanation:
-        word = params["job"]
-        if neighbour := await self._neighbours.keeper(caller, word):
-            shown = await neighbour.reader.show(caller, word)
-            return {**shown, "details": [f"it was submitted on {neighbour.instance}"]}
-        job = self._own.one(caller, word)
-        details = await self._targets.get(job.spec.target).details(job) if job.state is State.WAITING else []
-        return {**await self._own.show(caller, word), "details": details}
+        reader, job = await self._one(caller, params["job"])
+        details = []
+        if reader is not self._own:
+            details = [f"it is in the queue of {reader.host}"]
+        elif job.state is State.WAITING:
+            with suppress(Refused):  # Its reason says what is wrong with the settings.
+                details = await self._queue.targets.get(job.spec.target).details(job)
+        return {**await reader.show(caller, job), "details": details}
 
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
-        selection = self._own.select(caller, params, looking=False)
-        return to_ranges(selection.ids(IS_UNFINISHED if params["unfinished"] else "1"))
+        await self._readers(caller, params["ids"] or [], strict=True, looking=False)
+        selection = await select(self._queue.store, caller, params, looking=False)
+        return (await (selection.only(UNFINISHED) if params["unfinished"] else selection).ids()).words()
 
     async def wait(self, caller: Caller, params: WaitParams) -> WaitResult:
-        if not (neighbours := await self._neighbours.having(caller, params["ids"], params["strict"])):
-            return await self._own.wait(caller, params)
-        deadline = time.monotonic() + params["timeout"]
-        at_once: WaitParams = {"ids": params["ids"], "timeout": 0, "strict": False}
+        deadline, strict = time.monotonic() + params["timeout"], params["strict"]
         while True:
-            parts = [await self._own.wait(caller, at_once)]
-            parts += [await one.reader.wait(caller, at_once) for one in neighbours if await one.refresh()]
-            if (done := all(part["done"] for part in parts)) or time.monotonic() >= deadline:
-                failures = [job for part in parts for job in part["failures"] if done]
-                return {
-                    "done": done,
-                    "counts": _added(part["counts"] for part in parts),
-                    "failures": failures,
-                }
-            await asyncio.sleep(min(0.5, params["timeout"]))
+            readers, strict = await self._readers(caller, params["ids"], strict), False
+            selections = [
+                await select(reader.store, caller, job_filter(params["ids"]), True) for reader in readers
+            ]
+            last = [await selection.last_unfinished() for selection in selections]
+            if (done := not any(last)) or (left := deadline - time.monotonic()) <= 0:
+                break
+            if last[0] is None:
+                await asyncio.sleep(min(left, _NEIGHBOUR_POLL_SECONDS))
+            else:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._queue.ending_of(last[0]), left)
+        counts = _added([await selection.counts() for selection in selections])
+        failures: list[JobView] = []
+        if done and VERBS["retry"] & counts.keys():
+            for reader, selection in zip(readers, selections, strict=True):
+                failures += await reader.views(
+                    caller, await selection.only(VERBS["retry"]).first(_FAILURES_SHOWN)
+                )
+        return {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
 
     async def control(self, caller: Caller, params: ControlParams) -> Changed:
         # What an unanswered purge has removed is no longer there to be found.
-        verb, strict = params["verb"], not caller.repeats
-        neighbours = await self._neighbours.having(caller, params["ids"] or [], strict)
-        if neighbours and verb != "cancel":
-            raise Refused(
-                f"only the host that submitted a job can {verb} it; ask on {neighbours[0].instance}"
-            )
-        chosen = self._own.select(caller, params, looking=False, strict=strict and not neighbours)
-        parts = [await controls.control(self._targets, verb, chosen, params["asked_at"])]
-        self._targets.local.dispatcher.guard()
-        parts += [one.cancel(caller, params) for one in neighbours]
+        _, *others = await self._readers(
+            caller, params["ids"] or [], strict=not caller.repeats, looking=False
+        )
+        # First, since it may take their jobs over.
+        parts = [await self._neighbourhood.control(reader, caller, params) for reader in others]
+        parts.insert(0, await self.control_own(caller, params))
         return {
             "changed": [ids for part in parts for ids in part["changed"]],
             "count": sum(part["count"] for part in parts),
             "problems": [problem for part in parts for problem in part["problems"]],
+        }
+
+    async def control_own(self, caller: Caller, params: ControlParams) -> Changed:
+        selection = await select(self._queue.store, caller, params, looking=False)
+        command = Control(self._queue, params["verb"], selection, params["asked_at"])
+        await command.carry_out()
+        self._queue.targets.local.shepherding.pool.guard()
+        return {
+            "changed": command.changed.words(),
+            "count": len(command.changed),
+            "problems": command.problems,
         }
 
     async def control_job(self, caller: Caller, params: ControlJobParams) -> Changed:
@@ -167,18 +200,60 @@ class JobHandlers:
             raise Refused(result["problems"][0])
         return result
 
-    def _explain(self, job: Job) -> tuple[str, str]:
-        """Worked out on demand, since storing it would cost a write for every waiting job at every change."""
-        if job.blocked:
-            awaited = to_ranges(self._site.ledger.awaited(job))
-            return "dependency", f"waits for job {', '.join(awaited[:5])}{' and more' * (len(awaited) > 5)}"
-        if not Quota(self._site).room(job):
-            return "limit", "it would take its owner or VO past the site's limit on GPUs at once"
-        try:
-            return self._targets.get(job.spec.target).explain(job)
-        except Refused as error:
-            return "settings", str(error)
+    async def _one(self, caller: Caller, word: str) -> tuple[JobReader, Job]:
+        found = [
+            (reader, job)
+            for reader in await self._readers(caller, [word], strict=True)
+            for job in await (await select(reader.store, caller, job_filter([word]), looking=True)).first(2)
+        ]
+        if len({job.id for _, job in found}) > 1:
+            raise Refused(f"{word} is several jobs; name one, or list them with `gpuce ls {word}`")
+        if not found:
+            raise NotFound(f"there is no job {word}")
+        return found[0]
+
+    async def _readers(
+        self, caller: Caller, texts: Sequence[str], strict: bool, looking: bool = True
+    ) -> list[JobReader]:
+        """Our own, and those of the other hosts that have some of these jobs. With `strict`, a word needs one."""
+        whose = whose_jobs(caller, looking, by_id=True)
+        words = [IdWord.parse(text) async for text in in_slices(texts)]
+        # A sweep is in one queue, but a range may be in several.
+        in_doubt = [
+            word
+            async for word in in_slices(words)
+            if len(word.ids) > 1 or not word.is_in(self._own.store, whose)
+        ]
+        others = await self._neighbourhood.holding([word.ids for word in in_doubt]) if in_doubt else []
+        readers = {self._own: None}
+        async for word in in_slices(in_doubt):
+            having = [reader for reader in (self._own, *others) if word.is_in(reader.store, whose)]
+            if strict and not having:
+                raise await self._absent(caller, word)
+            readers |= dict.fromkeys(having)
+        return list(readers)
+
+    async def _check_own(self, caller: Caller, texts: Sequence[str]) -> None:
+        """A job can wait only for those of its own queue."""
+        if others := (await self._readers(caller, texts, strict=True))[1:]:
+            raise Refused(f"those jobs are in the queue of {others[0].host}; submit this one there")
+
+    async def _absent(self, caller: Caller, word: IdWord) -> Refused:
+        if caller.principal.subject is not None:
+            return NotFound(f"there is no job {word.text}")
+        if word.is_in(self._own.store, Whose()):
+            return Forbidden(f"job {word.text} is another user's")
+        ever = await asyncio.to_thread(
+            names.was_given_out, self._home, word.ids.start, self._queue.store.next_id.get()
+        )
+        why = (
+            "it has been purged, or its target refused it"
+            if ever
+            else "`gpuce ls --all` lists those that there are"
+        )
+        return NotFound(f"there is no {'pretend ' if self._home.pretend else ''}job {word.text}; {why}")
 
 
-def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
-    return sum(map(Counter, counts), Counter[str]())
+def _added(counts: Iterable[Mapping[State, int]]) -> dict[str, int]:
+    total = sum(map(Counter, counts), Counter[State]())
+    return {state: total[state] for state in State if total[state]}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from gpuce.model.errors import Refused
-from gpuce.model.job import JobSpec, Principal
+from gpuce.model.job import JobSpec, Principal, Submission
+from gpuce.model.states import State
 from gpuce.model.units import counted, format_duration
 from gpuce.settings.limits import Limit, Limits
-from gpuce.store.database import Database
+from gpuce.store.jobs import Whose
+from gpuce.store.tallies import Tallies
 
 
 def within_limits(spec: JobSpec, owner: Principal, limits: Limits) -> JobSpec:
@@ -20,23 +22,25 @@ def within_limits(spec: JobSpec, owner: Principal, limits: Limits) -> JobSpec:
             raise Refused(f"the site allows {who} {counted(limit.gpus, 'GPU')} at once")
         if limit.time is not None and spec.time is not None and spec.time > limit.time:
             raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
-    longest = longest_job(owner, limits)
+    longest = limits.longest_job(owner)
     return spec if spec.time or not longest else replace(spec, time=longest)
 
 
-def longest_job(owner: Principal, limits: Limits) -> float | None:
-    return min((float(limit.time) for _, limit in _of(owner, limits) if limit.time), default=None)
-
-
-def check_waiting(count: int, owner: Principal, limits: Limits, database: Database) -> None:
-    whose = ("uid", owner.uid), ("vo", os.fsencode(owner.vo or ""))
-    for (who, limit), (column, value) in zip(_of(owner, limits), whose, strict=True):
-        query = f"SELECT count(*) FROM jobs WHERE state IN ('waiting', 'held') AND {column} = ?"
-        if limit.waiting is not None and (waiting := database.value(query, value)) + count > limit.waiting:
-            raise Refused(
-                f"the site allows {who} {counted(limit.waiting, 'waiting job')}; "
-                f"this would make {waiting + count:,}, so submit fewer, or later"
-            )
+def check_waiting(
+    count: int, owner: Principal, limits: Limits, tallies: Tallies, arriving: Iterable[Submission]
+) -> None:
+    """`arriving` are the submissions that have passed this check, and may not be stored yet."""
+    for (who, limit), whose in zip(
+        _of(owner, limits), (Whose(owner.uid), Whose(vo=owner.vo or "")), strict=True
+    ):
+        if limit.waiting is not None:
+            waiting = tallies.total(whose, (State.WAITING, State.HELD)).total() + count
+            waiting += sum(other.count for other in arriving if whose.includes(other.owner))
+            if waiting > limit.waiting:
+                raise Refused(
+                    f"the site allows {who} {counted(limit.waiting, 'waiting job')}; "
+                    f"this would make {waiting:,}, so submit fewer, or later"
+                )
 
 
 def _of(owner: Principal, limits: Limits) -> list[tuple[str, Limit]]:

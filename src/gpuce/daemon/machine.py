@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import cast
 
 import msgspec
@@ -18,19 +17,21 @@ from gpuce.daemon import doctor
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.remote import policy
-from gpuce.daemon.site import Targets
+from gpuce.daemon.selection import whose_jobs
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import timestamp
 from gpuce.model.errors import Refused
+from gpuce.model.states import UNFINISHED
+from gpuce.queue.queue import Queue
 from gpuce.settings import plain
-from gpuce.store.ledger import IS_UNFINISHED
+from gpuce.system.slices import in_slices
 from gpuce.targets.target import NoDevices
 
 
 class MachineHandlers:
-    def __init__(self, targets: Targets, count_jobs: Callable[[Caller], dict[str, int]]) -> None:
-        self._targets = targets
-        self._site = targets.site
-        self._count_jobs = count_jobs
+    def __init__(self, queue: Queue, settings: SettingsFollower) -> None:
+        self._queue, self._targets, self._settings = queue, queue.targets, settings
+        self._site = queue.site
         self._started_at = time.time()
 
     def bindings(self) -> list[Binding]:
@@ -45,7 +46,7 @@ class MachineHandlers:
         ]
 
     async def gpus(self, caller: Caller, params: GpusParams) -> list[DeviceView]:
-        self._targets.follow(caller.settings)
+        await self._settings.follow(caller.settings)
         name, environ = params["target"] or self._site.settings.default_target, params["environ"]
         if caller.scopes is not None:
             name, environ = policy.allowed_target(params["target"], self._site.settings), self._site.environ
@@ -57,21 +58,21 @@ class MachineHandlers:
             return []
 
     async def targets(self, caller: Caller, params: TargetsParams) -> list[TargetView]:
-        self._targets.follow(caller.settings)
-        settings, ledger, names = self._site.settings, self._site.ledger, params["names"]
+        await self._settings.follow(caller.settings)
+        settings, names = self._site.settings, params["names"]
         if caller.scopes is not None:
             names = [policy.allowed_target(name, settings) for name in names or settings.serve.allow_targets]
         names = names or ["local", *settings.targets, settings.default_target]
         jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
-        query = f"SELECT submission, state, count(*) FROM jobs WHERE {IS_UNFINISHED} GROUP BY 1, 2"
-        for first, state, count in ledger.database.rows(query):
-            submission = ledger.jobs.submission(first)
-            if submission.spec.target in jobs:
+        store = self._queue.store
+        async for first, state, count in in_slices(store.tallies.by_submission(UNFINISHED)):
+            submission = store.submissions.containing(first)
+            if submission and submission.spec.target in jobs:
                 jobs[submission.spec.target][submission.spec.queue, submission.owner.vo, state] += count
         return [
             {
                 "name": name,
-                "kind": settings.targets.get(name, {}).get("kind", name),
+                "kind": self._targets.kind_of(name),
                 "drained": self._site.drains.get(name),
                 "jobs": [
                     {"queue": queue, "vo": vo, "state": state, "count": count}
@@ -84,7 +85,7 @@ class MachineHandlers:
     async def drain(self, caller: Caller, params: DrainParams) -> list[str]:
         what, reason = params["what"], params["reason"]
         caller.must_be_admin("drain the machine's queue")
-        self._targets.follow(caller.settings)
+        await self._settings.follow(caller.settings)
         found = {device.uuid: device.label for device in await self._targets.local.resolve(what)}
         if not found and what not in self._site.drains:
             try:
@@ -94,16 +95,13 @@ class MachineHandlers:
                     f"{what} is neither a device nor a target; `gpuce gpus` lists the devices"
                 ) from None
         for name in found or [what]:
-            if reason is None:
-                self._site.drains.pop(name, None)
-            else:
-                self._site.drains[name] = reason
-        self._site.ledger.database.remember("drains", self._site.drains)
-        self._targets.wake()
+            self._queue.drain(name, reason)
         return list(found.values()) or [what]
 
     async def doctor(self, caller: Caller, params: TargetParams) -> list[FindingView]:
-        findings = await doctor.examine(self._targets, caller.settings, params["target"], params["environ"])
+        findings = await doctor.examine(
+            self._queue, self._settings, caller.settings, params["target"], params["environ"]
+        )
         return [{"check": one.check, "status": one.status, "detail": one.detail} for one in findings]
 
     async def site_facts(self, caller: Caller, params: NoParams) -> dict[str, object]:
@@ -111,7 +109,7 @@ class MachineHandlers:
         return plain(self._site.settings.site) | pretending
 
     async def serve_limits(self, caller: Caller, params: NoParams) -> ServeLimits:
-        self._targets.follow(caller.settings)
+        await self._settings.follow(caller.settings)
         serve = self._site.settings.serve
         return {
             "max_body": serve.max_body,
@@ -125,5 +123,8 @@ class MachineHandlers:
             "pid": os.getpid(),
             "version": __version__,
             "started_at": timestamp(self._started_at),
-            "jobs": self._count_jobs(caller),
+            "jobs": {
+                str(state): count
+                for state, count in self._queue.store.tallies.total(whose_jobs(caller, looking=True)).items()
+            },
         }

@@ -29,8 +29,8 @@ def main() -> None:
         if (lock := lock_queue(home)) is not None:
             with lock:
                 listeners = listen(home)
+                from gpuce.daemon.lifetime import serve
                 from gpuce.daemon.logout import leave_login
-                from gpuce.daemon.server import serve
 
                 # Inside a batch job, the daemon must end with that job.
                 if "+" not in home.instance:
@@ -69,7 +69,7 @@ def serve_system(state: str | None) -> None:
         if published:
             os.symlink(home.base, f"{SYSTEM_LINK}.{os.getpid()}")
             os.replace(f"{SYSTEM_LINK}.{os.getpid()}", SYSTEM_LINK)
-        from gpuce.daemon.server import serve
+        from gpuce.daemon.lifetime import serve
 
         serve(home, listeners, context.capture(), ready=lambda: None)
 

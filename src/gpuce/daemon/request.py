@@ -1,7 +1,6 @@
 """From a submission as a front end sends it to the job model: defaults, checks and a sweep's jobs."""
 
 import os
-from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
 from typing import Any
@@ -14,7 +13,7 @@ from gpuce.daemon import named
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
 from gpuce.model.errors import Refused
-from gpuce.model.job import Job, JobSpec, Principal, Submission
+from gpuce.model.job import JobSpec, Principal
 from gpuce.model.placeholders import expand, names_in
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
@@ -117,22 +116,6 @@ class Request:
 
     def belong_to(self, vo: str | None) -> None:
         self._claims = {**self._claims, "vo": vo}
-
-    def jobs(self, submission: Submission, blocked: bool = False) -> Iterator[Job]:
-        spec = submission.spec
-        lines: Sequence[str | None] = self.lines or (None,)
-        variants = ((line, params) for line in lines for params in sweep.combinations(self.parameters))
-        for job_id, (line, params) in zip(submission.ids, variants, strict=True):
-            program = (spec.command or (spec.image or "",))[0] if line is None else line.split()[0]
-            yield Job(
-                id=job_id,
-                submission=submission,
-                name=expand(spec.name or os.path.basename(program), params),
-                params=params,
-                line=line,
-                blocked=blocked,
-                retries_left=spec.retries,
-            )
 
     def check_folders(self) -> None:
         """May block, as on a network file system."""

@@ -1,18 +1,16 @@
-"""The daemon's socket and its life: requests in, replies out once they are on the disk."""
+"""The daemon's socket: requests in, replies out once they are on the disk."""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import io
 import logging
 import os
 import re
-import signal
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -25,20 +23,13 @@ from gpuce.connections.channel import Channel, encode
 from gpuce.connections.envelope import DaemonReply, Envelope
 from gpuce.connections.validation import checked_params
 from gpuce.daemon.access import Caller
-from gpuce.daemon.allocation import note_outer_job
-from gpuce.daemon.binding import RestartNeeded, bind
-from gpuce.daemon.neighbourhood import heed_neighbours
-from gpuce.daemon.overdue import Overdue
+from gpuce.daemon.binding import Binding, RestartNeeded, bind
 from gpuce.daemon.remote.gate import Gate
-from gpuce.daemon.service import all_bindings
-from gpuce.daemon.site import Targets
-from gpuce.home import Home
-from gpuce.model.attempt import Context
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.model.errors import KINDS, GpuceError, Refused
-from gpuce.store.database import Database
-from gpuce.store.ledger import Ledger
-from gpuce.store.room import Room
+from gpuce.queue.queue import Queue
 from gpuce.system import owners
+from gpuce.system.limits import raise_file_limit
 from gpuce.system.sockets import peer
 from gpuce.targets.target import tell_caller
 
@@ -48,119 +39,53 @@ log = logging.getLogger(__name__)
 _SMALL_READS = 4
 
 
-def serve(home: Home, listeners: list[socket.socket], context: Context, ready: Callable[[], None]) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
-
-    async def run() -> None:
-        asyncio.get_running_loop().set_default_executor(owners.OwnerPool(32))
-        server = SocketServer(home, listeners, context)
-        ready()
-        await server.run()
-
-    asyncio.run(run())
+# So many open files are kept for other things than clients.
+_OWN_FILES = 256
 
 
 class SocketServer:
-    def __init__(self, home: Home, listeners: list[socket.socket], context: Context) -> None:
-        self._home = home
-        self._listeners = listeners
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._unanswered: set[Channel] = set()
+    """`stop` ends the daemon for the reason given, once it has done the last thing that is given too."""
+
+    def __init__(
+        self,
+        queue: Queue,
+        settings: SettingsFollower,
+        bindings: Iterable[Binding],
+        stop: Callable[[str, Callable[[], None]], NoReturn],
+    ) -> None:
+        self.answered_at = time.monotonic()
+        self.unanswered: set[Channel] = set()
+        self._queue, self._site, self._home = queue, queue.site, queue.site.home
+        self._settings, self._stop = settings, stop
+        self._bindings = {one.call.name: one for one in bindings}
+        self._gate = Gate(queue, settings)
         self._connections: Counter[int] = Counter()
+        self._most_connections = max(raise_file_limit() - _OWN_FILES, _OWN_FILES)
         # A user sends one large request at a time, which bounds the memory that they can fill.
         self._sending_much: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._last_needed = time.monotonic()
-        self._room = Room(home)
-        try:
-            self._database = Database(home.store, self._fail)
-        except GpuceError:
-            self._room.give_up_reserve()
-            self._database = Database(home.store, self._fail)
-        self._store = os.stat(home.store)
-        note_outer_job(home, os.environ)
-        self._ledger = Ledger(self._database, home)
-        self._targets = Targets(home, self._ledger, self._room, self._spawn)
-        self._bindings = {one.call.name: one for one in all_bindings(self._targets, context)}
-        self._gate = Gate(self._targets)
 
-    async def run(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        for number in signal.SIGTERM, signal.SIGINT:
-            loop.add_signal_handler(number, self._stop, "signalled")
-        for listener in self._listeners:
-            self._spawn(self._accept(listener))
-        log.info("gpuce %s serves %s", __version__, self._home.local)
-        overdue = Overdue(self._targets.local)
+    async def accept(self, listener: socket.socket) -> None:
         while True:
-            await asyncio.sleep(1)
-            await heed_neighbours(self._targets)
-            if self._home.system:
-                overdue.enforce()
-            if self._home.system or self._unanswered or self._ledger.has_unfinished():
-                self._last_needed = time.monotonic()
-            elif time.monotonic() - self._last_needed > self._targets.site.settings.daemon.idle_exit:
-                self._stop("idle")
-            if not self._has_its_store():
-                self._stop("its store was removed")
-
-    def _has_its_store(self) -> bool:
-        try:
-            return os.path.samestat(self._store, os.stat(self._home.store))
-        except FileNotFoundError:
-            return False
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work, context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._finished)
-
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            # Recovery is the one tested way back to a sound state. The pause keeps a lasting fault from spinning.
-            log.error("stopping, to be restarted", exc_info=error)
-            time.sleep(1)
-            os._exit(1)
-
-    def _stop(self, why: str, asker: Channel | None = None) -> NoReturn:
-        log.info("stopping: %s", why)
-        for listener in self._listeners:
-            listener.close()
-        if self._has_its_store():  # Otherwise the folder may be another daemon's by now.
-            with suppress(OSError):
-                os.unlink(self._home.socket)
-        self._database.close()
-        self._targets.close()
-        if asker is not None:
-            with suppress(OSError):
-                asker.send({"result": os.getpid()})
-        os._exit(0)
-
-    def _fail(self, message: str) -> NoReturn:
-        """A write has failed. Nothing uncommitted was acknowledged or started, so the next daemon can go on."""
-        self._room.give_up_reserve()
-        log.error("%s", message)
-        for channel in self._unanswered:
-            with suppress(OSError):
-                channel.send({"failing": message})
-        os._exit(1)
-
-    async def _accept(self, listener: socket.socket) -> None:
-        while True:
+            if self._is_full():
+                await asyncio.sleep(0.05)  # The rest wait in the kernel's queue.
+                continue
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError as error:
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.2)
             else:
-                self._spawn(self._converse(connection))
+                self._site.spawn(self._converse(connection))
                 await asyncio.sleep(0)
+
+    def _is_full(self) -> bool:
+        return self._connections.total() >= self._most_connections
 
     async def _converse(self, connection: socket.socket) -> None:
         channel = Channel(connection)
         pid, uid = peer(connection)
         self._connections[uid] += 1
-        most = self._targets.site.settings.system.max_connections
+        most = self._site.settings.system.max_connections
         try:
             if owners.is_other(uid) and self._connections[uid] > most:
                 # A shepherd looks only at `do`, and will try again.
@@ -172,14 +97,16 @@ class SocketServer:
                 if "attach" in request:
                     await self._attach(channel, pid, uid, request, rest)
                     return
-                self._unanswered.add(channel)
+                self.unanswered.add(channel)
                 reply = await self._answer(channel, msgspec.convert(request, Envelope), uid)
-                await self._database.durable()
-                self._unanswered.discard(channel)
-                self._last_needed = time.monotonic()
+                await self._queue.durable()
+                self.unanswered.discard(channel)
+                self.answered_at = time.monotonic()
                 await _send(channel, connection, reply)
+                if self._is_full():
+                    break  # It connects again for its next call, behind those that wait.
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError, GpuceError):
-            self._unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
+            self.unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
         finally:
             self._connections[uid] -= 1
         channel.close()
@@ -189,10 +116,10 @@ class SocketServer:
     ) -> None:
         """Hands the connection over, for good, as a shepherd's."""
         token, number = greeting["token"], greeting["attach"]
-        job = None if number is None else self._ledger.jobs.get(number)
+        job = None if number is None else self._queue.job(number)
         job = job if job and uid in (job.submission.owner.uid, 0) else None
         try:
-            self._targets.local.attempts.attach(channel, pid, job, token, said)
+            self._queue.targets.local.shepherding.attach(channel, pid, job, token, said)
         except (AttributeError, KeyError, TypeError) as error:
             log.warning("process %d of uid %d is no shepherd: %r", pid, uid, error)
         # It counts among its user's connections for as long as it is open.
@@ -204,7 +131,7 @@ class SocketServer:
         try:
             if self._home.system:
                 with suppress(Refused):  # Who is an administrator must not rest on old settings.
-                    self._targets.follow(("", False, ""))
+                    await self._settings.follow(("", False, ""))
             caller = await self._gate.identify(uid, request)
             if method == calls.STOP.name:
                 binding = bind(calls.STOP, partial(self._stop_on_request, channel))
@@ -225,7 +152,7 @@ class SocketServer:
             with owners.on_behalf_of(caller.principal.uid):
                 return {"result": await binding.handler(caller, params)}
         except RestartNeeded as reason:
-            self._stop(f"making way for another daemon: {reason}")
+            self._stop(f"making way for another daemon: {reason}", lambda: None)
         except GpuceError as error:
             kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS)
             return {"error": str(error), "kind": kind, "version": __version__}
@@ -243,7 +170,7 @@ class SocketServer:
     async def _stop_on_request(self, asker: Channel, caller: Caller, params: calls.NoParams) -> int:
         caller.must_be_admin("stop the system daemon")
         with owners.on_behalf_of(os.geteuid()):
-            self._stop("asked to", asker)
+            self._stop("asked to", lambda: asker.send({"result": os.getpid()}))
 
 
 def _other_release(request: Envelope) -> str:

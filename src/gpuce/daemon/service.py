@@ -8,19 +8,18 @@ from gpuce.daemon.machine import MachineHandlers
 from gpuce.daemon.remote.sandboxes import SandboxHandlers
 from gpuce.daemon.remote.submissions import RemoteSubmissionHandlers
 from gpuce.daemon.remote.tokens import TokenHandlers
-from gpuce.daemon.site import Targets
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.usage import UsageHandlers
-from gpuce.model.attempt import Context
+from gpuce.queue.queue import Queue
 
 
-def all_bindings(targets: Targets, own_context: Context) -> list[Binding]:
+def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) -> list[Binding]:
     """One for every call but `stop`, which is the server's own."""
-    jobs = JobHandlers(targets, own_context)
     return [
         *jobs.bindings(),
-        *MachineHandlers(targets, jobs.counts).bindings(),
-        *RemoteSubmissionHandlers(targets, jobs).bindings(),
-        *SandboxHandlers(targets.site, jobs.find).bindings(),
-        *TokenHandlers(targets.site).bindings(),
-        *UsageHandlers(targets.site).bindings(),
+        *MachineHandlers(queue, settings).bindings(),
+        *RemoteSubmissionHandlers(queue.site, settings, jobs).bindings(),
+        *SandboxHandlers(queue.site, jobs.find).bindings(),
+        *TokenHandlers(queue.site, queue.store.tokens).bindings(),
+        *UsageHandlers(queue.site).bindings(),
     ]

@@ -33,7 +33,7 @@ class UsageHandlers:
         period = parse_period(params["since"], params["until"], params["month"], zone)
         owner = caller.principal
         user = None if caller.admin else owner.user
-        await self._site.ledger.database.durable()
+        await self._site.queue.durable()
 
         def report() -> UsageReport:
             parts, left_out = gather(self._site.home, period, unit, zone, user)

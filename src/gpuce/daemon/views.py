@@ -18,10 +18,10 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> JobView:
+def job_view(job: Job, home: Home, receipts: Sequence[Receipt], host: str | None = None) -> JobView:
     submission, spec = job.submission, job.spec
     # A job that waits for another attempt shows no trace of the last one, except in its usage.
-    last: Receipt = receipts[-1] if receipts and (job.open or job.ended_at) else {}
+    last: Receipt = receipts[-1] if receipts and (job.life is not None or job.ended_at) else {}
     stdout, stderr = log_paths(job, home)
     started_at = last.get("started_at")
     on_terminal = spec.foreground and spec.target == "local"
@@ -31,6 +31,7 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt]) -> JobView:
         "name": job.name,
         "user": submission.owner.user,
         "target": spec.target,
+        "host": host,
         "native_id": job.native_id,
         "state": job.state.value,
         "reason": "being cancelled" if job.cancelling else job.reason,

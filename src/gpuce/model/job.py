@@ -6,10 +6,11 @@ as ASCII JSON, which keeps them.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpuce.model.life import Life
 from gpuce.model.sandbox import Sandbox
 from gpuce.model.states import State
 from gpuce.model.users import user_name
@@ -92,7 +93,8 @@ RESOURCES = (
 
 
 # The rules by which a submission is read. It keeps them, so an upgrade does not change a job that waits.
-# Under 1, `sh` runs a line as it stands, `{id}` in an argument is text, and a sweep's shared log is not emptied.
+# Under 1, `sh` runs a line as it stands, `{id}` in an argument is text, a sweep's shared log is not emptied,
+# and each job has a folder of its own.
 EDITION = 2
 
 
@@ -109,8 +111,10 @@ class Submission(Struct, frozen=True, kw_only=True):
     tag: str
     edition: int = 1
     warnings: tuple[str, ...] = ()
-    # What the target found out when it checked the request, for its own later use.
-    terms: dict[str, Any] = {}
+    # What the target found out when it checked the request. Only that target knows its type.
+    terms: object = None
+    # The part of the target that its jobs can use, such as one cluster or some of the cards.
+    pool: str = ""
 
     @property
     def ids(self) -> range:
@@ -118,7 +122,7 @@ class Submission(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, kw_only=True, weakref=True, eq=False):
-    """One job and how it stands now."""
+    """One job and how it stands now. Only the ledger changes it."""
 
     id: int
     submission: Submission
@@ -130,22 +134,17 @@ class Job(Struct, kw_only=True, weakref=True, eq=False):
     state: State = State.WAITING
     reason: str | None = None
     reason_code: str | None = None
-    # The target has not answered lately, so `state` is only the last that was known.
-    stale: bool = False
     ended_at: float | None = None
-
     # Other jobs must end before this one may start.
     blocked: bool = False
     retries_left: int = 0
+
     attempts: int = 0
-    # Numbers the latest attempt's files. Unlike `attempts`, it counts voided attempts too.
+    # Numbers the latest attempt's files. Unlike `attempts`, it also counts attempts that never started.
     serial: int = 0
-    # An attempt is with the target, and `handle` is what the target needs to find it again.
-    open: bool = False
-    handle: dict[str, Any] = {}
     native_id: str | None = None
-    # A cancel was asked for, and takes effect when the open attempt has ended.
-    cancelling: bool = False
+    # Of the attempt that is with a target, if there is one.
+    life: Life | None = None
 
     @property
     def spec(self) -> JobSpec:
@@ -153,10 +152,30 @@ class Job(Struct, kw_only=True, weakref=True, eq=False):
 
     @property
     def ready(self) -> bool:
-        """Whether nothing but its target keeps it from starting."""
-        return self.state is State.WAITING and not self.open and not self.blocked
+        """Whether it may be offered to its target."""
+        return self.state is State.WAITING and self.life is None and not self.blocked
+
+    @property
+    def cancelling(self) -> bool:
+        """A cancel was asked for, and takes effect when the open attempt has ended."""
+        return self.life is not None and self.life.stop is not None and self.life.stop.cause == "cancelled"
+
+    @property
+    def stale(self) -> bool:
+        """Its target has not answered lately, so `state` is only the last that was known."""
+        return self.life is not None and self.life.clocks.stale
 
     @property
     def token(self) -> str:
         """Names the latest attempt, uniquely everywhere."""
-        return f"{self.submission.tag}.{self.id}.{self.serial}"
+        return self.token_of(self.serial)
+
+    def token_of(self, serial: int) -> str:
+        return f"{self.submission.tag}.{self.id}.{serial}"
+
+
+class Wait(NamedTuple):
+    """Why a job waits."""
+
+    code: str
+    reason: str

@@ -29,6 +29,12 @@ class Limits(Limit, frozen=True, kw_only=True):
         own = structs.asdict(self.users.get(owner.user, Limit())) if self.users else {}
         return structs.replace(self, **{name: value for name, value in own.items() if value is not None})
 
+    def longest_job(self, owner: Principal) -> float | None:
+        return min(
+            (float(limit.time) for limit in (self.of_user(owner), self.of_vo(owner)) if limit.time),
+            default=None,
+        )
+
     def of_vo(self, owner: Principal) -> Limit:
         return self.vos.get(owner.vo or "", Limit())
 

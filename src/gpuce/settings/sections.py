@@ -63,3 +63,5 @@ class MeterSettings(Struct, frozen=True):
 
 class DaemonSettings(Struct, frozen=True):
     idle_exit: Duration = Duration(600)
+    # Jobs that ended longer ago than this are purged, with their logs.
+    purge_after: Duration | None = None

@@ -1,1 +1,1 @@
-"""The durable record of jobs. Only the daemon writes it."""
+"""All the SQL: the record of jobs, which only the daemon writes, and the accounts."""

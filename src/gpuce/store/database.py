@@ -1,4 +1,8 @@
-"""The SQLite file: its format version, and one commit for all that a turn of the loop has written."""
+"""The SQLite file: its format, and how writes reach the disk without holding up the loop.
+
+Writes gather in one transaction. Committing it only copies them to the log in the kernel's cache, and a thread
+then waits for the disk. Nothing is acknowledged or started before that thread is done.
+"""
 
 from __future__ import annotations
 
@@ -6,52 +10,91 @@ import asyncio
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from importlib.resources import files
 from typing import Any, NoReturn
 from urllib.parse import quote
 
 from gpuce.model.errors import GpuceError
+from gpuce.system import disk
 
-FORMAT = 1
+FORMAT = 2
 # Writes that nobody waits for ride along with the next commit, or go alone after this long.
 _LAZY_SECONDS = 0.05
-# Twice what SQLite lets its write-ahead log grow to between checkpoints. Only a large sweep needs more.
+# Twice what SQLite lets its write-ahead log grow to between checkpoints.
 _MAX_LOG_BYTES = 8 << 20
+
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def open_read_only(path: str) -> sqlite3.Connection:
     """Refuses a store that is damaged or of a newer format, and leaves it as it is."""
-    connection = sqlite3.connect(f"file:{quote(os.fsencode(path))}?mode=ro", uri=True)
+    connection = sqlite3.connect(_uri(path, "mode=ro"), uri=True)
     try:
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-    except sqlite3.Error as error:
+        _known_format(connection, path)
+    except GpuceError:
         connection.close()
-        raise GpuceError(explain(error, path)) from None
-    if version > FORMAT:
-        connection.close()
-        raise GpuceError(
-            f"the store {path} has format {version}, and this gpuce knows only up to {FORMAT}. "
-            "Upgrade gpuce, or set GPUCE_HOME to another folder."
-        )
+        raise
     return connection
 
 
-def create_tables(connection: sqlite3.Connection) -> None:
-    schema = files(__package__).joinpath("schema.sql").read_text()
-    connection.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
+def connect(path: str) -> sqlite3.Connection:
+    """To write. On a network file system it uses no locks, which may be missing, and no mapped file, which faults
+    when a quota is reached. Other processes must then read a copy.
+    """
+    alone = disk.on_network(os.path.dirname(path))
+    if os.path.exists(path):
+        # Closing a connection that may write would copy the log into a store that is to be left as it is.
+        with closing(sqlite3.connect(_uri(path, "immutable=1" if alone else "mode=ro"), uri=True)) as reader:
+            _known_format(reader, path)
+    connection = sqlite3.connect(_uri(path, "vfs=unix-none" * alone), uri=True, isolation_level=None)
+    if alone:
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+    if _known_format(connection, path) == 0:
+        create_tables(connection)
+    connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+    return connection
 
 
-def explain(error: sqlite3.Error, path: str) -> str:
+def create_tables(connection: sqlite3.Connection, version: int = FORMAT) -> None:
+    schema = files(__package__).joinpath(f"formats/{version}.sql").read_text()
+    # With this, the file shrinks when jobs are purged.
+    shrinking = "PRAGMA auto_vacuum = FULL;" * (version > 1)
+    connection.executescript(f"{shrinking} BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT")
+
+
+def explain(error: sqlite3.Error | OSError, path: str) -> str:
     name = getattr(error, "sqlite_errorname", "")
-    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
-        return f"cannot write {path} ({error}): the disk is full or failing. Free some space; no job is lost."
+    if isinstance(error, OSError) or name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+        return (
+            f"cannot write {path} ({error}): the disk is full or failing, or your quota is used up. "
+            "Free some space; no job is lost."
+        )
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return (
             f"the store {path} is damaged ({error}) and was left as it is. `gpuce repair` saves what it can."
         )
     return f"cannot use the store {path}: {error}"
+
+
+def _uri(path: str, options: str) -> str:
+    return f"file:{quote(os.fsencode(path))}?{options}"
+
+
+def _known_format(connection: sqlite3.Connection, path: str) -> int:
+    try:
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+    except sqlite3.Error as error:
+        raise GpuceError(explain(error, path)) from None
+    if version > FORMAT:
+        raise GpuceError(
+            f"the store {path} has format {version}, and this gpuce knows only up to {FORMAT}. "
+            "Upgrade gpuce, or set GPUCE_HOME to another folder."
+        )
+    return int(version)
 
 
 class Database:
@@ -60,22 +103,24 @@ class Database:
     def __init__(self, path: str, fail: Callable[[str], NoReturn]) -> None:
         self.path = path
         self._fail = fail
-        self._after_commit: list[Callable[[], object]] = []
-        self._scheduled: asyncio.Handle | None = None
-        if os.path.exists(path):
-            open_read_only(path).close()
+        self._syncer = ThreadPoolExecutor(1, "store")
+        self._syncing = False
+        self._scheduled: asyncio.TimerHandle | None = None
+        # What waits for the next commit, and what waits for the one that is on its way to the disk.
+        self._after_next: list[Callable[[], object]] = []
+        self._after_this: list[Callable[[], object]] = []
         try:
-            self._connection = sqlite3.connect(path, isolation_level=None)
-            self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            self._connection = connect(path)
+            self._connection.execute("PRAGMA synchronous = NORMAL")
             self._connection.execute(f"PRAGMA journal_size_limit = {_MAX_LOG_BYTES}")
-            with suppress(OSError, sqlite3.Error):
-                # A write that filled the disk has left the log that large.
-                if os.path.getsize(path + "-wal") > _MAX_LOG_BYTES:
-                    self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            if self.value("PRAGMA user_version") == 0:
-                create_tables(self._connection)
+            self.value("SELECT 1 FROM meta")
+            self._log = os.open(path + "-wal", os.O_RDONLY)
         except sqlite3.Error as error:
             raise GpuceError(explain(error, path)) from None
+        with suppress(sqlite3.Error):
+            # A write that filled the disk has left the log that large.
+            if os.fstat(self._log).st_size > _MAX_LOG_BYTES:
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def rows(self, query: str, *values: object) -> list[Any]:
         try:
@@ -95,45 +140,70 @@ class Database:
         try:
             if not self._connection.in_transaction:
                 self._connection.execute("BEGIN IMMEDIATE")
-                self._scheduled = asyncio.get_running_loop().call_later(_LAZY_SECONDS, self.commit)
+                self._scheduled = asyncio.get_running_loop().call_later(_LAZY_SECONDS, self._commit)
             self._connection.executemany(statement, rows)
         except sqlite3.Error as error:
             self._fail(explain(error, self.path))
 
-    def recall(self, name: str, default: Any = None) -> Any:
-        stored = self.value("SELECT value FROM meta WHERE name = ?", name)
-        return default if stored is None else json.loads(stored)
-
-    def remember(self, name: str, value: object) -> None:
-        if value != self.recall(name):
-            self.write("INSERT OR REPLACE INTO meta VALUES (?, ?)", name, json.dumps(value, default=str))
-
     def after_commit(self, action: Callable[[], object]) -> None:
         """Acts once all that has been written is on the disk. Actions keep their order."""
-        if not self._connection.in_transaction and not self._after_commit:
+        if self._connection.in_transaction:
+            if not self._after_next:
+                asyncio.get_running_loop().call_soon(self._commit)
+            self._after_next.append(action)
+        elif self._syncing:
+            self._after_this.append(action)
+        else:
             action()
-            return
-        if not self._after_commit:
-            asyncio.get_running_loop().call_soon(self.commit)
-        self._after_commit.append(action)
 
     async def durable(self) -> None:
-        if self._connection.in_transaction:
-            done = asyncio.Event()
-            self.after_commit(done.set)
-            await done.wait()
+        done = asyncio.Event()
+        self.after_commit(done.set)
+        await done.wait()
 
-    def commit(self) -> None:
+    def close(self) -> None:
+        try:
+            with closing(self._connection):
+                self._connection.commit()
+                os.fdatasync(self._log)
+        except (sqlite3.Error, OSError) as error:
+            self._fail(explain(error, self.path))
+        self._after_this += self._after_next
+        self._act()
+        if self._scheduled is not None:
+            self._scheduled.cancel()
+        self._syncer.shutdown()
+        os.close(self._log)
+        self._log = -1
+
+    def _commit(self) -> None:
+        """While the disk is busy with one commit, the next goes on gathering."""
+        if self._syncing or self._log < 0 or not self._connection.in_transaction:
+            return
         if self._scheduled is not None:
             self._scheduled.cancel()
         try:
             self._connection.commit()
         except sqlite3.Error as error:
             self._fail(explain(error, self.path))
-        actions, self._after_commit = self._after_commit, []
-        for action in actions:
-            action()
+        self._syncing, self._after_this, self._after_next = True, self._after_next, []
+        self._syncer.submit(self._sync, asyncio.get_running_loop())
 
-    def close(self) -> None:
-        with closing(self._connection):
-            self.commit()
+    def _sync(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            os.fdatasync(self._log)
+        except OSError as error:
+            loop.call_soon_threadsafe(self._fail, explain(error, self.path))
+        else:
+            loop.call_soon_threadsafe(self._synced)
+
+    def _synced(self) -> None:
+        self._act()
+        self._syncing = False
+        if self._after_next or (self._scheduled and self._scheduled.when() <= time.monotonic()):
+            self._commit()
+
+    def _act(self) -> None:
+        for action in self._after_this:
+            action()
+        self._after_this = []

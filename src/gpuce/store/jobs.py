@@ -1,142 +1,250 @@
-"""Jobs and submissions as rows. Waiting jobs stay on the disk; only the head of each lane is in memory."""
+"""Jobs as rows. Each query here reads a bounded number of them, however many there are."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
 
-from gpuce.model.job import RESOURCES, Job, Submission
-from gpuce.model.states import State
-from gpuce.store.database import Database
+from gpuce.model.job import Job, Principal
+from gpuce.model.life import Life
+from gpuce.model.states import UNFINISHED, State
+from gpuce.store.database import Database, to_json
+from gpuce.store.lanes import Lanes, lane_of
+from gpuce.store.submissions import Submissions
 
-_COLUMNS = "id, submission, name, variant, state, open, ended_at, standing"
-_STANDING = (
-    *("reason", "reason_code", "blocked", "retries_left"),
-    *("attempts", "serial", "handle", "native_id", "cancelling"),
-)
-_HEAD_LENGTH = 64
+_COLUMNS = "id, submission, name, variant, state, life, ended_at, details"
+_DETAILS = "reason", "reason_code", "blocked", "retries_left", "attempts", "serial", "native_id"
+# A search looks at this many ids at a time, and returns at most a page of jobs from them.
+_WINDOW = 2000
+_PAGE = 50
+_UNFINISHED = ", ".join(f"'{state}'" for state in sorted(UNFINISHED))
 
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+class Whose(NamedTuple):
+    """None stands for anyone."""
+
+    uid: int | None = None
+    subject: str | None = None
+    vo: str | None = None
+
+    def includes(self, owner: Principal) -> bool:
+        return all(
+            wanted in (None, has)
+            for wanted, has in zip(self, (owner.uid, owner.subject, owner.vo), strict=True)
+        )
+
+    def condition(self) -> tuple[str, list[object]]:
+        given = {"uid": self.uid, "subject": _blob(self.subject), "vo": _blob(self.vo)}
+        given = {column: value for column, value in given.items() if value is not None}
+        return " AND ".join(["1", *(f"{column} = ?" for column in given)]), list(given.values())
 
 
-class JobTable:
+class Criteria(NamedTuple):
+    whose: Whose = Whose()
+    name: str | None = None
+    states: Collection[State] = ()
+    ended_before: float | None = None
+
+    def condition(self) -> tuple[str, list[object]]:
+        condition, values = self.whose.condition()
+        if self.name is not None:
+            condition, values = f"{condition} AND name = ?", [*values, _blob(self.name)]
+        if self.states:
+            marks = ", ".join("?" * len(self.states))
+            condition, values = f"{condition} AND state IN ({marks})", [*values, *self.states]
+        if self.ended_before is not None:
+            condition, values = f"{condition} AND ended_at < ?", [*values, self.ended_before]
+        return condition, values
+
+
+class Jobs:
     """There is never more than one `Job` object for an id, so a change to it is seen by all."""
 
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self.submission = lru_cache(maxsize=4096)(self._load_submission)
-        self.lane = lru_cache(maxsize=4096)(self._lane)
+    def __init__(self, database: Database, submissions: Submissions) -> None:
+        self._database = database
+        self._submissions = submissions
         self._known: WeakValueDictionary[int, Job] = WeakValueDictionary()
-        # For each lane that may hold jobs, its first few and whether those are all. None is unread.
-        self._heads: dict[str, tuple[list[Job], bool] | None] = {}
-        lane = ""
-        while lane := database.value("SELECT min(lane) FROM jobs WHERE lane > ?", lane):
-            self._heads[lane] = None
+        self._lane = lru_cache(maxsize=4096)(lambda first_id: lane_of(submissions.get(first_id)))
+        self.lanes = Lanes(database, self._of_lane)
 
     def get(self, job_id: int) -> Job | None:
-        return self._known.get(job_id) or next(iter(self.where("id = ?", job_id)), None)
+        return self._known.get(job_id) or next(iter(self._select("WHERE id = ?", job_id)), None)
 
-    def where(self, clause: str, *values: object) -> list[Job]:
-        rows = self.database.rows(f"SELECT {_COLUMNS} FROM jobs WHERE {clause}", *values)
-        return [self._known.get(row[0]) or self._load(row) for row in rows]
+    def is_stored(self, job: Job) -> bool:
+        """False once it has been purged."""
+        return self._known.get(job.id) is job
 
-    def each(self, ids: range, clause: str = "1") -> Iterator[Job]:
-        """The jobs in a range, a few in memory at a time."""
-        for first in ids[::1000]:
-            yield from self.where(f"id BETWEEN ? AND ? AND {clause}", first, min(first + 999, ids[-1]))
+    def last_id(self) -> int:
+        return int(self._database.value("SELECT max(id) FROM jobs") or 0)
 
-    def heads(self, target: str, length: int = _HEAD_LENGTH) -> dict[str, list[Job]]:
-        """The first ready jobs of each of a target's lanes, best first."""
-        found = {}
-        for lane, head in list(self._heads.items()):
-            if lane.rpartition("/")[0] != target:
-                continue
-            jobs, complete = head or ([], False)
-            # Only those that are asked for are looked at, since this is done for every start.
-            asked = list(islice((job for job in jobs if job.ready), length))
-            jobs = jobs[jobs.index(asked[0]) :] if asked else []
-            if len(asked) < length and not complete:
-                limit = length + _HEAD_LENGTH
-                jobs = self.where("lane = ? ORDER BY priority DESC, id LIMIT ?", lane, limit)
-                complete, asked = len(jobs) < limit, jobs[:length]
-            if jobs:
-                self._heads[lane], found[lane] = (jobs, complete), asked
-            else:
-                del self._heads[lane]
-        return found
+    def with_open_attempts(self, chosen: Criteria | None = None) -> list[Job]:
+        condition, values = (chosen or Criteria()).condition()
+        return self._select(f"INDEXED BY jobs_open WHERE life IS NOT NULL AND {condition}", *values)
 
-    def insert(self, submission: Submission, key: str, fingerprint: str, jobs: Iterable[Job]) -> None:
-        document = to_json(msgspec.to_builtins(submission))
-        self.database.write(
-            "INSERT INTO submissions VALUES (?, ?, ?, ?)", submission.id, key, fingerprint, document
+    def pages(self, ids: range, chosen: Criteria) -> Iterator[list[Job]]:
+        """In the order of their ids. A page may be empty, so that a long search can be interrupted."""
+        condition, values = chosen.condition()
+        query = f"NOT INDEXED WHERE id BETWEEN ? AND ? AND {condition} ORDER BY id LIMIT {_PAGE}"
+        for first, last in self._windows(ids):
+            while len(page := self._select(query, first, last, *values)) == _PAGE:
+                first = page[-1].id + 1
+                yield page
+            yield page
+
+    def states(self, ids: range, chosen: Criteria) -> Iterator[list[tuple[int, str]]]:
+        """The same with only each job's id and state, which is much quicker."""
+        condition, values = chosen.condition()
+        query = f"SELECT id, state FROM jobs NOT INDEXED WHERE id BETWEEN ? AND ? AND {condition}"
+        for first, last in self._windows(ids):
+            yield self._database.rows(query, first, last, *values)
+
+    def has_any(self, ids: range) -> bool:
+        return 0 < self._first_id(ids.start) < ids.stop
+
+    def unfinished(self, ids: range) -> Iterator[Job]:
+        """Without a look at those that have ended."""
+        first = ids.start
+        # All states are read at one moment, since a job may change between pages.
+        while pages := [
+            page for state in UNFINISHED if (page := self._in_state(state, range(first, ids.stop), _PAGE))
+        ]:
+            jobs = sorted((job for page in pages for job in page), key=lambda job: job.id)[:_PAGE]
+            first = jobs[-1].id + 1
+            yield from jobs
+
+    def last_unfinished(self, ids: range) -> Job | None:
+        query = f"""
+            SELECT max((
+                SELECT max(id) FROM jobs INDEXED BY jobs_by_state
+                WHERE state = value AND ended_at IS NULL AND id BETWEEN ? AND ?
+            )) FROM json_each(json_array({_UNFINISHED}))
+        """
+        job_id = self._database.value(query, ids.start, ids.stop - 1)
+        return None if job_id is None else self.get(job_id)
+
+    def ready_from(self, job: Job, limit: int) -> list[Job]:
+        """The job, and those that follow it in its submission, as far as they are ready."""
+        query = (
+            "INDEXED BY jobs_ready WHERE lane = ? AND priority = ? AND id BETWEEN ? AND ? ORDER BY id LIMIT ?"
         )
-        spec, lane = submission.spec, self.lane(submission.id)
-        owner = submission.owner
-        whose = owner.uid, owner.subject and os.fsencode(owner.subject), owner.vo and os.fsencode(owner.vo)
-        rows = (
+        place = self._lane(job.submission.id), job.spec.priority, job.id
+        return self._select(query, *place, job.submission.ids[-1], limit)
+
+    def oldest(self, state: State, whose: Whose, limit: int) -> list[Job]:
+        """Of an unfinished state. The tallies say which submissions to look in."""
+        condition, values = whose.condition()
+        query = f"SELECT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission LIMIT ?"
+        jobs: list[Job] = []
+        for (first_id,) in self._database.rows(query, state, *values, limit):
+            if len(jobs) < limit:
+                jobs += self._in_state(state, self._submissions.get(first_id).ids, limit - len(jobs))
+        return jobs
+
+    def latest(self, state: State, whose: Whose, since: float, limit: int) -> list[Job]:
+        """Of a final state, and from among the last few thousand to reach it."""
+        condition, values = whose.condition()
+        lately = (
+            f"SELECT id FROM jobs WHERE state = ? AND ended_at > ? ORDER BY ended_at DESC LIMIT {_WINDOW}"
+        )
+        if whose == Whose():
+            return self._select(
+                "WHERE state = ? AND ended_at > ? ORDER BY ended_at DESC LIMIT ?", state, since, limit
+            )
+        query = f"WHERE id IN ({lately}) AND {condition} ORDER BY ended_at DESC LIMIT ?"
+        return self._select(query, state, since, *values, limit)
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Some jobs of one submission, in order."""
+        submission = jobs[0].submission
+        owner, lane = submission.owner, self._lane(submission.id)
+        whose = owner.uid, _blob(owner.subject), _blob(owner.vo)
+        rows = [
             (
-                *(job.id, submission.id, *whose, spec.target, os.fsencode(job.name)),
-                *(spec.priority, to_json([job.params, job.line]) if submission.sweep else None),
-                *(job.state, lane if job.ready else None, _standing(job)),
+                *(job.id, submission.id, *whose, _blob(job.name), submission.spec.priority),
+                to_json([job.params, job.line]) if submission.sweep else None,
+                *(
+                    job.state,
+                    lane if job.ready else None,
+                    life_document(job.life),
+                    job.ended_at,
+                    _details(job),
+                ),
             )
             for job in jobs
-        )
-        self.database.write_many(
-            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL, ?)", rows
-        )
-        self._heads[lane] = None
+        ]
+        self._database.write_many("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        if ready := next((job for job in jobs if job.ready), None):
+            self.lanes.entered(lane, ready)
 
     def save(self, job: Job) -> None:
-        lane = self.lane(job.submission.id) if job.ready else None
-        self.database.write(
-            "UPDATE jobs SET state = ?, lane = ?, open = ?, ended_at = ?, standing = ? WHERE id = ?",
-            *(job.state, lane, job.open, job.ended_at, _standing(job), job.id),
+        lane = self._lane(job.submission.id) if job.ready else None
+        self._database.write(
+            "UPDATE jobs SET state = ?, lane = ?, life = ?, ended_at = ?, details = ? WHERE id = ?",
+            *(job.state, lane, life_document(job.life), job.ended_at, _details(job), job.id),
         )
         if lane is not None:
-            self._heads[lane] = None
+            self.lanes.entered(lane, job)
 
     def delete(self, job: Job) -> None:
-        self.database.write("DELETE FROM jobs WHERE id = ?", job.id)
+        self._database.write("DELETE FROM jobs WHERE id = ?", job.id)
         self._known.pop(job.id, None)
-        job.blocked = True  # It may still be in the head of a lane.
+        job.blocked = True  # It may still be among the first of a lane.
+
+    def _in_state(self, state: State, ids: range, limit: int) -> list[Job]:
+        """For an unfinished state, in which the index has the jobs in the order of their ids."""
+        query = "INDEXED BY jobs_by_state WHERE state = ? AND ended_at IS NULL AND id >= ? AND id < ?"
+        return self._select(f"{query} ORDER BY id LIMIT ?", state, ids.start, ids.stop, limit)
+
+    def _windows(self, ids: range) -> Iterator[tuple[int, int]]:
+        first = ids.start
+        while 0 < (first := self._first_id(first)) < ids.stop:
+            yield first, min(first + _WINDOW, ids.stop) - 1
+            first += _WINDOW
+
+    def _first_id(self, least: int) -> int:
+        return int(self._database.value("SELECT min(id) FROM jobs WHERE id >= ?", least) or 0)
+
+    def _of_lane(self, lane: int, limit: int) -> list[Job]:
+        return self._select("WHERE lane = ? ORDER BY priority DESC, id LIMIT ?", lane, limit)
+
+    def _select(self, rest: str, *values: object) -> list[Job]:
+        rows = self._database.rows(f"SELECT {_COLUMNS} FROM jobs {rest}", *values)
+        return [self._known.get(row[0]) or self._load(row) for row in rows]
 
     def _load(self, row: Any) -> Job:
-        job_id, submission, name, variant, state, is_open, ended_at, standing = row
+        job_id, submission, name, variant, state, life, ended_at, details = row
         params, line = json.loads(variant) if variant else ({}, None)
         self._known[job_id] = job = Job(
             id=job_id,
-            submission=self.submission(submission),
+            submission=self._submissions.get(submission),
             name=os.fsdecode(name),
             params=params,
             line=line,
             state=State(state),
-            open=bool(is_open),
+            life=life and msgspec.convert(json.loads(life), Life),
             ended_at=ended_at,
-            **json.loads(standing),
+            **json.loads(details),
         )
         return job
 
-    def _load_submission(self, first_id: int) -> Submission:
-        document = self.database.value("SELECT document FROM submissions WHERE id = ?", first_id)
-        return msgspec.convert(json.loads(document), Submission)
 
-    def _lane(self, first_id: int) -> str:
-        submission = self.submission(first_id)
-        spec = submission.spec
-        apart = submission.id if spec.max_running or spec.foreground else None
-        shape = [submission.owner.uid, submission.owner.vo, submission.terms, apart, spec.grace]
-        shape += [getattr(spec, name) for name in RESOURCES]
-        return f"{spec.target}/{hashlib.blake2b(to_json(shape).encode(), digest_size=8).hexdigest()}"
+def life_document(life: Life | None) -> str | None:
+    if life is None:
+        return None
+    document = msgspec.to_builtins(life)
+    document.pop("clocks", None)
+    return to_json(document)
 
 
-def _standing(job: Job) -> str:
-    return to_json({name: value for name in _STANDING if (value := getattr(job, name))})
+def _details(job: Job) -> str:
+    return to_json({name: value for name in _DETAILS if (value := getattr(job, name)) not in (None, 0)})
+
+
+def _blob(text: str | None) -> bytes | None:
+    return None if text is None else os.fsencode(text)

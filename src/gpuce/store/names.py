@@ -7,6 +7,8 @@ Each is a symbolic link, since that is created exclusively and whole, on NFS too
 from __future__ import annotations
 
 import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from gpuce.home import Home
@@ -23,14 +25,40 @@ def take_ids(home: Home, start: int, count: int) -> int:
             start += int(os.readlink(f"{home.root}/ids/{start}").split()[0])
 
 
-def origin(home: Home, job_id: int) -> tuple[int, str] | None:
-    """The first id of a job's submission, and the instance that it was made on."""
-    with suppress(OSError, ValueError):
-        first = max(start for start in map(int, os.listdir(f"{home.root}/ids")) if start <= job_id)
-        count, instance = os.readlink(f"{home.root}/ids/{first}").split(" ", 1)
-        if job_id < first + int(count):
-            return first, instance
-    return None
+def given_out(home: Home, start: int) -> Iterator[tuple[range, str]]:
+    """The ids of each submission from `start` on, and the instance that it was made on."""
+    with suppress(FileNotFoundError):
+        while True:
+            count, instance = os.readlink(f"{home.root}/ids/{start}").split(" ", 1)
+            yield range(start, start + int(count)), instance
+            start += int(count)
+
+
+def was_given_out(home: Home, job_id: int, start: int) -> bool:
+    """`start` is any id at which a link of the chain begins."""
+    return job_id > 0 and (job_id < start or any(job_id in ids for ids, _ in given_out(home, start)))
+
+
+def origins(home: Home, ranges: Sequence[range]) -> set[str]:
+    """The instances on which any of these ids were given out."""
+    try:
+        starts = sorted(map(int, os.listdir(f"{home.root}/ids")))
+    except FileNotFoundError:
+        return set()
+    links = {
+        start
+        for ids in ranges
+        for start in starts[max(bisect_right(starts, ids.start) - 1, 0) : bisect_left(starts, ids.stop)]
+    }
+    return {os.readlink(f"{home.root}/ids/{start}").split(" ", 1)[1] for start in links}
+
+
+def has_folder(home: Home, job_id: int) -> bool:
+    """Whether any job of its submission is still kept, on whatever host."""
+    first_id = max(
+        (start for start in map(int, os.listdir(f"{home.root}/ids")) if start <= job_id), default=0
+    )
+    return os.path.isdir(home.submission_folder(first_id))
 
 
 def take_key(home: Home, key: str) -> str:
@@ -39,6 +67,15 @@ def take_key(home: Home, key: str) -> str:
     with suppress(FileExistsError):
         os.symlink(home.instance, f"{home.root}/keys/{key}")
     return os.readlink(f"{home.root}/keys/{key}")
+
+
+def move_key(home: Home, key: str) -> None:
+    """To this instance, if a user gave it."""
+    path = f"{home.root}/keys/{key}"
+    if os.path.lexists(path):
+        with suppress(FileExistsError):
+            os.symlink(home.instance, f"{path}.{home.instance}")
+        os.rename(f"{path}.{home.instance}", path)
 
 
 def release_key(home: Home, key: str) -> None:

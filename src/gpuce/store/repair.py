@@ -15,10 +15,21 @@ from typing import Any, NamedTuple
 from gpuce.home import Home
 from gpuce.model.errors import Refused
 from gpuce.store.database import FORMAT, create_tables
+from gpuce.store.migration import convert
 
 _PAGE_BYTES = 4096
 # Past a damaged stretch of a table, keys are tried for this long before the rest is given up.
 _MAX_GAP = 200_000
+_DROP_UNREADABLE = """
+    DELETE FROM meta WHERE NOT json_valid(value) OR name = 'compared_up_to';
+    DELETE FROM submissions WHERE NOT json_valid(document);
+    DELETE FROM attempts WHERE NOT json_valid(receipt);
+    DELETE FROM jobs WHERE submission NOT IN (SELECT id FROM submissions)
+        OR NOT json_valid({details}) OR NOT json_valid(coalesce(variant, '0'));
+    DELETE FROM dependencies WHERE submission NOT IN (SELECT id FROM submissions);
+    DELETE FROM attempts WHERE job NOT IN (SELECT id FROM jobs);
+    DELETE FROM events WHERE job NOT IN (SELECT id FROM jobs);
+"""
 
 
 class Repaired(NamedTuple):
@@ -42,17 +53,25 @@ def repair(home: Home) -> Repaired | None:
     """None if there is nothing to repair. No daemon may be running."""
     with tempfile.TemporaryDirectory(dir=home.local) as scratch:
         # Even reading may write to a store, so the damaged one is only ever copied.
-        copy, new = f"{scratch}/copy.db", f"{scratch}/new.db"
+        copy, saved, new = (f"{scratch}/{name}.db" for name in ("copy", "saved", "new"))
         for suffix in "", "-wal":
             with suppress(FileNotFoundError):
                 shutil.copyfile(home.store + suffix, copy + suffix)
         if is_sound(copy):
             return None
-        with closing(sqlite3.connect(new)) as store:
-            create_tables(store)
-            with closing(_opened(copy, new)) as damaged, store:
+        version = _format_of(copy)
+        with closing(sqlite3.connect(saved)) as store:
+            create_tables(store, version)
+            with closing(_opened(copy, saved)) as damaged, store:
                 _copy_tables(damaged, store)
-                held = _make_consistent(store, home)
+                store.executescript(_DROP_UNREADABLE.format(details="details" if version > 1 else "standing"))
+            if version < FORMAT:
+                with closing(sqlite3.connect(new)) as converted:
+                    convert(store, converted)
+        if version == FORMAT:
+            os.rename(saved, new)
+        with closing(sqlite3.connect(new)) as store, store:
+            held = _make_consistent(store)
             jobs = store.execute("SELECT count(*) FROM jobs").fetchone()[0]
         kept = f"{home.store}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
         os.link(home.store, kept)
@@ -64,13 +83,22 @@ def repair(home: Home) -> Repaired | None:
     return Repaired(kept, jobs, max(_ids_given_out(home) - jobs, 0), held)
 
 
+def _format_of(path: str) -> int:
+    with open(path, "rb") as file:
+        start = file.read(_PAGE_BYTES + 1)
+    if start.startswith(b"SQLite format 3") and (stated := int.from_bytes(start[60:64])):
+        if stated > FORMAT:
+            raise Refused("the store is of a newer gpuce, which has to do the repair")
+        return stated
+    # In format 1, the second page is the root of a table. Later, it is SQLite's map for shrinking the file.
+    return 1 if start[_PAGE_BYTES:] in (b"\x02", b"\x0a") else FORMAT
+
+
 def _opened(copy: str, empty: str) -> sqlite3.Connection:
     damaged = sqlite3.connect(copy)
     try:
         damaged.execute("PRAGMA writable_schema = ON")  # This also excuses a file that was cut short.
         damaged.execute("SELECT 1 FROM jobs LIMIT 0")
-        if damaged.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
-            raise Refused("the store is of a newer gpuce, which has to do the repair")
     except sqlite3.DatabaseError:
         damaged.close()
         # Its first page is gone. Every store's tables start on the same pages, so an empty one's will do.
@@ -84,7 +112,7 @@ def _opened(copy: str, empty: str) -> sqlite3.Connection:
 
 def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None:
     for table, definition in store.execute(
-        "SELECT name, sql FROM sqlite_schema WHERE type = 'table'"
+        "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name != 'tallies'"
     ).fetchall():
         columns = store.execute(f"PRAGMA table_info({table})").fetchall()
         key = columns[0][1] if "WITHOUT ROWID" in definition else "rowid"
@@ -107,37 +135,24 @@ def _readable_rows(damaged: sqlite3.Connection, table: str, key: str) -> Iterato
             start, gap = start + 1, gap + 1
 
 
-def _make_consistent(store: sqlite3.Connection, home: Home) -> int:
-    """Returns how many jobs it held. What says that one is waiting may be older than its start."""
-    store.executescript("""
-        DELETE FROM meta WHERE NOT json_valid(value);
-        DELETE FROM submissions WHERE NOT json_valid(document);
-        DELETE FROM attempts WHERE NOT json_valid(receipt);
-        DELETE FROM jobs WHERE submission NOT IN (SELECT id FROM submissions)
-            OR NOT json_valid(standing) OR NOT json_valid(coalesce(variant, '0'));
-        DELETE FROM dependencies WHERE submission NOT IN (SELECT id FROM submissions);
-        INSERT OR IGNORE INTO attempts SELECT id, json_extract(standing, '$.serial'), '{}' FROM jobs WHERE open;
-    """)
+def _make_consistent(store: sqlite3.Connection) -> int:
+    """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
+    store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
     held = 0
-    query = "SELECT id, standing FROM jobs WHERE state IN ('waiting', 'held') AND NOT open ORDER BY id"
+    query = "SELECT id, details FROM jobs WHERE state IN ('waiting', 'held') AND life IS NULL ORDER BY id"
     for job, text in store.execute(query).fetchall():
-        standing = json.loads(text)
-        serial = standing.get("serial", 0)
-        while os.path.lexists(f"{home.job_folder(job)}/{standing.get('serial', 0) + 1}.taken"):
-            standing["serial"] = standing.get("serial", 0) + 1
+        details = json.loads(text)
         state, reason = "held", "held when the store was repaired; `gpuce release` lets it start"
-        if standing.get("serial", 0) != serial:
-            state, reason = "lost", "it has run, and the record of that was damaged"
-        elif standing.get("blocked") and not _can_be_freed(store, job):
+        if details.get("blocked") and not _can_be_freed(store, job):
             state, reason = (
                 "cancelled",
                 "it waited for a job whose ending was lost when the store was damaged",
             )
         held += state == "held"
-        standing |= {"reason": reason, "reason_code": state}
-        values = state, None if state == "held" else time.time(), json.dumps(standing), job
+        details |= {"reason": reason, "reason_code": state}
+        values = state, None if state == "held" else time.time(), json.dumps(details), job
         store.execute(
-            "UPDATE jobs SET state = ?, lane = NULL, ended_at = ?, standing = ? WHERE id = ?", values
+            "UPDATE jobs SET state = ?, lane = NULL, ended_at = ?, details = ? WHERE id = ?", values
         )
     return held
 

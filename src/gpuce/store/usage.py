@@ -19,15 +19,15 @@ _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
 
 
-def record_usage(database: Database, job: Job, receipt: Receipt) -> None:
+def record_usage(database: Database, job: Job, target: str, kind: str, receipt: Receipt) -> None:
     started_at = receipt.get("started_at")
     if started_at is None:
         return
     spec, owner = job.spec, job.submission.owner
     usage = Usage(
-        system=_kind_of(spec.target, database),
+        system=kind,
         native_id=job.native_id or str(job.id) + (f".{job.attempts}" if job.attempts > 1 else ""),
-        target=spec.target,
+        target=target,
         user=owner.user,
         started_at=started_at,
         # An attempt that was lost before its first save is counted, with no time.
@@ -83,13 +83,6 @@ def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int)
         used += seconds * min(device.get("mean_utilization") or 0, share)
     energies = [joules for device in devices if (joules := device.get("energy_joules")) is not None]
     return Holding(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
-
-
-def _kind_of(target: str, database: Database) -> str:
-    if target == "local":
-        return target
-    kind: str = database.recall("settings", {}).get("targets", {}).get(target, {}).get("kind", target)
-    return kind
 
 
 def _storable(value: Any) -> Any:

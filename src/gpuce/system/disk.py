@@ -86,8 +86,21 @@ def on_network(path: str) -> bool:
     return file_system(path) not in _LOCAL_FILE_SYSTEMS
 
 
+def locks_are_shared(path: str) -> bool:
+    """Whether a lock on a file there is known to be seen by every host that can see the file."""
+    kind, options = _mount(path)
+    if kind in ("nfs", "nfs4"):
+        return "local_lock=none" in options and "nolock" not in options
+    return kind in _LOCAL_FILE_SYSTEMS or (kind == "lustre" and "flock" in options)
+
+
 def file_system(path: str) -> str | None:
     """Its type as `mount` names it, if /proc tells. A path that is not there yet has that of its parent."""
+    return _mount(path)[0]
+
+
+def _mount(path: str) -> tuple[str | None, list[str]]:
+    """The type and the options of the file system that holds `path`."""
     path = os.path.abspath(path)
     while not os.path.exists(path) and path != "/":
         path = os.path.dirname(path)
@@ -101,7 +114,8 @@ def file_system(path: str) -> str | None:
         with open("/proc/self/mountinfo", "rb") as mounts:
             for line in mounts:
                 if line.split()[:1] == mount_id:
-                    return os.fsdecode(line.partition(b" - ")[2].split()[0])
+                    kind, *_, options = os.fsdecode(line.partition(b" - ")[2]).split()
+                    return kind, options.split(",")
     except OSError:
         pass
-    return None
+    return None, []

@@ -1,4 +1,4 @@
-"""From a job to what it runs, where its files are, and its shepherd's order."""
+"""From a job to what it runs, where its logs are, and its shepherd's order."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gpuce.model.job import Job
 from gpuce.model.placeholders import expand, expand_with_id, names_in
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
+from gpuce.targets.jobfiles import files_of, prefix_of
 
 # Only the node or the image knows whether it has bash.
 _BASH_OR_SH = 'command -v bash >/dev/null && exec bash --norc -c "$0"; exec sh -c "$0"'
@@ -40,16 +41,11 @@ def log_paths(job: Job, home: Home) -> tuple[str, str]:
 
     def path(template: str | None, default: str) -> str:
         if template is None:
-            return f"{home.job_folder(job.id)}/{default}"
+            return prefix_of(job, home) + default
         values = {**job.params, "id": str(job.id), "name": job.name.replace("/", "_")}
         return os.path.join(folder_of(job, home), expand(template, values))
 
     return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stderr")
-
-
-def files_of(job: Job, home: Home) -> str:
-    """The latest attempt's files are this path with a suffix."""
-    return f"{home.job_folder(job.id)}/{job.serial}"
 
 
 def order_for(job: Job, home: Home, settings: Settings) -> Order:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from pkgutil import resolve_name
+from typing import Any
 
 from gpuce.model.errors import Refused, suggestion
 from gpuce.targets.target import Target
@@ -36,7 +37,7 @@ def plugins() -> dict[str, str]:
     return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
 
 
-def load_kind(kind: str, other_names: list[str]) -> type[Target]:
+def load_kind(kind: str, other_names: list[str]) -> type[Target[Any]]:
     path = KINDS.get(ALIASES.get(kind, kind)) or plugins().get(kind)
     if path is None:
         known = sorted({*KINDS, *plugins(), *other_names} - {kind})
@@ -51,7 +52,7 @@ def load_kind(kind: str, other_names: list[str]) -> type[Target]:
 
 
 @cache
-def _load(path: str) -> type[Target]:
+def _load(path: str) -> type[Target[Any]]:
     found = resolve_name(path)
     if isinstance(found, type) and issubclass(found, Target):
         return found

@@ -1,22 +1,25 @@
-"""What the daemon asks of every target. Its methods run on the daemon's loop, and must not block it."""
+"""The contract between the queue and a target. Its methods run on the daemon's loop, and must not block it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from msgspec import Struct, to_builtins
 
 from gpuce.home import Home
-from gpuce.model.attempt import Context
+from gpuce.model.attempt import Context, Receipt
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.life import HandleChanged, Life, Report, Timing
 from gpuce.settings import Settings
-from gpuce.store.ledger import Ledger
-from gpuce.store.room import Room
+from gpuce.system.reserve import DiskReserve
+from gpuce.targets.jobfiles import files_of
+
+H = TypeVar("H")
 
 # Tells the caller whose request is being served why the answer is slow to come.
 tell_caller: ContextVar[Callable[[str], None] | None] = ContextVar("tell_caller", default=None)
@@ -37,38 +40,110 @@ def unexpressed(spec: JobSpec, expressed: frozenset[str]) -> list[str]:
     return [name for name in to_builtins(spec) if name not in expressed]
 
 
+class QueueLink(Protocol):
+    """What a target may ask of the queue."""
+
+    def line(self, target: Target[Any], depth: int) -> list[Job]:
+        """The jobs that may start if it has room, best first, with at most `depth` of any one request."""
+
+    def room(self, job: Job, target: Target[Any]) -> float:
+        """For how many jobs like this one an attempt may be opened now. Ask again after every `await`."""
+
+    def ready_from(self, job: Job, limit: int) -> list[Job]:
+        """A ready job, and the ready ones that follow it in its submission."""
+
+    def begin(self, job: Job, target: Target[H], handle: H) -> OpenAttempt[H]:
+        """Opens an attempt, which must not start before that is on the disk."""
+
+    def report(self, job: Job, report: Report) -> None:
+        """For `OpenAttempt.report`."""
+
+    def cancel(self, job: Job, reason: str) -> None: ...
+
+    def job(self, job_id: int) -> Job | None: ...
+
+    def receipt(self, job: Job) -> Receipt:
+        """What is stored of its latest attempt."""
+
+    def has_unfinished(self) -> bool: ...
+
+    def wake(self, target: str) -> None:
+        """Has `Target.dispatch` called again."""
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """Acts once all that has been stored so far is on the disk."""
+
+    async def durable(self) -> None:
+        """Returns at that same moment."""
+
+    def recall(self, name: str) -> str | None: ...
+
+    def remember(self, name: str, value: str | None) -> None: ...
+
+
 @dataclass
 class Site:
     """The daemon's side, as targets see it."""
 
     home: Home
-    ledger: Ledger
-    room: Room
+    queue: QueueLink
+    reserve: DiskReserve
     settings: Settings
     # The daemon's starting environment.
     environ: dict[str, str]
     # The reason for each target and device that is out of service, by name or UUID.
     drains: dict[str, str]
-
-    def open_jobs(self, target: str) -> list[Job]:
-        return [job for job in self.ledger.open.values() if job.spec.target == target]
-
-    def halted(self, target: str) -> tuple[str, str] | None:
-        """The reason code and the reason, if no job at all may start on a target."""
-        if target in self.drains:
-            return "drained", f"{target} is drained: {self.drains[target]}"
-        return None if self.room.enough() else ("disk_full", self.room.complaint)
+    # Runs a coroutine beside the daemon's other work. If it fails, the daemon ends and is started again.
+    spawn: Callable[[Coroutine[Any, Any, None]], None]
 
     def trusted(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         """Where to look for a scheduler. A user must not choose what root runs, or who gets the site's login."""
         return self.environ if self.home.system else environ
 
 
-class Terms(Struct, frozen=True):
-    """A target's answer to a request that it can honour. `notes` come back as `Submission.terms`."""
+class OpenAttempt(Generic[H]):
+    """A target's hold on one attempt. Once that has ended, reports through it count for nothing."""
 
-    notes: dict[str, Any] = {}
+    def __init__(self, job: Job, site: Site) -> None:
+        assert job.life is not None
+        self.job = job
+        self.token = job.token
+        self.files = files_of(job, site.home)
+        self.opened_at = job.life.opened_at
+        self.handle = cast(H, job.life.handle)
+        self._serial = job.serial
+        self._queue = site.queue
+
+    @property
+    def life(self) -> Life | None:
+        """None once it has ended."""
+        return self.job.life if self.job.serial == self._serial else None
+
+    def report(self, report: Report) -> None:
+        if self.life is not None:
+            self._queue.report(self.job, report)
+
+    def keep(self, handle: H) -> None:
+        self.handle = handle
+        self.report(HandleChanged(handle))
+
+
+class FoundAttempt(NamedTuple):
+    """An attempt of which there are files, and which the store has lost."""
+
+    job: Job
+    serial: int
+    handle: object
+
+
+class Approval(Struct, frozen=True, kw_only=True):
+    """A target's answer to a request that it can honour. `terms` and `pool` go into the `Submission`."""
+
+    terms: object
+    pool: str = ""
     warnings: tuple[str, ...] = ()
+    # The node sets variables that cannot be known here.
+    node_adds_variables: bool = False
 
 
 class DeviceStatus(Struct, kw_only=True):
@@ -115,7 +190,9 @@ class NoSettings(Struct, frozen=True):
     pass
 
 
-class Target(ABC):
+class Target(ABC, Generic[H]):
+    """It starts, stops, recovers and reports. `H` is the type of its attempts' handles, which must be JSON data."""
+
     # The keys of its `[targets.NAME]` table.
     Settings: ClassVar[type[Struct]] = NoSettings
     # The fields of `JobSpec` that it honours, besides `EVERYWHERE`. A job that sets another is refused.
@@ -124,58 +201,91 @@ class Target(ABC):
     def __init__(self, name: str, site: Site, settings: Any) -> None:
         self.name = name
         self.site = site
-        self.ledger = site.ledger
+        self.queue = site.queue
         self.settings = settings
+        # By the job's id. The queue keeps it up to date.
+        self.attempts: dict[int, OpenAttempt[H]] = {}
 
     def configure(self, settings: Any) -> None:
         """The settings have changed: its own, or the site's."""
         self.settings = settings
-
-    def open_jobs(self) -> list[Job]:
-        return self.site.open_jobs(self.name)
 
     def refuse_pretend(self, dry_run: bool) -> None:
         """For a target whose jobs run on other machines."""
         if self.site.home.pretend and not dry_run:
             raise Refused(f"pretend GPUs are on this machine only; leave out --pretend to use {self.name}")
 
-    @abstractmethod
-    async def run(self) -> None:
-        """Recovers its open attempts, then starts and follows jobs until it is cancelled."""
+    # Taking a submission.
 
     @abstractmethod
-    def wake(self) -> None:
-        """Its ready jobs, or the drains, have changed."""
-
-    @abstractmethod
-    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
+    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         """Raises Refused for a request that it can never honour."""
 
     @abstractmethod
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
-        """What it would be handed for these jobs, which are of one submission."""
+        """What it would be handed for these jobs, which are of one submission. It runs in a thread."""
+
+    async def accept(self, first: Job) -> None:
+        """The submission is stored, and its client waits. If this raises Refused, it is withdrawn."""
+
+    # Starting.
 
     @abstractmethod
-    async def accept(self, submission: Submission) -> None:
-        """Takes up stored jobs. If it raises Refused, none of them exists there, and they are withdrawn."""
+    async def dispatch(self) -> None:
+        """Starts what it can of `queue.line`. It is called after every change, and once a second."""
+
+    def obstacle(self, job: Job) -> Wait | None:
+        """Why it cannot be offered this job now, whatever else runs."""
+        return None
+
+    def throttles(self, job: Job) -> bool:
+        """Whether it keeps to the job's `max_running` by itself, among jobs that it is given together."""
+        return False
 
     @abstractmethod
-    async def control(self, verb: str, jobs: Sequence[Job]) -> None:
-        """Cancels, holds, releases, suspends or resumes open attempts, and tells the ledger."""
-
-    @abstractmethod
-    def explain(self, job: Job) -> tuple[str, str]:
-        """The reason code and the reason for a ready job's wait, from what is known already."""
+    def explain(self, job: Job) -> Wait:
+        """Why it has not taken a job that it may take, from what is known already."""
 
     async def details(self, job: Job) -> list[str]:
         """More about a job's wait, freshly found out."""
         return []
+
+    # Following.
+
+    @abstractmethod
+    def timing(self, job: Job) -> Timing: ...
+
+    @abstractmethod
+    def stop(self, attempt: OpenAttempt[H], force: bool) -> None:
+        """Sets about ending it. Without `force`, the job is to get its grace."""
+
+    def give_up(self, attempt: OpenAttempt[H]) -> None:
+        """It has been `Missing` for longer than the target's patience."""
+
+    @abstractmethod
+    async def control(self, verb: str, attempts: Sequence[OpenAttempt[H]]) -> None:
+        """Holds, releases, suspends or resumes them, and reports that. Raises Refused for what it cannot do."""
+
+    def ended(self, job: Job) -> None:
+        """A job of this target's has reached a final state."""
+
+    # After a restart.
+
+    def recover(self, attempt: OpenAttempt[H]) -> None:
+        """Takes up an attempt that this daemon did not open."""
+
+    @abstractmethod
+    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+        """The attempts that the store does not know. `marked` has the serial of each that has been taken."""
+
+    async def reaches(self, submission: Submission) -> bool:
+        """Whether this host could look after a submission that was made on another."""
+        return False
+
+    # The devices.
 
     @abstractmethod
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]: ...
 
     @abstractmethod
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]: ...
-
-    def close(self) -> None:  # noqa: B027
-        """The daemon is stopping on purpose. Running jobs go on."""

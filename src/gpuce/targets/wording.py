@@ -10,8 +10,3 @@ def wanted(spec: JobSpec) -> str:
     memory = f" with {format_size(spec.gpu_mem)}{' each' if spec.gpus > 1 else ''}" if spec.gpu_mem else ""
     parts = [counted(spec.gpus, kind) + memory] if spec.gpus or not spec.mics else []
     return " and ".join(parts + ([counted(spec.mics, "Xeon Phi card")] if spec.mics else []))
-
-
-def throttled(max_running: int) -> tuple[str, str]:
-    """The reason code and the reason."""
-    return "throttled", f"its sweep may run {counted(max_running, 'job')} at once"

@@ -91,8 +91,8 @@ class TargetContract:
         inherits = self.runs_shepherd and self.shared_folder
         assert lines[0] == ("s3cret" if inherits else "absent")
         assert not inherits or lines[1] == str(gpuce.folder)
-        holders = gpuce.execute("grep", "-rl", "s3cret", gpuce.home).stdout.splitlines()
-        assert {path.rpartition("/")[2] for path in holders} <= {"context.json", "stdout"}
+        holders = gpuce.execute("grep", "-rl", "s3cret", gpuce.home, status=None).stdout.splitlines()
+        assert {path.rpartition("/")[2] for path in holders} <= {"context.json", f"{job}.stdout"}
 
     def test_a_sweep_and_what_depends_on_it(self, gpuce: Driver) -> None:
         sweep = ["--param", "n=1..3", "--max-running", "2", "--", "sh", "-c", "echo {n}; [ {n} != 2 ]"]

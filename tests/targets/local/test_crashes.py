@@ -147,7 +147,7 @@ def test_a_truncated_receipt_makes_the_job_lost_and_it_does_not_run_again(gpuce)
     gpuce("daemon", "stop")
     open_gate(gpuce)
     eventually(lambda: not alive(shepherd))
-    (receipt,) = gpuce.home.glob("jobs/*/*/*.taken")
+    (receipt,) = gpuce.home.glob("submissions/*/*/*.taken")
     receipt.write_bytes(receipt.read_bytes()[:-40])
     ended = gpuce.finish(job)
     assert (ended["state"], starts(gpuce, job)) == ("lost", 1)
@@ -163,7 +163,7 @@ def test_after_a_reboot_running_jobs_are_lost_and_waiting_ones_run(gpuce, standi
     gpuce("daemon", "stop")
     kill(shepherd, program)
     # A power cut can take with it the mark that the attempt was taken.
-    (mark,) = gpuce.home.glob("jobs/*/*/*.taken")
+    (mark,) = gpuce.home.glob("submissions/*/*/*.taken")
     mark.unlink()
 
     boot_id = gpuce.write("boot_id", "another boot\n")

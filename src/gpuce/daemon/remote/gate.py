@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING
 from gpuce.connections.envelope import Envelope
 from gpuce.daemon.access import Caller, is_admin
 from gpuce.daemon.remote.tokens import Tokens
-from gpuce.daemon.site import Targets
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.model.errors import Forbidden, GpuceError, Refused, Unauthorized
 from gpuce.model.job import Principal
 from gpuce.model.tokens import PREFIX
+from gpuce.queue.queue import Queue
 
 if TYPE_CHECKING:
     from gpuce.daemon.remote.issuers import Issuers
 
 
 class Gate:
-    def __init__(self, targets: Targets) -> None:
-        self._targets = targets
-        self._site = targets.site
-        self._tokens = Tokens(targets.site.ledger.database)
+    def __init__(self, queue: Queue, settings: SettingsFollower) -> None:
+        self._settings = settings
+        self._site = queue.site
+        self._tokens = Tokens(queue.store.tokens)
         self._issuers: Issuers | None = None
 
     async def identify(self, uid: int, request: Envelope) -> Caller:
@@ -34,7 +35,7 @@ class Gate:
             return Caller(principal, request["repeats"], source, not system or is_admin(self._site, uid))
 
         with suppress(Refused):  # The last good settings hold.
-            self._targets.follow(source)
+            await self._settings.follow(source)
         principal, scopes = await self._verify(request["bearer"])
         if not system and principal.uid != os.getuid():
             raise Forbidden("this is a private queue, which cannot run jobs as the token's account")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import BinaryIO
 
 from gpuce.api import calls
@@ -23,7 +23,7 @@ from gpuce.targets.target import Site
 
 
 class SandboxHandlers:
-    def __init__(self, site: Site, find_job: Callable[[Caller, str], Job]) -> None:
+    def __init__(self, site: Site, find_job: Callable[[Caller, str], Awaitable[Job]]) -> None:
         self._site = site
         self._find_job = find_job
         self._uploading = asyncio.Lock()
@@ -38,8 +38,8 @@ class SandboxHandlers:
         ]
 
     async def begin_upload(self, caller: Caller, params: BeginUploadParams) -> BinaryIO:
-        if not self._site.room.enough():
-            raise GpuceError(self._site.room.complaint)
+        if not self._site.reserve.enough():
+            raise GpuceError(self._site.reserve.complaint)
         uploads = files.Uploads(self._site.home, caller.principal)
         # One at a time, or two could each fit within the limit and together pass it.
         async with self._uploading:
@@ -49,7 +49,7 @@ class SandboxHandlers:
         await files.on_disk(files.Uploads(self._site.home, caller.principal).end, params)
 
     async def open_log(self, caller: Caller, params: LogParams) -> BinaryIO | None:
-        job = self._own(caller, params["job"])
+        job = await self._own(caller, params["job"])
         stdout, stderr = log_paths(job, self._site.home)
         # Subjects may share an account, so for them the account's rights are not enough.
         within = None if caller.principal.subject is None else self._site.home.job_folder(job.id)
@@ -58,25 +58,25 @@ class SandboxHandlers:
             return None if path is None else await asyncio.to_thread(files.open_plain, path, within)
 
     async def outputs(self, caller: Caller, params: OneJob) -> list[SandboxFile]:
-        job = self._ended(caller, params["job"])
+        job = await self._ended(caller, params["job"])
         with owners.on_behalf_of(job.submission.owner.uid):
             return await files.on_disk(files.list_plain, f"{self._site.home.job_folder(job.id)}/{OUTPUT}")
 
     async def open_output(self, caller: Caller, params: OutputParams) -> BinaryIO:
-        job = self._ended(caller, params["job"])
+        job = await self._ended(caller, params["job"])
         folder = self._site.home.job_folder(job.id)
         path = files.output_path(f"{folder}/{OUTPUT}", params["name"])
         with owners.on_behalf_of(job.submission.owner.uid):
             return await asyncio.to_thread(files.open_plain, path, folder)
 
-    def _own(self, caller: Caller, word: str) -> Job:
-        job = self._find_job(caller, word)
+    async def _own(self, caller: Caller, word: str) -> Job:
+        job = await self._find_job(caller, word)
         if not (caller.admin or caller.owns(job)):
             raise Forbidden(f"job {job.id} is another user's")
         return job
 
-    def _ended(self, caller: Caller, word: str) -> Job:
-        job = self._own(caller, word)
+    async def _ended(self, caller: Caller, word: str) -> Job:
+        job = await self._own(caller, word)
         if job.spec.sandbox is None or job.state not in FINAL:
             raise Refused(
                 f"job {job.id} " + ("has no sandbox" if job.spec.sandbox is None else f"is still {job.state}")

@@ -14,16 +14,17 @@ from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.jobs import JobHandlers
 from gpuce.daemon.remote import policy
 from gpuce.daemon.remote.files import Uploads, on_disk
-from gpuce.daemon.site import Targets
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.model.errors import Refused
 from gpuce.system import owners
 from gpuce.system.inputs import MissingInput
+from gpuce.targets.target import Site
 
 
 class RemoteSubmissionHandlers:
-    def __init__(self, targets: Targets, jobs: JobHandlers) -> None:
-        self._targets = targets
-        self._site = targets.site
+    def __init__(self, site: Site, settings: SettingsFollower, jobs: JobHandlers) -> None:
+        self._settings = settings
+        self._site = site
         self._jobs = jobs
 
     def bindings(self) -> list[Binding]:
@@ -50,7 +51,7 @@ class RemoteSubmissionHandlers:
     @asynccontextmanager
     async def _as_request(self, caller: Caller, job: RemoteSubmission) -> AsyncIterator[JobRequest]:
         """Within it, a missing input is reported without this machine's path."""
-        self._targets.follow(caller.settings)
+        await self._settings.follow(caller.settings)
         environ = owners.login_environment(caller.principal.uid, self._site.environ)
         folder = await on_disk(Uploads(self._site.home, caller.principal).for_job, job["upload"])
         try:

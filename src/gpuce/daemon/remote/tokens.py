@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import pwd
 import re
 import time
@@ -18,20 +17,19 @@ from gpuce.model.errors import Forbidden, NotFound, Refused, Unauthorized, sugge
 from gpuce.model.job import Principal
 from gpuce.model.tokens import SCOPES, digest
 from gpuce.model.users import user_name
-from gpuce.store.database import Database
+from gpuce.store.tokens import StoredToken, TokenTable
 from gpuce.targets.target import Site
 
 _ID_LENGTH = 10
 
 
 class Tokens:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, table: TokenTable) -> None:
+        self._table = table
 
     def verify(self, token: str) -> tuple[Principal, frozenset[str]]:
-        query = "SELECT uid, scopes FROM tokens WHERE hash = ? AND expires_at > ?"
-        for uid, scopes in self._database.rows(query, digest(token), time.time()):
-            return Principal(uid), frozenset(scopes.split())
+        if (stored := self._table.get(digest(token))) and stored.expires_at > time.time():
+            return Principal(stored.uid), frozenset(stored.scopes)
         raise Unauthorized("the token is unknown, has expired or was revoked; `gpuce token create` makes one")
 
     def add(self, hashed: str, uid: int, name: str, scopes: list[str], seconds: float) -> None:
@@ -42,45 +40,34 @@ class Tokens:
                 f"unknown scope {scope!r}{suggestion(scope, SCOPES) or '; there are ' + ', '.join(SCOPES)}"
             )
         now = time.time()
-        row = (
-            hashed,
-            uid,
-            json.dumps(name),
-            " ".join(scopes),
-            now,
-            now + min(max(0, seconds), 4e8),
-        )
-        self._database.write("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?, ?, ?)", *row)
+        self._table.add(StoredToken(hashed, uid, name, scopes, now, now + min(max(0, seconds), 4e8)))
 
     def listed(self, uid: int | None) -> list[TokenView]:
         """One user's, or with None everyone's."""
-        rows = self._database.rows(
-            "SELECT * FROM tokens WHERE coalesce(?1, uid) = uid ORDER BY created_at", uid
-        )
         return [
             {
-                "id": hashed[:_ID_LENGTH],
-                "user": user_name(owner),
-                "name": json.loads(name),
-                "scopes": scopes.split(),
-                "created_at": timestamp(created),
-                "expires_at": timestamp(expires),
+                "id": token.hash[:_ID_LENGTH],
+                "user": user_name(token.uid),
+                "name": token.name,
+                "scopes": token.scopes,
+                "created_at": timestamp(token.created_at),
+                "expires_at": timestamp(token.expires_at),
             }
-            for hashed, owner, name, scopes, created, expires in rows
+            for token in self._table.of(uid)
         ]
 
     def revoke(self, token_id: str, uid: int | None) -> None:
-        if token_id not in [token["id"] for token in self.listed(uid)]:
-            raise NotFound("you have no token with that id; `gpuce token list` shows the ids")
         # A client chooses its token's hash, and so could give it the id of another user's.
-        query = "DELETE FROM tokens WHERE substr(hash, 1, ?) = ? AND coalesce(?, uid) = uid"
-        self._database.write(query, _ID_LENGTH, token_id, uid)
+        if not (found := [token for token in self._table.of(uid) if token.hash[:_ID_LENGTH] == token_id]):
+            raise NotFound("you have no token with that id; `gpuce token list` shows the ids")
+        for token in found:
+            self._table.delete(token)
 
 
 class TokenHandlers:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, table: TokenTable) -> None:
         self._site = site
-        self._tokens = Tokens(site.ledger.database)
+        self._tokens = Tokens(table)
 
     def bindings(self) -> list[Binding]:
         return [

@@ -19,6 +19,7 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job, Submission
 from gpuce.shepherd.allocation import is_outer
 from gpuce.system import disk, owners
+from gpuce.targets.batch.attempts import ScheduledAttempt
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
 from gpuce.targets.batch.shell import Shell, Unreadable
@@ -60,7 +61,7 @@ class Cluster:
             raise
         except OSError as error:
             if error.errno in disk.FULL:
-                self.site.room.give_up_reserve()
+                self.site.reserve.give_up()
             raise GpuceError(
                 f"{error.strerror}: {error.filename}" if error.filename else str(error)
             ) from error
@@ -92,8 +93,8 @@ class Cluster:
             "names": [SCOPE_VARIABLE, "HOSTNAME"],
         }
 
-    def batch_folder(self, job: Job) -> str:
-        return f"{self.site.home.submission_folder(job.submission.id)}/{job.handle['batch']}"
+    def batch_folder(self, attempt: ScheduledAttempt) -> str:
+        return f"{self.site.home.submission_folder(attempt.job.submission.id)}/{attempt.handle['batch']}"
 
     # These block.
 

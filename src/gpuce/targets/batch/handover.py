@@ -16,26 +16,30 @@ import os
 import re
 import shutil
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 
 from gpuce.model.attempt import BatchAllocation, Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job
-from gpuce.model.states import State
+from gpuce.model.job import Job, Submission, Wait
+from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch
 from gpuce.shepherd import files
 from gpuce.shepherd.environment import named_variables
 from gpuce.system import disk, owners
+from gpuce.system.slices import in_slices
+from gpuce.targets import jobfiles, keepers
+from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, terms_of
 from gpuce.targets.batch.bundle import bundle
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.pacing import Pacing
 from gpuce.targets.batch.scheduler import Batch, Scheduler
 from gpuce.targets.batch.shell import CommandFailed
-from gpuce.targets.orders import files_of, order_for
-from gpuce.targets.quota import Quota
+from gpuce.targets.orders import order_for
+from gpuce.targets.target import FoundAttempt, Target
 
 # Locked by the submit command for as long as it lives, which may be longer than the daemon.
 _LOCK = "submitting"
@@ -43,6 +47,8 @@ _LOCK = "submitting"
 _SETTLE_SECONDS = 3.0
 # A scheduler that would not take even one job is left alone for this many of its poll intervals.
 _FULL_INTERVALS = 6
+# The attempts of one array are opened in one turn of the loop.
+_MAX_ARRAY = 1000
 
 
 class _Full(Refused):
@@ -73,7 +79,7 @@ def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], cont
         name=name,
         tag=tag,
         spec=first.spec,
-        words=first.submission.terms["words"],
+        words=terms_of(first.submission)["words"],
         folder=f"{site.home.submission_folder(first.submission.id)}/{tag}",
         orders=orders,
         variables=[named_variables(order, context) for order in orders],
@@ -82,85 +88,94 @@ def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], cont
 
 
 def array_limit(job: Job) -> int:
-    return int(job.submission.terms["max_array"])
+    return min(terms_of(job.submission)["max_array"], _MAX_ARRAY)
 
 
-class HandoverLoop:
+class Submitter:
     """`handed` is called when the scheduler has new jobs."""
 
-    def __init__(self, cluster: Cluster, handed: Callable[[], None]) -> None:
+    def __init__(self, target: Target[BatchHandle], cluster: Cluster, handed: Callable[[], None]) -> None:
         self.pacing = Pacing()
-        self.woken = asyncio.Event()
+        self._target, self._queue = target, target.queue
         self._cluster = cluster
-        self._ledger = cluster.site.ledger
         self._handed = handed
-        # For each submission whose client waits, the first word from the scheduler: a refusal, or None.
-        self._answers: dict[int, asyncio.Future[str | None]] = {}
+        # For the first job of each submission whose client waits, the scheduler's first word: a refusal, or None.
+        self._answers: dict[Job, asyncio.Future[str | None]] = {}
+        # The submissions that were refused so, and are about to be withdrawn.
+        self._refused: set[int] = set()
         self._absent_since: dict[str, float] = {}
 
-    async def first_answer(self, submission: int) -> str | None:
-        self._answers.setdefault(submission, asyncio.get_running_loop().create_future())
-        self.woken.set()
-        return await asyncio.shield(self._answers[submission])
+    async def first_answer(self, first: Job) -> str | None:
+        self._answers.setdefault(first, asyncio.get_running_loop().create_future())
+        self._queue.wake(self._target.name)
+        return await asyncio.shield(self._answers[first])
 
-    async def run(self) -> None:
-        while True:
-            self.woken.clear()
-            unsure = await self._look_for_unsure()
-            while jobs := self._next_batch():
-                await self._hand_over(jobs)
-            # The others wait in gpuce, so their clients need not.
-            for submission in list(self._answers):
-                self._answer(submission, None)
-            if hindered := unsure or self.pacing.in_force or not self._cluster.site.room.enough():
-                await asyncio.sleep(0.2)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1 if hindered else 30):
-                    await self.woken.wait()
+    def obstacle(self, submission: Submission) -> Wait | None:
+        if submission.id in self._refused:
+            return Wait("refused", f"{self._cluster.name} has refused it")
+        return None if self.pacing.room(submission) else self.pacing.why(submission)
 
-    def open_jobs(self) -> list[Job]:
-        return self._cluster.site.open_jobs(self._cluster.name)
+    async def dispatch(self) -> None:
+        await self._look_for_unsure()
+        if jobs := self._next_batch():
+            await self._hand_over(jobs)
+            self._queue.wake(self._target.name)
+            return
+        # The others wait in gpuce, so their clients need not.
+        for first in list(self._answers):
+            self._answer(first.submission, None)
+        if not self._queue.has_unfinished():
+            self.pacing = Pacing()
+
+    async def find_lost(self, submission: Submission) -> list[FoundAttempt]:
+        """A batch's orders are on the disk before it is submitted. If its first is known, so are the rest."""
+        folder, found = self._cluster.site.home.submission_folder(submission.id), []
+        for tag, job_id, serial in await self._cluster.call(_first_orders, folder):
+            first = self._queue.job(job_id)
+            if first is None or first.serial < serial:
+                tasks = await self._cluster.call(_read_orders, f"{folder}/{tag}", None)
+                name = names_for(first, serial)[0] if first else tag
+                for task, (job_id, serial) in enumerate(tasks, 1):
+                    if job_id in submission.ids and (job := self._queue.job(job_id)):
+                        found.append(
+                            FoundAttempt(
+                                job, serial, BatchHandle(batch=tag, name=name, size=len(tasks), task=task)
+                            )
+                        )
+        return sorted(found, key=lambda one: -one.serial)
 
     def _next_batch(self) -> list[Job]:
-        site = self._cluster.site
-        heads = self._ledger.jobs.heads(self._cluster.name, 1)
-        if not heads and all(job.native_id is not None for job in self.open_jobs()):
-            self.pacing = Pacing()
-        if not heads or self._cluster.name in site.drains or not site.room.enough():
+        if (room := self._cluster.settings.max_queued - len(self._target.attempts)) <= 0:
             return []
-        queued = Counter(job.submission.id for job in self.open_jobs())
-        room = self._cluster.settings.max_queued - queued.total()
         # A client that waits goes before the rest of a long sweep.
-        waited_for = [job for first in self._answers if (job := self._ledger.jobs.get(first)) and job.ready]
-        others = sorted((jobs[0] for jobs in heads.values()), key=lambda job: (-job.spec.priority, job.id))
-        quota = Quota(site)
-        for head in waited_for + others:
-            size, limit = (
-                min(array_limit(head), room, self.pacing.room(head.submission)),
-                head.spec.max_running,
+        for head in [*self._answers, *self._queue.line(self._target, 1)]:
+            size = min(
+                array_limit(head),
+                room,
+                self.pacing.room(head.submission),
+                self._queue.room(head, self._target),
             )
-            natively = head.submission.terms["throttles"] and not queued[head.submission.id]
-            if limit and not natively:
-                size = min(size, limit - queued[head.submission.id])
-            if (size := int(min(size, quota.room(head)))) > 0:
-                clause = "id BETWEEN ? AND ? AND +lane IS NOT NULL ORDER BY id LIMIT ?"
-                return self._ledger.jobs.where(clause, head.id, head.submission.ids[-1], size)
+            if size > 0:
+                return self._queue.ready_from(head, int(size))
         return []
 
     async def _hand_over(self, jobs: list[Job]) -> None:
         name, tag = names_for(jobs[0], jobs[0].serial + 1)
-        for task, job in enumerate(jobs, 1):
-            self._ledger.begin(job, {"batch": tag, "name": name, "task": task, "size": len(jobs)})
-        await self._ledger.database.durable()
+        attempts = [
+            self._queue.begin(job, self._target, BatchHandle(batch=tag, name=name, size=len(jobs), task=task))
+            for task, job in enumerate(jobs, 1)
+        ]
+        await self._queue.durable()
         try:
-            self._record(jobs, await self._cluster.call_for(jobs[0], self._submit, jobs))
+            await keepers.confirm(self._cluster.site.home, jobs[0].submission)
+            await self._record(attempts, await self._cluster.call_for(jobs[0], self._submit, jobs))
         except Refused as error:
-            if isinstance(error, _Full) and self._wait_for_room(jobs, str(error)):
+            if isinstance(error, _Full) and self._wait_for_room(attempts, str(error)):
                 return
-            self._refused(jobs, f"{self._cluster.name} refused the job: {error}")
+            self._refuse(attempts, f"{self._cluster.name} refused the job: {error}")
         except GpuceError as error:
-            self._in_trouble(jobs, error)
-        self._answer(jobs[0].submission.id, None)
+            self._in_trouble(attempts, error)
+        self._answer(jobs[0].submission, None)
 
     def _submit(self, jobs: list[Job]) -> list[str]:
         cluster = self._cluster
@@ -168,6 +183,8 @@ class HandoverLoop:
         scheduler, shell = cluster.session(context["environ"])
         batch = make_batch(cluster, scheduler, jobs, context)
         os.makedirs(batch.folder, exist_ok=True)
+        for job in jobs:
+            jobfiles.provide(job, cluster.site.home)
         with owners.acting_as(os.geteuid()):
             shepherd = bundle(cluster.site.home) if scheduler.runs_shepherd else None
             os.makedirs(cluster.inbox, exist_ok=True)
@@ -179,7 +196,7 @@ class HandoverLoop:
         handover = scheduler.render(batch)
         _write(f"{batch.folder}/orders", "".join(json.dumps(order) + "\n" for order in batch.orders), 0o600)
         _write(f"{batch.folder}/script", handover.text, 0o700)
-        with open(f"{batch.folder}/{_LOCK}", "w") as lock:
+        with open(f"{batch.folder}/{_LOCK}", "x") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             disk.sync_folder(batch.folder)
             try:
@@ -197,97 +214,116 @@ class HandoverLoop:
         assert len(ids) == batch.size, f"{len(ids)} ids for {batch.size} jobs"
         return ids
 
-    async def _look_for_unsure(self) -> bool:
-        """Settles attempts that have no native id. Returns whether any are left."""
-        batches: dict[str, list[Job]] = defaultdict(list)
-        for job in self.open_jobs():
-            if job.native_id is None:
-                batches[job.handle["batch"]].append(job)
-        for tag, jobs in batches.items():
-            if not self.pacing.room(jobs[0].submission):
+    async def _look_for_unsure(self) -> None:
+        """Settles attempts that have no native id."""
+        batches: dict[str, list[ScheduledAttempt]] = defaultdict(list)
+        for attempt in self._target.attempts.values():
+            if attempt.job.native_id is None:
+                batches[attempt.handle["batch"]].append(attempt)
+        for tag, attempts in batches.items():
+            first = attempts[0]
+            if not self.pacing.room(first.job.submission):
                 continue
             try:
-                tried, ids = await self._cluster.call_for(jobs[0], self._find, jobs[0])
+                tried, ids = await self._cluster.call_for(first.job, self._find, first)
+                now = time.monotonic()
                 if ids:
-                    self._record(jobs, ids)
-                elif (
-                    not tried
-                    or time.monotonic() - self._absent_since.setdefault(tag, time.monotonic())
-                    > _SETTLE_SECONDS
-                ):
+                    await self._record(attempts, ids)
+                elif not tried or now - self._absent_since.setdefault(tag, now) > _SETTLE_SECONDS:
                     self._absent_since.pop(tag, None)
-                    await self._give_up_on(jobs)
+                    await self._give_up_on(attempts)
             except GpuceError as error:
-                self._in_trouble(jobs, error)
-        return bool(batches)
+                self._in_trouble(attempts, error)
 
-    def _find(self, job: Job) -> tuple[bool, list[str] | None]:
-        """Whether a submit command was ever started for the job's batch, and the batch's ids if it has any."""
-        folder = self._cluster.batch_folder(job)
-        try:
-            with open(f"{folder}/{_LOCK}", "r+") as lock:
-                deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
-                while not disk.try_lock(lock.fileno()) and time.time() < deadline:
-                    time.sleep(0.1)
-        except FileNotFoundError:
-            return False, None
-        scheduler, shell = self._cluster.session_of(job.submission)
+    def _find(self, attempt: ScheduledAttempt) -> tuple[bool, list[str] | None]:
+        """Whether a submit command was ever started for its batch, and the batch's ids if it has any."""
+        folder = self._cluster.batch_folder(attempt)
+        os.makedirs(folder, exist_ok=True)
+        with suppress(FileExistsError), open(f"{folder}/{_LOCK}", "x"):
+            return False, None  # Nor can one be started now, by a host that was only stalled.
+        with open(f"{folder}/{_LOCK}", "r+") as lock:
+            deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
+            while not disk.try_lock(lock.fileno()) and time.time() < deadline:
+                time.sleep(0.1)
+        scheduler, shell = self._cluster.session_of(attempt.job.submission)
         shell = dataclasses.replace(shell, cwd=folder)
-        return True, scheduler.find(shell, job.handle["name"], job.handle["size"])
+        return True, scheduler.find(shell, attempt.handle["name"], attempt.handle["size"])
 
-    async def _give_up_on(self, jobs: list[Job]) -> None:
-        paths = [files_of(job, self._cluster.site.home) for job in jobs]
-        voided = await self._cluster.call_for(jobs[0], lambda: [files.void(path) for path in paths])
-        for job, never_ran in zip(jobs, voided, strict=True):
+    async def _give_up_on(self, attempts: list[ScheduledAttempt]) -> None:
+        first = attempts[0].job
+        await keepers.confirm(self._cluster.site.home, first.submission)
+        voided = await self._cluster.call_for(first, self._void, attempts)
+        for attempt, never_ran in zip(attempts, voided, strict=True):
             if never_ran:
-                self._ledger.void(job)
+                attempt.report(NeverStarted())
             else:
                 # It ran, and the scheduler has forgotten it since. Its files will tell how it ended.
-                self._record([job], [""] * job.handle["size"])
+                await self._record([attempt], [""] * attempt.handle["size"])
 
-    def _record(self, jobs: list[Job], ids: list[str]) -> None:
-        self.pacing.accepted(jobs[0].submission, len(jobs))
-        for job in jobs:
-            job.native_id, job.stale = ids[job.handle["task"] - 1], False
-            self._ledger.jobs.save(job)
-            self._ledger.move(job, job.state, f"queued on {self._cluster.name}", "queued")
+    def _void(self, attempts: list[ScheduledAttempt]) -> list[bool]:
+        for attempt in attempts:
+            jobfiles.provide(attempt.job, self._cluster.site.home)
+        return [files.void(attempt.files) for attempt in attempts]
+
+    async def _record(self, attempts: list[ScheduledAttempt], ids: list[str]) -> None:
+        self.pacing.accepted(attempts[0].job.submission, len(attempts))
+        async for attempt in in_slices(attempts):
+            attempt.report(Acknowledged(ids[attempt.handle["task"] - 1], f"queued on {self._cluster.name}"))
         self._handed()
 
-    def _wait_for_room(self, jobs: list[Job], said: str) -> bool:
+    def _wait_for_room(self, attempts: list[ScheduledAttempt], said: str) -> bool:
         """Takes the jobs back, to offer fewer or later. Returns False if their client had better be refused."""
-        submission, cluster = jobs[0].submission, self._cluster
+        submission, cluster = attempts[0].job.submission, self._cluster
         # With no other job of the owner's there, the limit may be zero, as for a missing account.
-        owned = sum(job.submission.owner.uid == submission.owner.uid for job in self.open_jobs())
-        if owned == 1 and submission.id in self._answers:
+        owned = sum(
+            one.job.submission.owner.uid == submission.owner.uid for one in self._target.attempts.values()
+        )
+        if owned == 1 and self._awaited(submission):
             return False
         reason = f"{cluster.name} takes no more jobs for now: {said}"
-        self.pacing.full(submission, len(jobs), reason, _FULL_INTERVALS * cluster.settings.poll_interval)
-        for job in jobs:
-            self._ledger.void(job)
+        self.pacing.full(submission, len(attempts), reason, _FULL_INTERVALS * cluster.settings.poll_interval)
+        for attempt in attempts:
+            attempt.report(NeverStarted())
         return True
 
-    def _refused(self, jobs: list[Job], message: str) -> None:
-        if jobs[0].submission.id in self._answers:
-            for job in jobs:
-                self._ledger.void(job)
-            # Until the submission is withdrawn, none of it may be handed over again.
-            for job in self._ledger.jobs.each(jobs[0].submission.ids, "lane IS NOT NULL"):
-                self._ledger.move(job, State.FAILED, message, "refused")
-            self._answer(jobs[0].submission.id, message)
-        else:
-            for job in jobs:
-                self._ledger.finish(job, {"cause": "refused", "message": message})
+    def _refuse(self, attempts: list[ScheduledAttempt], message: str) -> None:
+        submission = attempts[0].job.submission
+        if withdrawn := bool(self._awaited(submission)):
+            self._refused.add(submission.id)
+        for attempt in attempts:
+            attempt.report(NeverStarted() if withdrawn else Ended({"cause": "refused", "message": message}))
+        self._answer(submission, message)
 
-    def _in_trouble(self, jobs: list[Job], error: GpuceError) -> None:
+    def _in_trouble(self, attempts: list[ScheduledAttempt], error: GpuceError) -> None:
         reason = f"cannot hand it to {self._cluster.name} yet: {error}"
-        self.pacing.unreachable(jobs[0].submission, reason)
-        for job in jobs:
-            job.stale = True
-            self._ledger.move(job, job.state, reason, "unreachable")
+        self.pacing.unreachable(attempts[0].job.submission, reason)
+        for attempt in attempts:
+            attempt.report(OutOfTouch(reason))
 
-    def _answer(self, submission: int, refusal: str | None) -> None:
-        if answer := self._answers.pop(submission, None):
-            answer.set_result(refusal)
+    def _awaited(self, submission: Submission) -> Job | None:
+        return next((first for first in self._answers if first.id == submission.id), None)
+
+    def _answer(self, submission: Submission, refusal: str | None) -> None:
+        if first := self._awaited(submission):
+            self._answers.pop(first).set_result(refusal)
+
+
+def _first_orders(folder: str) -> list[tuple[str, int, int]]:
+    """For each batch of a submission: its tag, and the job and serial of its first task."""
+    tags = filter(jobfiles.BATCH_FOLDER.fullmatch, jobfiles.listed(folder))
+    return [(tag, *first) for tag in tags for first in _read_orders(f"{folder}/{tag}", 1)]
+
+
+def _read_orders(folder: str, most: int | None) -> list[tuple[int, int]]:
+    """The job and serial of each task. Orders that are not whole were never submitted."""
+    try:
+        with open(
+            f"{folder}/orders", "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
+        ) as orders:
+            tokens = [json.loads(line)["token"].split(".") for line in islice(orders, most)]
+        return [(int(job_id), int(serial)) for _, job_id, serial in tokens]
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError):
+        return []
 
 
 def _write(path: str, text: str, mode: int) -> None:

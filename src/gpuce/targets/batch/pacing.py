@@ -9,17 +9,16 @@ import time
 from math import inf
 from typing import NamedTuple
 
-from gpuce.model.job import Submission
+from gpuce.model.job import Submission, Wait
 
 _MAX_BACK_OFF = 300
 
 
-class _Limit(NamedTuple):
+class _Ration(NamedTuple):
     size: float = inf
     since: float = -inf
     pause: float = 0
-    # The reason code and the reason for a job's wait.
-    why: tuple[str, str] | None = None
+    why: Wait | None = None
 
     @property
     def room(self) -> float:
@@ -30,37 +29,35 @@ class Pacing:
     """None of it need survive the daemon."""
 
     def __init__(self) -> None:
-        self._troubles: dict[str, _Limit] = {}
-        self._rations: dict[int, _Limit] = {}
-
-    @property
-    def in_force(self) -> bool:
-        return bool(self._troubles or self._rations)
+        self._troubles: dict[str, _Ration] = {}
+        self._rations: dict[int, _Ration] = {}
 
     def room(self, submission: Submission) -> float:
         return min(self._trouble(submission).room, self._ration(submission).room)
 
-    def why(self, submission: Submission) -> tuple[str, str] | None:
+    def why(self, submission: Submission) -> Wait | None:
         return self._trouble(submission).why or self._ration(submission).why
 
     def unreachable(self, submission: Submission, reason: str) -> None:
         pause = min(max(2 * self._trouble(submission).pause, 1), _MAX_BACK_OFF)
-        limit = _Limit(inf, time.monotonic(), pause, ("unreachable", reason))
-        self._troubles[submission.terms["cluster"]] = limit
+        limit = _Ration(inf, time.monotonic(), pause, Wait("unreachable", reason))
+        self._troubles[submission.pool] = limit
 
     def full(self, submission: Submission, offered: int, reason: str, pause: float) -> None:
         """Half as many are offered at once. After a single job, nothing is for `pause` seconds."""
-        self._troubles.pop(submission.terms["cluster"], None)
-        limit = _Limit(max(offered // 2, 1), time.monotonic(), pause * (offered == 1), ("throttled", reason))
+        self._troubles.pop(submission.pool, None)
+        limit = _Ration(
+            max(offered // 2, 1), time.monotonic(), pause * (offered == 1), Wait("throttled", reason)
+        )
         self._rations[submission.id] = limit
 
     def accepted(self, submission: Submission, count: int) -> None:
-        self._troubles.pop(submission.terms["cluster"], None)
+        self._troubles.pop(submission.pool, None)
         if submission.id in self._rations:
-            self._rations[submission.id] = _Limit(2 * count)
+            self._rations[submission.id] = _Ration(2 * count)
 
-    def _trouble(self, submission: Submission) -> _Limit:
-        return self._troubles.get(submission.terms["cluster"], _Limit())
+    def _trouble(self, submission: Submission) -> _Ration:
+        return self._troubles.get(submission.pool, _Ration())
 
-    def _ration(self, submission: Submission) -> _Limit:
-        return self._rations.get(submission.id, _Limit())
+    def _ration(self, submission: Submission) -> _Ration:
+        return self._rations.get(submission.id, _Ration())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
@@ -14,28 +13,34 @@ from msgspec.structs import replace
 from gpuce.api.options import flag
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
 from gpuce.model.units import counted
+from gpuce.system.slices import in_slices
+from gpuce.targets.batch.attempts import BatchHandle, BatchTerms, ScheduledAttempt, by_cluster, terms_of
 from gpuce.targets.batch.cluster import Cluster, Session
-from gpuce.targets.batch.follower import Follower, by_cluster
-from gpuce.targets.batch.handover import HandoverLoop, array_limit, make_batch
+from gpuce.targets.batch.follower import Follower
+from gpuce.targets.batch.handover import Submitter, array_limit, make_batch
 from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.batch.scheduler import BatchSettings, Node, Scheduler
 from gpuce.targets.batch.shell import NotInstalled, Shell
 from gpuce.targets.target import (
     BY_SHEPHERD,
     EVERYWHERE,
+    Approval,
     DeviceStatus,
     Finding,
+    FoundAttempt,
     Site,
     Target,
-    Terms,
     unexpressed,
 )
-from gpuce.targets.wording import throttled
 
-_AFTER = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDED, "resume": State.RUNNING}
+# How long after its grace a shepherd has to finish a cancel before the scheduler is told to.
+_CANCEL_MARGIN = 5.0
+# A cancel is sent again after this many poll intervals, in case it was lost.
+_CANCEL_INTERVALS = 6
 _INVENTORY_SECONDS = 60
 
 
@@ -45,7 +50,7 @@ def expressed_by(scheduler: Scheduler) -> frozenset[str]:
     return scheduler.expresses | (shepherd if scheduler.shared_folder else shepherd - {"sandbox"})
 
 
-class BatchTarget(Target):
+class BatchTarget(Target[BatchHandle]):
     """`for_scheduler` makes the subclass for one batch system."""
 
     kind: ClassVar[type[Scheduler]]
@@ -57,8 +62,9 @@ class BatchTarget(Target):
     def __init__(self, name: str, site: Site, settings: BatchSettings) -> None:
         super().__init__(name, site, settings)
         self._cluster = Cluster(name, site, self.kind(settings))
-        self._follower = Follower(self._cluster)
-        self._handover = HandoverLoop(self._cluster, self._follower.expect_news)
+        self._follower = Follower(self, self._cluster)
+        self._submitter = Submitter(self, self._cluster, self._follower.expect_news)
+        site.spawn(self._follower.run())
         self.expresses = expressed_by(self._cluster.scheduler)
         self._last_checked = self._cluster.scheduler
 
@@ -67,13 +73,7 @@ class BatchTarget(Target):
         self._cluster.use(self.kind(settings))
         self.expresses = expressed_by(self._cluster.scheduler)
 
-    async def run(self) -> None:
-        await asyncio.gather(self._handover.run(), self._follower.run())
-
-    def wake(self) -> None:
-        self._handover.woken.set()
-
-    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
+    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         self.refuse_pretend(dry_run)
         try:
             return await self._cluster.call(self._check, spec, context["environ"], dry_run)
@@ -84,7 +84,7 @@ class BatchTarget(Target):
         except GpuceError as error:
             raise GpuceError(f"cannot reach {self.name}, so nothing was submitted: {error}") from None
 
-    def _check(self, spec: JobSpec, environ: Mapping[str, str], dry_run: bool) -> Terms:
+    def _check(self, spec: JobSpec, environ: Mapping[str, str], dry_run: bool) -> Approval:
         cluster = self._cluster
         scheduler, warnings = cluster.scheduler, []
         shell: Shell | None
@@ -116,15 +116,17 @@ class BatchTarget(Target):
         words = scheduler.resolve(shell, spec, suitable)
         warnings += words.pop("warnings", [])
         self._last_checked = scheduler
-        notes = {
-            "words": words,
-            "cluster": cluster.which(environ),
-            "max_array": words.pop("max_array", scheduler.max_array),
-            "throttles": scheduler.throttles_arrays,
-            "runs_shepherd": scheduler.runs_shepherd,
-            "shepherd_in_sight": scheduler.runs_shepherd and scheduler.shared_folder,
-        }
-        return Terms(notes, tuple(warnings))
+        terms = BatchTerms(
+            words=words,
+            max_array=words.pop("max_array", scheduler.max_array),
+            throttles=scheduler.throttles_arrays,
+            runs_shepherd=scheduler.runs_shepherd,
+            shepherd_in_sight=scheduler.runs_shepherd and scheduler.shared_folder,
+        )
+        pool = cluster.which(environ)
+        return Approval(
+            terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd
+        )
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
         first = [replace(job, attempts=1, serial=1) for job in jobs[: array_limit(jobs[0])]]
@@ -140,48 +142,79 @@ class BatchTarget(Target):
         is_json = handover.text.lstrip().startswith("{")
         return handover.text if is_json else f"{handover.text}\n# submitted with: {command}\n{rest}"
 
-    async def accept(self, submission: Submission) -> None:
-        first = self.ledger.jobs.get(submission.id)
-        untouched = first is not None and first.ready and not first.serial
-        if untouched and (refusal := await self._handover.first_answer(submission.id)):
+    async def accept(self, first: Job) -> None:
+        if first.ready and not first.serial and (refusal := await self._submitter.first_answer(first)):
             raise Refused(refusal)
 
-    async def control(self, verb: str, jobs: Sequence[Job]) -> None:
-        if verb == "cancel":
-            return  # They are marked, and the follower sees it through whatever fails.
-        if verb not in self._cluster.scheduler.verbs:
-            raise Refused(f"{self.name} cannot {verb} a job")
-        if any(job.native_id is None for job in jobs):
-            raise GpuceError(f"cannot {verb} a job while it is being handed to {self.name}; try again")
-        tokens = {job.id: job.token for job in jobs}
-        for group in by_cluster(jobs):
-            try:
-                await self._cluster.call_for(group[0], self._follower.control, verb, group)
-            except GpuceError as error:
-                self._follower.hurry()
-                raise GpuceError(f"{self.name} would not {verb} it: {error}") from None
-            still = [job for job in group if job.open and job.token == tokens[job.id]]
-            self._follower.controlled(still)
-            for job in still:
-                # A job may have started just before it was held, and then runs on.
-                if not (verb in ("hold", "release") and job.state is State.RUNNING):
-                    reasons = {
-                        "hold": ("held on request", "held"),
-                        "release": (f"queued on {self.name}", "queued"),
-                    }
-                    self.ledger.move(job, _AFTER[verb], *reasons.get(verb, ()))
+    async def dispatch(self) -> None:
+        await self._submitter.dispatch()
 
-    def explain(self, job: Job) -> tuple[str, str]:
-        if why := self.site.halted(self.name) or self._handover.pacing.why(job.submission):
-            return why
-        if job.spec.max_running:
-            return throttled(job.spec.max_running)
-        if len(self.open_jobs()) >= self.settings.max_queued:
-            return (
+    def obstacle(self, job: Job) -> Wait | None:
+        return self._submitter.obstacle(job.submission)
+
+    def throttles(self, job: Job) -> bool:
+        return terms_of(job.submission)["throttles"]
+
+    def explain(self, job: Job) -> Wait:
+        if len(self.attempts) >= self.settings.max_queued:
+            return Wait(
                 "throttled",
                 f"{self.name} has {self.settings.max_queued:,} jobs, which is the setting max_queued",
             )
-        return "starting", f"about to be handed to {self.name}"
+        return self._submitter.pacing.why(job.submission) or Wait(
+            "starting", f"about to be handed to {self.name}"
+        )
+
+    def timing(self, job: Job) -> Timing:
+        """The shepherd and the scheduler keep to the time limit."""
+        return Timing(
+            force_after=job.spec.grace + _CANCEL_MARGIN,
+            force_every=_CANCEL_INTERVALS * self.settings.poll_interval,
+            patience=self.settings.patience,
+        )
+
+    def stop(self, attempt: ScheduledAttempt, force: bool) -> None:
+        self._follower.stop(attempt, force)
+
+    def give_up(self, attempt: ScheduledAttempt) -> None:
+        self._follower.hurry()  # The scheduler gets a last chance.
+
+    async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> None:
+        if verb not in self._cluster.scheduler.verbs:
+            raise Refused(f"{self.name} cannot {verb} a job")
+        if any(attempt.job.native_id is None for attempt in attempts):
+            raise GpuceError(f"cannot {verb} a job while it is being handed to {self.name}; try again")
+        reports: dict[str, Report] = {
+            "hold": Held("held on request"),
+            "release": Queued(f"queued on {self.name}"),
+            "suspend": Suspended(),
+            "resume": Running(),
+        }
+        for group in by_cluster(attempts):
+            try:
+                await self._cluster.call_for(group[0].job, self._follower.control, verb, group)
+            except GpuceError as error:
+                self._follower.hurry()
+                raise GpuceError(f"{self.name} would not {verb} it: {error}") from None
+            self._follower.controlled(group)
+            async for attempt in in_slices(group):
+                # A job may have started just before it was held, and then runs on.
+                if not (verb in ("hold", "release") and attempt.job.state is State.RUNNING):
+                    attempt.report(reports[verb])
+
+    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+        return await self._submitter.find_lost(submission)
+
+    async def reaches(self, submission: Submission) -> bool:
+        def ask() -> None:
+            scheduler, shell = self._cluster.session_of(submission)
+            scheduler.inventory(shell)
+
+        try:
+            await self._cluster.call(ask)
+        except GpuceError:
+            return False
+        return True
 
     async def details(self, job: Job) -> list[str]:
         await self._follower.refresh()
@@ -192,10 +225,10 @@ class BatchTarget(Target):
         if nodes is None:
             raise GpuceError(f"{self.name} does not let you list its nodes")
         ours: dict[tuple[str | None, int | None], list[int]] = {}
-        for job in self.open_jobs():
-            for receipt in self.ledger.receipts(job)[-1:] if job.state is not State.WAITING else ():
-                for device in receipt.get("devices", []):
-                    ours.setdefault((receipt.get("node"), device.get("index")), []).append(job.id)
+        async for job in in_slices([attempt.job for attempt in self.attempts.values()]):
+            receipt = self.queue.receipt(job)
+            for device in receipt.get("devices", []):
+                ours.setdefault((receipt.get("node"), device.get("index")), []).append(job.id)
         return device_rows(nodes, self.name, self.site.drains.get(self.name), ours)
 
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:

@@ -21,6 +21,7 @@ from gpuce.devices.machine import Machine
 from gpuce.devices.reader import Reader, ReaderCall
 from gpuce.devices.vendor import Vendor
 from gpuce.model.device import Device, Reading
+from gpuce.system import owners
 
 _MOST_READERS = 8
 _MOST_CALLS = 32
@@ -120,7 +121,9 @@ class ReaderPool:
                     self._first_is_free.clear()
                     await self._first_is_free.wait()
                 self._unwatch(first)
-                await asyncio.to_thread(self._machine.discover)
+                # Not as the user who asked, since a reader that it starts serves everyone.
+                with owners.on_behalf_of(os.geteuid()):
+                    await asyncio.to_thread(self._machine.discover)
             finally:
                 first.lent = False
                 self._advance()

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from math import inf
+from typing import cast
 
 from gpuce.connections.channel import Channel
 from gpuce.devices.claims import Claim
+from gpuce.model.attempt import FromShepherd, ToShepherd
 from gpuce.system import owners, tree
-from gpuce.system.interpreter import python_command
+from gpuce.system.interpreter import missing_installation, python_command
+from gpuce.system.limits import give_usual_file_limit
 from gpuce.targets.target import Site
 
+log = logging.getLogger(__name__)
+
 _IDLE_SECONDS = 3.0
+_PAUSE_SECONDS = 1.0
+# After a failure, waiting jobs give it as their reason until another has been tried.
+_REMEMBER_SECONDS = 3.0
 
 
-class Shepherd:
+class ShepherdProcess:
     """`heard` gets each of its messages, and None when its connection has ended."""
 
-    def __init__(self, channel: Channel, pid: int, heard: Callable[[Shepherd, Any], None]) -> None:
+    def __init__(
+        self, channel: Channel, pid: int, heard: Callable[[ShepherdProcess, FromShepherd | None], None]
+    ) -> None:
         self.pid = pid
         self.birth = tree.birth(pid)
         self.connected = True
@@ -38,10 +50,10 @@ class Shepherd:
         channel.socket.settimeout(5)
         asyncio.get_running_loop().add_reader(channel.socket.fileno(), self._read)
 
-    def tell(self, verb: str, claims: Sequence[Claim] = (), **fields: object) -> None:
+    def tell(self, message: ToShepherd, claims: Sequence[Claim] = ()) -> None:
         if self.connected:
             try:
-                self._channel.send({"do": verb, **fields}, [claim.fileno() for claim in claims])
+                self._channel.send(message, [claim.fileno() for claim in claims])
             except TimeoutError:
                 self._disconnect()
             except OSError:
@@ -49,80 +61,97 @@ class Shepherd:
 
     def _read(self) -> None:
         try:
-            messages = self._channel.read()
-        except (OSError, ValueError, RecursionError):
-            self._disconnect()
-        else:
-            for message in messages:
-                if not isinstance(message, dict):
-                    self._disconnect()
-                    return
-                self._heard(self, message)
+            for message in self._channel.read():
+                self._heard(self, cast(FromShepherd, message))
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            self._disconnect()  # It has gone, or is some other program of its owner's.
 
     def _disconnect(self) -> None:
-        self.connected = False
-        asyncio.get_running_loop().remove_reader(self._channel.socket.fileno())
-        self._channel.close()
-        self._heard(self, None)
+        if self.connected:
+            self.connected = False
+            asyncio.get_running_loop().remove_reader(self._channel.socket.fileno())
+            self._channel.close()
+            self._heard(self, None)
 
 
-class Pool:
+class ShepherdPool:
     """One shepherd is always kept: it makes the next start quick, and restarts a daemon that is killed."""
 
-    def __init__(self, site: Site, heard: Callable[[Shepherd, Any], None]) -> None:
+    def __init__(self, site: Site, heard: Callable[[ShepherdProcess, FromShepherd | None], None]) -> None:
         self._site = site
         self._heard = heard
-        self._all: list[Shepherd] = []
-        self._idle: list[Shepherd] = []
+        self._all: list[ShepherdProcess] = []
+        self._idle: list[ShepherdProcess] = []
         self._guarding = False
+        self._failure, self._failed_at = "", -inf
 
-    def adopt(self, channel: Channel, pid: int) -> Shepherd:
-        self._all.append(Shepherd(channel, pid, self._heard))
+    @property
+    def trouble(self) -> str | None:
+        """Why shepherds have lately failed to start jobs."""
+        return self._failure if time.monotonic() - self._failed_at < _REMEMBER_SECONDS else None
+
+    @property
+    def paused(self) -> bool:
+        return time.monotonic() - self._failed_at < _PAUSE_SECONDS
+
+    def failed(self, reason: str) -> None:
+        if (reason := missing_installation() or reason) != self.trouble:
+            log.warning("jobs cannot start: %s", reason)
+        self._failure, self._failed_at = reason, time.monotonic()
+
+    def adopt(self, channel: Channel, pid: int) -> ShepherdProcess:
+        self._all.append(ShepherdProcess(channel, pid, self._heard))
         return self._all[-1]
 
-    def take(self, uid: int) -> Shepherd:
+    def take(self, uid: int) -> ShepherdProcess:
         for shepherd in reversed(self._idle):
             if shepherd.connected and shepherd.uid == uid:
                 self._idle.remove(shepherd)
                 return shepherd
         return self._spawn(uid)
 
-    def give_back(self, shepherd: Shepherd) -> None:
+    def give_back(self, shepherd: ShepherdProcess) -> None:
         shepherd.job = None
         if shepherd.process is None:
-            shepherd.tell("leave")
+            shepherd.tell({"do": "leave"})
         elif shepherd.connected and shepherd not in self._idle:
             shepherd.idle_since = time.monotonic()
             self._idle.append(shepherd)
 
-    def guard(self, on: bool) -> None:
-        """Says whether there is work that would need another daemon."""
+    def guard(self) -> None:
+        """Tells the shepherds whether there is work that would need another daemon."""
         if not any(shepherd.connected and shepherd.process for shepherd in self._all):
-            self._idle.append(self._spawn(os.getuid()))
-        if on != self._guarding:
+            with suppress(OSError):
+                self._idle.append(self._spawn(os.getuid()))
+        if (on := self._site.queue.has_unfinished()) != self._guarding:
             self._guarding = on
             for shepherd in self._all:
-                shepherd.tell("guard", on=on)
+                shepherd.tell({"do": "guard", "on": on})
 
     def tidy(self) -> None:
         self._idle = [shepherd for shepherd in self._idle if shepherd.connected]
         while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > _IDLE_SECONDS:
-            self._idle.pop(0).tell("leave")
+            self._idle.pop(0).tell({"do": "leave"})
         self._all = [
             one for one in self._all if one.connected or (one.process and one.process.poll() is None)
         ]
 
-    def _spawn(self, uid: int) -> Shepherd:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            process = subprocess.Popen(
-                python_command("gpuce.shepherd.local"),
-                stdin=theirs.fileno(),
-                env=owners.login_environment(uid, self._site.environ),
-                **owners.spawn_options(uid),
-                start_new_session=True,
-            )
-            shepherd = self.adopt(Channel(socket.socket(fileno=ours.detach())), process.pid)
+    def _spawn(self, uid: int) -> ShepherdProcess:
+        try:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                process = subprocess.Popen(
+                    python_command("gpuce.shepherd.local"),
+                    stdin=theirs.fileno(),
+                    env=owners.login_environment(uid, self._site.environ),
+                    **owners.spawn_options(uid),
+                    start_new_session=True,
+                )
+                shepherd = self.adopt(Channel(socket.socket(fileno=ours.detach())), process.pid)
+        except OSError as error:
+            self.failed(f"cannot start a shepherd: {error.strerror}")
+            raise
+        give_usual_file_limit(process.pid)
         shepherd.process, shepherd.uid = process, uid
-        shepherd.tell("guard", on=self._guarding)
+        shepherd.tell({"do": "guard", "on": self._guarding})
         return shepherd

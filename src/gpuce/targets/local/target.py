@@ -5,25 +5,42 @@ from __future__ import annotations
 import asyncio
 import os
 import shlex
+import time
 from collections.abc import Mapping, Sequence
+from math import inf
 
 from gpuce.devices import mps, offering
 from gpuce.model.attempt import Context
 from gpuce.model.device import FREE, Device, Reading
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission
-from gpuce.model.states import State
+from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.life import Running, Suspended, Timing
 from gpuce.model.units import counted, format_size
 from gpuce.targets.local import diagnosis, loads, preflight, reasons
-from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings, need_of
-from gpuce.targets.orders import command_of, files_of
-from gpuce.targets.target import BY_SHEPHERD, DeviceStatus, Finding, NoDevices, Site, Target, Terms
+from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings
+from gpuce.targets.local.occupancy import LocalTerms, need_of
+from gpuce.targets.local.orphans import LocalAttempt, LocalHandle, handle_from_files
+from gpuce.targets.orders import command_of
+from gpuce.targets.target import (
+    BY_SHEPHERD,
+    Approval,
+    DeviceStatus,
+    Finding,
+    FoundAttempt,
+    NoDevices,
+    Site,
+    Target,
+)
 from gpuce.targets.wording import wanted
 
+# How long a `gpuce run` has to get its shepherd in touch, after submitting or after the daemon's restart.
+_ATTACH_SECONDS = 20.0
+# A shepherd that works acts on a limit or a cancel within this long.
+_SHEPHERDS_MARGIN = 2.0
 _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
 
 
-class LocalTarget(Target):
+class LocalTarget(Target[LocalHandle]):
     Settings = LocalSettings
     expresses = BY_SHEPHERD | {
         "gpus",
@@ -40,24 +57,16 @@ class LocalTarget(Target):
 
     def __init__(self, name: str, site: Site, settings: LocalSettings) -> None:
         super().__init__(name, site, settings)
-        self.dispatcher = Dispatcher(name, site, settings)
-        self.attempts = self.dispatcher.attempts
-        self._cards = self.dispatcher.cards
-        self.ledger.listeners.append(self.attempts.changed)
-        for job in self.open_jobs():
-            self.attempts.recover(job)
+        self.dispatcher = Dispatcher(self)
+        self.shepherding = self.dispatcher.attempts
+        self._cards, self._occupancy = self.dispatcher.cards, self.dispatcher.occupancy
+        self._unattached_since: dict[int, float] = {}
 
     def configure(self, settings: LocalSettings) -> None:
-        self.settings = self.dispatcher.settings = settings
-        self._cards.configure()
+        super().configure(settings)
+        self.dispatcher.configure()
 
-    async def run(self) -> None:
-        await self.dispatcher.run()
-
-    def wake(self) -> None:
-        self.dispatcher.wake()
-
-    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
+    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         if (spec.cpus or 0) > self.dispatcher.cpus:
             raise Refused(f"the job needs {spec.cpus} CPUs, and this machine has {self.dispatcher.cpus}")
         if spec.mem and spec.mem > self.dispatcher.mem:
@@ -66,9 +75,10 @@ class LocalTarget(Target):
         warnings = await asyncio.to_thread(
             preflight.check, spec, context["environ"], self.site.settings, dry_run
         )
-        return Terms(await self._check_devices(spec, context), tuple(warnings))
+        terms = await self._check_devices(spec, context)
+        return Approval(terms=terms, pool=",".join(terms.get("allowed", ())), warnings=tuple(warnings))
 
-    async def _check_devices(self, spec: JobSpec, context: Context) -> dict[str, object]:
+    async def _check_devices(self, spec: JobSpec, context: Context) -> LocalTerms:
         need = need_of(spec)
         if not need.gpus and not need.mics:
             return {}
@@ -78,13 +88,14 @@ class LocalTarget(Target):
             visible = self._cards.machine.visible(context["environ"])
             if need.choose([device for device in visible if need.suits(device)]) is not None:
                 devices = self._cards.devices
-                terms = {
-                    "allowed": len(visible) < len(devices) and [device.uuid for device in visible],
-                    # Held back from others, and named by this submitter's mask.
-                    "assigned": [device.uuid for device in visible if device not in devices],
-                    "mps": mps.is_named_in({**context["environ"], **context.get("named", {})}),
-                }
-                return {name: term for name, term in terms.items() if term}
+                terms = LocalTerms()
+                if len(visible) < len(devices):
+                    terms["allowed"] = [device.uuid for device in visible]
+                if assigned := [device.uuid for device in visible if device not in devices]:
+                    terms["assigned"] = assigned
+                if mps.is_named_in({**context["environ"], **context.get("named", {})}):
+                    terms["mps"] = True
+                return terms
         raise Refused(self._shortfall(spec, visible, context["environ"]))
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
@@ -93,26 +104,65 @@ class LocalTarget(Target):
         heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {wanted(spec)}, in {folder}"
         return "\n".join([heading, *(shlex.join(command_of(job)) for job in jobs)])
 
-    async def accept(self, submission: Submission) -> None:
-        self.wake()
+    async def dispatch(self) -> None:
+        for job_id, since in list(self._unattached_since.items()):
+            if job_id in self.shepherding.shepherds or not ((job := self.queue.job(job_id)) and job.ready):
+                del self._unattached_since[job_id]
+            elif time.monotonic() - since > _ATTACH_SECONDS:
+                self.shepherding.abandon(job)
+        await self.dispatcher.dispatch()
 
-    async def control(self, verb: str, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            if verb != "cancel":
-                self.ledger.move(job, State.SUSPENDED if verb == "suspend" else State.RUNNING)
-            self.attempts.instruct(job)
+    def obstacle(self, job: Job) -> Wait | None:
+        if job.spec.foreground and job.id not in self.shepherding.shepherds:
+            self._unattached_since.setdefault(job.id, time.monotonic())
+            return Wait("starting", "its `gpuce run` is not in touch yet")
+        return None
 
-    def explain(self, job: Job) -> tuple[str, str]:
-        return reasons.explain(job, self.dispatcher)
+    def explain(self, job: Job) -> Wait:
+        return reasons.explain(job, self.dispatcher, [attempt.job for attempt in self.attempts.values()])
+
+    def timing(self, job: Job) -> Timing:
+        max_run = (job.spec.time or inf) + _SHEPHERDS_MARGIN
+        if not self.site.home.system:
+            return Timing(max_run, force_after=_SHEPHERDS_MARGIN, force_every=_SHEPHERDS_MARGIN)
+        slack = job.spec.grace + self.site.settings.system.max_overrun
+        # A limit that was set or lowered later does not cut a job short.
+        longest = max(
+            self.site.settings.limits.longest_job(job.submission.owner) or inf, job.spec.time or inf
+        )
+        return Timing(max_run, longest + slack, slack, _SHEPHERDS_MARGIN)
+
+    def stop(self, attempt: LocalAttempt, force: bool) -> None:
+        self.shepherding.stop(attempt, force)
+
+    async def control(self, verb: str, attempts: Sequence[LocalAttempt]) -> None:
+        for attempt in attempts:
+            attempt.report(Suspended() if verb == "suspend" else Running())
+            self.shepherding.instruct(attempt)
+
+    def ended(self, job: Job) -> None:
+        self.shepherding.ended(job)
+
+    def recover(self, attempt: LocalAttempt) -> None:
+        self.shepherding.look_into(attempt, just_died=False)
+
+    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+        def find() -> list[FoundAttempt]:
+            return [
+                FoundAttempt(job, serial, handle_from_files(job, serial, self.site.home))
+                for job, serial in marked.items()
+            ]
+
+        return await asyncio.to_thread(find) if marked else []
 
     async def details(self, job: Job) -> list[str]:
         if not job.ready:
             return []
         await self._cards.discover(60)
-        await self.dispatcher.survey()
-        holders, shape = self.dispatcher.holders(), self.dispatcher.shape(job.submission)
+        await self._occupancy.survey()
+        holders, shape = self._occupancy.holders(), self._occupancy.shape(job.submission)
         suitable = [device for device in self._cards.devices if device.uuid in shape.suitable]
-        verdicts = [(device, self.dispatcher.verdict(device, holders)) for device in suitable]
+        verdicts = [(device, self._occupancy.verdict(device, holders)) for device in suitable]
         return [f"{one.label} is {state}: {reason}" for one, (state, reason, _) in verdicts if state != FREE]
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
@@ -120,13 +170,13 @@ class LocalTarget(Target):
         if not self._cards.devices:
             faulty = any(error.installed for error in self._cards.machine.missing.values())
             raise (GpuceError if faulty else NoDevices)(self._no_devices())
-        await self.dispatcher.survey()
-        self.wake()
+        await self._occupancy.survey()
+        self.queue.wake(self.name)
         visible = {device.uuid: device for device in self._cards.machine.visible(environ)}
         shown = [visible[device.uuid] for device in self._cards.devices if device.uuid in visible]
         readings = await self._cards.read(shown, judged=False)
         remarks = await self._remarks(readings)
-        holders = self.dispatcher.holders()
+        holders = self._occupancy.holders()
         return [self._status(one, holders, readings[one.uuid], remarks[one.uuid]) for one in shown]
 
     async def resolve(self, name: str) -> list[Device]:
@@ -153,31 +203,22 @@ class LocalTarget(Target):
         if not machine.devices:
             return findings or [Finding("devices", "fault", self._no_devices())]
         findings.append(Finding("devices", "ok", reasons.inventory(machine.devices)))
-        await self.dispatcher.survey()
-        visible, holders = machine.visible(environ), self.dispatcher.holders()
+        await self._occupancy.survey()
+        visible, holders = machine.visible(environ), self._occupancy.holders()
         if len(visible) < len(machine.devices):
             findings.append(Finding("mask", "warning", f"{self._mask(environ)} leaves you {len(visible)}"))
         readings = await self._cards.read(visible, judged=False)
-        looks = [(one, self.dispatcher.verdict(one, holders), readings[one.uuid]) for one in visible]
+        looks = [(one, self._occupancy.verdict(one, holders), readings[one.uuid]) for one in visible]
         return findings + diagnosis.of_devices(looks)
 
     async def _remarks(self, readings: Mapping[str, Reading]) -> dict[str, list[str]]:
-        running = [
-            loads.Running(
-                self.dispatcher.label(job),
-                job.submission.owner.uid,
-                job.handle,
-                files_of(job, self.site.home),
-                job.token,
-            )
-            for job in self.attempts.running.values()
-        ]
+        running = [(self._occupancy.label(attempt.job), attempt) for attempt in self.attempts.values()]
         return await asyncio.to_thread(loads.remarks, running, readings, self.site.settings.meter.warn_idle)
 
     def _status(
         self, device: Device, holders: dict[str, list[Job]], reading: Reading, remarks: list[str]
     ) -> DeviceStatus:
-        state, reason, _ = self.dispatcher.verdict(device, holders)
+        state, reason, _ = self._occupancy.verdict(device, holders)
         notes = [reason, *(remarks if reason else ()), offering.how_to_get(device), reading.warning]
         return DeviceStatus(
             index=device.index,

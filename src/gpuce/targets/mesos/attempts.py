@@ -1,142 +1,146 @@
-"""Open attempts: what their updates mean for the ledger, and copying their logs from the agents' sandboxes.
-
-All that is known of an attempt is in its job's `handle`, so a new daemon carries on from there:
-
-  framework, agent, url, node   where it was launched
-  launched_at
-  heard                         an update has shown that it was
-  started_at, timed_out_at
-  missing_since                 since when its agent has been out of reach
-  ending, over_since            its receipt, which waits for the rest of the logs
-  unlaunched                    the master does not know it, so its launch may never have arrived
-"""
+"""Open attempts: what their updates mean, and copying their logs from the agents' sandboxes."""
 
 from __future__ import annotations
 
 import asyncio
 import base64
 import time
-from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from math import inf
+from typing import NotRequired, TypedDict, cast
 
 from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import Job
-from gpuce.model.states import State
+from gpuce.model.job import Submission
+from gpuce.model.life import Ended, InTouch, Missing, NeverStarted, OutOfTouch, Started
 from gpuce.system.owners import OwnerPool, on_behalf_of
 from gpuce.targets.direct import STREAMS, CopiedLogs, Stream
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import Client, Message, Rejected
 from gpuce.targets.orders import order_for
-from gpuce.targets.target import Target
+from gpuce.targets.target import OpenAttempt, Target
 
 # An agent gives 64 KiB a request. After this many, other jobs' logs get their turn.
 _READS_AT_ONCE = 64
 
 
-class Attempts:
-    def __init__(self, target: Target, threads: OwnerPool) -> None:
+class MesosTerms(TypedDict):
+    # The attributes that an agent must have.
+    wishes: dict[str, list[str]]
+
+
+class MesosHandle(TypedDict):
+    """All that is known of an attempt, so that a new daemon carries on from here."""
+
+    # Where it was launched. An attempt that the store had lost has an empty `url`.
+    framework: str
+    agent: str
+    url: str
+    node: str
+    launched_at: float
+    # An update has shown that it was.
+    heard: NotRequired[bool]
+    started_at: NotRequired[float]
+    timed_out_at: NotRequired[float]
+    # Its receipt, which waits for the rest of the logs.
+    ending: NotRequired[Receipt]
+    over_since: NotRequired[float]
+    # The master does not know it, so its launch may never have arrived.
+    unlaunched: NotRequired[bool]
+
+
+MesosAttempt = OpenAttempt[MesosHandle]
+
+
+def terms_of(submission: Submission) -> MesosTerms:
+    return cast(MesosTerms, submission.terms)
+
+
+class MesosAttempts:
+    def __init__(self, target: Target[MesosHandle], threads: OwnerPool) -> None:
         self._target = target
-        self._ledger = target.ledger
         self._threads = threads
-        self._followed: set[str] = set()
-        self._hurry: dict[int, asyncio.Event] = {}
+        self._hurry: dict[MesosAttempt, asyncio.Event] = {}
 
-    def follow(self, job: Job, spawn: Callable[[Any], object]) -> None:
-        if job.token not in self._followed:
-            self._followed.add(job.token)
-            self._hurry[job.id] = asyncio.Event()
-            spawn(self._follow(job, job.token))
+    def follow(self, attempt: MesosAttempt) -> None:
+        self._hurry[attempt] = asyncio.Event()
+        self._target.site.spawn(self._follow(attempt))
 
-    def remember(self, job: Job, **facts: object) -> None:
-        job.handle.update(facts)
-        self._ledger.jobs.save(job)
-
-    def update(self, job: Job, status: Message) -> None:
+    def update(self, attempt: MesosAttempt, status: Message) -> None:
         """Updates may be repeated, and the master's answers may overtake an agent's."""
-        state, reason, handle = status["state"], status.get("reason"), job.handle
+        state, reason = status["state"], status.get("reason")
         reconciled = reason == "REASON_RECONCILIATION"
-        if "ending" in handle:
+        if "ending" in attempt.handle:
             return
         if state in tasks.OUT_OF_REACH:
-            job.stale = True
-            self.remember(job, missing_since=handle.get("missing_since") or time.time())
+            attempt.report(Missing())
         elif reason == "REASON_INVALID_OFFERS":
-            self._ledger.void(job)
+            attempt.report(NeverStarted())
         elif state in tasks.LIVE or (reconciled and state in tasks.EXITED):
             # The master's answer lacks the exit status. The agent's own update is repeated until it is heard.
-            job.stale = False
-            self.remember(job, heard=True, missing_since=None)
+            attempt.keep({**attempt.handle, "heard": True})
+            attempt.report(InTouch())
             if state == "TASK_RUNNING":
-                self._started(job, status.get("timestamp") or time.time())
+                at = min(status.get("timestamp") or time.time(), attempt.handle.get("started_at", inf))
+                attempt.keep({**attempt.handle, "started_at": at})
+                attempt.report(Started(_progress(attempt), ago=time.time() - at))
         elif state in tasks.FINAL:
-            self.end(job, tasks.ending(status))
-            self.remember(job, unlaunched=reconciled and state == "TASK_GONE" and not handle.get("heard"))
+            unlaunched = reconciled and state == "TASK_GONE" and not attempt.handle.get("heard")
+            attempt.keep({**attempt.handle, "unlaunched": unlaunched})
+            self.end(attempt, tasks.ending(status))
 
-    def end(self, job: Job, receipt: Receipt) -> None:
-        stopped_at = job.handle.get("timed_out_at")
+    def end(self, attempt: MesosAttempt, receipt: Receipt) -> None:
+        if "ending" in attempt.handle:
+            return
         # Word of an ending in good time may arrive late.
-        if stopped_at and (
-            receipt.get("cause") == "cancelled" or (receipt.get("ended_at") or 0) > stopped_at
-        ):
+        if (receipt.get("ended_at") or 0) > attempt.handle.get("timed_out_at", inf):
             receipt = {**receipt, "cause": "timeout", "message": "it reached its time limit"}
-        self.remember(job, ending=receipt, over_since=time.time())
-        if job.id in self._hurry:
-            self._hurry[job.id].set()
+        attempt.keep({**attempt.handle, "ending": receipt, "over_since": time.time()})
+        if attempt in self._hurry:
+            self._hurry[attempt].set()
 
-    def _started(self, job: Job, at: float) -> None:
-        self.remember(job, started_at=min(at, job.handle.get("started_at", at)))
-        self._ledger.note(job, _progress(job))
-        self._ledger.move(job, State.RUNNING)
-
-    async def _follow(self, job: Job, token: str) -> None:
-        site, hurry = self._target.site, self._hurry[job.id]
-        order = order_for(job, site.home, site.settings)
-        while job.open and job.token == token:
+    async def _follow(self, attempt: MesosAttempt) -> None:
+        site, hurry = self._target.site, self._hurry[attempt]
+        order = order_for(attempt.job, site.home, site.settings)
+        while attempt.life is not None:
             hurry.clear()
-            handle, more = dict(job.handle), False
-            patience = self._target.settings.patience
-            if "ending" in handle or "started_at" in handle:
-                more = await self._copy_and_settle(job, order, handle)
-            if job.open and "ending" not in job.handle and _since(job.handle.get("missing_since")) > patience:
-                self.end(job, {"cause": "lost", "message": f"Mesos has lost its agent, {handle['node']}"})
-            elif job.open and not more:
-                timer = asyncio.get_running_loop().call_later(self._target.settings.poll_interval, hurry.set)
-                await hurry.wait()
-                timer.cancel()
-        self._followed.remove(token)
-        if self._hurry.get(job.id) is hurry:
-            del self._hurry[job.id]
+            begun = "ending" in attempt.handle or "started_at" in attempt.handle
+            if not (begun and await self._copy_and_settle(attempt, order)) and attempt.life is not None:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(hurry.wait(), self._target.settings.poll_interval)
+        del self._hurry[attempt]
 
-    async def _copy_and_settle(self, job: Job, order: Order, handle: dict[str, Any]) -> bool:
-        """`handle` is from before the copying, so an ending in it means that the logs are whole."""
-        copier = _Copier(Client(self._target.settings), order, handle, tasks.task_id(job))
-        with on_behalf_of(job.submission.owner.uid):
+    async def _copy_and_settle(self, attempt: MesosAttempt, order: Order) -> bool:
+        """Returns whether there is more to copy."""
+        # This is from before the copying, so an ending in it means that the logs are whole.
+        handle = attempt.handle
+        copier = _Copier(Client(self._target.settings), order, handle, tasks.task_id(attempt.job))
+        with on_behalf_of(attempt.job.submission.owner.uid):
             await asyncio.get_running_loop().run_in_executor(self._threads, copier.copy)
         if copier.more or "ending" not in handle:
             return copier.more
         if copier.no_sandbox and handle.get("unlaunched"):
-            self._ledger.void(job)
+            attempt.report(NeverStarted())
             return False
-        receipt: Receipt = {**_progress(job), **handle["ending"]}
+        receipt: Receipt = {**_progress(attempt), **handle["ending"]}
         if copier.failure:
             # An agent that Mesos has given up is not waited for again.
             hopeless = copier.final or receipt.get("cause") in ("lost", "node_failure")
-            if not hopeless and _since(handle["over_since"]) < self._target.settings.patience:
-                job.stale = True
+            if not hopeless and time.time() - handle["over_since"] < self._target.settings.patience:
+                attempt.report(OutOfTouch())
                 return False
             if "started_at" in handle:
                 receipt["warnings"] = [f"the end of its logs could not be copied: {copier.failure}"]
         if started_at := receipt.get("started_at"):
             receipt["seconds"] = max((receipt.get("ended_at") or time.time()) - started_at, 0)
-        self._ledger.finish(job, receipt)
+        attempt.report(Ended(receipt))
         return False
 
 
 class _Copier:
     """One round of copying, in a thread."""
 
-    def __init__(self, client: Client, order: Order, handle: dict[str, Any], task_id: str) -> None:
+    def __init__(self, client: Client, order: Order, handle: MesosHandle, task_id: str) -> None:
         self.more = False
         self.failure: str | None = None
         # The agent's answer will not change.
@@ -169,15 +173,12 @@ class _Copier:
         return offset + len(data) < int(answer["size"])
 
 
-def _progress(job: Job) -> Receipt:
-    if "started_at" not in job.handle:
+def _progress(attempt: MesosAttempt) -> Receipt:
+    handle = attempt.handle
+    if "started_at" not in handle:
         return {}
     return {
-        "node": job.handle["node"],
-        "started_at": job.handle["started_at"],
-        "devices": [{}] * job.spec.gpus,
+        "node": handle["node"],
+        "started_at": handle["started_at"],
+        "devices": [{}] * attempt.job.spec.gpus,
     }
-
-
-def _since(moment: float | None) -> float:
-    return time.time() - moment if moment else 0

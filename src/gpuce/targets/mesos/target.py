@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import json
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 
 from msgspec.structs import replace
 
 from gpuce.model.attempt import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.life import Ended, OutOfTouch, Timing
 from gpuce.model.units import counted, format_size
 from gpuce.system.owners import OwnerPool
 from gpuce.targets.batch import BatchSettings, Node
@@ -19,14 +22,17 @@ from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.direct import constraint_pairs, require_utf8
 from gpuce.targets.mesos import offers
 from gpuce.targets.mesos.api import Client, master_urls
-from gpuce.targets.mesos.attempts import Attempts
+from gpuce.targets.mesos.attempts import MesosAttempt, MesosAttempts, MesosHandle, MesosTerms
 from gpuce.targets.mesos.framework import Framework, task_for
 from gpuce.targets.mesos.settings import MesosSettings
-from gpuce.targets.target import DeviceStatus, Finding, Site, Target, Terms
-from gpuce.targets.wording import throttled, wanted
+from gpuce.targets.target import Approval, DeviceStatus, Finding, FoundAttempt, Site, Target
+from gpuce.targets.wording import wanted
+
+# Any call may be dropped on its way, so a kill is repeated.
+_KILL_SECONDS = 10
 
 
-class MesosTarget(Target):
+class MesosTarget(Target[MesosHandle]):
     Settings = MesosSettings
     expresses = frozenset(
         {"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "constraint", "priority"}
@@ -37,32 +43,11 @@ class MesosTarget(Target):
         super().__init__(name, site, settings)
         # Threads of its own, so that a master or an agent which hangs delays no other target.
         self._threads = ThreadPoolExecutor(4, f"target-{name}")
-        self._attempts = Attempts(self, OwnerPool(8, f"logs-{name}"))
+        self._attempts = MesosAttempts(self, OwnerPool(8, f"logs-{name}"))
         # By the master's address, since a job stays with the one that it was submitted to.
         self._frameworks: dict[str, Framework] = {}
-        self._woken = asyncio.Event()
 
-    async def run(self) -> None:
-        for job in self.open_jobs():
-            job.stale = True
-        async with asyncio.TaskGroup() as group:
-            while True:
-                self._woken.clear()
-                heads = [lane[0] for lane in self.ledger.jobs.heads(self.name, 1).values()]
-                for job in self.open_jobs() + heads:
-                    if (master := job.submission.terms["master"]) not in self._frameworks:
-                        self._frameworks[master] = Framework(self, master, self._attempts)
-                        group.create_task(self._frameworks[master].run())
-                    if job.open:
-                        self._attempts.follow(job, group.create_task)
-                for framework in self._frameworks.values():
-                    framework.woken.set()
-                await self._woken.wait()
-
-    def wake(self) -> None:
-        self._woken.set()
-
-    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Terms:
+    async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         self.refuse_pretend(dry_run)
         if spec.entrypoint == "" and not spec.command:
             raise Refused("an empty --entrypoint leaves nothing to run; give a command")
@@ -94,7 +79,7 @@ class MesosTarget(Target):
             models = models_for(whole, nodes, BatchSettings(), False, self.name)
         if models:
             wishes.setdefault(self.settings.model_attribute, models)
-        return Terms({"master": master, "wishes": wishes}, tuple(warnings))
+        return Approval(terms=MesosTerms(wishes=wishes), pool=master or "", warnings=tuple(warnings))
 
     def preview(self, jobs: Sequence[Job], context: Context) -> str:
         hidden: Context = {"named": dict.fromkeys(context.get("named", {}), "(hidden)")}
@@ -102,29 +87,53 @@ class MesosTarget(Target):
         resources = [offers.scalar(name, amount) for name, amount in offers.amounts(jobs[0].spec).items()]
         return json.dumps({**task, "agent_id": {"value": "(the offer's)"}, "resources": resources}, indent=2)
 
-    async def accept(self, submission: Submission) -> None:
-        self.wake()
+    async def dispatch(self) -> None:
+        for job in self.queue.line(self, 1):
+            self._framework(job)
+        for framework in self._frameworks.values():
+            framework.woken.set()
 
-    async def control(self, verb: str, jobs: Sequence[Job]) -> None:
+    def timing(self, job: Job) -> Timing:
+        return Timing(job.spec.time or inf, inf, _KILL_SECONDS, _KILL_SECONDS, self.settings.patience)
+
+    def stop(self, attempt: MesosAttempt, force: bool) -> None:
+        if not attempt.job.cancelling and "timed_out_at" not in attempt.handle:
+            attempt.keep({**attempt.handle, "timed_out_at": time.time()})
+        framework = self._framework(attempt.job)
+        framework.to_kill.add(attempt)
+        framework.woken.set()
+
+    def give_up(self, attempt: MesosAttempt) -> None:
+        self._attempts.end(
+            attempt, {"cause": "lost", "message": f"Mesos has lost its agent, {attempt.handle['node']}"}
+        )
+
+    async def control(self, verb: str, attempts: Sequence[MesosAttempt]) -> None:
         if verb == "hold":
-            raise Refused(f"cannot hold job {jobs[0].id}: its task is on an agent already")
-        if verb != "cancel":
-            raise Refused(f"{self.name} cannot {verb} a job")
-        self.wake()
+            raise Refused(f"cannot hold job {attempts[0].job.id}: its task is on an agent already")
+        raise Refused(f"{self.name} cannot {verb} a job")
 
-    def explain(self, job: Job) -> tuple[str, str]:
+    def recover(self, attempt: MesosAttempt) -> None:
+        self._framework(attempt.job)
+        if attempt.handle["url"]:
+            attempt.report(OutOfTouch())
+            self._attempts.follow(attempt)
+        else:
+            attempt.report(
+                Ended({"cause": "lost", "message": "it was launched, and the store has lost the rest"})
+            )
+
+    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+        unknown = MesosHandle(framework="", agent="", url="", node="", launched_at=0)
+        return [FoundAttempt(job, serial, unknown) for job, serial in marked.items()]
+
+    def explain(self, job: Job) -> Wait:
         spec = job.spec
-        if halted := self.site.halted(self.name):
-            return halted
-        if (framework := self._frameworks.get(job.submission.terms["master"])) and framework.trouble:
-            return "unreachable", framework.trouble
-        if spec.max_running and spec.max_running <= sum(
-            one.id in job.submission.ids for one in self.open_jobs()
-        ):
-            return throttled(spec.max_running)
+        if (framework := self._frameworks.get(job.submission.pool)) and framework.trouble:
+            return Wait("unreachable", framework.trouble)
         cpus = counted(spec.cpus or offers.DEFAULT_CPUS, "CPU")
         memory = format_size(spec.mem or offers.DEFAULT_MEM)
-        return (
+        return Wait(
             "queued",
             f"{self.name} has not yet offered {wanted(spec)}, {cpus} and {memory} of memory for it",
         )
@@ -142,6 +151,12 @@ class MesosTarget(Target):
             return [Finding(self.name, "fault", framework.trouble)]
         remedy = f"agents need gpu/nvidia isolation, and GPUs that the role {self.settings.role} may use"
         return [Finding(self.name, "ok", f"it answers at {master}"), *node_findings(nodes, remedy)]
+
+    def _framework(self, job: Job) -> Framework:
+        if (master := job.submission.pool) not in self._frameworks:
+            self._frameworks[master] = Framework(self, master, self._attempts)
+            self.site.spawn(self._frameworks[master].run())
+        return self._frameworks[master]
 
     def _master(self, environ: Mapping[str, str]) -> str:
         if not (address := self.settings.master or self.site.trusted(environ).get("MESOS_MASTER")):

@@ -1,14 +1,16 @@
--- Format 1. Text that came from users is ASCII JSON or a BLOB, since it may not be UTF-8.
--- Times are seconds since 1970.
+-- Text that came from users is ASCII JSON or a BLOB, since it may not be UTF-8. Times are seconds since 1970.
 
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 CREATE TABLE submissions (
     id INTEGER PRIMARY KEY,  -- of its first job
-    key TEXT NOT NULL UNIQUE,  -- a hash of the owner and the key
+    key TEXT NOT NULL,  -- a hash of the owner and the key
     fingerprint TEXT NOT NULL,  -- a hash of what was asked for
+    whole INTEGER NOT NULL,  -- 0 while its jobs are being added, and again while it is being removed
     document TEXT NOT NULL
 );
+CREATE UNIQUE INDEX submissions_by_key ON submissions (key) WHERE whole;
+CREATE INDEX submissions_in_part ON submissions (id) WHERE NOT whole;
 
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY,
@@ -16,19 +18,29 @@ CREATE TABLE jobs (
     uid INTEGER NOT NULL,
     subject BLOB,
     vo BLOB,
-    target TEXT NOT NULL,
     name BLOB NOT NULL,
     priority INTEGER NOT NULL,
     variant TEXT,  -- its parameters and its line of a commands file
     state TEXT NOT NULL,
-    lane TEXT,  -- set while it is ready to start; jobs that ask for the same share a lane
-    open INTEGER NOT NULL DEFAULT 0,
+    lane INTEGER,  -- set while it is ready to start; see `store/lanes.py`
+    life TEXT,  -- set while an attempt is open
     ended_at REAL,
-    standing TEXT NOT NULL  -- the rest of what changes
+    details TEXT NOT NULL  -- the rest of what changes
 );
 CREATE INDEX jobs_ready ON jobs (lane, priority DESC, id) WHERE lane IS NOT NULL;
-CREATE INDEX jobs_open ON jobs (id) WHERE open;
+CREATE INDEX jobs_open ON jobs (id) WHERE life IS NOT NULL;
 CREATE INDEX jobs_by_state ON jobs (state, ended_at);
+
+-- How many jobs of each submission are in each state, so that counting never reads the jobs.
+CREATE TABLE tallies (
+    state TEXT NOT NULL,
+    submission INTEGER NOT NULL,
+    uid INTEGER NOT NULL,
+    subject BLOB,
+    vo BLOB,
+    count INTEGER NOT NULL,
+    PRIMARY KEY (state, submission)
+) WITHOUT ROWID;
 
 CREATE TABLE dependencies (
     submission INTEGER NOT NULL,
@@ -37,6 +49,14 @@ CREATE TABLE dependencies (
     PRIMARY KEY (submission, upon)  -- deleted once it is met
 ) WITHOUT ROWID;
 CREATE INDEX dependencies_upon ON dependencies (upon);
+
+-- What follows from a change that is stored, and may take longer than one commit.
+CREATE TABLE chores (
+    kind TEXT NOT NULL,
+    subject INTEGER NOT NULL,  -- a job or a submission
+    detail TEXT NOT NULL,
+    PRIMARY KEY (kind, subject)
+) WITHOUT ROWID;
 
 CREATE TABLE attempts (
     job INTEGER NOT NULL,
@@ -90,3 +110,18 @@ CREATE INDEX usage_in_batch ON usage (system) WHERE system != 'local';
 CREATE INDEX usage_by_group ON usage (
     user, vo, model, target, ended_at, started_at, part, devices, measured_seconds, used_seconds, energy_joules
 );
+
+CREATE TRIGGER tally_added AFTER INSERT ON jobs BEGIN
+    INSERT INTO tallies VALUES (new.state, new.submission, new.uid, new.subject, new.vo, 1)
+        ON CONFLICT (state, submission) DO UPDATE SET count = count + 1;
+END;
+CREATE TRIGGER tally_removed AFTER DELETE ON jobs BEGIN
+    DELETE FROM tallies WHERE state = old.state AND submission = old.submission AND count = 1;
+    UPDATE tallies SET count = count - 1 WHERE state = old.state AND submission = old.submission;
+END;
+CREATE TRIGGER tally_moved AFTER UPDATE OF state ON jobs WHEN old.state != new.state BEGIN
+    DELETE FROM tallies WHERE state = old.state AND submission = old.submission AND count = 1;
+    UPDATE tallies SET count = count - 1 WHERE state = old.state AND submission = old.submission;
+    INSERT INTO tallies VALUES (new.state, new.submission, new.uid, new.subject, new.vo, 1)
+        ON CONFLICT (state, submission) DO UPDATE SET count = count + 1;
+END;

@@ -8,22 +8,24 @@ from collections.abc import Iterable
 
 from gpuce.model.job import Job, Principal
 from gpuce.placement.fairness import interleave, recent_use
+from gpuce.store.store import Store
 from gpuce.targets.target import Site
 
 
 class FairShare:
-    def __init__(self, site: Site) -> None:
+    """A private queue has one user, and nothing to weigh."""
+
+    def __init__(self, site: Site, store: Store) -> None:
         self._site = site
-        # For each user, their GPU-seconds as they counted at some time, and that time.
-        self._ended: dict[str, list[float]] = site.ledger.database.recall("shares", {})
+        self._stored = store.shares
+        self._ended = store.shares.get()
 
     def charge(self, job: Job) -> None:
-        """Its open attempt is ending. A private queue has one user, and nothing to weigh."""
+        """Its open attempt is ending."""
         if self._site.home.system:
             now = time.time()
-            use = self._use([job], now)
-            self._ended = {user: [seconds, now] for user, seconds in use.items() if seconds > 0.001}
-            self._site.ledger.database.remember("shares", self._ended)
+            self._ended = {user: [use, now] for user, use in self._use([job], now).items() if use > 0.001}
+            self._stored.set(self._ended)
 
     def order(self, jobs: Iterable[Job], running: Iterable[Job]) -> list[Job]:
         """Priority orders a user's own jobs, and buys nothing against others."""
@@ -43,9 +45,11 @@ class FairShare:
         for user, (seconds, at) in self._ended.items():
             use[user] = seconds * 0.5 ** (max(now - at, 0) / half_life)
         for job in running:
-            use[_user(job.submission.owner)] += recent_use(
-                job.spec.gpus, job.handle["at"], now, now, half_life
-            )
+            # A batch system keeps its own account of who is due what.
+            if job.life is not None and job.life.target == "local":
+                use[_user(job.submission.owner)] += recent_use(
+                    job.spec.gpus, job.life.opened_at, now, now, half_life
+                )
         return use
 
     def _weight(self, owner: Principal) -> float:

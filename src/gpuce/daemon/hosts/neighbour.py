@@ -1,0 +1,122 @@
+"""Another host's jobs, read from a copy of its store, since SQLite cannot be shared between hosts.
+
+If its daemon has gone, the jobs' own files bring the copy up to date.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import tempfile
+import time
+import weakref
+from math import inf
+from typing import NoReturn
+
+from gpuce.daemon.hosts import messages, presence
+from gpuce.daemon.jobreader import JobReader
+from gpuce.home import Home
+from gpuce.model.errors import GpuceError
+from gpuce.model.job import Job, Wait
+from gpuce.model.life import Ended, OutOfTouch, Report, Started, Timing
+from gpuce.model.states import UNFINISHED, State
+from gpuce.queue.ledger import Ledger
+from gpuce.shepherd import files
+from gpuce.store import snapshots
+from gpuce.store.migration import migrate
+from gpuce.store.store import Store
+from gpuce.system.slices import in_slices
+from gpuce.targets.jobfiles import files_of
+
+_FRESH_SECONDS = 1.0
+
+
+class Neighbour:
+    def __init__(self, home: Home, instance: str) -> None:
+        self.instance = instance
+        self.gone = False
+        # The submissions that its own store, and not only our copy, has as unfinished.
+        self.unfinished: set[int] = set()
+        self._home = home
+        self._reader: JobReader | None = None
+        self._version: object = None
+        self._looked_at = -inf
+        self._refreshing = asyncio.Lock()
+
+    async def reader(self, fresh: bool = False) -> JobReader | None:
+        """As things were at most a second ago, or with `fresh` now. None if its store cannot be copied."""
+        async with self._refreshing:
+            if fresh or time.monotonic() - self._looked_at > _FRESH_SECONDS:
+                self.gone, version, taken = await asyncio.to_thread(self._look)
+                if (fresh or version != self._version) and await self._copy(taken):
+                    self._version = version
+                if self.gone and self._reader is not None and not fresh:
+                    await self._catch_up(self._reader.store)
+                self._looked_at = -inf if fresh else time.monotonic()
+        return self._reader
+
+    def expect_change(self) -> None:
+        self._looked_at = -inf
+
+    def _look(self) -> tuple[bool, object, list[int]]:
+        gone = self.instance == self._home.instance or presence.is_gone(self._home, self.instance)
+        taken = messages.read(self._home, self.instance).taken
+        return gone, (gone, taken, snapshots.version(self._store_path)), taken
+
+    @property
+    def _store_path(self) -> str:
+        return f"{self._home.hosts}/{self.instance}/store.db"
+
+    async def _copy(self, taken: list[int]) -> bool:
+        def copy() -> str | None:
+            if copied := snapshots.copy(self._store_path, folder):
+                migrate(copied)
+            return copied
+
+        folder = await asyncio.to_thread(tempfile.mkdtemp, prefix="gpuce-")
+        try:
+            if (copied := await asyncio.to_thread(copy)) is None:
+                return False
+            store = Store(copied, _fail)
+        finally:
+            # It stays open, and nothing is left of it when the daemon is killed.
+            await asyncio.to_thread(shutil.rmtree, folder)
+        ledger = Ledger(store, str, shared=False)
+        for submission in filter(None, map(store.submissions.containing, taken)):
+            async for _ in in_slices(ledger.let_go(submission)):
+                pass
+        in_part = {submission.id for submission in store.submissions.in_part()}
+        self.unfinished = set(store.tallies.submissions(UNFINISHED)) - in_part
+        self._reader = JobReader(store, self._home, self.instance, self._explain)
+        weakref.finalize(self._reader, store.database.close)
+        return True
+
+    def _explain(self, job: Job) -> Wait | None:
+        if job.state is not State.WAITING or job.life is not None:
+            return None
+        return Wait(
+            "elsewhere",
+            f"it waits in the queue of {self.instance}" + ", where no daemon is running" * self.gone,
+        )
+
+    async def _catch_up(self, store: Store) -> None:
+        ledger = Ledger(store, str, shared=False)
+        jobs = list(ledger.open.values())
+        reports = await asyncio.to_thread(lambda: [_shown_by_files(job, self._home) for job in jobs])
+        async for job, report in in_slices(zip(jobs, reports, strict=True)):
+            if report is not None:
+                ledger.apply(job, report, Timing())
+            if job.life is not None:
+                ledger.apply(job, OutOfTouch(), Timing())
+
+
+def _shown_by_files(job: Job, home: Home) -> Report | None:
+    path = files_of(job, home)
+    progress = files.read_progress(path, job.token)
+    if receipt := files.read_receipt(path, job.token):
+        return Ended(receipt)
+    return Started(progress) if progress else None
+
+
+def _fail(message: str) -> NoReturn:
+    raise GpuceError(message)

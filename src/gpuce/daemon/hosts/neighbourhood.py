@@ -1,0 +1,269 @@
+"""What a daemon does about the others that share its state folder.
+
+It reads their jobs, passes controls on to them, and takes over the batch jobs of those that have gone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import count
+from math import inf
+
+from gpuce.api.calls import ControlParams
+from gpuce.api.types import Changed
+from gpuce.daemon.access import Caller
+from gpuce.daemon.hosts import messages, presence
+from gpuce.daemon.hosts.neighbour import Neighbour
+from gpuce.daemon.hosts.takeover import take_over
+from gpuce.daemon.jobreader import JobReader
+from gpuce.daemon.selection import select
+from gpuce.model.errors import GpuceError
+from gpuce.model.job import Principal, Submission
+from gpuce.model.states import FINAL, UNFINISHED, State
+from gpuce.queue.queue import Queue
+from gpuce.shepherd import files
+from gpuce.store import names
+from gpuce.store.selection import Selection
+from gpuce.system.slices import in_slices
+from gpuce.targets import keepers
+from gpuce.targets.jobfiles import files_of
+
+log = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 15
+# How long a command waits for a take-over, and how long after one that failed the next is tried.
+_TAKEOVER_SECONDS = 5
+_RETRY_SECONDS = 60
+# An allocation that has been quiet for this long is left out of a plain `ls`.
+_LATELY_SECONDS = 24 * 3600
+_MAX_COPIES = 32
+
+
+class Neighbourhood:
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._home = queue, queue.site.home
+        self._in_allocation = "+" in self._home.instance
+        self._known: dict[str, Neighbour] = {}
+        self._taking = asyncio.Lock()
+        self._rescues: dict[str, asyncio.Task[None]] = {}
+        self._tried_at: dict[str, float] = {}
+        # The jobs that ours wait for, and that may be in another host's store.
+        self._awaited: set[int] = set()
+
+    async def listed(self, lately: bool) -> list[JobReader]:
+        """A listing inside an allocation is of that allocation's jobs alone."""
+        if self._home.system or self._in_allocation:
+            return []
+        return await self._readers(
+            await asyncio.to_thread(self._instances, self._is_lately_used if lately else None)
+        )
+
+    async def holding(self, ranges: Sequence[range]) -> list[JobReader]:
+        """Those that may have some of these ids. Any host may have taken a job over, but no allocation."""
+
+        def find() -> list[str]:
+            others = self._instances(None)
+            origins = names.origins(self._home, ranges) if others else set()
+            return [instance for instance in others if "+" not in instance or instance in origins]
+
+        return [] if self._home.system else await self._readers(await asyncio.to_thread(find))
+
+    async def control(self, reader: JobReader, caller: Caller, params: ControlParams) -> Changed:
+        """Has the other host carry it out. If that has gone, what can be is taken over, for our caller to act on."""
+        neighbour, verb = self._neighbour(reader.host), params["verb"]
+        selection = await select(reader.store, caller, params, looking=False)
+        if not neighbour.gone:
+            return await self._pass_on(neighbour, params)
+        named = {job.submission.id: job.submission async for page in selection.pages() for job in page}
+        taken = await self._take_over(neighbour, reader, named.values(), to_purge=verb == "purge")
+        if len(taken) == len(named):
+            return {"changed": [], "count": 0, "problems": []}
+        problem = (
+            f"no daemon is running on {reader.host}, and this host cannot reach its jobs; {verb} them there"
+        )
+        if verb == "cancel":
+            await asyncio.to_thread(messages.ask, self._home, reader.host, params)
+            await self._ask_shepherds_to_stop(selection)
+            problem = (
+                f"no daemon is running on {reader.host}, so the cancel takes full effect only once one does"
+            )
+        return {"changed": [], "count": 0, "problems": [problem]}
+
+    async def run(self, control_own: Callable[[Caller, ControlParams], Awaitable[Changed]]) -> None:
+        if self._home.system:
+            return
+        if await asyncio.to_thread(self._instances, None):
+            await self._note_awaited(
+                map(self._queue.store.submissions.get, self._queue.store.tallies.submissions(UNFINISHED))
+            )
+        self._queue.site.spawn(self._watch_the_others())
+        owner = Caller(Principal(os.getuid()), 0, ("", False, ""), admin=True)
+        for second in count():
+            with suppress(OSError):
+                mail = await asyncio.to_thread(messages.read, self._home, self._home.instance)
+                if mail.taken:
+                    raise keepers.TakenOver(f"another host has taken over submission {mail.taken[0]}")
+                for name, params in mail.asked.items():
+                    try:
+                        result = await control_own(owner, params)
+                    except GpuceError as error:
+                        result = {"changed": [], "count": 0, "problems": [str(error)]}
+                    await self._queue.durable()
+                    await asyncio.to_thread(messages.answer, self._home, name, result)
+            if second % presence.BEAT_SECONDS == 0:
+                self._queue.site.spawn(asyncio.to_thread(presence.beat, self._home))
+            await asyncio.sleep(1)
+
+    async def _watch_the_others(self) -> None:
+        for second in count():
+            with suppress(OSError):
+                if second % presence.BEAT_SECONDS == 0 and not self._in_allocation:
+                    with_batch_jobs = await asyncio.to_thread(self._instances, self._may_have_orphans)
+                    await self._readers(with_batch_jobs)
+                await self._look_at_awaited()
+            await asyncio.sleep(1)
+
+    def _instances(self, wanted: Callable[[str], bool] | None) -> list[str]:
+        hosts = self._home.hosts
+        others = [
+            name
+            for name in os.listdir(hosts)
+            if name != self._home.instance and os.path.exists(f"{hosts}/{name}/store.db")
+        ]
+        return list(filter(wanted, others))
+
+    def _is_lately_used(self, instance: str) -> bool:
+        changed_at = os.path.getmtime(f"{self._home.hosts}/{instance}")
+        return (
+            "+" not in instance
+            or time.time() - changed_at < _LATELY_SECONDS
+            or self._may_have_orphans(instance)
+        )
+
+    def _may_have_orphans(self, instance: str) -> bool:
+        return presence.has_batch_jobs(self._home, instance)
+
+    def _neighbour(self, instance: str) -> Neighbour:
+        self._known[instance] = neighbour = self._known.pop(instance, None) or Neighbour(self._home, instance)
+        if len(self._known) > _MAX_COPIES:
+            del self._known[next(iter(self._known))]
+        return neighbour
+
+    async def _readers(self, instances: Iterable[str]) -> list[JobReader]:
+        readers = []
+        for neighbour in map(self._neighbour, instances):
+            try:
+                if (reader := await neighbour.reader()) and await self._rescue(neighbour, reader):
+                    reader = await neighbour.reader()
+                readers += [reader] if reader else []
+            except (GpuceError, OSError) as error:
+                log.warning("cannot read the jobs of %s: %s", neighbour.instance, error)
+        return readers
+
+    async def _rescue(self, neighbour: Neighbour, reader: JobReader) -> bool:
+        """Takes over its unfinished batch jobs if it has gone. Returns whether that was tried."""
+        name, store = neighbour.instance, reader.store
+        if not neighbour.gone or time.monotonic() - self._tried_at.get(name, -inf) < _RETRY_SECONDS:
+            return False
+
+        async def rescue(orphans: list[Submission]) -> None:
+            try:
+                if len(await self._take_over(neighbour, reader, orphans, to_purge=False)) < len(orphans):
+                    self._tried_at[name] = time.monotonic()
+            except (GpuceError, OSError) as error:
+                log.warning("cannot take over the jobs of %s: %s", name, error)
+                self._tried_at[name] = time.monotonic()
+            finally:
+                del self._rescues[name]
+
+        if name not in self._rescues:
+            unfinished = map(store.submissions.get, neighbour.unfinished)
+            if not (orphans := [one for one in unfinished if one.spec.target != "local"]):
+                return False
+            self._rescues[name] = asyncio.create_task(rescue(orphans))
+        await asyncio.wait([self._rescues[name]], timeout=_TAKEOVER_SECONDS)
+        return True
+
+    async def _take_over(
+        self, neighbour: Neighbour, reader: JobReader, wanted: Iterable[Submission], to_purge: bool
+    ) -> list[Submission]:
+        """An allocation takes nothing, since it will end too."""
+        if self._in_allocation or not await asyncio.to_thread(
+            presence.knows_of_keepers, self._home, reader.host
+        ):
+            return []
+        reachable: dict[tuple[str, str], bool] = {}
+        possible = []
+        for submission in wanted:
+            if to_purge and submission.id not in neighbour.unfinished:
+                possible.append(submission)
+                continue
+            if (place := (submission.spec.target, submission.pool)) not in reachable:
+                reachable[place] = False
+                with suppress(GpuceError):
+                    reachable[place] = await self._queue.targets.get(place[0]).reaches(submission)
+            possible += [submission] * reachable[place]
+        async with self._taking:
+            taken = await take_over(self._queue, neighbour, possible)
+        if taken:
+            await asyncio.to_thread(presence.note_batch_jobs, self._home)
+            await self._note_awaited(taken)
+            self._queue.targets.local.shepherding.pool.guard()
+        return taken
+
+    async def _pass_on(self, neighbour: Neighbour, params: ControlParams) -> Changed:
+        host, verb = neighbour.instance, params["verb"]
+        # Its clock may differ from ours, and it removes the message once it has acted.
+        name = await asyncio.to_thread(messages.ask, self._home, host, {**params, "asked_at": 1e18})
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+            if result := await asyncio.to_thread(messages.collect_answer, self._home, host, name):
+                neighbour.expect_change()
+                return result
+        if verb == "cancel":
+            problem = f"gpuce on {host} has not answered; it will cancel the jobs when it does"
+        else:
+            await asyncio.to_thread(messages.withdraw, self._home, host, name)
+            problem = f"gpuce on {host} has not answered within {_ANSWER_SECONDS} s; look at the jobs, and try again"
+        return {"changed": [], "count": 0, "problems": [problem]}
+
+    async def _ask_shepherds_to_stop(self, selection: Selection) -> None:
+        """A batch shepherd looks for the file, so it needs no daemon to hear of a cancel."""
+
+        def ask(paths: list[str]) -> None:
+            for path in paths:
+                files.ask_to_cancel(path)
+
+        jobs = [job for job in selection.with_open_attempts() if job.spec.target != "local"]
+        await asyncio.to_thread(ask, [files_of(job, self._home) for job in jobs])
+
+    async def _note_awaited(self, submissions: Iterable[Submission]) -> None:
+        table = self._queue.store.dependencies
+        async for upon, _ in in_slices(pair for one in submissions for pair in table.awaited(one.id)):
+            job = self._queue.job(upon)
+            if job is None or job.state in FINAL:
+                self._awaited.add(upon)
+
+    async def _look_at_awaited(self) -> None:
+        """A job and what waits for it are parted when only one of them can be taken over."""
+        if not self._awaited:
+            return
+        stores = [self._queue.store]
+        readers = await self.holding([range(min(self._awaited), max(self._awaited) + 1)])
+        stores += [reader.store for reader in readers]
+        async for upon in in_slices(sorted(self._awaited)):
+            job = next(filter(None, (store.jobs.get(upon) for store in stores)), None)
+            if job is None and not await asyncio.to_thread(names.has_folder, self._home, upon):
+                state = State.LOST  # It was purged before we saw how it had ended.
+            elif job is None or job.state not in FINAL:
+                continue
+            else:
+                state = job.state
+            self._queue.prerequisites.ended(upon, state)
+            self._awaited.discard(upon)

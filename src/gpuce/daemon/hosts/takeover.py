@@ -1,0 +1,92 @@
+"""Moving a submission from the store of a host that has gone into this one's.
+
+The taker adds a link to the submission's chain of keepers, copies the rows, and then tells the other host. That
+host lets go of its rows once it has been told. If it finds a foreign link and has not been told, the taker died
+halfway, and it takes the submission back in the same way. So at every moment some store has the jobs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+from gpuce.daemon.hosts import messages, presence
+from gpuce.daemon.hosts.neighbour import Neighbour
+from gpuce.home import Home
+from gpuce.model.job import Submission
+from gpuce.model.states import UNFINISHED
+from gpuce.queue.queue import Queue
+from gpuce.store import names
+from gpuce.system.slices import in_slices
+from gpuce.targets import keepers
+
+log = logging.getLogger(__name__)
+
+
+async def take_over(queue: Queue, neighbour: Neighbour, submissions: list[Submission]) -> list[Submission]:
+    """Returns those that are now ours."""
+    home = queue.site.home
+    won = [
+        one
+        for one in submissions
+        if await asyncio.to_thread(_become_keeper, home, one.id, neighbour.instance)
+    ]
+    # Only now, so that the copy has every hand-over that the other host was still allowed to make.
+    if not won or (reader := await neighbour.reader(fresh=True)) is None:
+        return []
+    unacknowledged = {one.id for one in reader.store.submissions.in_part()}
+    won = [one for one in won if reader.store.submissions.exists(one.id) and one.id not in unacknowledged]
+    for submission in won:
+        if not queue.store.submissions.exists(submission.id):
+            log.info("taking over submission %d from %s", submission.id, neighbour.instance)
+            await queue.take_in(submission, reader.store)
+        await queue.durable()
+        await asyncio.to_thread(
+            _announce,
+            home,
+            submission.id,
+            neighbour.instance,
+            queue.store.submissions.key(submission.id).name,
+        )
+    await asyncio.to_thread(messages.copy_cancels, home, neighbour.instance)
+    return won
+
+
+async def settle_at_start(queue: Queue) -> None:
+    """Before any target follows a job: lets go of what was taken over, and takes back what was only half so."""
+    home, store = queue.site.home, queue.store
+    for first_id in (await asyncio.to_thread(messages.read, home, home.instance)).taken:
+        keeper = await asyncio.to_thread(keepers.keeper, home, first_id)
+        if store.submissions.exists(first_id) and not (keeper and home.is_own(keeper)):
+            async for _ in in_slices(queue.ledger.let_go(store.submissions.get(first_id))):
+                pass
+            await queue.durable()
+        await asyncio.to_thread(messages.forget_taken, home, first_id)
+    for submission in store.submissions.in_part():
+        # We were the taker, and the other host still has it.
+        if submission.id == store.taking_over.get():
+            async for _ in in_slices(queue.ledger.let_go(submission)):
+                pass
+    for first_id in store.tallies.submissions(UNFINISHED):
+        if store.submissions.get(first_id).spec.target != "local":
+            await asyncio.to_thread(_take_back, home, first_id, store.submissions.key(first_id).name)
+
+
+def _become_keeper(home: Home, first_id: int, instance: str) -> bool:
+    """The last keeper may be a third host, which died while it was taking the submission over."""
+    last = keepers.keeper(home, first_id) or instance
+    return (home.is_own(last) or presence.is_gone(home, last)) and keepers.take(home, first_id, last)
+
+
+def _take_back(home: Home, first_id: int, key: str) -> None:
+    if (
+        (last := keepers.keeper(home, first_id))
+        and not home.is_own(last)
+        and keepers.take(home, first_id, last)
+    ):
+        _announce(home, first_id, last, key)
+
+
+def _announce(home: Home, first_id: int, instance: str, key: str) -> None:
+    names.move_key(home, key)
+    messages.tell_taken(home, instance, first_id)

@@ -1,0 +1,243 @@
+"""From a client's request to a submission in the queue: its key, its checks, and its target's approval."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from itertools import islice
+from typing import Any
+from weakref import WeakValueDictionary
+
+from gpuce.api.calls import job_filter
+from gpuce.api.requests import JobRequest
+from gpuce.api.types import Preview
+from gpuce.daemon import inputs, keys, lacking, program, variables
+from gpuce.daemon.access import Caller, vo_of
+from gpuce.daemon.binding import RestartNeeded
+from gpuce.daemon.hosts import presence
+from gpuce.daemon.limits import check_waiting, within_limits
+from gpuce.daemon.logout import logout_warning
+from gpuce.daemon.request import Request
+from gpuce.daemon.selection import select
+from gpuce.daemon.settings import SettingsFollower
+from gpuce.daemon.views import planned_view
+from gpuce.model.attempt import Context
+from gpuce.model.errors import Refused
+from gpuce.model.job import EDITION, Principal, Submission
+from gpuce.model.states import UNFINISHED
+from gpuce.model.units import format_duration
+from gpuce.queue.dependencies import After
+from gpuce.queue.queue import Queue
+from gpuce.queue.records import SubmissionRecord
+from gpuce.store.jobs import Whose
+from gpuce.store.submissions import Key
+from gpuce.system import owners
+from gpuce.system.context import out_of_reach
+from gpuce.system.slices import in_slices
+from gpuce.targets.target import EVERYWHERE, Target
+
+_MAX_PREVIEW_JOBS = 10_000
+
+
+# Refuses ids that a job cannot wait for.
+CheckIds = Callable[[Caller, Sequence[str]], Awaitable[None]]
+
+
+class Submitting:
+    def __init__(self, queue: Queue, settings: SettingsFollower, own_context: Context) -> None:
+        self._queue, self._site, self._store = queue, queue.site, queue.store
+        self._settings = settings
+        self._own_context = own_context
+        self._mounts = os.readlink("/proc/self/ns/mnt")
+        # Two clients may bring the same key at once.
+        self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._arriving: dict[str, Submission] = {}
+        # Long copies must leave threads for other work, and one user's must not hold up another's.
+        self._copying: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(3))
+        self._incoming = f"{self._site.home.local}/incoming"
+        # What the last daemon was still copying, it never acknowledged.
+        shutil.rmtree(self._incoming, ignore_errors=True)
+
+    async def submit(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Submission:
+        request = await self._request(params, caller)
+        key = keys.key_of(caller.principal, request.key or params["nonce"])
+        target = self._queue.targets.get(request.spec.target)
+        async with self._key_locks.setdefault(key, asyncio.Lock()):
+            submission = await self._repeated(key, request) or await self._take(
+                request, key, target, caller, check_ids
+            )
+            self._queue.targets.local.shepherding.pool.guard()
+            try:
+                if first := self._queue.job(submission.id):
+                    await target.accept(first)
+            except Refused:
+                await self._queue.cleaner.withdraw(submission)
+                raise
+        await self._queue.intake.confirm(submission)
+        return submission
+
+    async def preview(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Preview:
+        request = await self._request(params, caller)
+        target = self._queue.targets.get(request.spec.target)
+        await self._dependencies(request, caller, check_ids)
+        draft = await self._check(request, target, caller.principal, dry_run=True)
+        record = SubmissionRecord(
+            submission=draft, key=Key("", ""), parameters=request.parameters, lines=request.lines
+        )
+        jobs = [job async for job in in_slices(islice(record.jobs(), _MAX_PREVIEW_JOBS))]
+        warnings = list(draft.warnings)
+        if len(jobs) < draft.count:
+            warnings.append(f"only the first {len(jobs):,} of its {draft.count:,} jobs are shown")
+        return {
+            "text": await asyncio.to_thread(target.preview, jobs, request.context),
+            "jobs": [planned_view(job, self._site.home) async for job in in_slices(jobs)],
+            "warnings": warnings,
+        }
+
+    async def _take(
+        self, request: Request, key: str, target: Target[Any], caller: Caller, check_ids: CheckIds
+    ) -> Submission:
+        may_make_way = caller.repeats < 3 and caller.scopes is None and not self._site.home.system
+        request.warnings += self._context_warnings(request.context, may_make_way)
+        if target.name == "local" and not (self._site.home.system or request.spec.foreground):
+            request.warnings += filter(None, [logout_warning()])
+        draft = await self._check(request, target, caller.principal, dry_run=False)
+        record = SubmissionRecord(
+            submission=draft,
+            key=Key(key, await asyncio.to_thread(keys.fingerprint, key, request)),
+            parameters=request.parameters,
+            lines=request.lines,
+            after=await self._dependencies(request, caller, check_ids),
+        )
+        check_waiting(
+            draft.count, draft.owner, self._site.settings.limits, self._store.tallies, self._arriving.values()
+        )
+        self._arriving[key] = draft
+        try:
+            if target.name != "local":
+                await asyncio.to_thread(presence.note_batch_jobs, self._site.home)
+            async with self._copied_inputs(request, draft.tag) as copies:
+                return await self._queue.intake.take(record, request.context, copies, request.key)
+        finally:
+            del self._arriving[key]
+
+    async def _request(self, params: JobRequest, caller: Caller) -> Request:
+        settings = await self._settings.for_submission(caller.settings, local=caller.scopes is None)
+        # In a thread, since default options may name files.
+        request = await asyncio.to_thread(Request, params, settings)
+        # A site may let remote callers use its other targets, and keep them off this machine.
+        request.may_see_machine = caller.scopes is None or request.spec.target == "local"
+        if self._site.home.system:
+            if caller.principal.subject is None:
+                request.belong_to(vo_of(caller, request.owner(caller.principal).vo, settings.system.vos))
+            if request.spec.grace > (longest := settings.system.max_overrun):
+                has = format_duration(request.spec.grace)
+                raise Refused(
+                    f"the site allows a --grace of up to {format_duration(longest)}, and the job's is {has}"
+                )
+        request.spec = within_limits(request.spec, request.owner(caller.principal), settings.limits)
+        return request
+
+    async def _check(
+        self, request: Request, target: Target[Any], owner: Principal, dry_run: bool
+    ) -> Submission:
+        """Its id is only a guess so far."""
+        if unexpressed := request.fit(EVERYWHERE | target.expresses):
+            words = ", ".join(unexpressed)
+            raise Refused(
+                f"the target {target.name} cannot honour {words}; leave that out, or use another target"
+            )
+        warnings, fault = await asyncio.to_thread(self._foresee, request)
+        approval = await target.check(request.spec, request.context, dry_run)
+        if fault and self._is_certain(fault, request, owner, dry_run):
+            raise fault.error
+        request.warnings += warnings + ([f"as things stand here, gpuce {fault.error}"] if fault else [])
+        request.warnings += variables.reference_warnings(request, approval.node_adds_variables)
+        return Submission(
+            id=self._store.next_id.get(),
+            count=request.count,
+            sweep=request.is_sweep,
+            owner=request.owner(owner),
+            spec=request.spec,
+            submitted_at=time.time(),
+            tag=secrets.token_hex(6),
+            edition=EDITION,
+            warnings=(*request.warnings, *approval.warnings),
+            terms=approval.terms,
+            pool=approval.pool,
+        )
+
+    def _foresee(self, request: Request) -> tuple[list[str], program.Fault | None]:
+        """Refuses what is certain to fail. Returns warnings, and any fault of the program's. It blocks."""
+        request.check_folders()
+        if request.spec.sandbox is not None:
+            inputs.check(request.spec, self._site.settings.transfer)
+        checks = (
+            Request.log_warnings,
+            variables.check_masks,
+            variables.check_size,
+            lacking.check,
+            program.script_warnings,
+        )
+        return [warning for check in checks for warning in check(request)], program.fault_of(request)
+
+    def _is_certain(self, fault: program.Fault, request: Request, owner: Principal, dry_run: bool) -> bool:
+        if not fault.of_the_machine:
+            return True
+        # A dry run is often of a job for another machine.
+        elsewhere = dry_run or request.spec.target != "local" or request.mounts not in (None, self._mounts)
+        if elsewhere or not program.is_same_for_all(request) or request.after or request.after_any:
+            return False
+        return not (fault.may_be_made and self._store.tallies.total(Whose(owner.uid), UNFINISHED))
+
+    @asynccontextmanager
+    async def _copied_inputs(self, request: Request, tag: str) -> AsyncIterator[str | None]:
+        """A folder with copies of its local input files, if it has any. It is removed unless it is moved."""
+        if not (paths := inputs.local_inputs(request.spec)):
+            yield None
+            return
+        folder = f"{self._incoming}/{tag}"
+        try:
+            await asyncio.to_thread(owners.provide_folder, folder, owners.current_uid())
+            async with self._copying[owners.current_uid()]:
+                await asyncio.to_thread(inputs.copy, paths, folder)
+            yield folder
+        finally:
+            await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
+
+    async def _repeated(self, key: str, request: Request) -> Submission | None:
+        if (first := self._store.submissions.with_key(key)) is None:
+            return None
+        stored = self._store.submissions.key(first.id).fingerprint
+        if not await asyncio.to_thread(keys.repeats, request, key, first, stored):
+            raise Refused(
+                f"the key {request.key!r} belongs to job {first.id}, which is different; use another"
+            )
+        return first
+
+    async def _dependencies(self, request: Request, caller: Caller, check_ids: CheckIds) -> list[After]:
+        after = []
+        for needs_success, words in (False, request.after_any), (True, request.after):
+            try:
+                await check_ids(caller, words)
+            except Refused as error:
+                raise Refused(f"after: {error}") from None
+            selection = await select(self._store, caller, job_filter(words), looking=True)
+            after += [After(ids.start, ids.stop, needs_success) for ids in (await selection.ids()).ranges()]
+        return after
+
+    def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:
+        """Only root can raise a hard limit or a priority, so a daemon may be unable to pass on the submitter's."""
+        if not (tighter := out_of_reach(wanted, self._own_context)):
+            return []
+        if may_make_way and not out_of_reach(self._own_context, wanted):
+            raise RestartNeeded(f"it was started with a tighter {', '.join(tighter)}")
+        return [
+            f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
+        ]

@@ -1,0 +1,116 @@
+"""Which jobs may be offered to a target, in what order, and why the others wait.
+
+Choosing and explaining go by the same two functions, `_obstacle` and `_limit`, so they cannot disagree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from math import inf
+from typing import Any
+
+from gpuce.model.job import Job, Wait
+from gpuce.model.units import counted
+from gpuce.queue.dependencies import Prerequisites
+from gpuce.queue.fairshare import FairShare
+from gpuce.queue.ledger import Ledger, Load
+from gpuce.store.selection import Selection
+from gpuce.store.store import Store
+from gpuce.targets.target import Site, Target
+
+# Of each group of similar requests, so many different ones are offered, and so many are looked at to find them.
+_LANES_OFFERED = 16
+_LANES_LOOKED_AT = 1000
+_NOTHING = Load()
+
+
+class Admission:
+    """`arriving` has the submissions that are still being added."""
+
+    def __init__(
+        self, site: Site, store: Store, ledger: Ledger, prerequisites: Prerequisites, arriving: set[int]
+    ) -> None:
+        self.fair_share = FairShare(site, store)
+        self._site, self._store, self._ledger = site, store, ledger
+        self._prerequisites, self._arriving = prerequisites, arriving
+        self._kept_back: list[Selection] = []
+
+    def line(self, target: Target[Any], depth: int) -> list[Job]:
+        """The jobs that may start if the target has room, best first, with at most `depth` of any one request."""
+        groups = self._store.jobs.lanes.groups(target.name, depth)
+        if not groups or self._halted(target.name):
+            return []
+        candidates = []
+        for lanes in groups:
+            admitted = (self._admitted(jobs, target) for jobs in islice(lanes, _LANES_LOOKED_AT))
+            for jobs in islice(filter(None, admitted), _LANES_OFFERED):
+                candidates += jobs
+        line, planned = [], Load()
+        for job in self.fair_share.order(candidates, self._ledger.open.values()):
+            if self._limit(job, target, planned)[0] > 0:
+                planned.add(job)
+                line.append(job)
+        return line
+
+    def room(self, job: Job, target: Target[Any]) -> float:
+        """For how many jobs like this one, itself included, an attempt may be opened now."""
+        if not job.ready or self._halted(target.name) or self._obstacle(job, target):
+            return 0
+        return self._limit(job, target, _NOTHING)[0]
+
+    def explain(self, job: Job, target: Target[Any]) -> Wait:
+        """For a waiting job with no open attempt."""
+        if job.blocked:
+            return self._prerequisites.explain(job)
+        room, limit = self._limit(job, target, _NOTHING)
+        waits = self._halted(target.name) or self._obstacle(job, target) or (limit if room <= 0 else None)
+        return waits or target.explain(job)
+
+    @contextmanager
+    def keeping_back(self, selection: Selection) -> Iterator[None]:
+        """Cancelling or holding many jobs takes a while, and none of them is to start meanwhile."""
+        self._kept_back.append(selection)
+        try:
+            yield
+        finally:
+            self._kept_back.remove(selection)
+
+    def _admitted(self, jobs: list[Job], target: Target[Any]) -> list[Job]:
+        """The jobs of a lane are alike in their limits, but each may have an obstacle of its own."""
+        if self._limit(jobs[0], target, _NOTHING)[0] <= 0:
+            return []
+        return [job for job in jobs if not self._obstacle(job, target)]
+
+    def _halted(self, target: str) -> Wait | None:
+        if target in self._site.drains:
+            return Wait("drained", f"{target} is drained: {self._site.drains[target]}")
+        return None if self._site.reserve.enough() else Wait("disk_full", self._site.reserve.complaint)
+
+    def _obstacle(self, job: Job, target: Target[Any]) -> Wait | None:
+        if job.submission.id in self._arriving:
+            return Wait("starting", "the rest of its sweep is still being stored")
+        if any(selection.may_include(job) for selection in self._kept_back):
+            return Wait("starting", "a command is working through it and other jobs")
+        return target.obstacle(job)
+
+    def _limit(self, job: Job, target: Target[Any], planned: Load) -> tuple[float, Wait | None]:
+        """The room that its tightest limit leaves beside the open attempts and the planned ones, and that limit."""
+        spec, owner, held = job.spec, job.submission.owner, self._ledger.load
+        tightest: tuple[float, Wait | None] = inf, None
+        if spec.max_running:
+            running = sum(load.attempts_of_submission[job.submission.id] for load in (held, planned))
+            if running or not target.throttles(job):
+                reason = f"its sweep may run {counted(spec.max_running, 'job')} at once"
+                tightest = spec.max_running - running, Wait("throttled", reason)
+        limits, gpus = self._site.settings.limits, spec.gpus * spec.nodes
+        if gpus and (limits.gpus is not None or limits.users or limits.vos):
+            for most, used in (
+                (limits.of_user(owner).gpus, held.gpus_of_user[owner.uid] + planned.gpus_of_user[owner.uid]),
+                (limits.of_vo(owner).gpus, held.gpus_of_vo[owner.vo] + planned.gpus_of_vo[owner.vo]),
+            ):
+                if most is not None and (room := (most - used) // gpus) <= tightest[0]:
+                    reason = "it would take its owner or VO past the site's limit on GPUs at once"
+                    tightest = room, Wait("limit", reason)
+        return max(tightest[0], 0), tightest[1]

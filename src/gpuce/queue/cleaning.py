@@ -1,0 +1,156 @@
+"""Deleting what is no longer wanted: purged jobs, withdrawn submissions, and variables that no job can need.
+
+Files go before rows. That frees a full disk, and a crash then leaves no secret without its job.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from itertools import groupby
+from typing import ParamSpec
+
+from gpuce.home import Home
+from gpuce.model.job import Job, Submission
+from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
+from gpuce.queue import records
+from gpuce.queue.ledger import Ledger
+from gpuce.store import names
+from gpuce.store.chores import Chore
+from gpuce.store.jobs import Criteria
+from gpuce.store.selection import Selection
+from gpuce.store.store import Store
+from gpuce.store.tallies import EVERY_ID
+from gpuce.system import owners
+from gpuce.system.slices import in_slices
+from gpuce.targets import jobfiles
+from gpuce.targets.target import Site
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+
+_PURGE_EVERY_SECONDS = 3600
+
+
+class Cleaner:
+    def __init__(self, site: Site, store: Store, ledger: Ledger, arriving: set[int]) -> None:
+        # The jobs whose files are being deleted.
+        self.purging: set[int] = set()
+        self._site, self._store, self._ledger = site, store, ledger
+        self._arriving = arriving
+        self._unneeded = deque(chore for chore in store.chores.pending() if chore.kind == "forget_variables")
+        self._woken = asyncio.Event()
+        self._last_purged: Submission | None = None
+        ledger.listeners.append(self._changed)
+
+    async def run(self) -> None:
+        self._site.spawn(self._purge_by_age())
+        while True:
+            self._woken.clear()
+            while self._unneeded:
+                await self._forget_variables(self._unneeded.popleft())
+            await self._woken.wait()
+
+    async def purge(self, jobs: Sequence[Job]) -> None:
+        """Of jobs in a final state, in the order of their ids."""
+        jobs = [job for job in jobs if job.id not in self.purging]
+        self.purging.update(job.id for job in jobs)
+        for _, group in groupby(jobs, lambda job: job.submission.id):
+            some = list(group)
+            submission = some[0].submission
+            if submission is not self._last_purged:
+                # Restored from its record, a purged job would look as if it had never run.
+                await _as(os.geteuid(), records.remove, self._site.home, submission.id)
+                self._last_purged = submission
+            if with_files := [job for job in some if jobfiles.may_have_files(job)]:
+                await _as(submission.owner.uid, jobfiles.remove, with_files, self._site.home)
+            for job in some:
+                self._ledger.delete(job)
+                self.purging.remove(job.id)
+            if submission.id in self._arriving:
+                continue
+            if self._store.tallies.any(tuple(State), submission.id):
+                self._note_if_unneeded(submission)
+            else:
+                await self._remove(submission)
+
+    def withdraw(self, submission: Submission) -> Coroutine[None, None, None]:
+        """Forgets a submission that was never acknowledged. From this call on, none of its jobs starts."""
+        self._arriving.add(submission.id)
+        self._store.submissions.set_whole(submission.id, False)
+        return self._withdraw(submission)
+
+    async def _withdraw(self, submission: Submission) -> None:
+        async for page in Selection(self._store, [submission.ids], Criteria()).pages():
+            for job in page:
+                if job.state not in FINAL:
+                    self._ledger.cancel(job, "its submission was withdrawn")
+            await self.purge(page)
+        await self._remove(submission)
+        self._arriving.remove(submission.id)
+
+    async def _remove(self, submission: Submission) -> None:
+        home, key = self._site.home, self._store.submissions.key(submission.id).name
+        self._store.submissions.set_whole(submission.id, False)
+        taken_again = self._store.submissions.with_key(key) is not None
+        await _as(
+            os.geteuid(),
+            remove_files,
+            home,
+            submission.id,
+            submission.owner.uid,
+            None if taken_again else key,
+        )
+        async for _ in in_slices(self._store.dependencies.clear(submission.id)):
+            pass
+        self._store.submissions.delete(submission.id)
+
+    async def _purge_by_age(self) -> None:
+        purged_for: tuple[float | None, float] = None, 0
+        while True:
+            age = self._site.settings.daemon.purge_after
+            if age is not None and purged_for != (due := (age, time.monotonic() // _PURGE_EVERY_SECONDS)):
+                purged_for = due
+                old = Criteria(ended_before=time.time() - age)
+                async for page in Selection(self._store, [EVERY_ID], old).pages():
+                    await self.purge(page)
+            await asyncio.sleep(1)
+
+    def _changed(self, job: Job) -> None:
+        if job.state is State.SUCCEEDED or (job.spec.foreground and job.state in FINAL):
+            self._note_if_unneeded(job.submission)
+
+    def _note_if_unneeded(self, submission: Submission) -> None:
+        may_run = UNFINISHED if submission.spec.foreground else UNFINISHED | VERBS["retry"]
+        chore = Chore("forget_variables", submission.id)
+        if not self._store.tallies.any(may_run, submission.id) and self._store.chores.add(chore):
+            self._unneeded.append(chore)
+            self._woken.set()
+
+    async def _forget_variables(self, chore: Chore) -> None:
+        await self._store.database.durable()
+        if submission := self._store.submissions.containing(chore.subject):
+            await _as(submission.owner.uid, jobfiles.remove_variables, submission, self._site.home)
+        self._store.chores.done(chore)
+
+
+def remove_files(home: Home, first_id: int, uid: int, key: str | None) -> None:
+    """All that a submission has left in the state folder, once its jobs' own folders have gone. It blocks."""
+    records.remove(home, first_id)
+    owners.remove_folder(home.submission_folder(first_id), uid)
+    if key is not None:
+        names.release_key(home, key)
+
+
+async def _as(uid: int, work: Callable[P, None], *arguments: P.args, **keywords: P.kwargs) -> None:
+    """What its owner has made impossible to delete stays, and must not keep the rest."""
+    with owners.on_behalf_of(uid):
+        try:
+            await asyncio.to_thread(work, *arguments, **keywords)
+        except OSError as error:
+            log.warning("cannot delete %s: %s", error.filename, error.strerror)

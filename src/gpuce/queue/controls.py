@@ -1,0 +1,132 @@
+"""Cancel, hold, release, suspend, resume, retry and purge, on any number of jobs."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.ids import IdRanges
+from gpuce.model.job import Job
+from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, VERBS, State
+from gpuce.queue.queue import Queue
+from gpuce.store.selection import Selection
+from gpuce.system.slices import in_slices
+
+# States in which there is nothing left for a command to do, so that repeating it is no error.
+_ALREADY = {
+    "cancel": FINAL,
+    "hold": {State.HELD},
+    "release": UNFINISHED,
+    "suspend": {State.SUSPENDED},
+    "resume": {State.RUNNING},
+}
+_MAX_PROBLEMS = 10
+
+
+class Control:
+    """One command. It acts on the jobs that its verb applies to; one that was named, and is not such, is a problem.
+
+    `asked_at` is when it was first given, since it is given again if the daemon dies before it answers.
+    """
+
+    def __init__(self, queue: Queue, verb: str, selection: Selection, asked_at: float) -> None:
+        self.changed = IdRanges()
+        self.problems: list[str] = []
+        self._queue, self._verb, self._selection, self._asked_at = queue, verb, selection, asked_at
+        # The submission whose dependencies were last looked at, and the job that it needs in vain.
+        self._checked: tuple[int, int | None] = 0, None
+
+    async def carry_out(self) -> None:
+        queue, stopping = self._queue, self._verb in ("cancel", "hold")
+        with queue.admission.keeping_back(self._selection) if stopping else nullcontext():
+            # Those that run hear first, however many wait.
+            running = self._selection.with_open_attempts()
+            done = {job.id for job in running if job.state in VERBS[self._verb]}
+            await self._on_attempts(running)
+            async for page in self._selection.pages():
+                await self._on_jobs([job for job in page if job.id not in done])
+        queue.wake_all()
+
+    async def _on_attempts(self, jobs: Sequence[Job]) -> None:
+        by_target: dict[str, list[Job]] = defaultdict(list)
+        async for job in in_slices(job for job in jobs if job.state in VERBS[self._verb]):
+            if self._verb == "cancel":
+                self._queue.cancel(job, ON_REQUEST)
+                self.changed.update([job.id])
+            elif job.life is not None:
+                by_target[job.life.target].append(job)
+        for name, its_jobs in by_target.items():
+            try:
+                target = self._queue.targets.get(name)
+                await target.control(
+                    self._verb, [target.attempts[job.id] for job in its_jobs if job.id in target.attempts]
+                )
+                self.changed.update(job.id for job in its_jobs)
+            except GpuceError as error:
+                self._problem(error)
+
+    async def _on_jobs(self, jobs: list[Job]) -> None:
+        acted = []
+        for job in jobs:
+            try:
+                if await self._act(job):
+                    acted.append(job)
+            except Refused as error:
+                self._problem(error)
+        if self._verb == "purge":
+            await self._queue.cleaner.purge(acted)
+        self.changed.update(job.id for job in acted)
+
+    async def _act(self, job: Job) -> bool:
+        """Whether the command has had its effect on the job or, for a purge, is to have it."""
+        verb, ledger = self._verb, self._queue.ledger
+        if verb == "retry" and self._retried_already(job):
+            return True
+        if verb == "retry" and job.state in VERBS[verb]:
+            await self._check_retry(job)
+        if job.id in self._queue.cleaner.purging or not self._queue.store.jobs.is_stored(job):
+            return False
+        if job.state not in VERBS[verb]:
+            if job.id in self._selection.named and job.state not in _ALREADY.get(verb, ()):
+                raise Refused(_wrong_state(verb, job))
+            return False
+        if job.life is not None:
+            return False  # It has started since the command was given.
+        if verb == "cancel":
+            ledger.cancel(job, ON_REQUEST)
+        elif verb == "hold":
+            ledger.hold(job)
+        elif verb == "release":
+            ledger.release(job)
+        elif verb == "retry":
+            ledger.retry(job, blocked=self._queue.store.dependencies.span(job.submission.id) is not None)
+        return True
+
+    def _retried_already(self, job: Job) -> bool:
+        # An event in the future is an old one, from before the clock was set back.
+        events = self._queue.store.history.events(job)
+        return any(event == "retry" and self._asked_at <= at <= time.time() for at, event in events)
+
+    async def _check_retry(self, job: Job) -> None:
+        if job.spec.foreground:
+            raise Refused(f"job {job.id} ran in the foreground; start it again with `gpuce run`")
+        await self._queue.prerequisites.settled()
+        if self._checked[0] != job.submission.id:
+            self._checked = job.submission.id, await self._queue.prerequisites.unmet_for_good(job.submission)
+        if (upon := self._checked[1]) is not None:
+            raise Refused(f"job {job.id} needs job {upon} to succeed; retry that one too")
+
+    def _problem(self, error: GpuceError) -> None:
+        if len(self.problems) < _MAX_PROBLEMS:
+            self.problems.append(str(error))
+
+
+def _wrong_state(verb: str, job: Job) -> str:
+    remedy = {
+        ("hold", State.RUNNING): "; `gpuce suspend` pauses a running job",
+        ("suspend", State.WAITING): "; `gpuce hold` keeps a waiting job back",
+    }.get((verb, job.state), "; cancel it first" if verb == "purge" else "")
+    return f"cannot {verb} job {job.id}: its state is {job.state}, not {' or '.join(sorted(VERBS[verb]))}{remedy}"

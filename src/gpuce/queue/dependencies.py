@@ -1,0 +1,148 @@
+"""Jobs that wait for others: unblocking or cancelling them as those end, and so on down the chain.
+
+One ending may bear on a million jobs. So each consequence is a stored chore, of which a few steps are taken at
+once and the rest in slices, every chore in its turn.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from gpuce.model.ids import to_ranges
+from gpuce.model.job import Job, Submission, Wait
+from gpuce.model.states import FINAL, UNFINISHED, State
+from gpuce.queue.ledger import Ledger
+from gpuce.store.chores import Chore
+from gpuce.store.jobs import Criteria
+from gpuce.store.store import Store
+from gpuce.system.slices import in_slices
+
+_STEPS_AT_ONCE = 20
+_MAX_NAMED = 500
+
+
+class After(NamedTuple):
+    """Jobs to wait for."""
+
+    start: int
+    stop: int
+    needs_success: bool
+
+
+class Prerequisites:
+    """`arriving` has the submissions that are still being added."""
+
+    def __init__(self, store: Store, ledger: Ledger, arriving: set[int]) -> None:
+        self._store, self._ledger, self._arriving = store, ledger, arriving
+        self._table = store.dependencies
+        self._chores: deque[Iterator[None]] = deque()
+        self._stepping = False
+        self._woken, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle.set()
+        for chore in store.chores.pending():
+            if chore.kind != "forget_variables":
+                self._take_up(chore)
+        ledger.listeners.append(self._changed)
+
+    def add(self, submission: Submission, after: Iterable[After]) -> Iterator[None]:
+        """For a submission that is arriving. Where two name one job, the later counts."""
+        for start, stop, needs_success in after:
+            for page in self._store.jobs.pages(range(start, min(stop, submission.id)), Criteria()):
+                for upon in page:
+                    self._table.add(submission.id, upon.id, needs_success)
+                    if upon.state in FINAL:
+                        self._settle(submission.id, upon.id, needs_success, upon.state)
+                yield
+
+    def unblock_if_free(self, submission: int) -> None:
+        if submission not in self._arriving and self._table.span(submission) is None:
+            self._note(Chore("unblock", submission))
+
+    def ended(self, job_id: int, state: State) -> None:
+        if self._table.has_dependants(job_id):
+            self._note(Chore("tell_dependants", job_id, state))
+
+    def explain(self, job: Job) -> Wait:
+        awaited = [upon for upon, _ in islice(self._table.awaited(job.submission.id), _MAX_NAMED)]
+        words = to_ranges(awaited)
+        if len(awaited) == _MAX_NAMED and (span := self._table.span(job.submission.id)):
+            return Wait("dependency", f"waits for jobs from {span[0]} to {span[1]}")
+        if not awaited:
+            return Wait("starting", "about to start")
+        return Wait("dependency", f"waits for job {', '.join(words[:5])}{' and more' * (len(words) > 5)}")
+
+    async def unmet_for_good(self, submission: Submission) -> int | None:
+        """A job that it needs, and that has ended without success."""
+        async for upon, _ in in_slices(self._table.awaited(submission.id)):
+            if (other := self._store.jobs.get(upon)) is None or other.state in FINAL:
+                return upon
+        return None
+
+    async def settled(self) -> None:
+        """Returns once every ending so far has had its consequences."""
+        while self._chores:
+            await self._idle.wait()
+
+    async def run(self) -> None:
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            async for _ in in_slices(self._steps()):
+                pass
+
+    def _changed(self, job: Job) -> None:
+        if job.state in FINAL:
+            self.ended(job.id, job.state)
+
+    def _note(self, chore: Chore) -> None:
+        if self._store.chores.add(chore):
+            self._take_up(chore)
+            if not self._stepping:
+                deque(islice(self._steps(), _STEPS_AT_ONCE), maxlen=0)
+
+    def _take_up(self, chore: Chore) -> None:
+        self._chores.appendleft(self._carry_out(chore))
+        self._idle.clear()
+        self._woken.set()
+
+    def _steps(self) -> Iterator[None]:
+        while self._chores:
+            work, self._stepping = self._chores.popleft(), True
+            try:
+                next(work)
+                self._chores.append(work)
+            except StopIteration:
+                if not self._chores:
+                    self._idle.set()
+            finally:
+                self._stepping = False
+            yield
+
+    def _carry_out(self, chore: Chore) -> Iterator[None]:
+        if chore.kind == "tell_dependants":
+            for waiting, needs_success in self._table.dependants(chore.subject):
+                self._settle(waiting, chore.subject, needs_success, State(chore.detail))
+                yield
+        elif submission := self._store.submissions.containing(chore.subject):
+            for job in self._store.jobs.unfinished(submission.ids):
+                if job.blocked and job.state not in FINAL and job.life is None:
+                    if chore.kind == "unblock":
+                        self._ledger.unblock(job)
+                    else:
+                        self._ledger.cancel(job, chore.detail, "dependency")
+                yield
+        self._store.chores.done(chore)
+
+    def _settle(self, waiting: int, upon: int, needs_success: bool, state: State) -> None:
+        if state is State.SUCCEEDED or not needs_success:
+            self._table.remove(waiting, upon)
+            self.unblock_if_free(waiting)
+        elif self._store.tallies.any(UNFINISHED, waiting):
+            # The dependency stays, so that a retry of the dependants waits for it again.
+            self._note(
+                Chore("cancel", waiting, f"it needed job {upon} to succeed, and that ended as {state}")
+            )

@@ -1,0 +1,101 @@
+"""Giving a checked submission its ids and its files, and storing its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from gpuce.model.attempt import Context
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import Job, Submission
+from gpuce.queue import records
+from gpuce.queue.dependencies import Prerequisites
+from gpuce.queue.records import SubmissionRecord
+from gpuce.shepherd.sandbox import INPUTS
+from gpuce.store import names
+from gpuce.store.store import Store
+from gpuce.system import disk, owners
+from gpuce.system.slices import in_slices
+from gpuce.targets.target import Site
+
+_JOBS_AT_ONCE = 50
+
+
+class Intake:
+    """A submission is in `arriving` until its last job is stored, and none of its jobs starts before that."""
+
+    def __init__(self, site: Site, store: Store, prerequisites: Prerequisites, arriving: set[int]) -> None:
+        # Stored only with the next submission, so that a daemon which is merely asked about jobs writes nothing.
+        self.compared_up_to = store.compared_up_to.get()
+        self._site, self._store = site, store
+        self._prerequisites, self._arriving = prerequisites, arriving
+
+    async def take(
+        self, draft: SubmissionRecord, context: Context, inputs: str | None, key: str | None
+    ) -> Submission:
+        """`draft` has no id yet. `inputs` is a folder to move into the submission's, and `key` is the user's own."""
+        record = await asyncio.to_thread(
+            self._write_files, draft, context, inputs, key, self._store.next_id.get()
+        )
+        await self.add(record, record.jobs())
+        return record.submission
+
+    async def confirm(self, submission: Submission) -> None:
+        """The last thing before it is acknowledged."""
+        await self._store.database.durable()
+        with owners.on_behalf_of(os.geteuid()):
+            await asyncio.to_thread(records.confirm, self._site.home, submission.id)
+
+    async def add(self, record: SubmissionRecord, jobs: Iterable[Job]) -> None:
+        submission = record.submission
+        self._arriving.add(submission.id)
+        self._store.next_id.set(max(self._store.next_id.get(), submission.ids.stop))
+        self._store.compared_up_to.set(self.compared_up_to)
+        self._store.submissions.add(submission, record.key)
+        async for _ in in_slices(self._add_jobs(iter(jobs), record)):
+            pass
+        self._store.submissions.set_whole(submission.id, True)
+        self._arriving.remove(submission.id)
+        if record.after:
+            self._prerequisites.unblock_if_free(submission.id)
+        self._site.queue.wake(submission.spec.target)
+
+    def _add_jobs(self, jobs: Iterator[Job], record: SubmissionRecord) -> Iterator[None]:
+        while some := list(islice(jobs, _JOBS_AT_ONCE)):
+            self._store.jobs.add(some)
+            yield
+        yield from self._prerequisites.add(record.submission, record.after)
+
+    def _write_files(
+        self, draft: SubmissionRecord, context: Context, inputs: str | None, key: str | None, next_id: int
+    ) -> SubmissionRecord:
+        home, reserve, uid = self._site.home, self._site.reserve, draft.submission.owner.uid
+        with owners.acting_as(os.geteuid()):
+            if not reserve.check():
+                raise GpuceError(reserve.complaint)
+            first_id = None
+            try:
+                if key and not home.is_own(instance := names.take_key(home, draft.key.name)):
+                    raise Refused(f"the key {key!r} was used on {instance}; repeat the submission there")
+                first_id = names.take_ids(home, next_id, draft.submission.count)
+                record = replace(draft, submission=replace(draft.submission, id=first_id))
+                with owners.filling(home.submission_folder(first_id), uid) as folder:
+                    if inputs is not None:
+                        os.rename(inputs, f"{folder}/{INPUTS}")
+                    disk.write_json(home.context_file(first_id), context, durable=True)
+                records.write_draft(home, record)
+            except OSError as error:
+                if first_id is not None:
+                    owners.remove_folder(home.submission_folder(first_id), uid)
+                    records.remove(home, first_id)
+                if error.errno not in disk.FULL:
+                    raise GpuceError(
+                        f"cannot write to the state folder {home.base}: {error.strerror}"
+                    ) from None
+                reserve.give_up()
+                raise GpuceError(reserve.complaint) from None
+        return record

@@ -1,0 +1,194 @@
+"""Every change to a job. Each is written as it is made, and nothing else writes one. It touches no file."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from gpuce.model.attempt import Receipt
+from gpuce.model.job import Job, Submission
+from gpuce.model.life import Acknowledged, Ended, Event, Life, Started, Timing
+from gpuce.model.receipts import checked
+from gpuce.model.states import FINAL, State
+from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance
+from gpuce.store.jobs import Criteria
+from gpuce.store.store import Store
+from gpuce.store.usage import record_usage
+
+
+class Load:
+    """What some attempts hold between them."""
+
+    def __init__(self) -> None:
+        self.attempts_of_submission: Counter[int] = Counter()
+        self.gpus_of_user: Counter[int] = Counter()
+        self.gpus_of_vo: Counter[str | None] = Counter()
+
+    def add(self, job: Job, sign: int = 1) -> None:
+        submission = job.submission
+        gpus = sign * submission.spec.gpus * submission.spec.nodes
+        self.gpus_of_user[submission.owner.uid] += gpus
+        self.gpus_of_vo[submission.owner.vo] += gpus
+        self.attempts_of_submission[submission.id] += sign
+        if not self.attempts_of_submission[submission.id]:
+            del self.attempts_of_submission[submission.id]
+
+
+class Ledger:
+    """`kind_of` gives a target's kind, for the accounts. With `shared`, the jobs' owners are not trusted."""
+
+    def __init__(self, store: Store, kind_of: Callable[[str], str], shared: bool) -> None:
+        self._store = store
+        self._kind_of = kind_of
+        self._shared = shared
+        # The jobs that have an attempt with a target, and what those attempts hold.
+        self.open: dict[int, Job] = {}
+        self.load = Load()
+        # Called with each job whose state has changed, or that has become ready.
+        self.listeners: list[Callable[[Job], None]] = []
+        for job in store.jobs.with_open_attempts():
+            self._opened(job)
+
+    # For a job with no open attempt.
+
+    def hold(self, job: Job, reason: str = "held on request") -> None:
+        self._show(job, Show(State.HELD, "held", reason))
+
+    def release(self, job: Job) -> None:
+        self._show(job, Show(State.WAITING))
+
+    def cancel(self, job: Job, reason: str, code: str = "cancelled") -> None:
+        self._show(job, Show(State.CANCELLED, code, reason))
+
+    def unblock(self, job: Job) -> None:
+        job.blocked = False
+        self._show(job, Show(job.state, job.reason_code, job.reason))
+
+    def retry(self, job: Job, blocked: bool) -> None:
+        job.blocked, job.retries_left, job.native_id = blocked, job.spec.retries, None
+        self._store.history.log(job, time.time(), "retry")
+        self._show(job, Show(State.WAITING))
+
+    def delete(self, job: Job) -> None:
+        self._store.jobs.delete(job)
+        self._store.history.delete(job)
+
+    def begin(self, job: Job, life: Life, serial: int) -> None:
+        """Opens an attempt, which must not start before this is committed."""
+        assert job.life is None and job.state not in FINAL and serial > job.serial
+        job.attempts += 1
+        job.serial, job.life, job.native_id = serial, life, None
+        job.reason = job.reason_code = None
+        self._opened(job)
+        self._store.history.keep_receipt(job, serial, {})
+        self._store.jobs.save(job)
+
+    # For a submission that moves between hosts.
+
+    def take_in(self, submission: Submission, other: Store) -> Iterator[None]:
+        """Copies it from another store. It is not whole yet."""
+        self._store.submissions.add(submission, other.submissions.key(submission.id))
+        for page in filter(None, other.jobs.pages(submission.ids, Criteria())):
+            self._store.jobs.add(page)
+            for job in page:
+                self._store.history.copy(job, other.history)
+                if job.life is not None and (own := self._store.jobs.get(job.id)):
+                    self._opened(own)
+            yield
+        for upon, needs_success in other.dependencies.awaited(submission.id):
+            self._store.dependencies.add(submission.id, upon, needs_success)
+            yield
+
+    def let_go(self, submission: Submission) -> Iterator[None]:
+        """Another store has it now, so its files stay, and so do the jobs that wait for it."""
+        for page in self._store.jobs.pages(submission.ids, Criteria()):
+            for job in page:
+                if self.open.pop(job.id, None):
+                    self.load.add(job, -1)
+                self.delete(job)
+            yield
+        yield from self._store.dependencies.clear(submission.id)
+        self._store.submissions.delete(submission.id)
+
+    # For a job with an open attempt.
+
+    def apply(self, job: Job, event: Event, timing: Timing) -> list[TellToStop | GiveUp]:
+        """Returns what is left for its target to do."""
+        before = job.life
+        assert before is not None
+        life, instructions = advance(before, self._believed(event, before), time.monotonic(), timing)
+        job.life = life
+        changed = (life.phase, life.stop, life.handle) != (before.phase, before.stop, before.handle)
+        if isinstance(event, Acknowledged):
+            job.native_id, changed = event.native_id, True
+        if job.cancelling and life.stop != before.stop:
+            self._store.history.log(job, time.time(), "cancelling")
+        for_target: list[TellToStop | GiveUp] = []
+        for instruction in instructions:
+            match instruction:
+                case Note(progress):
+                    self._store.history.keep_receipt(job, job.serial, progress)
+                case Show(state, code, reason):
+                    if (state, code, reason) != (job.state, job.reason_code, job.reason):
+                        self._show(job, instruction)
+                        changed = False
+                case Close(receipt, outcome):
+                    self._close(job, life, receipt, outcome)
+                case _:
+                    for_target.append(instruction)
+        if changed:
+            self._store.jobs.save(job)
+        return for_target
+
+    def _believed(self, event: Event, life: Life) -> Event:
+        """Jobs' owners write their receipts, so none is taken as it comes."""
+        if isinstance(event, Started):
+            return Started(checked(event.progress) or {}, event.ago) if self._may_count(life) else Started({})
+        if not isinstance(event, Ended):
+            return event
+        receipt = checked(event.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
+        if not self._may_count(life):
+            receipt = {
+                "exit_code": receipt.get("exit_code"),
+                "signal": receipt.get("signal"),
+                "cause": receipt.get("cause"),
+                "message": receipt.get("message"),
+            }
+        receipt["ended_at"] = receipt.get("ended_at") or time.time()
+        return Ended(receipt)
+
+    def _may_count(self, life: Life) -> bool:
+        """Where the store has lost an attempt, nothing shows that its owner did not make it up."""
+        return not (self._shared and life.from_files)
+
+    def _opened(self, job: Job) -> None:
+        self.open[job.id] = job
+        self.load.add(job)
+
+    def _close(self, job: Job, life: Life, receipt: Receipt | None, outcome: Show) -> None:
+        job.life = None
+        del self.open[job.id]
+        self.load.add(job, -1)
+        if receipt is None:
+            job.attempts -= 1
+            self._store.history.drop_receipt(job)
+            self._show(job, outcome)
+            return
+        self._store.history.keep_receipt(job, job.serial, receipt)
+        record_usage(self._store.database, job, life.target, self._kind_of(life.target), receipt)
+        if outcome.state is State.FAILED and job.retries_left:
+            job.retries_left -= 1
+            self._store.history.log(job, time.time(), "failed")
+            outcome = Show(State.WAITING)
+        self._show(job, outcome, receipt["ended_at"])
+
+    def _show(self, job: Job, shown: Show, ended_at: float | None = None) -> None:
+        now = time.time()
+        if shown.state is not job.state:
+            self._store.history.log(job, now, shown.state)
+        job.state, job.reason, job.reason_code = shown.state, shown.reason, shown.code
+        job.ended_at = (ended_at or now) if shown.state in FINAL else None
+        self._store.jobs.save(job)
+        for listener in self.listeners:
+            listener(job)

@@ -1,0 +1,238 @@
+"""The queue: it offers jobs to their targets, and passes events between attempts and targets."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from gpuce.devices.vendor import mask_variables
+from gpuce.home import Home
+from gpuce.model.attempt import Receipt
+from gpuce.model.errors import Refused
+from gpuce.model.job import Job, Submission, Wait
+from gpuce.model.life import Cancel, Ended, Event, Life, NeverStarted, Report, Tick, Timing
+from gpuce.model.states import FINAL, UNFINISHED, State
+from gpuce.queue.admission import Admission
+from gpuce.queue.cleaning import Cleaner
+from gpuce.queue.dependencies import Prerequisites
+from gpuce.queue.intake import Intake
+from gpuce.queue.ledger import Ledger
+from gpuce.queue.life import TellToStop
+from gpuce.queue.targets import Targets
+from gpuce.settings import Settings
+from gpuce.store.store import Store
+from gpuce.store.values import StoredValue
+from gpuce.system.reserve import DiskReserve
+from gpuce.system.slices import in_slices
+from gpuce.targets.target import FoundAttempt, OpenAttempt, Site, Target
+
+log = logging.getLogger(__name__)
+
+H = TypeVar("H")
+
+_TICK_SECONDS = 1.0
+
+
+class Queue:
+    """Its targets see it as a `QueueLink`, which describes those methods. Nothing is started before `start`."""
+
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        reserve: DiskReserve,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        masks = mask_variables()
+        environ = {name: value for name, value in os.environ.items() if name not in masks}
+        self.store = store
+        self.site = Site(home, self, reserve, Settings(), environ, store.drains.get(), spawn)
+        self.targets = Targets(self.site, self._take_on)
+        self.ledger = Ledger(store, self.targets.kind_of, home.system)
+        self._arriving = arriving = set[int]()
+        self.prerequisites = Prerequisites(store, self.ledger, arriving)
+        self.admission = Admission(self.site, store, self.ledger, self.prerequisites, arriving)
+        self.cleaner = Cleaner(self.site, store, self.ledger, arriving)
+        self.intake = Intake(self.site, store, self.prerequisites, arriving)
+        self._started = asyncio.Event()
+        self._woken: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
+        self.ledger.listeners.append(self._changed)
+
+    def start(self) -> None:
+        self.targets.get("local")
+        self._started.set()
+        for work in self._keep_time(), self._watch_the_disk(), self.prerequisites.run(), self.cleaner.run():
+            self.site.spawn(work)
+
+    def explain(self, job: Job) -> Wait | None:
+        """Worked out on demand, since storing it would cost a write for every waiting job at every change."""
+        if job.state is not State.WAITING or job.life is not None:
+            return None
+        try:
+            return self.admission.explain(job, self.targets.get(job.spec.target))
+        except Refused as error:
+            return Wait("settings", str(error))
+
+    async def ending_of(self, job: Job) -> None:
+        """Returns once the job is in a final state."""
+        if job.state not in FINAL:
+            self._watchers[job.id].add(ended := asyncio.Event())
+            try:
+                await ended.wait()
+            finally:
+                self._watchers[job.id].discard(ended)
+                if not self._watchers[job.id]:
+                    del self._watchers[job.id]
+
+    def drain(self, name: str, reason: str | None) -> None:
+        """Without a reason, puts a target or a device back into service."""
+        if reason is None:
+            self.site.drains.pop(name, None)
+        else:
+            self.site.drains[name] = reason
+        self.store.drains.set(self.site.drains)
+        self.wake_all()
+
+    def adopt(self, found: FoundAttempt, target: Target[Any]) -> None:
+        """An older attempt that the store has as open has ended in a way that nothing records any more."""
+        if found.job.life is not None:
+            self.report(found.job, NeverStarted())
+        if found.job.state not in FINAL:
+            life = Life(target=target.name, handle=found.handle, opened_at=time.time(), from_files=True)
+            self.ledger.begin(found.job, life, found.serial)
+            self.follow(found.job, target)
+
+    def follow(self, job: Job, target: Target[Any]) -> None:
+        """For an open attempt that this daemon did not open."""
+        target.attempts[job.id] = attempt = OpenAttempt[Any](job, self.site)
+        target.recover(attempt)
+
+    async def take_in(self, submission: Submission, other: Store) -> None:
+        """From the store of a host that has gone. One at a time."""
+        self._arriving.add(submission.id)
+        self.store.taking_over.set(submission.id)
+        target = self.targets.get(submission.spec.target)
+        async for _ in in_slices(self.ledger.take_in(submission, other)):
+            pass
+        self.store.submissions.set_whole(submission.id, True)
+        self.store.taking_over.set(None)
+        self._arriving.remove(submission.id)
+        for job in list(self.ledger.open.values()):
+            if job.id in submission.ids:
+                self.follow(job, target)
+        self.prerequisites.unblock_if_free(submission.id)
+        self.wake(target.name)
+
+    def wake_all(self) -> None:
+        for woken in self._woken.values():
+            woken.set()
+
+    # For targets.
+
+    def line(self, target: Target[Any], depth: int) -> list[Job]:
+        return self.admission.line(target, depth)
+
+    def room(self, job: Job, target: Target[Any]) -> float:
+        return self.admission.room(job, target)
+
+    def ready_from(self, job: Job, limit: int) -> list[Job]:
+        return self.store.jobs.ready_from(job, limit)
+
+    def begin(self, job: Job, target: Target[H], handle: H) -> OpenAttempt[H]:
+        assert job.ready
+        self.ledger.begin(job, Life(target=target.name, handle=handle, opened_at=time.time()), job.serial + 1)
+        target.attempts[job.id] = attempt = OpenAttempt[H](job, self.site)
+        return attempt
+
+    def report(self, job: Job, report: Report) -> None:
+        self._apply(job, report)
+
+    def cancel(self, job: Job, reason: str) -> None:
+        if job.life is not None:
+            self._apply(job, Cancel(reason))
+        elif job.state not in FINAL:
+            self.ledger.cancel(job, reason)
+
+    def job(self, job_id: int) -> Job | None:
+        return self.store.jobs.get(job_id)
+
+    def receipt(self, job: Job) -> Receipt:
+        return self.store.history.receipts_by_serial(job).get(job.serial, {})
+
+    def has_unfinished(self) -> bool:
+        return bool(self.ledger.open) or self.store.tallies.any(UNFINISHED)
+
+    def wake(self, target: str) -> None:
+        self._woken[target].set()
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        self.store.database.after_commit(action)
+
+    async def durable(self) -> None:
+        await self.store.database.durable()
+
+    def recall(self, name: str) -> str | None:
+        return StoredValue[str | None](self.store.database, name, None).get()
+
+    def remember(self, name: str, value: str | None) -> None:
+        StoredValue[str | None](self.store.database, name, None).set(value)
+
+    def _apply(self, job: Job, event: Event) -> None:
+        assert job.life is not None
+        # A target that the settings no longer describe follows nothing, but a cancel is still recorded.
+        # Nor is one told of a job that is still being copied from another host.
+        target = self.targets.if_made(job.life.target) if job.submission.id not in self._arriving else None
+        if isinstance(event, Ended | NeverStarted) and target is not None:
+            self.admission.fair_share.charge(job)
+            del target.attempts[job.id]
+            # A limit on a user's GPUs counts them on all targets together.
+            self.wake_all()
+        for instruction in self.ledger.apply(job, event, target.timing(job) if target else Timing()):
+            if target is not None and (attempt := target.attempts.get(job.id)):
+                if isinstance(instruction, TellToStop):
+                    target.stop(attempt, instruction.force)
+                else:
+                    target.give_up(attempt)
+
+    def _changed(self, job: Job) -> None:
+        if job.life is None:
+            self.wake(job.spec.target)
+        if job.state in FINAL:
+            for ended in self._watchers.get(job.id, ()):
+                ended.set()
+            if target := self.targets.if_made(job.spec.target):
+                target.ended(job)
+
+    def _take_on(self, target: Target[Any]) -> None:
+        for job in list(self.ledger.open.values()):
+            if job.life is not None and job.life.target == target.name:
+                self.follow(job, target)
+        self.site.spawn(self._keep_offering(target))
+
+    async def _keep_offering(self, target: Target[Any]) -> None:
+        await self._started.wait()
+        woken = self._woken[target.name]
+        while True:
+            woken.clear()
+            await target.dispatch()
+            # Even if it has woken itself, others get a turn first.
+            await (asyncio.sleep(0) if woken.is_set() else woken.wait())
+
+    async def _keep_time(self) -> None:
+        while True:
+            async for job in in_slices(list(self.ledger.open.values())):
+                if job.life is not None:
+                    self._apply(job, Tick())
+            self.wake_all()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _watch_the_disk(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.to_thread(self.site.reserve.check)

@@ -1,0 +1,75 @@
+"""A submission as it was accepted, in a file beside its folder. A store that has lost it is mended from this.
+
+The file is a draft until the store has the submission on the disk, so a draft was never acknowledged. These block.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from gpuce.formats import sweep
+from gpuce.home import Home
+from gpuce.model.job import Job, Submission
+from gpuce.model.placeholders import expand
+from gpuce.queue.dependencies import After
+from gpuce.store.submissions import Key
+
+
+class SubmissionRecord(Struct, frozen=True, kw_only=True):
+    submission: Submission
+    key: Key
+    parameters: dict[str, list[str]] = {}
+    lines: list[str] | None = None
+    after: list[After] = []
+
+    def jobs(self) -> Iterator[Job]:
+        spec = self.submission.spec
+        lines: Sequence[str | None] = self.lines or (None,)
+        variants = ((line, params) for line in lines for params in sweep.combinations(self.parameters))
+        for job_id, (line, params) in zip(self.submission.ids, variants, strict=True):
+            program = (spec.command or (spec.image or "",))[0] if line is None else line.split()[0]
+            yield Job(
+                id=job_id,
+                submission=self.submission,
+                name=expand(spec.name or os.path.basename(program), params),
+                params=params,
+                line=line,
+                blocked=bool(self.after),
+                retries_left=spec.retries,
+            )
+
+
+def write_draft(home: Home, record: SubmissionRecord) -> None:
+    path = _path(home, record.submission.id) + ".draft"
+    with open(path, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(json.dumps(msgspec.to_builtins(record)))
+
+
+def confirm(home: Home, first_id: int) -> None:
+    with suppress(OSError):  # It has been confirmed before. Without it, only a mending is lost.
+        os.rename(_path(home, first_id) + ".draft", _path(home, first_id))
+
+
+def read(home: Home, first_id: int) -> SubmissionRecord | None:
+    try:
+        with open(_path(home, first_id), "rb") as file:
+            return msgspec.convert(json.load(file), SubmissionRecord)
+    except (FileNotFoundError, ValueError, msgspec.ValidationError):
+        return None
+
+
+def remove(home: Home, first_id: int) -> None:
+    for suffix in "", ".draft":
+        with suppress(FileNotFoundError):
+            os.unlink(_path(home, first_id) + suffix)
+
+
+def _path(home: Home, first_id: int) -> str:
+    """Outside the submission's folder, which under the system daemon its owner can write to."""
+    return home.submission_folder(first_id) + ".json"

@@ -1,0 +1,109 @@
+"""At start-up: comparing the store with the files, in case the store has lost its last commits.
+
+A submission that it lacks comes back from its record, and an attempt that it lacks is opened again, so that its
+target follows it and nothing runs twice. What the last daemon never acknowledged is deleted.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from gpuce.home import Home
+from gpuce.model.errors import GpuceError
+from gpuce.model.job import Job, Submission
+from gpuce.model.states import FINAL, UNFINISHED, State
+from gpuce.queue import records
+from gpuce.queue.cleaning import remove_files
+from gpuce.queue.queue import Queue
+from gpuce.queue.records import SubmissionRecord
+from gpuce.shepherd.sandbox import INPUTS
+from gpuce.store import names
+from gpuce.system import owners
+from gpuce.targets import jobfiles, keepers
+
+log = logging.getLogger(__name__)
+
+# It may have been cancelled, and nothing would show that.
+_HELD = "held, since the store had lost it; `gpuce release` lets it start"
+
+
+async def recover(queue: Queue) -> None:
+    await _compare_submissions(queue)
+    for first_id in queue.store.tallies.submissions(UNFINISHED):
+        await compare_attempts(queue, queue.store.submissions.get(first_id))
+
+
+async def compare_attempts(queue: Queue, submission: Submission) -> None:
+    try:
+        first = next(queue.store.jobs.unfinished(submission.ids))
+        target = queue.targets.get(submission.spec.target)
+        with owners.on_behalf_of(submission.owner.uid):
+            marks = await asyncio.to_thread(jobfiles.marks, submission, queue.site.home, first.id)
+            marked = {
+                job: serial
+                for job_id, serial in marks.items()
+                if (job := queue.job(job_id)) and serial > job.serial
+            }
+            lost = await target.find_lost(submission, marked)
+    except (GpuceError, OSError) as error:
+        log.warning("cannot follow the jobs of submission %d: %s", submission.id, error)
+        return
+    for found in lost:
+        if found.job.state not in FINAL and found.serial > found.job.serial:
+            log.warning("job %d has an attempt that the store had lost", found.job.id)
+            queue.adopt(found, target)
+
+
+async def _compare_submissions(queue: Queue) -> None:
+    home, store = queue.site.home, queue.store
+    for submission in store.submissions.in_part():
+        if record := await asyncio.to_thread(records.read, home, submission.id):
+            await _restore(queue, record)
+        else:
+            queue.site.spawn(queue.cleaner.withdraw(submission))
+
+    given_out = await asyncio.to_thread(
+        lambda start: list(names.given_out(home, start)), store.compared_up_to.get()
+    )
+    absent = [
+        ids.start
+        for ids, instance in given_out
+        if home.is_own(instance) and not store.submissions.exists(ids.start)
+    ]
+    for record in await asyncio.to_thread(_records_of, home, absent):
+        await _restore(queue, record)
+    if given_out:
+        queue.intake.compared_up_to = given_out[-1][0].stop
+
+
+async def _restore(queue: Queue, record: SubmissionRecord) -> None:
+    def missing() -> Iterator[Job]:
+        for job in record.jobs():
+            if queue.job(job.id) is None:
+                job.state, job.reason, job.reason_code = State.HELD, _HELD, "held"
+                yield job
+
+    if queue.store.submissions.with_key(record.key.name) is None:
+        log.warning("submission %d is restored, since the store had lost it", record.submission.id)
+        await queue.intake.add(record, missing())
+
+
+def _records_of(home: Home, absent: list[int]) -> list[SubmissionRecord]:
+    """Where there is none, the submission's variables go, and so does its folder if no job has left a file."""
+    found = []
+    for first_id in absent:
+        folder, variables = home.submission_folder(first_id), home.context_file(first_id)
+        if not os.path.isdir(folder) or not home.is_own(keepers.keeper(home, first_id) or home.instance):
+            continue
+        if record := records.read(home, first_id):
+            found.append(record)
+        elif all(f"{folder}/{name}".startswith(variables) or name == INPUTS for name in os.listdir(folder)):
+            remove_files(home, first_id, os.lstat(folder).st_uid, None)
+        else:
+            with suppress(FileNotFoundError):
+                os.unlink(variables)
+    return found

@@ -1,0 +1,91 @@
+"""Some of a store's jobs. Whatever may read many of them does so in slices."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterable
+from dataclasses import dataclass, replace
+
+from gpuce.model.ids import IdRanges
+from gpuce.model.job import Job
+from gpuce.model.states import State
+from gpuce.store.jobs import Criteria
+from gpuce.store.store import Store
+from gpuce.system.slices import in_slices
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    store: Store
+    # In order, and with no overlap.
+    ranges: list[range]
+    criteria: Criteria
+    # The jobs that were named one by one, and so deserve a word if they cannot be acted on.
+    named: frozenset[int] = frozenset()
+
+    def may_include(self, job: Job) -> bool:
+        """By its id and owner alone."""
+        place = bisect_right(self.ranges, job.id, key=lambda ids: ids.start)
+        return (
+            place > 0
+            and job.id in self.ranges[place - 1]
+            and self.criteria.whose.includes(job.submission.owner)
+        )
+
+    def only(self, states: Collection[State]) -> Selection:
+        """Narrowed to those in one of these states."""
+        kept = [state for state in states if not self.criteria.states or state in self.criteria.states]
+        return replace(self, ranges=self.ranges if kept else [], criteria=self.criteria._replace(states=kept))
+
+    def with_open_attempts(self) -> list[Job]:
+        return list(filter(self.may_include, self.store.jobs.with_open_attempts(self.criteria)))
+
+    async def pages(self, after: int = 0) -> AsyncIterator[list[Job]]:
+        """In the order of their ids, a few in memory at a time."""
+        later = (range(max(ids.start, after + 1), ids.stop) for ids in self.ranges if ids.stop > after)
+        async for page in in_slices(
+            page for ids in later for page in self.store.jobs.pages(ids, self.criteria)
+        ):
+            yield page
+
+    async def first(self, count: int, after: int = 0) -> list[Job]:
+        jobs: list[Job] = []
+        async for page in self.pages(after):
+            if len(jobs := jobs + page) >= count:
+                break
+        return jobs[:count]
+
+    async def ids(self) -> IdRanges:
+        found = IdRanges()
+        async for page in self._states(self.ranges):
+            found.update(job_id for job_id, _ in page)
+        return found
+
+    async def counts(self) -> Counter[State]:
+        """Of a selection that is narrowed only by owner."""
+        counts: Counter[State] = Counter()
+        async for ids in in_slices(self.ranges):
+            # The tallies are of whole submissions, so those that the range cuts are counted job by job.
+            first, last = (self.store.submissions.containing(end) for end in (ids[0], ids[-1]))
+            start = min(first.ids.stop, ids.stop) if first and first.id < ids.start else ids.start
+            stop = max(last.id, start) if last and last.ids.stop > ids.stop else ids.stop
+            if start < stop:
+                counts += self.store.tallies.total(self.criteria.whose, submissions=range(start, stop))
+            async for page in self._states([range(ids.start, start), range(stop, ids.stop)]):
+                counts.update(
+                    {State(state): count for state, count in Counter(state for _, state in page).items()}
+                )
+        return counts
+
+    async def last_unfinished(self) -> Job | None:
+        """Of a selection that is narrowed only by owner."""
+        async for ids in in_slices(reversed(self.ranges)):
+            while job := self.store.jobs.last_unfinished(ids):
+                if self.criteria.whose.includes(job.submission.owner):
+                    return job
+                ids = range(ids.start, job.submission.id)
+        return None
+
+    def _states(self, ranges: Iterable[range]) -> AsyncIterator[list[tuple[int, str]]]:
+        return in_slices(page for ids in ranges if ids for page in self.store.jobs.states(ids, self.criteria))

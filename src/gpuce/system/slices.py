@@ -1,0 +1,23 @@
+"""Long work on the daemon's loop, done a little at a time so that everything else goes on meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# A call takes several turns of the loop, and waits for one slice in each.
+_SLICE_SECONDS = 0.002
+
+
+async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
+    """The same items, with a turn for others whenever a slice of time has gone by."""
+    until = time.monotonic() + _SLICE_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > until:
+            await asyncio.sleep(0)
+            until = time.monotonic() + _SLICE_SECONDS

@@ -1,0 +1,111 @@
+"""Where a job's own files are in the state folder.
+
+They lie in its submission's folder, under names that start with its id, since a folder for each job would cost
+another inode and another call to a file server. A job with a sandbox needs a folder, and one from 0.1.1 has one.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from gpuce.home import Home
+from gpuce.model.job import Job, Submission
+from gpuce.shepherd import files
+from gpuce.system import owners
+
+STREAMS = "stdout", "stderr"
+# A batch's folder is named by its tag.
+BATCH_FOLDER = re.compile("g[0-9a-f]{13}")
+# The files of a batch's folder that hold no variables.
+_WITHOUT_VARIABLES = re.compile(r"orders|submitting|log\..*")
+_JOBS_IN_A_FOLDER = 1000
+
+
+def has_folder(submission: Submission) -> bool:
+    return submission.spec.sandbox is not None or submission.edition == 1
+
+
+def prefix_of(job: Job, home: Home) -> str:
+    """How the paths of its files begin."""
+    if has_folder(job.submission):
+        return home.job_folder(job.id) + "/"
+    return f"{_shared_folder(job.submission, job.id, home)}/{job.id}."
+
+
+def files_of(job: Job, home: Home, serial: int | None = None) -> str:
+    """An attempt's files are this path with a suffix. It is the latest attempt, unless `serial` says otherwise."""
+    return f"{prefix_of(job, home)}{job.serial if serial is None else serial}"
+
+
+def may_have_files(job: Job) -> bool:
+    return job.serial > 0 or has_folder(job.submission)
+
+
+# These block.
+
+
+def provide(job: Job, home: Home) -> None:
+    """Under the system daemon, only root can make a job's own folder."""
+    if home.system and has_folder(job.submission):
+        with suppress(OSError):  # Its shepherd will find the disk full, and say so.
+            owners.provide_folder(home.job_folder(job.id), job.submission.owner.uid)
+
+
+def marks(submission: Submission, home: Home, first_id: int) -> dict[int, int]:
+    """For each of its jobs from `first_id` on that has one, the serial of the last attempt that was taken."""
+    found: dict[int, int] = {}
+    for shard in range(first_id // _JOBS_IN_A_FOLDER, submission.ids[-1] // _JOBS_IN_A_FOLDER + 1):
+        ids = range(
+            max(shard * _JOBS_IN_A_FOLDER, first_id),
+            min((shard + 1) * _JOBS_IN_A_FOLDER, submission.ids.stop),
+        )
+        if has_folder(submission):
+            names = [f"{job_id}.{name}" for job_id in ids for name in listed(home.job_folder(job_id))]
+        else:
+            names = listed(_shared_folder(submission, ids[0], home))
+        for name in names:
+            if (match := re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,9})\.taken", name)) and int(match[1]) in ids:
+                found[int(match[1])] = max(found.get(int(match[1]), 0), int(match[2]))
+    return found
+
+
+def remove(jobs: Iterable[Job], home: Home) -> None:
+    for job in jobs:
+        if has_folder(job.submission):
+            owners.remove_folder(home.job_folder(job.id), job.submission.owner.uid)
+            continue
+        names = [f"{serial}{suffix}" for serial in range(1, job.serial + 1) for suffix in files.SUFFIXES]
+        for name in *STREAMS, *names:
+            with suppress(OSError):
+                os.unlink(prefix_of(job, home) + name)
+
+
+def remove_variables(submission: Submission, home: Home) -> None:
+    """Its environment, and the copies of it that a scheduler was given."""
+    folder = home.submission_folder(submission.id)
+    paths = [home.context_file(submission.id)]
+    for batch in filter(BATCH_FOLDER.fullmatch, listed(folder) if submission.spec.target != "local" else ()):
+        paths += [
+            f"{folder}/{batch}/{name}"
+            for name in listed(f"{folder}/{batch}")
+            if not _WITHOUT_VARIABLES.fullmatch(name)
+        ]
+    for path in paths:
+        with suppress(FileNotFoundError, IsADirectoryError):
+            os.unlink(path)
+
+
+def listed(folder: str) -> list[str]:
+    """Nothing for a folder that is absent, or that its owner has spoilt."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def _shared_folder(submission: Submission, job_id: int, home: Home) -> str:
+    folder = home.submission_folder(submission.id)
+    return folder if submission.count <= _JOBS_IN_A_FOLDER else f"{folder}/{job_id // _JOBS_IN_A_FOLDER}"
