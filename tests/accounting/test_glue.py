@@ -4,9 +4,11 @@ import base64
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from gpuce.api import calls
 from gpuce.grid.glue.description import describe
 from gpuce.grid.glue.ldif import render
 from gpuce.model.errors import GpuceError
@@ -69,14 +71,14 @@ JOBS = [
 def described(site=SITE, drained=None, jobs=(), **targets):
     """Each target is its devices, or the error that asking for them gives."""
 
-    def call(method, target=None, **_):
-        if method == "targets":
+    def call(row, params):
+        if row is calls.TARGETS:
             return [{"name": name, "kind": "slurm", "drained": drained, "jobs": jobs} for name in targets]
-        if isinstance(targets[target], Exception):
+        if isinstance(targets[target := params["target"]], Exception):
             raise targets[target]
         return targets[target]
 
-    return describe(call, site, {})
+    return describe(SimpleNamespace(call=call), site, {})
 
 
 def slots(description, vo="local"):

@@ -4,6 +4,7 @@ import io
 import sqlite3
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -161,22 +162,18 @@ def test_pipelined_submissions_are_all_answered_by_one_process(blah):
     assert len({job for _, code, _, job in results if code == "0"}) == 200
 
 
-class Failing:
+def fail(commands, *arguments):
     """In place of the daemon's side: every request fails, with its own arguments as the message."""
-
-    def __getattr__(self, name):
-        def fail(*arguments):
-            raise OSError(*arguments)
-
-        return fail
+    raise OSError(*arguments)
 
 
 def converse(wire):
     """The replies, and then the results that were not collected."""
     output = io.BytesIO()
-    serving = server.Server(Failing(), output)
-    serving.serve(io.BytesIO(wire))
-    serving.serve(io.BytesIO(b"RESULTS"))
+    serving = server.BlahServer(None, output)
+    with patch.dict(server.QUEUED, {name: row._replace(action=fail) for name, row in server.QUEUED.items()}):
+        serving.serve(io.BytesIO(wire))
+        serving.serve(io.BytesIO(b"RESULTS"))
     return [fields(line) for line in io.BytesIO(output.getvalue()) if not line.startswith(b"$Gahp")]
 
 

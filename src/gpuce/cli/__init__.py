@@ -4,56 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 
 from gpuce import __version__
-from gpuce.cli.parsing import Parser
+from gpuce.cli import commands
+from gpuce.cli.parsing import CliCommand, Parser, Section
 from gpuce.model.errors import GpuceError, NotRunnable, Refused, suggestion
 from gpuce.system.interpreter import prefer_own_packages, restore_locale
 
-# For each command, its module and what it does. The module has a function of the command's name,
-# which takes a parser and the arguments, and returns the exit status.
-COMMANDS = {
-    "gpus": ("devices", "show each device, and who or what is using it"),
-    "run": ("foreground", "wait for idle GPUs and run a command on this terminal"),
-    "submit": ("submitting", "queue a command, a job file or a sweep"),
-    "ls": ("listing", "list jobs"),
-    "show": ("showing", "show a job and its receipt"),
-    "why": ("showing", "say why a job waits, or why it ended"),
-    "logs": ("following", "print a job's output"),
-    "wait": ("following", "wait until jobs have ended"),
-    "cancel": ("controls", "stop jobs, or take them out of the queue"),
-    "hold": ("controls", "keep waiting jobs from starting"),
-    "release": ("controls", "let held jobs start"),
-    "suspend": ("controls", "pause running jobs; they keep their GPUs"),
-    "resume": ("controls", "let suspended jobs go on"),
-    "retry": ("controls", "queue unsuccessful jobs again, under the same ids"),
-    "purge": ("controls", "delete ended jobs and their logs"),
-    "output": ("grid", "fetch the output files of a job's sandbox"),
-    "usage": ("usage", "report GPU-hours held, used and wasted"),
-    "drain": ("devices", "take a device or a target out of service"),
-    "undrain": ("devices", "put it back"),
-    "daemon": ("upkeep", "show or stop the daemon"),
-    "doctor": ("upkeep", "check drivers, targets and settings"),
-    "repair": ("repairing", "save what can be saved of a damaged store"),
-    "blahp": ("grid", "serve the BLAH protocol on standard input and output"),
-    "serve": ("tokens", "serve the REST API and the web page"),
-    "token": ("tokens", "create, list or revoke tokens for that service"),
-    "certify": ("certify", "run probe jobs against a deployment"),
-    "apel": ("apel", "write accounting records for APEL"),
-    "glue": ("glue", "print the site's GLUE 2 description"),
+_SECTIONS: dict[Section, str] = {
+    "jobs": "running jobs",
+    "controls": "controlling them",
+    "machine": "the machine",
+    "site": "serving a site",
 }
-# The commands that work with --server.
-_REMOTE = {
-    *("gpus", "run", "submit", "ls", "show", "why", "logs", "wait", "output", "usage", "certify"),
-    *("cancel", "hold", "release", "suspend", "resume", "retry", "purge"),
-}
-
 _HELP = """\
 usage: gpuce [--pretend N | --server URL] COMMAND ...
 
 Run jobs on GPUs that are really idle.
 
-commands:
 {commands}
 
 options:
@@ -109,7 +78,7 @@ def _pretend(count: str) -> None:
 
 
 def _server(url: str) -> None:
-    if not url.strip() or url in COMMANDS:
+    if not url.strip() or url in _command_names():
         raise Refused("--server takes an address, such as https://ce.example.org:8443")
     os.environ["GPUCE_SERVER"] = url
 
@@ -119,15 +88,33 @@ _GLOBAL_FLAGS = {"--pretend": _pretend, "--server": _server}
 
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in ("-h", "--help", "help"):
-        print(_HELP.format(commands="\n".join(f"  {name:9}{does}" for name, (_, does) in COMMANDS.items())))
+        print(_help())
         return 0
     if name == "--version":
         print(f"gpuce {__version__}")
         return 0
-    if name not in COMMANDS:
-        raise Refused(f"unknown command {name!r}{suggestion(name, COMMANDS) or '; see `gpuce --help`'}")
-    if os.environ.get("GPUCE_SERVER") and name not in _REMOTE and "--help" not in arguments:
+    if name not in (names := _command_names()):
+        raise Refused(f"unknown command {name!r}{suggestion(name, names) or '; see `gpuce --help`'}")
+    command = _load(name)
+    if os.environ.get("GPUCE_SERVER") and not command.remote and "--help" not in arguments:
         raise Refused(f"`{name}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
-    module, does = COMMANDS[name]
-    command = getattr(__import__(f"gpuce.cli.{module}", fromlist=[name]), name)
-    return int(command(Parser(name, does), arguments))
+    return command.run(Parser(name, command.summary), arguments)
+
+
+def _command_names() -> list[str]:
+    files = os.listdir(commands.__path__[0])
+    return sorted(file.removesuffix(".py") for file in files if file.endswith(".py") and file[0].isalpha())
+
+
+def _load(name: str) -> CliCommand:
+    command: CliCommand = import_module(f"{commands.__name__}.{name}").main
+    return command
+
+
+def _help() -> str:
+    loaded = {name: _load(name) for name in _command_names()}
+    sections = [
+        [f"{title}:", *(f"  {name:9}{one.summary}" for name, one in loaded.items() if one.section == section)]
+        for section, title in _SECTIONS.items()
+    ]
+    return _HELP.format(commands="\n\n".join(map("\n".join, sections)))

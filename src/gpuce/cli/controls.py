@@ -1,8 +1,6 @@
-"""`gpuce cancel`, `hold`, `release`, `suspend`, `resume`, `retry` and `purge`."""
+"""What the commands from `cancel` to `purge` share."""
 
 from __future__ import annotations
-
-from functools import partial
 
 from gpuce.api.calls import Verb
 from gpuce.cli.output import note, print_json
@@ -14,9 +12,12 @@ from gpuce.model.units import counted
 _CANCEL_SECONDS = 2.0
 
 
-def _control(verb: Verb, done: str, state: str, parser: Parser, arguments: list[str]) -> int:
+def control_jobs(parser: Parser, arguments: list[str], verb: Verb, done: str, usual_state: str) -> int:
     parser.examples(
-        f"gpuce {verb} 12 15-20", f"gpuce {verb} sweep:12 --state {state}", f"gpuce {verb} --name train"
+        f"gpuce {verb} 12 15-20",
+        f"gpuce {verb} sweep:12 --state {usual_state}",
+        f"gpuce {verb} --name train",
+        *["gpuce purge --older-than 30d"] * (verb == "purge"),
     )
     parser.add_selection("all your jobs that this applies to")
     parser.add_json()
@@ -42,12 +43,3 @@ def _control(verb: Verb, done: str, state: str, parser: Parser, arguments: list[
     for problem in result["problems"]:
         note(problem)
     return 2 if result["problems"] else 0
-
-
-cancel = partial(_control, "cancel", "cancelled", "waiting")
-hold = partial(_control, "hold", "held", "waiting")
-release = partial(_control, "release", "released", "held")
-suspend = partial(_control, "suspend", "suspended", "running")
-resume = partial(_control, "resume", "resumed", "suspended")
-retry = partial(_control, "retry", "requeued", "failed")
-purge = partial(_control, "purge", "purged", "succeeded")

@@ -1,4 +1,4 @@
-"""`gpuce logs` and `gpuce wait`."""
+"""Following jobs: copying their logs, and waiting for their end."""
 
 from __future__ import annotations
 
@@ -7,38 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gpuce.api import calls
-from gpuce.api.calls import job_filter
 from gpuce.api.types import JobView
-from gpuce.cli.listing import print_all_json
+from gpuce.cli.jobtext import state_in_words
 from gpuce.cli.output import note, tally
-from gpuce.cli.parsing import Parser, selection
-from gpuce.cli.showing import state_in_words
 from gpuce.connections.base import Connection
-from gpuce.connections.opening import open_connection
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import GpuceError
 from gpuce.model.states import FINAL
-
-
-def logs(parser: Parser, arguments: list[str]) -> int:
-    parser.examples("gpuce logs 12", "gpuce logs -f 12")
-    parser.add_argument("id", metavar="ID")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job has ended")
-    parsed = parser.parse(arguments)
-    connection = open_connection()
-    job = connection.show(parsed.id)
-    if job["cwd"] is None:
-        raise Refused(f"job {job['id']} is another user's, and its logs are private")
-    if job["stdout_path"] is None and job["stderr_path"] is None:
-        note(f"job {job['id']} wrote to the terminal of `gpuce run`, so it has no logs")
-    tail = Tail(connection, job)
-    tail.copy()
-    done = not parsed.follow
-    while not done:
-        done = connection.wait([str(job["id"])], timeout=0.2)["done"]
-        tail.copy()
-    if not tail.printed and job["reason"] and not parsed.follow and sys.stderr.isatty():
-        note(f"no output; {state_in_words(job)}")
-    return 0
 
 
 class Tail:
@@ -57,25 +31,6 @@ class Tail:
             sink = (sys.stdout if stream == "stdout" else sys.stderr).buffer
             self._offsets[stream] = self._connection.copy_log(self._job, stream, self._offsets[stream], sink)
             sink.flush()
-
-
-def wait(parser: Parser, arguments: list[str]) -> int:
-    parser.description = "Wait until jobs have ended. Exits 0 if all have succeeded, and otherwise 1."
-    parser.examples("gpuce wait 12 13", "gpuce wait sweep:12 && python plot.py", "gpuce wait --all")
-    parser.add_selection("all your jobs that are unfinished now")
-    parser.add_json()
-    parsed = parser.parse(arguments)
-    chosen = selection(parsed)
-    connection = open_connection()
-    ids = chosen["ids"]
-    if ids is None or chosen != job_filter(ids):
-        ids = connection.call(calls.SELECT, {**chosen, "unfinished": parsed.all})
-        if not ids and parsed.name is not None and not (parsed.all or parsed.state or parsed.older_than):
-            raise Refused(f"no job is named {parsed.name!r}; `gpuce ls --all` lists those that there are")
-    status = wait_for(connection, ids)
-    if parsed.json:
-        print_all_json(connection, job_filter(ids), strict=False)
-    return status
 
 
 def wait_for(connection: Connection, ids: list[str]) -> int:

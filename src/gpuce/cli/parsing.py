@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import re
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Literal, NamedTuple, NoReturn
 
 from gpuce.api.calls import JobFilter, job_filter
 from gpuce.model.errors import Refused, suggestion
@@ -35,6 +36,13 @@ class Parser(argparse.ArgumentParser):
     def add_target(self) -> None:
         self.add_argument("--on", metavar="TARGET", help="default: local, or $GPUCE_TARGET")
 
+    def add_period(self) -> None:
+        self.add_argument(
+            "--since", metavar="WHEN", help="2027-01, 2027-01-15, 2027-01-15T10:00, or an age: 30d"
+        )
+        self.add_argument("--until", metavar="WHEN", help="a month or a day is included to its end")
+        self.add_argument("--month", metavar="YYYY-MM", help="that month only")
+
     def add_selection(self, all_means: str) -> None:
         self.add_argument("ids", nargs="*", metavar="ID", help="an id, a range such as 12-40, or sweep:12")
         self.add_argument("--name", help="only jobs with this name")
@@ -63,6 +71,26 @@ class Parser(argparse.ArgumentParser):
             flag = message.split()[1].rstrip(":").split("/")[0]
             message += f" (write {flag}=VALUE if the value starts with a dash)"
         raise Refused(f"{message}; see `{self.prog} --help`")
+
+
+Section = Literal["jobs", "controls", "machine", "site"]
+
+
+class CliCommand(NamedTuple):
+    """`run` takes a parser and the arguments, and returns the exit status."""
+
+    run: Callable[[Parser, list[str]], int]
+    # Where `gpuce --help` lists it, and what it says there.
+    section: Section
+    summary: str
+    # Whether it works with --server.
+    remote: bool
+
+
+def command(
+    section: Section, summary: str, remote: bool = False
+) -> Callable[[Callable[[Parser, list[str]], int]], CliCommand]:
+    return lambda run: CliCommand(run, section, summary, remote)
 
 
 def selection(parsed: argparse.Namespace, required: bool = True) -> JobFilter:

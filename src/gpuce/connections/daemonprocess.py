@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import sys
 
 from gpuce.model.errors import Forbidden
+from gpuce.system.sockets import peer
 
 
 class DaemonProcess:
     def __init__(self, connected: socket.socket) -> None:
         # The kernel knows it even if the daemon has not accepted the connection. It is 0 in another PID namespace.
-        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self.pid = int.from_bytes(credentials[:4], sys.byteorder)
+        self.pid = peer(connected)[0]
 
     def is_stopped(self) -> bool:
         return self._state() == "T"

@@ -60,11 +60,11 @@ class Probes:
         "GLUE",
     )
 
-    def __init__(self, options: JobOptions, image: str | None, patience: float) -> None:
+    def __init__(self, options: JobOptions, image: str | None, wait_limit: float) -> None:
         self._client = Client()
         self._options = options
         self._image = image
-        self._patience = patience
+        self._wait_limit = wait_limit
         self._cards = [
             card for card in self._client.gpus(on=options.get("on")) if card.state in (FREE, "allocated")
         ]
@@ -209,7 +209,7 @@ class Probes:
     @contextmanager
     def _running(self) -> Iterator[Job]:
         with self._submitted("exec sleep 600") as (job,):
-            deadline = time.monotonic() + self._patience
+            deadline = time.monotonic() + self._wait_limit
             while (job := self._client.job(job)).state != "running":
                 expect(
                     not job.done and time.monotonic() < deadline, f"job {job.id} is {job.state}: {job.reason}"
@@ -228,7 +228,7 @@ class Probes:
 
     def _ended(self, jobs: list[Job]) -> list[Job]:
         try:
-            return self._client.wait(jobs, timeout=self._patience)
+            return self._client.wait(jobs, timeout=self._wait_limit)
         except TimeoutError:
             late = next((one for job in jobs if not (one := self._client.job(job)).done), jobs[0])
             raise Failed(f"job {late.id} is still {late.state}: {late.reason}") from None

@@ -26,6 +26,7 @@ _CODES: dict[type, int] = {MalformedId: 2, NoCommand: 7}
 
 
 class QueuedCommand(NamedTuple):
+    # A method of `BlahCommands`.
     action: Callable[..., list[object]]
     # How many follow the request's id.
     arguments: int

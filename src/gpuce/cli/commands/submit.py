@@ -11,16 +11,17 @@ from gpuce.api.requests import JobFile
 from gpuce.api.types import Accepted
 from gpuce.cli.following import wait_for
 from gpuce.cli.jobflags import is_job_file, needs_dashes, parse_job
-from gpuce.cli.listing import print_all_json
+from gpuce.cli.jobtext import print_all_json
 from gpuce.cli.output import note, print_json, warn
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, command
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
 from gpuce.formats.sweep import by_name
 from gpuce.submitting import read_jdl, submission
 
 
-def submit(parser: Parser, arguments: list[str]) -> int:
+@command("jobs", "queue a command, a job file or a sweep", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.usage = "%(prog)s [options] (-- COMMAND... | FILE | --commands FILE)"
     parser.examples(
         "gpuce submit --gpus 2 --time 12h -- python train.py",
@@ -38,7 +39,7 @@ def submit(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--dry-run", action="store_true", help="check it, and show what would be run")
     parser.add_argument("--wait", action="store_true", help="then wait for the jobs, as `gpuce wait` does")
     parser.add_json()
-    parsed, command, options = parse_job(parser, arguments)
+    parsed, program, options = parse_job(parser, arguments)
     if parsed.words and (len(parsed.words) > 1 or not is_job_file(parsed.words[0])):
         raise needs_dashes(parser, parsed.words)
 
@@ -46,16 +47,16 @@ def submit(parser: Parser, arguments: list[str]) -> int:
     lines = None if parsed.commands is None else _read_commands(parsed.commands)
     connection = open_connection()
     if not parsed.words:
-        request = submission(connection.environ, lines=lines, command=command, options=options, params=params)
+        request = submission(connection.environ, lines=lines, command=program, options=options, params=params)
     elif parsed.words[0].lower().endswith(".jdl"):
         jdl = read_jdl(parsed.words[0], options)
-        jdl["command"], jdl["options"] = command or jdl["command"], _overridden(jdl["options"], options)
+        jdl["command"], jdl["options"] = program or jdl["command"], _overridden(jdl["options"], options)
         request = submission(connection.environ, lines=lines, params=params, **jdl)
     else:
         file = _read_job_file(parsed.words[0])
         request = submission(
             connection.environ,
-            command=command or file["command"],
+            command=program or file["command"],
             options=_overridden(file["options"], options),
             params={**file["params"], **params},
             lines=lines,

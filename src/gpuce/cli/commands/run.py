@@ -16,16 +16,18 @@ from gpuce.api import calls
 from gpuce.api.calls import job_filter
 from gpuce.cli.following import Tail
 from gpuce.cli.jobflags import needs_dashes, parse_job
-from gpuce.cli.output import note, printable
-from gpuce.cli.parsing import Parser, duration
+from gpuce.cli.jobtext import state_in_words
+from gpuce.cli.output import note, printable, warn
+from gpuce.cli.parsing import Parser, command, duration
 from gpuce.cli.receipts import closing_line
-from gpuce.cli.showing import state_in_words
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
 from gpuce.model.device import DEAD_END
 from gpuce.model.errors import GpuceError
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
+from gpuce.shepherd.events import ECHOES
+from gpuce.shepherd.local import serve_foreground
 from gpuce.submitting import submission
 from gpuce.system.interpreter import python_command
 
@@ -37,7 +39,8 @@ _FROM_KERNEL = 0x80
 _NOT_STARTED = ("waiting", "held")
 
 
-def run(parser: Parser, arguments: list[str]) -> int:
+@command("jobs", "wait for idle GPUs and run a command on this terminal", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     if sys.getfilesystemencoding() != "utf-8":
         # Our shepherd is a fork of us, and an order's text stands for its bytes only in UTF-8.
         os.execv(sys.executable, [*python_command("gpuce.cli"), "run", *arguments])
@@ -50,31 +53,28 @@ def run(parser: Parser, arguments: list[str]) -> int:
         "gpuce run --gpus 2 -- python train.py", "gpuce run --gpu-mem 24G --wait-limit 30m -- bash"
     )
     parser.add_argument("--wait-limit", metavar="TIME", help="give up if it has not started by then")
-    parsed, command, options = parse_job(parser, arguments)
+    parsed, program, options = parse_job(parser, arguments)
     if parsed.words:
         raise needs_dashes(parser, parsed.words)
     limit = inf if parsed.wait_limit is None else duration("--wait-limit", parsed.wait_limit)
 
     connection = open_connection()
-    request = submission(connection.environ, command=command, options=options, foreground=True)
+    request = submission(connection.environ, command=program, options=options, foreground=True)
     connection.send_inputs(request)
     # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
     awaited = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     accepted = connection.call(calls.SUBMIT, request)
-    for warning in accepted["warnings"]:
-        note(f"warning: {warning}")
-    watcher = _Watcher(connection, str(accepted["id"]), limit, awaited)
+    warn(accepted["warnings"])
+    job = _ForegroundJob(connection, str(accepted["id"]), limit, awaited)
     if accepted["target"] == "local" and not connection.url:
         connection.close()
-        watcher.shepherd = _fork_shepherd(accepted["id"], mask)
-    return watcher.until_the_end(accepted["warnings"])
+        job.shepherd = _fork_shepherd(accepted["id"], mask)
+    return job.until_the_end(accepted["warnings"])
 
 
 def _fork_shepherd(job: int, mask: set[int | signal.Signals]) -> int:
-    from gpuce.shepherd.local import serve_foreground
-
     group = os.getpgrp()
     if pid := os.fork():
         return pid
@@ -85,7 +85,7 @@ def _fork_shepherd(job: int, mask: set[int | signal.Signals]) -> int:
         os._exit(not stayed)
 
 
-class _Watcher:
+class _ForegroundJob:
     def __init__(
         self, connection: Connection, job: str, wait_limit: float, signals: set[signal.Signals]
     ) -> None:
@@ -104,9 +104,7 @@ class _Watcher:
             self._stay_beside(self.shepherd)
         self._follow(None if self.shepherd else Tail(self._connection, self._connection.show(self._id)))
         job = self._connection.show(self._id)
-        for warning in job["warnings"]:
-            if warning not in warned:
-                note(f"warning: {warning}")
+        warn([warning for warning in job["warnings"] if warning not in warned])
         if self._stopped_by is not None:
             return 128 + self._stopped_by
         if job["reason_code"] not in (None, "exit_code", "signal"):
@@ -118,8 +116,6 @@ class _Watcher:
         return job["exit_code"] or (0 if job["state"] == "succeeded" else 125)
 
     def _stay_beside(self, shepherd: int) -> None:
-        from gpuce.shepherd.events import ECHOES
-
         while not (ended := os.waitpid(shepherd, os.WNOHANG))[0]:
             # Not `sigtimedwait`: after Ctrl-Z has outlasted its timeout, CPython returns a made-up signal.
             signal.setitimer(signal.ITIMER_REAL, 0 if self._started else self._interval())
@@ -127,7 +123,7 @@ class _Watcher:
             if caught.si_signo == signal.SIGCHLD:
                 continue
             if not self._started:
-                self._look(caught.si_signo)
+                self._check_start(caught.si_signo)
             if self._started and caught.si_signo in _RELAYED and caught.si_code != _FROM_KERNEL:
                 os.kill(shepherd, caught.si_signo)
             elif self._started and caught.si_signo in ECHOES:
@@ -142,7 +138,7 @@ class _Watcher:
             done = self._connection.wait([self._id], timeout=0.3)["done"]
             caught = None if done else signal.sigtimedwait(self._signals, 0)
             if not self._started and not done and time.monotonic() >= next_look:
-                self._look(None)
+                self._check_start(None)
                 next_look = time.monotonic() + self._interval()
             if caught is not None and caught.si_signo in _ENDING:
                 if self._stopped_by is not None:
@@ -157,7 +153,7 @@ class _Watcher:
         waited = time.monotonic() - self._began
         return min(0.3 + waited / 10, 5, max(self._wait_limit - waited, 0.3))
 
-    def _look(self, number: int | None) -> None:
+    def _check_start(self, number: int | None) -> None:
         """While the job has not started: says why, and gives up when told to or when it is time."""
         job = self._connection.call(calls.WHY, {"job": self._id})
         self._started = job["state"] not in _NOT_STARTED
@@ -173,9 +169,9 @@ class _Watcher:
             raise GpuceError(f"gave up after {format_duration(self._wait_limit)}: {job['reason']}")
         elif (
             job["reason_code"] != "starting"
-            and (gist := (job["reason_code"], DEAD_END in (job["reason"] or ""))) != self._said
+            and (reason := (job["reason_code"], DEAD_END in (job["reason"] or ""))) != self._said
         ):
-            self._said = gist
+            self._said = reason
             note(state_in_words(job))
             for line in job["details"]:
                 print(f"  {printable(line)}", file=sys.stderr, flush=True)

@@ -1,15 +1,14 @@
-"""`gpuce show` and `gpuce why`."""
+"""`gpuce show`."""
 
 from __future__ import annotations
 
 import shlex
 from typing import Any
 
-from gpuce.api import calls
 from gpuce.api.types import JobView
-from gpuce.cli.listing import elapsed
-from gpuce.cli.output import local_time, print_json, print_table, printable
-from gpuce.cli.parsing import Parser
+from gpuce.cli.jobtext import elapsed
+from gpuce.cli.output import local_time, print_json, print_table
+from gpuce.cli.parsing import Parser, command
 from gpuce.cli.receipts import use_rows
 from gpuce.connections.opening import open_connection
 from gpuce.model.units import format_duration, format_size
@@ -17,7 +16,8 @@ from gpuce.model.units import format_duration, format_size
 _REQUEST_UNITS = {"gpu_mem": format_size, "mem": format_size, "time": format_duration}
 
 
-def show(parser: Parser, arguments: list[str]) -> int:
+@command("jobs", "show a job and its receipt", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples("gpuce show 12", "gpuce show 12 --json")
     parser.add_argument("id", metavar="ID")
     parser.add_json()
@@ -28,26 +28,6 @@ def show(parser: Parser, arguments: list[str]) -> int:
     else:
         print_table(None, [row for row in _facts(job) if row[1]])
     return 0
-
-
-def why(parser: Parser, arguments: list[str]) -> int:
-    parser.examples("gpuce why 12")
-    parser.add_argument("id", metavar="ID")
-    parser.add_json()
-    parsed = parser.parse(arguments)
-    job = open_connection().call(calls.WHY, {"job": parsed.id})
-    if parsed.json:
-        print_json(job)
-    else:
-        print("\n  ".join(map(printable, [state_in_words(job), *job["details"]])))
-    return 0
-
-
-def state_in_words(job: JobView) -> str:
-    """Such as `job 12 has failed: exited with status 3`."""
-    verb = {"succeeded": "has", "failed": "has", "cancelled": "was", "lost": "was"}.get(job["state"], "is")
-    stale = " (when its target last answered)" if job["stale"] else ""
-    return f"job {job['id']} {verb} {job['state']}{stale}" + (f": {job['reason']}" if job["reason"] else "")
 
 
 def _asked(name: str, value: Any) -> str:

@@ -1,4 +1,4 @@
-"""`gpuce gpus`, `drain` and `undrain`."""
+"""`gpuce gpus`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections import Counter
 from gpuce.api import calls
 from gpuce.api.types import DeviceView
 from gpuce.cli.output import print_json, print_table, tally
-from gpuce.cli.parsing import Parser, duration
+from gpuce.cli.parsing import Parser, command, duration
 from gpuce.connections.opening import open_connection
 from gpuce.model.units import format_size
 from gpuce.system.context import outside_job
@@ -17,7 +17,8 @@ from gpuce.system.context import outside_job
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
-def gpus(parser: Parser, arguments: list[str]) -> int:
+@command("machine", "show each device, and who or what is using it", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples("gpuce gpus", "gpuce gpus --watch", "gpuce gpus --json")
     parser.add_target()
     parser.add_argument(
@@ -76,35 +77,3 @@ def _name(device: DeviceView) -> object:
     if device["slice"] and device["uuid"]:
         return f"{device['index']} {device['uuid'][:12]}"
     return f"mic{device['index']}" if device["kind"] == "mic" else device["index"]
-
-
-def drain(parser: Parser, arguments: list[str]) -> int:
-    parser.description = "Start no more of your jobs on a device or a target. Running jobs go on."
-    parser.examples('gpuce drain 3 --reason "fan is failing"', "gpuce drain local")
-    parser.add_argument(
-        "--reason", metavar="TEXT", default="no reason was given", help="shown by gpus and why"
-    )
-    return _set_drain(parser, arguments, "drained")
-
-
-def undrain(parser: Parser, arguments: list[str]) -> int:
-    parser.description = "Put a drained device or target back into service."
-    parser.examples("gpuce undrain 3")
-    parser.set_defaults(reason=None)
-    return _set_drain(parser, arguments, "back in service")
-
-
-def _set_drain(parser: Parser, arguments: list[str], now: str) -> int:
-    parser.add_argument(
-        "what", nargs="+", metavar="DEVICE|TARGET", help="an index, a UUID or a target's name"
-    )
-    parser.add_json()
-    parsed = parser.parse(arguments)
-    connection = open_connection()
-    names = [
-        name
-        for what in parsed.what
-        for name in connection.call(calls.DRAIN, {"what": what, "reason": parsed.reason})
-    ]
-    print_json(names) if parsed.json else print("\n".join(f"{name} is {now}" for name in names))
-    return 0

@@ -8,14 +8,15 @@ from msgspec.structs import replace
 
 from gpuce import settings
 from gpuce.cli.output import note, print_json
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, command
 from gpuce.connections.local import SocketConnection
 from gpuce.grid.glue.description import describe
 from gpuce.grid.glue.ldif import SCHEMAS, render
 from gpuce.system.context import outside_job
 
 
-def glue(parser: Parser, arguments: list[str]) -> int:
+@command("site", "print the site's GLUE 2 description")
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = "Print the site's GLUE 2 description as LDIF, as a BDII information provider does."
     parser.examples(
         "gpuce glue --site MY-SITE", "gpuce glue --site MY-SITE --schema 2.1 --on slurm", "gpuce glue --json"

@@ -6,7 +6,7 @@ import os
 import time
 
 from gpuce.cli.output import print_json
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, command
 from gpuce.connections.starting import locate
 from gpuce.daemon.lock import lock_queue
 from gpuce.home import Home
@@ -18,7 +18,8 @@ from gpuce.store import repair as repairs
 _LOCK_SECONDS = 3.0
 
 
-def repair(parser: Parser, arguments: list[str]) -> int:
+@command("machine", "save what can be saved of a damaged store")
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Make a new store from what can be read of a damaged one, which is kept. Running jobs go on.\n"
         "Waiting jobs are held, for you to check and release. A sound store is left alone."

@@ -6,12 +6,13 @@ import sys
 
 from gpuce.api.options import JobOptions
 from gpuce.cli.output import note, print_json, print_table
-from gpuce.cli.parsing import Parser, duration
+from gpuce.cli.parsing import Parser, command, duration
 from gpuce.grid.probes import Failed, NotApplicable, Probes
 from gpuce.model.errors import GpuceError
 
 
-def certify(parser: Parser, arguments: list[str]) -> int:
+@command("site", "run probe jobs against a deployment", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Run real probe jobs, each for a few seconds, and say what works. Exits 1 if a probe fails."
     )
@@ -24,13 +25,13 @@ def certify(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--wait-limit", default="10m", metavar="TIME", help="for each probe (default 10m)")
     parser.add_json()
     parsed = parser.parse(arguments)
-    patience = duration("--wait-limit", parsed.wait_limit)
+    wait_limit = duration("--wait-limit", parsed.wait_limit)
     options: JobOptions = {}
     if parsed.on:
         options["on"] = parsed.on
     if parsed.queue:
         options["queue"] = parsed.queue
-    probes = Probes(options, parsed.image, patience)
+    probes = Probes(options, parsed.image, wait_limit)
     results = []
     for name in Probes.NAMES:
         if sys.stderr.isatty():

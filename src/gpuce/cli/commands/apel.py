@@ -11,8 +11,7 @@ from gpuce.accounting.apel.publisher import ApelRequest, publish
 from gpuce.accounting.apel.records import KINDS
 from gpuce.accounting.periods import ALWAYS, parse_period
 from gpuce.cli.output import note, print_json
-from gpuce.cli.parsing import Parser
-from gpuce.cli.usage import add_period
+from gpuce.cli.parsing import Parser, command
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError, Refused, suggestion
 from gpuce.model.units import counted
@@ -20,7 +19,8 @@ from gpuce.model.units import counted
 _SSM_FOLDER = "/var/spool/apel/outgoing"
 
 
-def apel(parser: Parser, arguments: list[str]) -> int:
+@command("site", "write accounting records for APEL")
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Write the records that APEL has not had yet, where SSM picks them up. Dates are in UTC."
     )
@@ -37,7 +37,7 @@ def apel(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
         "--layout", choices=LAYOUTS, default=LAYOUTS[0], help="SSM's path_type (default: dirq)"
     )
-    add_period(parser)
+    parser.add_period()
     parser.add_argument(
         "--republish", action="store_true", help="also what was published before, in that period"
     )

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import sys
-import time
-
 from gpuce.api import calls
-from gpuce.api.calls import JobFilter
 from gpuce.api.types import JobView
-from gpuce.cli.output import epoch, note, print_json, print_table, tally
-from gpuce.cli.parsing import Parser, selection
-from gpuce.connections.base import Connection
+from gpuce.cli.jobtext import elapsed, print_all_json
+from gpuce.cli.output import note, print_json, print_table, tally
+from gpuce.cli.parsing import Parser, command, selection
 from gpuce.connections.opening import open_connection
 from gpuce.model.units import format_duration
 
 
-def ls(parser: Parser, arguments: list[str]) -> int:
+@command("jobs", "list jobs", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples("gpuce ls", "gpuce ls --state failed", "gpuce ls sweep:12 --json")
     parser.add_selection("every stored job, not just 200 unfinished and recent ones")
     parser.add_json()
@@ -42,21 +38,6 @@ def ls(parser: Parser, arguments: list[str]) -> int:
     elif not rows and not parsed.json:
         print("no pretend jobs" if connection.pretend else "no jobs")
     return 0
-
-
-def print_all_json(connection: Connection, chosen: JobFilter, strict: bool = True) -> None:
-    """A job to a line, so that a million of them need no memory."""
-    separator = "["
-    for job in connection.every_job(chosen, strict):
-        sys.stdout.write(separator + json.dumps(job))
-        separator = ",\n"
-    print("[]" if separator == "[" else "]")
-
-
-def elapsed(job: JobView) -> float | None:
-    if job["started_at"] is None:
-        return None
-    return max((epoch(job["ended_at"]) if job["ended_at"] else time.time()) - epoch(job["started_at"]), 0)
 
 
 def _row(job: JobView) -> list[object]:

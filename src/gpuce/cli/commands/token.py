@@ -1,4 +1,4 @@
-"""`gpuce token` and `gpuce serve`."""
+"""`gpuce token`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import secrets
 
 from gpuce.api import calls
 from gpuce.cli.output import local_time, print_json, print_table
-from gpuce.cli.parsing import Parser, duration
+from gpuce.cli.parsing import Parser, command, duration
 from gpuce.connections.local import SocketConnection
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import Refused
 from gpuce.model.tokens import PREFIX, SCOPES, digest
 
 
-def token(parser: Parser, arguments: list[str]) -> int:
+@command("site", "create, list or revoke tokens for that service")
+def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples(
         "gpuce token create --expires 7d --scope compute.read", "gpuce token list", "gpuce token revoke ID"
     )
@@ -56,24 +57,4 @@ def token(parser: Parser, arguments: list[str]) -> int:
             for one in connection.call(calls.TOKENS, {})
         ]
         print_table(["ID", "USER", "NAME", "EXPIRES", "SCOPES"], rows) if rows else print("no tokens")
-    return 0
-
-
-def serve(parser: Parser, arguments: list[str]) -> int:
-    parser.examples("gpuce serve", "gpuce serve --host 0.0.0.0 --certificate host.pem --key host.key")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default 127.0.0.1)")
-    parser.add_argument("--port", type=int, default=8443, help="default 8443; 0 takes a free one")
-    parser.add_argument("--certificate", metavar="FILE", help="for TLS, which any address but loopback needs")
-    parser.add_argument("--key", metavar="FILE", help="the certificate's key, if it is in another file")
-    parser.add_argument(
-        "--behind-proxy", metavar="ADDRESS", help="a proxy at this address does the TLS instead"
-    )
-    parsed = parser.parse(arguments)
-    try:
-        from gpuce.web.listening import listen
-    except ImportError as error:
-        raise GpuceError(
-            f"the service needs gpuce's extra `serve` ({error}); pip install '.[serve]'"
-        ) from None
-    listen(parsed.host, parsed.port, parsed.certificate, parsed.key, parsed.behind_proxy)
     return 0

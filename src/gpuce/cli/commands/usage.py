@@ -7,14 +7,15 @@ import os
 import sys
 from datetime import UTC, datetime, tzinfo
 from functools import cache, partial
-from pkgutil import resolve_name
 
+from gpuce.accounting.page import render_page
 from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_zone
 from gpuce.accounting.report import Part, Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
 from gpuce.api import calls
+from gpuce.cli.importing import import_logs
 from gpuce.cli.output import note, print_json, print_table
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import Parser, command
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
 from gpuce.home import Home
@@ -27,12 +28,13 @@ _BY = (*UsageGroup._fields, "month", "day")
 _MONTHS_BY_DAY = 3
 
 
-def usage(parser: Parser, arguments: list[str]) -> int:
+@command("machine", "report GPU-hours held, used and wasted", remote=True)
+def main(parser: Parser, arguments: list[str]) -> int:
     if arguments[:1] == ["import"]:
         if os.environ.get("GPUCE_SERVER"):
             raise Refused("`usage import` works only on the server's own machine; leave out --server")
         importer = Parser("usage import", "read a batch system's own accounting logs")
-        return int(resolve_name("gpuce.cli.importing:import_logs")(importer, arguments[1:]))
+        return import_logs(importer, arguments[1:])
     parsed = _parse(parser, arguments)
     by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
     period = parse_period(parsed.since, parsed.until, parsed.month, zone)
@@ -60,14 +62,6 @@ def usage(parser: Parser, arguments: list[str]) -> int:
     return 0
 
 
-def add_period(parser: Parser) -> None:
-    parser.add_argument(
-        "--since", metavar="WHEN", help="2027-01, 2027-01-15, 2027-01-15T10:00, or an age: 30d"
-    )
-    parser.add_argument("--until", metavar="WHEN", help="a month or a day is included to its end")
-    parser.add_argument("--month", metavar="YYYY-MM", help="that month only")
-
-
 def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.usage = "%(prog)s [options]\n       %(prog)s import FILE..."
     parser.examples(
@@ -79,7 +73,7 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--by", action="append", metavar="WHAT", help=f"any of {', '.join(_BY)}, with commas (default: user)"
     )
-    add_period(parser)
+    parser.add_period()
     parser.add_argument(
         "--timezone", metavar="ZONE", help="of dates, days and months (default: this machine's)"
     )
@@ -173,8 +167,6 @@ def _print_report(report: Report, by: list[str]) -> None:
 
 
 def _write_page(report: Report, parsed: argparse.Namespace, home: Home) -> None:
-    from gpuce.accounting.page import render_page
-
     chosen = {"user": parsed.user, "VO": parsed.vo, "model": parsed.gpu_model, "target": parsed.on}
     notes = [f"{name} {value}" for name, value in chosen.items() if value is not None]
     title = "Usage of pretend GPUs" if home.pretend else "GPU usage"

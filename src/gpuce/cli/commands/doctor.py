@@ -1,0 +1,59 @@
+"""`gpuce doctor`."""
+
+from __future__ import annotations
+
+import json
+
+from gpuce.api import calls
+from gpuce.cli.output import note, print_json, print_table
+from gpuce.cli.parsing import Parser, command
+from gpuce.connections.local import SocketConnection
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.system.context import outside_job
+
+
+@command("machine", "check drivers, targets and settings")
+def main(parser: Parser, arguments: list[str]) -> int:
+    parser.description = (
+        "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one."
+    )
+    parser.examples("gpuce doctor", "gpuce doctor --record machine.json")
+    parser.add_target()
+    parser.add_argument(
+        "--record",
+        metavar="FILE",
+        help="also write down what this machine's drivers answer, for a bug report",
+    )
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    connection = SocketConnection()
+    if parsed.record is not None:
+        _record(parsed.record, connection.environ)
+    environ = outside_job(connection.environ)
+    try:
+        findings = connection.call(
+            calls.DOCTOR, {"target": parsed.on or environ.get("GPUCE_TARGET"), "environ": environ}
+        )
+    except Refused:
+        raise
+    except GpuceError as error:
+        findings = [{"check": "daemon", "status": "fault", "detail": str(error)}]
+    if parsed.json:
+        print_json(findings)
+    else:
+        print_table(
+            None, [[one["status"], one["check"], one["detail"].replace("\n", " ")] for one in findings], 0
+        )
+    return 1 if any(finding["status"] == "fault" for finding in findings) else 0
+
+
+def _record(path: str, environ: dict[str, str]) -> None:
+    from gpuce.devices.recording import record
+
+    text = json.dumps(record(environ), indent=1) + "\n"
+    try:
+        with open(path, "w") as file:
+            file.write(text)
+    except OSError as error:
+        raise Refused(f"cannot write {path}: {error.strerror}") from None
+    note(f"wrote {path}, which names no user, host or program")
