@@ -1,4 +1,4 @@
-"""The real batch systems of tests/lab/, each in namespaces of its own with no route out."""
+"""The real systems of tests/lab/, each in namespaces of its own with no route out."""
 
 import contextlib
 import os
@@ -29,6 +29,12 @@ class Lab:
         assert not check or result.returncode == 0, result.stderr
         return result.stdout
 
+    def shared_folder(self):
+        """A new folder that a lab with a kernel of its own sees too."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder / "share"))
+        folder.chmod(0o777)
+        return folder
+
 
 @contextlib.contextmanager
 def running(system, **variables):
@@ -38,8 +44,8 @@ def running(system, **variables):
     needs.as_user(ALICE)
     folder = Path(tempfile.mkdtemp(prefix="gpuce-lab-", dir="/var/tmp"))
     script = ["bash", SCRIPTS / f"{system}.sh", folder]
-    prefixes = {"CONDOR_PREFIX": str(CACHE / "htcondor"), "K8S_PREFIX": str(CACHE / "kubernetes")}
-    environ = {**os.environ, **prefixes, **variables}
+    prefixes = {"CONDOR_PREFIX": "htcondor", "K8S_PREFIX": "kubernetes", "GUEST_PREFIX": "guest"}
+    environ = {**os.environ, **{name: str(CACHE / part) for name, part in prefixes.items()}, **variables}
     try:
         subprocess.run(script, env=environ, stdin=subprocess.DEVNULL, check=True)
         yield Lab(folder)

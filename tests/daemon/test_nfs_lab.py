@@ -1,0 +1,159 @@
+"""A state folder on Linux's NFS server, shared by two login nodes and a node of Slurm."""
+
+import contextlib
+
+import pytest
+
+from gpuce.testing.driver import Driver, eventually
+from tests.support import jobs, lab
+
+pytestmark = pytest.mark.timeout(900)
+AS_ALICE = (
+    "setpriv",
+    "--reuid=alice",
+    "--regid=alice",
+    "--init-groups",
+    "env",
+    "HOME=/home/alice",
+    "USER=alice",
+)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with lab.running("nfs", WITH_SLURM="1") as running:
+        yield running
+
+
+@pytest.fixture
+def login(cluster):
+    """Makes alice's driver on a host. It works in a folder that is not on NFS, and so stays within reach."""
+    folder = cluster.shared_folder()
+
+    def make(host, mount="/home", pretend="2"):
+        environ = {"GPUCE_HOME": f"{mount}/alice/{folder.name}", "GPUCE_CONFIG": "", "GPUCE_PRETEND": pretend}
+        return Driver(folder, environ, [str(cluster.folder / "on"), host, "root", *AS_ALICE])
+
+    yield make
+    print(
+        cluster.admin(
+            "sh", "-c", f"tail -n 30 $(find /export/alice/{folder.name} -name daemon.log)", check=False
+        )
+    )
+    cluster.admin("sh", "-c", "scancel -u alice; while pkill -KILL -u alice; do sleep 0.2; done", check=False)
+    cluster.admin("setquota", "-u", "alice", 0, 0, 0, 0, "/export")
+
+
+@contextlib.contextmanager
+def stalled(cluster):
+    cluster.admin("tc", "qdisc", "replace", "dev", "br0", "root", "netem", "loss", "100%")
+    try:
+        yield
+    finally:
+        cluster.admin("tc", "qdisc", "del", "dev", "br0", "root")
+
+
+def is_running(cluster, gate):
+    return bool(cluster.admin("pgrep", "-u", "alice", "-f", f"^sh -c .* {gate} ", check=False))
+
+
+@pytest.mark.parametrize("mount", ["v4", "v3", "nolock"])
+def test_two_hosts_share_a_state_folder_and_a_daemon_is_killed(login, mount):
+    one, two = (login(host, f"/nfs/{mount}") for host in ("login1", "login2"))
+    assert one.submit(*jobs.gated(3)) == 1
+    assert two.submit("--", "hostname") == 2
+    jobs.lines(one, "started.1")
+    one.kill_daemon()
+    jobs.open_gate(one)
+    assert (one.finish(1)["exit_code"], jobs.starts(one, 1)) == (3, 1)
+    assert two.output(2) == "login2\n"
+    assert one.json("usage")["total"]["jobs"] == 2
+
+
+def test_neither_another_client_nor_the_server_adopts_a_hosts_queue(login, cluster):
+    one = login("login1")
+    one("wait", one.submit("--", "true"))
+    one("daemon", "stop")
+    queues = f"{one.environ['GPUCE_HOME']}/pretend/hosts"
+    for host in "server", "login2":
+        login(host)("ls")
+        login(host)("daemon", "stop")
+        assert cluster.admin("ls", queues).split() == ["login1", host]
+        cluster.admin("rm", "-r", f"{queues}/{host}")
+
+
+def test_a_home_over_its_quota_is_named_and_can_be_purged(login, cluster):
+    gpuce = login("login1")
+    gpuce("wait", gpuce.submit("--", "head", "-c", "30M", "/dev/zero"))
+    running = gpuce.submit(*jobs.gated())
+    jobs.lines(gpuce, f"started.{running}")
+    cluster.admin("setquota", "-u", "alice", 0, "25M", 0, 0, "/export")
+    gpuce.kill_daemon()
+    assert jobs.states(gpuce) == ["succeeded", "running"]
+    assert "full" in gpuce("submit", "--", "true", status=1).stderr
+    assert "state folder" in [
+        one["check"] for one in gpuce.json("doctor", status=1) if one["status"] == "fault"
+    ]
+    gpuce("cancel", running)
+    gpuce("purge", 1)
+    assert gpuce.finish(running)["state"] == "cancelled"
+    assert gpuce.output(gpuce.submit("--", "echo", "room")) == "room\n"
+
+
+def test_a_job_whose_output_goes_over_the_quota_keeps_its_status(login, cluster):
+    gpuce = login("login1")
+    script = "touch began; until [ -e gate ]; do sleep 0.1; done; head -c 200k /dev/zero; touch ended"
+    job = gpuce.submit("--", "sh", "-c", script)
+    eventually((gpuce.folder / "began").exists)
+    cluster.admin("setquota", "-u", "alice", 0, 1, 0, 0, "/export")
+    jobs.open_gate(gpuce)
+    eventually(
+        lambda: (
+            (gpuce.folder / "ended").exists()
+            and not cluster.admin("pgrep", "-f", "^sh -c touch", check=False)
+        )
+    )
+    gpuce("ls", status=None)
+    cluster.admin("setquota", "-u", "alice", 0, 0, 0, 0, "/export")
+    ended = gpuce.finish(job)
+    assert (ended["state"], ended["exit_code"]) == ("succeeded", 0)
+    assert any("output" in warning for warning in ended["warnings"])
+
+
+def test_a_cancel_from_the_other_login_node_does_not_wait_for_a_cache(login, cluster):
+    one, two = (login(host, "/nfs/cached", pretend="0") for host in ("login1", "login2"))
+    job = one.submit("--on", "slurm", *jobs.gated(gate="never"))
+    jobs.lines(one, f"started.{job}")
+    two("cancel", job)
+    eventually(lambda: not is_running(cluster, "never"), "the job to end")
+    assert one.finish(job)["state"] == "cancelled"
+
+
+def test_a_time_limit_is_kept_while_the_server_stalls(login, cluster):
+    gpuce = login("login1")
+    job = gpuce.submit("--time", "20s", *jobs.gated(gate="never"))
+    jobs.lines(gpuce, f"started.{job}")
+    with stalled(cluster):
+        eventually(lambda: not is_running(cluster, "never"), "the job to end")
+    assert gpuce.finish(job)["reason_code"] == "timeout"
+
+
+def test_a_cancel_is_carried_out_while_the_server_stalls(login, cluster):
+    gpuce = login("login1")
+    job = gpuce.submit(*jobs.gated(gate="never"))
+    jobs.lines(gpuce, f"started.{job}")
+    with stalled(cluster):
+        cancel = gpuce.start("cancel", job)
+        eventually(lambda: not is_running(cluster, "never"), "the job to end")
+    cancel.communicate()
+    assert (cancel.returncode, gpuce.finish(job)["state"]) == (0, "cancelled")
+
+
+def test_a_command_says_that_it_waits_for_a_stalled_server(login, cluster):
+    gpuce = login("login1")
+    gpuce("ls")
+    with stalled(cluster):
+        submit = gpuce.start("submit", "--", "true")
+        said = submit.stderr.readline()
+    assert "waiting for" in said and gpuce.environ["GPUCE_HOME"] in said
+    assert gpuce.finish(int(submit.communicate()[0]))["state"] == "succeeded"
