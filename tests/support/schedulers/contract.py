@@ -1,4 +1,8 @@
-"""gpuce at a site with a stand-in scheduler, whose node has two stand-in K80s."""
+"""gpuce at a site with a stand-in scheduler, whose node has two stand-in K80s.
+
+Torque runs the whole contract, for the runner that all schedulers share. Each other dialect runs only the cases that
+reach code of its own.
+"""
 
 import pytest
 
@@ -56,3 +60,41 @@ class StandinContract(SchedulerContract):
             assert (cluster.jobs[-1].held, cluster.jobs[-1].cpus) == ({"node01": [0, 1], "node02": [0, 1]}, 2)
         shown = gpuce.show(known)
         assert (shown["state"], shown["stale"]) == ("running", False)
+
+
+# The cases that reach each part of a scheduler's own code.
+REQUEST = [
+    StandinContract.test_a_job_leaves_its_streams_its_status_and_a_receipt,
+    StandinContract.test_a_request_is_met_or_refused_at_once,
+    StandinContract.test_a_waiting_job_has_a_reason_and_can_be_held_and_cancelled,
+    StandinContract.test_several_nodes_and_a_job_that_has_left_the_listing,
+    StandinContract.test_dry_run_and_doctor_start_nothing,
+]
+STATUS = [
+    StandinContract.test_a_sweep_and_what_depends_on_it,
+    StandinContract.test_a_status_that_fails_or_is_garbled_makes_the_state_stale,
+    StandinContract.test_a_job_cancelled_outside_gpuce_ends_so,
+]
+SUBMISSION = [
+    StandinContract.test_a_refusal_is_in_the_schedulers_words_and_leaves_no_job,
+    StandinContract.test_a_job_accepted_without_an_answer_is_found,
+    StandinContract.test_an_array_accepted_without_an_answer_is_found,
+    StandinContract.test_a_daemon_killed_before_the_handover_hands_over_again,
+]
+SCRIPT = [
+    StandinContract.test_text_stays_text,
+    StandinContract.test_a_running_job_outlives_the_daemon_and_is_cancelled_with_grace,
+]
+SUSPENSION = [StandinContract.test_suspending_works_or_is_refused]
+
+
+def only(*cases):
+    """The class runs these of the contract's cases, and all that it or its family adds."""
+
+    def narrow(dialect):
+        for name in dir(StandinContract):
+            if name.startswith("test_") and getattr(StandinContract, name) not in cases:
+                setattr(dialect, name, None)
+        return dialect
+
+    return narrow

@@ -1,7 +1,15 @@
 """The contract, against stand-in commands."""
 
 from tests.support.schedulers import lsf
-from tests.support.schedulers.contract import StandinContract
+from tests.support.schedulers.contract import (
+    REQUEST,
+    SCRIPT,
+    STATUS,
+    SUBMISSION,
+    SUSPENSION,
+    StandinContract,
+    only,
+)
 
 
 class LSFContract(StandinContract):
@@ -34,6 +42,7 @@ class LSFContract(StandinContract):
         assert "rusage[nmics=2" in self.request(cluster)["-R"][0]
 
 
+@only(*REQUEST, *STATUS, *SUBMISSION, *SCRIPT, *SUSPENSION)
 class TestLSF(LSFContract):
     target, kind = "lsf", lsf.LSF
 
@@ -41,6 +50,7 @@ class TestLSF(LSFContract):
         assert gpuce.output(self.submit(gpuce, "--gpu-mem", "11.9G", "--", "echo", "ran")) == "ran\n"
 
 
+@only(*REQUEST, *STATUS, *SUSPENSION)
 class TestLegacyLSF(LSFContract):
     target, kind = "lsf-legacy", lsf.LegacyLSF
 

@@ -9,7 +9,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support.blah import BlahClient
 from tests.support.schedulers import pbs
-from tests.support.schedulers.contract import StandinContract
+from tests.support.schedulers.contract import REQUEST, STATUS, SUBMISSION, StandinContract, only
 
 BLAH_LINE = (
     'BLAH_JOB_SUBMIT 2 [Cmd="test_gpu_blah.sh";GridType="pbs";Queue="batch";In="/dev/null";Out="StdOutput";'
@@ -92,6 +92,7 @@ class TestTorque(PBSContract):
         assert gpuce.output(self.submit(gpuce, "--", "echo", "ran")) == "ran\n"
 
 
+@only(*REQUEST)
 class TestMaui(PBSContract):
     target, kind = "maui", pbs.Maui
     two_gpus = "x=GRES:gpu@2"
@@ -109,6 +110,7 @@ class TestMaui(PBSContract):
         assert "nodes=1:gpus=1:default" in gpuce("submit", "--on", "pbs", "--dry-run", "--", "true").stdout
 
 
+@only(*REQUEST, *STATUS, *SUBMISSION)
 class TestOpenPBS(PBSContract):
     target, kind = "openpbs", pbs.OpenPBS
     two_gpus = "select=1:ncpus=1:ngpus=2"
