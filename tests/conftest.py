@@ -19,6 +19,40 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("gpuce.testing.contract")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out slow and lab tests, unless a file, -k or -m names them",
+    )
+    parser.addoption("--all", action="store_true", help="leave nothing out, and install and start the labs")
+
+
+def pytest_configure(config):
+    if config.option.all:
+        os.environ["GPUCE_TEST_LAB"] = "1"
+
+
+def is_quick(config):
+    return config.option.quick and not (config.option.all or config.option.keyword or config.option.markexpr)
+
+
+def pytest_report_header(config):
+    return "the quick tests, and any that are named; --all runs the rest" if is_quick(config) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not is_quick(config):
+        return
+    named = {(config.invocation_params.dir / word.partition("::")[0]).resolve() for word in config.args}
+
+    def stays(item):
+        return item.path in named or not (item.get_closest_marker("slow") or item.get_closest_marker("lab"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not stays(item)])
+    items[:] = filter(stays, items)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

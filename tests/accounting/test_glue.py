@@ -211,6 +211,7 @@ def slurm():
         yield running
 
 
+@pytest.mark.lab
 def test_slurm_is_described_from_a_machine_without_gpus(slurm, make_driver, folder):
     gpuce = make_driver({"GPUCE_SYSFS": str(folder / "sys")}, slurm.user)
     gpuce.configure('[site]\nname = "S"\n[targets.slurm]\npoll_interval = "1s"\n')

@@ -8,6 +8,8 @@ from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.support.apel import parse, send
 
+pytestmark = pytest.mark.lab
+
 # For each system: how another job with two GPUs is submitted, and the commands that print its logs.
 SYSTEMS = {
     "slurm": (

@@ -10,7 +10,7 @@ from tests.support.blah import BlahClient
 from tests.support.metered import ANY_LOAD, OFTEN, let_go, measured, showing, waiting
 
 
-@pytest.fixture(params=["local", "slurm"])
+@pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.lab)])
 def target(request):
     if request.param == "local":
         yield "local", ()

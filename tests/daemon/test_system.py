@@ -269,6 +269,7 @@ def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
     assert system.root.daemon_pid() == pid
 
 
+@pytest.mark.lab
 def test_batch_commands_are_the_owners(folder):
     settings = '[targets.slurm]\npoll_interval = "1s"'
     with lab.running("slurm") as slurm, systems.running(folder, settings, prefix=slurm.root) as system:

@@ -60,6 +60,7 @@ def test_the_same_job_file_is_given_other_vendors_cards(make_user, standin, fold
     assert given["uuid"] in [device["uuid"] for device in gpuce.json("gpus") if device["vendor"] == vendor]
 
 
+@pytest.mark.lab
 def test_the_same_job_file_runs_on_slurm(slurm, make_user):
     gpuce = make_user(pocl(4), slurm.user)
     gpuce.configure(f'{OPENCL_CPUS}[targets.slurm]\npoll_interval = "1s"\npython = "{sys.executable}"\n')
@@ -69,6 +70,7 @@ def test_the_same_job_file_runs_on_slurm(slurm, make_user):
     assert shown["warnings"] == [] and shown["gpus"][0]["uuid"].startswith("OPENCL-")
 
 
+@pytest.mark.lab
 def test_slurms_copies_of_its_list_filter_an_amd_job_once(slurm, make_user, folder):
     gpuce = make_user(Sysfs(folder, "kfd-mi210x8").environ, slurm.user)
     gpuce.configure('[targets.slurm]\npoll_interval = "1s"\n')

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import lab
 from tests.support import system as systems
 from tests.support.service import Issuer, serving
@@ -31,6 +33,7 @@ def test_it_fails_on_a_broken_site(gpuce, standin):
     ]
 
 
+@pytest.mark.lab
 def test_it_passes_through_the_service_on_the_real_slurm(folder, standin):
     standin.resize(4)
     for index in 0, 1:

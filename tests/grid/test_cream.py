@@ -69,6 +69,7 @@ def test_a_jobs_life_in_a_private_queue(gpuce):
         assert "Submission enabled = [YES]" in glite(gpuce, f"glite-ce-service-info {at}").stdout
 
 
+@pytest.mark.lab
 def test_two_subjects_run_on_slurm_as_two_accounts_and_cannot_reach_each_other(folder):
     amber, issuer = needs.public("jdl/cream-gpu-amber.jdl"), Issuer(folder)
     settings = '[targets.slurm]\npoll_interval = "1s"\n'

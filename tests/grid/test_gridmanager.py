@@ -9,6 +9,8 @@ import pytest
 from gpuce.testing.driver import eventually
 from tests.support import lab
 
+pytestmark = pytest.mark.lab
+
 DESCRIPTION = """
 universe = grid
 grid_resource = batch slurm

@@ -5,6 +5,8 @@ import pytest
 from tests.support import lab
 from tests.support.containers import OPENABLE, SETTINGS
 
+pytestmark = pytest.mark.lab
+
 
 @pytest.fixture(scope="module")
 def containers():

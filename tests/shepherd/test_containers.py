@@ -19,6 +19,8 @@ from tests.support.containers import BORROWED, OPENABLE, Box
 from tests.support.crashes import keepers, kill_together
 from tests.support.jobs import lines
 
+pytestmark = pytest.mark.lab
+
 
 @pytest.fixture(scope="module")
 def lab():

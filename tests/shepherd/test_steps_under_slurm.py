@@ -9,6 +9,8 @@ from tests.support import lab as labs
 from tests.support.containers import OPENABLE, Box
 from tests.support.crashes import keepers
 
+pytestmark = pytest.mark.lab
+
 A100S = "--on", "slurm", "--gpu-model", "a100", "--gpus", 2
 
 

@@ -40,7 +40,7 @@ class Lab:
 def running(system, **variables):
     """Installs the system if need be, and starts it."""
     if not os.environ.get("GPUCE_TEST_LAB"):
-        pytest.skip(f"needs GPUCE_TEST_LAB=1, which lets the tests install and start {system}")
+        pytest.skip(f"needs --all or GPUCE_TEST_LAB=1, which lets the tests install and start {system}")
     needs.as_user(ALICE)
     folder = Path(tempfile.mkdtemp(prefix="gpuce-lab-", dir="/var/tmp"))
     script = ["bash", SCRIPTS / f"{system}.sh", folder]

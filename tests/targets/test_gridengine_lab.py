@@ -11,6 +11,8 @@ from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.targets.owned import assert_a_job_is_its_owners
 
+pytestmark = pytest.mark.lab
+
 SETTINGS = '[targets.gridengine]\npoll_interval = "1s"\n'
 ON = "--on", "gridengine"
 

@@ -10,6 +10,8 @@ from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.targets.owned import assert_a_job_is_its_owners
 
+pytestmark = pytest.mark.lab
+
 SETTINGS = '[targets.htcondor]\npoll_interval = "1s"\n'
 UUIDS = [f"GPU-{start}223334-4445-5667-899a-abbccddeeff0" for start in ("a0", "b1", "c2", "d3")]
 

@@ -9,6 +9,8 @@ from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.targets.owned import assert_a_job_is_its_owners
 
+pytestmark = pytest.mark.lab
+
 IMAGE = "--image", "local/busybox:1"
 SETTINGS = '[targets.kubernetes]\npoll_interval = "1s"\n'
 

@@ -14,6 +14,8 @@ from tests.support import lab
 from tests.support.jobs import lines
 from tests.targets.owned import assert_a_job_is_its_owners
 
+pytestmark = pytest.mark.lab
+
 SETTINGS = '[targets.slurm]\npoll_interval = "1s"\ngpu_memory = { a100 = "40G", k20m = "5G" }\n'
 
 
