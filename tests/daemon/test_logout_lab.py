@@ -5,6 +5,8 @@ import pytest
 from gpuce.testing.driver import Driver, eventually
 from tests.support import jobs, lab
 
+pytestmark = pytest.mark.lab
+
 ALICE = f"user@{lab.ALICE}.service"
 
 

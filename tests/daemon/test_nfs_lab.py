@@ -7,7 +7,7 @@ import pytest
 from gpuce.testing.driver import Driver, eventually
 from tests.support import jobs, lab
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 AS_ALICE = (
     "setpriv",
     "--reuid=alice",
