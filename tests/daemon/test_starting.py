@@ -11,7 +11,7 @@ import pytest
 from gpuce.connections.starting import abstract_name
 from gpuce.daemon.lock import lock_queue
 from gpuce.home import Home
-from gpuce.testing.driver import eventually
+from gpuce.testing.driver import Driver, eventually
 from tests.support import jobs, needs
 
 # Takes the abstract name that it is given, and prints what anyone sends there.
@@ -108,3 +108,48 @@ def test_doctor_names_an_installation_that_was_removed_under_the_daemon(gpuce):
     assert finding["check"] == "installation" and f"{python} is gone" in finding["detail"]
     gpuce("daemon", "stop")
     assert "installation" not in gpuce("doctor", status=None).stdout
+
+
+def test_a_read_only_state_folder_can_be_read_and_says_why_it_cannot_be_changed(gpuce):
+    needs.root()
+    needs.programs("unshare", "mount")
+    done = gpuce.submit("--", "echo", "kept")
+    gpuce("wait", done)
+    running = gpuce.submit(*jobs.gated())
+    jobs.started(gpuce, running)
+    gpuce("daemon", "stop")
+    script = f'mount --bind -o ro {gpuce.home} {gpuce.home}; exec "$@"'
+    reader = Driver(gpuce.folder, gpuce.environ, ["unshare", "--mount", "sh", "-ec", script, "-"])
+    assert jobs.states(reader) == ["succeeded", "running"]
+    assert len(reader.json("ls")) == 2
+    assert reader.output(done) == "kept\n"
+    assert reader.json("usage")["total"]["jobs"] == 1
+    for command in (
+        ["submit", "--", "true"],
+        ["cancel", running],
+        ["purge", done],
+        ["wait", "--all"],
+        ["repair"],
+    ):
+        assert "read-only" in reader(*command, status=1).stderr.lower()
+    assert "read-only" in reader("doctor", status=1).stdout
+    jobs.open_gate(gpuce)
+    assert reader.finish(running)["state"] == "succeeded"
+    eventually(lambda: not jobs.services(gpuce, "daemon"), "the readers to end")
+
+
+def test_a_client_goes_on_to_a_real_daemon_once_it_may_write_again(make_driver):
+    become = needs.as_user(4242) if os.getuid() == 0 else ()
+    gpuce = make_driver({"GPUCE_PRETEND": "1"}, become)
+    gpuce("wait", gpuce.submit("--", "true"))
+    gpuce("daemon", "stop")
+    program = """
+import os, gpuce
+client = gpuce.Client()
+print(client.job(1).state)
+os.system("chmod -R u+w state")
+print(client.submit(["true"]).id)
+"""
+    gpuce.execute("chmod", "-R", "u-w", "state")
+    assert "you may not write there" in gpuce("submit", "--", "true", status=1).stderr
+    assert gpuce.execute(sys.executable, "-c", program).stdout == "succeeded\n2\n"

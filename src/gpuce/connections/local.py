@@ -21,7 +21,7 @@ from gpuce.connections.channel import Channel
 from gpuce.connections.daemonprocess import DaemonProcess
 from gpuce.connections.envelope import DaemonReply, Envelope
 from gpuce.connections.logs import log_file
-from gpuce.connections.starting import connect, start_daemon
+from gpuce.connections.starting import connect, read_only_cause, start_daemon, start_reader
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError
 from gpuce.system.localtext import for_daemon, from_daemon
@@ -52,7 +52,10 @@ class SocketConnection(Connection):
         while True:
             if not self._connected():
                 with delays.waiting_for(f"a daemon to start in {self.home.local}", 2 * delays.SILENT_SECONDS):
-                    start_daemon(self.home, self.environ)
+                    if read_only_cause(self.home):
+                        self._channel = start_reader(self.home, self.environ)
+                    else:
+                        start_daemon(self.home, self.environ)
             if timeout:
                 arguments["timeout"] = max(timeout - (time.monotonic() - began), 0)
             # There may be no daemon yet, if another client's has won the folder and is still starting.

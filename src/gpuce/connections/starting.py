@@ -63,9 +63,49 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
     if home.system:
         _await_system_daemon(home)
         return
+    if complaint := _spawn(home, environ, "main", (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)):
+        if (channel := connect(home)) is None:
+            raise GpuceError(complaint)
+        channel.close()
+
+
+def read_only_cause(home: Home) -> GpuceError | None:
+    """The error for whoever would change a state folder that has queues, and that they cannot write."""
+    folder = home.local if os.path.isdir(home.local) else home.hosts
+    if home.system or os.access(folder, os.W_OK) or not os.access(folder, os.R_OK):
+        return None
+    cause = (
+        "its file system is read-only"
+        if os.statvfs(folder).f_flag & os.ST_RDONLY
+        else "you may not write there"
+    )
+    return GpuceError(
+        f"cannot change anything in the state folder {home.base}: {cause}. `ls`, `show`, `logs` and `usage` work. "
+        "Mend that, or set GPUCE_HOME to another."
+    )
+
+
+def start_reader(home: Home, environ: Mapping[str, str]) -> Channel:
+    """A channel to a process that answers the calls which only read, until the channel is closed."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        if complaint := _spawn(home, environ, "read_only_main", (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)):
+            raise GpuceError(complaint)
+        return Channel(ours.dup())
+
+
+def unusable(home: Home, error: OSError) -> GpuceError:
+    remedy = "Free some space" if error.errno in FULL else "Mend that"
+    return GpuceError(
+        f"cannot use the state folder {home.base}: {error.strerror}. {remedy}, or set GPUCE_HOME to another."
+    )
+
+
+def _spawn(home: Home, environ: Mapping[str, str], function: str, stdin: tuple[int | str, ...]) -> str:
+    """Returns once it is ready or has given up, with the last line of any complaint."""
     if missing := missing_installation():
         raise GpuceError(f"cannot start the daemon: {missing}")
-    command = python_command("gpuce.daemon.main", site=True)
+    command = python_command("gpuce.daemon.main", function, site=True)
     reader, writer = os.pipe()
     # The daemon lets go of this pipe once it listens. Until then, it is where complaints go.
     with open(reader, errors="replace") as pipe:
@@ -76,7 +116,7 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
                 {**environ, "GPUCE_HOME": home.base},
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, writer, 2),
-                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                    stdin,
                     (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
                 ],
                 # Away from the terminal's signals. It makes its own session, which conda's Python cannot do here.
@@ -89,17 +129,7 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
         complaint = pipe.read().strip()
     with suppress(ChildProcessError):  # The caller ignores SIGCHLD, or reaps its children itself.
         os.waitpid(pid, 0)
-    if complaint:
-        if (channel := connect(home)) is None:
-            raise GpuceError(complaint.splitlines()[-1])
-        channel.close()
-
-
-def unusable(home: Home, error: OSError) -> GpuceError:
-    remedy = "Free some space" if error.errno in FULL else "Mend that"
-    return GpuceError(
-        f"cannot use the state folder {home.base}: {error.strerror}. {remedy}, or set GPUCE_HOME to another."
-    )
+    return complaint.rpartition("\n")[2]
 
 
 def _locate_and_connect(home: Home) -> socket.socket | None:

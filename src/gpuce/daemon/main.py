@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import sys
 
-from gpuce.connections.starting import unusable
+from gpuce.connections.starting import locate, unusable
 from gpuce.daemon.listeners import listen
 from gpuce.daemon.lock import lock_queue
 from gpuce.home import SYSTEM_LINK, Home
@@ -43,6 +44,23 @@ def main() -> None:
     # Threads may be stuck in a driver or a scheduler's command, and there is nothing to save.
     sys.stderr.flush()
     os._exit(0)
+
+
+def read_only_main() -> None:
+    """Standard input is the socket of the one client, which cannot write the state folder."""
+    tree.name_this_process("gpuce-daemon")
+    _shed_inheritance()
+    import asyncio
+
+    from gpuce.daemon.readonly import serve_reads
+
+    home, client = Home(), socket.socket(fileno=0)
+    client.setblocking(False)
+    try:
+        locate(home)
+        asyncio.run(serve_reads(home, client, ready=lambda: _log_to(os.devnull)))
+    except (GpuceError, OSError) as error:
+        print(f"cannot read the read-only state folder {home.base}: {error}", file=sys.stderr)
 
 
 def serve_system(state: str | None) -> None:

@@ -75,13 +75,13 @@ class SocketServer:
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.2)
             else:
-                self._site.spawn(self._converse(connection))
+                self._site.spawn(self.converse(connection))
                 await asyncio.sleep(0)
 
     def _is_full(self) -> bool:
         return self._connections.total() >= self._most_connections
 
-    async def _converse(self, connection: socket.socket) -> None:
+    async def converse(self, connection: socket.socket) -> None:
         channel = Channel(connection)
         pid, uid = peer(connection)
         self._connections[uid] += 1

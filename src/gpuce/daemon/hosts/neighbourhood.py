@@ -45,7 +45,10 @@ _MAX_COPIES = 32
 
 
 class Neighbourhood:
-    def __init__(self, queue: Queue) -> None:
+    """With `read_only`, this host's store is read as the others are, and nothing is taken over."""
+
+    def __init__(self, queue: Queue, read_only: bool = False) -> None:
+        self._read_only = read_only
         self._queue, self._home = queue, queue.site.home
         self._in_allocation = "+" in self._home.instance
         self._known: dict[str, Neighbour] = {}
@@ -58,7 +61,7 @@ class Neighbourhood:
     async def listed(self, lately: bool) -> list[JobReader]:
         """A listing inside an allocation is of that allocation's jobs alone."""
         if self._home.system or self._in_allocation:
-            return []
+            return await self._readers([self._home.instance] * self._read_only)
         return await self._readers(
             await asyncio.to_thread(self._instances, self._is_lately_used if lately else None)
         )
@@ -133,7 +136,7 @@ class Neighbourhood:
         others = [
             name
             for name in os.listdir(hosts)
-            if name != self._home.instance and os.path.exists(f"{hosts}/{name}/store.db")
+            if (self._read_only or name != self._home.instance) and os.path.exists(f"{hosts}/{name}/store.db")
         ]
         return list(filter(wanted, others))
 
@@ -168,7 +171,11 @@ class Neighbourhood:
     async def _rescue(self, neighbour: Neighbour, reader: JobReader) -> bool:
         """Takes over its unfinished batch jobs if it has gone. Returns whether that was tried."""
         name, store = neighbour.instance, reader.store
-        if not neighbour.gone or time.monotonic() - self._tried_at.get(name, -inf) < _RETRY_SECONDS:
+        if (
+            self._read_only
+            or not neighbour.gone
+            or time.monotonic() - self._tried_at.get(name, -inf) < _RETRY_SECONDS
+        ):
             return False
 
         async def rescue(orphans: list[Submission]) -> None:
