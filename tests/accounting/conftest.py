@@ -46,7 +46,7 @@ class Accounts:
         folder = self.folder / "state/hosts" / (instance or os.uname().nodename)
         if folder not in self.stores:
             folder.mkdir(parents=True, exist_ok=True)
-            schema = files("gpuce.store").joinpath("schema.sql").read_text()
+            schema = files("gpuce.store").joinpath(f"formats/{FORMAT}.sql").read_text()
             self.stores[folder] = sqlite3.connect(folder / "store.db")
             self.stores[folder].executescript(
                 f"PRAGMA journal_mode = WAL; {schema}; PRAGMA user_version = {FORMAT}"
