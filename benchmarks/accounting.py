@@ -19,7 +19,7 @@ import psutil
 
 import gpuce
 from gpuce.home import Home
-from gpuce.model.usage import Holding, Usage
+from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.store.accounts.imported import add_records
 from gpuce.testing.driver import Driver, eventually
 
@@ -106,7 +106,7 @@ def made_up(count):
         )
         ended, seconds = YEAR[0] + YEAR[1] * n / count, min(chance.lognormvariate(7, 2), 7 * 86400)
         measured = 0 if model == MODELS[-1] else gpus * seconds
-        held = Holding(
+        held = HeldDevices(
             model,
             gpus,
             "gpu",
@@ -115,7 +115,7 @@ def made_up(count):
             measured * 250 or None,
         )
         run = "slurm", str(n), chance.choice(["north", "south"]), f"user{user}", ended - seconds, ended
-        yield Usage(*run, vo=VOS[user % len(VOS)], holdings=(held,))
+        yield RunUsage(*run, vo=VOS[user % len(VOS)], holdings=(held,))
 
 
 def report(folder, options):

@@ -11,7 +11,7 @@ from gpuce.accounting.logs.format import ImportOptions
 from gpuce.accounting.logs.importer import Importer
 from gpuce.cli import main
 from gpuce.home import Home
-from gpuce.model.usage import Holding, Usage
+from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.store.accounts.imported import add_records
 from gpuce.store.database import FORMAT
 from gpuce.store.usage import INSERT, to_rows
@@ -34,8 +34,8 @@ class Accounts:
     ):
         at, seconds = datetime.fromisoformat(start).timestamp(), hours * 3600
         measured = 0 if busy is None else gpus * seconds
-        held = Holding(model, gpus, "gpu", measured, measured * (busy or 0), kwh and kwh * 3.6e6)
-        usage = Usage("slurm", str(native_id), "slurm", "alice", at, at + seconds, holdings=(held,))
+        held = HeldDevices(model, gpus, "gpu", measured, measured * (busy or 0), kwh and kwh * 3.6e6)
+        usage = RunUsage("slurm", str(native_id), "slurm", "alice", at, at + seconds, holdings=(held,))
         return usage._replace(**fields)
 
     def imported(self, *runs):

@@ -7,7 +7,7 @@ import pytest
 
 from gpuce.accounting.apel import outbox
 from gpuce.cli import main
-from gpuce.model.usage import Holding
+from gpuce.model.usage import HeldDevices
 from tests.support import needs
 from tests.support.apel import parse, send
 
@@ -121,7 +121,7 @@ def test_summaries_and_sync_are_of_whole_months_and_sent_when_they_change(accoun
 
 def test_accelerator_records_are_apart_by_month_and_model_and_meet_their_schema(accounts, publish, out):
     jsonschema = pytest.importorskip("jsonschema")
-    held = Holding("Tesla K20m", 2, "gpu", 8 * 3600, 2 * 3600), Holding(None, 0.25, "mic")
+    held = HeldDevices("Tesla K20m", 2, "gpu", 8 * 3600, 2 * 3600), HeldDevices(None, 0.25, "mic")
     accounts.own(
         accounts.run(1, "2024-12-31T23:00Z", hours=4, holdings=held, subject=SUBJECT), accounts.run(2, gpus=0)
     )

@@ -7,12 +7,12 @@ import pytest
 
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
-from gpuce.model.usage import Holding, Usage
+from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.store.accounts.files import accounts_path
 from gpuce.store.accounts.imported import add_records, open_imported
 from gpuce.store.usage import from_rows
 
-RUN = Usage("slurm", "7", "slurm", "alice", 1000, 4600, holdings=(Holding(None, 3),))
+RUN = RunUsage("slurm", "7", "slurm", "alice", 1000, 4600, holdings=(HeldDevices(None, 3),))
 
 
 @pytest.fixture
@@ -36,7 +36,9 @@ def test_a_run_is_kept_once_and_another_run_of_its_job_too(home):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_richer_record_wins_and_the_other_fills_its_gaps(home, order, together):
     poor = RUN._replace(queue="gpu")
-    rich = RUN._replace(user="unknown", cpu_seconds=9, holdings=(Holding("a100", 2), Holding("k20m", 2)))
+    rich = RUN._replace(
+        user="unknown", cpu_seconds=9, holdings=(HeldDevices("a100", 2), HeldDevices("k20m", 2))
+    )
     records = [poor, rich][::order]
     for some in [records] if together else [records[:1], records[1:]]:
         add_records(home, some)
@@ -45,8 +47,8 @@ def test_the_richer_record_wins_and_the_other_fills_its_gaps(home, order, togeth
 
 
 def test_a_later_import_corrects_what_options_decided(home):
-    add_records(home, [RUN._replace(holdings=(Holding("a", 1), Holding("b", 1)))])
-    later = RUN._replace(target="cluster", holdings=(Holding("a", 8),))
+    add_records(home, [RUN._replace(holdings=(HeldDevices("a", 1), HeldDevices("b", 1)))])
+    later = RUN._replace(target="cluster", holdings=(HeldDevices("a", 8),))
     assert add_records(home, [later]) == (0, 1, 1)
     assert kept(home) == [later]
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpuce.accounting.logs.format import held
 from gpuce.home import Home
-from gpuce.model.usage import Holding, Usage
+from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.store import snapshots
 from gpuce.store.accounts.imported import add_records
 
@@ -97,7 +97,7 @@ def test_a_day_on_which_the_clocks_change_has_its_true_length(accounts, by_optio
 
 
 def test_a_job_that_gpuce_ran_is_counted_once_whichever_record_came_first(accounts):
-    two_models = Holding("a100", 1), Holding("k20m", 1)
+    two_models = HeldDevices("a100", 1), HeldDevices("k20m", 1)
     accounts.imported(accounts.run(7, "2025-01-15T09:59:58Z", hours=1.01, holdings=two_models))
     accounts.own(accounts.run(7, gpus=2, busy=1), accounts.run(8, busy=1, system="maui"))
     accounts.imported(accounts.run(8, system="torque"))
@@ -221,7 +221,7 @@ def test_so_does_a_slurm_task_or_an_htcondor_job(gpuce, inside, outer, sibling):
         return [row["target"] for row in gpuce.json("usage", "--by", "target")["rows"]]
 
     def record(job):
-        run = Usage("any", job, "batch", "root", began, time.time(), holdings=held(1))
+        run = RunUsage("any", job, "batch", "root", began, time.time(), holdings=held(1))
         add_records(Home(gpuce.environ), [run])
 
     assert targets() == ["allocation"]

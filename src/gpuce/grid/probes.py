@@ -24,7 +24,7 @@ from gpuce.grid.glue.description import describe
 from gpuce.home import Home
 from gpuce.model.device import FREE, model_matches
 from gpuce.model.errors import Refused
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.sources import visit_sources
 
 _MASKS = 'echo "${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-$ZE_AFFINITY_MASK}}"'
@@ -157,7 +157,7 @@ class Probes:
             expect(self._jobs_counted(began) > before, f"job {job.id} did not reach the site's accounts")
             return f"job {job.id} is in the accounts that APEL records are made from"
         job, _ = self._succeed("sleep 1")
-        runs: list[Usage] = []
+        runs: list[RunUsage] = []
         visit_sources(home, lambda source: runs.extend(source.runs_ending(began, ALWAYS.until)))
         found = [
             run for run in runs if (run.native_id, run.target) == (job.native_id or str(job.id), job.target)

@@ -14,7 +14,7 @@ IDLE = 0.01
 READINGS = ("mean_utilization", "peak_memory_bytes", "energy_joules")
 
 
-class Holding(NamedTuple):
+class HeldDevices(NamedTuple):
     """The devices of one model that a run held, on all its nodes. Its seconds are summed over them."""
 
     model: str | None = None
@@ -28,7 +28,7 @@ class Holding(NamedTuple):
     energy_joules: float | None = None
 
 
-class Usage(NamedTuple):
+class RunUsage(NamedTuple):
     """The devices were held from `started_at` to `ended_at`, in seconds since 1970. None is unknown."""
 
     # The target's kind.
@@ -47,6 +47,6 @@ class Usage(NamedTuple):
     nodes: int | None = None
     cpu_seconds: float | None = None
     host_memory_bytes: int | None = None
-    holdings: tuple[Holding, ...] = ()
+    holdings: tuple[HeldDevices, ...] = ()
     # If its log gave the end with no zone: by how many seconds the zone that was assumed is ahead of UTC.
     utc_offset: int | None = None

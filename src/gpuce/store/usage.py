@@ -9,11 +9,11 @@ from typing import Any
 
 from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.job import Job
-from gpuce.model.usage import SYSTEMS, Holding, Usage
+from gpuce.model.usage import SYSTEMS, HeldDevices, RunUsage
 from gpuce.store.database import Database
 
-_OF_RUN = Usage._fields.index("holdings")
-_COLUMNS = *Usage._fields[:_OF_RUN], "part", *Holding._fields
+_OF_RUN = RunUsage._fields.index("holdings")
+_COLUMNS = *RunUsage._fields[:_OF_RUN], "part", *HeldDevices._fields
 INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(", ".join("?" * len(_COLUMNS)))
 _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
@@ -24,7 +24,7 @@ def record_usage(database: Database, job: Job, target: str, kind: str, receipt: 
     if started_at is None:
         return
     spec, owner = job.spec, job.submission.owner
-    usage = Usage(
+    usage = RunUsage(
         system=kind,
         native_id=job.native_id or str(job.id) + (f".{job.attempts}" if job.attempts > 1 else ""),
         target=target,
@@ -44,7 +44,7 @@ def record_usage(database: Database, job: Job, target: str, kind: str, receipt: 
     database.write_many(INSERT, to_rows(usage))
 
 
-def holdings_of(job: Job, receipt: Receipt) -> tuple[Holding, ...]:
+def holdings_of(job: Job, receipt: Receipt) -> tuple[HeldDevices, ...]:
     """A receipt tells of the first node only, so the other nodes' devices are held but not measured."""
     spec = job.spec
     # Where a node showed no driver, the job held its devices all the same.
@@ -55,25 +55,27 @@ def holdings_of(job: Job, receipt: Receipt) -> tuple[Holding, ...]:
     return tuple(_holding(*key, devices, spec.nodes) for key, devices in by_model.items())
 
 
-def to_rows(usage: Usage, *extra: object) -> list[tuple[Any, ...]]:
+def to_rows(usage: RunUsage, *extra: object) -> list[tuple[Any, ...]]:
     """`extra` fills the columns that a table has after a store's."""
     run = SYSTEMS.get(usage.system, usage.system), *usage[1:_OF_RUN]
     rows = []
-    for part, holding in enumerate(usage.holdings or [Holding()]):
+    for part, holding in enumerate(usage.holdings or [HeldDevices()]):
         row = *run, part, *holding, *extra
         # Nearly every row is in ASCII, and an import has millions.
         rows.append(row if "".join(filter(None, _texts(row))).isascii() else tuple(map(_storable, row)))
     return rows
 
 
-def from_rows(rows: Iterable[tuple[Any, ...]]) -> Iterator[Usage]:
+def from_rows(rows: Iterable[tuple[Any, ...]]) -> Iterator[RunUsage]:
     """Only the table of imported records has a column for `utc_offset`, after the others."""
     width = len(_COLUMNS)
     for (run, offset), parts in groupby(rows, lambda row: (row[:_OF_RUN], row[width:] or (None,))):
-        yield Usage._make((*run, tuple(Holding._make(row[_OF_RUN + 1 : width]) for row in parts), *offset))
+        yield RunUsage._make(
+            (*run, tuple(HeldDevices._make(row[_OF_RUN + 1 : width]) for row in parts), *offset)
+        )
 
 
-def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int) -> Holding:
+def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int) -> HeldDevices:
     count = measured = used = 0.0
     for device in devices:
         share, seconds = device.get("share", 1), device.get("measured_seconds", 0)
@@ -82,7 +84,7 @@ def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int)
         # On a shared card, a job may use more than the part that it is charged for.
         used += seconds * min(device.get("mean_utilization") or 0, share)
     energies = [joules for device in devices if (joules := device.get("energy_joules")) is not None]
-    return Holding(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
+    return HeldDevices(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
 
 
 def _storable(value: Any) -> Any:

@@ -22,7 +22,7 @@ from gpuce.accounting.periods import Period, around
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.model.units import counted
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 from gpuce.settings.site import SiteSettings
 from gpuce.store.accounts.published import Published, open_published
 from gpuce.store.accounts.records import UsageRecords
@@ -108,7 +108,7 @@ class _Publisher:
                     self._add(kind, *records)
             self._flush(kind)
 
-    def _is_due(self, kind: str, usage: Usage, source: UsageRecords) -> bool:
+    def _is_due(self, kind: str, usage: RunUsage, source: UsageRecords) -> bool:
         """If so, it is noted as published."""
         return self._published.add_run(self._site_name, kind, usage, source) or self._request.republish
 

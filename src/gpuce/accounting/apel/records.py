@@ -9,7 +9,7 @@ from datetime import UTC
 from typing import Any
 
 from gpuce.accounting.periods import Period, around, split
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 from gpuce.settings.site import SiteSettings
 
 Record = dict[str, Any]
@@ -40,7 +40,7 @@ def message(kind: str, records: Sequence[Record]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def job_record(usage: Usage, site: SiteSettings) -> Record:
+def job_record(usage: RunUsage, site: SiteSettings) -> Record:
     vo = _vo(usage, site)
     return {
         "Site": site.name,
@@ -70,7 +70,7 @@ def job_record(usage: Usage, site: SiteSettings) -> Record:
     }
 
 
-def accelerator_records(usage: Usage, site: SiteSettings) -> Iterator[Record]:
+def accelerator_records(usage: RunUsage, site: SiteSettings) -> Iterator[Record]:
     """One for each month and model."""
     seconds = usage.ended_at - usage.started_at
     for month, part in split(Period(usage.started_at, usage.ended_at), "month", UTC):
@@ -133,7 +133,7 @@ def _sync(summaries: list[Record]) -> list[Record]:
     return list(counts.values())
 
 
-def _vo(usage: Usage, site: SiteSettings) -> str:
+def _vo(usage: RunUsage, site: SiteSettings) -> str:
     """A slash or a semicolon would add a group or a role to its FQAN."""
     name = _text(usage.vo) or _text(site.fallback_vo)
     return name.replace("/", "\\x2F").replace(";", "\\x3B")[:200]

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
-from gpuce.model.usage import Holding, Usage
+from gpuce.model.usage import HeldDevices, RunUsage
 
 # In characters. It keeps memory flat whatever a file holds.
 LONGEST_RECORD = 16 << 20
@@ -76,7 +76,7 @@ class Format(ABC):
                 yield number, line
 
     @abstractmethod
-    def parse(self, record: Any) -> Usage | Skipped | None:
+    def parse(self, record: Any) -> RunUsage | Skipped | None:
         """None for a record that is not of a job's run. Any error in taking it apart counts as damage."""
 
 
@@ -102,9 +102,9 @@ def json_line(line: str) -> Any:
         return json.loads(line)
 
 
-def held(gpus: float, model: str | None = None, mics: float = 0) -> tuple[Holding, ...]:
-    cards = (Holding(model, gpus),) if gpus else ()
-    return (*cards, Holding(None, mics, "mic")) if mics else cards
+def held(gpus: float, model: str | None = None, mics: float = 0) -> tuple[HeldDevices, ...]:
+    cards = (HeldDevices(model, gpus),) if gpus else ()
+    return (*cards, HeldDevices(None, mics, "mic")) if mics else cards
 
 
 def clock_seconds(text: str) -> float:

@@ -15,7 +15,7 @@ from gpuce.accounting.logs.format import (
     held,
     json_line,
 )
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 
 _RECORD = re.compile(
     r'^(?:[^:\n]*:){5}\d+:[^:\n]*:-?\d+(?::\d+){3}:|^ *\{.*"job_number"|^# DO NOT MODIFY', re.M
@@ -53,7 +53,7 @@ class GridEngineLog(Format):
     def recognises(head: str) -> bool:
         return bool(_RECORD.search(head))
 
-    def parse(self, record: str) -> Usage | Skipped | None:
+    def parse(self, record: str) -> RunUsage | Skipped | None:
         run = _from_json(record) if record[0] == "{" else _from_fields(record)
         if run.is_part:
             return None
@@ -70,7 +70,7 @@ class GridEngineLog(Format):
                 "counted GPUs once for the job; if the complex is consumable YES, use --gpus-per slot"
             ] += 1
         job, model = f"{run.job}.{run.task}" if run.task > 0 else str(run.job), _MODEL.search(request)
-        return Usage(
+        return RunUsage(
             *(self.system, job, self.target, run.user, run.start, run.end, run.queue),
             cpus=run.slots,
             cpu_seconds=run.cpu_seconds,

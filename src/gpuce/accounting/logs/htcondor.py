@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuce.accounting.logs.format import CUT_OFF, LONGEST_RECORD, Damaged, Format, Skipped, held, json_line
 from gpuce.accounting.logs.jsonlist import objects
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 
 _NEEDED = "ClusterId", "ProcId", "Owner", "JobStatus", "RemoteWallClockTime"
 _REMOVED, _COMPLETED = 3, 4
@@ -20,7 +20,7 @@ _BETWEEN_ADS = re.compile(r"\n(?=[* \t\n])(\*\*\*.*|[ \t]*)\n")
 _STRAY_LINE = re.compile(r"\n(?![^ \n]+ = |\Z)")
 
 
-class History(Format):
+class CondorHistory(Format):
     name = system = "htcondor"
 
     @staticmethod
@@ -43,10 +43,10 @@ class History(Format):
         for line, record in _numbered(number, ad, ad.count("\n")):
             yield line, Damaged(CUT_OFF) if "***" in banner and not last_banner else record
 
-    def parse(self, record: Any) -> Usage | Skipped:
+    def parse(self, record: Any) -> RunUsage | Skipped:
         return self._run(record.get)
 
-    def _run(self, get: Callable[[str], Any]) -> Usage | Skipped:
+    def _run(self, get: Callable[[str], Any]) -> RunUsage | Skipped:
         """Names are in lower case, since ClassAds ignore it."""
         cluster, process, user = get("clusterid"), get("procid"), get("owner")
         status, seconds = get("jobstatus"), get("remotewallclocktime")
@@ -69,7 +69,7 @@ class History(Format):
         left_at = get("completiondate") or get("enteredcurrentstatus") or last_start + seconds
         end = min(last_start + (get("lastremotewallclocktime") or seconds), left_at)
         cpus, kilobytes = get("cpusprovisioned") or get("requestcpus"), get("residentsetsize_raw")
-        return Usage(
+        return RunUsage(
             *(self.system, f"{int(cluster)}.{int(process)}", self.target, user, end - seconds, end),
             vo=get("x509userproxyvoname"),
             subject=get("x509userproxysubject"),
@@ -80,7 +80,7 @@ class History(Format):
         )
 
 
-class JsonHistory(History):
+class JsonHistory(CondorHistory):
     name = "htcondor-json"
 
     @staticmethod
@@ -90,7 +90,7 @@ class JsonHistory(History):
     def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         return objects(blocks, r"\[")
 
-    def parse(self, record: Any) -> Usage | Skipped:
+    def parse(self, record: Any) -> RunUsage | Skipped:
         spelt = _spellings(tuple(record))
         return self._run(lambda name: record.get(spelt.get(name)))
 
@@ -105,7 +105,7 @@ class JsonLinesHistory(JsonHistory):
     def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         return Format.records(self, blocks)
 
-    def parse(self, record: Any) -> Usage | Skipped:
+    def parse(self, record: Any) -> RunUsage | Skipped:
         return super().parse(json_line(record))
 
 

@@ -13,11 +13,11 @@ from gpuce.accounting.logs.files import LogFile
 from gpuce.accounting.logs.format import Damaged, Format, ImportOptions, Skipped
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 
 # The first that recognises a file reads it.
 FORMATS: tuple[type[Format], ...] = (
-    *(sacct_json.SacctJson, htcondor.JsonHistory, htcondor.JsonLinesHistory, htcondor.History),
+    *(sacct_json.SacctJson, htcondor.JsonHistory, htcondor.JsonLinesHistory, htcondor.CondorHistory),
     *(jobcomp.JobCompletions, pbs.PbsLog, lsf.LsfLog, sacct.Sacct, gridengine.GridEngineLog),
 )
 # From 1990 to 2200.
@@ -37,7 +37,7 @@ class Importer:
         self.damaged = 0
         self.refused = 0
 
-    def read(self, path: str) -> Iterator[Usage]:
+    def read(self, path: str) -> Iterator[RunUsage]:
         """The GPU jobs of a file. `-` is standard input."""
         name = "standard input" if path == "-" else path
         self.files[name] = None
@@ -55,18 +55,18 @@ class Importer:
             self.refused += 1
             self._report(f"{name}: {getattr(error, 'strerror', None) or error}")
 
-    def _runs(self, name: str, reader: Format, log: LogFile) -> Iterator[Usage]:
+    def _runs(self, name: str, reader: Format, log: LogFile) -> Iterator[RunUsage]:
         for line, record in reader.records(log.blocks):
             try:
                 if isinstance(record, Damaged):
                     raise record
-                if isinstance(run := reader.parse(record), Usage):
+                if isinstance(run := reader.parse(record), RunUsage):
                     _check(run)
             except _MALFORMED as error:
                 self.damaged += 1
                 self._report(f"{name}:{line}: left out: {_complaint(error)}")
                 continue
-            if isinstance(run, Usage):
+            if isinstance(run, RunUsage):
                 yield run
             elif run:
                 self.skipped[run] += 1
@@ -85,7 +85,7 @@ def _recognise(head: str) -> type[Format]:
     )
 
 
-def _check(run: Usage) -> None:
+def _check(run: RunUsage) -> None:
     """Damage can leave a record well formed. Reports and APEL must be able to take whatever is stored."""
     if not _EARLIEST < run.started_at <= run.ended_at < _LATEST:
         raise Damaged("its start and end are impossible")

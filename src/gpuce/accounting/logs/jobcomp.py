@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuce.accounting.logs.format import CUT_OFF, RUN_TOGETHER, Damaged, Skipped
 from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 
 # Between these parts stand the job's name and its folder, which may hold anything and are not escaped.
 _JOB = re.compile(r"JobId=(\d+) UserId=([^(]*)\((\d+)\) ")
@@ -53,7 +53,7 @@ class JobCompletions(SlurmFormat):
         if unfinished:
             yield start, unfinished
 
-    def parse(self, record: str) -> Usage | Skipped:
+    def parse(self, record: str) -> RunUsage | Skipped:
         if not (first := _JOB.match(record)):
             raise Damaged("it does not start with JobId and UserId")
         runs = _RUN.findall(record)
@@ -72,7 +72,7 @@ class JobCompletions(SlurmFormat):
             holdings = tuple(one._replace(devices=one.devices * int(nodes)) for one in holdings)
         job = f"{array}_{task}" if array else f"{whole}+{part}" if whole else first[1]
         span = self.span(start, end)
-        return Usage(
+        return RunUsage(
             *(self.system, job, self.target, first[2] or first[3], *span, queue),
             cpus=int(cpus),
             nodes=int(nodes),

@@ -15,7 +15,7 @@ from gpuce.accounting.logs.format import (
     Skipped,
     held,
 )
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 
 _START = re.compile(r'"[A-Z_0-9]+" "\d+\.\d+\w*" \d+ ')
 _USUAL = "ngpus_physical|ngpus_excl_p|ngpus_excl_t|ngpus_shared|ngpus"
@@ -40,7 +40,7 @@ class LsfLog(Format):
     def recognises(head: str) -> bool:
         return bool(re.search(rf"^ *{_START.pattern}", head, re.M))
 
-    def parse(self, record: str) -> Usage | Skipped | None:
+    def parse(self, record: str) -> RunUsage | Skipped | None:
         if not _START.match(record):
             raise Damaged("it does not start with a type, a version and a time")
         if record.find('"JOB_FINISH" "', 1) > 0:
@@ -65,7 +65,7 @@ class LsfLog(Format):
             return Skipped.NO_GPUS
         job = f"{fields[_JOB]}[{index}]" if index > 0 else fields[_JOB]
         used = float(rest[_USER_TIME]) + float(rest[_SYSTEM_TIME])
-        return Usage(
+        return RunUsage(
             *(self.system, job, self.target, fields[_USER], start, int(fields[_END]), fields[_QUEUE]),
             cpus=slots,
             nodes=len(hosts),

@@ -6,7 +6,7 @@ import re
 from itertools import repeat
 
 from gpuce.accounting.logs.format import CUT_OFF, RUN_TOGETHER, Damaged, Format, Skipped, clock_seconds, held
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 
 _START = re.compile(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d(?:\.\d+)?;(\w);([^;]*);")
 _ANOTHER = re.compile(r":\d\d;\w;")
@@ -23,7 +23,7 @@ class PbsLog(Format):
     def recognises(head: str) -> bool:
         return bool(re.search(rf"^ *{_START.pattern}", head, re.M))
 
-    def parse(self, record: str) -> Usage | Skipped | None:
+    def parse(self, record: str) -> RunUsage | Skipped | None:
         if not (start := _START.match(record)):
             raise Damaged("it does not start with a time, a type and a job")
         event, job, text = start[1], start[2], record[start.end() :]
@@ -49,7 +49,7 @@ class PbsLog(Format):
         models = set(_MODEL.findall(fields.get("Resource_List.select", "")))
         used = fields.get("resources_used.cput")
         size = _SIZE.fullmatch(fields.get("resources_used.mem", ""))
-        return Usage(
+        return RunUsage(
             *(self.system, job, self.target, fields["user"], int(fields["start"]), int(fields["end"])),
             queue=fields.get("queue"),
             cpus=cpus or None,

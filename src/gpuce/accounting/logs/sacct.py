@@ -9,7 +9,7 @@ from gpuce.accounting.logs.format import CUT_OFF, Damaged, ImportOptions, Skippe
 from gpuce.accounting.logs.sacct_rows import SacctTable, Values
 from gpuce.accounting.logs.slurm import NO_TIME, SlurmFormat
 from gpuce.model.errors import Refused
-from gpuce.model.usage import UNKNOWN_USER, Usage
+from gpuce.model.usage import UNKNOWN_USER, RunUsage
 
 COMMAND = "sacct -a -D -P -S 2027-01-01 -o JobID,User,Partition,AllocTRES,TotalCPU,ElapsedRaw,Start,End"
 _HEADER = re.compile(r"^ *(?=\w+\|)(?:\w+\|)*JobID(?:Raw)?(?:\|\w*)* *$", re.M)
@@ -65,7 +65,7 @@ class Sacct(SlurmFormat):
                 yield from table.add(number, line, cells)
         yield from self._finish(table)
 
-    def parse(self, row: Values) -> Usage | Skipped | None:
+    def parse(self, row: Values) -> RunUsage | Skipped | None:
         job = row["JobID"] if "JobID" in row else row["JobIDRaw"]
         if "." in job and self._is_step(job, row):
             return None
@@ -87,7 +87,7 @@ class Sacct(SlurmFormat):
         if "JobID" not in row:
             self.assumed[_ONLY_RAW] += 1
         user = row.get("User") or row.get("UID") or UNKNOWN_USER
-        return Usage(
+        return RunUsage(
             *(self.system, job.removesuffix(".0"), self.target, user, start, end, row.get("Partition")),
             cpus=cpus,
             nodes=nodes,

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from gpuce.accounting.logs.format import Skipped
 from gpuce.accounting.logs.jsonlist import objects
 from gpuce.accounting.logs.slurm import SlurmFormat
-from gpuce.model.usage import UNKNOWN_USER, Usage
+from gpuce.model.usage import UNKNOWN_USER, RunUsage
 
 _JOBS = r'"jobs"\s*:\s*\['
 
@@ -53,7 +53,7 @@ class SacctJson(SlurmFormat):
     def records(self, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         return objects(blocks, _JOBS, _SacctJob)
 
-    def parse(self, record: _SacctJob) -> Usage | Skipped:
+    def parse(self, record: _SacctJob) -> RunUsage | Skipped:
         times, allocated = record["time"], record["tres"]["allocated"]
         start, end = _number(times["start"]), _number(times["end"])
         if not (start and end and allocated):
@@ -68,7 +68,7 @@ class SacctJson(SlurmFormat):
         elif parts["job_id"]:
             job = f"{parts['job_id']}+{_number(parts['job_offset'])}"
         used = [step["time"]["total"] for step in record["steps"] or ()] or [times["total"]]
-        return Usage(
+        return RunUsage(
             *(self.system, job, self.target, record["user"] or UNKNOWN_USER, start, end, record["partition"]),
             cpus=cpus,
             nodes=nodes,

@@ -9,14 +9,14 @@ from itertools import product
 from typing import NamedTuple
 
 from gpuce.accounting.logs.format import Format, ImportOptions
-from gpuce.model.usage import Holding
+from gpuce.model.usage import HeldDevices
 
 NO_TIME = frozenset({"", "None", "Unknown", "unknown"})
 _EPOCH = datetime(1970, 1, 1)
 
 
 class SlurmResources(NamedTuple):
-    holdings: tuple[Holding, ...]
+    holdings: tuple[HeldDevices, ...]
     cpus: int | None
     nodes: int | None
 
@@ -42,13 +42,13 @@ class SlurmFormat(Format):
         gpu = (self.options.resource or "gpu").removeprefix("gres/")
         for kind, resource in ("gpu", gpu), ("mic", "mic"):
             typed = [
-                Holding(name.partition(":")[2], int(count), kind)
+                HeldDevices(name.partition(":")[2], int(count), kind)
                 for name, count in counts.items()
                 if name.startswith(f"{resource}:")
             ]
             # The plain count includes those of each model.
             untyped = int(counts.get(resource, 0)) - sum(one.devices for one in typed)
-            holdings += [*typed, Holding(None, max(untyped, 0), kind)]
+            holdings += [*typed, HeldDevices(None, max(untyped, 0), kind)]
         cpus, nodes = (int(counts[name]) if name in counts else None for name in ("cpu", "node"))
         return SlurmResources(tuple(one for one in holdings if one.devices), cpus, nodes)
 

@@ -15,7 +15,7 @@ from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 from gpuce.home import Home
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.files import open_accounts, transaction
 from gpuce.store.accounts.merging import merged, same_run
 from gpuce.store.usage import INSERT, from_rows, to_rows
@@ -55,7 +55,7 @@ class ImportCounts(NamedTuple):
     corrected: int
 
 
-def add_records(home: Home, records: Iterable[Usage]) -> ImportCounts:
+def add_records(home: Home, records: Iterable[RunUsage]) -> ImportCounts:
     """Takes any number in flat memory. If it is interrupted, adding them again completes the work."""
     counts: Counter[str] = Counter()
     remaining = iter(records)
@@ -84,7 +84,7 @@ def _add(
             others.append(rows)
     counts.update(new=len(first), known=len(records) - len(first) - len(others))
     connection.executemany(_INSERT, chain.from_iterable(first))
-    jobs: dict[str, dict[float, Usage]] = {rows[0][1]: {} for rows in others}
+    jobs: dict[str, dict[float, RunUsage]] = {rows[0][1]: {} for rows in others}
     for run in from_rows(row for row in stored if row[1] in jobs):
         jobs[run.native_id][run.ended_at] = run
     for rows in others:
@@ -92,7 +92,7 @@ def _add(
         counts.update(_reconcile(connection, record, jobs[record.native_id]))
 
 
-def _reconcile(connection: sqlite3.Connection, record: Usage, runs: dict[float, Usage]) -> list[str]:
+def _reconcile(connection: sqlite3.Connection, record: RunUsage, runs: dict[float, RunUsage]) -> list[str]:
     """With its job's `runs`, which are kept as they are stored. Returns the counts that it adds to."""
     earlier = list(same_run(record, runs))
     kept = merged(earlier[0], record) if earlier else record

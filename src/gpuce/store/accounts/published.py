@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from gpuce.home import Home
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.files import open_accounts, transaction
 from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.store.accounts.records import UsageRecords
@@ -52,7 +52,7 @@ class Published:
     def transaction(self) -> AbstractContextManager[None]:
         return transaction(self._connection)
 
-    def add_run(self, site: str, kind: str, run: Usage, source: UsageRecords) -> bool:
+    def add_run(self, site: str, kind: str, run: RunUsage, source: UsageRecords) -> bool:
         """False if it was published before."""
         row = run.system, run.native_id, run.started_at, run.ended_at, site, kind, source.origin
         if self._connection.execute(_PUBLISHED, row).fetchone():

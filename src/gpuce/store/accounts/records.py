@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gpuce.model.usage import Usage
+from gpuce.model.usage import RunUsage
 from gpuce.store.usage import from_rows
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
@@ -67,7 +67,7 @@ class UsageRecords:
         row = self._connection.execute(_SUMS, (since, until, last_end, *group)).fetchone()
         return row[:-1], row[-1]
 
-    def runs_ending(self, since: float, until: float) -> Iterator[Usage]:
+    def runs_ending(self, since: float, until: float) -> Iterator[RunUsage]:
         query = f"SELECT * FROM usage WHERE ended_at >= ? AND ended_at < ? AND {_ONCE} ORDER BY rowid"
         return from_rows(self._connection.execute(query, (since, until)))
 

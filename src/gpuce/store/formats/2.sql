@@ -82,7 +82,7 @@ CREATE TABLE tokens (
     expires_at REAL NOT NULL
 ) WITHOUT ROWID;
 
--- A `model.usage.Usage` as a row for each of its holdings. Purging a job keeps these.
+-- A `model.usage.RunUsage` as a row for each of its holdings. Purging a job keeps these.
 CREATE TABLE usage (
     system TEXT NOT NULL,
     native_id TEXT NOT NULL,
