@@ -48,6 +48,7 @@ class Home:
         self.root = os.path.join(self.base, "pretend") if self.pretend else self.base
         self.hosts = os.path.join(self.root, "hosts")
         self._allocation = _allocation(environ)
+        self.in_allocation = bool(self._allocation)
         self._first_name = self.current_name()
         self.use(self._first_name)
 

@@ -1,13 +1,82 @@
-"""A daemon inside a batch job notes which one, so that accounting counts those hours once."""
+"""A daemon inside a batch job: its queue ends with that job, and accounting counts those hours once."""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from gpuce.home import OUTER_JOB, Home
+from gpuce.model.job import Submission
+from gpuce.model.states import UNFINISHED
+from gpuce.queue.controls import Control
+from gpuce.queue.queue import Queue
+from gpuce.shepherd import inner
+from gpuce.store.jobs import Criteria
+from gpuce.store.selection import Selection
+
+_ENDED = "the batch job that it ran inside has ended"
+
+
+class OuterJob:
+    """`stop` ends the daemon. Batch jobs that were submitted here go on, for another host to take over."""
+
+    def __init__(self, queue: Queue, stop: Callable[[str], None]) -> None:
+        self._queue, self._stop = queue, stop
+        self._shepherd: asyncio.StreamWriter | None = None
+        self._ending = False
+
+    async def join(self) -> None:
+        """Before any job starts. A batch job that gpuce did not submit has no shepherd to join."""
+        if (address := inner.outer_address(os.environ)) is None:
+            return
+        try:
+            reader, self._shepherd = await asyncio.open_unix_connection(address)
+        except OSError:
+            await self._cancel_all(_ENDED)
+        else:
+            self._queue.site.spawn(self._listen(reader))
+
+    def end(self, reason: str = _ENDED) -> None:
+        """Also for the scheduler's own SIGTERM."""
+        if not self._ending:
+            self._ending = True
+            self._queue.site.spawn(self._cancel_and_stop(reason))
+
+    def leave(self) -> None:
+        if self._shepherd is not None and not self._local_submissions():
+            self._shepherd.write(b"\n")
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(OSError):
+            while line := await reader.readline():
+                if reason := line.decode().strip():
+                    self.end(reason)
+                else:
+                    self._queue.site.spawn(self._stop_once_empty())
+        self.end()
+
+    async def _cancel_and_stop(self, reason: str) -> None:
+        await self._cancel_all(reason)
+        await self._stop_once_empty()
+
+    async def _cancel_all(self, reason: str) -> None:
+        ranges = [submission.ids for submission in self._local_submissions()]
+        selection = Selection(self._queue.store, ranges, Criteria())
+        await Control(self._queue, "cancel", selection, time.time(), reason).carry_out()
+
+    async def _stop_once_empty(self) -> None:
+        while self._local_submissions():
+            await asyncio.sleep(0.2)
+        self._stop("the batch job around it is over")
+
+    def _local_submissions(self) -> list[Submission]:
+        store = self._queue.store
+        unfinished = map(store.submissions.get, store.tallies.submissions(UNFINISHED))
+        return [submission for submission in unfinished if submission.spec.target == "local"]
 
 
 def note_outer_job(home: Home, environ: Mapping[str, str]) -> None:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from gpuce import __version__
-from gpuce.daemon.allocation import note_outer_job
+from gpuce.daemon.allocation import OuterJob, note_outer_job
 from gpuce.daemon.hosts import messages, presence, takeover
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobs import JobHandlers
@@ -54,7 +54,7 @@ class Daemon:
         self._home, self._listeners = home, listeners
         self._tasks: set[asyncio.Task[None]] = set()
         # Each allocation would leave its reserve behind, since it is seldom given the time to stop.
-        self._reserve = DiskReserve(home.local, home.base, keep_file="+" not in home.instance)
+        self._reserve = DiskReserve(home.local, home.base, keep_file=not home.in_allocation)
         try:
             self._store = Store(home.store, self._fail)
         except GpuceError:
@@ -62,6 +62,7 @@ class Daemon:
             self._store = Store(home.store, self._fail)
         self._store_file = os.stat(home.store)
         self._queue = queue = Queue(home, self._store, self._reserve, self._spawn)
+        self._outer_job = OuterJob(queue, self._stop)
         self._settings = SettingsFollower(queue)
         self._neighbourhood = Neighbourhood(queue)
         self._jobs = JobHandlers(queue, Submitting(queue, self._settings, context), self._neighbourhood)
@@ -82,6 +83,9 @@ class Daemon:
         log.info("gpuce %s serves %s", __version__, self._home.local)
         await self._settings.restore()
         await recovery.recover(self._queue)
+        if self._home.in_allocation:
+            await self._outer_job.join()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._outer_job.end)
         self._queue.start()
         self._spawn(self._neighbourhood.run(self._jobs.control_own))
         for listener in self._listeners:
@@ -128,6 +132,7 @@ class Daemon:
         if ours:
             with suppress(OSError):
                 os.unlink(self._home.socket)
+        self._outer_job.leave()
         self._store.database.close()
         if ours and not self._home.system:
             presence.leave(self._home)

@@ -30,12 +30,16 @@ class Control:
     """One command. It acts on the jobs that its verb applies to; one that was named, and is not such, is a problem.
 
     `asked_at` is when it was first given, since it is given again if the daemon dies before it answers.
+    `reason` is for a cancel.
     """
 
-    def __init__(self, queue: Queue, verb: str, selection: Selection, asked_at: float) -> None:
+    def __init__(
+        self, queue: Queue, verb: str, selection: Selection, asked_at: float, reason: str = ON_REQUEST
+    ) -> None:
         self.changed = IdRanges()
         self.problems: list[str] = []
         self._queue, self._verb, self._selection, self._asked_at = queue, verb, selection, asked_at
+        self._reason = reason
         # The submission whose dependencies were last looked at, and the job that it needs in vain.
         self._checked: tuple[int, int | None] = 0, None
 
@@ -54,7 +58,7 @@ class Control:
         by_target: dict[str, list[Job]] = defaultdict(list)
         async for job in in_slices(job for job in jobs if job.state in VERBS[self._verb]):
             if self._verb == "cancel":
-                self._queue.cancel(job, ON_REQUEST)
+                self._queue.cancel(job, self._reason)
                 self.changed.update([job.id])
             elif job.life is not None:
                 by_target[job.life.target].append(job)
@@ -96,7 +100,7 @@ class Control:
         if job.life is not None:
             return False  # It has started since the command was given.
         if verb == "cancel":
-            ledger.cancel(job, ON_REQUEST)
+            ledger.cancel(job, self._reason)
         elif verb == "hold":
             ledger.hold(job)
         elif verb == "release":

@@ -212,8 +212,12 @@ class Attempt:
                 self.supervisor.on_cards = None
             self.receipt["exit_code"] = status if status >= 0 else None
             self.receipt["signal"] = -status if status < 0 else None
+            self.after_program()
         if self.supervisor.cause is not None:
             raise Failure(self.supervisor.cause, self.supervisor.message or "")
+
+    def after_program(self) -> None:
+        """The job still has its devices, and its steps have not ended."""
 
     def bind(self) -> None:
         self.receipt["devices"] = [

@@ -15,7 +15,7 @@ from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order
 from gpuce.model.device import FREE, Device, Need
 from gpuce.model.units import format_duration
-from gpuce.shepherd import files
+from gpuce.shepherd import files, inner
 from gpuce.shepherd.allocation import assigned, is_outer, job_environment
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.background import Background
@@ -56,6 +56,7 @@ class BatchAttempt(Attempt):
         self._looking = Background()
         self._look_at = 0.0
         self._cancelled = False
+        self._inner = inner.InnerQueues()
 
     def prepare(self) -> None:
         allocation, node = self.order["allocation"], dict(os.environ)
@@ -79,6 +80,10 @@ class BatchAttempt(Attempt):
         }
         os.environ.update(self.context["environ"])
         self._find_devices(node)
+        self.variables[inner.VARIABLE] = self._inner.value
+
+    def after_program(self) -> None:
+        self._inner.wait(self.supervisor, self.order["job"], self.order["grace"])
 
     def leave_note(self, event: str) -> None:
         """Only a hint, which spares the daemon asking the scheduler so often."""

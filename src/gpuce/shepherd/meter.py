@@ -127,7 +127,14 @@ class Meter(Step):
 
     def _ask(self, now: float) -> None:
         if self._sampler is None:
-            self._sampler = Sampler(self._devices, self._shared, self.attempt.order["settings"]["devices"])
+            try:
+                self._sampler = Sampler(
+                    self._devices, self._shared, self.attempt.order["settings"]["devices"]
+                )
+            except ImportError:
+                # The vendors' modules are loaded only now, and the job does not need them.
+                self._unread = "gpuce's installation was removed while it ran"
+                return
         others_too = now >= self._others_at
         if self._sampler.ask(others_too) and others_too:
             self._others_at = now + min(max((now - self._began) / 4, 2 * self._interval), _OTHERS_SECONDS)

@@ -39,6 +39,7 @@ class Neighbour:
         self.unfinished: set[int] = set()
         self._home = home
         self._reader: JobReader | None = None
+        self._ledger: Ledger | None = None
         self._version: object = None
         self._looked_at = -inf
         self._refreshing = asyncio.Lock()
@@ -50,8 +51,8 @@ class Neighbour:
                 self.gone, version, taken = await asyncio.to_thread(self._look)
                 if (fresh or version != self._version) and await self._copy(taken):
                     self._version = version
-                if self.gone and self._reader is not None and not fresh:
-                    await self._catch_up(self._reader.store)
+                if self.gone and self._ledger is not None and not fresh:
+                    await self._catch_up(self._ledger)
                 self._looked_at = -inf if fresh else time.monotonic()
         return self._reader
 
@@ -87,7 +88,7 @@ class Neighbour:
                 pass
         in_part = {submission.id for submission in store.submissions.in_part()}
         self.unfinished = set(store.tallies.submissions(UNFINISHED)) - in_part
-        self._reader = JobReader(store, self._home, self.instance, self._explain)
+        self._ledger, self._reader = ledger, JobReader(store, self._home, self.instance, self._explain)
         weakref.finalize(self._reader, store.database.close)
         return True
 
@@ -99,8 +100,7 @@ class Neighbour:
             f"it waits in the queue of {self.instance}" + ", where no daemon is running" * self.gone,
         )
 
-    async def _catch_up(self, store: Store) -> None:
-        ledger = Ledger(store, str, shared=False)
+    async def _catch_up(self, ledger: Ledger) -> None:
         jobs = list(ledger.open.values())
         reports = await asyncio.to_thread(lambda: [_shown_by_files(job, self._home) for job in jobs])
         async for job, report in in_slices(zip(jobs, reports, strict=True)):

@@ -50,7 +50,6 @@ class Neighbourhood:
     def __init__(self, queue: Queue, read_only: bool = False) -> None:
         self._read_only = read_only
         self._queue, self._home = queue, queue.site.home
-        self._in_allocation = "+" in self._home.instance
         self._known: dict[str, Neighbour] = {}
         self._taking = asyncio.Lock()
         self._rescues: dict[str, asyncio.Task[None]] = {}
@@ -60,7 +59,7 @@ class Neighbourhood:
 
     async def listed(self, lately: bool) -> list[JobReader]:
         """A listing inside an allocation is of that allocation's jobs alone."""
-        if self._home.system or self._in_allocation:
+        if self._home.system or self._home.in_allocation:
             return await self._readers([self._home.instance] * self._read_only)
         return await self._readers(
             await asyncio.to_thread(self._instances, self._is_lately_used if lately else None)
@@ -125,7 +124,7 @@ class Neighbourhood:
     async def _watch_the_others(self) -> None:
         for second in count():
             with suppress(OSError):
-                if second % presence.BEAT_SECONDS == 0 and not self._in_allocation:
+                if second % presence.BEAT_SECONDS == 0 and not self._home.in_allocation:
                     with_batch_jobs = await asyncio.to_thread(self._instances, self._may_have_orphans)
                     await self._readers(with_batch_jobs)
                 await self._look_at_awaited()
@@ -200,7 +199,7 @@ class Neighbourhood:
         self, neighbour: Neighbour, reader: JobReader, wanted: Iterable[Submission], to_purge: bool
     ) -> list[Submission]:
         """An allocation takes nothing, since it will end too."""
-        if self._in_allocation or not await asyncio.to_thread(
+        if self._home.in_allocation or not await asyncio.to_thread(
             presence.knows_of_keepers, self._home, reader.host
         ):
             return []

@@ -17,6 +17,7 @@ from gpuce.devices.vendor import mask_variables
 from gpuce.model.attempt import Context, OuterVariables
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job, Submission
+from gpuce.shepherd import inner
 from gpuce.shepherd.allocation import is_outer
 from gpuce.system import disk, owners
 from gpuce.targets.batch.attempts import ScheduledAttempt
@@ -90,7 +91,7 @@ class Cluster:
             "prefixes": list(scheduler.job_variables),
             "kept": list(scheduler.site_variables),
             "devices": devices,
-            "names": [SCOPE_VARIABLE, "HOSTNAME"],
+            "names": [SCOPE_VARIABLE, inner.VARIABLE, "HOSTNAME"],
         }
 
     def batch_folder(self, attempt: ScheduledAttempt) -> str:

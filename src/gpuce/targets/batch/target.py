@@ -206,9 +206,11 @@ class BatchTarget(Target[BatchHandle]):
         return await self._submitter.find_lost(submission)
 
     async def reaches(self, submission: Submission) -> bool:
+        """Looking for a batch is a question that every user may ask, and that always goes to the scheduler."""
+
         def ask() -> None:
             scheduler, shell = self._cluster.session_of(submission)
-            scheduler.inventory(shell)
+            scheduler.find(shell, "gpuce.g" + "0" * 13, 1)
 
         try:
             await self._cluster.call(ask)

@@ -1,0 +1,164 @@
+"""Several daemons on one state folder: login nodes, workstations and allocations. The scheduler is a stand-in."""
+
+import contextlib
+import os
+
+import psutil
+import pytest
+
+from gpuce.testing.driver import Driver, eventually
+from tests.support import needs
+from tests.support.jobs import alive, gated, kill, open_gate, started, starts
+from tests.support.schedulers import pbs
+
+ON_TORQUE = "--on", "torque", "--gpus", 0
+
+
+@pytest.fixture
+def gpuce(make_driver, standin, folder):
+    standin.resize(2)
+    cluster = pbs.Torque(folder / "cluster")
+    driver = make_driver(standin.environ | cluster.install())
+    driver.configure('[targets.torque]\npoll_interval = "0.4s"\n')
+    yield driver
+    driver.close()
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
+
+
+@pytest.fixture
+def login2(gpuce):
+    """Its queue begins while the first host's daemon is running, so it is not taken for that host renamed."""
+    needs.root()
+    needs.programs("unshare")
+    other = Driver(gpuce.folder, prefix=["unshare", "--uts", "sh", "-c", 'hostname login2; exec "$@"', "sh"])
+    other.environ = gpuce.environ
+    gpuce.configure('[targets.torque]\npoll_interval = "0.4s"\n')
+    gpuce("ls")
+    other("ls")
+    with contextlib.closing(other):
+        yield other
+
+
+def crash(gpuce):
+    """As when the host loses its power: no shepherd is left to start another daemon."""
+    daemon = psutil.Process(gpuce.daemon_pid())
+    daemon.suspend()
+    kill(*[child for child in daemon.children() if child.name() == "gpuce-shepherd"], daemon)
+
+
+def inside(gpuce, *words):
+    return "--", *gpuce.program, "submit", *words
+
+
+def test_every_control_works_from_another_host(gpuce, login2):
+    batch, local = gpuce.submit(*ON_TORQUE, *gated(3)), gpuce.submit(*gated())
+    later = gpuce.submit(*ON_TORQUE, "--after-any", batch, "--", "echo", "later")
+    started(gpuce, local)
+    assert {job["id"]: job["host"] for job in login2.json("ls")} == dict.fromkeys(
+        [batch, local, later], os.uname().nodename
+    )
+    assert f"local@{os.uname().nodename}" in login2("ls").stdout
+
+    for verb, job, state in [
+        ("hold", later, "held"),
+        ("suspend", local, "suspended"),
+        ("resume", local, "running"),
+        ("cancel", local, "cancelled"),
+        ("release", later, "waiting"),
+    ]:
+        login2(verb, job)
+        gpuce.reach(job, state)
+    assert "cancel it first" in login2.refusal("purge", later)
+    open_gate(gpuce)
+    login2("retry", local)
+    assert (login2.output(later), login2.finish(local)["attempts"]) == ("later\n", 2)
+    login2("purge", f"{batch}-{later}")
+    assert gpuce.json("ls", "--all") == login2.json("ls", "--all") == []
+
+
+@pytest.mark.parametrize("ending", [crash, lambda gpuce: gpuce("daemon", "stop")], ids=["crashed", "stopped"])
+def test_a_host_takes_over_orphaned_batch_jobs_once(gpuce, login2, ending):
+    first = gpuce.submit(*ON_TORQUE, "--key", "k", *gated())
+    second = gpuce.submit(*ON_TORQUE, "--after", first, *gated())
+    unwanted = gpuce.submit(*ON_TORQUE, *gated(gate="never"))
+    at_home = gpuce.submit("--after", second, *gated())
+    started(gpuce, first), started(gpuce, unwanted)
+    ending(gpuce)
+
+    login2("cancel", unwanted)
+    assert login2.finish(unwanted)["state"] == "cancelled"
+    open_gate(gpuce)
+    assert (login2.finish(second)["state"], login2.show(second)["host"]) == ("succeeded", None)
+    assert "no daemon is running" in login2.show(at_home)["reason"]
+
+    # The first host comes back, and its own job still hears of the one that was taken over.
+    assert gpuce.finish(at_home)["state"] == "succeeded"
+    assert [job["host"] for job in gpuce.json("ls", "--all")] == ["login2", "login2", "login2", None]
+    assert [starts(gpuce, job) for job in (first, second, unwanted, at_home)] == [1] * 4
+    assert gpuce.json("usage")["total"]["jobs"] == 4
+    assert "used on login2" in gpuce.refusal("submit", *ON_TORQUE, "--key", "k", *gated())
+
+
+def test_a_host_that_was_only_stalled_starts_nothing_twice(gpuce, login2):
+    first = gpuce.submit(*ON_TORQUE, *gated())
+    second = gpuce.submit(*ON_TORQUE, "--after", first, *gated())
+    started(gpuce, first)
+    stalled = psutil.Process(gpuce.daemon_pid())
+    stalled.suspend()
+    try:
+        open_gate(gpuce)
+        assert login2.show(second)["host"] is not None
+        os.utime(gpuce.home / "hosts" / os.uname().nodename / "heartbeat", (0, 0))
+        assert login2.finish(second)["state"] == "succeeded"
+    finally:
+        stalled.resume()
+    eventually(lambda: not alive(stalled), "the stalled daemon to notice")
+    assert [(job["state"], job["host"]) for job in gpuce.json("ls", "--all")] == [("succeeded", "login2")] * 2
+    assert (starts(gpuce, first), starts(gpuce, second), gpuce.json("usage")["total"]["jobs"]) == (1, 1, 2)
+
+
+def test_a_host_that_cannot_reach_the_scheduler_takes_nothing_but_can_still_stop_a_job(gpuce, login2):
+    job = gpuce.submit(*ON_TORQUE, *gated())
+    started(gpuce, job)
+    gpuce("daemon", "stop")
+    login2("daemon", "stop")
+    qstat = gpuce.folder.parent / "cluster/bin/qstat"
+    working = qstat.read_text()
+    qstat.write_text("#!/bin/sh\necho cannot connect to server >&2; exit 1\n")
+    try:
+        assert login2.show(job)["stale"]
+        assert "no daemon is running" in login2.refusal("cancel", job)
+        assert login2.finish(job)["state"] == "cancelled"
+    finally:
+        qstat.write_text(working)
+    assert gpuce.finish(job)["state"] == "cancelled" and gpuce.show(job)["host"] is None
+
+
+def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):
+    outer = gpuce.submit(
+        "--on", "torque", *inside(gpuce, "--param", "n=1..3", "--", "sh", "-c", "sleep 0.5; echo {n}")
+    )
+    ids = list(map(int, gpuce.output(outer).split()))
+    assert [job["state"] for job in gpuce.json("ls", *ids)] == ["succeeded"] * 3
+    assert [gpuce("logs", job).stdout for job in ids] == ["1\n", "2\n", "3\n"]
+    assert [job["id"] for job in gpuce.json("ls")] == [outer, *ids]
+    (allocation,) = gpuce.home.glob("hosts/*+*")
+    eventually(lambda: sum(path.lstat().st_size for path in allocation.rglob("*")) < 200_000)
+    gpuce("purge", f"sweep:{ids[0]}")
+    assert [job["id"] for job in gpuce.json("ls", "--all")] == [outer]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout", "kill"])
+def test_the_jobs_inside_end_with_the_batch_job(gpuce, ending):
+    limit = ["--time", "8s"] * (ending == "timeout")
+    outer = gpuce.submit("--on", "torque", *limit, *inside(gpuce, "--param", "n=1..3", *gated("{n}")))
+    running, *waiting = range(outer + 1, outer + 4)
+    program, _ = started(gpuce, running)
+    if ending == "cancel":
+        gpuce("cancel", outer)
+    elif ending == "kill":
+        kill(*[one for one in program.parents() if "shepherd.pyz" in one.cmdline()])
+    ended = gpuce.json("wait", running, *waiting, status=1)
+    reason = {"cancel": "cancelled on request", "timeout": "time limit", "kill": "has ended"}[ending]
+    assert all(job["state"] == "cancelled" and reason in job["reason"] for job in ended), ended[0]["reason"]
+    assert not alive(program) and not any(starts(gpuce, job) for job in waiting)

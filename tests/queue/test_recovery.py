@@ -1,0 +1,99 @@
+"""A store that has lost its last commits, and files that are of another job."""
+
+import shutil
+
+import psutil
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import system as systems
+from tests.support.jobs import alive, gated, host_folder, kill, open_gate, started, starts
+from tests.support.schedulers import pbs
+
+
+def lose_commits(gpuce, folder=None):
+    """All that the daemon has written since it started. It is frozen first, so that it writes nothing more."""
+    daemon = psutil.Process(gpuce.daemon_pid())
+    daemon.suspend()
+    with open((folder or host_folder(gpuce)) / "store.db-wal", "r+b") as log:
+        log.write(bytes(512))
+    kill(daemon)
+
+
+@pytest.fixture
+def on(request, gpuce, folder):
+    if request.param == "local":
+        yield ()
+        return
+    cluster = pbs.Torque(folder / "cluster")
+    gpuce.environ |= cluster.install()
+    gpuce.configure('[targets.torque]\npoll_interval = "0.4s"\n')
+    yield "--on", "torque", "--gpus", 0
+    gpuce.close()
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
+
+
+@pytest.mark.parametrize("on", ["local", "torque"], indirect=True)
+def test_files_that_are_ahead_of_the_store_are_noticed_and_nothing_runs_again(gpuce, on):
+    gpuce("drain", "local", "torque") if on else gpuce("drain", "local")
+    ended, running = gpuce.submit(*on, *gated(3, "open")), gpuce.submit(*on, *gated(4))
+    gpuce("daemon", "stop")
+    gpuce("undrain", "torque" if on else "local")
+    open_gate(gpuce, "open")
+    later = gpuce.submit(*on, *gated(5, "open"))
+    unwanted = gpuce.submit(*on, "--after", running, *gated())
+    gpuce("wait", ended, later, status=1)
+    gpuce("cancel", unwanted)
+    program, _ = started(gpuce, running)
+    lose_commits(gpuce)
+
+    assert [job["exit_code"] for job in gpuce.json("wait", ended, later, status=1)] == [3, 5]
+    assert gpuce.show(unwanted)["state"] == "held" and gpuce.reach(running, "running")["attempts"] == 1
+    gpuce("undrain", "torque" if on else "local")
+    assert alive(program)
+    gpuce("cancel", running)
+    assert gpuce.finish(running)["state"] == "cancelled" and not alive(program)
+    assert [starts(gpuce, job) for job in (ended, running, later, unwanted)] == [1, 1, 1, 0]
+    assert gpuce.submit("--gpus", 0, "--", "true") == unwanted + 1
+
+
+def test_a_retry_that_the_store_has_lost_is_not_run_a_second_time(gpuce):
+    job = gpuce.submit("--", "sh", "-c", "echo ran >>trace; exit $(wc -l <trace)")
+    assert gpuce.finish(job)["exit_code"] == 1
+    gpuce("daemon", "stop")
+    for attempt in range(2):
+        gpuce("retry", job)
+        assert gpuce.finish(job)["exit_code"] == 2
+        attempt or lose_commits(gpuce)
+
+
+def test_under_the_system_daemon_such_files_give_only_the_exit_status(folder, standin):
+    with systems.running(folder, environ=standin.environ) as system:
+        ann = system.user("daemon")
+        system.stop()
+        system.start()
+        job = ann.submit("--", "sh", "-c", "exit 3")
+        assert ann.finish(job)["usage"]["gpu_seconds"] is not None
+        lose_commits(system.root, next(system.state.glob("hosts/*")))
+        system.daemon.wait()
+        system.start()
+        shown = ann.finish(job)
+        assert (shown["exit_code"], shown["usage"]["gpu_seconds"], shown["gpus"]) == (3, None, [])
+
+
+def test_a_receipt_counts_only_for_the_attempt_that_it_names(gpuce):
+    old = gpuce.submit(*gated(3, "first"))
+    program, shepherd = started(gpuce, old)
+    daemon = psutil.Process(gpuce.daemon_pid())
+    shutil.rmtree(gpuce.home)
+    eventually(lambda: not alive(daemon))
+    (gpuce.folder / f"started.{old}").unlink()
+
+    assert gpuce.submit(*gated(0, "second")) == old
+    started(gpuce, old)
+    gpuce("daemon", "stop")
+    open_gate(gpuce, "first")
+    eventually(lambda: not alive(program) and not alive(shepherd))
+    assert gpuce.show(old)["state"] == "running"
+    open_gate(gpuce, "second")
+    assert gpuce.finish(old)["exit_code"] == 0
