@@ -152,6 +152,6 @@ def test_work_is_what_was_started_last_by_no_helper_and_is_no_daemon():
             process(8, "detached-trainer", 99.9, session=8),
         ]
     )
-    young = leftovers.started_last(snapshot, exited=100, pauses={("sleep",)})
+    young = leftovers.started_last(snapshot, exited=100, sleeps={("sleep",)})
     work = leftovers.abandoned_work(young, session=7, on_cards=lambda: {2, 8})
     assert names(work) == ["trainer", "started-after-the-exit", "detached-trainer"]
