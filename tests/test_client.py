@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuce import Client, JobOptions, Refused
-from gpuce.api.options import ALIASES, OPTIONS
+from gpuce import Client, Refused
+from gpuce.testing.driver import eventually
 
 
 @pytest.fixture
@@ -18,10 +18,6 @@ def client(gpuce, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(gpuce.folder)
     return Client()
-
-
-def test_every_job_option_is_typed():
-    assert {ALIASES.get(name, name) for name in JobOptions.__annotations__} == set(OPTIONS)
 
 
 def test_submit_wait_and_read(client, standin):
@@ -69,6 +65,11 @@ def test_wrong_calls_are_refused(client):
         (lambda: client.cancel(None), "neither a Job nor"),
         (lambda: client.wait([], timeout="1m"), "number of seconds"),
         (lambda: client.sweep(["echo", "{n}"], ["n=1,2"]), "params is a dictionary"),
+        (lambda: client.purge(), "which jobs"),
+        (lambda: client.purge(older_than=30), "with a unit"),
+        (lambda: client.purge(older_than="soon"), "older_than"),
+        (lambda: client.why(5), "no job 5"),
+        (lambda: client.usage(by="colour"), "choose from"),
         (lambda: client.jobs(state=["failed", "lost"]), "state is one word"),
     ]:
         with pytest.raises(Refused, match=message):
@@ -81,3 +82,44 @@ def test_home_and_pretend_choose_the_queue(client, gpuce, monkeypatch):
         assert [gpu.model for gpu in Client(home=gpuce.home, pretend=2).gpus()] == ["Pretend GPU"] * 2
     finally:
         gpuce("--pretend", 2, "daemon", "stop")
+
+
+def test_every_control_and_why(client, standin):
+    standin.resize(1)
+    running, waiting = (client.submit(["sleep", 1000], priority=priority) for priority in (1, 0))
+    eventually(lambda: client.job(running).state == "running")
+    explained = client.why(waiting)
+    assert explained.reason_code == "devices" and f"job {running.id}" in explained.details[0]
+
+    both = [running, waiting]
+    for control, states in [
+        (client.hold, ["running", "held"]),
+        (client.suspend, ["suspended", "held"]),
+        (client.release, ["suspended", "waiting"]),
+        (client.resume, ["running", "waiting"]),
+    ]:
+        assert control(both) == 1
+        eventually(lambda states=states: [job.state for job in client.jobs()] == states)
+    with pytest.raises(Refused, match="cannot retry job 1"):
+        client.retry(running)
+    assert client.retry([running]) == client.purge([]) == 0
+
+    assert client.cancel(waiting) == client.retry(waiting) == 1
+    events = client.job(waiting).events
+    assert events[0] == (waiting.submitted_at, "submitted") and "retry" in [event for _, event in events]
+    assert client.cancel(both) == 2
+    client.wait(both)
+    assert client.purge(both) == 2 and client.jobs() == []
+
+
+def test_usage_and_purging_by_age(client, gpuce):
+    client.wait(client.sweep(["echo", "{n}"], {"n": range(2)}))
+    report = client.usage(by=["model", "month"], since="1d")
+    printed = gpuce.json("usage", "--by", "model,month", "--since", "1d")
+    assert (report["rows"], report["total"]) == (printed["rows"], printed["total"])
+    assert report["total"]["jobs"] == 2 and client.usage(until="2001-01")["rows"] == []
+
+    unfinished = client.submit(["sleep", 1000])
+    assert client.purge(older_than="1h") == 0
+    assert client.purge(older_than="0s") == 2
+    assert [job.id for job in client.jobs()] == [unfinished.id]

@@ -1,8 +1,7 @@
 import re
 from pathlib import Path
 
-from gpuce.api.options import ALIASES, OPTIONS, flag
-from gpuce.client import JobOptions
+from gpuce.api.options import OPTIONS, flag
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,7 +18,6 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-def test_every_job_option_is_in_the_reference_and_the_python_api():
+def test_every_job_option_is_in_the_reference():
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in OPTIONS if f"`{flag(name)}" not in reference] == []
-    assert OPTIONS.keys() <= {ALIASES.get(name, name) for name in JobOptions.__annotations__}

@@ -103,3 +103,13 @@ def test_a_sweep_runs_no_more_at_once_than_it_may(gpuce):
     assert gpuce.show(jobs[2])["reason_code"] == "throttled"
     open_gate(gpuce)
     gpuce("wait", *jobs)
+
+
+def test_jobs_are_chosen_by_how_long_ago_they_ended(gpuce):
+    gpuce("submit", "--wait", "--param", "n=1..2", "--", "echo", "{n}")
+    unfinished = gpuce.submit("--", "sleep", 1000)
+    assert "--older-than" in gpuce.refusal("purge", "--older-than", "30")
+    assert gpuce.json("purge", "--older-than", "30d")["count"] == 0
+    assert [job["id"] for job in gpuce.json("ls", "--older-than", "0s")] == [1, 2]
+    assert gpuce.json("purge", "--older-than", "0s")["changed"] == ["1-2"]
+    assert [job["id"] for job in gpuce.json("ls", "--all")] == [unfinished]

@@ -1,12 +1,13 @@
+import pkgutil
 import sys
 
 import pytest
 
-from gpuce.cli import main
+from gpuce.cli import commands, main
 
 # Each of these alone costs a good part of a bare Python start.
 HEAVY = {"asyncio", "dataclasses", "msgspec", "pathlib", "rich", "shutil", "subprocess"}
-QUEUE_COMMANDS = "gpus run submit ls show why logs wait cancel hold release suspend resume retry purge drain undrain daemon doctor"  # noqa: E501
+COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
 def imports(gpuce, *words):
@@ -21,11 +22,17 @@ def test_the_quick_commands_import_nothing_heavy(gpuce):
         assert "gpuce.connections" in loaded and not loaded & HEAVY
 
 
-@pytest.mark.parametrize("command", QUEUE_COMMANDS.split())
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_examples(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    assert f"examples:\n  gpuce {command}" in capsys.readouterr().out
+    assert f"gpuce {command}" in capsys.readouterr().out.partition("examples:\n")[2].splitlines()[0]
+
+
+def test_help_lists_every_command(capsys):
+    assert main(["--help"]) == 0
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")}
+    assert {"run", "serve"} <= set(COMMANDS) <= listed
 
 
 def test_a_misspelt_command_gets_a_suggestion(capsys):

@@ -243,3 +243,17 @@ def test_an_empty_folder_that_a_pattern_matches_is_passed_over(gpuce):
     gpuce.write("data/a", "")
     for pattern in "data/*", "data/**":
         assert gpuce("run", "--input", pattern, "--", "find", "-type", "f").stdout == "./data/a\n"
+
+
+def test_a_job_file_sends_and_fetches_files(gpuce):
+    gpuce.write("in", "sent")
+    gpuce.write("job.toml", 'command = ["cp", "in", "out"]\ninput = "in"\noutput = ["out"]')
+    job = gpuce.submit("job.toml")
+    assert gpuce.finish(job)["state"] == "succeeded"
+    gpuce("output", job, "--dir", "got")
+    assert (gpuce.folder / "got/out").read_text() == "sent" and not (gpuce.folder / "out").exists()
+
+    gpuce.write("job.toml", 'command = ["true"]\ninput = 3')
+    assert "job.toml: input" in gpuce.refusal("submit", "job.toml")
+    gpuce.configure('[defaults]\ninput = "in"')
+    assert "no default" in gpuce.refusal("submit", "--", "true")

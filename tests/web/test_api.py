@@ -79,7 +79,9 @@ def test_jdl_sweeps_pages_and_controls(api, gpuce):
     gpuce.reach(first, "running")
     assert "held by job 2" in api.get(f"/jobs/{first + 1}/why").json()["details"][0]
     assert api.post(f"/jobs/{first}/controls/hold").status_code == 400
-    assert api.post("/controls/cancel", json={}).status_code == 400
+    for body in {}, {"all": True, "asked_at": 0}, {"older_than": "soon"}, {"ids": ["1"] * 10_001}:
+        assert api.post("/controls/cancel", json=body).status_code == 400
+    assert api.post("/controls/purge", json={"older_than": "30d"}).json()["count"] == 0
     assert api.post("/controls/cancel", json={"all": True}).json()["count"] == 5
     assert (
         api.get("/jobs/99").status_code == 404 and api.get("/jobs", params={"stat": "x"}).status_code == 400
@@ -109,7 +111,13 @@ def test_glue_is_what_the_command_prints(api, gpuce):
 
 
 def test_a_remote_job_names_no_path_and_copies_no_variable(api):
-    for options in {"cwd": "/"}, {"env_file": "/etc/passwd"}, {"env": ["DAEMONS_SECRET"]}, {"stdout": "../x"}:
+    for options in (
+        {"cwd": "/"},
+        {"env_file": "/etc/passwd"},
+        {"env": ["DAEMONS_SECRET"]},
+        {"stdout": "../x"},
+        {"input": "/etc/passwd"},
+    ):
         submit(api, 400, command=["true"], options=options)
     submit(
         api, 400, command=["true"], file_variables=[{"name": "DAEMONS_SECRET", "pieces": [], "where": "f"}]

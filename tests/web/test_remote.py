@@ -83,6 +83,10 @@ def test_the_python_api_over_tls(gpuce, folder, monkeypatch):
         job = client.submit(["sh", "-c", "cat in | tee out"], input=gpuce.write("in", "é"), output="out")
         assert client.wait(job)[0].state == "succeeded" and client.logs(job) == ("é", "")
         assert client.output(job, folder / "got") == [str(folder / "got/out")]
+        assert client.why(job).details == [] and client.usage(by="target")["rows"][0]["target"] == "local"
+        with pytest.raises(GpuceError, match="cannot hold job 1"):
+            client.hold(job)
+        assert [client.purge(older_than=age) for age in ("1h", "0s")] == [0, 1]
 
 
 def test_following_outlasts_a_restart_of_the_service(gpuce):

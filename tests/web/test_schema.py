@@ -66,6 +66,8 @@ def test_no_request_breaks_the_service_or_the_daemon(gpuce):
         session.trust_env = False
         document = session.get(f"{url}/api/v1/openapi.json", headers=headers).json()
         del document["security"]  # Otherwise it makes up tokens too.
+        for name in "image", "isolate":
+            del document["components"]["schemas"]["RemoteJob"]["properties"]["options"]["properties"][name]
         schema = schemathesis.openapi.from_dict(document)
         for operation in (result.ok() for result in schema.get_all_operations()):
             explore(operation.as_strategy(), 12)

@@ -18,6 +18,9 @@ class DaemonProcess:
     def is_stopped(self) -> bool:
         return self._state() == "T"
 
+    def has_gone(self) -> bool:
+        return bool(self.pid) and self._state() in (None, "Z")
+
     def resume(self) -> None:
         try:
             os.kill(self.pid, signal.SIGCONT)

@@ -23,9 +23,9 @@ def say_once(message: str) -> None:
 
 
 @contextmanager
-def waiting_for(what: str, silent_seconds: float = SILENT_SECONDS) -> Iterator[None]:
-    """Says so if the body takes long. That needs a thread, since no signal interrupts a wait for NFS."""
-    timer = threading.Timer(silent_seconds, say_once, [f"waiting for {what}"])
+def waiting_for(what: str, expected_seconds: float = 0) -> Iterator[None]:
+    """Says so if the body takes much longer than expected. No signal interrupts a wait for NFS, so a thread does."""
+    timer = threading.Timer(expected_seconds + SILENT_SECONDS, say_once, [f"waiting for {what}"])
     with suppress(RuntimeError):  # The user's limits allow no more threads.
         timer.start()
     try:

@@ -6,6 +6,7 @@ import os
 import select
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from typing import Any, BinaryIO, cast
 
@@ -51,7 +52,7 @@ class SocketConnection(Connection):
         repeats, failed_writes = count(), 0
         while True:
             if not self._connected():
-                with delays.waiting_for(f"a daemon to start in {self.home.local}", 2 * delays.SILENT_SECONDS):
+                with delays.waiting_for(f"a daemon to start in {self.home.local}", expected_seconds=5):
                     if read_only_cause(self.home):
                         self._channel = start_reader(self.home, self.environ)
                     else:
@@ -84,6 +85,14 @@ class SocketConnection(Connection):
         """Lets a daemon that a signal has stopped go on."""
         if (channel := self._connected()) and (daemon := DaemonProcess(channel.socket)).is_stopped():
             daemon.resume()
+
+    def mention_stopped_daemon(self) -> None:
+        """For a command that depends on the daemon without calling it. Never starts one."""
+        if self._channel is not None and DaemonProcess(self._channel.socket).has_gone():
+            self.close()
+        with suppress(GpuceError):
+            if (channel := self._connected()) and (daemon := DaemonProcess(channel.socket)).is_stopped():
+                delays.say_once(daemon.delay(self.home.base))
 
     def send_inputs(self, request: JobRequest) -> None:
         """The daemon reads them where they are."""
@@ -160,17 +169,18 @@ class SocketConnection(Connection):
         """Says why the reply is late, unless the daemon has said so itself."""
         readable = select.poll()
         readable.register(channel.socket, select.POLLIN)
-        explained = False
+        # A reply that was to take long is not late yet, but a stopped daemon is worth a word at any time.
+        late_at = time.monotonic() + expected_seconds + delays.SILENT_SECONDS
         while True:
-            while not readable.poll(1000 * (expected_seconds + delays.SILENT_SECONDS)):
-                daemon, expected_seconds = DaemonProcess(channel.socket), 0
-                if not explained or daemon.is_stopped():
+            while not readable.poll(1000 * delays.SILENT_SECONDS):
+                daemon = DaemonProcess(channel.socket)
+                if time.monotonic() >= late_at or daemon.is_stopped():
                     delays.say_once(daemon.delay(self.home.base))
             for message in cast(list[DaemonReply], channel.read()):
                 if "note" not in message:
                     return message
                 delays.say(message["note"])
-                explained = True
+                late_at = float("inf")
 
     def _error(self, reply: DaemonReply) -> GpuceError:
         if "error" not in reply:

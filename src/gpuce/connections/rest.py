@@ -17,6 +17,7 @@ from gpuce.api.parameters import parameters_of
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Accepted, JobView, Preview
 from gpuce.connections.base import Connection
+from gpuce.connections.delays import waiting_for
 from gpuce.connections.http import HttpSession
 from gpuce.connections.remotejob import local_inputs, remote_job, upload_id
 from gpuce.model.errors import Refused
@@ -38,23 +39,23 @@ class RestConnection(Connection):
             return cast(Result, self._submit(cast(JobRequest, params), call.name == calls.PREVIEW.name))
         if call.route is None:
             raise Refused(f"`{call.name}` works only on the server's own machine")
-        path, given = call.route.path, {}
+        path, arguments, given = call.route.path, cast(Mapping[str, Any], params), {}
         # Defaults are left out, so that a service of an earlier release meets no parameter that is new to it.
         for name, (_, declared) in parameters_of(call.params).items():
-            value = cast(Mapping[str, object], params)[name]
+            value = arguments[name]
             if (place := f"{{{URL_NAMES.get(name, name)}}}") in path:
                 path = path.replace(
                     place, _job_id(str(value)) if name == "job" else quote(str(value), safe="")
                 )
             elif declared.rest and value != declared.default_value():
                 given[name] = value
+        query, body = {URL_NAMES.get(name, name): value for name, value in given.items()}, None
+        if call.route.method == "POST":
+            chooses_jobs = JobFilter.__required_keys__ <= arguments.keys()
+            query, body = {}, {**given, "all": True} if chooses_jobs else given
         once = not call.is_repeatable(cast(Params, params))
-        if call.route.method == "GET":
-            query = {URL_NAMES.get(name, name): value for name, value in given.items()}
-            return cast(Result, self._session.json("GET", path, query, once=once))
-        if JobFilter.__required_keys__ <= parameters_of(call.params).keys():
-            given["all"] = True
-        return cast(Result, self._session.json("POST", path, {}, given, once))
+        with waiting_for(f"{self.url} to answer", arguments.get("timeout", 0)):
+            return cast(Result, self._session.json(call.route.method, path, query, body, once))
 
     def glue(self, site: str, target: str) -> dict[str, list[dict[str, Any]]]:
         query = {"site": site, "on": target, "format": "json"}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from msgspec import Struct
 
+from gpuce.api.options import OPTIONS
 from gpuce.settings.values import Duration, Size
 
 
@@ -27,7 +26,7 @@ class ServeSettings(Struct, frozen=True, kw_only=True):
     # If any are listed, remote users get no others, such as `local` on a cluster's head node.
     allow_targets: tuple[str, ...] = ()
     # Options that remote users may not give unless they are listed.
-    allow_options: tuple[Literal["account", "qos", "constraint", "native", "mount"], ...] = ()
+    allow_options: tuple[str, ...] = ()
     # Where remote jobs' files may come from and go, each as `scheme://host[:port]`, with `*` for any part.
     allow_transfers: tuple[str, ...] = ()
     max_body: Size = Size(4 << 20)
@@ -39,3 +38,8 @@ class ServeSettings(Struct, frozen=True, kw_only=True):
     max_delay: Duration = Duration(60)
     # Requests a second for each token, after a burst of twice as many.
     max_rate: int = 500
+
+    def __post_init__(self) -> None:
+        choices = [name for name, option in OPTIONS.items() if option.remote == "if_allowed"]
+        for name in set(self.allow_options) - set(choices):
+            raise ValueError(f"allow_options has {name[:60]!r}, and takes only {', '.join(choices)}")

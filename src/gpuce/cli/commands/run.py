@@ -21,6 +21,8 @@ from gpuce.cli.output import note, printable, warn
 from gpuce.cli.parsing import Parser, command, duration
 from gpuce.cli.receipts import closing_line
 from gpuce.connections.base import Connection
+from gpuce.connections.delays import SILENT_SECONDS
+from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
 from gpuce.model.device import DEAD_END
 from gpuce.model.errors import GpuceError
@@ -118,12 +120,15 @@ class _ForegroundJob:
     def _stay_beside(self, shepherd: int) -> None:
         while not (ended := os.waitpid(shepherd, os.WNOHANG))[0]:
             # Not `sigtimedwait`: after Ctrl-Z has outlasted its timeout, CPython returns a made-up signal.
-            signal.setitimer(signal.ITIMER_REAL, 0 if self._started else self._interval())
+            signal.setitimer(signal.ITIMER_REAL, SILENT_SECONDS if self._started else self._interval())
             caught = signal.sigwaitinfo(self._signals)
             if caught.si_signo == signal.SIGCHLD:
                 continue
             if not self._started:
                 self._check_start(caught.si_signo)
+            elif caught.si_signo == signal.SIGALRM and isinstance(self._connection, SocketConnection):
+                # The shepherd stays until the daemon has heard of the job's end.
+                self._connection.mention_stopped_daemon()
             if self._started and caught.si_signo in _RELAYED and caught.si_code != _FROM_KERNEL:
                 os.kill(shepherd, caught.si_signo)
             elif self._started and caught.si_signo in ECHOES:

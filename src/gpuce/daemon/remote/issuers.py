@@ -6,14 +6,14 @@ import asyncio
 import ipaddress
 import json
 import logging
+import ssl
 import time
 from collections import defaultdict
 from contextlib import suppress
 from math import inf
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import urlopen
 
+import httpx
 import jwt
 
 from gpuce.daemon.remote.tokens import uid_of
@@ -30,6 +30,7 @@ _CLOCK_SKEW = 60
 _KEYS_SECONDS, _LEAST_SECONDS = 3600, 5
 # While an issuer does not answer, its last keys hold for this long.
 _OUTAGE_SECONDS = 2 * 86400
+_MAX_REPLY_BYTES = 1 << 20
 
 
 class Issuers:
@@ -98,16 +99,24 @@ def _fetch_keys(issuer: Issuer) -> dict[str | None, jwt.PyJWK]:
 
 
 def _get(url: str) -> Any:
-    _require_tls(url)
-    with urlopen(url, timeout=10) as response:
-        _require_tls(response.url)
-        return json.loads(response.read(1 << 20))
+    # The system's authorities, since httpx would otherwise trust only its own list. The hook sees redirects too.
+    client = httpx.Client(
+        verify=ssl.create_default_context(),
+        timeout=10,
+        follow_redirects=True,
+        event_hooks={"request": [_require_tls]},
+    )
+    body = b""
+    with client, client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
+        for piece in response.raise_for_status().iter_raw():
+            if len(body := body + piece) > _MAX_REPLY_BYTES:
+                raise ValueError(f"the reply of {url} is too large")
+    return json.loads(body)
 
 
-def _require_tls(url: str) -> None:
-    parts = urlsplit(url)
+def _require_tls(request: httpx.Request) -> None:
     with suppress(ValueError):  # Its host is a name, not an address.
-        if parts.scheme == "http" and ipaddress.ip_address(parts.hostname or "").is_loopback:
+        if request.url.scheme == "http" and ipaddress.ip_address(request.url.host).is_loopback:
             return
-    if parts.scheme != "https":
-        raise ValueError(f"{url} is not https")
+    if request.url.scheme != "https":
+        raise ValueError(f"{request.url} is not https")
