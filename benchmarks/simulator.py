@@ -15,7 +15,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from gpuce.model.device import Device, Need
-from gpuce.placement.policy import Holding, Node, Shape, Waiting, place
+from gpuce.placement.policy import HeldResources, NodeState, Shape, Waiting, place
 from gpuce.targets.local.dispatcher import LocalSettings
 
 CARDS = [Device("simulated", index, str(index)) for index in range(8)]
@@ -78,7 +78,7 @@ def gpuce(max_passes):
         heads = [job for job in waiting if lanes.update([job.shape]) or lanes[job.shape] <= len(CARDS) + 1]
         plan = place(
             [Waiting(job.id, job.shape, passes[job.id], job.arrives) for job in heads],
-            Node(CARDS, holdings, 1, 1),
+            NodeState(CARDS, holdings, 1, 1),
             now,
             max_passes,
         )
@@ -101,7 +101,9 @@ def simulate(jobs, choose):
             continue
         for number, uuids in choose(list(waiting.values()), [holding for _, holding in running], now).items():
             job = waiting.pop(number)
-            heapq.heappush(running, (now + job.runs, Holding(tuple(uuids), until=now + job.shape.duration)))
+            heapq.heappush(
+                running, (now + job.runs, HeldResources(tuple(uuids), until=now + job.shape.duration))
+            )
             waits[job] = now - job.arrives
             busy += len(uuids) * (min(now + job.runs, WEEK) - now)
     return busy / (len(CARDS) * WEEK), waits, list(waiting.values())

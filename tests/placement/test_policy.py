@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuce.model.device import Device, Need
-from gpuce.placement.policy import Holding, Node, Shape, Waiting, place
+from gpuce.placement.policy import HeldResources, NodeState, Shape, Waiting, place
 
 CPUS, MEM = 16, 64
 
@@ -24,17 +24,17 @@ def shape(gpus, model=None, devices=EIGHT, **rest):
 
 def starts(shapes, holdings=(), devices=EIGHT, max_passes=0):
     waiting = [Waiting(job, one) for job, one in enumerate(shapes)]
-    plan = place(waiting, Node(devices, holdings, CPUS, MEM), 0, max_passes)
+    plan = place(waiting, NodeState(devices, holdings, CPUS, MEM), 0, max_passes)
     return {job: [device.index for device in chosen] for job, chosen in plan.starts.items()}
 
 
 def test_a_job_passes_a_reservation_only_if_it_ends_in_time():
     later = [shape(1), shape(1, duration=101), shape(1, duration=100)]
-    assert starts([shape(8), *later], [Holding(("GPU-0",), until=100)], max_passes=8) == {3: [1]}
+    assert starts([shape(8), *later], [HeldResources(("GPU-0",), until=100)], max_passes=8) == {3: [1]}
 
 
 def test_where_no_limit_is_known_a_bounded_number_pass():
-    assert list(starts([shape(8), *[shape(1)] * 5, shape(0)], [Holding(("GPU-0",))], max_passes=2)) == [
+    assert list(starts([shape(8), *[shape(1)] * 5, shape(0)], [HeldResources(("GPU-0",))], max_passes=2)) == [
         1,
         2,
         6,
@@ -46,7 +46,9 @@ def test_a_card_that_an_outsider_holds_does_not_freeze_the_queue():
 
 
 def test_a_job_gets_one_model_and_leaves_what_another_needs():
-    assert starts([shape(3, devices=MIXED)], [Holding(("GPU-0", "GPU-1", "GPU-2"))], MIXED) == {0: [5, 6, 7]}
+    assert starts([shape(3, devices=MIXED)], [HeldResources(("GPU-0", "GPU-1", "GPU-2"))], MIXED) == {
+        0: [5, 6, 7]
+    }
     assert starts([shape(1, devices=MIXED), shape(5, "a100", MIXED)], devices=MIXED) == {
         0: [5],
         1: [0, 1, 2, 3, 4],
@@ -69,11 +71,16 @@ def simulate(workload, max_passes):
     running, now = [], 0
     while waiting:
         plan = place(
-            list(waiting.values()), Node(MIXED, [held for _, held in running], CPUS, MEM), now, max_passes
+            list(waiting.values()),
+            NodeState(MIXED, [held for _, held in running], CPUS, MEM),
+            now,
+            max_passes,
         )
         for job, devices in plan.starts.items():
             one, length = workload[job]
-            held = Holding(tuple(device.uuid for device in devices), one.cpus, one.mem, now + one.duration)
+            held = HeldResources(
+                tuple(device.uuid for device in devices), one.cpus, one.mem, now + one.duration
+            )
             running.append((now + min(length, one.duration), held))
             del waiting[job]
         if plan.reservation:

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuce.model.device import Device, Need
-from gpuce.placement.policy import Holding, Node, Shape, Waiting
+from gpuce.placement.policy import HeldResources, NodeState, Shape, Waiting
 from gpuce.placement.waiting import PlaceInLine
 
 
@@ -13,7 +13,7 @@ def job(gpus, suitable="abcd", number=1):
 
 def turns(place, jobs, foreign, usable="abcd", own="", rivals=(), now=100):
     devices = [Device("nvidia", index, uuid) for index, uuid in enumerate(usable)]
-    node = Node(devices, [Holding((uuid,)) for uuid in foreign + own], 8, 8)
+    node = NodeState(devices, [HeldResources((uuid,)) for uuid in foreign + own], 8, 8)
     return "".join(sorted(place.turns(jobs, node, set(foreign), dict(rivals), now)))
 
 

@@ -275,14 +275,14 @@ class AttachMessage(TypedDict):
     token: str | None
 
 
-class _Ended(TypedDict):
+class _EndedFields(TypedDict):
     # The attempt's token.
     ended: str
     receipt: Receipt
 
 
 @final
-class EndedMessage(_Ended, total=False):
+class EndedMessage(_EndedFields, total=False):
     # The receipt could not be written, so the shepherd keeps it until it hears `stored`.
     confirm: bool
 

@@ -41,7 +41,7 @@ class Waiting(NamedTuple):
     since: float = -inf
 
 
-class Holding(NamedTuple):
+class HeldResources(NamedTuple):
     """Resources that a gpuce job holds, and the time by which it will have ended."""
 
     uuids: tuple[str, ...]
@@ -51,10 +51,10 @@ class Holding(NamedTuple):
     share: int = 0
 
 
-class Node(NamedTuple):
+class NodeState(NamedTuple):
     # Without those that are busy, unhealthy or drained.
     devices: Sequence[Device]
-    holdings: Sequence[Holding]
+    holdings: Sequence[HeldResources]
     cpus: int
     mem: int
 
@@ -74,7 +74,7 @@ class Plan:
     passing: dict[int, list[int]] = field(default_factory=dict)
 
 
-def place(waiting: Sequence[Waiting], node: Node, now: float, max_passes: int) -> Plan:
+def place(waiting: Sequence[Waiting], node: NodeState, now: float, max_passes: int) -> Plan:
     plan = Plan()
     holdings = list(node.holdings)
     reserved_for: Waiting | None = None
@@ -123,13 +123,13 @@ def _passes_left(job: Waiting, now: float, max_passes: int) -> float:
     return min(_PASSES_AT_ONCE + min(max(now - job.since, 0), 1e9) // 60, max_passes) - job.passes
 
 
-def _holding(shape: Shape, devices: Sequence[Device], now: float) -> Holding:
-    return Holding(
+def _holding(shape: Shape, devices: Sequence[Device], now: float) -> HeldResources:
+    return HeldResources(
         tuple(device.uuid for device in devices), shape.cpus, shape.mem, now + shape.duration, shape.share
     )
 
 
-def _fit(shape: Shape, node: Node, holdings: Sequence[Holding]) -> list[Device] | None:
+def _fit(shape: Shape, node: NodeState, holdings: Sequence[HeldResources]) -> list[Device] | None:
     """Devices for a job beside these holdings, or None if it does not fit."""
     if shape.cpus and shape.cpus + sum(holding.cpus for holding in holdings) > node.cpus:
         return None
@@ -140,7 +140,7 @@ def _fit(shape: Shape, node: Node, holdings: Sequence[Holding]) -> list[Device] 
     return shape.need.choose(_with_room(devices, shape.share, holdings) if shape.share else devices)
 
 
-def _with_room(devices: list[Device], share: int, holdings: Sequence[Holding]) -> list[Device]:
+def _with_room(devices: list[Device], share: int, holdings: Sequence[HeldResources]) -> list[Device]:
     """The fullest first, so that sharing jobs leave whole devices whole."""
     fullest = []
     for device in devices:
@@ -150,7 +150,7 @@ def _with_room(devices: list[Device], share: int, holdings: Sequence[Holding]) -
     return [device for _, device in sorted(fullest, key=lambda pair: pair[0])]
 
 
-def _reserve(job: Waiting, node: Node, holdings: Sequence[Holding]) -> Reservation | None:
+def _reserve(job: Waiting, node: NodeState, holdings: Sequence[HeldResources]) -> Reservation | None:
     """Lets the holdings end one by one until the job fits."""
     remaining = sorted(holdings, key=lambda holding: holding.until, reverse=True)
     while remaining:
@@ -161,7 +161,12 @@ def _reserve(job: Waiting, node: Node, holdings: Sequence[Holding]) -> Reservati
 
 
 def _fit_beside(
-    shape: Shape, first: Shape, reservation: Reservation, node: Node, holdings: list[Holding], now: float
+    shape: Shape,
+    first: Shape,
+    reservation: Reservation,
+    node: NodeState,
+    holdings: list[HeldResources],
+    now: float,
 ) -> list[Device] | None:
     """Devices with which a job cannot delay the reservation of the job whose shape is `first`."""
     if now + shape.duration <= reservation.at < inf:
@@ -174,6 +179,6 @@ def _fit_beside(
         untouched = shape._replace(suitable=shape.suitable - reservation.uuids)
         lasting = [holding for holding in holdings if holding.until > reservation.at]
     counted_only = shape._replace(need=Need())
-    if _fit(counted_only, node, [*lasting, Holding((), first.cpus, first.mem)]) is None:
+    if _fit(counted_only, node, [*lasting, HeldResources((), first.cpus, first.mem)]) is None:
         return None
     return _fit(untouched, node, holdings)

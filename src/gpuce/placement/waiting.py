@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gpuce.model.device import Device
-from gpuce.placement.policy import Node, Waiting
+from gpuce.placement.policy import NodeState, Waiting
 
 # How long a gathered card may stay idle before the waiter gives way. It doubles each time.
 PATIENCE_SECONDS = 600.0
@@ -30,7 +30,7 @@ class PlaceInLine:
     def turns(
         self,
         waiting: Sequence[Waiting],
-        node: Node,
+        node: NodeState,
         foreign: Set[str],
         rivals: Mapping[str, float],
         now: float,

@@ -11,7 +11,7 @@ import pytest
 from gpuce.devices.idle import Thresholds
 from gpuce.targets.local.cards import Cards
 from gpuce.testing.driver import eventually
-from tests.support.jobs import alive, cards, gated, lines, open_gate, services, started, states
+from tests.support.jobs import alive, cards, gated, kill, lines, open_gate, services, started, states
 
 VISIBLE = "--", "printenv", "CUDA_VISIBLE_DEVICES"
 
@@ -122,19 +122,28 @@ def test_a_card_that_hangs_is_unhealthy_and_the_others_work(gpuce, standin):
     assert hung["state"] == "unhealthy" and "hangs" in hung["reason"]
 
 
-def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standin):
+def test_jobs_start_on_other_cards_while_one_has_yet_to_answer(gpuce, standin):
     standin.resize(2)
+    standin.hang(0)
+    gpuce.configure('[devices]\ntimeout = "1h"')
+    started(gpuce, gpuce.submit(*gated()))
+    assert cards(gpuce.show(1)) == [1]
+    # A reader that is stuck in the driver does not notice that its daemon has gone.
+    kill(*services(gpuce, "reader"))
+
+
+def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standin):
+    standin.resize(1)
     gpuce("gpus")
     (reader,) = services(gpuce, "reader")
-    standin.occupy(0)
     reader.suspend()
     try:
         job = gpuce.submit("--", "true")
-        time.sleep(0.5)  # Past the time after which a reading counts as slow.
+        time.sleep(1.5)  # Past the time after which a reading counts as slow.
         assert gpuce.show(job)["state"] == "waiting"
     finally:
         reader.resume()
-    assert cards(gpuce.finish(job)) == [1] and alive(reader)
+    assert cards(gpuce.finish(job)) == [0] and alive(reader)
 
 
 def test_a_leftover_child_is_ended_and_its_card_waits_for_the_memory(gpuce, standin):

@@ -60,6 +60,8 @@ def test_a_card_that_hangs_holds_up_neither_its_callers_other_cards_nor_another_
         # The second reading of the hung card does not cost a second reader.
         await patient.read(4)
         assert len(processes()) == 2
+        await patient.pool.discover()
+        assert len(patient.machine.devices) == 8
 
     patient.run(scenario)
 

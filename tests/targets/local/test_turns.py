@@ -11,7 +11,7 @@ import pytest
 
 from gpuce.devices import claims
 from gpuce.model.device import Device, Need
-from gpuce.placement.policy import Holding, Node, Shape, Waiting
+from gpuce.placement.policy import HeldResources, NodeState, Shape, Waiting
 from gpuce.targets.local.turns import SILENT_SECONDS, Rival, Turns
 from gpuce.testing.driver import eventually
 from tests.support import needs
@@ -82,7 +82,7 @@ def test_a_waiter_that_hangs_while_it_gathers_blocks_nobody(users, standin):
 def test_a_turn_goes_to_whoever_has_waited_longer(standin):
     card = Device("nvidia", 0, standin.uuids[0])
     job = Waiting(1, Shape(Need(gpus=1), frozenset([card.uuid])))
-    node = Node([card], [Holding((card.uuid,))], 1, 1)
+    node = NodeState([card], [HeldResources((card.uuid,))], 1, 1)
 
     async def contest():
         woken = asyncio.Event()

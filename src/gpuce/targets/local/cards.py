@@ -11,12 +11,13 @@ from math import inf
 from gpuce.devices.idle import judge
 from gpuce.devices.machine import Machine
 from gpuce.devices.reader import PERSISTENCE
-from gpuce.model.device import FREE, Device, Reading, Verdict
+from gpuce.model.device import BUSY, FREE, Device, Reading, Verdict
 from gpuce.targets.local.readers import ReaderPool
 from gpuce.targets.local.sharing import judge_shared
 from gpuce.targets.target import Site, tell_caller
 
 _FRESH_SECONDS = 0.5
+_SURVEY_SECONDS = 1.0
 # A faulty card is left closed for this long between readings, so that it can be reset.
 _FAULT_REST_SECONDS = 10.0
 # Closing one card means starting the driver anew, which holds up all. That may take this part of the time.
@@ -32,6 +33,10 @@ class Cards:
         self._site = site
         self._released_at: dict[str, float] = {}
         self._faulty_at: dict[str, float] = {}
+        # The cards for which a survey still waits, and those that outlasted the last one and then did answer.
+        self._unanswered: set[str] = set()
+        self._merely_slow: set[str] = set()
+        self._surveys: set[asyncio.Task[None]] = set()
         self._made_for: object = None
         self.configure()
 
@@ -88,6 +93,27 @@ class Cards:
                 old = [device for device in sound if read_at[device.uuid] < max(faulty_at) - _FRESH_SECONDS]
                 await self._readers.read(old, arrived)
         return {device.uuid: readings[device.uuid] for device in devices}
+
+    async def survey(self, devices: Sequence[Device], shared: Mapping[str, bool]) -> None:
+        """Like `read`, but does not wait long for a card that may hang. That is an obstacle until it answers."""
+        asked = [device for device in devices if device.uuid not in self._unanswered]
+        self._unanswered.update(device.uuid for device in asked)
+        began = time.monotonic()
+
+        def arrived(device: Device, reading: Reading) -> None:
+            self._unanswered.discard(device.uuid)
+            slow = not reading.fault and time.monotonic() - began > _SURVEY_SECONDS
+            (self._merely_slow.add if slow else self._merely_slow.discard)(device.uuid)
+            self._judge(device.uuid, reading, shared.get(device.uuid))
+
+        self._surveys.add(task := asyncio.create_task(self._readers.read(asked, arrived)))
+        task.add_done_callback(self._surveys.discard)
+        while not (await asyncio.wait([task], timeout=_SURVEY_SECONDS))[0]:
+            if not self.machine.reader.driver_starting:
+                for uuid in self._unanswered - self._merely_slow:
+                    self.obstacles.setdefault(uuid, Verdict(BUSY, "its driver has not answered yet"))
+                return
+        task.result()
 
     def released(self, uuids: Iterable[str]) -> None:
         """A gpuce job, anyone's, has just left these."""

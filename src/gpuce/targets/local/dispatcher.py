@@ -20,7 +20,7 @@ from msgspec import Struct
 from gpuce.devices import claims, mps
 from gpuce.model.device import Device
 from gpuce.model.job import Job
-from gpuce.placement.policy import Holding, Node, Plan, Waiting, place
+from gpuce.placement.policy import HeldResources, NodeState, Plan, Waiting, place
 from gpuce.targets import jobfiles
 from gpuce.targets.local.attempts import LocalAttempts
 from gpuce.targets.local.cards import Cards
@@ -116,8 +116,8 @@ class Dispatcher:
         for start in self.starting.values():
             one = shape(start.job.submission)
             uuids = tuple(device.uuid for device in start.devices)
-            holdings.append(Holding(uuids, one.cpus, one.mem, now + one.duration, one.share))
-        node = Node(devices, holdings, self.cpus, self.mem)
+            holdings.append(HeldResources(uuids, one.cpus, one.mem, now + one.duration, one.share))
+        node = NodeState(devices, holdings, self.cpus, self.mem)
         self.plan = plan = place(waiting, node, now, self.settings.max_passes)
         for job_id, chosen in plan.starts.items():
             if not self._claim(jobs[job_id], chosen, plan.passing.get(job_id, [])):

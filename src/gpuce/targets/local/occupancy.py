@@ -12,7 +12,7 @@ from gpuce.model.job import Job, JobSpec, Submission
 from gpuce.model.states import State
 from gpuce.model.units import format_size
 from gpuce.model.users import user_name
-from gpuce.placement.policy import Holding, Shape
+from gpuce.placement.policy import HeldResources, Shape
 from gpuce.targets.local.cards import Cards
 from gpuce.targets.local.orphans import LocalHandle
 from gpuce.targets.local.sharing import foreign_shares
@@ -106,22 +106,22 @@ class Occupancy:
             )
         return self._shapes[submission.id]
 
-    def usable(self) -> tuple[list[Device], list[Holding]]:
+    def usable(self) -> tuple[list[Device], list[HeldResources]]:
         """The cards that placement may count on, and what gpuce's jobs hold of the machine."""
         holders, obstacles, elsewhere = self.holders(), self._cards.obstacles, self._turns.elsewhere
-        holdings = [Holding((uuid,)) for uuid in elsewhere]
+        holdings = [HeldResources((uuid,)) for uuid in elsewhere]
         for attempt in self._target.attempts.values():
             shape = self.shape(attempt.job.submission)
             # A suspended job's time limit does not run.
             until = inf if attempt.job.state is State.SUSPENDED else attempt.opened_at + shape.duration
             holdings.append(
-                Holding(tuple(attempt.handle["uuids"]), shape.cpus, shape.mem, until, shape.share)
+                HeldResources(tuple(attempt.handle["uuids"]), shape.cpus, shape.mem, until, shape.share)
             )
         for uuid, shares in self.shared_elsewhere.items():
-            holdings += [Holding((uuid,), share=share.bytes) for share in shares]
+            holdings += [HeldResources((uuid,), share=share.bytes) for share in shares]
         # A shared card that is not open to more jobs may be again, once one of its jobs has ended.
         holdings += [
-            Holding((uuid,)) for uuid in obstacles if uuid in holders and holders[uuid][0].spec.share
+            HeldResources((uuid,)) for uuid in obstacles if uuid in holders and holders[uuid][0].spec.share
         ]
         devices = [
             device
@@ -143,7 +143,7 @@ class Occupancy:
         waiting = self._target.queue.line(self._target, 1) if shared else ()
         under_mps = any(job.spec.share and self.under_mps(job) for job in waiting)
         unheld = [device for device in others if device.uuid not in self._turns.elsewhere]
-        await self._cards.read(
+        await (self._cards.read if asked else self._cards.survey)(
             [device for device in unheld if asked or not self._cards.left_alone(device.uuid)],
             shared=dict.fromkeys(shared, under_mps or mps.is_at_default(self._site.environ)),
         )

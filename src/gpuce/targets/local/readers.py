@@ -80,7 +80,7 @@ class ReaderPool:
         self._waited, self._waited_since = 0.0, -inf
         self._grow_from = -inf
         self._discovering = asyncio.Lock()
-        self._first_is_free = asyncio.Event()
+        self._first_changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._retired = False
 
@@ -117,9 +117,14 @@ class ReaderPool:
             first = self._members[0]
             first.lent = True
             try:
-                while first.reader.calls:
-                    self._first_is_free.clear()
-                    await self._first_is_free.wait()
+                while first.reader.calls and not first.slow:
+                    self._first_changed.clear()
+                    await self._first_changed.wait()
+                if first.slow:
+                    # It may hang, so it stays as one of the extra readers.
+                    first.lent, self._machine.reader = False, first.reader.another()
+                    first = _PooledReader(self._machine.reader, lent=True)
+                    self._members.insert(0, first)
                 self._unwatch(first)
                 # Not as the user who asked, since a reader that it starts serves everyone.
                 with owners.on_behalf_of(os.geteuid()):
@@ -218,7 +223,7 @@ class ReaderPool:
         if not reader.calls:
             member.slow = member.warming = False
             if member is self._members[0]:
-                self._first_is_free.set()
+                self._first_changed.set()
         self._advance()
 
     def _look(self) -> None:
@@ -235,6 +240,7 @@ class ReaderPool:
                 self._hear(member, reader.expire)
             elif now - reader.busy_since >= _SLOW_SECONDS and not (member.slow or reader.starting):
                 member.slow = True
+                self._first_changed.set()
                 self._unsent += [request for request, call in member.owed if call is not reader.calls[0]]
         self._advance()
 

@@ -19,7 +19,7 @@ from math import inf
 from gpuce.devices import claims
 from gpuce.model.device import Device
 from gpuce.model.users import user_name
-from gpuce.placement.policy import Node, Waiting
+from gpuce.placement.policy import NodeState, Waiting
 from gpuce.placement.waiting import PlaceInLine
 from gpuce.system.sockets import peer
 
@@ -113,7 +113,7 @@ class Turns:
                 connection = None
             self._hold(uuid, f"held by {holder}", connection)
 
-    def wait_for(self, waiting: Sequence[Waiting], node: Node, shared: Collection[str] = ()) -> None:
+    def wait_for(self, waiting: Sequence[Waiting], node: NodeState, shared: Collection[str] = ()) -> None:
         """For when none of these jobs can start. Other queues' jobs have shares of the `shared` devices."""
         now = self._placed_at = time.monotonic()
         older = {uuid: -inf for uuid, (at, _) in self._yielded.items() if now - at < SILENT_SECONDS}
