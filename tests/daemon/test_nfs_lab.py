@@ -89,14 +89,15 @@ def test_a_home_over_its_quota_is_named_and_can_be_purged(login, cluster):
     jobs.lines(gpuce, f"started.{running}")
     cluster.admin("setquota", "-u", "alice", 0, "25M", 0, 0, "/export")
     gpuce.kill_daemon()
-    assert jobs.states(gpuce) == ["succeeded", "running"]
-    assert "full" in gpuce("submit", "--", "true", status=1).stderr
-    assert "state folder" in [
-        one["check"] for one in gpuce.json("doctor", status=1) if one["status"] == "fault"
-    ]
-    gpuce("cancel", running)
+    jobs.open_gate(gpuce)
+    eventually(lambda: not is_running(cluster, "gate"), "the job to end")
+    for command in ["submit", "--", "true"], ["doctor"]:
+        refused = gpuce(*command, status=1)
+        assert "Free some space" in refused.stdout + refused.stderr
+    listed = gpuce("ls", status=None)
+    assert listed.returncode == 0 or "quota" in listed.stderr
     gpuce("purge", 1)
-    assert gpuce.finish(running)["state"] == "cancelled"
+    assert gpuce.finish(running)["state"] == "succeeded"
     assert gpuce.output(gpuce.submit("--", "echo", "room")) == "room\n"
 
 

@@ -65,6 +65,21 @@ def test_a_shepherd_keeps_its_receipt_until_there_is_room_for_it(cramped):
     assert cramped.finish(job)["exit_code"] == 3
 
 
+def test_purge_makes_room_when_no_daemon_can_write(cramped):
+    large = cramped.submit("--", "head", "-c", "14M", "/dev/zero")
+    job = cramped.submit(*gated(3))
+    program, _ = started(cramped, job)
+    cramped("daemon", "stop")
+    cramped.execute("sh", "-c", "rm state/hosts/*/reserve")
+    fill(cramped)
+    open_gate(cramped)
+    eventually(lambda: not alive(program))
+    assert "Free some space" in cramped("ls", status=1).stderr
+    cramped("purge", large)
+    assert cramped.finish(job)["exit_code"] == 3
+    assert states(cramped) == ["failed"]
+
+
 def test_a_sweep_that_does_not_fit_is_refused_whole(cramped):
     job = cramped.submit(*gated(3))
     started(cramped, job)

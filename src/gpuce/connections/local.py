@@ -22,7 +22,7 @@ from gpuce.connections.channel import Channel
 from gpuce.connections.daemonprocess import DaemonProcess
 from gpuce.connections.envelope import DaemonReply, Envelope
 from gpuce.connections.logs import log_file
-from gpuce.connections.starting import connect, read_only_cause, start_daemon, start_reader
+from gpuce.connections.starting import DaemonFailed, connect, read_only_cause, start_daemon, start_reader
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError
 from gpuce.system.localtext import for_daemon, from_daemon
@@ -46,6 +46,24 @@ class SocketConnection(Connection):
 
     def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         """A parameter named `timeout` counts from now, however often the call is made."""
+        try:
+            return self._call(call, params)
+        except DaemonFailed:
+            arguments = cast(Mapping[str, Any], params)
+            if self.home.system or call.name != calls.CONTROL.name or arguments["verb"] != "purge":
+                raise
+            self._make_room(arguments)
+        return self._call(call, params)
+
+    def _make_room(self, purge: Mapping[str, Any]) -> None:
+        """Far over a quota, every daemon ends at its first write. Deleting the jobs' files needs no write."""
+        self.close()
+        with suppress(GpuceError):  # The daemon's complaint, which comes again, says more.
+            self._channel = start_reader(self.home, self.environ)
+            self._exchange(calls.CONTROL.name, purge, 0)
+        self.close()
+
+    def _call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         arguments = dict(cast(Mapping[str, Any], params))
         began, timeout = time.monotonic(), arguments.get("timeout", 0)
         backoff = Backoff(0.005, 0.5, RETRY_SECONDS + timeout)
@@ -184,7 +202,7 @@ class SocketConnection(Connection):
 
     def _error(self, reply: DaemonReply) -> GpuceError:
         if "error" not in reply:
-            return GpuceError(reply["failing"])
+            return DaemonFailed(reply["failing"])
         message = reply["error"]
         # Any other daemon would have made way for ours.
         if self.home.system and "version" not in reply:

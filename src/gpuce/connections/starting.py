@@ -22,6 +22,10 @@ from gpuce.system.interpreter import missing_installation, python_command
 from gpuce.system.sockets import peer
 
 
+class DaemonFailed(GpuceError):
+    """It could not start, or could not write its store."""
+
+
 def socket_address(folder: int) -> str:
     """The socket in an open folder. The folder's own path may be too long for an address."""
     return f"/proc/self/fd/{folder}/socket"
@@ -65,7 +69,7 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
         return
     if complaint := _spawn(home, environ, "main", (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)):
         if (channel := connect(home)) is None:
-            raise GpuceError(complaint)
+            raise DaemonFailed(complaint)
         channel.close()
 
 
@@ -86,7 +90,7 @@ def read_only_cause(home: Home) -> GpuceError | None:
 
 
 def start_reader(home: Home, environ: Mapping[str, str]) -> Channel:
-    """A channel to a process that answers the calls which only read, until the channel is closed."""
+    """A channel to a process that answers the calls which need no write, until the channel is closed."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         if complaint := _spawn(home, environ, "read_only_main", (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)):

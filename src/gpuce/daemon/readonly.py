@@ -1,7 +1,7 @@
 """What stands in for a daemon where the state folder cannot be written.
 
 It serves the one client that started it, and runs nothing. Its own store is empty, and it reads this host's jobs as a
-daemon reads another host's: from a copy.
+daemon reads another host's: from a copy. Where the trouble is a lack of room, it also deletes the files of a purge.
 """
 
 from __future__ import annotations
@@ -15,15 +15,18 @@ from typing import Any, NoReturn
 from gpuce.api import calls
 from gpuce.connections.starting import read_only_cause
 from gpuce.daemon.access import Caller
-from gpuce.daemon.binding import Binding, RestartNeeded
+from gpuce.daemon.binding import Binding, RestartNeeded, bind
+from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobs import JobHandlers
+from gpuce.daemon.selection import select
 from gpuce.daemon.server import SocketServer
 from gpuce.daemon.service import all_bindings
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.submitting import Submitting
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
+from gpuce.model.states import FINAL
 from gpuce.queue.queue import Queue
 from gpuce.store.store import Store
 from gpuce.system import context
@@ -43,10 +46,23 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
             raise cause
         raise RestartNeeded("the state folder can be written again")
 
+    async def delete_files(caller: Caller, params: calls.ControlParams) -> NoReturn:
+        """The client then has a daemon purge the same jobs, as if the last one had been killed halfway."""
+        cause = await asyncio.to_thread(read_only_cause, home)
+        if cause or params["verb"] != "purge":
+            await refuse(caller, params)
+        # A fresh copy has no job as ended whose receipt the store still needs.
+        if reader := await Neighbour(home, home.instance).reader(fresh=True):
+            cleaner = Queue(home, reader.store, reserve, _run_nothing).cleaner
+            async for page in (await select(reader.store, caller, params, looking=False)).only(FINAL).pages():
+                await cleaner.purge(page)
+        raise RestartNeeded("there may be room now")
+
     # The store stays open, and nothing is left of it when this process is killed.
     with tempfile.TemporaryDirectory(prefix="gpuce-") as scratch:
         store = Store(f"{scratch}/store.db", _fail)
-        queue = Queue(home, store, DiskReserve(scratch, home.base, keep_file=False), _run_nothing)
+        reserve = DiskReserve(scratch, home.base, keep_file=False)
+    queue = Queue(home, store, reserve, _run_nothing)
     settings = SettingsFollower(queue)
     submitting = Submitting(queue, settings, context.capture())
     jobs = JobHandlers(queue, submitting, Neighbourhood(queue, read_only=True))
@@ -54,6 +70,7 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
         one if one.call in _READING else Binding(one.call, refuse)
         for one in all_bindings(queue, settings, jobs)
     ]
+    bindings.append(bind(calls.CONTROL, delete_files))
     ready()
     await SocketServer(queue, settings, bindings, _stop).converse(client)
 
