@@ -100,11 +100,17 @@ def spawn_loop(count, width=8):
         process.wait()
 
 
-def trivial_jobs(count):
+def trivial_jobs(count, standin):
     bare = seconds(spawn_loop, count)
     sweep = "--param", f"n=1..{count}", "--", "true", "{n}"
     queued = seconds(run, GPUCE, "submit", "--wait", *sweep)
     report(f"{count:,} trivial jobs", f"{queued / bare:.1f} x a spawn loop, 8 wide ({bare:.2f} s)", "3 x")
+    for index in range(8):
+        standin.set(index, fail="GetUtilizationRates:-2")
+    slowed = seconds(run, GPUCE, "submit", "--wait", *sweep)
+    for index in range(8):
+        standin.set(index, fail=None)
+    report("the same, with 2 ms a reading", f"{slowed / queued:.2f} x as long", "1.25 x")
 
 
 def at_rest(standin, period=10):
@@ -140,7 +146,7 @@ def main():
             quick_commands(options.rounds)
             submission_to_start(options.rounds)
             hand_over(folder)
-            trivial_jobs(options.jobs)
+            trivial_jobs(options.jobs, standin)
             at_rest(standin)
         finally:
             run(GPUCE, "daemon", "stop")

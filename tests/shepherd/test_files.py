@@ -87,6 +87,22 @@ def test_a_mark_that_was_made_on_a_full_disk_still_takes_the_receipt(path, monke
     assert files.add_receipt(path, "old", ENDED) and files.read_receipt(path, "old") == ENDED
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"exit_code": 0, "signal": None, "cause": None},
+        {"exit_code": None, "signal": 15, "cause": "shepherd_failure"},
+    ],
+)
+def test_a_status_fits_in_an_inode_where_there_is_no_room_for_a_receipt(path, ending):
+    files.take(path, SHEPHERD)
+    receipt = {**ending, "ended_at": 1_800_000_000, "seconds": 9_000_000}
+    files.write_status(path, "old", receipt)
+    found = files.read_receipt(path, "old")
+    assert found.items() >= receipt.items() and "output may have been lost" in found["warnings"][0]
+    assert os.lstat(path + ".status").st_size < 60 and files.read_receipt(path, "new") is None
+
+
 def test_a_receipt_that_was_cut_short_is_damaged_until_it_is_written_again(path):
     files.take(path, SHEPHERD)
     with open(path + ".taken", "a") as mark:

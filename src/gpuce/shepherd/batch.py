@@ -44,7 +44,10 @@ def main() -> None:
     try:
         attempt.write_receipt(durable=(receipt.get("seconds") or 0) > 10)
     except OSError as error:
-        print(f"gpuce: cannot write the job's receipt: {error.strerror}", file=sys.stderr)
+        with suppress(OSError):
+            files.write_status(order["files"], order["token"], receipt)
+        with suppress(OSError):
+            print(f"gpuce: cannot write the job's receipt: {error.strerror}", file=sys.stderr)
     attempt.leave_note("ended")
     # Only for the scheduler's own records. Some schedulers take other statuses as an order to run again.
     os._exit(0 if receipt.get("exit_code") == 0 and not receipt.get("cause") else 1)

@@ -4,6 +4,7 @@
             The receipt so needs no new file, and seldom a new block, which matters to a user who is over quota.
             The mark of an attempt that must never start is a symbolic link to `void`.
 .progress   The receipt so far, replaced as the attempt goes on.
+.status     A symbolic link whose text is the exit status, if there was no room for a receipt. It needs no block.
 .cancel     Asks a shepherd that has no connection to its daemon to stop the job.
 
 A shepherd of 0.1.1 makes its mark as a symbolic link, writes a `.receipt`, and puts no token in anything.
@@ -15,6 +16,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple, cast
@@ -22,12 +24,12 @@ from typing import NamedTuple, cast
 from gpuce.model.attempt import Receipt
 from gpuce.system import disk
 
-MARK, PROGRESS, CANCEL, _OLD_RECEIPT = ".taken", ".progress", ".cancel", ".receipt"
+MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT = ".taken", ".progress", ".cancel", ".status", ".receipt"
 # Targets that copy logs from a node note how far they are, when copying first failed, and the latest piece.
 COPIED, UNCOPIED, FETCHED = ".copied", ".uncopied", ".fetched"
 # Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
 SUFFIXES = (
-    *(MARK, PROGRESS, CANCEL, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
+    *(MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 
@@ -84,7 +86,7 @@ def read_receipt(files: str, token: str) -> Receipt | None:
     who, written = _read_mark(files) or (VOID, b"")
     receipt = _parse(written) if written or who.token else disk.read_json(files + _OLD_RECEIPT)
     found = _if_of(token, receipt)
-    return found if "ended_at" in found else None
+    return found if "ended_at" in found else _read_status(files, token)
 
 
 def read_progress(files: str, token: str) -> Receipt:
@@ -127,6 +129,15 @@ def add_receipt(files: str, token: str, receipt: Receipt, durable: bool = False)
     if durable:
         disk.sync_folder(os.path.dirname(files))
     return True
+
+
+def write_status(files: str, token: str, receipt: Receipt) -> None:
+    """The least of a receipt, in the 59 bytes that a link can have within its inode."""
+    if _may_write(taker(files), token):
+        ending = receipt.get("exit_code"), receipt.get("signal"), receipt.get("cause")
+        times = int(receipt.get("ended_at") or 0), round(receipt.get("seconds") or 0)
+        words = ["" if word is None else str(word) for word in (_digest(token), *times, *ending)]
+        os.symlink(",".join(words), files + _STATUS)
 
 
 def write_receipt(files: str, token: str, receipt: Receipt) -> None:
@@ -183,6 +194,29 @@ def _read_mark(files: str) -> tuple[Taker, bytes] | None:
     finally:
         os.close(mark)
     return _taker_in(first), rest
+
+
+def _read_status(files: str, token: str) -> Receipt | None:
+    try:
+        digest, ended_at, seconds, exit_code, signal, cause = os.readlink(files + _STATUS).split(",")
+        receipt: Receipt = {
+            "started_at": int(ended_at) - int(seconds),
+            "ended_at": int(ended_at),
+            "seconds": int(seconds),
+            "exit_code": int(exit_code) if exit_code else None,
+            "signal": int(signal) if signal else None,
+            "cause": cause or None,
+            "warnings": [
+                "the disk or its quota was full, so output may have been lost, and its use is unknown"
+            ],
+        }
+    except (OSError, ValueError):
+        return None
+    return receipt if digest == _digest(token) else None
+
+
+def _digest(token: str) -> str:
+    return f"{zlib.crc32(token.encode()):08x}"
 
 
 def _taker_in(line: bytes) -> Taker:
