@@ -34,10 +34,12 @@ def test_a_repair_keeps_the_old_file_saves_what_it_can_and_runs_nothing_twice(gp
         connection.execute(
             "UPDATE jobs SET state = 'waiting', ended_at = NULL, details = '{}' WHERE id = ?", (ran,)
         )
-    store.write_bytes(damage(store))
+    damaged = damage(store)
+    store.write_bytes(damaged)
     assert "gpuce repair" in gpuce("ls", "--all", status=1).stderr
     gpuce("daemon", "stop")
-    damaged = store.read_bytes()
+    # A daemon that could open the store has already found the ending that it had lost.
+    store.write_bytes(damaged)
     report = gpuce.json("repair")
     with open(report["kept"], "rb") as kept:
         assert kept.read() == damaged and b"junk" * 1024 in damaged
