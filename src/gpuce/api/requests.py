@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypedDict
 
 from gpuce.api.options import Options
 from gpuce.api.parameters import Parameter
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.variables import FileVariable
 
 UPLOAD_ID = r"^[A-Za-z0-9_-]{1,64}$"

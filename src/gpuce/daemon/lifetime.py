@@ -24,7 +24,7 @@ from gpuce.daemon.service import all_bindings
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.submitting import Submitting
 from gpuce.home import Home
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError
 from gpuce.queue import recovery
 from gpuce.queue.queue import Queue

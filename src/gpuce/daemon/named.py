@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from gpuce.devices.vendor import mask_variables
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import Refused
 from gpuce.model.variables import FileVariable, referred_to
 

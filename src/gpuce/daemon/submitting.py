@@ -27,7 +27,7 @@ from gpuce.daemon.request import Request
 from gpuce.daemon.selection import select
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import planned_view
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import Refused
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.states import UNFINISHED

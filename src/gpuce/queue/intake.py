@@ -9,7 +9,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, Submission
 from gpuce.queue import records

@@ -13,7 +13,8 @@ from typing import Any
 
 from gpuce.devices import claims
 from gpuce.devices.machine import Machine
-from gpuce.model.attempt import Context, Order, Receipt
+from gpuce.model.attempt import Order, Receipt
+from gpuce.model.context import Context
 from gpuce.model.device import Device
 from gpuce.shepherd import files, undo
 from gpuce.shepherd.background import Background

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuce.devices import claims
-from gpuce.model.attempt import Context, Order
+from gpuce.model.attempt import Order
+from gpuce.model.context import Context
 from gpuce.model.device import Device
 from gpuce.model.placeholders import expand
 from gpuce.model.users import user_name

@@ -8,7 +8,7 @@ import resource
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 
 # What a shepherd changed in its job's environment, so that a job which submits jobs does not pass it on.
 CHANGES = "GPUCE_CHANGES"

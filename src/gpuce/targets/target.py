@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 from msgspec import Struct, to_builtins
 
 from gpuce.home import Home
-from gpuce.model.attempt import Context, Receipt
+from gpuce.model.attempt import Receipt
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission, Wait
 from gpuce.model.life import HandleChanged, Life, Report, Timing

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpuce.devices.claims import SCOPE_VARIABLE
 from gpuce.devices.vendor import mask_variables
-from gpuce.model.attempt import Context, OuterVariables
+from gpuce.model.attempt import OuterVariables
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job, Submission
 from gpuce.shepherd import inner

@@ -23,7 +23,8 @@ from itertools import islice
 
 import msgspec
 
-from gpuce.model.attempt import BatchAllocation, Context
+from gpuce.model.attempt import BatchAllocation
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch

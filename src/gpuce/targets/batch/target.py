@@ -11,7 +11,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from gpuce.api.options import flag
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission, Wait
 from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing

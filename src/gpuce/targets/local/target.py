@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from math import inf
 
 from gpuce.devices import mps, offering
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.device import FREE, Device, Reading
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission, Wait

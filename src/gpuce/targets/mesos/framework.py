@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from math import inf
 from typing import Any, TypeVar
 
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Job
 from gpuce.model.life import Acknowledged, Ended, OutOfTouch

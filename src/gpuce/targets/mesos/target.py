@@ -11,7 +11,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from gpuce.model.attempt import Context
+from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Job, JobSpec, Submission, Wait
 from gpuce.model.life import Ended, OutOfTouch, Timing

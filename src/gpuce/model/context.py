@@ -1,0 +1,19 @@
+"""What a job inherits from its submitter. It is apart from the other documents, since `submit` loads it."""
+
+from typing import TypedDict
+
+from gpuce.model.variables import FileVariable
+
+
+class Context(TypedDict, total=False):
+    """What travels with a submission from its submitter. It holds secrets, so it is kept in a 0600 file."""
+
+    environ: dict[str, str]
+    # The variables that the job named, whose values may hold a sweep's parameters.
+    named: dict[str, str]
+    # Those of them that refer to variables which only the node knows.
+    referring: list[FileVariable]
+    umask: int
+    nice: int
+    affinity: list[int]
+    limits: dict[str, list[int]]
