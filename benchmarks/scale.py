@@ -1,22 +1,22 @@
-"""How the local queue's costs grow from 10,000 jobs to 100,000, waiting or finished.
+"""What ten times the jobs, the dependants or the distinct requests cost.
 
 python benchmarks/scale.py
 """
 
-import json
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
-
-import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.local_queue import GPUCE, hand_over_seconds, run, seconds
+from gpuce import Client
 from tests.support.standin import Standin, build_library
+
+# These wait for a busy card of their own model, while other jobs use the rest.
+WAITING = {"gpu_model": "h100"}
 
 
 def restart():
@@ -24,40 +24,61 @@ def restart():
     return seconds(run, GPUCE, "show", "1")
 
 
-def measure(folder, standin, count):
-    """The large sweep waits for a busy card of its own model, while other jobs use the rest."""
-    os.environ["GPUCE_HOME"] = str(folder / f"state{count}")
-    run(GPUCE, "gpus")
+def a_sweep(folder, count):
     sweep = "--gpu-model", "h100", "--param", f"n=1..{count}", "--", "true", "{n}"
-    print(f"submitting {count:,} took {seconds(run, GPUCE, 'submit', *sweep):.2f} s")
-    figures = {}
-    for state in "waiting", "finished":
-        time.sleep(1)
-        daemon = psutil.Process(json.loads(run(GPUCE, "daemon", "status", "--json"))["pid"])
-        figures[state, "hand-over"] = hand_over_seconds(folder / f"stamps{count}{state}")
-        figures[state, "ls"] = median(seconds(run, GPUCE, "ls") for _ in range(9))
-        figures[state, "submit"] = median(
-            seconds(run, GPUCE, "submit", *sweep[:2], "--", "true") for _ in range(9)
-        )
-        if state == "waiting":
-            print(f"the daemon has {daemon.memory_info().rss / 1e6:.0f} MB")
-        figures[state, "restart"] = median(restart() for _ in range(5))
-        run(GPUCE, "cancel", "--all")
-    run(GPUCE, "daemon", "stop")
-    return figures
+    yield "submitting it", seconds(run, GPUCE, "submit", *sweep)
+    yield "a hand-over beside it", hand_over_seconds(folder / "stamps")
+    yield "ls", median(seconds(run, GPUCE, "ls") for _ in range(9))
+    yield "a restart", median(restart() for _ in range(5))
+    yield "a job --after it", seconds(run, GPUCE, "submit", "--after", "sweep:1", "--", "true")
+    yield "cancelling it", seconds(run, GPUCE, "cancel", "--all")
+    yield "purging it", seconds(run, GPUCE, "purge", "--all")
+
+
+def dependants(folder, count):
+    """Half wait for one job, and the other half form a chain."""
+    client = Client()
+    first = last = client.submit(["true"], **WAITING)
+    for _ in range(count // 2):
+        client.submit(["true"], after=first)
+        last = client.submit(["true"], after=last)
+    yield "cancelling the first", seconds(lambda: (client.cancel(first), client.wait(last)))
+
+
+def distinct_requests(folder, count):
+    """They differ only in their time limits."""
+    client = Client()
+    run(GPUCE, "drain", "local")
+    for number in range(count):
+        client.submit(["true"], time=f"{1000 + number}s")
+    yield "a restart", median(restart() for _ in range(3))
+    run(GPUCE, "undrain", "local")
+    yield "running them all", seconds(run, GPUCE, "wait", "--all")
 
 
 def main():
     with tempfile.TemporaryDirectory(prefix="gpuce-benchmark-", dir="/var/tmp") as name:
-        folder = Path(name)
-        standin = Standin(build_library(folder), folder)
+        standin = Standin(build_library(Path(name)), Path(name))
         standin.set(7, name="NVIDIA H100")
         standin.occupy(7)
         os.environ.update(standin.environ, GPUCE_CONFIG=os.devnull)
-        small, large = (measure(folder, standin, count) for count in (10_000, 100_000))
-    for (state, what), took in small.items():
-        more = large[state, what]
-        print(f"{state:10}{what:11}{took * 1000:7.1f} ms {more * 1000:7.1f} ms {more / took:5.2f} times")
+        for case, count in (a_sweep, 10_000), (dependants, 2000), (distinct_requests, 2000):
+            figures = []
+            for size in count, 10 * count:
+                folder = Path(tempfile.mkdtemp(dir=name))
+                os.environ["GPUCE_HOME"] = str(folder / "state")
+                try:
+                    run(GPUCE, "gpus")
+                    figures.append(dict(case(folder, size)))
+                finally:
+                    run(GPUCE, "daemon", "stop")
+            print(f"{case.__name__.replace('_', ' '):30}{count:13,}{10 * count:13,}")
+            for what, took in figures[0].items():
+                more = figures[1][what]
+                print(
+                    f"  {what:28}{took * 1000:10.1f} ms{more * 1000:10.1f} ms{more / took:7.1f} times",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

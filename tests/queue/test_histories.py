@@ -110,7 +110,8 @@ class History:
 def test_no_history_breaks_a_promise(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     # With none taken at once, every consequence is still pending when the daemon is restarted.
-    monkeypatch.setattr(dependencies, "_STEPS_AT_ONCE", seed % 2 * 20)
+    if seed % 2:
+        monkeypatch.setattr(dependencies, "_STEPS_AT_ONCE", ())
 
     async def live(bench):
         history = History(bench)

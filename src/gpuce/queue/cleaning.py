@@ -69,7 +69,7 @@ class Cleaner:
                 self._last_purged = submission
             if with_files := [job for job in some if jobfiles.may_have_files(job)]:
                 await _as(submission.owner.uid, jobfiles.remove, with_files, self._site.home)
-            for job in some:
+            async for job in in_slices(some):
                 self._ledger.delete(job)
                 self.purging.remove(job.id)
             if submission.id in self._arriving:
@@ -87,7 +87,7 @@ class Cleaner:
 
     async def _withdraw(self, submission: Submission) -> None:
         async for page in Selection(self._store, [submission.ids], Criteria()).pages():
-            for job in page:
+            async for job in in_slices(page):
                 if job.state not in FINAL:
                     self._ledger.cancel(job, "its submission was withdrawn")
             await self.purge(page)

@@ -74,7 +74,7 @@ class Control:
 
     async def _on_jobs(self, jobs: list[Job]) -> None:
         acted = []
-        for job in jobs:
+        async for job in in_slices(jobs):
             try:
                 if await self._act(job):
                     acted.append(job)

@@ -1,7 +1,7 @@
 """Jobs that wait for others: unblocking or cancelling them as those end, and so on down the chain.
 
-One ending may bear on a million jobs. So each consequence is a stored chore, of which a few steps are taken at
-once and the rest in slices, every chore in its turn.
+One ending may bear on a million jobs. So only a few steps of each consequence are taken at once. The rest is
+stored as a chore, and done in slices, every chore in its turn.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from gpuce.store.jobs import Criteria
 from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
 
-_STEPS_AT_ONCE = 20
+# For an ending, for each submission that waits for it, and so on for what those end in turn.
+_STEPS_AT_ONCE = 5, 5, 2, 2
 _MAX_NAMED = 500
 
 
@@ -39,13 +40,14 @@ class Prerequisites:
     def __init__(self, store: Store, ledger: Ledger, arriving: set[int]) -> None:
         self._store, self._ledger, self._arriving = store, ledger, arriving
         self._table = store.dependencies
-        self._chores: deque[Iterator[None]] = deque()
-        self._stepping = False
+        self._chores: deque[tuple[Chore, Iterator[None]]] = deque()
+        self._pending: set[tuple[str, int]] = set()
+        self._depth = 0
         self._woken, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
         for chore in store.chores.pending():
             if chore.kind != "forget_variables":
-                self._take_up(chore)
+                self._take_up(chore, self._carry_out(chore))
         ledger.listeners.append(self._changed)
 
     def add(self, submission: Submission, after: Iterable[After]) -> Iterator[None]:
@@ -99,28 +101,38 @@ class Prerequisites:
             self.ended(job.id, job.state)
 
     def _note(self, chore: Chore) -> None:
+        """Most are done in a step or two, and then need not be stored."""
+        if chore[:2] in self._pending:
+            return
+        work = self._carry_out(chore)
+        if self._depth < len(_STEPS_AT_ONCE):
+            steps, self._depth = _STEPS_AT_ONCE[self._depth], self._depth + 1
+            try:
+                if sum(1 for _ in islice(work, steps)) < steps:
+                    return
+            finally:
+                self._depth -= 1
         if self._store.chores.add(chore):
-            self._take_up(chore)
-            if not self._stepping:
-                deque(islice(self._steps(), _STEPS_AT_ONCE), maxlen=0)
+            self._take_up(chore, work)
 
-    def _take_up(self, chore: Chore) -> None:
-        self._chores.appendleft(self._carry_out(chore))
+    def _take_up(self, chore: Chore, work: Iterator[None]) -> None:
+        self._pending.add(chore[:2])
+        self._chores.append((chore, work))
         self._idle.clear()
         self._woken.set()
 
     def _steps(self) -> Iterator[None]:
         while self._chores:
-            work, self._stepping = self._chores.popleft(), True
+            chore, work = self._chores[0]
             try:
                 next(work)
-                self._chores.append(work)
+                self._chores.rotate(-1)
             except StopIteration:
-                if not self._chores:
-                    self._idle.set()
-            finally:
-                self._stepping = False
+                self._chores.popleft()
+                self._pending.remove(chore[:2])
+                self._store.chores.done(chore)
             yield
+        self._idle.set()
 
     def _carry_out(self, chore: Chore) -> Iterator[None]:
         if chore.kind == "tell_dependants":
@@ -135,7 +147,6 @@ class Prerequisites:
                     else:
                         self._ledger.cancel(job, chore.detail, "dependency")
                 yield
-        self._store.chores.done(chore)
 
     def _settle(self, waiting: int, upon: int, needs_success: bool, state: State) -> None:
         if state is State.SUCCEEDED or not needs_success:

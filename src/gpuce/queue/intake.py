@@ -22,7 +22,7 @@ from gpuce.system import disk, owners
 from gpuce.system.slices import in_slices
 from gpuce.targets.target import Site
 
-_JOBS_AT_ONCE = 50
+_JOBS_AT_ONCE = 25
 
 
 class Intake:

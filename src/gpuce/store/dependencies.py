@@ -47,7 +47,7 @@ class Dependencies:
     def _each(self, wanted: str, known: str, value: int) -> Iterator[tuple[int, bool]]:
         query = f"SELECT {wanted}, needs_success FROM dependencies WHERE {known} = ? AND {wanted} > ? "
         query += "ORDER BY 1 LIMIT ?"
-        last = 0
-        while page := self._database.rows(query, value, last, _PAGE):
-            last = page[-1][0]
+        last, more = 0, True
+        while more and (page := self._database.rows(query, value, last, _PAGE)):
+            last, more = page[-1][0], len(page) == _PAGE
             yield from ((other, bool(needs_success)) for other, needs_success in page)

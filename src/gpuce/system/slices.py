@@ -9,8 +9,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# A call takes several turns of the loop, and waits for one slice in each.
-_SLICE_SECONDS = 0.002
+# A submission takes some thirty turns of the loop, and waits for one slice in each.
+_SLICE_SECONDS = 0.0005
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
