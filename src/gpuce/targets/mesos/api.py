@@ -74,7 +74,7 @@ class _Reply(NamedTuple):
     socket: socket.socket
 
 
-class Client:
+class MesosClient:
     def __init__(self, settings: MesosSettings) -> None:
         self._settings = settings
 
@@ -136,7 +136,7 @@ class Client:
 class Subscription:
     """The leader's endless reply. Calls count only while it lasts, and only if they bear its stream id."""
 
-    def __init__(self, client: Client, reply: _Reply) -> None:
+    def __init__(self, client: MesosClient, reply: _Reply) -> None:
         self._client = client
         self._reply = reply
         self._records = RecordReader()

@@ -16,7 +16,7 @@ from gpuce.model.life import Ended, InTouch, Missing, NeverStarted, OutOfTouch, 
 from gpuce.system.owners import OwnerPool, on_behalf_of
 from gpuce.targets.direct import STREAMS, CopiedLogs, Stream
 from gpuce.targets.mesos import tasks
-from gpuce.targets.mesos.api import Client, Message, Rejected
+from gpuce.targets.mesos.api import MesosClient, Message, Rejected
 from gpuce.targets.orders import order_for
 from gpuce.targets.target import OpenAttempt, Target
 
@@ -114,7 +114,7 @@ class MesosAttempts:
         """Returns whether there is more to copy."""
         # This is from before the copying, so an ending in it means that the logs are whole.
         handle = attempt.handle
-        copier = _Copier(Client(self._target.settings), order, handle, tasks.task_id(attempt.job))
+        copier = _Copier(MesosClient(self._target.settings), order, handle, tasks.task_id(attempt.job))
         with on_behalf_of(attempt.job.submission.owner.uid):
             await asyncio.get_running_loop().run_in_executor(self._threads, copier.copy)
         if copier.more or "ending" not in handle:
@@ -140,7 +140,7 @@ class MesosAttempts:
 class _Copier:
     """One round of copying, in a thread."""
 
-    def __init__(self, client: Client, order: Order, handle: MesosHandle, task_id: str) -> None:
+    def __init__(self, client: MesosClient, order: Order, handle: MesosHandle, task_id: str) -> None:
         self.more = False
         self.failure: str | None = None
         # The agent's answer will not change.

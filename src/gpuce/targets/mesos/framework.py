@@ -23,7 +23,7 @@ from gpuce.shepherd.environment import named_variables
 from gpuce.system.owners import acting_as
 from gpuce.targets import jobfiles
 from gpuce.targets.mesos import tasks
-from gpuce.targets.mesos.api import Client, Message, Subscription
+from gpuce.targets.mesos.api import MesosClient, Message, Subscription
 from gpuce.targets.mesos.attempts import MesosAttempt, MesosAttempts, MesosHandle, terms_of
 from gpuce.targets.mesos.offers import Offer, amounts
 from gpuce.targets.orders import order_for
@@ -96,7 +96,7 @@ class Framework:
         if known:
             call = {**call, "framework_id": known, "subscribe": {"framework_info": {**info, "id": known}}}
         self._subscription: Subscription = await self._blocking(
-            Client(self._target.settings).subscribe, self._master, call
+            MesosClient(self._target.settings).subscribe, self._master, call
         )
         try:
             async with asyncio.TaskGroup() as group:

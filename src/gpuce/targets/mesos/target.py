@@ -21,7 +21,7 @@ from gpuce.targets.batch import BatchSettings, Node
 from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.direct import constraint_pairs, require_utf8
 from gpuce.targets.mesos import offers
-from gpuce.targets.mesos.api import Client, master_urls
+from gpuce.targets.mesos.api import MesosClient, master_urls
 from gpuce.targets.mesos.attempts import MesosAttempt, MesosAttempts, MesosHandle, MesosTerms
 from gpuce.targets.mesos.framework import Framework, task_for
 from gpuce.targets.mesos.settings import MesosSettings
@@ -165,7 +165,7 @@ class MesosTarget(Target[MesosHandle]):
 
     async def _nodes(self, master: str, wishes: offers.Wishes) -> list[Node]:
         def read() -> list[Node]:
-            return offers.nodes(Client(self.settings).get(master, "/slaves"), self.settings, wishes)
+            return offers.nodes(MesosClient(self.settings).get(master, "/slaves"), self.settings, wishes)
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, read)
