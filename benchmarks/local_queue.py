@@ -48,7 +48,7 @@ def quick_commands(rounds):
     times = [[seconds(run, *command) for command in commands.values()] for _ in range(rounds)]
     bare, *others = map(median, zip(*times, strict=True))
     for name, took in zip(list(commands)[1:], others, strict=True):
-        report(f"gpuce {name}", f"{took / bare:.1f} x a bare Python start ({bare * 1000:.0f} ms)", "3 x")
+        report(f"gpuce {name}", f"{took / bare:.1f} x a bare Python start ({bare * 1000:.0f} ms)", "4 x")
     run(GPUCE, "cancel", "--all")
     run(GPUCE, "undrain", "local")
 

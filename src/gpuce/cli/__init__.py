@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from gpuce import __version__
 from gpuce.cli import commands
-from gpuce.cli.parsing import CliCommand, Parser, Section
 from gpuce.model.errors import GpuceError, NotRunnable, Refused, suggestion
 from gpuce.system.interpreter import prefer_own_packages, restore_locale
+
+if TYPE_CHECKING:
+    from gpuce.cli.parsing import CliCommand, Section
 
 _SECTIONS: dict[Section, str] = {
     "jobs": "running jobs",
@@ -98,7 +102,7 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     command = _load(name)
     if os.environ.get("GPUCE_SERVER") and not command.remote and "--help" not in arguments:
         raise Refused(f"`{name}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
-    return command.run(Parser(name, command.summary), arguments)
+    return command.run(name, arguments)
 
 
 def _command_names() -> list[str]:
@@ -107,7 +111,13 @@ def _command_names() -> list[str]:
 
 
 def _load(name: str) -> CliCommand:
-    command: CliCommand = import_module(f"{commands.__name__}.{name}").main
+    # Modules are never garbage. Searching them, while they load and again at exit, is a tenth of a quick command.
+    gc.disable()
+    try:
+        command: CliCommand = import_module(f"{commands.__name__}.{name}").main
+    finally:
+        gc.freeze()
+        gc.enable()
     return command
 
 

@@ -6,7 +6,6 @@ import json
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 
 _COLOURS = {
     **dict.fromkeys(["succeeded", "free", "ok", "passed"], "green"),
@@ -91,6 +90,8 @@ def tally(counts: Mapping[str, int]) -> str:
 
 def epoch(stamp: str) -> float:
     """A time of the JSON, in seconds since 1970."""
+    from datetime import datetime  # It would add 3% to `submit`.
+
     return datetime.fromisoformat(stamp).timestamp()
 
 

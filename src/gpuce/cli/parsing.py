@@ -1,7 +1,5 @@
 """What the commands' argument parsers share."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Callable
@@ -77,20 +75,23 @@ Section = Literal["jobs", "controls", "machine", "site"]
 
 
 class CliCommand(NamedTuple):
-    """`run` takes a parser and the arguments, and returns the exit status."""
+    """`function` takes a parser and the arguments, and returns the exit status."""
 
-    run: Callable[[Parser, list[str]], int]
+    function: Callable[[Parser, list[str]], int]
     # Where `gpuce --help` lists it, and what it says there.
     section: Section
     summary: str
     # Whether it works with --server.
     remote: bool
 
+    def run(self, name: str, arguments: list[str]) -> int:
+        return self.function(Parser(name, self.summary), arguments)
+
 
 def command(
     section: Section, summary: str, remote: bool = False
 ) -> Callable[[Callable[[Parser, list[str]], int]], CliCommand]:
-    return lambda run: CliCommand(run, section, summary, remote)
+    return lambda function: CliCommand(function, section, summary, remote)
 
 
 def selection(parsed: argparse.Namespace, required: bool = True) -> JobFilter:

@@ -36,8 +36,7 @@ class SocketConnection(Connection):
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.environ = dict(environ)
-        with delays.waiting_for("the file system of the state folder"):
-            self.home = Home(self.environ)
+        self.home = Home(self.environ)
         self.pretend = self.home.pretend
         # A token that the daemon is to go by, in place of who we are.
         self.bearer: str | None = None

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 from gpuce.api.calls import job_filter
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
-from gpuce.daemon import inputs, keys, lacking, program, variables
+from gpuce.daemon import inputs, keys, missingfiles, program, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
@@ -182,7 +182,7 @@ class Submitting:
             Request.log_warnings,
             variables.check_masks,
             variables.check_size,
-            lacking.check,
+            missingfiles.check,
             program.script_warnings,
         )
         return [warning for check in checks for warning in check(request)], program.fault_of(request)

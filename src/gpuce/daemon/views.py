@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import cast
 
 from gpuce.api.types import JobView, PlannedJob, Resources
-from gpuce.daemon.use import use_view
+from gpuce.daemon.usageview import usage_view
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import Job
@@ -60,7 +60,7 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt], host: str | None
         "submitted_at": timestamp(submission.submitted_at),
         "started_at": None if started_at is None else timestamp(started_at),
         "ended_at": None if job.ended_at is None else timestamp(job.ended_at),
-        "usage": use_view(job, receipts),
+        "usage": usage_view(job, receipts),
     }
 
 

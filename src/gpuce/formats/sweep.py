@@ -15,9 +15,9 @@ MAX_JOBS = 1_000_000
 _NUMBER = r"-?\d{1,18}"
 # Ranges as the shell, Slurm, NumPy and Python write them.
 _FOREIGN_RANGES = [
-    re.compile(rf"\{{(?P<first>{_NUMBER})\.\.(?P<last>{_NUMBER})(?:\.\.(?P<step>\d{{1,18}}))?\}}"),
-    re.compile(rf"\[?(?P<first>{_NUMBER})(?:[-:]|\.\.)(?P<last>{_NUMBER})(?::(?P<step>\d{{1,18}}))?\]?"),
-    re.compile(rf"range\((?P<first>{_NUMBER}), *(?P<beyond>{_NUMBER})(?:, *(?P<step>\d{{1,18}}))?\)"),
+    rf"\{{(?P<first>{_NUMBER})\.\.(?P<last>{_NUMBER})(?:\.\.(?P<step>\d{{1,18}}))?\}}",
+    rf"\[?(?P<first>{_NUMBER})(?:[-:]|\.\.)(?P<last>{_NUMBER})(?::(?P<step>\d{{1,18}}))?\]?",
+    rf"range\((?P<first>{_NUMBER}), *(?P<beyond>{_NUMBER})(?:, *(?P<step>\d{{1,18}}))?\)",
 ]
 
 
@@ -82,7 +82,7 @@ def as_text(value: object) -> str:
 
 
 def _meant_range(value: str) -> str | None:
-    found = next(filter(None, (pattern.fullmatch(value) for pattern in _FOREIGN_RANGES)), None)
+    found = next(filter(None, (re.fullmatch(pattern, value) for pattern in _FOREIGN_RANGES)), None)
     if found is None:
         return None
     bounds = found.groupdict()

@@ -1,9 +1,7 @@
 """A variable from an `--env-file`, whose value may refer to others."""
 
-from __future__ import annotations
-
 from collections.abc import Container
-from typing import TypedDict
+from typing import Optional, TypedDict
 
 
 class FileVariable(TypedDict):
@@ -19,7 +17,7 @@ def referred_to(reference: str) -> str:
     return "HOME" if reference == "~" else reference.strip("${}")
 
 
-def unset_warning(variable: FileVariable, known: Container[str]) -> str | None:
+def unset_warning(variable: FileVariable, known: Container[str]) -> Optional[str]:
     if all(referred_to(reference) in known for reference in variable["pieces"][1::2]):
         return None
     return (

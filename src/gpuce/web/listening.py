@@ -34,7 +34,7 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
         limits = connection.call(calls.SERVE_LIMITS, {})
     config = uvicorn.Config(
         App(limits, only_from=proxy),
-        http=_impatient(limits["max_delay"]),
+        http=_timed_protocol(limits["max_delay"]),
         ws="none",
         ssl_certfile=certificate,
         ssl_keyfile=key,
@@ -65,10 +65,10 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
     uvicorn.Server(config).run([listener])
 
 
-def _impatient(seconds: float) -> type[asyncio.Protocol]:
+def _timed_protocol(seconds: float) -> type[asyncio.Protocol]:
     """Uvicorn waits for a request's head for ever, so a stranger could use up the connections."""
 
-    class Impatient(H11Protocol):
+    class TimedProtocol(H11Protocol):
         _timer: asyncio.TimerHandle
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -88,4 +88,4 @@ def _impatient(seconds: float) -> type[asyncio.Protocol]:
             if self.cycle is None or self.cycle.response_complete:
                 self.transport.close()
 
-    return Impatient
+    return TimedProtocol

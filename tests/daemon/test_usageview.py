@@ -1,7 +1,7 @@
 import pytest
 
 from gpuce.cli.receipts import chart
-from gpuce.daemon.use import hints, use_view
+from gpuce.daemon.usageview import hints, usage_view
 from gpuce.model.job import Job, JobSpec, Principal, Submission
 from gpuce.store.usage import holdings_of
 
@@ -42,7 +42,7 @@ def test_a_hint_is_given_only_where_the_readings_bear_it_out(devices, expected):
 
 def test_devices_that_no_meter_saw_are_held_but_not_measured():
     for unseen in receipt(), receipt({}, {"model": None, "kind": None}):
-        usage = use_view(job_of(gpus=2), [unseen])
+        usage = usage_view(job_of(gpus=2), [unseen])
         assert (usage["gpu_seconds"], usage["mean_utilization"], usage["hints"]) == (200, None, [])
         assert usage["unknown"]["energy_joules"] == "no reading of it was saved"
     (held,) = holdings_of(job_of(nodes=3), receipt(card(0.5)))

@@ -20,7 +20,7 @@ _HINT_SECONDS = 2
 _LOW_UTILIZATION = 0.3
 
 
-def use_view(job: Job, receipts: Sequence[Receipt]) -> UsageView:
+def usage_view(job: Job, receipts: Sequence[Receipt]) -> UsageView:
     """The totals are over all attempts. The devices, idle time and hints are the latest attempt's."""
     started = [receipt for receipt in receipts if receipt.get("started_at") is not None]
     every = [device for receipt in started for device in receipt.get("devices", [])]
