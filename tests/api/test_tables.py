@@ -14,7 +14,7 @@ from gpuce.api.parameters import REQUIRED, parameters_of
 from gpuce.api.requests import SandboxRequest
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.validation import checked_params
-from gpuce.model.errors import Forbidden, Refused
+from gpuce.model.errors import Forbidden, NotFound, Refused
 from gpuce.model.job import RESOURCES, JobSpec
 from gpuce.model.sandbox import Sandbox
 from gpuce.model.states import VERBS, State
@@ -96,6 +96,14 @@ def test_a_call_with_no_scope_is_closed_to_tokens(gpuce):
         for call, params in (calls.STOP, {}), (calls.TOKENS, {}), (calls.DRAIN, {"what": "0", "reason": ""}):
             with pytest.raises(Forbidden, match="cannot be done with a token"):
                 connection.call(call, params)
+
+
+def test_a_listing_may_pass_over_an_id_that_has_no_job(gpuce):
+    wanted = calls.job_filter([str(gpuce.submit("--", "true")), "99"])
+    with SocketConnection(gpuce.environ) as connection:
+        assert [job["id"] for job in connection.every_job(wanted, strict=False)] == [1]
+        with pytest.raises(NotFound):
+            list(connection.every_job(wanted))
 
 
 def test_the_api_loads_only_the_standard_library():

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import BinaryIO, Self
 
 from gpuce.api import calls
-from gpuce.api.calls import Call, Given, JobFilter, Params, Result, Stream, Verb
+from gpuce.api.calls import Call, Given, JobFilter, ListParams, Params, Result, Stream, Verb
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Changed, JobHistory, JobView, WaitResult
+from gpuce.model.errors import NotFound
 
 
 class Connection(ABC):
@@ -54,12 +55,17 @@ class Connection(ABC):
         return self.call(calls.CONTROL, {"verb": verb, "asked_at": time.time(), **wanted})
 
     def every_job(self, wanted: JobFilter, strict: bool = True) -> Iterator[JobView]:
-        """Fetched a page at a time."""
+        """Fetched a page at a time. With `strict`, an id that has no job is an error."""
         # A URL cannot say that a list is empty.
         after = None if wanted["ids"] == [] else 0
         while after is not None:
-            page = self.call(
-                calls.JOBS, {**wanted, "after": after, "limit": calls.PAGE_SIZE, "strict": strict}
-            )
+            params: ListParams = {**wanted, "after": after, "limit": calls.PAGE_SIZE, "strict": True}
+            try:
+                page = self.call(calls.JOBS, params)
+            except NotFound:
+                if strict:
+                    raise
+                # Only if need be, since a service of 0.1.1 does not take this parameter.
+                page = self.call(calls.JOBS, {**params, "strict": False})
             yield from page["jobs"]
             after = page["next"]

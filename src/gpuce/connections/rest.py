@@ -14,7 +14,7 @@ from urllib.parse import quote
 from gpuce.api import calls
 from gpuce.api.calls import URL_NAMES, Call, Given, JobFilter, Params, Result, Stream
 from gpuce.api.parameters import parameters_of
-from gpuce.api.requests import JobRequest
+from gpuce.api.requests import JobRequest, RemoteJob
 from gpuce.api.types import Accepted, JobView, Preview
 from gpuce.connections.base import Connection
 from gpuce.connections.delays import waiting_for
@@ -39,16 +39,12 @@ class RestConnection(Connection):
             return cast(Result, self._submit(cast(JobRequest, params), call.name == calls.PREVIEW.name))
         if call.route is None:
             raise Refused(f"`{call.name}` works only on the server's own machine")
-        path, arguments, given = call.route.path, cast(Mapping[str, Any], params), {}
-        # Defaults are left out, so that a service of an earlier release meets no parameter that is new to it.
-        for name, (_, declared) in parameters_of(call.params).items():
-            value = arguments[name]
+        path, arguments = call.route.path, cast(Mapping[str, Any], params)
+        given = _without_defaults(call.params, arguments)
+        for name in arguments:
             if (place := f"{{{URL_NAMES.get(name, name)}}}") in path:
-                path = path.replace(
-                    place, _job_id(str(value)) if name == "job" else quote(str(value), safe="")
-                )
-            elif declared.rest and value != declared.default_value():
-                given[name] = value
+                value = str(given.pop(name))
+                path = path.replace(place, _job_id(value) if name == "job" else quote(value, safe=""))
         query, body = {URL_NAMES.get(name, name): value for name, value in given.items()}, None
         if call.route.method == "POST":
             chooses_jobs = JobFilter.__required_keys__ <= arguments.keys()
@@ -98,7 +94,7 @@ class RestConnection(Connection):
 
     def _submit(self, request: JobRequest, dry_run: bool) -> Accepted | Preview:
         upload = "dry-run" if dry_run else upload_id(request)
-        job = remote_job(request, upload)
+        job = _without_defaults(RemoteJob, remote_job(request, upload))
         if dry_run:
             self._upload(upload, request, empty=True)
         else:
@@ -124,6 +120,15 @@ class RestConnection(Connection):
             self.call(calls.WHOAMI, {})  # A bad token is better found before a large file is on its way.
         for name, path in inputs.items():
             self._session.retrying(partial(put, name, path))
+
+
+def _without_defaults(params: type, arguments: Mapping[str, object]) -> dict[str, object]:
+    """A service of an earlier release then meets no parameter that is new to it, unless that one is in use."""
+    return {
+        name: arguments[name]
+        for name, (_, declared) in parameters_of(params).items()
+        if declared.rest and arguments[name] != declared.default_value()
+    }
 
 
 def _job_id(word: str) -> str:
