@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 
 from gpuce import __version__
 from gpuce.api import calls
-from gpuce.api.calls import Call, Given, NoParams, Params, Result, Stream
+from gpuce.api.calls import Call, Given, Params, Result, Stream
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import JobView
 from gpuce.connections import delays
@@ -91,9 +91,9 @@ class SocketConnection(Connection):
             if not backoff.pause():
                 raise GpuceError(f"the daemon keeps stopping before it answers; see {self.home.log}")
 
-    def call_if_running(self, call: Call[NoParams, Result]) -> Result | None:
+    def call_if_running(self, call: Call[Params, Result], params: Given[Params]) -> Result | None:
         """None if no daemon answers. Never starts one."""
-        reply = self._exchange(call.name, {}, 0)
+        reply = self._exchange(call.name, cast(Mapping[str, Any], params), 0)
         if "error" in reply:
             raise self._error(reply)
         return cast(Result, reply["result"]) if "result" in reply else None

@@ -1,4 +1,8 @@
-"""Uses the real `gpuce` command as a person would, with a state folder and settings of its own."""
+"""Uses the real `gpuce` command as a person would, with a state folder and settings of its own.
+
+Helpers that only watch a job or clear up ask the running daemon directly where they can, since a command costs
+far more than its call.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpuce.api import calls
+from gpuce.api.calls import Call, Given, Params, Result
+from gpuce.connections.local import SocketConnection
+from gpuce.model.errors import GpuceError
+from gpuce.system import tree
+
 T = TypeVar("T")
 Word = str | int | Path
+_PROGRAM = [sys.executable, "-m", "gpuce"]
+_COMMAND_SECONDS = 240
+_CHANGES_THE_CLIENT = {"GPUCE_SERVER", "PYTHONPATH", "LD_PRELOAD"}
 
 
 def eventually(probe: Callable[[], T | None], what: str = "the condition", timeout: float = 90) -> T:
@@ -26,6 +39,10 @@ def eventually(probe: Callable[[], T | None], what: str = "the condition", timeo
     return result
 
 
+def _outer_environ() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(("GPUCE_", "CUDA_"))}
+
+
 class Driver:
     """Works in `folder`. `prefix` is put before each command, to become another user or enter a lab."""
 
@@ -35,7 +52,7 @@ class Driver:
         self.folder = folder
         self.home = folder / "state"
         self.prefix = list(prefix)
-        self.program = [sys.executable, "-m", "gpuce"]
+        self.program = list(_PROGRAM)
         self.environ = {
             "GPUCE_HOME": str(self.home),
             "GPUCE_CONFIG": str(folder / "config.toml"),
@@ -58,12 +75,9 @@ class Driver:
         """Starts any program as gpuce's user, with its streams piped."""
         variables = [f"{name}={value}" for name, value in {**self.environ, **(env or {})}.items()]
         command = [*self.prefix, "env", "-C", str(self.folder), *variables, *map(str, words)]
-        outer = {
-            name: value for name, value in os.environ.items() if not name.startswith(("GPUCE_", "CUDA_"))
-        }
         piped: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         return subprocess.Popen(
-            command, env=outer, encoding="utf-8", errors="surrogateescape", **(piped | options)
+            command, env=_outer_environ(), encoding="utf-8", errors="surrogateescape", **(piped | options)
         )
 
     def execute(
@@ -72,7 +86,7 @@ class Driver:
         """Runs any program, and checks its exit status unless `status` is None."""
         with self.spawn(*words, **options) as process:
             try:
-                stdout, stderr = process.communicate(input, timeout=240)
+                stdout, stderr = process.communicate(input, timeout=_COMMAND_SECONDS)
             except BaseException:
                 process.kill()
                 raise
@@ -106,7 +120,7 @@ class Driver:
         return self(*words, status=2, **options).stderr
 
     def show(self, job: int) -> Any:
-        return self.json("show", job)
+        return self._ask(calls.SHOW, {"job": str(job)}) or self.json("show", job)
 
     def reach(self, job: int, state: str) -> Any:
         """The job, once it is in this state."""
@@ -120,7 +134,8 @@ class Driver:
 
     def finish(self, job: int) -> Any:
         """The job, once it has ended in any way."""
-        self("wait", job, status=None)
+        if not self._await([str(job)]):
+            self("wait", job, status=None)
         return self.show(job)
 
     def output(self, job: int) -> str:
@@ -130,7 +145,7 @@ class Driver:
         return logs.stdout
 
     def daemon_pid(self) -> int | None:
-        pid: int | None = self.json("daemon", "status")["pid"]
+        pid: int | None = (self._ask(calls.STATUS, {}) or self.json("daemon", "status"))["pid"]
         return pid
 
     def kill_daemon(self) -> None:
@@ -139,7 +154,36 @@ class Driver:
 
     def close(self) -> None:
         """Ends every job, and the daemon."""
-        if self.home.exists():
+        if not self.home.exists():
+            return
+        if not self._cancel_all():
             self("cancel", "--all", status=None)
             self.execute("timeout", "60", *self.program, "wait", "--all", status=None)
+        if pid := self._ask(calls.STOP, {}):
+            eventually(lambda: tree.birth(pid) is None, "the daemon to stop")
+        else:
             self("daemon", "stop", status=None)
+
+    def _cancel_all(self) -> bool:
+        """Whether asking directly has ended every job."""
+        everything = calls.job_filter()
+        self._ask(calls.CONTROL, {"verb": "cancel", "asked_at": time.time(), **everything})
+        left = self._ask(calls.SELECT, {**everything, "unfinished": True})
+        return left is not None and (not left or self._await(left))
+
+    def _await(self, ids: list[str]) -> bool:
+        """Whether asking directly has seen the jobs end."""
+        progress = self._ask(calls.WAIT, {"ids": ids, "timeout": calls.LONGEST_WAIT, "strict": True})
+        return progress is not None and progress["done"]
+
+    def _ask(self, call: Call[Params, Result], params: Given[Params]) -> Result | None:
+        """None if it takes the command: to be someone or somewhere else, to start a daemon, or to show an error."""
+        environ = _outer_environ() | self.environ
+        relative = any(not os.path.isabs(environ.get(name, "/")) for name in ("GPUCE_HOME", "GPUCE_CONFIG"))
+        if self.prefix or self.program != _PROGRAM or _CHANGES_THE_CLIENT & self.environ.keys() or relative:
+            return None
+        try:
+            with SocketConnection(environ) as connection:
+                return connection.call_if_running(call, params)
+        except GpuceError:
+            return None

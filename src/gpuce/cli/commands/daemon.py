@@ -35,7 +35,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if parsed.action == "stop":
         if (pid := _stop(connection)) is not None:
             text = f"stopped the daemon (pid {pid})"
-    elif (answer := connection.call_if_running(calls.STATUS)) is not None:
+    elif (answer := connection.call_if_running(calls.STATUS, {})) is not None:
         status |= answer
         since, jobs = local_time(answer["started_at"]), tally(answer["jobs"]) or "none"
         text = f"running as pid {answer['pid']} since {since}\njobs: {jobs}\nlog: {status['log']}"
@@ -46,7 +46,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
 def _stop(connection: SocketConnection) -> int | None:
     """Returns the daemon's pid once it has gone."""
     connection.resume_daemon()
-    pid = connection.call_if_running(calls.STOP)
+    pid = connection.call_if_running(calls.STOP, {})
     deadline = time.monotonic() + 10
     while pid is not None and tree.birth(pid) is not None and time.monotonic() < deadline:
         time.sleep(0.005)
