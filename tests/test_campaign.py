@@ -18,6 +18,7 @@ def campaign(*words):
     return subprocess.run([sys.executable, CAMPAIGN, *map(str, words)], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_two_users_sweeps_keep_every_promise_while_processes_are_killed():
     result = campaign("--jobs", 200, "--kills", 25)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -30,6 +31,7 @@ def test_every_sabotage_still_fits_the_source():
         assert sound in (CAMPAIGN.parents[1] / "src/gpuce" / path).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("guarantee", "complaint"), [("busy", "was not idle"), ("status", "is reported as")])
 def test_the_campaign_fails_when_a_guarantee_is_broken(guarantee, complaint):
     result = campaign("--jobs", 20, "--kills", 0, "--sabotage", guarantee)

@@ -51,6 +51,7 @@ def test_threads_share_a_client_that_outlives_its_daemon(client, gpuce):
     assert [client.logs(job).stdout for job in client.wait(jobs)] == [f"{n}\n" for n in range(8)]
 
 
+@pytest.mark.slow
 def test_wrong_calls_are_refused(client):
     for call, message in [
         (lambda: client.submit("python train.py"), "list of words"),

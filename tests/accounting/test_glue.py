@@ -182,6 +182,7 @@ def test_no_name_can_add_an_entry_or_spoil_one(folder, schema):
     assert ["é" * 400] in [entry.get("ComputingShareMappingQueue") for entry in found]
 
 
+@pytest.mark.slow
 def test_the_free_count_falls_while_a_job_runs(gpuce, standin, folder):
     gpuce.configure('[site]\nname = "EXAMPLE-SITE"\n[targets.far]\nkind = "slurm"\n')
     no_slurm = {"env": {"PATH": str(folder)}}

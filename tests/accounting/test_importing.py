@@ -321,6 +321,7 @@ def test_json_on_one_line(read):
     assert read(json.dumps(json.loads(text))).runs == read(text).runs
 
 
+@pytest.mark.slow
 @fuzz.examples(100)
 @given(text=fuzz.damaged(*(sample.text([1]) for sample in SAMPLES.values())))
 def test_whatever_is_imported_from_a_damaged_log_can_be_published(read, text):

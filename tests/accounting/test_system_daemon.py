@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support import system
 
 
+@pytest.mark.slow
 def test_users_of_a_system_daemon_see_their_own_usage_and_administrators_all(folder):
     with system.running(folder, '[system]\nadmins = ["sys"]\n') as running:
         one, other, admin = map(running.user, ["daemon", "bin", "sys"])

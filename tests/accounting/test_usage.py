@@ -198,6 +198,7 @@ def test_a_daemon_that_noted_only_its_array_is_still_counted_once(accounts):
 TASK = {"SLURM_ARRAY_JOB_ID": "28", "SLURM_ARRAY_TASK_ID": "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "outer", "sibling"),
     [

@@ -64,6 +64,7 @@ def test_known_readings_appear_once_in_the_receipt_the_report_and_apel(target, m
     assert {one["AssociatedRecord"] for one in message["UsageRecords"]} == {record["LocalJobId"]}
 
 
+@pytest.mark.slow
 def test_pretend_jobs_are_reported_apart_and_never_published(make_driver):
     gpuce = make_driver({"GPUCE_PRETEND": "2"})
     gpuce("run", "--", "true")

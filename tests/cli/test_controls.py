@@ -1,4 +1,5 @@
 import psutil
+import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support.jobs import alive, gated, lines, open_gate, started, states
@@ -31,6 +32,7 @@ def test_hold_release_and_priority_decide_the_order(gpuce, standin):
     assert lines(gpuce, "order", 4) == [str(job) for job in (high, plain, low, held)]
 
 
+@pytest.mark.slow
 def test_a_suspended_job_keeps_its_card_through_a_restart(gpuce):
     job = gpuce.submit("--", "sh", "-c", "echo $$ > pid; exec sleep 1000")
     program = psutil.Process(int(lines(gpuce, "pid")[0]))
@@ -46,6 +48,7 @@ def test_a_suspended_job_keeps_its_card_through_a_restart(gpuce):
     assert gpuce.finish(job)["signal"] == 15
 
 
+@pytest.mark.slow
 def test_retries_keep_the_id_and_append_to_the_logs(gpuce):
     job = gpuce.submit("--retries", 1, "--", "sh", "-c", "echo $GPUCE_ATTEMPT; test $GPUCE_ATTEMPT = 4")
     assert "exited with status 1" in gpuce("wait", job, status=1).stderr
@@ -97,6 +100,7 @@ def test_jobs_are_chosen_by_range_sweep_name_and_state_and_purged_with_their_fil
     assert "purged" in gpuce.refusal("show", 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_no_more_at_once_than_it_may(gpuce):
     jobs = gpuce.sweep("--param", "n=0,0,0", "--max-running", 2, *gated("{n}"))
     started(gpuce, jobs[1])

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 
 def values(gpuce, text, *names, options=(), env=None):
     """What the job sees, and what its submitter is told."""
@@ -20,6 +22,7 @@ def test_they_are_filled_from_the_jobs_own_variables_and_the_lines_above(gpuce):
     assert (seen[0], said) == (seen[1], "")
 
 
+@pytest.mark.slow
 def test_an_unset_name_stays_and_only_its_line_is_named(gpuce):
     gpuce("run", "--", "true", env={"hush": "the daemon's"})
     seen, said = values(gpuce, "A='$x'\nB=pa$hush", "A", "B")
@@ -28,17 +31,20 @@ def test_an_unset_name_stays_and_only_its_line_is_named(gpuce):
     assert warning.startswith("vars, line 2: ") and warning in said and "hush" not in said
 
 
+@pytest.mark.slow
 def test_a_clean_job_has_nothing_to_refer_to_but_a_sandboxs_login(gpuce):
     assert values(gpuce, "A=$MINE", "A", options=["--clean-env"], env={"MINE": "1"})[0] == ["$MINE"]
     boxed = "--clean-env", "--output", "none"
     assert values(gpuce, "PATH=/x:$PATH", "PATH", options=boxed) == (["/x:/usr/local/bin:/usr/bin:/bin"], "")
 
 
+@pytest.mark.slow
 def test_a_file_among_the_defaults_is_filled_in_too(gpuce):
     gpuce.configure(f"[defaults]\nenv_file = {json.dumps(str(gpuce.write('usual', 'A=$MINE/a')))}")
     assert values(gpuce, "B=$A/b", "B", env={"MINE": "m"})[0] == ["m/a/b"]
 
 
+@pytest.mark.slow
 def test_a_value_that_doubles_on_each_line_is_refused(gpuce):
     gpuce.write("vars", "A=$B\n" + "A=$A$A\n" * 60)
     assert "more than Linux allows" in gpuce.refusal("submit", "--env-file", "vars", "--", "true")

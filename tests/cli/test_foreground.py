@@ -71,6 +71,7 @@ def test_the_program_reads_the_terminal_and_gets_ctrl_z_and_ctrl_c(gpuce, termin
     assert gpuce.show(1)["signal"] == signal.SIGINT
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_waiting_gives_up_the_place(gpuce, standin, terminal):
     standin.resize(4)
     gpuce.configure("[targets.local]\nmax_passes = 0")
@@ -94,6 +95,7 @@ def test_ctrl_c_while_waiting_gives_up_the_place(gpuce, standin, terminal):
     assert gpuce.finish(small)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_and_progress(gpuce, terminal):
     job = gpuce.submit("--name", "[bold]\x1b[2J", *gated())
     started(gpuce, job)
@@ -116,6 +118,7 @@ def test_a_killed_run_leaves_its_card_held_until_the_program_ends(gpuce, standin
     assert claims.holder(standin.uuids[0]) is None
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_or_gives_up_while_waiting_leaves_no_job(gpuce):
     gpuce("drain", "local", "--reason", "repairs")
     with gpuce.start("run", "--", "true") as run:
@@ -141,6 +144,7 @@ def test_run_outlives_its_daemon_and_passes_on_signals(gpuce):
         assert run.wait() == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_run_reports_a_killed_shepherd(gpuce):
     with gpuce.start("run", *gated()) as run:
         program, shepherd = started(gpuce, 1)
@@ -149,6 +153,7 @@ def test_run_reports_a_killed_shepherd(gpuce):
     assert run.returncode == 125 and not alive(program)
 
 
+@pytest.mark.slow
 def test_a_second_run_with_the_same_key_waits_for_the_first(gpuce):
     words = "run", "--key", "once", *gated(4)
     with gpuce.start(*words) as first:

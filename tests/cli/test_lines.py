@@ -25,6 +25,7 @@ def test_lines_are_run_by_bash_with_its_exported_functions(gpuce):
     assert [gpuce.output(job) for job in jobs] == ["late\n", "sourced\n", "module load\n", "one two\n"]
 
 
+@pytest.mark.slow
 def test_sh_runs_them_where_there_is_no_bash(gpuce):
     (gpuce.folder / "bin").mkdir()
     (gpuce.folder / "bin/sh").symlink_to(shutil.which("sh"))
@@ -32,6 +33,7 @@ def test_sh_runs_them_where_there_is_no_bash(gpuce):
     assert gpuce.output(job) == "sh\n"
 
 
+@pytest.mark.slow
 def test_a_line_that_ends_in_an_ampersand_waits_and_has_that_status(gpuce):
     failing, both, helped = run_lines(
         gpuce,
@@ -44,6 +46,7 @@ def test_a_line_that_ends_in_an_ampersand_waits_and_has_that_status(gpuce):
     assert gpuce.finish(helped)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start", ["CUDA_VISIBLE_DEVICES=0", "A=1 CUDA_VISIBLE_DEVICES='0,1'", "export ROCR_VISIBLE_DEVICES=1;"]
 )
@@ -52,6 +55,7 @@ def test_a_line_that_starts_by_choosing_its_card_is_refused(gpuce, start):
     assert "gpuce sets itself; leave it out" in refusal
 
 
+@pytest.mark.slow
 def test_other_mentions_of_the_mask_are_taken(gpuce):
     def said(*words, line=""):
         return gpuce("submit", "--dry-run", *words, input=line).stderr
@@ -64,12 +68,14 @@ def test_other_mentions_of_the_mask_are_taken(gpuce):
     assert "another job's cards" in said("--", "sh", "-c", "CUDA_VISIBLE_DEVICES=0 true")
 
 
+@pytest.mark.slow
 def test_a_huge_file_of_short_lines_is_refused_in_little_memory(gpuce):
     gpuce.write("list", b"ab\n" * (20 << 20))
     capped = "prlimit", f"--as={1 << 30}", *gpuce.program
     assert "at most 1,000,000 jobs" in gpuce.execute(*capped, "submit", "--commands", "list", status=2).stderr
 
 
+@pytest.mark.slow
 def test_more_variables_than_linux_passes_on_are_refused(gpuce):
     def submit(count, status):
         gpuce.write("vars", "".join(f"V{n}={'x' * 100_000}\n" for n in range(count)))

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import needs
 
+pytestmark = pytest.mark.slow
+
 NO_LOCALE = "env", "-u", "LANG", "-u", "LC_ALL", "-u", "LC_CTYPE"
 CLIENT = "import gpuce; job = gpuce.Client().job(1); print(open(job.stdout_path).read(), end='')"
 

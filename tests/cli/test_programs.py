@@ -56,6 +56,7 @@ def test_what_can_start_is_taken_without_a_word(scripts):
         assert "warning" not in scripts("submit", "--wait", *words).stderr
 
 
+@pytest.mark.slow
 def test_what_an_earlier_job_may_provide_gets_a_warning(scripts):
     first = scripts.submit("--gpus", 8, *gated())
     maker = scripts.submit("--gpus", 8, "--", "sh", "-c", "cp good made; chmod +x plain")
@@ -70,18 +71,21 @@ def test_what_an_earlier_job_may_provide_gets_a_warning(scripts):
     assert [scripts.output(int(answer.stdout)) for answer in answers] == ["good\n", "plain\n"]
 
 
+@pytest.mark.slow
 def test_what_is_not_certain_gets_a_warning(scripts):
     assert "cannot run ./absent" in scripts("submit", "--param", "p=absent,good", "--", "./{p}").stderr
     assert "Windows line ends" in scripts("submit", "--", "sh", "dos").stderr
     assert "no such program" in scripts("submit", "--dry-run", "--", "no-such-program").stderr
 
 
+@pytest.mark.slow
 def test_a_key_returns_its_job_even_if_the_program_has_gone(scripts):
     scripts.output(scripts.submit("--key", "k", "--", "./good"))
     (scripts.folder / "good").unlink()
     assert scripts.submit("--key", "k", "--", "./good") == 1
 
 
+@pytest.mark.slow
 def test_a_script_that_the_sandbox_will_lack_is_refused(scripts):
     for command in [PYTHON, "hello.py"], [PYTHON, "-u", "hello.py"], ["./good"], ["sh", "-c", "sh plain a"]:
         refusal = scripts.refusal("submit", "--output", "train.log", "--", *command)
@@ -93,6 +97,7 @@ def test_a_script_that_the_sandbox_will_lack_is_refused(scripts):
     assert "write ./good" in scripts.refusal("submit", "--input", "good", "--", "good")
 
 
+@pytest.mark.slow
 def test_a_sandbox_that_has_or_makes_what_is_named_is_taken(scripts):
     scripts.write("bin/x.py", "")
     for words in [
@@ -108,6 +113,7 @@ def test_a_sandbox_that_has_or_makes_what_is_named_is_taken(scripts):
         assert "names plain, which will not be" in scripts("run", "--output", "pl", "--", *words).stderr
 
 
+@pytest.mark.slow
 def test_the_first_of_some_lines_is_looked_at_too(scripts):
     def said(line):
         return scripts(

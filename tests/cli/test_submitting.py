@@ -3,6 +3,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.jobs import gated, lines, open_gate, started
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train.toml"
@@ -42,6 +44,7 @@ def test_a_sweep_fills_in_arguments_names_variables_and_paths(gpuce):
     assert sorted(lines(gpuce, "all.err", 4)) == ["1", "1", "2", "2"]
 
 
+@pytest.mark.slow
 def test_files_as_windows_saves_them_work_like_clean_ones(gpuce):
     def save(name, text):
         return gpuce.write(name, text.replace("\n", "\r\n").encode("utf-16"))
@@ -68,6 +71,7 @@ def test_a_dry_run_shows_the_jobs_and_stores_none(gpuce):
     assert gpuce("ls").stdout == "no jobs\n"
 
 
+@pytest.mark.slow
 def test_a_wrong_job_is_refused_with_its_cause(gpuce):
     gpuce.write("typo.toml", 'command = ["true"]\ngpu_modell = "a100"')
     for words, message in [
@@ -118,6 +122,7 @@ def test_a_key_returns_the_same_jobs_and_refuses_others(gpuce):
     assert "which is different" in gpuce.refusal("submit", *words, "more")
 
 
+@pytest.mark.slow
 def test_a_job_is_told_about_itself_and_may_have_nothing_else(gpuce):
     script = "import json, os; print(json.dumps(dict(os.environ)))"
     options = "--clean-env", "--env", "KEPT", "--cpus", 1, "--gpus", 2
@@ -131,6 +136,7 @@ def test_a_job_is_told_about_itself_and_may_have_nothing_else(gpuce):
     assert len(set(lines(gpuce, "ports", 8))) == 8
 
 
+@pytest.mark.slow
 def test_cpus_and_memory_are_reservations(gpuce):
     memory = f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') >> 20}M"
     started(gpuce, gpuce.submit("--cpus", os.cpu_count(), "--mem", memory, *gated()))
@@ -157,6 +163,7 @@ def test_logs_follow_both_streams_to_the_end(gpuce):
         assert (logs.stdout.read(), logs.stderr.read()) == ("last", "trouble\n")
 
 
+@pytest.mark.slow
 def test_pwd_names_the_folder_that_the_job_runs_in(gpuce):
     (gpuce.folder / "d").mkdir()
     job = gpuce.submit("--cwd", "d", "--", "printenv", "PWD", env={"PWD": str(gpuce.folder)})
@@ -165,6 +172,7 @@ def test_pwd_names_the_folder_that_the_job_runs_in(gpuce):
     assert gpuce.output(boxed) == gpuce.show(boxed)["cwd"] + "\n"
 
 
+@pytest.mark.slow
 def test_torchrun_is_given_the_port_by_its_own_name_too(gpuce):
     def ports(*options):
         names = "GPUCE_PORT", "MASTER_PORT", "PET_MASTER_PORT"
@@ -175,6 +183,7 @@ def test_torchrun_is_given_the_port_by_its_own_name_too(gpuce):
     assert ports("--env", "PET_MASTER_PORT=8")[2] == "8"
 
 
+@pytest.mark.slow
 def test_one_log_under_two_names_is_printed_once(gpuce):
     (gpuce.folder / "link.log").symlink_to("a.log")
     for other in "./a.log", "link.log":
@@ -183,6 +192,7 @@ def test_one_log_under_two_names_is_printed_once(gpuce):
         assert gpuce("logs", job).stderr == ""
 
 
+@pytest.mark.slow
 def test_values_are_read_alike_when_typed_and_in_a_job_file(gpuce):
     gpuce.write("job.toml", 'command = ["echo", "{a}", "{s}"]\nparam = { a = "[1,2], [3,4],", s = "1-5" }')
     for words in ["job.toml"], ["--param", "a=[1,2], [3,4],", "--param", "s=1-5", "--", "echo", "{a}", "{s}"]:
@@ -190,6 +200,7 @@ def test_values_are_read_alike_when_typed_and_in_a_job_file(gpuce):
         assert "for a range, write s=1..5" in gpuce("submit", *words).stderr
 
 
+@pytest.mark.slow
 def test_the_id_is_filled_into_the_arguments_of_a_sweep_only(gpuce):
     words = "--", "echo", "out/{id}", "{{id}}", "${id}", '{"run":{id}}'
     jobs = gpuce.sweep("--param", "n=x,{id}", *words, "{n}")
@@ -201,6 +212,7 @@ def test_the_id_is_filled_into_the_arguments_of_a_sweep_only(gpuce):
     assert commands(gpuce, "--commands", "-", input="echo {id} {{id}}")[0][-1] == "echo {id} {{id}}"
 
 
+@pytest.mark.slow
 def test_a_log_that_a_sweep_shares_is_emptied_once(gpuce):
     for name in "out.txt", "1.err":
         gpuce.write(name, "an older run\n")
@@ -216,12 +228,14 @@ def test_a_log_that_a_sweep_shares_is_emptied_once(gpuce):
     assert (gpuce.folder / "1.err").read_text() == ""
 
 
+@pytest.mark.slow
 def test_logs_that_no_jobs_share_get_no_warning(gpuce):
     sweep = "--dry-run", "--param", "a=1,2", "--param", "b=1", "--name", "t{a}"
     for path in "{id}", "{a}", "{name}", "/dev/null":
         assert gpuce("submit", *sweep, "--stdout", path, "--", "echo", "{b}").stderr == ""
 
 
+@pytest.mark.slow
 def test_inputs_that_cannot_all_arrive_are_refused(gpuce):
     for name in "empty", "a", "b":
         (gpuce.folder / name).mkdir()
@@ -237,6 +251,7 @@ def test_inputs_that_cannot_all_arrive_are_refused(gpuce):
     assert gpuce("run", "--input=a", "--input=*/a", "--", "ls", "a/a", "b/a").stdout == "a/a\nb/a\n"
 
 
+@pytest.mark.slow
 def test_an_empty_folder_that_a_pattern_matches_is_passed_over(gpuce):
     (gpuce.folder / "data/empty").mkdir(parents=True)
     assert "has no files" in gpuce.refusal("submit", "--input", "data/*", "--", "true")

@@ -42,6 +42,7 @@ def test_a_job_has_the_context_of_its_submitter_and_not_of_the_daemons_starter(g
     assert os.stat(gpuce.show(job)["stdout_path"]).st_mode & 0o777 == 0o640
 
 
+@pytest.mark.slow
 def test_a_daemon_with_tighter_limits_makes_way(gpuce):
     in_shell(gpuce, "ulimit -n 300;", "ls")
     assert (
@@ -69,11 +70,13 @@ def test_secrets_are_in_one_private_file_for_as_long_as_a_job_may_run_again(gpuc
     eventually(lambda: not holders_of_secrets(gpuce), "the variables to be deleted")
 
 
+@pytest.mark.slow
 def test_run_leaves_no_secret_even_if_it_fails(gpuce):
     gpuce("run", "--", "false", env={"TOKEN": "hush-1"}, status=1)
     eventually(lambda: not holders_of_secrets(gpuce), "the variables to be deleted")
 
 
+@pytest.mark.slow
 def test_a_submission_that_was_interrupted_leaves_nothing(gpuce):
     gpuce("drain", "local")
     with gpuce.start(
@@ -98,6 +101,7 @@ def test_a_job_that_submits_jobs_passes_on_its_submitters_mask(gpuce):
     assert "CUDA_VISIBLE_DEVICES=4,5,6 leaves you" in refused
 
 
+@pytest.mark.slow
 def test_a_daemon_that_a_job_starts_outlives_that_job_and_keeps_none_of_its_claims(gpuce):
     program = shlex.join(gpuce.program)
     script = f"{program} daemon stop; {program} submit --gpus 8 -- true; {program} daemon status --json > pid"
@@ -107,6 +111,7 @@ def test_a_daemon_that_a_job_starts_outlives_that_job_and_keeps_none_of_its_clai
     assert alive(daemon) and gpuce.daemon_pid() == daemon.pid
 
 
+@pytest.mark.slow
 def test_a_batch_allocation_has_its_own_daemon_and_ids_stay_unique(gpuce):
     inside = {"SLURM_JOB_ID": "77"}
     try:
@@ -118,6 +123,7 @@ def test_a_batch_allocation_has_its_own_daemon_and_ids_stay_unique(gpuce):
     eventually(lambda: len(services(gpuce, "daemon")) == 1)
 
 
+@pytest.mark.slow
 def test_a_program_starts_alike_whether_or_not_its_limits_differ_from_the_daemons(gpuce):
     """The two are started in different ways."""
     for folder, mode in ("plain", 0o644), ("bin", 0o755):

@@ -43,6 +43,7 @@ def queues(gpuce):
     return sorted(os.listdir(gpuce.home / "hosts"))
 
 
+@pytest.mark.slow
 def test_a_renamed_host_keeps_its_jobs_keys_and_drains(laptop):
     done = laptop.submit("--key", "k", "--", "echo", "kept")
     laptop("wait", done)
@@ -57,6 +58,7 @@ def test_a_renamed_host_keeps_its_jobs_keys_and_drains(laptop):
     assert jobs.cards(laptop.finish(laptop.submit("--", "true"))) == [1]
 
 
+@pytest.mark.slow
 def test_a_daemon_that_is_alive_goes_on_serving_and_its_jobs_outlast_it(laptop):
     ending, cancelled = laptop.submit(*jobs.gated(3)), laptop.submit(*jobs.gated(gate="never"))
     jobs.started(laptop, ending), jobs.started(laptop, cancelled)
@@ -72,6 +74,7 @@ def test_a_daemon_that_is_alive_goes_on_serving_and_its_jobs_outlast_it(laptop):
     assert queues(laptop) == ["new"]
 
 
+@pytest.mark.slow
 def test_a_shepherd_that_began_after_the_renaming_restarts_the_daemon(laptop):
     laptop("ls")
     laptop.execute("hostname", "new")
@@ -83,6 +86,7 @@ def test_a_shepherd_that_began_after_the_renaming_restarts_the_daemon(laptop):
     assert jobs.lines(laptop, f"started.{waiting}") and queues(laptop) == ["new"]
 
 
+@pytest.mark.slow
 def test_commands_that_race_adopt_the_queue_once(laptop):
     laptop("wait", laptop.submit("--", "true"))
     laptop("daemon", "stop")
@@ -103,6 +107,7 @@ def test_an_adoption_that_was_killed_before_its_rename_is_made_again(laptop):
     assert (jobs.states(laptop), queues(laptop)) == (["succeeded"], ["new"])
 
 
+@pytest.mark.slow
 def test_a_container_beside_a_live_daemon_has_a_queue_of_its_own(laptop, host):
     laptop("ls")
     with beside(laptop, host("container")) as container:
@@ -116,6 +121,7 @@ def test_a_container_beside_a_live_daemon_has_a_queue_of_its_own(laptop, host):
         assert queues(laptop) == ["container", "old", "third"]
 
 
+@pytest.mark.slow
 def test_a_file_server_does_not_adopt_the_queue_of_its_client(laptop):
     laptop("ls")
     laptop("daemon", "stop")
@@ -135,6 +141,7 @@ def test_a_former_name_is_ours_until_it_has_a_queue_of_its_own(tmp_path):
     assert not home.is_own("was")
 
 
+@pytest.mark.slow
 def test_users_reach_the_system_daemon_of_a_renamed_host(host, folder, standin):
     with system.running(folder, environ=standin.environ, prefix=host("old")) as machine:
         user = machine.user("bin")

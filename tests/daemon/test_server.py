@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from gpuce.connections.local import SocketConnection
 from gpuce.testing.driver import eventually
 from tests.support.jobs import gated, kill, open_gate, services, started
@@ -32,6 +34,7 @@ def test_a_state_folder_that_cannot_be_made_is_named(gpuce):
     assert "set GPUCE_HOME" in gpuce("ls", env=blocked, status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_wait_keeps_its_deadline_while_daemons_die_under_it(gpuce, monkeypatch):
     job = gpuce.submit(*gated())
     started(gpuce, job)

@@ -47,6 +47,7 @@ def squatter(name):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacks", [["NO_FLOCK"], ["NO_SOCKETS"], ["NO_FLOCK", "NO_SOCKETS"]], ids="-".join)
 def test_the_queue_works_with_no_locks_or_sockets_in_its_folder(limited, lacks):
     gpuce = limited(*lacks)
@@ -78,6 +79,7 @@ def test_the_lock_file_that_earlier_releases_go_by_is_taken_and_heeded(tmp_path)
         assert lock_queue(home) is None
 
 
+@pytest.mark.slow
 def test_another_user_who_takes_the_daemons_name_hears_nothing(limited):
     gpuce = limited("NO_SOCKETS")
     with squatter(abstract_name(Home(gpuce.environ))) as other:
@@ -85,6 +87,7 @@ def test_another_user_who_takes_the_daemons_name_hears_nothing(limited):
         assert other.communicate()[0] == ""
 
 
+@pytest.mark.slow
 def test_another_user_who_takes_the_locks_name_matters_only_with_no_locks(limited):
     gpuce = limited()
     gpuce("ls")

@@ -90,6 +90,7 @@ def test_only_owners_and_administrators_control(system, ann, bob):
     assert ann.finish(job)["state"] == "cancelled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal", ["TERM", "KILL"])
 def test_a_restart_ends_no_job(system, ann, signal):
     first = ann.submit("--gpus", 8, "--", "sh", "-c", "echo up; until [ -e go ]; do sleep 0.1; done; exit 3")
@@ -102,6 +103,7 @@ def test_a_restart_ends_no_job(system, ann, signal):
     assert ann.finish(first)["exit_code"] == 3 and ann.output(second) == "next\n"
 
 
+@pytest.mark.slow
 def test_a_private_queue_beside_it_shares_no_card(system, standin, ann, make_driver):
     standin.resize(2)
     ann.reach(ann.submit(*SLEEPER), "running")
@@ -109,6 +111,7 @@ def test_a_private_queue_beside_it_shares_no_card(system, standin, ann, make_dri
     assert private("run", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "1\n"
 
 
+@pytest.mark.slow
 def test_the_sites_limits(system, ann, bob):
     system.root.configure('[limits]\ngpus = 2\nwaiting = 3\ntime = "1h"\n[limits.users.bin]\ngpus = 4')
     ann.configure("[limits]\ngpus = 8")
@@ -123,6 +126,7 @@ def test_the_sites_limits(system, ann, bob):
     ann.reach(jobs[2], "running")
 
 
+@pytest.mark.slow
 def test_a_job_that_stops_its_shepherd_still_ends_after_the_sites_limit(system, ann):
     system.root.configure('[limits]\ntime = "2s"\n[system]\nmax_overrun = "1s"')
     assert "--grace of up to 1s" in ann.refusal("submit", "--grace", "1d", *SLEEPER)
@@ -131,6 +135,7 @@ def test_a_job_that_stops_its_shepherd_still_ends_after_the_sites_limit(system, 
     assert not [one for one in system.processes() if one.name() == "sleep"]
 
 
+@pytest.mark.slow
 def test_a_job_suspended_past_the_sites_limit_is_cancelled_for_that(system, ann):
     system.root.configure('[limits]\ntime = "8s"\n[system]\nmax_overrun = "1s"')
     job = ann.submit("--grace", "1s", *SLEEPER)
@@ -140,6 +145,7 @@ def test_a_job_suspended_past_the_sites_limit_is_cancelled_for_that(system, ann)
     assert ended["state"] == "cancelled" and "site's time limit" in ended["reason"]
 
 
+@pytest.mark.slow
 def test_a_vo_is_only_for_its_members(system, ann, bob):
     system.root.configure('[system.vos]\nenmr = ["@daemon"]')
     for user in ann, bob:
@@ -149,6 +155,7 @@ def test_a_vo_is_only_for_its_members(system, ann, bob):
     assert [ann.show(job)["vo"] for job in jobs] == ["enmr", "enmr", None]
 
 
+@pytest.mark.slow
 def test_one_user_cannot_use_up_the_connections_or_threads(system, ann, bob):
     system.root.configure("[system]\nmax_connections = 50")
     many = (
@@ -166,6 +173,7 @@ def test_one_user_cannot_use_up_the_connections_or_threads(system, ann, bob):
     assert bob.output(bob.submit("--", "echo", "served")) == "served\n"
 
 
+@pytest.mark.slow
 def test_doctor_checks_a_users_own_settings_too(ann):
     ann.configure("[defaults]\ngpus = 2")
     assert "only its default options" in ann("doctor").stdout
@@ -173,6 +181,7 @@ def test_doctor_checks_a_users_own_settings_too(ann):
     assert "gpuz" in ann("doctor", status=1).stdout
 
 
+@pytest.mark.slow
 def test_the_user_with_less_recent_use_goes_first_whatever_the_priority(system, standin, ann, bob):
     standin.resize(1)
     holder = ann.submit(*SLEEPER)
@@ -183,6 +192,7 @@ def test_the_user_with_less_recent_use_goes_first_whatever_the_priority(system, 
     assert bob.finish(his)["started_at"] < ann.finish(hers)["started_at"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heavy", ["[limits.users.daemon]", "[limits.vos.atlas]"])
 def test_a_weight_of_a_user_or_a_vo_outweighs_recent_use(system, standin, ann, bob, heavy):
     system.root.configure(f'[system.vos]\natlas = ["daemon"]\n{heavy}\nweight = 1e6')
@@ -195,6 +205,7 @@ def test_a_weight_of_a_user_or_a_vo_outweighs_recent_use(system, standin, ann, b
     assert ann.finish(hers)["started_at"] < bob.finish(his)["started_at"]
 
 
+@pytest.mark.slow
 def test_root_follows_no_path_of_a_users(system, ann):
     secret = system.root.write("secret", "TOKEN=roots\n", 0o600)
     (ann.folder / "link").symlink_to(secret)
@@ -223,6 +234,7 @@ def test_root_follows_no_path_of_a_users(system, ann):
     assert secret.read_text() == "TOKEN=roots\n"
 
 
+@pytest.mark.slow
 def test_no_identity_or_group_is_taken_from_a_request(ann):
     program = (
         "request['identity']['uid'] = 0; request['context'].update(nice=-20, groups=[0])\n"
@@ -231,6 +243,7 @@ def test_no_identity_or_group_is_taken_from_a_request(ann):
     assert ann.output(int(ask(ann, program).stdout)).split() == ["1", "1", ann.execute("nice").stdout.strip()]
 
 
+@pytest.mark.slow
 def test_a_jobs_variables_apply_only_after_the_change_of_user(ann):
     ann.write("sitecustomize.py", "import os\nopen(f'{os.environ[\"MARKS\"]}/uid-{os.geteuid()}', 'w')\n")
     variables = ["--env", f"PYTHONPATH={ann.folder}", "--env", f"MARKS={ann.folder}"]
@@ -238,6 +251,7 @@ def test_a_jobs_variables_apply_only_after_the_change_of_user(ann):
     assert [path.name for path in ann.folder.glob("uid-*")] == ["uid-1"]
 
 
+@pytest.mark.slow
 def test_malformed_requests_and_receipts_harm_no_one_else(system, ann, bob):
     pid = system.root.daemon_pid()
     for mistake in (
@@ -282,6 +296,7 @@ def test_batch_commands_are_the_owners(folder):
         assert ann.finish(hers)["state"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_commands_find_it_unless_gpuce_home_is_set(folder):
     script = f"""
         mount -t tmpfs tmpfs /run

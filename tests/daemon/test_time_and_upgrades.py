@@ -9,6 +9,7 @@ import gpuce as package
 from tests.support.jobs import gated, open_gate, started, starts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jump", ["+3d", "-3d"])
 def test_a_clock_that_jumps_changes_no_limit_and_no_account(gpuce, standin, jump):
     libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")

@@ -85,6 +85,7 @@ def test_a_mask_lifts_the_hold_unless_it_is_a_copy_of_anothers(masks, plain):
     assert getting(Need(1), assign(cards, masks)) == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vendor", "maker", "driver", "files"),
     [

@@ -51,6 +51,7 @@ def test_a_card_that_two_modules_find_is_one_device_and_a_job_sees_only_its_driv
     assert "PLATFORM_NOT_FOUND" in seen_by(machine.grant([radeon]), drivers)
 
 
+@pytest.mark.slow
 def test_a_driver_that_crashes_is_one_unhealthy_device(drivers):
     *cpus, crashed = OpenCL({**drivers, "OPENCL_STANDIN_CRASH": "1"}, {"opencl_cpus": True}).find()
     assert [cpu.fault for cpu in cpus] == [None, None]

@@ -14,6 +14,7 @@ from gpuce.devices.amd import Amd
 from gpuce.devices.intel import Intel
 from tests.support import recorded
 from tests.support.accelerators import Sysfs, verdicts
+from tests.support.marks import slow_after
 
 NVIDIA = {
     "a100-sxm4-v12": ["free"] * 4,  # Its four slices.
@@ -43,7 +44,7 @@ def replayed(gpuce):
     return seen(json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2])))
 
 
-@pytest.mark.parametrize("name", NVIDIA)
+@pytest.mark.parametrize("name", slow_after(1, NVIDIA))
 def test_a_recorded_nvidia_card_has_its_verdict_and_keeps_it_in_a_replay(make_driver, standin, name):
     recorded.nvidia_smi(standin, name)
     gpuce = make_driver(standin.environ)
@@ -86,6 +87,7 @@ def test_recorded_intel_cards_are_free(folder):
     assert {device.model for device in intel.find()} == {"Intel Data Center GPU Max 1100"}
 
 
+@pytest.mark.slow
 def test_a_troubled_machine_is_recorded_without_private_names_and_replayed(make_driver, standin, folder):
     standin.resize(6)
     standin.use_wsl()

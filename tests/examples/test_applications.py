@@ -11,6 +11,7 @@ from tests.support import needs
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_gromacs_simulates_water_from_a_jdl_file(gpuce):
     needs.programs("gmx")
     shutil.copytree(EXAMPLES / "gromacs", gpuce.folder, dirs_exist_ok=True)

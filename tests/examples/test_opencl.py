@@ -38,6 +38,7 @@ def devices_used(gpuce, job):
     return re.findall(r"^device (\d) .* values are correct$", gpuce.output(job), re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_job_computes_on_as_many_pocl_devices_as_it_asked_for(make_user):
     gpuce = make_user(pocl(3))
     assert "no GPU" in gpuce.refusal("submit", "job.toml")
@@ -49,6 +50,7 @@ def test_a_job_computes_on_as_many_pocl_devices_as_it_asked_for(make_user):
     assert "no OpenCL device is visible" in without.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_the_same_job_file_is_given_other_vendors_cards(make_user, standin, folder, vendor):
     """Neither stand-in nor recording can run a kernel, so PoCL does, without being one of gpuce's devices."""

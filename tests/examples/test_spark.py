@@ -10,6 +10,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/spark/tasks.py"
 LOOPBACK_ONLY = "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 
 
+@pytest.mark.slow
 def test_each_task_of_the_real_spark_gets_one_of_the_jobs_devices(gpuce, standin, folder):
     needs.root()
     needs.programs("java", "unshare", "ip")

@@ -62,6 +62,7 @@ def finish_from(gpuce, job, saved):
     gpuce.write("arguments", f"--steps={10**9}")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("launcher", COMMANDS)
 def test_it_saves_on_a_cancel_the_warning_and_the_time_limit_and_goes_on_when_retried(desktop, launcher):

@@ -55,6 +55,7 @@ CHOICES = st.builds(
 )
 
 
+@pytest.mark.slow
 @examples(400)
 @given(NUMBERS | STRINGS | TRUTHS | CHOICES)
 def test_expressions_mean_what_they_mean_to_htcondor(oracle, expression):
@@ -84,6 +85,7 @@ def test_a_division_has_no_value_only_where_htcondors_has_none(oracle):
             assert repr(value_of(expression)) == repr(expected)
 
 
+@pytest.mark.slow
 @examples(200)
 @given(
     st.dictionaries(st.from_regex(r"x[a-z0-9_]{0,5}", fullmatch=True), TEXTS | st.integers(-(2**62), 2**62))

@@ -53,12 +53,14 @@ def test_the_dialogue(gpuce):
     assert len(gpuce.json("ls")) == 1
 
 
+@pytest.mark.slow
 def test_ping_fails_for_a_batch_system_that_is_not_there(gpuce):
     with BlahClient(gpuce.start("blahp", env={"PATH": "/nowhere"})) as blah:
         code, message = blah.ask("BLAH_PING", "slurm")
     assert code == "1" and "sbatch" in message
 
 
+@pytest.mark.slow
 def test_failures_have_their_codes_and_all_their_fields(blah):
     for ad, code, message in [
         ("[Cmd=", "1", "line 1, column 6"),
@@ -132,6 +134,7 @@ def test_hold_resume_cancel_and_listings(blah):
     assert blah.ask("BLAH_JOB_HOLD", first)[0] == "1"
 
 
+@pytest.mark.slow
 def test_a_refreshed_proxy_reaches_running_and_waiting_jobs(blah, gpuce):
     gpuce.write("old", "old", 0o600)
     gpuce.write(
@@ -145,6 +148,7 @@ def test_a_refreshed_proxy_reaches_running_and_waiting_jobs(blah, gpuce):
     assert [gpuce.output(number(job)) for job in jobs] == ["started\nnew\n600\n"] * 2
 
 
+@pytest.mark.slow
 def test_pipelined_submissions_are_all_answered_by_one_process(blah):
     blah.reach(blah.submit(f"{SLEEP}; GPUNumber = 8"), RUNNING)
     ad = escape(f'[GridType = "local"; {SLEEP}; GPUNumber = 1]')
@@ -177,6 +181,7 @@ def converse(wire):
     return [fields(line) for line in io.BytesIO(output.getvalue()) if not line.startswith(b"$Gahp")]
 
 
+@pytest.mark.slow
 @examples(300)
 @given(
     st.lists(damaged("BLAH_JOB_STATUS 1 a/b", r"BLAH_JOB_SUBMIT 1 [a\ =\ 1]", "BLAH_PING 1 a"), max_size=5)
@@ -195,6 +200,7 @@ def test_requests_past_the_limit_are_turned_away(monkeypatch):
     assert [reply[0] for reply in converse(b"BLAH_PING 1 a\n" * 3)] == ["S", "S", "F", "S", "1", "1"]
 
 
+@pytest.mark.slow
 def test_the_line_from_creams_gpu_trials_runs_with_its_mode(make_driver, standin, folder):
     """Against the stand-in Torque."""
     standin.resize(2)

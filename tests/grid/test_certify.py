@@ -18,6 +18,7 @@ def test_it_passes_on_a_sound_machine(gpuce, standin):
     assert "waiting" not in gpuce("ls").stdout
 
 
+@pytest.mark.slow
 def test_it_fails_on_a_broken_site(gpuce, standin):
     """The site's `sh` overrides every job's binding, and swallows its status."""
     standin.resize(2)

@@ -24,6 +24,7 @@ def fetch(gpuce, job):
     return {Path(path).name: (gpuce.folder / path).read_text() for path in gpuce.json("output", job)}
 
 
+@pytest.mark.slow
 def test_creams_own_gpu_job_runs_unchanged(gpuce):
     jdl = needs.public("jdl/cream-gpu-amber.jdl")
     for how in ["--dry-run"], []:
@@ -71,6 +72,7 @@ def test_a_job_gets_what_its_file_says_and_no_more(gpuce):
     assert not list(gpuce.home.rglob("*.dat"))
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_its_own_folder_and_a_key_repeats(gpuce):
     gpuce.write("data", "0")
     jdl = 'Executable = "/bin/echo"; Arguments = "{n} >>data"; InputSandbox = "data"; OutputSandbox = "data"'
@@ -98,11 +100,13 @@ def test_refusals_use_the_files_words_and_leave_nothing(gpuce):
     assert not list(gpuce.home.rglob("data"))
 
 
+@pytest.mark.slow
 def test_a_default_model_does_not_hinder_a_job_with_no_gpu(gpuce):
     gpuce.configure('[defaults]\ngpu_model = "a100"\n')
     assert gpuce.output(submit(gpuce, 'Executable = "/bin/echo"; Arguments = "hi"')) == "hi\n"
 
 
+@pytest.mark.slow
 def test_each_way_to_fail_is_named_and_keeps_what_was_made(gpuce):
     private = gpuce.write("private", "not the job's")
 
@@ -145,6 +149,7 @@ def test_each_way_to_fail_is_named_and_keeps_what_was_made(gpuce):
     assert (gpuce.finish(number)["state"], fetch(gpuce, number)) == ("cancelled", made)
 
 
+@pytest.mark.slow
 def test_a_second_attempt_follows_no_link_that_the_first_left(gpuce):
     private = gpuce.write("private", "untouched")
     gpuce.write("data", "input")
@@ -178,6 +183,7 @@ def test_a_proven_identity_cannot_be_replaced():
         request.owner(Principal(1, "/CN=x", "b"))
 
 
+@pytest.mark.slow
 def test_an_output_folder_is_sent_whole_and_never_onto_one_file(gpuce):
     def job(destination):
         gpuce.write("make", "mkdir -p runs/a; echo 1 > runs/one; echo 2 > runs/a/two")

@@ -1,9 +1,12 @@
 """Grid jobs of two users in one queue."""
 
+import pytest
+
 from tests.support import system as systems
 from tests.support.blah import BlahClient
 
 
+@pytest.mark.slow
 def test_a_grid_job_is_its_owners(folder, standin):
     with systems.running(folder, environ=standin.environ) as system:
         ann, bob = system.user("daemon"), system.user("bin")

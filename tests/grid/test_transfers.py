@@ -99,6 +99,7 @@ def test_a_failed_transfer_names_its_file_after_bounded_tries(user, web):
     assert user.json("output", job) == [f"job-{job}/a copy", f"job-{job}/second"]
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_is_cancelled_or_timed_out(user, web):
     job = copy(user, f"{web.uri}/hangs")
     eventually(lambda: web.asked["/hangs"])
@@ -109,6 +110,7 @@ def test_a_server_that_hangs_is_cancelled_or_timed_out(user, web):
     assert "longer than the limit of 0.3s" in user.finish(copy(user, f"{web.uri}/hangs"))["reason"]
 
 
+@pytest.mark.slow
 def test_https_checks_the_server_and_shows_it_the_proxy(user):
     needs.programs("openssl")
     pem = user.folder / "both.pem"
@@ -125,6 +127,7 @@ def test_https_checks_the_server_and_shows_it_the_proxy(user):
         assert "CERTIFICATE_VERIFY_FAILED" in user.finish(untrusting)["reason"]
 
 
+@pytest.mark.slow
 def test_other_schemes_go_to_the_sites_command(user):
     script = """#!/bin/sh
         case $1 in *hangs) sleep 600 ;; esac

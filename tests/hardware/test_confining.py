@@ -19,6 +19,7 @@ def user(request):
     return needs.as_user(54321) if request.param == "another user" else ()
 
 
+@pytest.mark.slow
 def test_an_isolated_job_computes(cards, make_bench, user):
     bench = make_bench(user, cards.uuids[0])
     burner = bench.start("burn", 1 << 20, "--isolate")
@@ -39,6 +40,7 @@ def test_to_an_isolated_job_the_other_cards_do_not_exist(make_bench, user, gpus)
     assert list(json.loads(listed.stdout or "{}")) == own
 
 
+@pytest.mark.slow
 def test_a_container_would_get_every_library_that_cuda_loads(bench, note):
     burner = bench.start("burn")
     bench.finish(burner)

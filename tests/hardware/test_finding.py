@@ -37,6 +37,7 @@ def test_every_reading_is_complete(bench, note):
         assert reading.energy_joules or reading.power_watts
 
 
+@pytest.mark.slow
 def test_cuda_gives_each_job_the_card_that_gpuce_chose(cards, make_bench):
     for uuid in cards.uuids:
         assert make_bench(uuid=uuid).look() == [uuid]
@@ -46,6 +47,7 @@ def test_a_job_with_no_gpu_sees_none(bench):
     assert bench.look("--gpus", 0) == []
 
 
+@pytest.mark.slow
 def test_a_program_outside_the_queue_is_named_and_waited_for(bench):
     gpuce = bench.gpuce
     with bench.outsider() as outsider:

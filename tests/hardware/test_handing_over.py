@@ -23,6 +23,7 @@ def gap(before, after):
     return (started - ended).total_seconds()
 
 
+@pytest.mark.slow
 def test_a_job_that_is_cancelled_in_mid_kernel_leaves_the_card_to_the_next(bench, note):
     gpuce, size = bench.gpuce, most_of(bench)
     running = bench.start("burn", size)
@@ -46,6 +47,7 @@ def test_a_job_that_is_cancelled_in_mid_kernel_leaves_the_card_to_the_next(bench
     bench.wait_until("free")
 
 
+@pytest.mark.slow
 def test_large_jobs_follow_one_another(bench, note):
     gpuce, size = bench.gpuce, most_of(bench)
     jobs = [bench.submit("burn", size, seconds=1).job for _ in range(4)]
@@ -56,6 +58,7 @@ def test_large_jobs_follow_one_another(bench, note):
     assert min(gaps) >= 0
 
 
+@pytest.mark.slow
 def test_a_job_is_not_charged_for_the_one_before(bench):
     gpuce, size = bench.gpuce, most_of(bench)
     burner = bench.start("burn", size)

@@ -10,6 +10,8 @@ from tests.hardware.bench import GIB, Load
 from tests.support import needs
 from tests.support.metered import showing
 
+pytestmark = pytest.mark.slow
+
 # A CUDA context takes memory of its own, which differs from card to card.
 CONTEXT_AT_MOST = GIB
 

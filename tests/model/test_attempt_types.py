@@ -50,6 +50,7 @@ def test_a_shepherd_reads_only_options_that_a_job_has():
     assert set(attempt.SpecJson.__annotations__) <= set(JobSpec.__struct_fields__)
 
 
+@pytest.mark.slow
 def test_a_misspelt_key_fails_mypy(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "misspelt.py").write_text(MISSPELT)

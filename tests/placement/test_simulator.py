@@ -6,6 +6,7 @@ from benchmarks.simulator import WORKLOADS, gpuce, simple, simulate, workload
 from gpuce.targets.local.dispatcher import LocalSettings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_limits", WORKLOADS.values(), ids=WORKLOADS)
 def test_it_packs_nearly_as_well_as_greedy_and_runs_more_large_jobs(with_limits):
     weeks = [workload(seed, 1.1, with_limits) for seed in range(5, 10)]

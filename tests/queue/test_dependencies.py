@@ -51,6 +51,7 @@ async def succeed(bench, ids):
         await bench.queue.prerequisites.settled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "state"), [(cancel, "cancelled"), (succeed, "succeeded")])
 @pytest.mark.parametrize(
     "shape", [one_after_a_sweep, a_sweep_after_a_sweep, many_after_one, one_after_each, a_chain]

@@ -11,6 +11,7 @@ from gpuce.model.states import FINAL, VERBS, State
 from gpuce.queue import dependencies
 from gpuce.queue.dependencies import After
 from gpuce.store.jobs import Whose
+from tests.support.marks import slow_after
 from tests.support.queues import on_a_bench
 
 ENDINGS = {"succeed": {"exit_code": 0}, "fail": {"exit_code": 1}, "lose": {"cause": "lost"}}
@@ -106,7 +107,7 @@ class History:
         assert stored() == before
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", slow_after(4, range(30)))
 def test_no_history_breaks_a_promise(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     # With none taken at once, every consequence is still pending when the daemon is restarted.

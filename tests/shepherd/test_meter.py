@@ -49,6 +49,7 @@ def test_known_readings_reach_the_receipt_live_and_final(gpuce, standin):
     assert "▇▇▇" in text and "mean 80%, peak 80%, 3G" in text and "asked for 2 GPUs and used 1\n" in text
 
 
+@pytest.mark.slow
 def test_cpu_time_and_memory_are_the_jobs_and_a_trivial_job_starts_no_reader(gpuce):
     gpuce.configure(OFTEN)
     work = "import time; held = b'x' * (200 << 20)\nwhile time.process_time() < 0.3: pass"
@@ -66,6 +67,7 @@ def test_cpu_time_and_memory_are_the_jobs_and_a_trivial_job_starts_no_reader(gpu
         assert usage["unknown"]["mean_utilization"] == "the job was too short to measure"
 
 
+@pytest.mark.slow
 def test_case_3_stray_use_is_named_and_the_card_is_not_given_out(gpuce, standin):
     gpuce.configure(OFTEN)
     standin.resize(2)
@@ -82,6 +84,7 @@ def test_case_3_stray_use_is_named_and_the_card_is_not_given_out(gpuce, standin)
     assert [gpu["index"] for gpu in gpuce.finish(other)["gpus"]] == [0]
 
 
+@pytest.mark.slow
 def test_case_11_idle_time_shows_live_and_a_rule_warns_then_stops(gpuce, standin):
     gpuce.configure(OFTEN + 'warn_idle = "0.5s"\n')
     warned = gpuce.submit(*waiting())
@@ -106,6 +109,7 @@ def test_case_11_idle_time_shows_live_and_a_rule_warns_then_stops(gpuce, standin
     assert showing(gpuce, half_busy, measured(since + 2), "it to lie idle")["state"] == "suspended"
 
 
+@pytest.mark.slow
 def test_case_28_unreadable_is_null_with_a_reason_and_hours_still_count(gpuce, standin):
     gpuce.configure(OFTEN + 'stop_idle = "0.2s"\n' + ANY_LOAD)
     standin.resize(2)
@@ -146,6 +150,7 @@ def test_usage_survives_a_killed_shepherd_and_every_attempt_counts(gpuce, standi
     assert 0.2 < usage["mean_utilization"] < 0.6
 
 
+@pytest.mark.slow
 def test_a_hung_driver_delays_neither_a_cancel_nor_an_end(gpuce):
     # A shepherd that waited for its reader would wait for an hour.
     gpuce.configure(OFTEN + '[devices]\ntimeout = "1h"\n')

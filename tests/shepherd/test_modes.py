@@ -63,6 +63,7 @@ def test_it_is_put_back_after_every_ending(gpuce, standin):
     assert history(standin, 0) == [EXCLUSIVE, DEFAULT] * 3
 
 
+@pytest.mark.slow
 def test_a_guardian_puts_it_back_with_no_daemon(gpuce, standin):
     standin.resize(1)
     job = start_sleeper(gpuce, "prohibited")
@@ -75,6 +76,7 @@ def test_a_guardian_puts_it_back_with_no_daemon(gpuce, standin):
     assert gpuce.finish(job)["state"] == "lost"
 
 
+@pytest.mark.slow
 def test_the_daemon_puts_it_back_if_the_guardian_is_killed_too(gpuce, standin):
     standin.resize(1)
     job = start_sleeper(gpuce, "prohibited")
@@ -84,6 +86,7 @@ def test_the_daemon_puts_it_back_if_the_guardian_is_killed_too(gpuce, standin):
     assert history(standin, 0) == [PROHIBITED, DEFAULT]
 
 
+@pytest.mark.slow
 def test_the_cards_next_job_puts_it_back_if_everything_was_killed(gpuce, make_driver, standin):
     standin.resize(1)
     start_sleeper(gpuce, "exclusive_process")
@@ -94,6 +97,7 @@ def test_the_cards_next_job_puts_it_back_if_everything_was_killed(gpuce, make_dr
     assert make_driver(standin.environ)("run", *SHOW).stdout == "0\n"
 
 
+@pytest.mark.slow
 def test_without_the_privilege_it_is_the_helpers_task_or_a_warning(gpuce, standin):
     standin.system["setters"] = "nobody"
     standin.resize(1)
@@ -116,6 +120,7 @@ def test_without_the_privilege_it_is_the_helpers_task_or_a_warning(gpuce, standi
     assert history(standin, 0) == [EXCLUSIVE, DEFAULT]
 
 
+@pytest.mark.slow
 def test_a_device_without_modes_gets_a_warning(make_driver):
     gpuce = make_driver({"GPUCE_PRETEND": "1"})
     shown = gpuce.finish(gpuce.submit("--gpu-mode", "exclusive_process", "--", "true"))

@@ -12,6 +12,7 @@ import pytest
 from gpuce.shepherd import leftovers
 from gpuce.testing.driver import eventually
 from tests.support.jobs import kill, lines, open_gate, services
+from tests.support.marks import slow_after
 
 TRAINER = f"{sys.executable} {Path(__file__).parents[1]}/support/trainer.py"
 WRAPPERS = [
@@ -28,7 +29,7 @@ def submit(gpuce, script, *options):
     return gpuce.submit(*options, "--", "bash", "-c", script)
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("wrapper", slow_after(1, WRAPPERS))
 def test_a_wrapped_trainer_saves_on_a_cancel_and_its_wrapper_goes_no_further(gpuce, wrapper):
     job = submit(gpuce, wrapper.format(f"{TRAINER} SIGTERM"), "--grace", "1h")
     lines(gpuce, "course")
@@ -39,6 +40,7 @@ def test_a_wrapped_trainer_saves_on_a_cancel_and_its_wrapper_goes_no_further(gpu
     assert "saving" in gpuce("logs", job).stdout
 
 
+@pytest.mark.slow
 def test_a_trainer_whose_shepherd_is_killed_saves_too(gpuce):
     job = submit(gpuce, WRAPPERS[0].format(f"{TRAINER} SIGTERM"), "--grace", "1h")
     lines(gpuce, "course")
@@ -47,6 +49,7 @@ def test_a_trainer_whose_shepherd_is_killed_saves_too(gpuce):
     assert lines(gpuce, "course") == ["up", "saved on SIGTERM"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS[:4])
 def test_the_warning_reaches_a_wrapped_trainer(gpuce, wrapper):
     limits = "--time", "1h", "--signal", "USR1@3595s"
@@ -65,6 +68,7 @@ def test_a_warning_that_nothing_catches_kills_nothing(gpuce):
     assert gpuce.finish(job)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_run_passes_a_request_for_a_checkpoint_through_a_wrapper(gpuce):
     with gpuce.start("run", "--", "bash", "-c", WRAPPERS[0].format(f"{TRAINER} SIGUSR1 SIGTERM")) as run:
         lines(gpuce, "course")
@@ -75,6 +79,7 @@ def test_run_passes_a_request_for_a_checkpoint_through_a_wrapper(gpuce):
     assert lines(gpuce, "course") == ["up", "saved on SIGUSR1", "saved on SIGTERM"]
 
 
+@pytest.mark.slow
 def test_a_wrappers_trap_runs_to_its_end_after_the_trainer(gpuce):
     trap = "trap 'sleep 1 && echo copied >> course; exit' TERM"
     job = submit(gpuce, f"{trap}; {TRAINER} SIGTERM", "--grace", "1h")
@@ -84,6 +89,7 @@ def test_a_wrappers_trap_runs_to_its_end_after_the_trainer(gpuce):
     assert lines(gpuce, "course") == ["up", "saved on SIGTERM", "copied"]
 
 
+@pytest.mark.slow
 def test_a_wrappers_exit_trap_runs_after_the_trainer_has_saved(gpuce):
     job = submit(gpuce, f"trap 'echo copied >> course' EXIT; {TRAINER} SIGTERM", "--grace", "1h")
     lines(gpuce, "course")
@@ -92,6 +98,7 @@ def test_a_wrappers_exit_trap_runs_after_the_trainer_has_saved(gpuce):
     assert lines(gpuce, "course") == ["up", "saved on SIGTERM", "copied"]
 
 
+@pytest.mark.slow
 def test_a_wrappers_exit_trap_runs_even_if_its_program_does_not_stop(gpuce):
     stubborn = "import signal, time; signal.signal(15, print); print(flush=True); time.sleep(900)"
     script = f"trap 'echo cleared >> course' EXIT; {sys.executable} -c '{stubborn}' > course"
@@ -121,6 +128,7 @@ def test_a_script_whose_last_act_is_to_start_its_work_fails(gpuce):
     assert "`wait`" in gpuce("run", "--", "sh", "-c", "sleep 900 &", status=125).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "ending", "left"),
     [
@@ -137,6 +145,7 @@ def test_a_helper_is_ended_and_named_and_fails_nothing(gpuce, script, ending, le
     assert [left in warning for warning in shown["warnings"]] == [True] * bool(left)
 
 
+@pytest.mark.slow
 def test_leftovers_are_not_judged_while_the_job_is_suspended(gpuce):
     # The program exits when its job is suspended, since a process outside the job lets it alone go on.
     job = submit(gpuce, "sleep 900 & echo $$ $! > pids; until [ -e gate ]; do :; done")
@@ -156,6 +165,7 @@ def test_leftovers_are_not_judged_while_the_job_is_suspended(gpuce):
 MONITOR = "while :; do sleep 3; done"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shell", "script", "ending"),
     [
@@ -170,6 +180,7 @@ def test_the_sleep_of_a_loop_that_was_killed_is_no_work_but_any_other_is(gpuce, 
     assert gpuce.finish(gpuce.submit("--", shell, "-c", script))["reason_code"] == ending
 
 
+@pytest.mark.slow
 def test_a_process_that_left_the_session_is_work_if_it_uses_the_card(gpuce, standin):
     standin.resize(1)
     # The card is given its process from inside the job, so that this is done by the time that it exits.

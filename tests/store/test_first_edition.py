@@ -44,12 +44,14 @@ def test_a_sweep_keeps_its_text_and_its_log(gpuce):
     assert log.read_text() == "earlier\n1{id}\n2{id}\n"
 
 
+@pytest.mark.slow
 def test_a_line_is_run_by_sh(gpuce):
     gpuce.submit("--commands", "-", input="echo $0")
     make_old(gpuce)
     assert gpuce.output(1) == "sh\n"
 
 
+@pytest.mark.slow
 def test_an_output_is_kept_under_its_bare_name(gpuce):
     gpuce.submit("--output", "d/f", "--", "sh", "-c", "mkdir d; touch d/f")
     make_old(gpuce)
@@ -57,6 +59,7 @@ def test_an_output_is_kept_under_its_bare_name(gpuce):
     assert gpuce.json("output", 1) == ["job-1/f"]
 
 
+@pytest.mark.slow
 def test_a_key_finds_what_the_same_words_meant_then(gpuce):
     gpuce.write("vars", "A=$HOME")
     gpuce.write("list", "echo \\\n  {n}\n")
@@ -68,6 +71,7 @@ def test_a_key_finds_what_the_same_words_meant_then(gpuce):
     assert "which is different" in gpuce.refusal("submit", *words, "n=[1,2], 4")
 
 
+@pytest.mark.slow
 def test_a_job_whose_mask_names_a_display_card_still_gets_it(make_driver, standin):
     standin.set(1, mem_total=2048)
     gpuce = make_driver(standin.environ)

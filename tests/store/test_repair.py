@@ -18,6 +18,7 @@ def wipe_a_page_of_jobs(store):
     return data[:page] + b"junk" * 1024 + data[page + 4096 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("damage", "least"), [(wipe_first_page, 600), (wipe_a_page_of_jobs, 500)])
 def test_a_repair_keeps_the_old_file_saves_what_it_can_and_runs_nothing_twice(gpuce, damage, least):
     ran = gpuce.submit("--", "sh", "-c", "echo ran >>trace")
@@ -68,6 +69,7 @@ def test_no_job_is_left_waiting_for_an_ending_that_was_lost(gpuce):
     assert states == {kept: "held", orphan: "cancelled", patient: "held"}
 
 
+@pytest.mark.slow
 def test_a_repair_waits_for_a_daemon_that_is_failing_to_start(gpuce):
     """Shepherds keep starting daemons on a damaged store, and each has the lock until it has failed."""
     gpuce.output(gpuce.submit("--", "true"))

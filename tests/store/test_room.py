@@ -50,6 +50,7 @@ def test_a_full_disk_stops_new_work_and_loses_none(cramped):
     assert (starts(cramped, running), starts(cramped, waiting)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_shepherd_keeps_its_receipt_until_there_is_room_for_it(cramped):
     job = cramped.submit(*gated(3))
     program, shepherd = started(cramped, job)
@@ -80,6 +81,7 @@ def test_purge_makes_room_when_no_daemon_can_write(cramped):
     assert states(cramped) == ["failed"]
 
 
+@pytest.mark.slow
 def test_a_sweep_that_does_not_fit_is_refused_whole(cramped):
     job = cramped.submit(*gated(3))
     started(cramped, job)

@@ -46,6 +46,7 @@ def site_packages(folder):
     return folder / "site"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_example_passes_the_contract_as_its_author_would_run_it(site_packages, folder):
     """The node's `python3` is 3.9 here, so this is also the contract for the shepherd on its oldest Python."""
@@ -109,6 +110,7 @@ def test_a_state_that_does_not_exist_makes_jobs_stale_and_spares_the_daemon(draf
     assert gpuce.show(job)["stale"]
 
 
+@pytest.mark.slow
 def test_the_log_says_once_where_a_plug_in_raised(draft):
     gpuce = draft("Status(misspelt)")
     gpuce.submit("--on", "draft", "--", "true")
@@ -130,6 +132,7 @@ def test_doctor_reads_well_with_no_programs_and_with_one_missing(draft):
     ]
 
 
+@pytest.mark.slow
 def test_a_remote_job_for_another_target_learns_nothing_of_the_servers_files(draft, folder):
     gpuce = draft()
     gpuce.configure('[serve]\nallow_targets = ["draft"]\n[targets.draft]\n')

@@ -29,6 +29,7 @@ def gpuce(make_driver, standin, folder):
     eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("daemon", ["running", "killed"])
 def test_jobs_go_on_and_end_with_their_true_status(gpuce, released, daemon):
     current, gpuce.program = gpuce.program, released

@@ -100,6 +100,7 @@ def without_live_usage(value):
     return {key: without_live_usage(item) for key, item in value.items() if not (live and key == "usage")}
 
 
+@pytest.mark.slow
 def test_the_json_of_commands(assert_kept):
     def tour(gpuce):
         fill_the_queue(gpuce)
@@ -116,6 +117,7 @@ def test_the_json_of_commands(assert_kept):
     assert_kept(tour)
 
 
+@pytest.mark.slow
 def test_the_replies_of_the_rest_service(assert_kept):
     def tour(gpuce):
         fill_the_queue(gpuce)
@@ -145,6 +147,7 @@ def test_the_replies_of_the_rest_service(assert_kept):
     assert_kept(tour)
 
 
+@pytest.mark.slow
 def test_what_a_dry_run_asks_of_each_scheduler(assert_kept):
     def asked(gpuce, target, options):
         image = ["--image", "busybox"] * (target == "kubernetes")

@@ -88,11 +88,13 @@ def test_jdl_sweeps_pages_and_controls(api, gpuce):
     )
 
 
+@pytest.mark.slow
 def test_json_that_is_sent_as_a_form_is_told_its_type(api):
     reply = api.post("/jobs", content=' {"command": ["true"]}')
     assert reply.status_code == 400 and "Content-Type: application/json" in reply.json()["error"]
 
 
+@pytest.mark.slow
 def test_an_input_that_was_not_uploaded_is_named_without_the_servers_path(api, gpuce):
     for upload in {}, {"upload": "u"}:
         error = submit(api, 400, command=["true"], sandbox={"inputs": [["data", "data"]]}, **upload)
@@ -110,6 +112,7 @@ def test_glue_is_what_the_command_prints(api, gpuce):
     assert api.get("/glue").json()["ComputingService"][0]["AdminDomainID"] == "TEST"
 
 
+@pytest.mark.slow
 def test_a_remote_job_names_no_path_and_copies_no_variable(api):
     for options in (
         {"cwd": "/"},
@@ -135,6 +138,7 @@ def test_a_remote_job_names_no_path_and_copies_no_variable(api):
     assert api.get("/jobs").json()["jobs"] == []
 
 
+@pytest.mark.slow
 def test_transfers_reach_only_what_the_site_allows(api, gpuce):
     asked = []
 
@@ -169,6 +173,7 @@ def raw(api, head, body=b""):
     return connection
 
 
+@pytest.mark.slow
 def test_limits_and_a_broken_upload(gpuce):
     gpuce.configure(
         '[serve]\nmax_body = "1K"\nmax_sandbox = "1M"\nmax_sandbox_files = 2\nmax_connections = 20'
@@ -199,6 +204,7 @@ def test_limits_and_a_broken_upload(gpuce):
         eventually(lambda: api.get("/health").status_code == 200)
 
 
+@pytest.mark.slow
 def test_the_rate_is_limited(gpuce):
     gpuce.configure("[serve]\nmax_rate = 1")
     with serving(gpuce) as url, client(gpuce, url) as api, client(gpuce, url) as other:
@@ -206,6 +212,7 @@ def test_the_rate_is_limited(gpuce):
         assert other.get("/me").status_code == 200
 
 
+@pytest.mark.slow
 def test_beyond_loopback_it_needs_tls(gpuce):
     needs.programs("openssl")
     assert "--certificate" in gpuce.refusal("serve", "--host", "0.0.0.0")
@@ -224,6 +231,7 @@ def test_beyond_loopback_it_needs_tls(gpuce):
         assert "proxy" in api.get("/me").json()["error"]
 
 
+@pytest.mark.slow
 def test_a_request_that_is_never_finished_is_dropped(gpuce):
     def reply(connection):
         with connection, connection.makefile("rb") as stream:

@@ -94,6 +94,7 @@ def test_no_route_takes_a_missing_bad_expired_or_revoked_token(site):
     assert not any(expired.encode() in path.read_bytes() for path in site.system.state.rglob("store.db*"))
 
 
+@pytest.mark.slow
 def test_each_route_needs_its_scope(site):
     token = site.issuer.token
     site.start(token("ann"))
@@ -112,6 +113,7 @@ def test_each_route_needs_its_scope(site):
     )
 
 
+@pytest.mark.slow
 def test_nobody_reaches_anothers_job_even_on_one_account(site):
     ann, twin = site.issuer.token("ann"), site.issuer.token("twin")
     running, uid = site.start(ann)
@@ -158,6 +160,7 @@ def test_nobody_reaches_anothers_job_even_on_one_account(site):
     assert site.ask(twin, "GET", f"/jobs/{job}/logs/stdout").status_code == 404
 
 
+@pytest.mark.slow
 def test_accounts_come_from_the_sites_rules_and_keys_rotate(site):
     issuer = site.issuer
     assert site.start(issuer.token("someone", **{"wlcg.groups": ["/dteam", "/dteam/gpu"]}))[1] == 2

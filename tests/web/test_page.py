@@ -108,6 +108,7 @@ def test_watching_and_cancelling_by_keyboard_on_a_phone(page, gpuce, token, stan
     assert "alert(1)" not in page.content() and page.evaluate("sessionStorage.length") == 0
 
 
+@pytest.mark.slow
 def test_submitting_with_files_and_seeing_the_usage(page, gpuce, token):
     sign_in(page, token)
     page.get_by_role("link", name="Submit", exact=True).click()

@@ -43,6 +43,7 @@ def test_run_sends_inputs_and_named_variables_and_keeps_outputs(far):
     assert far.show(2)["state"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_files_sweeps_repeats_controls_and_usage(far, gpuce):
     far.write("in", "from home\n")
     jdl = far.write("job.jdl", 'Executable = "/bin/cat"; Arguments = "in"; InputSandbox = "in"; Rank = 1')
@@ -63,6 +64,7 @@ def test_files_sweeps_repeats_controls_and_usage(far, gpuce):
     assert "token" in far.refusal("ls", env={"BEARER_TOKEN": "wrong"})
 
 
+@pytest.mark.slow
 def test_an_input_past_the_sites_limit_is_refused(far, gpuce):
     gpuce.configure('[serve]\nmax_sandbox = "1M"')
     with open(far.folder / "large", "wb") as file:
@@ -89,6 +91,7 @@ def test_the_python_api_over_tls(gpuce, folder, monkeypatch):
         assert [client.purge(older_than=age) for age in ("1h", "0s")] == [0, 1]
 
 
+@pytest.mark.slow
 def test_following_outlasts_a_restart_of_the_service(gpuce):
     script = f"echo one; until test -e {gpuce.folder}/open; do sleep 0.1; done; echo two"
     job = gpuce.submit("--", "sh", "-c", script)
@@ -102,6 +105,7 @@ def test_following_outlasts_a_restart_of_the_service(gpuce):
         assert (follower.stdout.read(), follower.returncode) == ("two\n", 0)
 
 
+@pytest.mark.slow
 def test_a_local_job_can_have_a_sandbox_too(gpuce):
     gpuce.write("in", "x")
     gpuce("run", "--input", "in", "--output", "out", "--", "cp", "in", "out")
@@ -140,6 +144,7 @@ def test_what_is_refused_before_anything_is_sent(monkeypatch, capsys):
         assert said in (message := capsys.readouterr().err) and "s3cret" not in message
 
 
+@pytest.mark.slow
 def test_an_env_file_is_filled_in_from_what_the_remote_job_has(far):
     far.write("vars", "PATH=/x:$PATH\nCOPIED\nA=$COPIED$GPUCE_HOME")
     ran = far("run", "--env-file", "vars", "--", "printenv", "PATH", "A", env={"COPIED": "c"})
@@ -147,6 +152,7 @@ def test_an_env_file_is_filled_in_from_what_the_remote_job_has(far):
     assert ran.stderr.count("vars, line 3") == 1
 
 
+@pytest.mark.slow
 def test_folders_and_patterns_keep_their_paths_here_and_there(gpuce, far):
     script = """find . -type f | sort; mkdir -p runs/a/.b x y/z; echo 1 > x/m.pt; echo 2 > y/m.pt
         touch runs/log runs/a/.b/c y/z/deep.pt top.pt; ln -s a runs/latest; ln -s / y/root; ln -s /etc/passwd runs/p"""
@@ -175,6 +181,7 @@ def test_folders_and_patterns_keep_their_paths_here_and_there(gpuce, far):
         assert "so not runs/latest and 1 more" in user.show(job)["warnings"][0]
 
 
+@pytest.mark.slow
 def test_what_cannot_start_is_refused_there_too(far):
     assert "send it with --input" in far.refusal("submit", "--", "sh", far.write("job.sh", "").name)
     assert "no such program" in far("run", "--", "no-such-program", status=127).stderr

@@ -40,6 +40,7 @@ DATES = st.sampled_from(
 PERIODS = st.dictionaries(st.sampled_from(["since", "until", "month", "timezone"]), DATES, max_size=2)
 
 
+@pytest.mark.slow
 def test_no_request_breaks_the_service_or_the_daemon(gpuce):
     # Nothing can start, on this target or another, and no transfer is allowed.
     gpuce.configure('[site]\nname = "TEST"\n[serve]\nallow_targets = ["local"]')

@@ -41,6 +41,7 @@ def test_a_mask_binds_its_submitter_and_nobody_else(gpuce):
     assert gpuce.output(gpuce.submit("--gpus", 8, *VISIBLE)) == "0,1,2,3,4,5,6,7\n"
 
 
+@pytest.mark.slow
 def test_four_mig_slices_run_four_jobs_and_their_card_none(gpuce, standin):
     standin.resize(1)
     slices = standin.split(0, 4)
@@ -54,6 +55,7 @@ def test_four_mig_slices_run_four_jobs_and_their_card_none(gpuce, standin):
     assert usage["gpu_seconds"] > 0 and usage["mean_utilization"] is None
 
 
+@pytest.mark.slow
 def test_a_card_with_no_memory_reading_is_usable(gpuce, standin):
     standin.resize(1)
     standin.set(0, mem_total=None)
@@ -132,6 +134,7 @@ def test_jobs_start_on_other_cards_while_one_has_yet_to_answer(gpuce, standin):
     kill(*services(gpuce, "reader"))
 
 
+@pytest.mark.slow
 def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standin):
     standin.resize(1)
     gpuce("gpus")
@@ -146,6 +149,7 @@ def test_a_card_that_is_slow_to_answer_is_still_read_and_given_out(gpuce, standi
     assert cards(gpuce.finish(job)) == [0] and alive(reader)
 
 
+@pytest.mark.slow
 def test_a_leftover_child_is_ended_and_its_card_waits_for_the_memory(gpuce, standin):
     standin.resize(1)
     first = gpuce.submit(
@@ -162,6 +166,7 @@ def test_a_leftover_child_is_ended_and_its_card_waits_for_the_memory(gpuce, stan
     assert gpuce.finish(second)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_job_without_gpus_passes_a_backlog_and_sees_no_card(gpuce, standin):
     standin.resize(1)
     jobs = gpuce.sweep("--param", "n=1..20", *gated("{n}"))
@@ -182,6 +187,7 @@ def test_only_a_bounded_number_of_small_jobs_pass_a_large_one(gpuce):
     assert all(job["started_at"] >= ended[0]["ended_at"] for job in ended[1:])
 
 
+@pytest.mark.slow
 def test_backfill_follows_time_limits_while_they_run(gpuce):
     running = gpuce.submit("--time", "1h", *gated())
     started(gpuce, running)
@@ -194,6 +200,7 @@ def test_backfill_follows_time_limits_while_they_run(gpuce):
     gpuce("wait", long)
 
 
+@pytest.mark.slow
 def test_twenty_thousand_jobs_wait_with_no_process_or_descriptor_each(gpuce, standin):
     standin.resize(1)
     standin.occupy(0)
@@ -206,6 +213,7 @@ def test_twenty_thousand_jobs_wait_with_no_process_or_descriptor_each(gpuce, sta
     gpuce("wait", 1)
 
 
+@pytest.mark.slow
 def test_no_driver_and_a_mismatched_one_each_give_the_remedy(make_driver, standin):
     standin.system["fail"] = "Init:18"
     standin.save()
@@ -235,6 +243,7 @@ def test_pretend_gpus_are_labelled_and_kept_apart(gpuce):
         gpuce("daemon", "stop", env=pretend)
 
 
+@pytest.mark.slow
 def test_no_card_of_a_drained_machine_is_shown_as_free(gpuce, standin):
     standin.occupy(0)
     gpuce("drain", "local", "--reason", "moving")
@@ -245,6 +254,7 @@ def test_no_card_of_a_drained_machine_is_shown_as_free(gpuce, standin):
     assert [gpu["state"] for gpu in gpuce.json("gpus")] == ["busy", *["free"] * 7]
 
 
+@pytest.mark.slow
 def test_the_index_is_from_the_reading_just_before_the_start(gpuce, standin):
     standin.resize(3)
     standin.set(2, name="NVIDIA H100")
@@ -262,6 +272,7 @@ def test_a_card_that_was_lost_while_nothing_waited_is_not_counted(gpuce, standin
     assert gpuce("run", "--gpu-model", "h100", *VISIBLE).stdout == standin.uuids[2] + "\n"
 
 
+@pytest.mark.slow
 def test_cards_are_given_in_the_preferred_order(gpuce, standin):
     gpuce.configure(f'[devices]\nprefer = [7, "{standin.uuids[3][:12]}"]')
     jobs = [gpuce.submit(*gated()) for _ in range(3)]
@@ -282,6 +293,7 @@ def test_a_warning_about_a_free_card_is_shown(gpuce, standin):
     assert "nvmlDeviceGetTotalEnergyConsumption failed" in gpuce("doctor").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("obstacle", "remedy"),
     [
@@ -328,6 +340,7 @@ def test_a_caller_is_told_that_the_driver_is_starting(gpuce, standin):
     assert running.communicate()[0] == "0\n"
 
 
+@pytest.mark.slow
 def test_a_drained_or_faulty_card_is_let_go_while_jobs_run_and_wait(gpuce, standin, folder):
     standin.resize(4)
     for index in range(4):

@@ -3,6 +3,7 @@
 import signal
 
 import psutil
+import pytest
 
 from gpuce.devices import claims
 from gpuce.testing.driver import eventually
@@ -57,6 +58,7 @@ def test_a_shepherd_revives_a_killed_daemon_with_no_command_given(gpuce, standin
     assert gpuce.finish(job)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_stopped_daemon_stays_away_and_its_jobs_go_on(gpuce, standin):
     standin.resize(1)
     running, waiting = gpuce.sweep("--param", "n=5,0", *gated("{n}"))
@@ -89,6 +91,7 @@ def test_an_order_that_a_paused_shepherd_takes_too_late_does_not_run(gpuce, stan
     assert claims.holder(standin.uuids[0]) is None
 
 
+@pytest.mark.slow
 def test_a_suspend_that_comes_with_the_order_stops_the_program(gpuce):
     gpuce("ls")
     (shepherd,) = eventually(lambda: services(gpuce, "shepherd"))
@@ -123,6 +126,7 @@ def test_the_survivors_of_a_killed_shepherd_are_ended_before_the_job_is_lost(gpu
     assert (gpuce.finish(job)["state"], starts(gpuce, job)) == ("succeeded", 2)
 
 
+@pytest.mark.slow
 def test_survivors_hold_their_card_and_are_found_by_a_later_daemon(gpuce, standin):
     job = gpuce.submit(*gated())
     program, shepherd = started(gpuce, job)

@@ -22,6 +22,7 @@ def pid_of(gpuce, job):
     return int(eventually(lambda: gpuce("logs", job).stdout))
 
 
+@pytest.mark.slow
 def test_declared_memory_counts_from_the_start_across_users(gpuce, standin, make_driver):
     """Six jobs of 20G on an 80G card, none of which has allocated anything yet."""
     standin.resize(1)
@@ -98,6 +99,7 @@ def test_one_model_matters_more_than_closeness():
     assert [card.index for card in Need(2).choose(cards)] == [0, 2]
 
 
+@pytest.mark.slow
 def test_in_a_pod_shares_are_judged_by_memory(gpuce, standin):
     standin.resize(2)
     gpuce.configure('[meter]\ninterval = "0.1s"')
@@ -111,6 +113,7 @@ def test_in_a_pod_shares_are_judged_by_memory(gpuce, standin):
     eventually(lambda: "together used more than they declared" in "".join(gpuce.show(first)["warnings"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["inherited", "named", "default"])
 def test_under_mps_an_exclusive_card_is_shared_and_named_by_uuid(gpuce, standin, folder, where):
     standin.resize(1)
@@ -145,6 +148,7 @@ def test_a_job_over_its_share_is_told_and_named_to_its_colleague(gpuce, standin,
     assert other.show(theirs)["state"] == "running"
 
 
+@pytest.mark.slow
 def test_a_setting_stops_only_the_job_that_is_over_its_share(gpuce, standin):
     standin.resize(1)
     gpuce.configure("[meter]\nstop_over_share = true")

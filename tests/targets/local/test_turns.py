@@ -57,6 +57,7 @@ def gathering(users, standin):
     eventually(lambda: "it is another user's turn" in (first.show(3)["reason"] or ""))
 
 
+@pytest.mark.slow
 def test_a_job_gathers_its_cards_from_another_users_sweep(users, standin):
     first, second = users
     gathering(users, standin)
@@ -69,6 +70,7 @@ def test_a_job_gathers_its_cards_from_another_users_sweep(users, standin):
     started(first, 3), started(first, 4)
 
 
+@pytest.mark.slow
 def test_a_waiter_that_hangs_while_it_gathers_blocks_nobody(users, standin):
     first, second = users
     gathering(users, standin)
@@ -115,6 +117,7 @@ def test_only_a_few_sharing_jobs_pass_a_waiter():
     assert [waiter.keeps_turn(300) for waiter in waiters] == [False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("request_", [(), ("--share", "--gpu-mem", "1G")])
 def test_queues_in_two_network_namespaces_keep_apart(make_driver, standin, folder, request_):
     needs.root()
@@ -135,6 +138,7 @@ def test_queues_in_two_network_namespaces_keep_apart(make_driver, standin, folde
     started(second, both)
 
 
+@pytest.mark.slow
 def test_a_user_cannot_reach_the_queue_of_another(users):
     first, second = users
     first("ls")
@@ -150,6 +154,7 @@ def test_a_turn_that_is_never_used_blocks_nobody(gpuce, standin):
         turn.close()
 
 
+@pytest.mark.slow
 def test_a_claim_whose_holder_never_listens_is_passed_over_until_it_goes(gpuce, standin):
     standin.resize(2)
     with socket.socket(socket.AF_UNIX) as silent:

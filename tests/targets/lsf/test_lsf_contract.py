@@ -1,5 +1,6 @@
 """The contract, against stand-in commands."""
 
+from tests.support.marks import slow_but
 from tests.support.schedulers import lsf
 from tests.support.schedulers.contract import (
     REQUEST,
@@ -42,6 +43,7 @@ class LSFContract(StandinContract):
         assert "rusage[nmics=2" in self.request(cluster)["-R"][0]
 
 
+@slow_but("test_a_job_leaves_its_streams_its_status_and_a_receipt")
 @only(*REQUEST, *STATUS, *SUBMISSION, *SCRIPT, *SUSPENSION)
 class TestLSF(LSFContract):
     target, kind = "lsf", lsf.LSF
@@ -50,6 +52,7 @@ class TestLSF(LSFContract):
         assert gpuce.output(self.submit(gpuce, "--gpu-mem", "11.9G", "--", "echo", "ran")) == "ran\n"
 
 
+@slow_but("test_a_job_leaves_its_streams_its_status_and_a_receipt")
 @only(*REQUEST, *STATUS, *SUSPENSION)
 class TestLegacyLSF(LSFContract):
     target, kind = "lsf-legacy", lsf.LegacyLSF

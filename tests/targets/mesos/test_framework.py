@@ -9,6 +9,7 @@ import pytest
 from gpuce.testing.contract import TargetContract
 from gpuce.testing.driver import eventually
 from tests.support import system
+from tests.support.marks import slow_but
 from tests.targets.mesos.master import Cluster
 
 SETTINGS = '[targets.mesos]\npoll_interval = "0.2s"\n'
@@ -43,6 +44,11 @@ def once(mesos, kind, action, when=lambda body: True):
     return met
 
 
+@slow_but(
+    "test_a_job_leaves_its_streams_its_status_and_a_receipt",
+    "test_a_running_job_outlives_the_daemon_and_is_cancelled_with_grace",
+    "test_a_repeated_update_is_acknowledged_and_changes_nothing",
+)
 class TestMesos(TargetContract):
     target = "mesos"
     model, gpu_mem = "a100", "30G"
@@ -193,6 +199,7 @@ class TestMesos(TargetContract):
         assert gpuce.output(self.submit(gpuce, "--", "echo", "in")) == "in\n"
 
 
+@pytest.mark.slow
 def test_the_system_daemon_keeps_to_its_own_master_its_limits_and_the_users_rights(folder, mesos):
     mesos.login = b"site:s3cret"
     secret = folder / "secret"

@@ -8,6 +8,7 @@ import pytest
 from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support.blah import BlahClient
+from tests.support.marks import slow_but
 from tests.support.schedulers import pbs
 from tests.support.schedulers.contract import REQUEST, STATUS, SUBMISSION, StandinContract, only
 
@@ -40,6 +41,13 @@ class PBSContract(StandinContract):
         assert self.two_gpus in [*self.request(cluster)["-l"], *self.request(cluster).get("-W", [])]
 
 
+@slow_but(
+    "test_a_job_leaves_its_streams_its_status_and_a_receipt",
+    "test_a_sweep_and_what_depends_on_it",
+    "test_a_running_job_outlives_the_daemon_and_is_cancelled_with_grace",
+    "test_a_job_accepted_without_an_answer_is_found",
+    "test_a_status_that_fails_or_is_garbled_makes_the_state_stale",
+)
 class TestTorque(PBSContract):
     target, kind = "torque", pbs.Torque
     two_gpus = "nodes=1:gpus=2:exclusive_process"
@@ -92,6 +100,7 @@ class TestTorque(PBSContract):
         assert gpuce.output(self.submit(gpuce, "--", "echo", "ran")) == "ran\n"
 
 
+@slow_but("test_a_job_leaves_its_streams_its_status_and_a_receipt")
 @only(*REQUEST)
 class TestMaui(PBSContract):
     target, kind = "maui", pbs.Maui
@@ -110,6 +119,7 @@ class TestMaui(PBSContract):
         assert "nodes=1:gpus=1:default" in gpuce("submit", "--on", "pbs", "--dry-run", "--", "true").stdout
 
 
+@slow_but("test_a_job_leaves_its_streams_its_status_and_a_receipt")
 @only(*REQUEST, *STATUS, *SUBMISSION)
 class TestOpenPBS(PBSContract):
     target, kind = "openpbs", pbs.OpenPBS
