@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuce.connections.base import Connection
 from gpuce.connections.local import SocketConnection
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import Refused
 
 if TYPE_CHECKING:
     from gpuce.connections.rest import RestConnection
@@ -26,8 +26,6 @@ def open_connection(environ: Mapping[str, str] = os.environ, token: str | None =
 def open_service(
     address: str, environ: Mapping[str, str], token: str | None = None, timeout: float = 300
 ) -> RestConnection:
-    try:
-        from gpuce.connections.rest import RestConnection
-    except ImportError as error:
-        raise GpuceError(f"reaching a server needs {error.name}; install gpuce[serve]") from None
+    from gpuce.connections.rest import RestConnection
+
     return RestConnection(address, environ, token, timeout)

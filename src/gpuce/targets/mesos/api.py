@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import base64
-import http.client
 import json
 import os
 import socket
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 from urllib.parse import urljoin, urlsplit
+
+import httpx
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.system.owners import acting_as
@@ -68,10 +71,11 @@ class RecordReader:
         return records
 
 
-class _Reply(NamedTuple):
-    url: str
-    response: http.client.HTTPResponse
-    socket: socket.socket
+@cache
+def _http() -> httpx.Client:
+    """A master is on the site's own network, so no proxy applies. No connection is kept, since leaders change."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(verify=ssl.create_default_context(), trust_env=False, limits=limits)
 
 
 class MesosClient:
@@ -87,7 +91,7 @@ class MesosClient:
     def subscribe(self, address: str, call: Message) -> Subscription:
         return Subscription(self, self._ask_leader(address, _SCHEDULER, call))
 
-    def _ask_leader(self, address: str, path: str, call: Message | None) -> _Reply:
+    def _ask_leader(self, address: str, path: str, call: Message | None) -> httpx.Response:
         """Tries each master in turn. One that is not the leader says which is."""
         failures = []
         for master in master_urls(address):
@@ -97,28 +101,30 @@ class MesosClient:
                 failures.append(str(error))
         raise GpuceError("; ".join(dict.fromkeys(failures)))
 
-    def _ask(self, url: str, call: Message | None, headers: Mapping[str, str], redirects: int = 0) -> _Reply:
-        parts = urlsplit(url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    def _ask(
+        self, url: str, call: Message | None, headers: Mapping[str, str], redirects: int = 0
+    ) -> httpx.Response:
+        """The reply's body is still to be read."""
         sent = {"Content-Type": "application/json", "Accept": "application/json", **self._login(), **headers}
         body = None if call is None else json.dumps(call, ensure_ascii=False).encode()
         with _explained(url):
-            connection = kind(parts.netloc, timeout=self._settings.request_timeout)
-            connection.request("GET" if call is None else "POST", parts.path, body, sent)
-            link = connection.sock
-            response = connection.getresponse()
-            if response.status in (200, 202):
-                return _Reply(url, response, link)
-            with closing(connection), response:
-                said = response.read(300).decode(errors="replace").strip() or response.reason
-        if response.status == 307 and redirects:
+            method, timeout = "GET" if call is None else "POST", float(self._settings.request_timeout)
+            request = _http().build_request(method, url, content=body, headers=sent, timeout=timeout)
+            response = _http().send(request, stream=True)
+            if response.status_code in (200, 202):
+                return response
+            with closing(response):
+                said = next(response.iter_bytes(300), b"").decode(errors="replace").strip()
+        # httpx would follow it without the login, which another master needs too.
+        if response.status_code == 307 and redirects:
             return self._ask(urljoin(url, response.headers["Location"]), call, headers, redirects - 1)
-        remedy = "; see the settings principal and secret_file" if response.status == 401 else ""
-        raise Rejected(f"{parts.netloc} answered {response.status}: {said}{remedy}", response.status)
+        remedy = "; see the settings principal and secret_file" if response.status_code == 401 else ""
+        message = f"{urlsplit(url).netloc} answered {response.status_code}: {said or response.reason_phrase}"
+        raise Rejected(message + remedy, response.status_code)
 
-    def _read(self, reply: _Reply) -> Message:
-        with _explained(reply.url), reply.socket, reply.response:
-            return dict(json.loads(reply.response.read() or b"{}"))
+    def _read(self, response: httpx.Response) -> Message:
+        with _explained(str(response.url)), closing(response):
+            return dict(json.loads(response.read() or b"{}"))
 
     def _login(self) -> dict[str, str]:
         if not (path := self._settings.secret_file):
@@ -136,29 +142,36 @@ class MesosClient:
 class Subscription:
     """The leader's endless reply. Calls count only while it lasts, and only if they bear its stream id."""
 
-    def __init__(self, client: MesosClient, reply: _Reply) -> None:
-        self._client = client
-        self._reply = reply
+    def __init__(self, client: MesosClient, response: httpx.Response) -> None:
+        self._client, self._url = client, str(response.url)
+        self._stream_id = response.headers.get("Mesos-Stream-Id", "")
+        self._socket: socket.socket = response.extensions["network_stream"].get_extra_info("socket")
+        # How long it may be silent is known only from its first event, so the framework times that.
+        response.request.extensions["timeout"]["read"] = None
+        self._pieces = response.iter_bytes()
         self._records = RecordReader()
 
     def events(self) -> list[Message]:
         """Those that arrive next, which may be none."""
-        with _explained(self._reply.url):
-            if not (data := self._reply.response.read1(1 << 16)):
-                raise http.client.IncompleteRead(b"")
+        with _explained(self._url):
+            if not (data := next(self._pieces, b"")):
+                raise httpx.RemoteProtocolError("the stream has ended")
             return [dict(json.loads(record)) for record in self._records.feed(data)]
 
-    def expect_events_every(self, seconds: float) -> None:
-        self._reply.socket.settimeout(seconds)
+    def silent(self) -> GpuceError:
+        return _silent(self._url)
 
     def call(self, call: Message) -> None:
-        stream_id = self._reply.response.headers.get("Mesos-Stream-Id", "")
-        self._client.post(self._reply.url, call, {"Mesos-Stream-Id": stream_id})
+        self._client.post(self._url, call, {"Mesos-Stream-Id": self._stream_id})
 
     def close(self) -> None:
         """Does not block, and wakes the thread that waits for events."""
         with suppress(OSError):
-            self._reply.socket.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
+def _silent(url: str) -> GpuceError:
+    return GpuceError(f"{urlsplit(url).netloc} is silent")
 
 
 @contextmanager
@@ -166,11 +179,11 @@ def _explained(url: str) -> Iterator[None]:
     host = urlsplit(url).netloc
     try:
         yield
-    except TimeoutError:
-        raise GpuceError(f"{host} is silent") from None
-    except (http.client.IncompleteRead, http.client.RemoteDisconnected):
-        raise GpuceError(f"{host} closed the connection") from None
-    except OSError as error:
-        raise GpuceError(f"{host}: {error.strerror or error}") from None
-    except (http.client.HTTPException, ValueError, TypeError) as error:
+    except httpx.TimeoutException:
+        raise _silent(url) from None
+    except httpx.RemoteProtocolError as error:
+        raise GpuceError(f"{host} closed the connection, or does not speak HTTP: {error}") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise GpuceError(f"{host}: {error}") from None
+    except (ValueError, TypeError) as error:
         raise GpuceError(f"{host} does not answer as Mesos does: {error}") from None

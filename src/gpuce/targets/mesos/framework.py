@@ -86,6 +86,7 @@ class Framework:
         self._offers: dict[str, Offer] = {}
         self._reconciled_at = self._revived_at = -inf
         self._unanswered_for = 1.0
+        self._longest_silence: float = self._target.settings.request_timeout
         # The jobs for which offers were last asked. None while it is not known whether they are suppressed.
         self._asked_for: set[int] | None = None
         self._subscribed = asyncio.Event()
@@ -120,7 +121,13 @@ class Framework:
 
     async def _listen(self) -> None:
         while True:
-            for event in await self._blocking(self._subscription.events):
+            try:
+                events = await asyncio.wait_for(
+                    self._blocking(self._subscription.events), self._longest_silence
+                )
+            except TimeoutError:
+                raise self._subscription.silent() from None
+            for event in events:
                 kind = event.get("type")
                 if kind == "SUBSCRIBED":
                     await self._welcomed(event["subscribed"])
@@ -141,7 +148,7 @@ class Framework:
         self._queue.remember(self._id_key, self._id)
         await self._queue.durable()
         heartbeat = subscribed.get("heartbeat_interval_seconds", 15)
-        self._subscription.expect_events_every(_MISSED_HEARTBEATS * heartbeat)
+        self._longest_silence = _MISSED_HEARTBEATS * heartbeat
         self.trouble = None
         self._subscribed.set()
 
