@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import socket
 import subprocess
+import sys
 
 import pytest
 
+from gpuce.connections.starting import locate
 from gpuce.home import FORMER_NAMES, ON_NETWORK, Home
 from gpuce.testing.driver import Driver, eventually
 from tests.support import jobs, needs, system
@@ -119,6 +122,18 @@ def test_a_container_beside_a_live_daemon_has_a_queue_of_its_own(laptop, host):
     with beside(laptop, host("third")) as third:
         third("ls")
         assert queues(laptop) == ["container", "old", "third"]
+
+
+def test_a_daemon_that_dies_as_it_is_reached_is_not_taken_for_a_containers(tmp_path):
+    home = Home({"GPUCE_HOME": str(tmp_path)})
+    (old := tmp_path / "hosts/former-name").mkdir(parents=True)
+    (old / "store.db").touch()
+    with socket.socket(socket.AF_UNIX) as listener:
+        # The process that listened has gone, and the socket still takes a connection.
+        script = "import socket; s = socket.socket(fileno=0); s.bind('socket'); s.listen()"
+        subprocess.run([sys.executable, "-c", script], stdin=listener, cwd=old, check=True)
+        locate(home)
+    assert home.instance == old.name
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from gpuce.testing.driver import eventually
+from tests.support import damage
 from tests.support import system as systems
 from tests.support.jobs import alive, gated, host_folder, kill, open_gate, started, starts
 from tests.support.schedulers import pbs
@@ -55,6 +56,21 @@ def test_files_that_are_ahead_of_the_store_are_noticed_and_nothing_runs_again(gp
     assert gpuce.finish(running)["state"] == "cancelled" and not alive(program)
     assert [starts(gpuce, job) for job in (ended, running, later, unwanted)] == [1, 1, 1, 0]
     assert gpuce.submit("--gpus", 0, "--", "true") == unwanted + 1
+
+
+@pytest.mark.parametrize("on", ["local", "torque"], indirect=True)
+def test_a_submission_that_started_before_its_client_was_answered_is_not_run_again(gpuce, on):
+    submission = *on, "--key", "k", *gated(3)
+    job = gpuce.submit(*submission)
+    started(gpuce, job)
+    with damage.daemon_kept_away(gpuce) as store:
+        damage.lose_log(store)
+        (record,) = gpuce.home.glob(f"submissions/*/{job}.json")
+        record.rename(f"{record}.draft")
+    assert gpuce.submit(*submission) == job
+    assert gpuce.show(job)["state"] != "held"
+    open_gate(gpuce)
+    assert (gpuce.finish(job)["exit_code"], starts(gpuce, job)) == (3, 1)
 
 
 def test_a_retry_that_the_store_has_lost_is_not_run_a_second_time(gpuce):

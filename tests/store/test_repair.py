@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import damage as damages
 from tests.support.jobs import host_folder
 
 
@@ -84,3 +85,26 @@ def test_a_repair_waits_for_a_daemon_that_is_failing_to_start(gpuce):
             assert gpuce.json("repair")["jobs"] == 1
         finally:
             failing.join()
+
+
+@pytest.mark.parametrize("page", [1, 2])
+def test_no_job_is_lost_with_a_later_page_of_the_schema(gpuce, page):
+    job = gpuce.submit("--", "sh", "-c", "exit 3")
+    gpuce.finish(job)
+    gpuce("daemon", "stop")
+    store = damages.store_of(gpuce)
+    damages.zero_page(store, damages.root_page(store, "usage_by_group") + page)
+    assert gpuce.json("repair")["missing"] == 0
+    assert gpuce.show(job)["exit_code"] == 3
+
+
+@pytest.mark.parametrize("part", ["submissions", "jobs", "jobs_ready"])
+def test_damage_that_is_found_as_the_daemon_gets_going_reaches_the_command(gpuce, part):
+    gpuce("drain", "local")
+    waiting = gpuce.submit("--", "true")
+    gpuce("daemon", "stop")
+    store = damages.store_of(gpuce)
+    damages.zero_page(store, damages.root_page(store, part))
+    assert "gpuce repair" in gpuce("cancel", waiting, status=1).stderr
+    gpuce("daemon", "stop", status=None)
+    gpuce("repair")

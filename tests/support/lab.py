@@ -15,6 +15,8 @@ SCRIPTS = Path(__file__).parents[1] / "lab"
 # Where what Debian 12 does not package is unpacked, once.
 CACHE = Path("/var/cache/gpuce-lab")
 ALICE = 4242
+# After `Lab.root` and a command that needs root, such as `unshare`.
+AS_ALICE = "setpriv", f"--reuid={ALICE}", f"--regid={ALICE}", "--clear-groups"
 
 
 class Lab:

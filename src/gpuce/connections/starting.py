@@ -175,6 +175,9 @@ def _connect_in_folder(home: Home) -> socket.socket | None:
 def _shares_host_name(pid: int) -> bool:
     try:
         return os.path.samefile(f"/proc/{pid}/ns/uts", "/proc/self/ns/uts")
+    except FileNotFoundError:
+        # It has just died, and its queue is free. One in another PID namespace has no pid here.
+        return pid != 0
     except OSError:
         return False
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from gpuce import __version__
+from gpuce.connections.channel import Channel
 from gpuce.daemon.allocation import OuterJob, note_outer_job
 from gpuce.daemon.hosts import messages, presence, takeover
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 # A thread that computes keeps the loop waiting this long each time that the loop has called the system.
 _SWITCH_SECONDS = 0.0005
+_PAUSE_SECONDS = 1
 
 
 def serve(home: Home, listeners: list[socket.socket], context: Context, ready: Callable[[], None]) -> None:
@@ -52,6 +54,7 @@ def serve(home: Home, listeners: list[socket.socket], context: Context, ready: C
 class Daemon:
     def __init__(self, home: Home, listeners: list[socket.socket], context: Context) -> None:
         self._home, self._listeners = home, listeners
+        self._recovered = False
         self._tasks: set[asyncio.Task[None]] = set()
         # Each allocation would leave its reserve behind, since it is seldom given the time to stop.
         self._reserve = DiskReserve(home.local, home.base, keep_file=not home.in_allocation)
@@ -82,7 +85,11 @@ class Daemon:
         ready()
         log.info("gpuce %s serves %s", __version__, self._home.local)
         await self._settings.restore()
-        await recovery.recover(self._queue)
+        try:
+            await recovery.recover(self._queue)
+        except GpuceError as error:
+            self._fail(str(error))
+        self._recovered = True
         if self._home.in_allocation:
             await self._outer_job.join()
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._outer_job.end)
@@ -120,7 +127,9 @@ class Daemon:
         if not task.cancelled() and (error := task.exception()):
             # Recovery is the one tested way back to a sound state. The pause keeps a lasting fault from spinning.
             log.error("stopping, to be restarted", exc_info=error)
-            time.sleep(1)
+            time.sleep(_PAUSE_SECONDS)
+            if isinstance(error, GpuceError):
+                self._tell_clients(str(error))
             os._exit(1)
 
     def _stop(self, why: str, last_words: Callable[[], None] = lambda: None) -> NoReturn:
@@ -141,10 +150,23 @@ class Daemon:
         os._exit(0)
 
     def _fail(self, message: str) -> NoReturn:
-        """A write has failed. Nothing uncommitted was acknowledged or started, so the next daemon can go on."""
+        """The store has failed. Nothing uncommitted was acknowledged or started, so the next daemon can go on."""
         self._reserve.give_up()
         log.error("%s", message)
-        for channel in self._server.unanswered:
-            with suppress(OSError):
-                channel.send({"failing": message})
+        if not self._recovered:
+            time.sleep(_PAUSE_SECONDS)  # The client that started us has yet to ask.
+        self._tell_clients(message)
         os._exit(1)
+
+    def _tell_clients(self, message: str) -> None:
+        """Those that have not been let in yet too, since a daemon that fails early would never tell anyone."""
+        channels = list(self._server.unanswered)
+        for listener in self._listeners:
+            with suppress(OSError):  # There are no more.
+                while True:
+                    channels.append(Channel(listener.accept()[0]))
+        for channel in channels:
+            with suppress(OSError):
+                channel.socket.setblocking(False)
+                # A shepherd looks only at `do`.
+                channel.send({"failing": message, "do": "nothing"})

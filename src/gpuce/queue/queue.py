@@ -103,6 +103,9 @@ class Queue:
         """An older attempt that the store has as open has ended in a way that nothing records any more."""
         if found.job.life is not None:
             self.report(found.job, NeverStarted())
+        if found.job.state is State.HELD:
+            # It is past holding, and `release` would ask a target that has not found it yet.
+            self.ledger.release(found.job)
         if found.job.state not in FINAL:
             life = Life(target=target.name, handle=found.handle, opened_at=time.time(), from_files=True)
             self.ledger.begin(found.job, life, found.serial)

@@ -56,9 +56,9 @@ def confirm(home: Home, first_id: int) -> None:
         os.rename(_path(home, first_id) + ".draft", _path(home, first_id))
 
 
-def read(home: Home, first_id: int) -> SubmissionRecord | None:
+def read(home: Home, first_id: int, draft: bool = False) -> SubmissionRecord | None:
     try:
-        with open(_path(home, first_id), "rb") as file:
+        with open(_path(home, first_id) + ".draft" * draft, "rb") as file:
             return msgspec.convert(json.load(file), SubmissionRecord)
     except (FileNotFoundError, ValueError, msgspec.ValidationError):
         return None

@@ -1,7 +1,8 @@
 """At start-up: comparing the store with the files, in case the store has lost its last commits.
 
 A submission that it lacks comes back from its record, and an attempt that it lacks is opened again, so that its
-target follows it and nothing runs twice. What the last daemon never acknowledged is deleted.
+target follows it and nothing runs twice. What the last daemon never acknowledged is deleted, unless a job of it
+may have started.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ async def compare_attempts(queue: Queue, submission: Submission) -> None:
 async def _compare_submissions(queue: Queue) -> None:
     home, store = queue.site.home, queue.store
     for submission in store.submissions.in_part():
-        if record := await asyncio.to_thread(records.read, home, submission.id):
+        if record := await asyncio.to_thread(_record_to_keep, home, submission.id):
             await _restore(queue, record)
         else:
             queue.site.spawn(queue.cleaner.withdraw(submission))
@@ -92,6 +93,16 @@ async def _restore(queue: Queue, record: SubmissionRecord) -> None:
         await queue.intake.add(record, missing())
 
 
+def _record_to_keep(home: Home, first_id: int) -> SubmissionRecord | None:
+    """Jobs may start before their client has its answer. That client asks again, and must find the same jobs."""
+    if draft := records.read(home, first_id, draft=True):
+        batches = filter(jobfiles.BATCH_FOLDER.fullmatch, jobfiles.listed(home.submission_folder(first_id)))
+        if any(batches) or jobfiles.marks(draft.submission, home, first_id):
+            records.confirm(home, first_id)
+            return draft
+    return records.read(home, first_id)
+
+
 def _records_of(home: Home, absent: list[int]) -> list[SubmissionRecord]:
     """Where there is none, the submission's variables go, and so does its folder if no job has left a file."""
     found = []
@@ -99,7 +110,7 @@ def _records_of(home: Home, absent: list[int]) -> list[SubmissionRecord]:
         folder, variables = home.submission_folder(first_id), home.context_file(first_id)
         if not os.path.isdir(folder) or not home.is_own(keepers.keeper(home, first_id) or home.instance):
             continue
-        if record := records.read(home, first_id):
+        if record := _record_to_keep(home, first_id):
             found.append(record)
         elif all(f"{folder}/{name}".startswith(variables) or name == INPUTS for name in os.listdir(folder)):
             remove_files(home, first_id, os.lstat(folder).st_uid, None)

@@ -98,16 +98,25 @@ def _opened(copy: str, empty: str) -> sqlite3.Connection:
     damaged = sqlite3.connect(copy)
     try:
         damaged.execute("PRAGMA writable_schema = ON")  # This also excuses a file that was cut short.
-        damaged.execute("SELECT 1 FROM jobs LIMIT 0")
+        damaged.execute("SELECT * FROM sqlite_schema").fetchall()
     except sqlite3.DatabaseError:
         damaged.close()
-        # Its first page is gone. Every store's tables start on the same pages, so an empty one's will do.
-        with open(empty, "rb") as model, open(copy, "r+b") as file:
-            first = bytearray(model.read(_PAGE_BYTES))
-            first[28:32] = bytes(4)  # The number of pages, which is then taken from the file's size.
-            file.write(first)
+        _restore_schema(copy, empty)
         damaged = sqlite3.connect(copy)
     return damaged
+
+
+def _restore_schema(copy: str, empty: str) -> None:
+    """Every store describes its tables on the same pages, and starts them on the same, so an empty one's will do."""
+    with closing(sqlite3.connect(empty)) as store:
+        (last_root,) = store.execute("SELECT max(rootpage) FROM sqlite_schema").fetchone()
+    with open(empty, "rb") as model, open(copy, "r+b") as file:
+        first = bytearray(model.read(_PAGE_BYTES))
+        first[28:32] = bytes(4)  # The number of pages, which is then taken from the file's size.
+        file.write(first)
+        # What does not fit on the first page comes after the tables.
+        file.seek(model.seek(last_root * _PAGE_BYTES))
+        file.write(model.read())
 
 
 def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None:
