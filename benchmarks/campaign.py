@@ -1,10 +1,11 @@
 """The fault campaign: two queues share eight stand-in GPUs while their processes are killed at random.
 
-One card is busy, one hot and one lost throughout; outsiders and faults come and go on the others. Each job
-writes its own trace and locks its cards, and those traces are compared with what gpuce reports. As root,
-the queues belong to two Unix users. The seed fixes the jobs and the faults, but not their timing.
+One card is busy, one hot and one lost throughout; outsiders and faults come and go on the others. Stores are
+damaged and hosts renamed, as `mishaps.py` describes. Each job writes its own trace and locks its cards, and those
+traces are compared with what gpuce reports. As root, the queues belong to two Unix users; renaming needs root.
+The seed fixes the jobs and the faults, but not their timing.
 
-    python benchmarks/campaign.py --jobs 10000 --kills 500
+    python benchmarks/campaign.py --jobs 10000 --kills 500 --damages 60 --renames 60
     python benchmarks/campaign.py --sabotage twice     # must fail
 """
 
@@ -12,12 +13,11 @@ import argparse
 import os
 import random
 import shutil
-import signal
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -25,6 +25,8 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from benchmarks import mishaps  # noqa: E402
+from benchmarks.campaign_user import User, at_work  # noqa: E402
 from gpuce.devices import claims  # noqa: E402
 from gpuce.shepherd import files  # noqa: E402
 from gpuce.testing.driver import Driver, eventually  # noqa: E402
@@ -48,55 +50,16 @@ SOUND = {"mem_used": 0, "temp": 35, "fail": None}
 
 # Guarantees to break in a copy of the source: the file, the text, and what takes its place.
 SABOTAGE = {
-    "twice": ("shepherd/files.py", "return take(files, _VOID)", "return True"),
+    "twice": ("shepherd/files.py", "return taker(files) == VOID", "return True"),
     "share": ("devices/claims.py", "/{name}", "/{os.getpid()}/{name}"),
     "busy": ("targets/local/cards.py", "if verdict.state == FREE:", "if True:"),
     "status": ("shepherd/supervisor.py", "self._status = status", "self._status = 0"),
+    "forget": ("queue/recovery.py", "await queue.intake.add(record, missing())", "pass"),
 }
 
 
-class User:
-    """Submits, cancels and waits, and gives each command again if it is killed."""
-
-    job = JOB
-    options = ()
-
-    def __init__(self, gpuce, seed):
-        self.gpuce = gpuce
-        self.random = random.Random(seed)
-        self.client = None
-        # The number of each job that was acknowledged, by its id.
-        self.numbers = {}
-        self.cancelled = set()
-
-    def work(self, batches):
-        previous = []
-        for numbers in batches:
-            options = ["--key", numbers[0], "--gpus", self.random.choice([1, 1, 1, 2]), "--grace", "1s"]
-            sweep = "--param", f"n={numbers[0]}..{numbers[-1]}", "--", "sh", "-c", self.job
-            printed = self.command("submit", *self.options, *options, *sweep, self.gpuce.folder.parent, "{n}")
-            ids = [int(line) for line in printed.split()]
-            self.numbers.update(zip(ids, numbers, strict=True))
-            if self.random.random() < 0.5:
-                self.cancelled.add(victim := self.random.choice(previous + ids))
-                self.command("cancel", victim)
-            self.command("wait", *previous or ids[:1])
-            previous = ids
-        self.command("wait", "--all")
-
-    def command(self, verb, *words):
-        while True:
-            with self.gpuce.start(verb, *words) as self.client:
-                stdout, stderr = self.client.communicate(timeout=600)
-            status = self.client.returncode
-            if status == 0 or (verb == "wait" and status == 1 and "gpuce: job" in stderr):
-                return stdout
-            if status != -signal.SIGKILL:
-                raise RuntimeError(f"gpuce {verb} exited with {status}: {stderr}")
-
-
 class Campaign:
-    def __init__(self, folder, seed, environ, program):
+    def __init__(self, folder, seed, environ, program, stack):
         self.random = random.Random(seed)
         self.standin = Standin(build_library(folder), folder)
         self.trace = folder / "trace"
@@ -108,33 +71,33 @@ class Campaign:
             (own := folder / str(uid)).mkdir()
             own.chmod(0o777)
             become = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
-            gpuce = Driver(own, {**self.standin.environ, **environ}, become if os.geteuid() == 0 else [])
+            host = stack.enter_context(mishaps.own_host()) if os.geteuid() == 0 else None
+            gpuce = Driver(own, {**self.standin.environ, **environ}, [*host.enter, *become] if host else [])
             gpuce.program = [program] if program else gpuce.program
-            self.users.append(User(gpuce, seed + uid))
+            self.users.append(User(gpuce, host, seed + uid, JOB))
         self.kills = Counter()
         self.killed_shepherds = set()
         self.spoilt = None
         for index, fault in enumerate(FAULTS):
             self.standin.set(index, **fault)
 
-    def run(self, jobs, kills):
+    def run(self, jobs, kills, planned):
         batches = [range(first, min(first + BATCH, jobs)) for first in range(0, jobs, BATCH)]
-        with ThreadPoolExecutor() as threads:
-            work = [threads.submit(user.work, batches[n::2]) for n, user in enumerate(self.users)]
-            while not all(future.done() for future in work):
+        with at_work(self.users, batches) as busy:
+            while busy():
                 time.sleep(self.random.uniform(0, 0.1))
                 # In step with the jobs, so that the faults are spread alike on any machine.
-                if self.kills.total() < kills * min(self.trace.read_text().count("start") / (0.8 * jobs), 1):
+                progress = min(self.trace.read_text().count("start") / (0.8 * jobs), 1)
+                if self.kills.total() < kills * progress:
                     self.kill_one()
+                planned.keep_up(progress, self.random.choice(self.users))
                 if self.random.random() < 0.1:
                     self.spoil_another_card()
-        for future in work:
-            future.result()
 
     def kill_one(self):
         user, kind = self.random.choice(self.users), self.random.choice(["daemon", "shepherd", "client"])
-        if kind == "client" and user.client and user.client.returncode is None:
-            user.client.kill()
+        if kind == "client" and (clients := list(user.clients)):
+            clients[int(self.random.random() * len(clients))].kill()
             self.kills[kind] += 1
         elif found := services(user.gpuce, kind):
             victim = found[int(self.random.random() * len(found))]
@@ -159,17 +122,17 @@ class Campaign:
         for user in self.users:
             jobs = {job["id"]: job for job in user.gpuce.json("ls", "--all")}
             states.update(job["state"] for job in jobs.values())
-            broken += [f"id {job} was never acknowledged" for job in jobs.keys() - user.numbers.keys()]
+            broken += user.forgetting(jobs)
             for job, number in user.numbers.items():
                 if wrong := self.untruth(user, jobs.get(job), number, seen):
                     broken.append(f"job {number} {wrong}")
         return states, broken + self.leftovers()
 
     def untruth(self, user, job, number, seen):
-        if job is None:
-            return "was forgotten"
         if seen["start", number] > 1:
             return f"started {seen['start', number]} times"
+        if job is None:
+            return None  # `forgetting` has judged that.
         if job["state"] == "cancelled":
             return None if job["id"] in user.cancelled else "was cancelled unasked"
         if job["state"] == "lost":
@@ -178,7 +141,7 @@ class Campaign:
             return None if takers & set(self.killed_shepherds) else "was lost beside its shepherd"
         truth = ("failed" if number % 4 else "succeeded", number % 4) if seen["end", number] else "cut short"
         reported = job["state"], job["exit_code"]
-        return None if reported == truth else f"is reported as {reported}, and was {truth}"
+        return None if user.is_told(job, truth) else f"is reported as {reported}, and was {truth}"
 
     def leftovers(self):
         for user in self.users:
@@ -231,22 +194,36 @@ def main():
     )
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=50)
+    mishaps.add_options(parser, damages=10, renames=10 if os.geteuid() == 0 else 0)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--program", help="an installed gpuce command to try, in place of this checkout's")
     parser.add_argument("--sabotage", choices=SABOTAGE, help="break this guarantee in a copy of the source")
     options = parser.parse_args()
+    if options.renames and os.geteuid() != 0:
+        parser.error("only root can rename a host")
 
     folder = Path(tempfile.mkdtemp(prefix="gpuce-campaign-"))
     folder.chmod(0o755)
     environ = sabotage(options.sabotage, folder) if options.sabotage else {}
-    campaign = Campaign(folder, options.seed, environ, options.program)
-    try:
-        campaign.run(options.jobs, options.kills)
-        states, broken = campaign.check()
-    finally:
-        while left := campaign.processes():
-            kill(*left)
-    for title, counts in ("jobs", states), ("kills", campaign.kills):
+    planned = mishaps.Plan(options)
+    with ExitStack() as stack:
+        campaign = Campaign(folder, options.seed, environ, options.program, stack)
+        try:
+            campaign.run(options.jobs, options.kills, planned)
+            states, broken = campaign.check()
+        except BaseException:
+            print(f"the traces and logs are in {folder}")
+            raise
+        finally:
+            while left := campaign.processes():
+                kill(*left)
+    excused = sum((user.excused for user in campaign.users), Counter())
+    for title, counts in (
+        ("jobs", states),
+        ("kills", campaign.kills),
+        ("mishaps", planned.done),
+        ("excused", excused),
+    ):
         print(
             f"{counts.total():,} {title}: " + ", ".join(f"{n:,} {kind}" for kind, n in counts.most_common())
         )

@@ -1,32 +1,32 @@
 """The fault campaign on the lab's Slurm: daemons, shepherds and clients are killed among submissions and cancels.
 
-As root: GPUCE_TEST_LAB=1 python -m benchmarks.slurm_campaign [--jobs 300] [--kills 60]
+The store is damaged and the login node renamed too, as `mishaps.py` describes. As root:
+
+    GPUCE_TEST_LAB=1 python -m benchmarks.slurm_campaign [--jobs 300] [--kills 60] [--damages 9] [--renames 9]
 """
 
 import argparse
 import contextlib
 import random
 import re
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-from benchmarks.campaign import User
+from benchmarks import mishaps
+from benchmarks.campaign_user import User, at_work
 from gpuce.shepherd import files
 from gpuce.testing.driver import Driver, eventually
 from tests.support import lab
 from tests.support.jobs import kill, services
 
-
-class Submitter(User):
-    # Its arguments are the campaign's folder and the job's number.
-    job = 'cd "$0"; echo "start $1" >>trace; sleep 0.$(($1 % 5)); echo "end $1" >>trace; exit $(($1 % 4))'
-    options = "--on", "slurm"
+# Its arguments are the campaign's folder and the job's number.
+JOB = 'cd "$0"; echo "start $1" >>trace; sleep 0.$(($1 % 5)); echo "end $1" >>trace; exit $(($1 % 4))'
 
 
 def victims_of(kind, user):
@@ -41,7 +41,8 @@ def victims_of(kind, user):
                 )
             else:
                 # Inside the lab, the command is a child of the process that entered it.
-                is_client = process.cmdline()[1:3] == ["-m", "gpuce"]
+                words = process.cmdline()
+                is_client = words[1:3] == ["-m", "gpuce"] and words[3] in User.REPEATABLE
                 ours = is_client and process.environ().get("GPUCE_HOME") == str(user.gpuce.home)
             found += [process] * ours
     return found
@@ -53,12 +54,14 @@ def pid_in_lab(process):
         return re.search(r"^NSpid:.*\s(\d+)$", Path(f"/proc/{process.pid}/status").read_text(), re.M)[1]
 
 
-def faults(chance, user, work, kills, trace, jobs):
+def faults(user, busy, planned, trace, options):
     """How many of each kind were killed, and the pids of the shepherds among them."""
-    done, shepherds = Counter(), set()
-    while not work.done():
+    chance, done, shepherds = random.Random(options.seed), Counter(), set()
+    while busy():
         time.sleep(chance.uniform(0, 0.4))
-        if done.total() < kills * min((trace.read_text().count("start") + 20) / jobs, 1):
+        progress = min((trace.read_text().count("start") + 20) / options.jobs, 1)
+        planned.keep_up(progress, user)
+        if done.total() < options.kills * progress:
             kind = chance.choice(["daemon", "client", "shepherd", "shepherd"])
             for victim in victims_of(kind, user)[:1]:
                 if kind == "shepherd":
@@ -81,50 +84,53 @@ def untruths(user, trace, slurm, killed):
     seen = Counter((kind, int(number)) for kind, number in map(str.split, trace.read_text().splitlines()))
     jobs = {job["id"]: job for job in user.gpuce.json("ls", "--all")}
     print(dict(Counter(job["state"] for job in jobs.values())))
-    yield from (f"id {job} was never acknowledged" for job in jobs.keys() - user.numbers.keys())
-    for job, number in user.numbers.items():
-        reported = job in jobs and (jobs[job]["state"], jobs[job]["exit_code"])
-        truth = "failed" if number % 4 else "succeeded", number % 4
-        cancelled = job in user.cancelled and reported and reported[0] == "cancelled"
-        excused = cancelled or (reported and lost_its_shepherd(user, jobs[job], killed))
-        if seen["start", number] > 1 or not (excused or (reported == truth and seen["end", number])):
-            yield f"job {number} started {seen['start', number]} times, and is reported as {reported}"
+    yield from user.forgetting(jobs)
+    for job_id, number in user.numbers.items():
+        if seen["start", number] > 1:
+            yield f"job {number} started {seen['start', number]} times"
+        if (job := jobs.get(job_id)) is None:
+            continue  # `forgetting` has judged that.
+        truth = ("failed" if number % 4 else "succeeded", number % 4) if seen["end", number] else "cut short"
+        cancelled = job_id in user.cancelled and job["state"] == "cancelled"
+        if not (cancelled or lost_its_shepherd(user, job, killed) or user.is_told(job, truth)):
+            yield f"job {number} is reported as {job['state'], job['exit_code'], job['reason']}, and was {truth}"
     if (casualties := sum(job["reason_code"] in ("lost", "not_started") for job in jobs.values())) > len(
         killed
     ):
         yield f"{casualties} jobs were lost or never started, and only {len(killed)} shepherds were killed"
     eventually(lambda: not slurm.admin("squeue", "--noheader"), "Slurm's queue to empty")
     tasks = slurm.admin("squeue", "--noheader", "--array", "--states=COMPLETED,FAILED").splitlines()
-    if len(tasks) > len(jobs):
-        yield f"Slurm ran {len(tasks)} tasks for {len(jobs)} jobs"
+    if len(tasks) > len(user.numbers):
+        yield f"Slurm ran {len(tasks)} tasks for {len(user.numbers)} jobs"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--jobs", type=int, default=300)
     parser.add_argument("--kills", type=int, default=60)
+    mishaps.add_options(parser, damages=9, renames=9)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    with (
-        lab.running("slurm") as slurm,
-        tempfile.TemporaryDirectory() as name,
-        ThreadPoolExecutor() as threads,
-    ):
-        folder = Path(name)
+    planned = mishaps.Plan(options)
+    with lab.running("slurm") as slurm, mishaps.own_host(slurm.root) as host:
+        folder = Path(tempfile.mkdtemp(prefix="gpuce-campaign-"))
+        print(f"unless it passes, the traces and logs stay in {folder}")
         (folder / "user").mkdir()
         (trace := folder / "trace").touch()
         for path in folder, folder / "user", trace:
             path.chmod(0o777)
-        user = Submitter(Driver(folder / "user", prefix=slurm.user), options.seed)
+        gpuce = Driver(folder / "user", prefix=[*host.enter, *lab.AS_ALICE])
+        user = User(gpuce, host, options.seed, JOB, options=("--on", "slurm"))
         # A killed shepherd's receipt is waited for this long.
         user.gpuce.configure('[targets.slurm]\npatience = "5s"')
         batches = [range(first, min(first + 10, options.jobs)) for first in range(0, options.jobs, 10)]
-        work = threads.submit(user.work, batches)
-        kills, shepherds = faults(random.Random(options.seed), user, work, options.kills, trace, options.jobs)
-        print("killed:", dict(kills))
-        work.result()
+        with at_work([user], batches) as busy:
+            kills, shepherds = faults(user, busy, planned, trace, options)
         broken = list(untruths(user, trace, slurm, shepherds))
+        print(f"killed: {dict(kills)}\nmishaps: {dict(planned.done)}\nexcused: {dict(user.excused)}")
         user.gpuce.close()
+    if not broken:
+        shutil.rmtree(folder)
     print("\n".join(broken) or "no promise was broken")
     return bool(broken)
 

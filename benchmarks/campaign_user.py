@@ -1,0 +1,178 @@
+"""The user in a fault campaign, who does what a person would, and knows what gpuce has acknowledged.
+
+Damage excuses two things, and only if a page was zeroed:
+
+- A job may be forgotten if its row was on that page, and `repair` counted at least as many jobs as missing.
+- A job may lack its exit code if its receipt was on that page. Its state must still be true.
+
+A lost log excuses nothing. It may undo a cancel, which the user then repeats. As with any cancel that comes too
+late, the job must then be reported as it really ended.
+"""
+
+import contextlib
+import json
+import random
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks import mishaps
+from gpuce.testing.driver import eventually
+
+
+class Refusal(RuntimeError):
+    pass
+
+
+class User:
+    # The commands that may be killed, and are then given again. `repair` is not, since its report is evidence.
+    REPEATABLE = "submit", "cancel", "wait", "release", "ls"
+
+    def __init__(self, gpuce, host, seed, job, options=()):
+        self.gpuce, self.host = gpuce, host
+        self.clients = []
+        # The number of each job that was acknowledged, by its id.
+        self.numbers = {}
+        self.cancelled = set()
+        self.excused = Counter()
+        self.called_off = False
+        self._job, self._options = job, options
+        self._random, self._damage_random = random.Random(seed), random.Random(-seed)
+        # The acknowledged jobs that gpuce has at some time not known.
+        self._unknown = set()
+        self._destroyed = mishaps.Destroyed(set(), set())
+        self._reported_missing = 0
+        self._mending = threading.RLock()
+        self._mender = ThreadPoolExecutor(1)
+        self.mended = self._mender.submit(lambda: None)
+
+    def work(self, batches):
+        previous = []
+        for numbers in batches:
+            options = ["--key", numbers[0], "--gpus", self._random.choice([1, 1, 1, 2]), "--grace", "1s"]
+            sweep = "--param", f"n={numbers[0]}..{numbers[-1]}", "--", "sh", "-c", self._job
+            printed = self.command(
+                "submit", *self._options, *options, *sweep, self.gpuce.folder.parent, "{n}"
+            )
+            ids = [int(line) for line in printed.split()]
+            if reused := self.numbers.keys() & ids:
+                raise RuntimeError(f"the ids {reused} were given out twice")
+            self.numbers.update(zip(ids, numbers, strict=True))
+            if self._random.random() < 0.5:
+                self.cancelled.add(victim := self._random.choice(previous + ids))
+                self._on_jobs("cancel", [victim])
+            self._on_jobs("wait", previous or ids[:1])
+            previous = ids
+        self.command("wait", "--all")
+
+    def suffer_damage(self, page):
+        """In the background, so that the work and the kills go on. False if the last is still being mended."""
+
+        def suffer():
+            with self._mending:
+                for known, more in zip(
+                    self._destroyed, mishaps.damage_store(self.gpuce, self._damage_random, page), strict=True
+                ):
+                    known |= more
+                self._mend(repair=page)
+
+        if ready := self.mended.done():
+            self.mended.result()
+            self.mended = self._mender.submit(suffer)
+        return ready
+
+    def command(self, verb, *words):
+        while not self.called_off:
+            with self.gpuce.start(verb, *words) as client:
+                self.clients.append(client)
+                try:
+                    stdout, stderr = client.communicate(timeout=600)
+                finally:
+                    self.clients.remove(client)
+                    client.kill()
+            status = client.returncode
+            if "`gpuce repair`" in stderr:
+                self._mend(repair=True)
+            elif status == 0 or (verb == "wait" and status == 1 and "gpuce: job" in stderr):
+                return stdout
+            elif status != -signal.SIGKILL:
+                raise (Refusal if status == 2 else RuntimeError)(
+                    f"gpuce {verb} exited with {status}: {stderr}"
+                )
+        raise RuntimeError("the campaign was called off")
+
+    def forgetting(self, listed):
+        """The broken promises about which jobs there are."""
+        yield from (f"id {job} was never acknowledged" for job in listed.keys() - self.numbers.keys())
+        forgotten = self._unknown | (self.numbers.keys() - listed.keys())
+        for job in sorted(forgotten - self._destroyed.jobs):
+            yield f"job {self.numbers[job]} was forgotten"
+        destroyed = len(forgotten & self._destroyed.jobs)
+        self.excused += Counter({"jobs on a zeroed page": destroyed})
+        if destroyed > self._reported_missing:
+            yield f"{destroyed} jobs were destroyed, and `repair` reported only {self._reported_missing}"
+
+    def is_told(self, job, truth):
+        """Whether the job is shown with this state and exit code."""
+        if job["id"] in self._destroyed.receipts and (job["state"], job["exit_code"]) == (truth[0], None):
+            self.excused["exit codes on a zeroed page"] += 1
+            return True
+        return (job["state"], job["exit_code"]) == truth
+
+    def _on_jobs(self, verb, ids):
+        """Leaves out those that gpuce has forgotten, which `forgetting` judges."""
+        while known := set(ids) - self._unknown:
+            try:
+                self.command(verb, *sorted(known))
+                return
+            except Refusal:
+                listed = {job["id"] for job in json.loads(self.command("ls", "--all", "--json"))}
+                if known <= listed:
+                    raise
+                self._unknown |= known - listed
+
+    def _mend(self, repair):
+        with self._mending:
+            if repair:
+                eventually(self._repair, "a repair")
+            self._on_jobs("cancel", self.cancelled.copy())
+            self.command("release", "--all")
+
+    def _repair(self):
+        """False if a shepherd or a command has started another daemon first."""
+        self.gpuce("daemon", "stop", status=None)
+        result = self.gpuce("repair", "--json", status=None)
+        if "a daemon is using the store" in result.stderr:
+            return False
+        assert result.returncode == 0, result.stderr
+        if report := json.loads(result.stdout):
+            self._reported_missing = max(self._reported_missing, report["missing"])
+        return True
+
+
+@contextlib.contextmanager
+def at_work(users, batches):
+    """Shares out the batches. Gives a function that says whether any user is still busy, and raises if one failed."""
+
+    def busy():
+        futures = [*work, *(user.mended for user in users)]
+        for future in futures:
+            if future.done():
+                future.result()
+        return not all(future.done() for future in futures)
+
+    with ThreadPoolExecutor() as threads:
+        work = [threads.submit(user.work, batches[n :: len(users)]) for n, user in enumerate(users)]
+        try:
+            yield busy
+            for future in work:
+                future.result()
+            for user in users:
+                user.mended.result()
+                user.command("wait", "--all")
+        finally:
+            for user in users:
+                user.called_off = True
+                for client in list(user.clients):
+                    client.kill()
