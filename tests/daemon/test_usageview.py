@@ -2,7 +2,7 @@ import pytest
 
 from gpuce.cli.receipts import chart
 from gpuce.daemon.usageview import hints, usage_view
-from gpuce.model.job import Job, JobSpec, Principal, Submission
+from gpuce.model.job import JobSpec, Principal, StoredJob, Submission
 from gpuce.store.usage import holdings_of
 
 
@@ -11,7 +11,7 @@ def job_of(**options):
     submission = Submission(
         id=1, count=1, sweep=False, owner=Principal(0), spec=spec, submitted_at=0, tag="t"
     )
-    return Job(id=1, submission=submission, name="x")
+    return StoredJob(id=1, submission=submission, name="x")
 
 
 def card(mean, seconds=100, **more):

@@ -11,7 +11,7 @@ from gpuce.api.calls import Scope
 from gpuce.api.types import JobView
 from gpuce.daemon.settings import Source
 from gpuce.model.errors import Forbidden
-from gpuce.model.job import Job, Principal
+from gpuce.model.job import Principal, StoredJob
 from gpuce.system import owners
 from gpuce.targets.target import Site
 
@@ -33,7 +33,7 @@ class Caller(NamedTuple):
     # Those of its token. None for a caller on this machine.
     scopes: frozenset[str] | None = None
 
-    def owns(self, job: Job) -> bool:
+    def owns(self, job: StoredJob) -> bool:
         owner = job.submission.owner
         return owner.uid == self.principal.uid and self.principal.subject in (None, owner.subject)
 
@@ -50,7 +50,7 @@ class Caller(NamedTuple):
         if scope not in self.scopes:
             raise Forbidden(f"the token lacks the scope {scope}")
 
-    def redacted(self, job: Job, view: JobView) -> JobView:
+    def redacted(self, job: StoredJob, view: JobView) -> JobView:
         if self.admin or self.owns(job):
             return view
         shown = cast(JobView, {key: value if key in _PUBLIC else None for key, value in view.items()})

@@ -14,7 +14,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.selection import whose_jobs
 from gpuce.daemon.views import job_view, timestamp
 from gpuce.home import Home
-from gpuce.model.job import Job, Wait
+from gpuce.model.job import StoredJob, Wait
 from gpuce.model.receipts import checked
 from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files
@@ -30,15 +30,17 @@ _RECENT_SECONDS = 24 * 3600
 class Recent(NamedTuple):
     """Up to `LISTED` of each kind, and how many jobs there are in all."""
 
-    unfinished: list[Job]
-    ended: list[Job]
+    unfinished: list[StoredJob]
+    ended: list[StoredJob]
     counts: Counter[State]
 
 
 class JobReader:
     """`host` names the queue. `explain` says why a job waits, if it has no reason stored."""
 
-    def __init__(self, store: Store, home: Home, host: str, explain: Callable[[Job], Wait | None]) -> None:
+    def __init__(
+        self, store: Store, home: Home, host: str, explain: Callable[[StoredJob], Wait | None]
+    ) -> None:
         self.store = store
         self.host = host
         self._home = home
@@ -54,7 +56,7 @@ class JobReader:
                 recent.unfinished.extend(jobs.oldest(state, whose, LISTED))
         return recent
 
-    async def show(self, caller: Caller, job: Job) -> JobHistory:
+    async def show(self, caller: Caller, job: StoredJob) -> JobHistory:
         token, progress = job.token, None
         if job.life is not None:
             with owners.on_behalf_of(job.submission.owner.uid), suppress(OSError):
@@ -73,7 +75,7 @@ class JobReader:
             "events": [{"at": timestamp(at), "event": event} for at, event in events],
         }
 
-    async def views(self, caller: Caller, jobs: list[Job]) -> list[JobView]:
+    async def views(self, caller: Caller, jobs: list[StoredJob]) -> list[JobView]:
         views = []
         # The jobs of a submission that wait with no attempt all do so for the same reason.
         waits: dict[int, Wait | None] = {}

@@ -41,7 +41,7 @@ from gpuce.daemon.jobreader import LISTED, JobReader
 from gpuce.daemon.selection import IdWord, select, whose_jobs
 from gpuce.daemon.submitting import Submitting
 from gpuce.model.errors import Forbidden, NotFound, Refused
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.states import UNFINISHED, VERBS, State
 from gpuce.queue.controls import Control
 from gpuce.queue.queue import Queue
@@ -76,7 +76,7 @@ class JobHandlers:
             bind(calls.CONTROL_JOB, self.control_job),
         ]
 
-    async def find(self, caller: Caller, word: str) -> Job:
+    async def find(self, caller: Caller, word: str) -> StoredJob:
         return (await self._one(caller, word))[1]
 
     async def submit(self, caller: Caller, params: JobRequest) -> Accepted:
@@ -200,7 +200,7 @@ class JobHandlers:
             raise Refused(result["problems"][0])
         return result
 
-    async def _one(self, caller: Caller, word: str) -> tuple[JobReader, Job]:
+    async def _one(self, caller: Caller, word: str) -> tuple[JobReader, StoredJob]:
         found = [
             (reader, job)
             for reader in await self._readers(caller, [word], strict=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gpuce.api.types import DeviceUsageView, UsageView
 from gpuce.model.attempt import DeviceUse, Receipt
-from gpuce.model.job import Job, JobSpec
+from gpuce.model.job import JobSpec, StoredJob
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.model.usage import IDLE, READINGS
 from gpuce.store.usage import holdings_of
@@ -20,7 +20,7 @@ _HINT_SECONDS = 2
 _LOW_UTILIZATION = 0.3
 
 
-def usage_view(job: Job, receipts: Sequence[Receipt]) -> UsageView:
+def usage_view(job: StoredJob, receipts: Sequence[Receipt]) -> UsageView:
     """The totals are over all attempts. The devices, idle time and hints are the latest attempt's."""
     started = [receipt for receipt in receipts if receipt.get("started_at") is not None]
     every = [device for receipt in started for device in receipt.get("devices", [])]

@@ -10,7 +10,7 @@ from gpuce.api.types import JobView, PlannedJob, Resources
 from gpuce.daemon.usageview import usage_view
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.targets.orders import command_of, folder_of, log_paths
 
 
@@ -18,7 +18,7 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def job_view(job: Job, home: Home, receipts: Sequence[Receipt], host: str | None = None) -> JobView:
+def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str | None = None) -> JobView:
     submission, spec = job.submission, job.spec
     # A job that waits for another attempt shows no trace of the last one, except in its usage.
     last: Receipt = receipts[-1] if receipts and (job.life is not None or job.ended_at) else {}
@@ -64,5 +64,5 @@ def job_view(job: Job, home: Home, receipts: Sequence[Receipt], host: str | None
     }
 
 
-def planned_view(job: Job, home: Home) -> PlannedJob:
+def planned_view(job: StoredJob, home: Home) -> PlannedJob:
     return {**job_view(job, home, []), "id": None}

@@ -121,7 +121,7 @@ class Submission(Struct, frozen=True, kw_only=True):
         return range(self.id, self.id + self.count)
 
 
-class Job(Struct, kw_only=True, weakref=True, eq=False):
+class StoredJob(Struct, kw_only=True, weakref=True, eq=False):
     """One job and how it stands now. Only the ledger changes it."""
 
     id: int

@@ -11,7 +11,7 @@ from itertools import islice
 from math import inf
 from typing import Any
 
-from gpuce.model.job import Job, Wait
+from gpuce.model.job import StoredJob, Wait
 from gpuce.model.units import counted
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.fairshare import FairShare
@@ -37,7 +37,7 @@ class Admission:
         self._prerequisites, self._arriving = prerequisites, arriving
         self._kept_back: list[Selection] = []
 
-    def line(self, target: Target[Any], depth: int) -> list[Job]:
+    def line(self, target: Target[Any], depth: int) -> list[StoredJob]:
         """The jobs that may start if the target has room, best first, with at most `depth` of any one request."""
         groups = self._store.jobs.lanes.groups(target.name, depth)
         if not groups or self._halted(target.name):
@@ -54,13 +54,13 @@ class Admission:
                 line.append(job)
         return line
 
-    def room(self, job: Job, target: Target[Any]) -> float:
+    def room(self, job: StoredJob, target: Target[Any]) -> float:
         """For how many jobs like this one, itself included, an attempt may be opened now."""
         if not job.ready or self._halted(target.name) or self._obstacle(job, target):
             return 0
         return self._limit(job, target, _NOTHING)[0]
 
-    def explain(self, job: Job, target: Target[Any]) -> Wait:
+    def explain(self, job: StoredJob, target: Target[Any]) -> Wait:
         """For a waiting job with no open attempt."""
         if job.blocked:
             return self._prerequisites.explain(job)
@@ -77,7 +77,7 @@ class Admission:
         finally:
             self._kept_back.remove(selection)
 
-    def _admitted(self, jobs: list[Job], target: Target[Any]) -> list[Job]:
+    def _admitted(self, jobs: list[StoredJob], target: Target[Any]) -> list[StoredJob]:
         """The jobs of a lane are alike in their limits, but each may have an obstacle of its own."""
         if self._limit(jobs[0], target, _NOTHING)[0] <= 0:
             return []
@@ -88,14 +88,14 @@ class Admission:
             return Wait("drained", f"{target} is drained: {self._site.drains[target]}")
         return None if self._site.reserve.enough() else Wait("disk_full", self._site.reserve.complaint)
 
-    def _obstacle(self, job: Job, target: Target[Any]) -> Wait | None:
+    def _obstacle(self, job: StoredJob, target: Target[Any]) -> Wait | None:
         if job.submission.id in self._arriving:
             return Wait("starting", "the rest of its sweep is still being stored")
         if any(selection.may_include(job) for selection in self._kept_back):
             return Wait("starting", "a command is working through it and other jobs")
         return target.obstacle(job)
 
-    def _limit(self, job: Job, target: Target[Any], planned: Load) -> tuple[float, Wait | None]:
+    def _limit(self, job: StoredJob, target: Target[Any], planned: Load) -> tuple[float, Wait | None]:
         """The room that its tightest limit leaves beside the open attempts and the planned ones, and that limit."""
         spec, owner, held = job.spec, job.submission.owner, self._ledger.load
         tightest: tuple[float, Wait | None] = inf, None

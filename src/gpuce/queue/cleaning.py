@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import ParamSpec
 
 from gpuce.home import Home
-from gpuce.model.job import Job, Submission
+from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
 from gpuce.queue import records
 from gpuce.queue.ledger import Ledger
@@ -56,7 +56,7 @@ class Cleaner:
                 await self._forget_variables(self._unneeded.popleft())
             await self._woken.wait()
 
-    async def purge(self, jobs: Sequence[Job]) -> None:
+    async def purge(self, jobs: Sequence[StoredJob]) -> None:
         """Of jobs in a final state, in the order of their ids."""
         jobs = [job for job in jobs if job.id not in self.purging]
         self.purging.update(job.id for job in jobs)
@@ -121,7 +121,7 @@ class Cleaner:
                     await self.purge(page)
             await asyncio.sleep(1)
 
-    def _changed(self, job: Job) -> None:
+    def _changed(self, job: StoredJob) -> None:
         if job.state is State.SUCCEEDED or (job.spec.foreground and job.state in FINAL):
             self._note_if_unneeded(job.submission)
 

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import IdRanges
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, VERBS, State
 from gpuce.queue.queue import Queue
 from gpuce.store.selection import Selection
@@ -54,8 +54,8 @@ class Control:
                 await self._on_jobs([job for job in page if job.id not in done])
         queue.wake_all()
 
-    async def _on_attempts(self, jobs: Sequence[Job]) -> None:
-        by_target: dict[str, list[Job]] = defaultdict(list)
+    async def _on_attempts(self, jobs: Sequence[StoredJob]) -> None:
+        by_target: dict[str, list[StoredJob]] = defaultdict(list)
         async for job in in_slices(job for job in jobs if job.state in VERBS[self._verb]):
             if self._verb == "cancel":
                 self._queue.cancel(job, self._reason)
@@ -72,7 +72,7 @@ class Control:
             except GpuceError as error:
                 self._problem(error)
 
-    async def _on_jobs(self, jobs: list[Job]) -> None:
+    async def _on_jobs(self, jobs: list[StoredJob]) -> None:
         acted = []
         async for job in in_slices(jobs):
             try:
@@ -84,7 +84,7 @@ class Control:
             await self._queue.cleaner.purge(acted)
         self.changed.update(job.id for job in acted)
 
-    async def _act(self, job: Job) -> bool:
+    async def _act(self, job: StoredJob) -> bool:
         """Whether the command has had its effect on the job or, for a purge, is to have it."""
         verb, ledger = self._verb, self._queue.ledger
         if verb == "retry" and self._retried_already(job):
@@ -109,12 +109,12 @@ class Control:
             ledger.retry(job, blocked=self._queue.store.dependencies.span(job.submission.id) is not None)
         return True
 
-    def _retried_already(self, job: Job) -> bool:
+    def _retried_already(self, job: StoredJob) -> bool:
         # An event in the future is an old one, from before the clock was set back.
         events = self._queue.store.history.events(job)
         return any(event == "retry" and self._asked_at <= at <= time.time() for at, event in events)
 
-    async def _check_retry(self, job: Job) -> None:
+    async def _check_retry(self, job: StoredJob) -> None:
         if job.spec.foreground:
             raise Refused(f"job {job.id} ran in the foreground; start it again with `gpuce run`")
         await self._queue.prerequisites.settled()
@@ -128,7 +128,7 @@ class Control:
             self.problems.append(str(error))
 
 
-def _wrong_state(verb: str, job: Job) -> str:
+def _wrong_state(verb: str, job: StoredJob) -> str:
     remedy = {
         ("hold", State.RUNNING): "; `gpuce suspend` pauses a running job",
         ("suspend", State.WAITING): "; `gpuce hold` keeps a waiting job back",

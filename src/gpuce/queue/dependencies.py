@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpuce.model.ids import to_ranges
-from gpuce.model.job import Job, Submission, Wait
+from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.ledger import Ledger
 from gpuce.store.chores import Chore
@@ -68,7 +68,7 @@ class Prerequisites:
         if self._table.has_dependants(job_id):
             self._note(Chore("tell_dependants", job_id, state))
 
-    def explain(self, job: Job) -> Wait:
+    def explain(self, job: StoredJob) -> Wait:
         awaited = [upon for upon, _ in islice(self._table.awaited(job.submission.id), _MAX_NAMED)]
         words = to_ranges(awaited)
         if len(awaited) == _MAX_NAMED and (span := self._table.span(job.submission.id)):
@@ -96,7 +96,7 @@ class Prerequisites:
             async for _ in in_slices(self._steps()):
                 pass
 
-    def _changed(self, job: Job) -> None:
+    def _changed(self, job: StoredJob) -> None:
         if job.state in FINAL:
             self.ended(job.id, job.state)
 

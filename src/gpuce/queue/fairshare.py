@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpuce.model.job import Job, Principal
+from gpuce.model.job import Principal, StoredJob
 from gpuce.placement.fairness import interleave, recent_use
 from gpuce.store.store import Store
 from gpuce.targets.target import Site
@@ -20,26 +20,26 @@ class FairShare:
         self._stored = store.shares
         self._ended = store.shares.get()
 
-    def charge(self, job: Job) -> None:
+    def charge(self, job: StoredJob) -> None:
         """Its open attempt is ending."""
         if self._site.home.system:
             now = time.time()
             self._ended = {user: [use, now] for user, use in self._use([job], now).items() if use > 0.001}
             self._stored.set(self._ended)
 
-    def order(self, jobs: Iterable[Job], running: Iterable[Job]) -> list[Job]:
+    def order(self, jobs: Iterable[StoredJob], running: Iterable[StoredJob]) -> list[StoredJob]:
         """Priority orders a user's own jobs, and buys nothing against others."""
         line = sorted(jobs, key=lambda job: (-job.spec.priority, job.id))
         if not self._site.home.system:
             return line
-        queues: dict[str, list[Job]] = defaultdict(list)
+        queues: dict[str, list[StoredJob]] = defaultdict(list)
         for job in line:
             queues[_user(job.submission.owner)].append(job)
         oldest_first = dict(sorted(queues.items(), key=lambda item: item[1][0].id))
         weights = {user: self._weight(queue[0].submission.owner) for user, queue in queues.items()}
         return interleave(oldest_first, self._use(running, time.time()), weights, lambda job: job.spec.gpus)
 
-    def _use(self, running: Iterable[Job], now: float) -> dict[str, float]:
+    def _use(self, running: Iterable[StoredJob], now: float) -> dict[str, float]:
         half_life = self._site.settings.system.half_life
         use: dict[str, float] = defaultdict(float)
         for user, (seconds, at) in self._ended.items():

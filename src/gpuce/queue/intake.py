@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, Submission
+from gpuce.model.job import StoredJob, Submission
 from gpuce.queue import records
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.records import SubmissionRecord
@@ -50,7 +50,7 @@ class Intake:
         with owners.on_behalf_of(os.geteuid()):
             await asyncio.to_thread(records.confirm, self._site.home, submission.id)
 
-    async def add(self, record: SubmissionRecord, jobs: Iterable[Job]) -> None:
+    async def add(self, record: SubmissionRecord, jobs: Iterable[StoredJob]) -> None:
         submission = record.submission
         self._arriving.add(submission.id)
         self._store.next_id.set(max(self._store.next_id.get(), submission.ids.stop))
@@ -64,7 +64,7 @@ class Intake:
             self._prerequisites.unblock_if_free(submission.id)
         self._site.queue.wake(submission.spec.target)
 
-    def _add_jobs(self, jobs: Iterator[Job], record: SubmissionRecord) -> Iterator[None]:
+    def _add_jobs(self, jobs: Iterator[StoredJob], record: SubmissionRecord) -> Iterator[None]:
         while some := list(islice(jobs, _JOBS_AT_ONCE)):
             self._store.jobs.add(some)
             yield

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from gpuce.model.attempt import Receipt
-from gpuce.model.job import Job, Submission
+from gpuce.model.job import StoredJob, Submission
 from gpuce.model.life import Acknowledged, Ended, Event, Life, Started, Timing
 from gpuce.model.receipts import checked
 from gpuce.model.states import FINAL, State
@@ -25,7 +25,7 @@ class Load:
         self.gpus_of_user: Counter[int] = Counter()
         self.gpus_of_vo: Counter[str | None] = Counter()
 
-    def add(self, job: Job, sign: int = 1) -> None:
+    def add(self, job: StoredJob, sign: int = 1) -> None:
         submission = job.submission
         gpus = sign * submission.spec.gpus * submission.spec.nodes
         self.gpus_of_user[submission.owner.uid] += gpus
@@ -43,38 +43,38 @@ class Ledger:
         self._kind_of = kind_of
         self._shared = shared
         # The jobs that have an attempt with a target, and what those attempts hold.
-        self.open: dict[int, Job] = {}
+        self.open: dict[int, StoredJob] = {}
         self.load = Load()
         # Called with each job whose state has changed, or that has become ready.
-        self.listeners: list[Callable[[Job], None]] = []
+        self.listeners: list[Callable[[StoredJob], None]] = []
         for job in store.jobs.with_open_attempts():
             self._opened(job)
 
     # For a job with no open attempt.
 
-    def hold(self, job: Job, reason: str = "held on request") -> None:
+    def hold(self, job: StoredJob, reason: str = "held on request") -> None:
         self._show(job, Show(State.HELD, "held", reason))
 
-    def release(self, job: Job) -> None:
+    def release(self, job: StoredJob) -> None:
         self._show(job, Show(State.WAITING))
 
-    def cancel(self, job: Job, reason: str, code: str = "cancelled") -> None:
+    def cancel(self, job: StoredJob, reason: str, code: str = "cancelled") -> None:
         self._show(job, Show(State.CANCELLED, code, reason))
 
-    def unblock(self, job: Job) -> None:
+    def unblock(self, job: StoredJob) -> None:
         job.blocked = False
         self._show(job, Show(job.state, job.reason_code, job.reason))
 
-    def retry(self, job: Job, blocked: bool) -> None:
+    def retry(self, job: StoredJob, blocked: bool) -> None:
         job.blocked, job.retries_left, job.native_id = blocked, job.spec.retries, None
         self._store.history.log(job, time.time(), "retry")
         self._show(job, Show(State.WAITING))
 
-    def delete(self, job: Job) -> None:
+    def delete(self, job: StoredJob) -> None:
         self._store.jobs.delete(job)
         self._store.history.delete(job)
 
-    def begin(self, job: Job, life: Life, serial: int) -> None:
+    def begin(self, job: StoredJob, life: Life, serial: int) -> None:
         """Opens an attempt, which must not start before this is committed."""
         assert job.life is None and job.state not in FINAL and serial > job.serial
         job.attempts += 1
@@ -113,7 +113,7 @@ class Ledger:
 
     # For a job with an open attempt.
 
-    def apply(self, job: Job, event: Event, timing: Timing) -> list[TellToStop | GiveUp]:
+    def apply(self, job: StoredJob, event: Event, timing: Timing) -> list[TellToStop | GiveUp]:
         """Returns what is left for its target to do."""
         before = job.life
         assert before is not None
@@ -162,11 +162,11 @@ class Ledger:
         """Where the store has lost an attempt, nothing shows that its owner did not make it up."""
         return not (self._shared and life.from_files)
 
-    def _opened(self, job: Job) -> None:
+    def _opened(self, job: StoredJob) -> None:
         self.open[job.id] = job
         self.load.add(job)
 
-    def _close(self, job: Job, life: Life, receipt: Receipt | None, outcome: Show) -> None:
+    def _close(self, job: StoredJob, life: Life, receipt: Receipt | None, outcome: Show) -> None:
         job.life = None
         del self.open[job.id]
         self.load.add(job, -1)
@@ -183,7 +183,7 @@ class Ledger:
             outcome = Show(State.WAITING)
         self._show(job, outcome, receipt["ended_at"])
 
-    def _show(self, job: Job, shown: Show, ended_at: float | None = None) -> None:
+    def _show(self, job: StoredJob, shown: Show, ended_at: float | None = None) -> None:
         now = time.time()
         if shown.state is not job.state:
             self._store.history.log(job, now, shown.state)

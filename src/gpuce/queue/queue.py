@@ -14,7 +14,7 @@ from gpuce.devices.vendor import mask_variables
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
-from gpuce.model.job import Job, Submission, Wait
+from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.life import Cancel, Ended, Event, Life, NeverStarted, Report, Tick, Timing
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.admission import Admission
@@ -70,7 +70,7 @@ class Queue:
         for work in self._keep_time(), self._watch_the_disk(), self.prerequisites.run(), self.cleaner.run():
             self.site.spawn(work)
 
-    def explain(self, job: Job) -> Wait | None:
+    def explain(self, job: StoredJob) -> Wait | None:
         """Worked out on demand, since storing it would cost a write for every waiting job at every change."""
         if job.state is not State.WAITING or job.life is not None:
             return None
@@ -79,7 +79,7 @@ class Queue:
         except Refused as error:
             return Wait("settings", str(error))
 
-    async def ending_of(self, job: Job) -> None:
+    async def ending_of(self, job: StoredJob) -> None:
         """Returns once the job is in a final state."""
         if job.state not in FINAL:
             self._watchers[job.id].add(ended := asyncio.Event())
@@ -111,7 +111,7 @@ class Queue:
             self.ledger.begin(found.job, life, found.serial)
             self.follow(found.job, target)
 
-    def follow(self, job: Job, target: Target[Any]) -> None:
+    def follow(self, job: StoredJob, target: Target[Any]) -> None:
         """For an open attempt that this daemon did not open."""
         target.attempts[job.id] = attempt = OpenAttempt[Any](job, self.site)
         target.recover(attempt)
@@ -138,34 +138,34 @@ class Queue:
 
     # For targets.
 
-    def line(self, target: Target[Any], depth: int) -> list[Job]:
+    def line(self, target: Target[Any], depth: int) -> list[StoredJob]:
         return self.admission.line(target, depth)
 
-    def room(self, job: Job, target: Target[Any]) -> float:
+    def room(self, job: StoredJob, target: Target[Any]) -> float:
         return self.admission.room(job, target)
 
-    def ready_from(self, job: Job, limit: int) -> list[Job]:
+    def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         return self.store.jobs.ready_from(job, limit)
 
-    def begin(self, job: Job, target: Target[H], handle: H) -> OpenAttempt[H]:
+    def begin(self, job: StoredJob, target: Target[H], handle: H) -> OpenAttempt[H]:
         assert job.ready
         self.ledger.begin(job, Life(target=target.name, handle=handle, opened_at=time.time()), job.serial + 1)
         target.attempts[job.id] = attempt = OpenAttempt[H](job, self.site)
         return attempt
 
-    def report(self, job: Job, report: Report) -> None:
+    def report(self, job: StoredJob, report: Report) -> None:
         self._apply(job, report)
 
-    def cancel(self, job: Job, reason: str) -> None:
+    def cancel(self, job: StoredJob, reason: str) -> None:
         if job.life is not None:
             self._apply(job, Cancel(reason))
         elif job.state not in FINAL:
             self.ledger.cancel(job, reason)
 
-    def job(self, job_id: int) -> Job | None:
+    def job(self, job_id: int) -> StoredJob | None:
         return self.store.jobs.get(job_id)
 
-    def receipt(self, job: Job) -> Receipt:
+    def receipt(self, job: StoredJob) -> Receipt:
         return self.store.history.receipts_by_serial(job).get(job.serial, {})
 
     def has_unfinished(self) -> bool:
@@ -186,7 +186,7 @@ class Queue:
     def remember(self, name: str, value: str | None) -> None:
         StoredValue[str | None](self.store.database, name, None).set(value)
 
-    def _apply(self, job: Job, event: Event) -> None:
+    def _apply(self, job: StoredJob, event: Event) -> None:
         assert job.life is not None
         # A target that the settings no longer describe follows nothing, but a cancel is still recorded.
         # Nor is one told of a job that is still being copied from another host.
@@ -203,7 +203,7 @@ class Queue:
                 else:
                     target.give_up(attempt)
 
-    def _changed(self, job: Job) -> None:
+    def _changed(self, job: StoredJob) -> None:
         if job.life is None:
             self.wake(job.spec.target)
         if job.state in FINAL:

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import Job, Submission
+from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue import records
 from gpuce.queue.cleaning import remove_files
@@ -82,7 +82,7 @@ async def _compare_submissions(queue: Queue) -> None:
 
 
 async def _restore(queue: Queue, record: SubmissionRecord) -> None:
-    def missing() -> Iterator[Job]:
+    def missing() -> Iterator[StoredJob]:
         for job in record.jobs():
             if queue.job(job.id) is None:
                 job.state, job.reason, job.reason_code = State.HELD, _HELD, "held"

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from gpuce.model.job import Job, Principal
+from gpuce.model.job import Principal, StoredJob
 from gpuce.model.life import Life
 from gpuce.model.states import UNFINISHED, State
 from gpuce.store.database import Database, to_json
@@ -69,25 +69,25 @@ class Jobs:
     def __init__(self, database: Database, submissions: Submissions) -> None:
         self._database = database
         self._submissions = submissions
-        self._known: WeakValueDictionary[int, Job] = WeakValueDictionary()
+        self._known: WeakValueDictionary[int, StoredJob] = WeakValueDictionary()
         self._lane = lru_cache(maxsize=4096)(lambda first_id: lane_of(submissions.get(first_id)))
         self.lanes = Lanes(database, self._of_lane)
 
-    def get(self, job_id: int) -> Job | None:
+    def get(self, job_id: int) -> StoredJob | None:
         return self._known.get(job_id) or next(iter(self._select("WHERE id = ?", job_id)), None)
 
-    def is_stored(self, job: Job) -> bool:
+    def is_stored(self, job: StoredJob) -> bool:
         """False once it has been purged."""
         return self._known.get(job.id) is job
 
     def last_id(self) -> int:
         return int(self._database.value("SELECT max(id) FROM jobs") or 0)
 
-    def with_open_attempts(self, chosen: Criteria | None = None) -> list[Job]:
+    def with_open_attempts(self, chosen: Criteria | None = None) -> list[StoredJob]:
         condition, values = (chosen or Criteria()).condition()
         return self._select(f"INDEXED BY jobs_open WHERE life IS NOT NULL AND {condition}", *values)
 
-    def pages(self, ids: range, chosen: Criteria) -> Iterator[list[Job]]:
+    def pages(self, ids: range, chosen: Criteria) -> Iterator[list[StoredJob]]:
         """In the order of their ids. A page may be empty, so that a long search can be interrupted."""
         condition, values = chosen.condition()
         query = f"NOT INDEXED WHERE id BETWEEN ? AND ? AND {condition} ORDER BY id LIMIT {_PAGE}"
@@ -107,7 +107,7 @@ class Jobs:
     def has_any(self, ids: range) -> bool:
         return 0 < self._first_id(ids.start) < ids.stop
 
-    def unfinished(self, ids: range) -> Iterator[Job]:
+    def unfinished(self, ids: range) -> Iterator[StoredJob]:
         """Without a look at those that have ended."""
         first = ids.start
         # All states are read at one moment, since a job may change between pages.
@@ -118,7 +118,7 @@ class Jobs:
             first = jobs[-1].id + 1
             yield from jobs
 
-    def last_unfinished(self, ids: range) -> Job | None:
+    def last_unfinished(self, ids: range) -> StoredJob | None:
         query = f"""
             SELECT max((
                 SELECT max(id) FROM jobs INDEXED BY jobs_by_state
@@ -128,7 +128,7 @@ class Jobs:
         job_id = self._database.value(query, ids.start, ids.stop - 1)
         return None if job_id is None else self.get(job_id)
 
-    def ready_from(self, job: Job, limit: int) -> list[Job]:
+    def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         """The job, and those that follow it in its submission, as far as they are ready."""
         query = (
             "INDEXED BY jobs_ready WHERE lane = ? AND priority = ? AND id BETWEEN ? AND ? ORDER BY id LIMIT ?"
@@ -136,17 +136,17 @@ class Jobs:
         place = self._lane(job.submission.id), job.spec.priority, job.id
         return self._select(query, *place, job.submission.ids[-1], limit)
 
-    def oldest(self, state: State, whose: Whose, limit: int) -> list[Job]:
+    def oldest(self, state: State, whose: Whose, limit: int) -> list[StoredJob]:
         """Of an unfinished state. The tallies say which submissions to look in."""
         condition, values = whose.condition()
         query = f"SELECT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission LIMIT ?"
-        jobs: list[Job] = []
+        jobs: list[StoredJob] = []
         for (first_id,) in self._database.rows(query, state, *values, limit):
             if len(jobs) < limit:
                 jobs += self._in_state(state, self._submissions.get(first_id).ids, limit - len(jobs))
         return jobs
 
-    def latest(self, state: State, whose: Whose, since: float, limit: int) -> list[Job]:
+    def latest(self, state: State, whose: Whose, since: float, limit: int) -> list[StoredJob]:
         """Of a final state, and from among the last few thousand to reach it."""
         condition, values = whose.condition()
         lately = (
@@ -159,7 +159,7 @@ class Jobs:
         query = f"WHERE id IN ({lately}) AND {condition} ORDER BY ended_at DESC LIMIT ?"
         return self._select(query, state, since, *values, limit)
 
-    def add(self, jobs: Sequence[Job]) -> None:
+    def add(self, jobs: Sequence[StoredJob]) -> None:
         """Some jobs of one submission, in order."""
         submission = jobs[0].submission
         owner, lane = submission.owner, self._lane(submission.id)
@@ -182,7 +182,7 @@ class Jobs:
         if ready := next((job for job in jobs if job.ready), None):
             self.lanes.entered(lane, ready)
 
-    def save(self, job: Job) -> None:
+    def save(self, job: StoredJob) -> None:
         lane = self._lane(job.submission.id) if job.ready else None
         self._database.write(
             "UPDATE jobs SET state = ?, lane = ?, life = ?, ended_at = ?, details = ? WHERE id = ?",
@@ -191,12 +191,12 @@ class Jobs:
         if lane is not None:
             self.lanes.entered(lane, job)
 
-    def delete(self, job: Job) -> None:
+    def delete(self, job: StoredJob) -> None:
         self._database.write("DELETE FROM jobs WHERE id = ?", job.id)
         self._known.pop(job.id, None)
         job.blocked = True  # It may still be among the first of a lane.
 
-    def _in_state(self, state: State, ids: range, limit: int) -> list[Job]:
+    def _in_state(self, state: State, ids: range, limit: int) -> list[StoredJob]:
         """For an unfinished state, in which the index has the jobs in the order of their ids."""
         query = "INDEXED BY jobs_by_state WHERE state = ? AND ended_at IS NULL AND id >= ? AND id < ?"
         return self._select(f"{query} ORDER BY id LIMIT ?", state, ids.start, ids.stop, limit)
@@ -210,17 +210,17 @@ class Jobs:
     def _first_id(self, least: int) -> int:
         return int(self._database.value("SELECT min(id) FROM jobs WHERE id >= ?", least) or 0)
 
-    def _of_lane(self, lane: int, limit: int) -> list[Job]:
+    def _of_lane(self, lane: int, limit: int) -> list[StoredJob]:
         return self._select("WHERE lane = ? ORDER BY priority DESC, id LIMIT ?", lane, limit)
 
-    def _select(self, rest: str, *values: object) -> list[Job]:
+    def _select(self, rest: str, *values: object) -> list[StoredJob]:
         rows = self._database.rows(f"SELECT {_COLUMNS} FROM jobs {rest}", *values)
         return [self._known.get(row[0]) or self._load(row) for row in rows]
 
-    def _load(self, row: Any) -> Job:
+    def _load(self, row: Any) -> StoredJob:
         job_id, submission, name, variant, state, life, ended_at, details = row
         params, line = json.loads(variant) if variant else ({}, None)
-        self._known[job_id] = job = Job(
+        self._known[job_id] = job = StoredJob(
             id=job_id,
             submission=self._submissions.get(submission),
             name=os.fsdecode(name),
@@ -242,7 +242,7 @@ def life_document(life: Life | None) -> str | None:
     return to_json(document)
 
 
-def _details(job: Job) -> str:
+def _details(job: StoredJob) -> str:
     return to_json({name: value for name in _DETAILS if (value := getattr(job, name)) not in (None, 0)})
 
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from gpuce.model.job import RESOURCES, Job, Submission
+from gpuce.model.job import RESOURCES, StoredJob, Submission
 from gpuce.store.database import Database, to_json
 
 _SHAPE_BITS = 32
@@ -50,14 +50,14 @@ class Lanes:
     `read` gives a lane's first jobs.
     """
 
-    def __init__(self, database: Database, read: Callable[[int, int], list[Job]]) -> None:
+    def __init__(self, database: Database, read: Callable[[int, int], list[StoredJob]]) -> None:
         self._read = read
         # For each target and group, the lanes in the order of their ranks. A rank may be too good, once the job
         # that had it is no longer ready; looking at the lane corrects it.
         self._groups: dict[str, dict[int, list[tuple[_Rank, int]]]] = defaultdict(dict)
         self._ranks: dict[int, _Rank] = {}
         # A lane's first jobs, and whether those are all that it has.
-        self._heads: dict[int, tuple[list[Job], bool]] = {}
+        self._heads: dict[int, tuple[list[StoredJob], bool]] = {}
         query = """
             SELECT lane, priority, jobs.id, coalesce(json_extract(document, '$.spec.target'), 'local')
             FROM jobs INDEXED BY jobs_ready JOIN submissions ON submissions.id = submission
@@ -68,18 +68,18 @@ class Lanes:
             lane, priority, job_id, target = rows[0]
             self._place(target, lane, (-priority, job_id))
 
-    def entered(self, lane: int, job: Job) -> None:
+    def entered(self, lane: int, job: StoredJob) -> None:
         """The job has become ready."""
         self._heads.pop(lane, None)
         rank = -job.spec.priority, job.id
         if lane not in self._ranks or rank < self._ranks[lane]:
             self._place(job.spec.target, lane, rank)
 
-    def groups(self, target: str, depth: int) -> list[Iterator[list[Job]]]:
+    def groups(self, target: str, depth: int) -> list[Iterator[list[StoredJob]]]:
         """For each group, its lanes from the best on, each as its first `depth` jobs."""
         return [self._lanes(target, group, depth) for group in self._groups[target]]
 
-    def _lanes(self, target: str, group: int, depth: int) -> Iterator[list[Job]]:
+    def _lanes(self, target: str, group: int, depth: int) -> Iterator[list[StoredJob]]:
         position = 0
         while position < len(lanes := self._groups[target].get(group, ())):
             rank, lane = lanes[position]
@@ -91,7 +91,7 @@ class Lanes:
             else:
                 self._place(target, lane, true_rank)
 
-    def _first(self, lane: int, depth: int) -> list[Job]:
+    def _first(self, lane: int, depth: int) -> list[StoredJob]:
         known, complete = self._heads.get(lane, ([], False))
         first = list(islice((job for job in known if job.ready), depth))
         if len(first) < depth and not complete:

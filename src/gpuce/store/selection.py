@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass, replace
 
 from gpuce.model.ids import IdRanges
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.states import State
 from gpuce.store.jobs import Criteria
 from gpuce.store.store import Store
@@ -24,7 +24,7 @@ class Selection:
     # The jobs that were named one by one, and so deserve a word if they cannot be acted on.
     named: frozenset[int] = frozenset()
 
-    def may_include(self, job: Job) -> bool:
+    def may_include(self, job: StoredJob) -> bool:
         """By its id and owner alone."""
         place = bisect_right(self.ranges, job.id, key=lambda ids: ids.start)
         return (
@@ -38,10 +38,10 @@ class Selection:
         kept = [state for state in states if not self.criteria.states or state in self.criteria.states]
         return replace(self, ranges=self.ranges if kept else [], criteria=self.criteria._replace(states=kept))
 
-    def with_open_attempts(self) -> list[Job]:
+    def with_open_attempts(self) -> list[StoredJob]:
         return list(filter(self.may_include, self.store.jobs.with_open_attempts(self.criteria)))
 
-    async def pages(self, after: int = 0) -> AsyncIterator[list[Job]]:
+    async def pages(self, after: int = 0) -> AsyncIterator[list[StoredJob]]:
         """In the order of their ids, a few in memory at a time."""
         later = (range(max(ids.start, after + 1), ids.stop) for ids in self.ranges if ids.stop > after)
         async for page in in_slices(
@@ -49,8 +49,8 @@ class Selection:
         ):
             yield page
 
-    async def first(self, count: int, after: int = 0) -> list[Job]:
-        jobs: list[Job] = []
+    async def first(self, count: int, after: int = 0) -> list[StoredJob]:
+        jobs: list[StoredJob] = []
         async for page in self.pages(after):
             if len(jobs := jobs + page) >= count:
                 break
@@ -78,7 +78,7 @@ class Selection:
                 )
         return counts
 
-    async def last_unfinished(self) -> Job | None:
+    async def last_unfinished(self) -> StoredJob | None:
         """Of a selection that is narrowed only by owner."""
         async for ids in in_slices(reversed(self.ranges)):
             while job := self.store.jobs.last_unfinished(ids):

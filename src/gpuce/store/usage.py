@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from gpuce.model.attempt import DeviceUse, Receipt
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.usage import SYSTEMS, HeldDevices, RunUsage
 from gpuce.store.database import Database
 
@@ -19,7 +19,7 @@ _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
 
 
-def record_usage(database: Database, job: Job, target: str, kind: str, receipt: Receipt) -> None:
+def record_usage(database: Database, job: StoredJob, target: str, kind: str, receipt: Receipt) -> None:
     started_at = receipt.get("started_at")
     if started_at is None:
         return
@@ -44,7 +44,7 @@ def record_usage(database: Database, job: Job, target: str, kind: str, receipt: 
     database.write_many(INSERT, to_rows(usage))
 
 
-def holdings_of(job: Job, receipt: Receipt) -> tuple[HeldDevices, ...]:
+def holdings_of(job: StoredJob, receipt: Receipt) -> tuple[HeldDevices, ...]:
     """A receipt tells of the first node only, so the other nodes' devices are held but not measured."""
     spec = job.spec
     # Where a node showed no driver, the job held its devices all the same.

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from gpuce.home import Home
-from gpuce.model.job import Job, Submission
+from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd import files
 from gpuce.system import owners
 
@@ -28,26 +28,26 @@ def has_folder(submission: Submission) -> bool:
     return submission.spec.sandbox is not None or submission.edition == 1
 
 
-def prefix_of(job: Job, home: Home) -> str:
+def prefix_of(job: StoredJob, home: Home) -> str:
     """How the paths of its files begin."""
     if has_folder(job.submission):
         return home.job_folder(job.id) + "/"
     return f"{_shared_folder(job.submission, job.id, home)}/{job.id}."
 
 
-def files_of(job: Job, home: Home, serial: int | None = None) -> str:
+def files_of(job: StoredJob, home: Home, serial: int | None = None) -> str:
     """An attempt's files are this path with a suffix. It is the latest attempt, unless `serial` says otherwise."""
     return f"{prefix_of(job, home)}{job.serial if serial is None else serial}"
 
 
-def may_have_files(job: Job) -> bool:
+def may_have_files(job: StoredJob) -> bool:
     return job.serial > 0 or has_folder(job.submission)
 
 
 # These block.
 
 
-def provide(job: Job, home: Home) -> None:
+def provide(job: StoredJob, home: Home) -> None:
     """Under the system daemon, only root can make a job's own folder."""
     if home.system and has_folder(job.submission):
         with suppress(OSError):  # Its shepherd will find the disk full, and say so.
@@ -72,7 +72,7 @@ def marks(submission: Submission, home: Home, first_id: int) -> dict[int, int]:
     return found
 
 
-def remove(jobs: Iterable[Job], home: Home) -> None:
+def remove(jobs: Iterable[StoredJob], home: Home) -> None:
     for job in jobs:
         if has_folder(job.submission):
             owners.remove_folder(home.job_folder(job.id), job.submission.owner.uid)

@@ -9,7 +9,7 @@ import msgspec
 from gpuce.formats.shell import ends_in_background
 from gpuce.home import Home
 from gpuce.model.attempt import Order
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.placeholders import expand, expand_with_id, names_in
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
@@ -21,7 +21,7 @@ _BASH_OR_SH = 'command -v bash >/dev/null && exec bash --norc -c "$0"; exec sh -
 _WAIT = '\nwait "$!"; set -- "$?"; wait; exit "$1"'
 
 
-def command_of(job: Job) -> list[str]:
+def command_of(job: StoredJob) -> list[str]:
     """As its owner is shown it."""
     current = job.submission.edition > 1
     if job.line is not None:
@@ -31,12 +31,12 @@ def command_of(job: Job) -> list[str]:
     return [expand(word, job.params) for word in job.spec.command]
 
 
-def folder_of(job: Job, home: Home) -> str:
+def folder_of(job: StoredJob, home: Home) -> str:
     """Where the program runs."""
     return job.spec.cwd if job.spec.sandbox is None else f"{home.job_folder(job.id)}/{WORK}"
 
 
-def log_paths(job: Job, home: Home) -> tuple[str, str]:
+def log_paths(job: StoredJob, home: Home) -> tuple[str, str]:
     """Where standard output and standard error go, unless they go to the terminal of `run`."""
 
     def path(template: str | None, default: str) -> str:
@@ -48,7 +48,7 @@ def log_paths(job: Job, home: Home) -> tuple[str, str]:
     return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stderr")
 
 
-def order_for(job: Job, home: Home, settings: Settings) -> Order:
+def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
     """The latest attempt's order, still without its devices."""
     stdout, stderr = log_paths(job, home)
     templates = {stdout: job.spec.stdout, stderr: job.spec.stderr} if job.submission.sweep else {}
@@ -79,7 +79,7 @@ def order_for(job: Job, home: Home, settings: Settings) -> Order:
     return order
 
 
-def _may_be_shared(template: str, job: Job) -> bool:
+def _may_be_shared(template: str, job: StoredJob) -> bool:
     """Whether other jobs of its sweep may write to the same file."""
     used = names_in(template)
     return "id" not in used and (job.line is not None or not used >= job.params.keys())

@@ -14,7 +14,7 @@ from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import HandleChanged, Life, Report, Timing
 from gpuce.settings import Settings
 from gpuce.system.reserve import DiskReserve
@@ -44,26 +44,26 @@ def unexpressed(spec: JobSpec, expressed: frozenset[str]) -> list[str]:
 class QueueLink(Protocol):
     """What a target may ask of the queue."""
 
-    def line(self, target: Target[Any], depth: int) -> list[Job]:
+    def line(self, target: Target[Any], depth: int) -> list[StoredJob]:
         """The jobs that may start if it has room, best first, with at most `depth` of any one request."""
 
-    def room(self, job: Job, target: Target[Any]) -> float:
+    def room(self, job: StoredJob, target: Target[Any]) -> float:
         """For how many jobs like this one an attempt may be opened now. Ask again after every `await`."""
 
-    def ready_from(self, job: Job, limit: int) -> list[Job]:
+    def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         """A ready job, and the ready ones that follow it in its submission."""
 
-    def begin(self, job: Job, target: Target[H], handle: H) -> OpenAttempt[H]:
+    def begin(self, job: StoredJob, target: Target[H], handle: H) -> OpenAttempt[H]:
         """Opens an attempt, which must not start before that is on the disk."""
 
-    def report(self, job: Job, report: Report) -> None:
+    def report(self, job: StoredJob, report: Report) -> None:
         """For `OpenAttempt.report`."""
 
-    def cancel(self, job: Job, reason: str) -> None: ...
+    def cancel(self, job: StoredJob, reason: str) -> None: ...
 
-    def job(self, job_id: int) -> Job | None: ...
+    def job(self, job_id: int) -> StoredJob | None: ...
 
-    def receipt(self, job: Job) -> Receipt:
+    def receipt(self, job: StoredJob) -> Receipt:
         """What is stored of its latest attempt."""
 
     def has_unfinished(self) -> bool: ...
@@ -105,7 +105,7 @@ class Site:
 class OpenAttempt(Generic[H]):
     """A target's hold on one attempt. Once that has ended, reports through it count for nothing."""
 
-    def __init__(self, job: Job, site: Site) -> None:
+    def __init__(self, job: StoredJob, site: Site) -> None:
         assert job.life is not None
         self.job = job
         self.token = job.token
@@ -132,7 +132,7 @@ class OpenAttempt(Generic[H]):
 class FoundAttempt(NamedTuple):
     """An attempt of which there are files, and which the store has lost."""
 
-    job: Job
+    job: StoredJob
     serial: int
     handle: object
 
@@ -223,10 +223,10 @@ class Target(ABC, Generic[H]):
         """Raises Refused for a request that it can never honour."""
 
     @abstractmethod
-    def preview(self, jobs: Sequence[Job], context: Context) -> str:
+    def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
         """What it would be handed for these jobs, which are of one submission. It runs in a thread."""
 
-    async def accept(self, first: Job) -> None:
+    async def accept(self, first: StoredJob) -> None:
         """The submission is stored, and its client waits. If this raises Refused, it is withdrawn."""
 
     # Starting.
@@ -235,26 +235,26 @@ class Target(ABC, Generic[H]):
     async def dispatch(self) -> None:
         """Starts what it can of `queue.line`. It is called after every change, and once a second."""
 
-    def obstacle(self, job: Job) -> Wait | None:
+    def obstacle(self, job: StoredJob) -> Wait | None:
         """Why it cannot be offered this job now, whatever else runs."""
         return None
 
-    def throttles(self, job: Job) -> bool:
+    def throttles(self, job: StoredJob) -> bool:
         """Whether it keeps to the job's `max_running` by itself, among jobs that it is given together."""
         return False
 
     @abstractmethod
-    def explain(self, job: Job) -> Wait:
+    def explain(self, job: StoredJob) -> Wait:
         """Why it has not taken a job that it may take, from what is known already."""
 
-    async def details(self, job: Job) -> list[str]:
+    async def details(self, job: StoredJob) -> list[str]:
         """More about a job's wait, freshly found out."""
         return []
 
     # Following.
 
     @abstractmethod
-    def timing(self, job: Job) -> Timing: ...
+    def timing(self, job: StoredJob) -> Timing: ...
 
     @abstractmethod
     def stop(self, attempt: OpenAttempt[H], force: bool) -> None:
@@ -267,7 +267,7 @@ class Target(ABC, Generic[H]):
     async def control(self, verb: str, attempts: Sequence[OpenAttempt[H]]) -> None:
         """Holds, releases, suspends or resumes them, and reports that. Raises Refused for what it cannot do."""
 
-    def ended(self, job: Job) -> None:
+    def ended(self, job: StoredJob) -> None:
         """A job of this target's has reached a final state."""
 
     # After a restart.
@@ -276,7 +276,7 @@ class Target(ABC, Generic[H]):
         """Takes up an attempt that this daemon did not open."""
 
     @abstractmethod
-    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+    async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         """The attempts that the store does not know. `marked` has the serial of each that has been taken."""
 
     async def reaches(self, submission: Submission) -> bool:

@@ -17,7 +17,7 @@ from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.jobreader import JobReader
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import Job, Wait
+from gpuce.model.job import StoredJob, Wait
 from gpuce.model.life import Ended, OutOfTouch, Report, Started, Timing
 from gpuce.model.states import UNFINISHED, State
 from gpuce.queue.ledger import Ledger
@@ -92,7 +92,7 @@ class Neighbour:
         weakref.finalize(self._reader, store.database.close)
         return True
 
-    def _explain(self, job: Job) -> Wait | None:
+    def _explain(self, job: StoredJob) -> Wait | None:
         if job.state is not State.WAITING or job.life is not None:
             return None
         return Wait(
@@ -110,7 +110,7 @@ class Neighbour:
                 ledger.apply(job, OutOfTouch(), Timing())
 
 
-def _shown_by_files(job: Job, home: Home) -> Report | None:
+def _shown_by_files(job: StoredJob, home: Home) -> Report | None:
     path = files_of(job, home)
     progress = files.read_progress(path, job.token)
     if receipt := files.read_receipt(path, job.token):

@@ -14,7 +14,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.remote import files
 from gpuce.model.errors import Forbidden, GpuceError, Refused
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.states import FINAL
 from gpuce.shepherd.sandbox import OUTPUT
 from gpuce.system import owners
@@ -23,7 +23,7 @@ from gpuce.targets.target import Site
 
 
 class SandboxHandlers:
-    def __init__(self, site: Site, find_job: Callable[[Caller, str], Awaitable[Job]]) -> None:
+    def __init__(self, site: Site, find_job: Callable[[Caller, str], Awaitable[StoredJob]]) -> None:
         self._site = site
         self._find_job = find_job
         self._uploading = asyncio.Lock()
@@ -69,13 +69,13 @@ class SandboxHandlers:
         with owners.on_behalf_of(job.submission.owner.uid):
             return await asyncio.to_thread(files.open_plain, path, folder)
 
-    async def _own(self, caller: Caller, word: str) -> Job:
+    async def _own(self, caller: Caller, word: str) -> StoredJob:
         job = await self._find_job(caller, word)
         if not (caller.admin or caller.owns(job)):
             raise Forbidden(f"job {job.id} is another user's")
         return job
 
-    async def _ended(self, caller: Caller, word: str) -> Job:
+    async def _ended(self, caller: Caller, word: str) -> StoredJob:
         job = await self._own(caller, word)
         if job.spec.sandbox is None or job.state not in FINAL:
             raise Refused(

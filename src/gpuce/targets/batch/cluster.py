@@ -17,7 +17,7 @@ from gpuce.devices.vendor import mask_variables
 from gpuce.model.attempt import OuterVariables
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import Job, Submission
+from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd import inner
 from gpuce.shepherd.allocation import is_outer
 from gpuce.system import disk, owners
@@ -74,7 +74,7 @@ class Cluster:
                 log.warning("the code for %s raised an exception", self.name, exc_info=True)
             raise Unreadable(f"cannot make sense of {self.name}'s answer: {error!r}") from error
 
-    async def call_for(self, job: Job, work: Callable[..., T], *arguments: Any) -> T:
+    async def call_for(self, job: StoredJob, work: Callable[..., T], *arguments: Any) -> T:
         """The same, as the job's owner."""
         with owners.on_behalf_of(job.submission.owner.uid):
             return await self.call(work, *arguments)

@@ -26,7 +26,7 @@ import msgspec
 from gpuce.model.attempt import BatchAllocation
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, Submission, Wait
+from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch
 from gpuce.shepherd import files
 from gpuce.shepherd.environment import named_variables
@@ -56,14 +56,14 @@ class _Full(Refused):
     """The scheduler takes no more jobs, or not so many at once."""
 
 
-def names_for(job: Job, serial: int) -> tuple[str, str]:
+def names_for(job: StoredJob, serial: int) -> tuple[str, str]:
     """The name and tag of the batch that starts with this job."""
     tag = "g" + hashlib.sha256(f"{job.submission.tag}.{job.id}.{serial}".encode()).hexdigest()[:13]
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", job.spec.name or job.name).lstrip("0123456789_-")[:24]
     return f"{readable or 'job'}.{tag}", tag
 
 
-def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], context: Context) -> Batch:
+def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[StoredJob], context: Context) -> Batch:
     site, first = cluster.site, jobs[0]
     name, tag = names_for(first, first.serial)
     allocation: BatchAllocation = {
@@ -88,7 +88,7 @@ def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[Job], cont
     )
 
 
-def array_limit(job: Job) -> int:
+def array_limit(job: StoredJob) -> int:
     return min(terms_of(job.submission)["max_array"], _MAX_ARRAY)
 
 
@@ -101,12 +101,12 @@ class Submitter:
         self._cluster = cluster
         self._handed = handed
         # For the first job of each submission whose client waits, the scheduler's first word: a refusal, or None.
-        self._answers: dict[Job, asyncio.Future[str | None]] = {}
+        self._answers: dict[StoredJob, asyncio.Future[str | None]] = {}
         # The submissions that were refused so, and are about to be withdrawn.
         self._refused: set[int] = set()
         self._absent_since: dict[str, float] = {}
 
-    async def first_answer(self, first: Job) -> str | None:
+    async def first_answer(self, first: StoredJob) -> str | None:
         self._answers.setdefault(first, asyncio.get_running_loop().create_future())
         self._queue.wake(self._target.name)
         return await asyncio.shield(self._answers[first])
@@ -145,7 +145,7 @@ class Submitter:
                         )
         return sorted(found, key=lambda one: -one.serial)
 
-    def _next_batch(self) -> list[Job]:
+    def _next_batch(self) -> list[StoredJob]:
         if (room := self._cluster.settings.max_queued - len(self._target.attempts)) <= 0:
             return []
         # A client that waits goes before the rest of a long sweep.
@@ -160,7 +160,7 @@ class Submitter:
                 return self._queue.ready_from(head, int(size))
         return []
 
-    async def _hand_over(self, jobs: list[Job]) -> None:
+    async def _hand_over(self, jobs: list[StoredJob]) -> None:
         name, tag = names_for(jobs[0], jobs[0].serial + 1)
         attempts = [
             self._queue.begin(job, self._target, BatchHandle(batch=tag, name=name, size=len(jobs), task=task))
@@ -178,7 +178,7 @@ class Submitter:
             self._in_trouble(attempts, error)
         self._answer(jobs[0].submission, None)
 
-    def _submit(self, jobs: list[Job]) -> list[str]:
+    def _submit(self, jobs: list[StoredJob]) -> list[str]:
         cluster = self._cluster
         context = cluster.context(jobs[0].submission)
         scheduler, shell = cluster.session(context["environ"])
@@ -301,7 +301,7 @@ class Submitter:
         for attempt in attempts:
             attempt.report(OutOfTouch(reason))
 
-    def _awaited(self, submission: Submission) -> Job | None:
+    def _awaited(self, submission: Submission) -> StoredJob | None:
         return next((first for first in self._answers if first.id == submission.id), None)
 
     def _answer(self, submission: Submission, refusal: str | None) -> None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuce.api.options import flag
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
 from gpuce.model.units import counted
@@ -128,7 +128,7 @@ class BatchTarget(Target[BatchHandle]):
             terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd
         )
 
-    def preview(self, jobs: Sequence[Job], context: Context) -> str:
+    def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
         first = [replace(job, attempts=1, serial=1) for job in jobs[: array_limit(jobs[0])]]
         hidden: Context = {"named": dict.fromkeys(context.get("named", {}), "(hidden)")}
         handover = self._last_checked.render(make_batch(self._cluster, self._last_checked, first, hidden))
@@ -142,20 +142,20 @@ class BatchTarget(Target[BatchHandle]):
         is_json = handover.text.lstrip().startswith("{")
         return handover.text if is_json else f"{handover.text}\n# submitted with: {command}\n{rest}"
 
-    async def accept(self, first: Job) -> None:
+    async def accept(self, first: StoredJob) -> None:
         if first.ready and not first.serial and (refusal := await self._submitter.first_answer(first)):
             raise Refused(refusal)
 
     async def dispatch(self) -> None:
         await self._submitter.dispatch()
 
-    def obstacle(self, job: Job) -> Wait | None:
+    def obstacle(self, job: StoredJob) -> Wait | None:
         return self._submitter.obstacle(job.submission)
 
-    def throttles(self, job: Job) -> bool:
+    def throttles(self, job: StoredJob) -> bool:
         return terms_of(job.submission)["throttles"]
 
-    def explain(self, job: Job) -> Wait:
+    def explain(self, job: StoredJob) -> Wait:
         if len(self.attempts) >= self.settings.max_queued:
             return Wait(
                 "throttled",
@@ -165,7 +165,7 @@ class BatchTarget(Target[BatchHandle]):
             "starting", f"about to be handed to {self.name}"
         )
 
-    def timing(self, job: Job) -> Timing:
+    def timing(self, job: StoredJob) -> Timing:
         """The shepherd and the scheduler keep to the time limit."""
         return Timing(
             force_after=job.spec.grace + _CANCEL_MARGIN,
@@ -202,7 +202,7 @@ class BatchTarget(Target[BatchHandle]):
                 if not (verb in ("hold", "release") and attempt.job.state is State.RUNNING):
                     attempt.report(reports[verb])
 
-    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+    async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         return await self._submitter.find_lost(submission)
 
     async def reaches(self, submission: Submission) -> bool:
@@ -218,7 +218,7 @@ class BatchTarget(Target[BatchHandle]):
             return False
         return True
 
-    async def details(self, job: Job) -> list[str]:
+    async def details(self, job: StoredJob) -> list[str]:
         await self._follower.refresh()
         return []
 

@@ -11,7 +11,7 @@ from gpuce.connections.channel import Channel
 from gpuce.devices import claims
 from gpuce.model.attempt import FromShepherd, Order, Receipt
 from gpuce.model.device import Device, Grant, Reading
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.life import Ended, NeverStarted, Phase, Started
 from gpuce.model.states import FINAL
 from gpuce.system import owners, tree
@@ -38,7 +38,7 @@ class LocalAttempts:
 
     def start(
         self,
-        job: Job,
+        job: StoredJob,
         devices: list[Device],
         readings: list[Reading],
         grant: Grant,
@@ -84,7 +84,12 @@ class LocalAttempts:
         tree.send([attempt.handle["pid"]], signal.SIGKILL if kill else signal.SIGCONT)
 
     def attach(
-        self, channel: Channel, pid: int, job: Job | None, token: str | None, said: Sequence[FromShepherd]
+        self,
+        channel: Channel,
+        pid: int,
+        job: StoredJob | None,
+        token: str | None,
+        said: Sequence[FromShepherd],
     ) -> None:
         """A shepherd that this daemon did not start: an earlier daemon's, or one behind `gpuce run`."""
         shepherd = self.pool.adopt(channel, pid)
@@ -103,12 +108,12 @@ class LocalAttempts:
             self._heard(shepherd, message)
         self._released([])
 
-    def ended(self, job: Job) -> None:
+    def ended(self, job: StoredJob) -> None:
         if job.spec.foreground and (shepherd := self.shepherds.pop(job.id, None)):
             shepherd.job = None
             self._queue.after_commit(lambda: shepherd.tell({"do": "leave"}))
 
-    def abandon(self, job: Job) -> None:
+    def abandon(self, job: StoredJob) -> None:
         self._queue.cancel(job, "the `gpuce run` that waited for it has gone")
 
     def look_into(self, attempt: LocalAttempt, just_died: bool) -> None:

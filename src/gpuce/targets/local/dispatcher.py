@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from gpuce.devices import claims, mps
 from gpuce.model.device import Device
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.placement.policy import HeldResources, NodeState, Plan, Waiting, place
 from gpuce.targets import jobfiles
 from gpuce.targets.local.attempts import LocalAttempts
@@ -43,7 +43,7 @@ class LocalSettings(Struct, frozen=True):
 
 
 class _Start(NamedTuple):
-    job: Job
+    job: StoredJob
     devices: list[Device]
     held: list[claims.Claim]
     # The waiting jobs that it may delay.
@@ -97,11 +97,11 @@ class Dispatcher:
         self.cards.configure()
         self._surveyed_at = -inf
 
-    def _line(self) -> list[Job]:
+    def _line(self) -> list[StoredJob]:
         free = max(len(self.cards.devices) - len(self._target.attempts) - len(self.starting), 1)
         return self._queue.line(self._target, free + len(self.starting) + 1)
 
-    async def _place(self, line: list[Job]) -> None:
+    async def _place(self, line: list[StoredJob]) -> None:
         slots, shape, now = self.cpu_slots(), self.occupancy.shape, time.time()
         jobs = {
             job.id: job
@@ -127,7 +127,7 @@ class Dispatcher:
         if not plan.starts and not self.starting:
             self.turns.wait_for(waiting, node, self.occupancy.shared_elsewhere)
 
-    def _claim(self, job: Job, devices: list[Device], passes: list[int]) -> bool:
+    def _claim(self, job: StoredJob, devices: list[Device], passes: list[int]) -> bool:
         if (held := self.turns.claim(devices, self.occupancy.shape(job.submission).share)) is None:
             self.occupancy.look(devices)
             return False

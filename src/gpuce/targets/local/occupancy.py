@@ -8,7 +8,7 @@ from typing import TypedDict, cast
 
 from gpuce.devices import claims, mps, offering
 from gpuce.model.device import ALLOCATED, DRAINED, FREE, UNHEALTHY, Device, Need, Verdict
-from gpuce.model.job import Job, JobSpec, Submission
+from gpuce.model.job import JobSpec, StoredJob, Submission
 from gpuce.model.states import State
 from gpuce.model.units import format_size
 from gpuce.model.users import user_name
@@ -47,20 +47,20 @@ class Occupancy:
         self._shapes: dict[int, Shape] = {}
         self._shapes_of: object = None
 
-    def holders(self) -> dict[str, list[Job]]:
-        found: dict[str, list[Job]] = {}
+    def holders(self) -> dict[str, list[StoredJob]]:
+        found: dict[str, list[StoredJob]] = {}
         for attempt in self._target.attempts.values():
             for uuid in attempt.handle["uuids"]:
                 found.setdefault(uuid, []).append(attempt.job)
         return found
 
-    def label(self, job: Job) -> str:
+    def label(self, job: StoredJob) -> str:
         """On the machine's one queue, everyone may read this, and a job's name is private."""
         return f"job {job.id} " + (
             f"of {job.submission.owner.user}" if self._site.home.system else f"({job.name})"
         )
 
-    def verdict(self, device: Device, holders: Mapping[str, list[Job]]) -> Verdict:
+    def verdict(self, device: Device, holders: Mapping[str, list[StoredJob]]) -> Verdict:
         """How a device stands, by the latest that is known."""
         uuid, drains = device.uuid, self._site.drains
         if device.fault:
@@ -157,5 +157,5 @@ class Occupancy:
             if foreign := foreign_shares(device.uuid, own_shepherds):
                 self.shared_elsewhere[device.uuid] = foreign
 
-    def under_mps(self, job: Job) -> bool:
+    def under_mps(self, job: StoredJob) -> bool:
         return terms_of(job.submission).get("mps", False) or mps.is_at_default(self._site.environ)

@@ -19,7 +19,7 @@ from math import inf
 from typing import TypedDict, TypeVar
 
 from gpuce.home import Home
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.life import Ended, NeverStarted, Phase, Started
 from gpuce.model.receipts import checked
 from gpuce.shepherd import files, undo
@@ -58,7 +58,7 @@ def is_alive(handle: LocalHandle) -> bool:
     )
 
 
-def handle_from_files(job: Job, serial: int, home: Home) -> LocalHandle:
+def handle_from_files(job: StoredJob, serial: int, home: Home) -> LocalHandle:
     """For an attempt that the store has lost. Its owner wrote the mark, so it must name a shepherd of theirs."""
     handle, path = LocalHandle(pid=-1, birth=None, boot=BOOT, uuids=[]), files_of(job, home, serial)
     with suppress(OSError):
@@ -126,7 +126,7 @@ async def _lost(attempt: LocalAttempt, site: Site, message: str) -> Ended:
     )
 
 
-async def _as_owner(job: Job, action: Callable[[], T]) -> T | None:
+async def _as_owner(job: StoredJob, action: Callable[[], T]) -> T | None:
     """None if its owner has spoilt the job's files, which then tell nothing."""
     try:
         with owners.on_behalf_of(job.submission.owner.uid):

@@ -9,7 +9,7 @@ from math import inf
 
 from gpuce.devices.machine import Machine
 from gpuce.model.device import DEAD_END, DRAINED, FREE, Device
-from gpuce.model.job import Job, Wait
+from gpuce.model.job import StoredJob, Wait
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.system.interpreter import missing_installation
 from gpuce.targets.local.cards import STARTING
@@ -28,7 +28,7 @@ def inventory(devices: Sequence[Device]) -> str:
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "none"
 
 
-def explain(job: Job, dispatcher: Dispatcher, running: Sequence[Job]) -> Wait:
+def explain(job: StoredJob, dispatcher: Dispatcher, running: Sequence[StoredJob]) -> Wait:
     machine, occupancy = dispatcher.cards.machine, dispatcher.occupancy
     if trouble := dispatcher.attempts.pool.trouble:
         return Wait("paused", trouble)

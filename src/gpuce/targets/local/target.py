@@ -13,7 +13,7 @@ from gpuce.devices import mps, offering
 from gpuce.model.context import Context
 from gpuce.model.device import FREE, Device, Reading
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Running, Suspended, Timing
 from gpuce.model.units import counted, format_size
 from gpuce.targets.local import diagnosis, loads, preflight, reasons
@@ -98,7 +98,7 @@ class LocalTarget(Target[LocalHandle]):
                 return terms
         raise Refused(self._shortfall(spec, visible, context["environ"]))
 
-    def preview(self, jobs: Sequence[Job], context: Context) -> str:
+    def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
         spec = jobs[0].spec
         folder = spec.cwd if spec.sandbox is None else "a folder of its own"
         heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {wanted(spec)}, in {folder}"
@@ -112,16 +112,16 @@ class LocalTarget(Target[LocalHandle]):
                 self.shepherding.abandon(job)
         await self.dispatcher.dispatch()
 
-    def obstacle(self, job: Job) -> Wait | None:
+    def obstacle(self, job: StoredJob) -> Wait | None:
         if job.spec.foreground and job.id not in self.shepherding.shepherds:
             self._unattached_since.setdefault(job.id, time.monotonic())
             return Wait("starting", "its `gpuce run` is not in touch yet")
         return None
 
-    def explain(self, job: Job) -> Wait:
+    def explain(self, job: StoredJob) -> Wait:
         return reasons.explain(job, self.dispatcher, [attempt.job for attempt in self.attempts.values()])
 
-    def timing(self, job: Job) -> Timing:
+    def timing(self, job: StoredJob) -> Timing:
         max_run = (job.spec.time or inf) + _SHEPHERDS_MARGIN
         if not self.site.home.system:
             return Timing(max_run, force_after=_SHEPHERDS_MARGIN, force_every=_SHEPHERDS_MARGIN)
@@ -140,13 +140,13 @@ class LocalTarget(Target[LocalHandle]):
             attempt.report(Suspended() if verb == "suspend" else Running())
             self.shepherding.instruct(attempt)
 
-    def ended(self, job: Job) -> None:
+    def ended(self, job: StoredJob) -> None:
         self.shepherding.ended(job)
 
     def recover(self, attempt: LocalAttempt) -> None:
         self.shepherding.look_into(attempt, just_died=False)
 
-    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+    async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         def find() -> list[FoundAttempt]:
             return [
                 FoundAttempt(job, serial, handle_from_files(job, serial, self.site.home))
@@ -155,7 +155,7 @@ class LocalTarget(Target[LocalHandle]):
 
         return await asyncio.to_thread(find) if marked else []
 
-    async def details(self, job: Job) -> list[str]:
+    async def details(self, job: StoredJob) -> list[str]:
         if not job.ready:
             return []
         await self._cards.discover(60)
@@ -216,7 +216,7 @@ class LocalTarget(Target[LocalHandle]):
         return await asyncio.to_thread(loads.remarks, running, readings, self.site.settings.meter.warn_idle)
 
     def _status(
-        self, device: Device, holders: dict[str, list[Job]], reading: Reading, remarks: list[str]
+        self, device: Device, holders: dict[str, list[StoredJob]], reading: Reading, remarks: list[str]
     ) -> DeviceStatus:
         state, reason, _ = self._occupancy.verdict(device, holders)
         notes = [reason, *(remarks if reason else ()), offering.how_to_get(device), reading.warning]

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.model.life import Acknowledged, Ended, OutOfTouch
 from gpuce.model.users import user_name
 from gpuce.shepherd import files
@@ -44,7 +44,7 @@ _RECONCILE_SECONDS = 60
 _LAUNCH_SECONDS = 5
 
 
-def task_for(target: Target[MesosHandle], job: Job, context: Context) -> Message:
+def task_for(target: Target[MesosHandle], job: StoredJob, context: Context) -> Message:
     order = order_for(job, target.site.home, target.site.settings)
     user = target.settings.user or job.submission.owner.user
     return tasks.task(job, order, named_variables(order, context), user)
@@ -273,7 +273,7 @@ class Framework:
     def _open_attempts(self) -> list[MesosAttempt]:
         return [one for one in self._target.attempts.values() if one.job.submission.pool == self._master]
 
-    def _ready_jobs(self) -> list[Job]:
+    def _ready_jobs(self) -> list[StoredJob]:
         return [job for job in self._queue.line(self._target, _DEPTH) if job.submission.pool == self._master]
 
     async def _call(self, kind: str, **fields: object) -> None:

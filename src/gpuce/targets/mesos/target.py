@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import Job, JobSpec, Submission, Wait
+from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Ended, OutOfTouch, Timing
 from gpuce.model.units import counted, format_size
 from gpuce.system.owners import OwnerPool
@@ -81,7 +81,7 @@ class MesosTarget(Target[MesosHandle]):
             wishes.setdefault(self.settings.model_attribute, models)
         return Approval(terms=MesosTerms(wishes=wishes), pool=master or "", warnings=tuple(warnings))
 
-    def preview(self, jobs: Sequence[Job], context: Context) -> str:
+    def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
         hidden: Context = {"named": dict.fromkeys(context.get("named", {}), "(hidden)")}
         task = task_for(self, replace(jobs[0], attempts=1, serial=1), hidden)
         resources = [offers.scalar(name, amount) for name, amount in offers.amounts(jobs[0].spec).items()]
@@ -93,7 +93,7 @@ class MesosTarget(Target[MesosHandle]):
         for framework in self._frameworks.values():
             framework.woken.set()
 
-    def timing(self, job: Job) -> Timing:
+    def timing(self, job: StoredJob) -> Timing:
         return Timing(job.spec.time or inf, inf, _KILL_SECONDS, _KILL_SECONDS, self.settings.patience)
 
     def stop(self, attempt: MesosAttempt, force: bool) -> None:
@@ -123,11 +123,11 @@ class MesosTarget(Target[MesosHandle]):
                 Ended({"cause": "lost", "message": "it was launched, and the store has lost the rest"})
             )
 
-    async def find_lost(self, submission: Submission, marked: Mapping[Job, int]) -> list[FoundAttempt]:
+    async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         unknown = MesosHandle(framework="", agent="", url="", node="", launched_at=0)
         return [FoundAttempt(job, serial, unknown) for job, serial in marked.items()]
 
-    def explain(self, job: Job) -> Wait:
+    def explain(self, job: StoredJob) -> Wait:
         spec = job.spec
         if (framework := self._frameworks.get(job.submission.pool)) and framework.trouble:
             return Wait("unreachable", framework.trouble)
@@ -152,7 +152,7 @@ class MesosTarget(Target[MesosHandle]):
         remedy = f"agents need gpu/nvidia isolation, and GPUs that the role {self.settings.role} may use"
         return [Finding(self.name, "ok", f"it answers at {master}"), *node_findings(nodes, remedy)]
 
-    def _framework(self, job: Job) -> Framework:
+    def _framework(self, job: StoredJob) -> Framework:
         if (master := job.submission.pool) not in self._frameworks:
             self._frameworks[master] = Framework(self, master, self._attempts)
             self.site.spawn(self._frameworks[master].run())

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Mapping
 
 from gpuce.model.attempt import Order, Receipt
-from gpuce.model.job import Job
+from gpuce.model.job import StoredJob
 from gpuce.targets.direct import own_variables, require_utf8
 from gpuce.targets.mesos.api import Message
 
@@ -35,11 +35,11 @@ _CAUSES = {
 _LIMIT_MARGIN = 5
 
 
-def task_id(job: Job) -> str:
+def task_id(job: StoredJob) -> str:
     return f"gpuce.{job.token}"
 
 
-def task(job: Job, order: Order, named: Mapping[str, str], user: str) -> Message:
+def task(job: StoredJob, order: Order, named: Mapping[str, str], user: str) -> Message:
     """All but the agent and the resources, which come from an offer."""
     spec = job.spec
     words = [*filter(None, [spec.entrypoint]), *order["command"]]
