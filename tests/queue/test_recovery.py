@@ -5,10 +5,13 @@ import shutil
 import psutil
 import pytest
 
+from gpuce.model.life import Ended
+from gpuce.queue import recovery
 from gpuce.testing.driver import eventually
 from tests.support import damage
 from tests.support import system as systems
 from tests.support.jobs import alive, gated, host_folder, kill, open_gate, started, starts
+from tests.support.queues import on_a_bench
 from tests.support.schedulers import pbs
 
 
@@ -113,3 +116,18 @@ def test_a_receipt_counts_only_for_the_attempt_that_it_names(gpuce):
     assert gpuce.show(old)["state"] == "running"
     open_gate(gpuce, "second")
     assert gpuce.finish(old)["exit_code"] == 0
+
+
+def test_jobs_may_end_while_earlier_ones_are_compared_with_their_files(tmp_path):
+    async def test(bench):
+        async def end_the_last(submission, marked):
+            attempt.report(Ended({"exit_code": 0}))
+            return []
+
+        _, last = await bench.submit(), await bench.submit()
+        attempt = bench.queue.begin(bench.queue.job(*last), bench.target, {})
+        bench.target.find_lost = end_the_last
+        await recovery.recover(bench.queue)
+        assert [job.state for job in bench.jobs()] == ["waiting", "succeeded"]
+
+    on_a_bench(tmp_path, test)

@@ -35,10 +35,12 @@ _HELD = "held, since the store had lost it; `gpuce release` lets it start"
 async def recover(queue: Queue) -> None:
     await _compare_submissions(queue)
     for first_id in queue.store.tallies.submissions(UNFINISHED):
-        await compare_attempts(queue, queue.store.submissions.get(first_id))
+        # Its jobs may have ended, or it may have been withdrawn, while the earlier ones were compared.
+        if queue.store.tallies.any(UNFINISHED, first_id):
+            await _compare_attempts(queue, queue.store.submissions.get(first_id))
 
 
-async def compare_attempts(queue: Queue, submission: Submission) -> None:
+async def _compare_attempts(queue: Queue, submission: Submission) -> None:
     try:
         first = next(queue.store.jobs.unfinished(submission.ids))
         target = queue.targets.get(submission.spec.target)
