@@ -56,9 +56,13 @@ class Cleaner:
                 await self._forget_variables(self._unneeded.popleft())
             await self._woken.wait()
 
-    async def purge(self, jobs: Sequence[StoredJob]) -> None:
-        """Of jobs in a final state, in the order of their ids."""
-        jobs = [job for job in jobs if job.id not in self.purging]
+    async def purge(self, jobs: Sequence[StoredJob]) -> list[StoredJob]:
+        """Takes jobs in the order of their ids. Returns them, less any retried or purged since they were chosen."""
+        jobs = [
+            job
+            for job in jobs
+            if job.state in FINAL and job.id not in self.purging and self._store.jobs.is_stored(job)
+        ]
         self.purging.update(job.id for job in jobs)
         for _, group in groupby(jobs, lambda job: job.submission.id):
             some = list(group)
@@ -78,6 +82,7 @@ class Cleaner:
                 self._note_if_unneeded(submission)
             else:
                 await self._remove(submission)
+        return jobs
 
     def withdraw(self, submission: Submission) -> Coroutine[None, None, None]:
         """Forgets a submission that was never acknowledged. From this call on, none of its jobs starts."""

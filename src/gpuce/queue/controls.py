@@ -81,7 +81,7 @@ class Control:
             except Refused as error:
                 self._problem(error)
         if self._verb == "purge":
-            await self._queue.cleaner.purge(acted)
+            acted = await self._queue.cleaner.purge(acted)
         self.changed.update(job.id for job in acted)
 
     async def _act(self, job: StoredJob) -> bool:
