@@ -4,6 +4,10 @@ import asyncio
 
 import pytest
 
+from gpuce.model.life import Ended
+from gpuce.model.states import State
+from gpuce.queue.dependencies import After
+from gpuce.store.jobs import Whose
 from gpuce.system import slices
 from tests.support.queues import on_a_bench
 
@@ -17,6 +21,10 @@ async def after_turns(count, work):
     for _ in range(count):
         await asyncio.sleep(0)
     return await work
+
+
+def fail(bench, job_id):
+    bench.queue.begin(bench.queue.job(job_id), bench.target, {}).report(Ended({"exit_code": 1}))
 
 
 def test_a_job_that_is_retried_during_a_purge_is_kept(tmp_path):
@@ -38,5 +46,23 @@ def test_a_job_that_another_purge_has_removed_meanwhile_is_passed_over(tmp_path)
         chosen = bench.jobs()
         await bench.control("purge")
         assert await bench.queue.cleaner.purge(chosen) == []
+
+    on_a_bench(tmp_path, test)
+
+
+def test_no_job_waits_for_ever_for_one_that_fails_again_while_it_is_retried(tmp_path):
+    async def test(bench):
+        first = await bench.submit()
+        sweep = await bench.submit(40, [After(first.start, first.stop, True)])
+        fail(bench, *first)
+        await bench.queue.prerequisites.settled()
+        retry = asyncio.create_task(bench.control("retry"))
+        while bench.queue.job(sweep[0]).state is not State.WAITING:
+            await asyncio.sleep(0)
+        fail(bench, *first)
+        problems = (await retry).problems
+        await bench.queue.prerequisites.settled()
+        assert bench.store.tallies.total(Whose()) == {"failed": 1, "cancelled": 40}
+        assert "needs job 1 to succeed" in problems[0]
 
     on_a_bench(tmp_path, test)

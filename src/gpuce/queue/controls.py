@@ -11,6 +11,7 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob
 from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, VERBS, State
+from gpuce.queue.dependencies import Needs
 from gpuce.queue.queue import Queue
 from gpuce.store.selection import Selection
 from gpuce.system.slices import in_slices
@@ -40,8 +41,8 @@ class Control:
         self.problems: list[str] = []
         self._queue, self._verb, self._selection, self._asked_at = queue, verb, selection, asked_at
         self._reason = reason
-        # The submission whose dependencies were last looked at, and the job that it needs in vain.
-        self._checked: tuple[int, int | None] = 0, None
+        # Of the submission that is being retried.
+        self._needs = Needs(0)
 
     async def carry_out(self) -> None:
         queue, stopping = self._queue, self._verb in ("cancel", "hold")
@@ -118,9 +119,9 @@ class Control:
         if job.spec.foreground:
             raise Refused(f"job {job.id} ran in the foreground; start it again with `gpuce run`")
         await self._queue.prerequisites.settled()
-        if self._checked[0] != job.submission.id:
-            self._checked = job.submission.id, await self._queue.prerequisites.unmet_for_good(job.submission)
-        if (upon := self._checked[1]) is not None:
+        if self._needs.submission != job.submission.id:
+            self._needs = await self._queue.prerequisites.needs_of(job.submission)
+        if (upon := self._needs.unmet) is not None:
             raise Refused(f"job {job.id} needs job {upon} to succeed; retry that one too")
 
     def _problem(self, error: GpuceError) -> None:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakSet
 
 from gpuce.model.ids import to_ranges
 from gpuce.model.job import StoredJob, Submission, Wait
@@ -34,6 +36,15 @@ class After(NamedTuple):
     needs_success: bool
 
 
+@dataclass(eq=False)
+class Needs:
+    """Whether a submission's jobs could ever start. It is kept up to date for as long as it is held."""
+
+    submission: int
+    # A job that they need, and that has ended without success.
+    unmet: int | None = None
+
+
 class Prerequisites:
     """`arriving` has the submissions that are still being added."""
 
@@ -42,6 +53,7 @@ class Prerequisites:
         self._table = store.dependencies
         self._chores: deque[tuple[Chore, Iterator[None]]] = deque()
         self._pending: set[tuple[str, int]] = set()
+        self._watched: WeakSet[Needs] = WeakSet()
         self._depth = 0
         self._woken, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
@@ -77,12 +89,13 @@ class Prerequisites:
             return Wait("starting", "about to start")
         return Wait("dependency", f"waits for job {', '.join(words[:5])}{' and more' * (len(words) > 5)}")
 
-    async def unmet_for_good(self, submission: Submission) -> int | None:
-        """A job that it needs, and that has ended without success."""
+    async def needs_of(self, submission: Submission) -> Needs:
+        self._watched.add(needs := Needs(submission.id))
         async for upon, _ in in_slices(self._table.awaited(submission.id)):
             if (other := self._store.jobs.get(upon)) is None or other.state in FINAL:
-                return upon
-        return None
+                needs.unmet = upon
+                break
+        return needs
 
     async def settled(self) -> None:
         """Returns once every ending so far has had its consequences."""
@@ -152,7 +165,11 @@ class Prerequisites:
         if state is State.SUCCEEDED or not needs_success:
             self._table.remove(waiting, upon)
             self.unblock_if_free(waiting)
-        elif self._store.tallies.any(UNFINISHED, waiting):
+            return
+        for needs in self._watched:
+            if needs.submission == waiting:
+                needs.unmet = upon
+        if self._store.tallies.any(UNFINISHED, waiting):
             # The dependency stays, so that a retry of the dependants waits for it again.
             self._note(
                 Chore("cancel", waiting, f"it needed job {upon} to succeed, and that ended as {state}")
