@@ -76,6 +76,11 @@ def test_every_control_works_from_another_host(gpuce, login2):
     assert gpuce.json("ls", "--all") == login2.json("ls", "--all") == []
 
 
+def test_another_host_knows_a_job_as_soon_as_it_has_its_id(gpuce, login2):
+    for _ in range(3):
+        assert login2.show(gpuce.submit("--", "true"))["host"] == os.uname().nodename
+
+
 @pytest.mark.parametrize("ending", [crash, lambda gpuce: gpuce("daemon", "stop")], ids=["crashed", "stopped"])
 def test_a_host_takes_over_orphaned_batch_jobs_once(gpuce, login2, ending):
     first = gpuce.submit(*ON_TORQUE, "--key", "k", *gated())

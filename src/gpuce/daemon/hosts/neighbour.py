@@ -59,6 +59,11 @@ class Neighbour:
     def expect_change(self) -> None:
         self._looked_at = -inf
 
+    def expect_job(self, job_id: int) -> None:
+        """One that is newer than the copy must not be taken for purged."""
+        if self._reader is not None and job_id >= self._reader.store.next_id.get():
+            self.expect_change()
+
     def _look(self) -> tuple[bool, object, list[int]]:
         gone = self.instance == self._home.instance or presence.is_gone(self._home, self.instance)
         taken = messages.read(self._home, self.instance).taken

@@ -68,12 +68,18 @@ class Neighbourhood:
     async def holding(self, ranges: Sequence[range]) -> list[JobReader]:
         """Those that may have some of these ids. Any host may have taken a job over, but no allocation."""
 
-        def find() -> list[str]:
+        def find() -> tuple[list[str], set[str]]:
             others = self._instances(None)
             origins = names.origins(self._home, ranges) if others else set()
-            return [instance for instance in others if "+" not in instance or instance in origins]
+            return [instance for instance in others if "+" not in instance or instance in origins], origins
 
-        return [] if self._home.system else await self._readers(await asyncio.to_thread(find))
+        if self._home.system:
+            return []
+        instances, origins = await asyncio.to_thread(find)
+        last_id = max(ids.stop for ids in ranges) - 1
+        for instance in origins & self._known.keys():
+            self._known[instance].expect_job(last_id)
+        return await self._readers(instances)
 
     async def control(self, reader: JobReader, caller: Caller, params: ControlParams) -> Changed:
         """Has the other host carry it out. If that has gone, what can be is taken over, for our caller to act on."""
