@@ -46,6 +46,17 @@ def crash(gpuce):
     kill(*[child for child in daemon.children() if child.name() == "gpuce-shepherd"], daemon)
 
 
+@contextlib.contextmanager
+def unreachable(gpuce):
+    qstat = gpuce.folder.parent / "cluster/bin/qstat"
+    working = qstat.read_text()
+    qstat.write_text("#!/bin/sh\necho cannot connect to server >&2; exit 1\n")
+    try:
+        yield
+    finally:
+        qstat.write_text(working)
+
+
 def inside(gpuce, *words):
     return "--", *gpuce.program, "submit", *words
 
@@ -127,16 +138,39 @@ def test_a_host_that_cannot_reach_the_scheduler_takes_nothing_but_can_still_stop
     started(gpuce, job)
     gpuce("daemon", "stop")
     login2("daemon", "stop")
-    qstat = gpuce.folder.parent / "cluster/bin/qstat"
-    working = qstat.read_text()
-    qstat.write_text("#!/bin/sh\necho cannot connect to server >&2; exit 1\n")
-    try:
+    with unreachable(gpuce):
         assert login2.show(job)["stale"]
         assert "no daemon is running" in login2.refusal("cancel", job)
         assert login2.finish(job)["state"] == "cancelled"
-    finally:
-        qstat.write_text(working)
     assert gpuce.finish(job)["state"] == "cancelled" and gpuce.show(job)["host"] is None
+
+
+def test_a_cancel_that_was_left_for_a_host_comes_before_any_start(gpuce, login2):
+    first = gpuce.submit(*gated())
+    unwanted = gpuce.submit("--after", first, "--", "true")
+    started(gpuce, first)
+    gpuce("daemon", "stop")
+    open_gate(gpuce)
+    login2.finish(first)
+    assert "no daemon is running" in login2.refusal("cancel", unwanted)
+    assert (gpuce.finish(unwanted)["state"], gpuce.show(unwanted)["attempts"]) == ("cancelled", 0)
+
+
+def test_the_host_that_takes_over_carries_out_such_a_cancel_first_and_only_once(gpuce, login2):
+    old = gpuce.submit("--", "true")
+    gpuce.finish(old)
+    gpuce("drain", "torque")
+    job = gpuce.submit(*ON_TORQUE, *gated())
+    with unreachable(gpuce):
+        gpuce("daemon", "stop")
+        assert "no daemon is running" in login2.refusal("cancel", job)
+        login2("daemon", "stop")
+    assert (login2.show(job)["state"], login2.show(job)["attempts"]) == ("cancelled", 0)
+    login2("retry", job)
+    login2("purge", old)  # That is another take-over from the same host.
+    assert not list(gpuce.home.glob("hosts/login2/messages/ask.*"))
+    open_gate(gpuce)
+    assert login2.finish(job)["state"] == "succeeded"
 
 
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):

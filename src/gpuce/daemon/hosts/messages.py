@@ -19,13 +19,22 @@ import msgspec
 
 from gpuce.api.calls import ControlParams, job_filter
 from gpuce.api.types import Changed
+from gpuce.daemon.access import Caller
 from gpuce.home import Home
+from gpuce.model.job import Principal
 from gpuce.system import disk
+
+# Only the state folder's owner can leave a message, and the host that did so has checked its own caller's scope.
+SENDER = Caller(Principal(os.getuid()), 0, ("", False, ""), admin=True)
 
 
 class Mail(NamedTuple):
     asked: dict[str, ControlParams]
     taken: list[int]
+
+    @property
+    def cancels(self) -> dict[str, ControlParams]:
+        return {name: params for name, params in self.asked.items() if params["verb"] == "cancel"}
 
 
 def prepare(home: Home) -> None:
@@ -55,13 +64,6 @@ def ask(home: Home, instance: str, params: ControlParams) -> str:
     name = secrets.token_hex(8)
     disk.write_json(f"{_folder(home, instance)}/ask.{name}", params)
     return name
-
-
-def copy_cancels(home: Home, instance: str) -> None:
-    """Those that another host never got to may be for jobs that are ours now."""
-    for params in read(home, instance).asked.values():
-        if params["verb"] == "cancel":
-            ask(home, home.instance, params)
 
 
 def withdraw(home: Home, instance: str, name: str) -> None:

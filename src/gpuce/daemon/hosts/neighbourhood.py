@@ -23,7 +23,7 @@ from gpuce.daemon.hosts.takeover import take_over
 from gpuce.daemon.jobreader import JobReader
 from gpuce.daemon.selection import select
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import Principal, Submission
+from gpuce.model.job import Submission
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.queue import Queue
 from gpuce.shepherd import files
@@ -110,7 +110,6 @@ class Neighbourhood:
                 map(self._queue.store.submissions.get, self._queue.store.tallies.submissions(UNFINISHED))
             )
         self._queue.site.spawn(self._watch_the_others())
-        owner = Caller(Principal(os.getuid()), 0, ("", False, ""), admin=True)
         for second in count():
             with suppress(OSError):
                 mail = await asyncio.to_thread(messages.read, self._home, self._home.instance)
@@ -118,7 +117,7 @@ class Neighbourhood:
                     raise keepers.TakenOver(f"another host has taken over submission {mail.taken[0]}")
                 for name, params in mail.asked.items():
                     try:
-                        result = await control_own(owner, params)
+                        result = await control_own(messages.SENDER, params)
                     except GpuceError as error:
                         result = {"changed": [], "count": 0, "problems": [str(error)]}
                     await self._queue.durable()

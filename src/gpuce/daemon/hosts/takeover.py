@@ -9,14 +9,23 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from dataclasses import replace
 
+from gpuce.api.calls import ControlParams
+from gpuce.api.types import Changed
 from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.hosts.neighbour import Neighbour
+from gpuce.daemon.selection import select
 from gpuce.home import Home
+from gpuce.model.errors import Refused
 from gpuce.model.job import Submission
 from gpuce.model.states import UNFINISHED
+from gpuce.queue.controls import Control
 from gpuce.queue.queue import Queue
 from gpuce.store import names
+from gpuce.store.jobs import Criteria
+from gpuce.store.selection import Selection
+from gpuce.store.tallies import EVERY_ID
 from gpuce.system.slices import in_slices
 from gpuce.targets import keepers
 
@@ -36,10 +45,16 @@ async def take_over(queue: Queue, neighbour: Neighbour, submissions: list[Submis
         return []
     unacknowledged = {one.id for one in reader.store.submissions.in_part()}
     won = [one for one in won if reader.store.submissions.exists(one.id) and one.id not in unacknowledged]
+    mail = await asyncio.to_thread(messages.read, home, neighbour.instance)
     for submission in won:
-        if not queue.store.submissions.exists(submission.id):
-            log.info("taking over submission %d from %s", submission.id, neighbour.instance)
-            await queue.take_in(submission, reader.store)
+        # A cancel that the other host never got to must come before any hand-over.
+        with queue.admission.keeping_back(Selection(queue.store, [submission.ids], Criteria())):
+            if not queue.store.submissions.exists(submission.id):
+                log.info("taking over submission %d from %s", submission.id, neighbour.instance)
+                await queue.take_in(submission, reader.store)
+            for params in mail.cancels.values():
+                await _cancel(queue, params, submission.ids)
+        queue.wake(submission.spec.target)
         await queue.durable()
         await asyncio.to_thread(
             _announce,
@@ -48,14 +63,17 @@ async def take_over(queue: Queue, neighbour: Neighbour, submissions: list[Submis
             neighbour.instance,
             queue.store.submissions.key(submission.id).name,
         )
-    await asyncio.to_thread(messages.copy_cancels, home, neighbour.instance)
     return won
 
 
 async def settle_at_start(queue: Queue) -> None:
-    """Before any target follows a job: lets go of what was taken over, and takes back what was only half so."""
+    """Before any target follows a job: lets go of what was taken over, and takes back what was only half so.
+
+    Then it carries out the cancels that were left meanwhile, so that none of their jobs starts.
+    """
     home, store = queue.site.home, queue.store
-    for first_id in (await asyncio.to_thread(messages.read, home, home.instance)).taken:
+    mail = await asyncio.to_thread(messages.read, home, home.instance)
+    for first_id in mail.taken:
         keeper = await asyncio.to_thread(keepers.keeper, home, first_id)
         if store.submissions.exists(first_id) and not (keeper and home.is_own(keeper)):
             async for _ in in_slices(queue.ledger.let_go(store.submissions.get(first_id))):
@@ -70,6 +88,21 @@ async def settle_at_start(queue: Queue) -> None:
     for first_id in store.tallies.submissions(UNFINISHED):
         if store.submissions.get(first_id).spec.target != "local":
             await asyncio.to_thread(_take_back, home, first_id, store.submissions.key(first_id).name)
+    for name, params in mail.cancels.items():
+        result = await _cancel(queue, params, EVERY_ID)
+        await queue.durable()
+        await asyncio.to_thread(messages.answer, home, name, result)
+
+
+async def _cancel(queue: Queue, params: ControlParams, within: range) -> Changed:
+    try:
+        asked = await select(queue.store, messages.SENDER, params, looking=False)
+    except Refused as error:
+        return {"changed": [], "count": 0, "problems": [str(error)]}
+    ranges = (range(max(ids.start, within.start), min(ids.stop, within.stop)) for ids in asked.ranges)
+    command = Control(queue, "cancel", replace(asked, ranges=list(filter(None, ranges))), params["asked_at"])
+    await command.carry_out()
+    return {"changed": command.changed.words(), "count": len(command.changed), "problems": command.problems}
 
 
 def _become_keeper(home: Home, first_id: int, instance: str) -> bool:
