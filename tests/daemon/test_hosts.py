@@ -173,6 +173,14 @@ def test_the_host_that_takes_over_carries_out_such_a_cancel_first_and_only_once(
     assert login2.finish(job)["state"] == "succeeded"
 
 
+def test_cancelling_what_has_ended_on_a_host_that_has_gone_does_nothing(gpuce, login2):
+    job = gpuce.submit("--", "false")
+    gpuce.finish(job)
+    gpuce("daemon", "stop")
+    login2("cancel", job)
+    assert not list(gpuce.home.glob("hosts/*/messages/ask.*"))
+
+
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):
     outer = gpuce.submit(
         "--on", "torque", *inside(gpuce, "--param", "n=1..3", "--", "sh", "-c", "sleep 0.5; echo {n}")

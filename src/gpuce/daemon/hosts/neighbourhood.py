@@ -84,12 +84,17 @@ class Neighbourhood:
     async def control(self, reader: JobReader, caller: Caller, params: ControlParams) -> Changed:
         """Has the other host carry it out. If that has gone, what can be is taken over, for our caller to act on."""
         neighbour, verb = self._neighbour(reader.host), params["verb"]
+        neighbour.expect_change()
+        reader = await neighbour.reader() or reader
         selection = await select(reader.store, caller, params, looking=False)
         if not neighbour.gone:
             return await self._pass_on(neighbour, params)
+        if verb == "cancel":
+            selection = selection.only(UNFINISHED)
         named = {job.submission.id: job.submission async for page in selection.pages() for job in page}
-        taken = await self._take_over(neighbour, reader, named.values(), to_purge=verb == "purge")
-        if len(taken) == len(named):
+        await self._take_over(neighbour, reader, named.values(), to_purge=verb == "purge")
+        # Another command may have taken some of them meanwhile.
+        if all(map(self._queue.store.submissions.exists, named)):
             return {"changed": [], "count": 0, "problems": []}
         problem = (
             f"no daemon is running on {reader.host}, and this host cannot reach its jobs; {verb} them there"
