@@ -1,11 +1,14 @@
 """Several daemons on one state folder: login nodes, workstations and allocations. The scheduler is a stand-in."""
 
+import asyncio
 import contextlib
 import os
 
 import psutil
 import pytest
 
+from gpuce.daemon.hosts.neighbour import Neighbour
+from gpuce.home import Home
 from gpuce.testing.driver import Driver, eventually
 from tests.support import needs
 from tests.support.jobs import alive, gated, kill, open_gate, started, starts
@@ -179,6 +182,23 @@ def test_cancelling_what_has_ended_on_a_host_that_has_gone_does_nothing(gpuce, l
     gpuce("daemon", "stop")
     login2("cancel", job)
     assert not list(gpuce.home.glob("hosts/*/messages/ask.*"))
+
+
+def test_the_copy_that_is_taken_over_is_not_changed_by_a_listing(gpuce):
+    """An attempt that ended in the copy would be missing from the accounts, and from the scheduler's verdict."""
+    job = gpuce.submit(*ON_TORQUE, *gated())
+    started(gpuce, job)
+    gpuce("daemon", "stop")
+    open_gate(gpuce)
+
+    async def both_views():
+        neighbour = Neighbour(Home(gpuce.environ), os.uname().nodename)
+        exact = await neighbour.reader(fresh=True)
+        while (await neighbour.reader()).store.jobs.get(job).life is not None:
+            await asyncio.sleep(0.2)
+        assert exact.store.jobs.get(job).life is not None
+
+    asyncio.run(both_views())
 
 
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):

@@ -11,7 +11,7 @@ import tempfile
 import time
 import weakref
 from math import inf
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.jobreader import JobReader
@@ -31,6 +31,12 @@ from gpuce.targets.jobfiles import files_of
 _FRESH_SECONDS = 1.0
 
 
+class _Copy(NamedTuple):
+    reader: JobReader
+    ledger: Ledger
+    unfinished: set[int]
+
+
 class Neighbour:
     def __init__(self, home: Home, instance: str) -> None:
         self.instance = instance
@@ -45,15 +51,22 @@ class Neighbour:
         self._refreshing = asyncio.Lock()
 
     async def reader(self, fresh: bool = False) -> JobReader | None:
-        """As things were at most a second ago, or with `fresh` now. None if its store cannot be copied."""
+        """As things were at most a second ago. None if its store cannot be copied.
+
+        With `fresh`, it is a copy for the caller alone, with exactly what the store has now.
+        """
+        if fresh:
+            copy = await self._copy((await asyncio.to_thread(self._look))[2])
+            return copy.reader if copy else None
         async with self._refreshing:
-            if fresh or time.monotonic() - self._looked_at > _FRESH_SECONDS:
+            if time.monotonic() - self._looked_at > _FRESH_SECONDS:
                 self.gone, version, taken = await asyncio.to_thread(self._look)
-                if (fresh or version != self._version) and await self._copy(taken):
+                if version != self._version and (copy := await self._copy(taken)):
                     self._version = version
-                if self.gone and self._ledger is not None and not fresh:
+                    self._reader, self._ledger, self.unfinished = copy
+                if self.gone and self._ledger is not None:
                     await self._catch_up(self._ledger)
-                self._looked_at = -inf if fresh else time.monotonic()
+                self._looked_at = time.monotonic()
         return self._reader
 
     def expect_change(self) -> None:
@@ -73,7 +86,7 @@ class Neighbour:
     def _store_path(self) -> str:
         return f"{self._home.hosts}/{self.instance}/store.db"
 
-    async def _copy(self, taken: list[int]) -> bool:
+    async def _copy(self, taken: list[int]) -> _Copy | None:
         def copy() -> str | None:
             if copied := snapshots.copy(self._store_path, folder):
                 migrate(copied)
@@ -82,7 +95,7 @@ class Neighbour:
         folder = await asyncio.to_thread(tempfile.mkdtemp, prefix="gpuce-")
         try:
             if (copied := await asyncio.to_thread(copy)) is None:
-                return False
+                return None
             store = Store(copied, _fail)
         finally:
             # It stays open, and nothing is left of it when the daemon is killed.
@@ -92,10 +105,9 @@ class Neighbour:
             async for _ in in_slices(ledger.let_go(submission)):
                 pass
         in_part = {submission.id for submission in store.submissions.in_part()}
-        self.unfinished = set(store.tallies.submissions(UNFINISHED)) - in_part
-        self._ledger, self._reader = ledger, JobReader(store, self._home, self.instance, self._explain)
-        weakref.finalize(self._reader, store.database.close)
-        return True
+        reader = JobReader(store, self._home, self.instance, self._explain)
+        weakref.finalize(reader, store.database.close)
+        return _Copy(reader, ledger, set(store.tallies.submissions(UNFINISHED)) - in_part)
 
     def _explain(self, job: StoredJob) -> Wait | None:
         if job.state is not State.WAITING or job.life is not None:

@@ -63,6 +63,7 @@ async def take_over(queue: Queue, neighbour: Neighbour, submissions: list[Submis
             neighbour.instance,
             queue.store.submissions.key(submission.id).name,
         )
+    neighbour.expect_change()
     return won
 
 
