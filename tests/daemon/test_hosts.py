@@ -10,8 +10,8 @@ import pytest
 from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.home import Home
 from gpuce.testing.driver import Driver, eventually
-from tests.support import needs
-from tests.support.jobs import alive, gated, kill, open_gate, started, starts
+from tests.support import damage, needs
+from tests.support.jobs import alive, gated, host_folder, kill, open_gate, started, starts
 from tests.support.schedulers import pbs
 
 ON_TORQUE = "--on", "torque", "--gpus", 0
@@ -199,6 +199,20 @@ def test_the_copy_that_is_taken_over_is_not_changed_by_a_listing(gpuce):
         assert exact.store.jobs.get(job).life is not None
 
     asyncio.run(both_views())
+
+
+def test_nothing_is_taken_over_from_a_damaged_store(gpuce, login2):
+    job = gpuce.submit(*ON_TORQUE, *gated())
+    started(gpuce, job)
+    login2("daemon", "stop"), gpuce("daemon", "stop")
+    store = host_folder(gpuce) / "store.db"
+    damage.zero_page(store, damage.root_page(store, "events"))
+    said = login2("cancel", job, status=None).stderr
+    login2("daemon", "stop"), login2("ls")
+    gpuce("repair")
+    open_gate(gpuce)
+    assert gpuce.finish(job)["state"] == "succeeded"
+    assert f"`gpuce repair` on {os.uname().nodename}" in said
 
 
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):

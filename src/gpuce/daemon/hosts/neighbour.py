@@ -24,6 +24,7 @@ from gpuce.queue.ledger import Ledger
 from gpuce.shepherd import files
 from gpuce.store import snapshots
 from gpuce.store.migration import migrate
+from gpuce.store.repair import is_sound
 from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
 from gpuce.targets.jobfiles import files_of
@@ -56,12 +57,14 @@ class Neighbour:
         With `fresh`, it is a copy for the caller alone, with exactly what the store has now.
         """
         if fresh:
-            copy = await self._copy((await asyncio.to_thread(self._look))[2])
+            *_, taken = await asyncio.to_thread(self._look)
+            # Damage would stop a take-over halfway, with only some of the jobs in our store.
+            copy = await self._copy(taken, checked=self.instance != self._home.instance)
             return copy.reader if copy else None
         async with self._refreshing:
             if time.monotonic() - self._looked_at > _FRESH_SECONDS:
                 self.gone, version, taken = await asyncio.to_thread(self._look)
-                if version != self._version and (copy := await self._copy(taken)):
+                if version != self._version and (copy := await self._copy(taken, checked=False)):
                     self._version = version
                     self._reader, self._ledger, self.unfinished = copy
                 if self.gone and self._ledger is not None:
@@ -86,9 +89,11 @@ class Neighbour:
     def _store_path(self) -> str:
         return f"{self._home.hosts}/{self.instance}/store.db"
 
-    async def _copy(self, taken: list[int]) -> _Copy | None:
+    async def _copy(self, taken: list[int], checked: bool) -> _Copy | None:
         def copy() -> str | None:
             if copied := snapshots.copy(self._store_path, folder):
+                if checked and not is_sound(copied):
+                    raise GpuceError(f"{self._store_path} is damaged; run `gpuce repair` on {self.instance}")
                 migrate(copied)
             return copied
 
