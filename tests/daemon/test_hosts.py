@@ -215,6 +215,16 @@ def test_nothing_is_taken_over_from_a_damaged_store(gpuce, login2):
     assert f"`gpuce repair` on {os.uname().nodename}" in said
 
 
+def test_a_live_hosts_store_is_not_copied_unasked(gpuce, login2):
+    gpuce.finish(gpuce.submit(*ON_TORQUE, "--", "true"))
+    login2("daemon", "stop")
+    login2.finish(login2.submit("--", "sleep", 1))
+    assert (
+        "store.db (deleted)"
+        not in login2.execute("ls", "-l", f"/proc/{login2.daemon_pid()}/fd", status=None).stdout
+    )
+
+
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):
     outer = gpuce.submit(
         "--on", "torque", *inside(gpuce, "--param", "n=1..3", "--", "sh", "-c", "sleep 0.5; echo {n}")

@@ -135,8 +135,7 @@ class Neighbourhood:
         for second in count():
             with suppress(OSError):
                 if second % presence.BEAT_SECONDS == 0 and not self._home.in_allocation:
-                    with_batch_jobs = await asyncio.to_thread(self._instances, self._may_have_orphans)
-                    await self._readers(with_batch_jobs)
+                    await self._readers(await asyncio.to_thread(self._instances, self._may_have_orphans))
                 await self._look_at_awaited()
             await asyncio.sleep(1)
 
@@ -154,11 +153,11 @@ class Neighbourhood:
         return (
             "+" not in instance
             or time.time() - changed_at < _LATELY_SECONDS
-            or self._may_have_orphans(instance)
+            or presence.has_batch_jobs(self._home, instance)
         )
 
     def _may_have_orphans(self, instance: str) -> bool:
-        return presence.has_batch_jobs(self._home, instance)
+        return presence.has_batch_jobs(self._home, instance) and presence.is_gone(self._home, instance)
 
     def _neighbour(self, instance: str) -> Neighbour:
         self._known[instance] = neighbour = self._known.pop(instance, None) or Neighbour(self._home, instance)
