@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shlex
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.home import Home
 from gpuce.testing.driver import Driver, eventually
 from tests.support import damage, needs
-from tests.support.jobs import alive, gated, host_folder, kill, open_gate, started, starts
+from tests.support.jobs import GATED, alive, gated, host_folder, kill, open_gate, started, starts
 from tests.support.schedulers import pbs
 
 ON_TORQUE = "--on", "torque", "--gpus", 0
@@ -223,6 +224,16 @@ def test_a_live_hosts_store_is_not_copied_unasked(gpuce, login2):
         "store.db (deleted)"
         not in login2.execute("ls", "-l", f"/proc/{login2.daemon_pid()}/fd", status=None).stdout
     )
+
+
+def test_no_job_starts_inside_a_batch_job_that_has_ended(gpuce):
+    again = f'trap "{shlex.join(gpuce.program)} submit --gpus 0 -- touch ran; exit" TERM; {GATED}'
+    outer = gpuce.submit("--on", "torque", *inside(gpuce, "--", "sh", "-c", again, "never"))
+    started(gpuce, outer + 1)
+    gpuce("cancel", outer)
+    gpuce.finish(outer)
+    assert gpuce.finish(outer + 2)["state"] == "cancelled"
+    assert not (gpuce.folder / "ran").exists()
 
 
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):

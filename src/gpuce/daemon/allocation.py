@@ -19,6 +19,7 @@ from gpuce.store.jobs import Criteria
 from gpuce.store.selection import Selection
 
 _ENDED = "the batch job that it ran inside has ended"
+_GLANCE_SECONDS = 0.2
 
 
 class OuterJob:
@@ -36,7 +37,7 @@ class OuterJob:
         try:
             reader, self._shepherd = await asyncio.open_unix_connection(address)
         except OSError:
-            await self._cancel_all(_ENDED)
+            await self._close(_ENDED)
         else:
             self._queue.site.spawn(self._listen(reader))
 
@@ -60,8 +61,21 @@ class OuterJob:
         self.end()
 
     async def _cancel_and_stop(self, reason: str) -> None:
-        await self._cancel_all(reason)
+        await self._close(reason)
         await self._stop_once_empty()
+
+    async def _close(self, reason: str) -> None:
+        """Also for the jobs that come later, as from a program that submits itself again when it is told to stop."""
+
+        async def cancel_latecomers() -> None:
+            while True:
+                await asyncio.sleep(_GLANCE_SECONDS)
+                await self._cancel_all(reason)
+
+        # It is not stored, since a batch job that is requeued may come back to the same instance.
+        self._queue.site.drains["local"] = reason
+        await self._cancel_all(reason)
+        self._queue.site.spawn(cancel_latecomers())
 
     async def _cancel_all(self, reason: str) -> None:
         ranges = [submission.ids for submission in self._local_submissions()]
@@ -70,7 +84,7 @@ class OuterJob:
 
     async def _stop_once_empty(self) -> None:
         while self._local_submissions():
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(_GLANCE_SECONDS)
         self._stop("the batch job around it is over")
 
     def _local_submissions(self) -> list[Submission]:
