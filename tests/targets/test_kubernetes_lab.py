@@ -7,6 +7,7 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.targets.damaged import assert_jobs_are_found_after_a_repair
 from tests.targets.owned import assert_a_job_is_its_owners
 
 pytestmark = pytest.mark.lab
@@ -155,6 +156,10 @@ class TestKubernetes(SchedulerContract):
         gpuce("cancel", job)
         assert gpuce.finish(job)["state"] == "cancelled"
         eventually(lambda: not cluster.admin("kubectl", "get", "jobs,pods", "--namespace=team"))
+
+
+def test_jobs_are_found_after_a_repair(gpuce):
+    assert_jobs_are_found_after_a_repair(gpuce, "kubernetes", *IMAGE)
 
 
 def test_under_the_system_daemon(folder, cluster):

@@ -12,6 +12,7 @@ from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.support.jobs import lines
+from tests.targets.damaged import assert_jobs_are_found_after_a_repair
 from tests.targets.owned import assert_a_job_is_its_owners
 
 pytestmark = pytest.mark.lab
@@ -129,6 +130,21 @@ def test_the_shepherd_keeps_to_the_assigned_cards_and_a_gpuce_inside_shares_them
     assert [gpu["uuid"] for gpu in gpuce.show(job)["gpus"]] == standin.uuids[2:]
 
 
+def test_a_job_lasts_as_long_as_the_queue_inside_it_and_ends_it(gpuce, standin):
+    standin.resize(4)
+    script = "echo up; until [ -e gate{n} ]; do sleep 0.1; done"
+    inner = *gpuce.program, "submit", "--param", "n=1..3", "--", "sh", "-c", script
+    outer = gpuce.submit("--on", "slurm", "--", *inner, env=standin.environ)
+    first, second, third = range(outer + 1, outer + 4)
+    gpuce.write("gate1", "")
+    eventually(lambda: gpuce("logs", second, status=None).stdout == "up\n", "the second job's start")
+    assert gpuce.show(outer)["state"] == "running"
+    gpuce("cancel", outer)
+    ended = gpuce.json("wait", first, second, third, status=1)
+    assert [job["state"] for job in ended] == ["succeeded", "cancelled", "cancelled"]
+    assert gpuce("logs", third).stdout == ""
+
+
 def test_an_assigned_card_that_an_outsider_uses_is_not_used(gpuce, standin):
     gpuce.configure(SETTINGS + 'device_wait = "1s"')
     standin.resize(4)
@@ -187,15 +203,17 @@ def test_a_node_without_python_is_named_and_an_old_one_will_do(gpuce):
     assert gpuce.output(gpuce.submit("--on", "slurm", "--", "echo", "3.9")) == "3.9\n"
 
 
+def test_jobs_are_found_after_a_repair(gpuce):
+    assert_jobs_are_found_after_a_repair(gpuce, "slurm")
+
+
 def test_under_the_system_daemon(folder, slurm):
     assert_a_job_is_its_owners(folder, slurm, "slurm")
 
 
 def test_another_host_lists_follows_and_cancels_batch_jobs(gpuce, slurm, make_driver):
-    become = "setpriv", "--reuid=4242", "--regid=4242", "--clear-groups"
-    other = make_driver(
-        prefix=[*slurm.root, "unshare", "--uts", "sh", "-c", 'hostname login2; exec "$@"', "sh", *become]
-    )
+    renamed = "unshare", "--uts", "sh", "-c", 'hostname login2; exec "$@"', "sh"
+    other = make_driver(prefix=[*slurm.root, *renamed, *lab.AS_ALICE])
     other.environ, other.home = dict(gpuce.environ), gpuce.home
     script = "echo up; until [ -e gate{n} ]; do sleep 0.1; done; exit 3"
     cancelled, ending, orphan = gpuce.sweep("--on", "slurm", "--param", "n=1..3", "--", "sh", "-c", script)
@@ -211,9 +229,11 @@ def test_another_host_lists_follows_and_cancels_batch_jobs(gpuce, slurm, make_dr
     other("cancel", cancelled)
     assert other.finish(cancelled)["state"] == gpuce.finish(cancelled)["state"] == "cancelled"
 
+    dependant = gpuce.submit("--on", "slurm", "--after-any", ending, "--", "echo", "ran")
     gpuce("daemon", "stop")
     gpuce.write("gate2", "")
     assert other.finish(ending)["exit_code"] == 3 and other.show(orphan)["host"] is None
+    assert other.output(dependant) == "ran\n"
     other("cancel", orphan)
     assert other.finish(orphan)["state"] == gpuce.finish(orphan)["state"] == "cancelled"
 

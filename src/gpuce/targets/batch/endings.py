@@ -40,6 +40,8 @@ def ending(
     """
     status, receipt = evidence.status, evidence.receipt
     finished = receipt.get("ended_at") is not None
+    if gpus is not None and finished:
+        return receipt  # A daemon wrote it, and then had the scheduler forget the job.
     if status is not None and status.state != "ended":
         if finished and evidence.receipt_came_first and status.state in ("waiting", "held"):
             return _because(receipt, REQUEUED, target)

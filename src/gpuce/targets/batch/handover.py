@@ -237,11 +237,13 @@ class Submitter:
                 self._in_trouble(attempts, error)
 
     def _find(self, attempt: ScheduledAttempt) -> tuple[bool, list[str] | None]:
-        """Whether a submit command was ever started for its batch, and the batch's ids if it has any."""
+        """Whether the scheduler may yet act on a submit command for its batch, and the batch's ids if any."""
         folder = self._cluster.batch_folder(attempt)
         os.makedirs(folder, exist_ok=True)
         with suppress(FileExistsError), open(f"{folder}/{_LOCK}", "x"):
             return False, None  # Nor can one be started now, by a host that was only stalled.
+        if not os.path.exists(f"{folder}/script"):
+            return False, None  # It was never written, or has been cleared away since its jobs ended.
         with open(f"{folder}/{_LOCK}", "r+") as lock:
             deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
             while not disk.try_lock(lock.fileno()) and time.time() < deadline:
