@@ -7,6 +7,8 @@ import pytest
 
 from gpuce.model.life import Ended
 from gpuce.queue import recovery
+from gpuce.queue.dependencies import After
+from gpuce.targets.target import FoundAttempt
 from gpuce.testing.driver import eventually
 from tests.support import damage
 from tests.support import system as systems
@@ -129,5 +131,18 @@ def test_jobs_may_end_while_earlier_ones_are_compared_with_their_files(tmp_path)
         bench.target.find_lost = end_the_last
         await recovery.recover(bench.queue)
         assert [job.state for job in bench.jobs()] == ["waiting", "succeeded"]
+
+    on_a_bench(tmp_path, test)
+
+
+def test_a_job_that_had_started_unknown_to_the_store_waits_for_no_other_job_again(tmp_path):
+    async def test(bench):
+        first = await bench.submit()
+        (second,) = await bench.submit(after=[After(first.start, first.stop, True)], retries=1)
+        for job in bench.jobs():
+            bench.queue.adopt(FoundAttempt(job, 1, {}), bench.target)
+        bench.target.attempts[first.start].report(Ended({"exit_code": 0}))
+        bench.target.attempts[second].report(Ended({"exit_code": 1}))
+        assert bench.line() == [second]
 
     on_a_bench(tmp_path, test)

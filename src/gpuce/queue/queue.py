@@ -107,6 +107,9 @@ class Queue:
             # It is past holding, and `release` would ask a target that has not found it yet.
             self.ledger.release(found.job)
         if found.job.state not in FINAL:
+            if found.job.blocked:
+                # Its wait was over when it started, and must not begin again if it is tried again.
+                self.ledger.unblock(found.job)
             life = Life(target=target.name, handle=found.handle, opened_at=time.time(), from_files=True)
             self.ledger.begin(found.job, life, found.serial)
             self.follow(found.job, target)
