@@ -1,6 +1,8 @@
 """A store that has lost its last commits, and files that are of another job."""
 
+import os
 import shutil
+from unittest import mock
 
 import psutil
 import pytest
@@ -8,6 +10,8 @@ import pytest
 from gpuce.model.life import Ended
 from gpuce.queue import recovery
 from gpuce.queue.dependencies import After
+from gpuce.shepherd import files
+from gpuce.targets import jobfiles
 from gpuce.targets.target import FoundAttempt
 from gpuce.testing.driver import eventually
 from tests.support import damage
@@ -144,5 +148,23 @@ def test_a_job_that_had_started_unknown_to_the_store_waits_for_no_other_job_agai
         bench.target.attempts[first.start].report(Ended({"exit_code": 0}))
         bench.target.attempts[second].report(Ended({"exit_code": 1}))
         assert bench.line() == [second]
+
+    on_a_bench(tmp_path, test)
+
+
+def test_purging_takes_no_longer_for_the_number_in_a_marks_name(tmp_path):
+    """A job's owner can write any number there."""
+
+    async def test(bench):
+        await bench.submit(11)
+        job, other = bench.jobs()[::10]
+        bench.queue.adopt(FoundAttempt(job, 3000, {}), bench.target)
+        bench.target.attempts[job.id].report(Ended({"exit_code": 0}))
+        for one in job, other:
+            files.take(jobfiles.files_of(one, bench.home), files.Taker())
+        with mock.patch("os.unlink", wraps=os.unlink) as unlink:
+            await bench.control("purge")
+        assert unlink.call_count < 100
+        assert os.listdir(bench.home.submission_folder(job.id)) == ["11.0.taken"]
 
     on_a_bench(tmp_path, test)

@@ -22,6 +22,8 @@ BATCH_FOLDER = re.compile("g[0-9a-f]{13}")
 # The files of a batch's folder that hold no variables.
 _WITHOUT_VARIABLES = re.compile(r"orders|submitting|log\..*")
 _JOBS_IN_A_FOLDER = 1000
+# Up to here, trying each name that an attempt's files may have is quicker than listing a folder.
+_FEW_ATTEMPTS = 20
 
 
 def has_folder(submission: Submission) -> bool:
@@ -77,8 +79,7 @@ def remove(jobs: Iterable[StoredJob], home: Home) -> None:
         if has_folder(job.submission):
             owners.remove_folder(home.job_folder(job.id), job.submission.owner.uid)
             continue
-        names = [f"{serial}{suffix}" for serial in range(1, job.serial + 1) for suffix in files.SUFFIXES]
-        for name in *STREAMS, *names:
+        for name in _possible_names(job, home):
             with suppress(OSError):
                 os.unlink(prefix_of(job, home) + name)
 
@@ -104,6 +105,15 @@ def listed(folder: str) -> list[str]:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
+
+
+def _possible_names(job: StoredJob, home: Home) -> list[str]:
+    """Of its files, without their prefix. Its serial may be any number that its owner wrote in a mark's name."""
+    if job.serial <= _FEW_ATTEMPTS:
+        serials = range(1, job.serial + 1)
+        return [*STREAMS, *(f"{serial}{suffix}" for serial in serials for suffix in files.SUFFIXES)]
+    folder, start = os.path.split(prefix_of(job, home))
+    return [name.removeprefix(start) for name in listed(folder) if name.startswith(start)]
 
 
 def _shared_folder(submission: Submission, job_id: int, home: Home) -> str:
