@@ -234,6 +234,18 @@ def test_root_follows_no_path_of_a_users(system, ann):
     assert secret.read_text() == "TOKEN=roots\n"
 
 
+def test_what_a_purge_cannot_delete_does_not_keep_the_daemon_from_starting(system, ann):
+    script = f"{TO_ITS_FOLDER}; rm context.json; mkdir -p context.json/kept; chmod 500 context.json; touch z"
+    job = ann.submit("--", "sh", "-c", script)
+    ann.finish(job)
+    ann("purge", job)
+    (folder,) = system.state.glob(f"submissions/*/{job}")
+    (folder / "other").touch()
+    system.stop()
+    system.start()
+    assert ann.json("ls") == []
+
+
 @pytest.mark.slow
 def test_no_identity_or_group_is_taken_from_a_request(ann):
     program = (

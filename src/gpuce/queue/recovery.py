@@ -117,6 +117,6 @@ def _records_of(home: Home, absent: list[int]) -> list[SubmissionRecord]:
         elif all(f"{folder}/{name}".startswith(variables) or name == INPUTS for name in os.listdir(folder)):
             remove_files(home, first_id, os.lstat(folder).st_uid, None)
         else:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # Its owner may have put anything in its place.
                 os.unlink(variables)
     return found
