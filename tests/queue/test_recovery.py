@@ -168,3 +168,20 @@ def test_purging_takes_no_longer_for_the_number_in_a_marks_name(tmp_path):
         assert os.listdir(bench.home.submission_folder(job.id)) == ["11.0.taken"]
 
     on_a_bench(tmp_path, test)
+
+
+def test_a_target_whose_settings_are_back_follows_its_jobs_again(gpuce, folder):
+    cluster = pbs.Torque(folder / "cluster")
+    gpuce.environ |= cluster.install()
+    gpuce.configure(settings := '[targets.site]\nkind = "torque"\npoll_interval = "0.4s"\n')
+    job = gpuce.submit("--on", "site", "--gpus", 0, *gated(3))
+    gpuce.reach(job, "running")
+    gpuce.configure("")
+    gpuce.submit("--", "true")
+    gpuce("daemon", "stop")
+    gpuce("ls")
+    gpuce.configure(settings)
+    gpuce.submit("--", "true")
+    open_gate(gpuce)
+    assert gpuce.reach(job, "failed")["exit_code"] == 3
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")

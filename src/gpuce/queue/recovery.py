@@ -54,6 +54,7 @@ async def _compare_attempts(queue: Queue, submission: Submission) -> None:
             lost = await target.find_lost(submission, marked)
     except (GpuceError, OSError) as error:
         log.warning("cannot follow the jobs of submission %d: %s", submission.id, error)
+        queue.targets.missed.add(submission.spec.target)
         return
     for found in lost:
         if found.job.state not in FINAL and found.serial > found.job.serial:

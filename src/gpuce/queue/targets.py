@@ -17,6 +17,8 @@ class Targets:
     """`made` is called with each new one."""
 
     def __init__(self, site: Site, made: Callable[[Target[Any]], None]) -> None:
+        # Those that have unfinished jobs, and that the settings did not describe when the daemon started.
+        self.missed: set[str] = set()
         self._site = site
         self._made = made
         self._targets: dict[str, Target[Any]] = {}
@@ -57,6 +59,8 @@ class Targets:
         self._site.settings = new
         for name, target in self._targets.items():
             target.configure(own[name][1])
+        for name in self.missed & own.keys():
+            self.get(name)
 
 
 def _kind_and_settings(name: str, site: Settings) -> tuple[type[Target[Any]], object]:
