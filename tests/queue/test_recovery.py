@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+from contextlib import suppress
 from unittest import mock
 
 import psutil
@@ -185,3 +187,22 @@ def test_a_target_whose_settings_are_back_follows_its_jobs_again(gpuce, folder):
     open_gate(gpuce)
     assert gpuce.reach(job, "failed")["exit_code"] == 3
     eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
+
+
+@pytest.mark.parametrize("on", ["torque"], indirect=True)
+def test_a_repeated_key_never_withdraws_a_job_that_was_acknowledged(gpuce, on, folder):
+    gpuce("drain", "torque")
+    ahead = gpuce.submit(*on, "--", "true")
+    refused = *on, "--key", "k", "--queue", "nosuch", "--", "true"
+    job = gpuce.submit(*refused)
+    qsub = folder / "cluster/bin/qsub"
+    qsub.rename(real := folder / "qsub")
+    qsub.write_text(f'#!/bin/sh\nuntil [ -e {gpuce.folder}/gate ]; do sleep 0.1; done\nexec {real} "$@"\n')
+    qsub.chmod(0o755)
+    gpuce("undrain", "torque")
+    again = gpuce.start("submit", *refused)
+    with suppress(subprocess.TimeoutExpired):
+        again.wait(5)
+    open_gate(gpuce)
+    assert again.communicate()[0] == f"{job}\n"
+    assert [gpuce.finish(one)["reason_code"] for one in (ahead, job)] == [None, "refused"]

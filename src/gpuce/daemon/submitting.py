@@ -69,17 +69,18 @@ class Submitting:
         key = keys.key_of(caller.principal, request.key or params["nonce"])
         target = self._queue.targets.get(request.spec.target)
         async with self._key_locks.setdefault(key, asyncio.Lock()):
-            submission = await self._repeated(key, request) or await self._take(
-                request, key, target, caller, check_ids
-            )
+            repeated = await self._repeated(key, request)
+            submission = repeated or await self._take(request, key, target, caller, check_ids)
             self._queue.targets.local.shepherding.pool.guard()
+            if repeated and await self._queue.intake.is_confirmed(repeated):
+                return repeated  # Its id has been given out, so no refusal may withdraw it any more.
             try:
                 if first := self._queue.job(submission.id):
                     await target.accept(first)
             except Refused:
                 await self._queue.cleaner.withdraw(submission)
                 raise
-        await self._queue.intake.confirm(submission)
+            await self._queue.intake.confirm(submission)
         return submission
 
     async def preview(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Preview:

@@ -50,6 +50,10 @@ class Intake:
         with owners.on_behalf_of(os.geteuid()):
             await asyncio.to_thread(records.confirm, self._site.home, submission.id)
 
+    async def is_confirmed(self, submission: Submission) -> bool:
+        with owners.on_behalf_of(os.geteuid()):
+            return not await asyncio.to_thread(records.is_draft, self._site.home, submission.id)
+
     async def add(self, record: SubmissionRecord, jobs: Iterable[StoredJob]) -> None:
         submission = record.submission
         self._arriving.add(submission.id)

@@ -56,6 +56,10 @@ def confirm(home: Home, first_id: int) -> None:
         os.rename(_path(home, first_id) + ".draft", _path(home, first_id))
 
 
+def is_draft(home: Home, first_id: int) -> bool:
+    return os.path.exists(_path(home, first_id) + ".draft")
+
+
 def read(home: Home, first_id: int, draft: bool = False) -> SubmissionRecord | None:
     try:
         with open(_path(home, first_id) + ".draft" * draft, "rb") as file:
