@@ -13,7 +13,7 @@ from contextlib import suppress
 from math import inf
 from typing import cast
 
-from gpuce.connections.channel import Channel
+from gpuce.connections.channel import Channel, encode
 from gpuce.devices.claims import Claim
 from gpuce.model.attempt import FromShepherd, ToShepherd
 from gpuce.system import owners, tree
@@ -27,6 +27,8 @@ _IDLE_SECONDS = 3.0
 _PAUSE_SECONDS = 1.0
 # After a failure, waiting jobs give it as their reason until another has been tried.
 _REMEMBER_SECONDS = 3.0
+# An order that does not fit in the socket's buffer may have to wait for the shepherd to start.
+_READ_SECONDS = 5.0
 
 
 class ShepherdProcess:
@@ -46,18 +48,44 @@ class ShepherdProcess:
         self.idle_since = time.monotonic()
         self._channel = channel
         self._heard = heard
-        # An order that does not fit in the socket's buffer may have to wait for the shepherd to start.
-        channel.socket.settimeout(5)
+        # What the socket had no room for. The loop must not wait for a process that its owner can stop.
+        self._unsent = bytearray()
+        self._patience: asyncio.TimerHandle | None = None
+        channel.socket.setblocking(False)
         asyncio.get_running_loop().add_reader(channel.socket.fileno(), self._read)
 
     def tell(self, message: ToShepherd, claims: Sequence[Claim] = ()) -> None:
-        if self.connected:
-            try:
-                self._channel.send(message, [claim.fileno() for claim in claims])
-            except TimeoutError:
-                self._disconnect()
-            except OSError:
-                pass  # It has gone, and `_read` will say so after its last words.
+        if not self.connected:
+            return
+        data = encode(message)
+        sent = 0 if self._unsent else self._send(data, [claim.fileno() for claim in claims])
+        if claims and not sent:
+            self._disconnect()  # It has left a whole buffer unread, and the claims cannot wait.
+        elif sent < len(data):
+            if not self._unsent:
+                loop = asyncio.get_running_loop()
+                loop.add_writer(self._channel.socket.fileno(), self._write)
+                self._patience = loop.call_later(_READ_SECONDS, self._disconnect)
+            self._unsent += data[sent:]
+
+    def _send(self, data: bytes | bytearray, descriptors: Sequence[int] = ()) -> int:
+        """How many of the bytes are dealt with."""
+        try:
+            return socket.send_fds(self._channel.socket, [data], descriptors)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)  # It has gone, and `_read` will say so after its last words.
+
+    def _write(self) -> None:
+        del self._unsent[: self._send(self._unsent)]
+        if not self._unsent:
+            self._stop_writing()
+
+    def _stop_writing(self) -> None:
+        asyncio.get_running_loop().remove_writer(self._channel.socket.fileno())
+        if self._patience is not None:
+            self._patience.cancel()
 
     def _read(self) -> None:
         try:
@@ -69,6 +97,7 @@ class ShepherdProcess:
     def _disconnect(self) -> None:
         if self.connected:
             self.connected = False
+            self._stop_writing()
             asyncio.get_running_loop().remove_reader(self._channel.socket.fileno())
             self._channel.close()
             self._heard(self, None)
