@@ -5,7 +5,10 @@ import os
 import socket
 
 from gpuce.connections.channel import Channel
+from gpuce.system import owners
 from gpuce.targets.local import shepherds
+from tests.support import needs
+from tests.support.queues import on_a_bench
 
 LARGE = {"do": "run", "order": {"command": ["x" * (4 << 20)]}}
 
@@ -41,3 +44,27 @@ def test_a_shepherd_that_never_reads_is_let_go(monkeypatch):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         asyncio.run(test())
+
+
+def test_a_shepherd_is_not_used_again_once_its_users_groups_have_changed(tmp_path, monkeypatch):
+    async def test(bench):
+        pool = shepherds.ShepherdPool(bench.queue.site, lambda *_: None)
+        taken = []
+        try:
+            for groups in (1, 44), (1, 44), (1,):
+                account = owners.Account(1, 1, groups, "daemon", "/", "/bin/sh")
+                monkeypatch.setattr(owners, "account", lambda uid, account=account: account)
+                taken.append(pool.take(1))
+                pool.give_back(taken[-1])
+            assert taken[0] is taken[1]
+            with open(f"/proc/{taken[2].pid}/status") as status:
+                assert [line.split()[1:] for line in status if line.startswith("Groups:")] == [["1"]]
+        finally:
+            for shepherd in taken:
+                shepherd.process.kill()
+                shepherd.process.wait()
+            while any(shepherd.connected for shepherd in taken):
+                await asyncio.sleep(0.01)
+
+    needs.as_user(1)
+    on_a_bench(tmp_path, test)

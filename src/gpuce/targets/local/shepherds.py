@@ -44,7 +44,7 @@ class ShepherdProcess:
         self.job: int | None = None
         # Set if this daemon started it, and so may give it other jobs.
         self.process: subprocess.Popen[bytes] | None = None
-        self.uid = -1
+        self.identity: object = None
         self.idle_since = time.monotonic()
         self._channel = channel
         self._heard = heard
@@ -133,8 +133,9 @@ class ShepherdPool:
         return self._all[-1]
 
     def take(self, uid: int) -> ShepherdProcess:
+        identity = _identity(uid)
         for shepherd in reversed(self._idle):
-            if shepherd.connected and shepherd.uid == uid:
+            if shepherd.connected and shepherd.identity == identity:
                 self._idle.remove(shepherd)
                 return shepherd
         return self._spawn(uid)
@@ -166,6 +167,7 @@ class ShepherdPool:
         ]
 
     def _spawn(self, uid: int) -> ShepherdProcess:
+        identity = _identity(uid)
         try:
             ours, theirs = socket.socketpair()
             with ours, theirs:
@@ -181,6 +183,11 @@ class ShepherdPool:
             self.failed(f"cannot start a shepherd: {error.strerror}")
             raise
         give_usual_file_limit(process.pid)
-        shepherd.process, shepherd.uid = process, uid
+        shepherd.process, shepherd.identity = process, identity
         shepherd.tell({"do": "guard", "on": self._guarding})
         return shepherd
+
+
+def _identity(uid: int) -> object:
+    """A shepherd keeps the groups that it started with, so it does not serve a user whose groups have changed."""
+    return uid, owners.spawn_options(uid)
