@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 
 # A request that takes more reads than this, of 64 KiB each, is a large one.
 _SMALL_READS = 4
-
-
+# What a malformed request raises. msgspec's error is no ValueError in its older releases.
+_NONSENSE = ValueError, TypeError, KeyError, OverflowError, RecursionError, msgspec.ValidationError
 # So many open files are kept for other things than clients.
 _OWN_FILES = 256
 
@@ -105,7 +105,7 @@ class SocketServer:
                 await _send(channel, connection, reply)
                 if self._is_full():
                     break  # It connects again for its next call, behind those that wait.
-        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError, GpuceError):
+        except (OSError, GpuceError, *_NONSENSE):
             self.unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
         finally:
             self._connections[uid] -= 1
