@@ -64,6 +64,8 @@ def test_wrong_calls_are_refused(client):
         (lambda: client.wait(5), "no job 5"),
         (lambda: client.wait("sweep:5"), "neither a Job nor"),
         (lambda: client.cancel(None), "neither a Job nor"),
+        (lambda: client.cancel(1.9), "neither a Job nor"),
+        (lambda: client.cancel(True), "neither a Job nor"),
         (lambda: client.wait([], timeout="1m"), "number of seconds"),
         (lambda: client.sweep(["echo", "{n}"], ["n=1,2"]), "params is a dictionary"),
         (lambda: client.purge(), "which jobs"),
@@ -114,8 +116,9 @@ def test_every_control_and_why(client, standin):
 
 
 def test_usage_and_purging_by_age(client, gpuce):
-    client.wait(client.sweep(["echo", "{n}"], {"n": range(2)}))
+    first, _ = client.wait(client.sweep(["echo", "{n}"], {"n": range(2)}))
     report = client.usage(by=["model", "month"], since="1d")
+    assert client.usage(by="model,month", since=first.submitted_at) == report
     printed = gpuce.json("usage", "--by", "model,month", "--since", "1d")
     assert (report["rows"], report["total"]) == (printed["rows"], printed["total"])
     assert report["total"]["jobs"] == 2 and client.usage(until="2001-01")["rows"] == []

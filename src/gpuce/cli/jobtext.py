@@ -16,7 +16,10 @@ def state_in_words(job: JobView) -> str:
     """Such as `job 12 has failed: exited with status 3`."""
     verb = {"succeeded": "has", "failed": "has", "cancelled": "was", "lost": "was"}.get(job["state"], "is")
     stale = " (when its target last answered)" if job["stale"] else ""
-    return f"job {job['id']} {verb} {job['state']}{stale}" + (f": {job['reason']}" if job["reason"] else "")
+    words, reason = f"job {job['id']} {verb} {job['state']}{stale}", job["reason"]
+    if reason == f"{job['state']} on request":
+        return f"{words} on request"
+    return f"{words}: {reason}" if reason else words
 
 
 def elapsed(job: JobView) -> float | None:

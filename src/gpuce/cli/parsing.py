@@ -99,7 +99,7 @@ def selection(parsed: argparse.Namespace, required: bool = True) -> JobFilter:
     if required and not (
         parsed.ids or parsed.all or parsed.state or (parsed.name, parsed.older_than) != (None, None)
     ):
-        raise Refused("which jobs? Give their ids, or --name, --state or --all")
+        raise Refused("which jobs? Give their ids, or --name, --state, --older-than or --all")
     ids = [part for word in parsed.ids for part in word.replace(",", " ").split() or [word]]
     states = [state.strip().lower() for word in parsed.state for state in word.split(",")]
     if parsed.older_than is not None:

@@ -6,6 +6,7 @@ import io
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
 from itertools import islice
 from typing import Any, Unpack
 
@@ -181,17 +182,18 @@ class Client:
         self,
         *,
         by: str | Sequence[str] = "user",
-        since: str | None = None,
-        until: str | None = None,
+        since: str | date | None = None,
+        until: str | date | None = None,
         month: str | None = None,
         timezone: str | None = None,
     ) -> UsageReport:
         """The `rows` and the `total` of `gpuce usage --json`, whose flags the arguments stand for."""
         columns = [as_text(column) for column in _several(_plain(by))]
+        start, end = _plain(since), _plain(until)
         with self._connect() as connection:
             return connection.call(
                 calls.USAGE,
-                {"by": columns, "since": since, "until": until, "month": month, "timezone": timezone},
+                {"by": columns, "since": start, "until": end, "month": month, "timezone": timezone},
             )
 
     def _environ(self) -> dict[str, str]:
@@ -245,8 +247,8 @@ def _ids(jobs: Jobs) -> list[int]:
 
 def _id(plain: Any) -> int:
     try:
-        return int(plain)
-    except (TypeError, ValueError):
+        return int(str(plain))  # As text, since neither True nor 1.9 is job 1.
+    except ValueError:
         raise Refused(f"{plain!r} is neither a Job nor a job's id") from None
 
 

@@ -28,7 +28,7 @@ class UsageHandlers:
 
     async def usage(self, caller: Caller, params: UsageParams) -> UsageReport:
         """Only an administrator gets other users'. A subject sees its account's use only for its own VO."""
-        by = list(dict.fromkeys(params["by"])) or ["user"]
+        by = list(dict.fromkeys(",".join(params["by"]).replace(",", " ").split())) or ["user"]
         unit, zone = _unit_of(by), parse_zone(params["timezone"])
         period = parse_period(params["since"], params["until"], params["month"], zone)
         owner = caller.principal

@@ -12,7 +12,7 @@ from gpuce.model.errors import Refused
 from gpuce.model.tokens import PREFIX, SCOPES, digest
 
 
-@command("site", "create, list or revoke tokens for that service")
+@command("site", "create, list or revoke tokens for the REST service")
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples(
         "gpuce token create --expires 7d --scope compute.read", "gpuce token list", "gpuce token revoke ID"
