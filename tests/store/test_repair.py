@@ -5,8 +5,11 @@ from contextlib import closing
 
 import pytest
 
+from gpuce.queue.dependencies import After
+from gpuce.store import repair
 from tests.support import damage as damages
 from tests.support.jobs import host_folder
+from tests.support.queues import on_a_bench
 
 
 def wipe_first_page(store):
@@ -68,6 +71,23 @@ def test_no_job_is_left_waiting_for_an_ending_that_was_lost(gpuce):
     gpuce("repair")
     states = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
     assert states == {kept: "held", orphan: "cancelled", patient: "held"}
+
+
+def test_a_sweep_that_waits_for_a_sweep_is_repaired_in_linear_time(tmp_path):
+    steps = {}
+
+    async def measure(bench):
+        sweep, counted = await bench.submit(size), []
+        await bench.submit(size, [After(sweep.start, sweep.stop, True)])
+        await bench.queue.durable()
+        with closing(sqlite3.connect(bench.home.store)) as store:
+            store.set_progress_handler(lambda: counted.append(None), 20)
+            assert repair._make_consistent(store) == 2 * size
+        steps[size] = len(counted)
+
+    for size in 30, 300:
+        on_a_bench(tmp_path / str(size), measure)
+    assert steps[300] < 15 * steps[30]
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from gpuce.home import Home
@@ -148,11 +149,14 @@ def _make_consistent(store: sqlite3.Connection) -> int:
     """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
     store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
     held = 0
-    query = "SELECT id, details FROM jobs WHERE state IN ('waiting', 'held') AND life IS NULL ORDER BY id"
-    for job, text in store.execute(query).fetchall():
+    can_be_freed = lru_cache(maxsize=1)(partial(_can_be_freed, store))
+    query = """
+        SELECT id, submission, details FROM jobs WHERE state IN ('waiting', 'held') AND life IS NULL ORDER BY id
+    """
+    for job, submission, text in store.execute(query).fetchall():
         details = json.loads(text)
         state, reason = "held", "held when the store was repaired; `gpuce release` lets it start"
-        if details.get("blocked") and not _can_be_freed(store, job):
+        if details.get("blocked") and not can_be_freed(submission):
             state, reason = (
                 "cancelled",
                 "it waited for a job whose ending was lost when the store was damaged",
@@ -166,13 +170,13 @@ def _make_consistent(store: sqlite3.Connection) -> int:
     return held
 
 
-def _can_be_freed(store: sqlite3.Connection, job: int) -> bool:
+def _can_be_freed(store: sqlite3.Connection, submission: int) -> bool:
     """Whether all that it is known to wait for has yet to end. Otherwise it would wait for ever."""
     query = """
-        SELECT min(awaited.id IS NOT NULL AND awaited.ended_at IS NULL) FROM jobs AS job
-        JOIN dependencies USING (submission) LEFT JOIN jobs AS awaited ON awaited.id = upon WHERE job.id = ?
+        SELECT min(awaited.id IS NOT NULL AND awaited.ended_at IS NULL) FROM dependencies
+        LEFT JOIN jobs AS awaited ON awaited.id = upon WHERE dependencies.submission = ?
     """
-    return bool(store.execute(query, (job,)).fetchone()[0])
+    return bool(store.execute(query, (submission,)).fetchone()[0])
 
 
 def _ids_given_out(home: Home) -> int:
