@@ -64,6 +64,18 @@ class TestMesos(TargetContract):
         assert (shown["exit_code"], shown["attempts"], gpuce("logs", job).stdout) == (3, 1, "up\ndown\n")
         assert len(mesos.tasks) == len(mesos.frameworks) == 1
 
+    @pytest.mark.parametrize("content", ["[]", '{"named": {"A": 1}}', None])
+    def test_a_spoilt_file_of_variables_fails_only_its_own_job(self, gpuce, content):
+        """It is its owner's to change, even under the system daemon."""
+        gpuce("drain", "mesos")
+        spoilt = self.submit(gpuce, "--", "true")
+        (variables,) = gpuce.home.glob(f"submissions/*/{spoilt}/context.json")
+        variables.unlink()
+        variables.write_text(content) if content else os.mkfifo(variables)
+        other = self.submit(gpuce, "--", "true")
+        gpuce("undrain", "mesos")
+        assert [gpuce.finish(job)["state"] for job in (spoilt, other)] == ["failed", "succeeded"]
+
     def test_offers_go_to_the_jobs_that_they_suit_and_are_then_suppressed(self, gpuce, mesos):
         blocker = self.start(gpuce, "--gpus", 4, "--gpu-model", "k20m")
         wish = "--gpus", 3, "--constraint", "gpu_memory=5120"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import os
 import re
@@ -20,6 +19,7 @@ from gpuce.model.life import Acknowledged, Ended, OutOfTouch
 from gpuce.model.users import user_name
 from gpuce.shepherd import files
 from gpuce.shepherd.environment import named_variables
+from gpuce.system import disk
 from gpuce.system.owners import acting_as
 from gpuce.targets import jobfiles
 from gpuce.targets.mesos import tasks
@@ -231,15 +231,16 @@ class Framework:
         job, home = attempt.job, self._target.site.home
         try:
             jobfiles.provide(job, home)
-            with (
-                acting_as(job.submission.owner.uid),
-                open(home.context_file(job.submission.id), "rb") as file,
-            ):
+            with acting_as(job.submission.owner.uid):
                 # No shepherd will take it, and a damaged store must not launch it again.
                 files.take(attempt.files, files.Taker(token=attempt.token))
-                return task_for(self._target, job, json.load(file))
-        except (OSError, ValueError) as error:
+                context = disk.read_json(home.context_file(job.submission.id))
+                return task_for(self._target, job, context)
+        except OSError as error:
             raise GpuceError(f"cannot use the job's files: {error}") from None
+        except (ValueError, TypeError, LookupError, AttributeError):
+            # Its owner can put anything there, and other users' jobs must not suffer for it.
+            raise GpuceError("the file of the job's variables is missing or damaged") from None
 
     async def _ask_for_offers(self) -> None:
         """What was declined or left over may suit a job that has become ready since."""
