@@ -82,14 +82,14 @@ def test_doctor_says_which_loaded_and_why_others_did_not(make_driver, site_packa
 
 @pytest.fixture
 def draft(make_driver, folder):
-    """Installs the target `draft`, which runs nothing. Its argument is the source of each job's status."""
+    """Installs the target `draft`, which runs nothing. Its arguments are source: a status, and more methods."""
 
-    def install(status='Status("waiting")'):
+    def install(status='Status("waiting")', more=""):
         package = folder / "site/draft-1.dist-info"
         package.mkdir(parents=True)
         (package / "METADATA").write_text("Name: draft\nVersion: 1\n")
         (package / "entry_points.txt").write_text("[gpuce.schedulers]\ndraft = draft:Draft\n")
-        (folder / "site/draft.py").write_text(FIRST_DRAFT.format(status=status))
+        (folder / "site/draft.py").write_text(FIRST_DRAFT.format(status=status) + more)
         path = os.pathsep.join([str(folder / "site"), *sys.path])
         gpuce = make_driver({"PYTHONPATH": path})
         gpuce.configure('[targets.draft]\npoll_interval = "0.2s"\npatience = "1s"\n')
@@ -117,6 +117,30 @@ def test_the_log_says_once_where_a_plug_in_raised(draft):
     eventually(lambda: daemon_log(gpuce).count("no status from draft") >= 2, "two polls")
     log = daemon_log(gpuce)
     assert 'draft.py", line' in log and log.count("Traceback") == 1
+
+
+SLOW_TO_HOLD = """
+    verbs, max_array = {"cancel", "hold"}, 10
+    def submit(self, shell, batch, handover): return [order["token"] for order in batch.orders]
+    def control(self, shell, verb, ids):
+        CANCELLED.update(ids if verb == "cancel" else ())
+        shell("sh", "-c", 'touch "$0.asked"; until [ -e "$0" ]; do sleep 0.1; done', shell.environ["GATE"])
+"""
+
+
+def test_an_array_leaves_out_the_jobs_that_a_command_is_about_to_hold(draft):
+    gpuce = draft(more=SLOW_TO_HOLD)
+    gpuce.environ["GATE"] = str(gpuce.folder / "gate")
+    handed = gpuce.submit("--on", "draft", "--", "true")
+    gpuce("drain", "draft")
+    wanted, unwanted = gpuce.sweep("--on", "draft", "--param", "n=1..2", "--", "echo", "{n}")
+    with gpuce.start("hold", handed, unwanted) as holding:
+        eventually((gpuce.folder / "gate.asked").exists)
+        gpuce("undrain", "draft")
+        eventually(lambda: gpuce.show(wanted)["native_id"])
+        gpuce.write("gate", "")
+        holding.communicate()
+    assert (holding.returncode, gpuce.show(unwanted)["state"]) == (0, "held")
 
 
 def test_doctor_reads_well_with_no_programs_and_with_one_missing(draft):

@@ -157,7 +157,9 @@ class Submitter:
                 self._queue.room(head, self._target),
             )
             if size > 0:
-                return self._queue.ready_from(head, int(size))
+                # A command may be on its way to cancel or hold some of those that follow.
+                following = self._queue.ready_from(head, int(size))[1:]
+                return [head, *(job for job in following if self._queue.room(job, self._target))]
         return []
 
     async def _hand_over(self, jobs: list[StoredJob]) -> None:
