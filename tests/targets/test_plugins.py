@@ -143,6 +143,13 @@ def test_an_array_leaves_out_the_jobs_that_a_command_is_about_to_hold(draft):
     assert (holding.returncode, gpuce.show(unwanted)["state"]) == (0, "held")
 
 
+def test_a_refusal_reaches_the_submitter_of_a_job_with_input_files(draft):
+    gpuce = draft(more="    def submit(self, shell, *rest): shell('sh', '-c', 'echo no account >&2; exit 1')")
+    words = "submit", "--on", "draft", "--input", gpuce.write("data", ""), "--", "true"
+    assert "no account" in gpuce.refusal(*words)
+    assert gpuce.json("ls", "--all") == []
+
+
 def test_doctor_reads_well_with_no_programs_and_with_one_missing(draft):
     gpuce = draft()
 

@@ -105,8 +105,13 @@ class Submitter:
         # The submissions that were refused so, and are about to be withdrawn.
         self._refused: set[int] = set()
         self._absent_since: dict[str, float] = {}
+        # The first job of the batch that is being handed over.
+        self._offering: StoredJob | None = None
 
     async def first_answer(self, first: StoredJob) -> str | None:
+        """Its first hand-over may have begun already, since a job can be dispatched as soon as it is stored."""
+        if not (first.ready and first.serial == 0) and not (first is self._offering and first.serial == 1):
+            return None
         self._answers.setdefault(first, asyncio.get_running_loop().create_future())
         self._queue.wake(self._target.name)
         return await asyncio.shield(self._answers[first])
@@ -119,7 +124,9 @@ class Submitter:
     async def dispatch(self) -> None:
         await self._look_for_unsure()
         if jobs := self._next_batch():
+            self._offering = jobs[0]
             await self._hand_over(jobs)
+            self._offering = None
             self._queue.wake(self._target.name)
             return
         # The others wait in gpuce, so their clients need not.

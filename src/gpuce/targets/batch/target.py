@@ -143,7 +143,7 @@ class BatchTarget(Target[BatchHandle]):
         return handover.text if is_json else f"{handover.text}\n# submitted with: {command}\n{rest}"
 
     async def accept(self, first: StoredJob) -> None:
-        if first.ready and not first.serial and (refusal := await self._submitter.first_answer(first)):
+        if refusal := await self._submitter.first_answer(first):
             raise Refused(refusal)
 
     async def dispatch(self) -> None:
