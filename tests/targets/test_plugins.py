@@ -150,6 +150,15 @@ def test_a_refusal_reaches_the_submitter_of_a_job_with_input_files(draft):
     assert gpuce.json("ls", "--all") == []
 
 
+def test_the_daemon_starts_whatever_an_owner_has_made_of_a_batchs_orders(draft):
+    gpuce = draft()
+    job = gpuce.submit("--on", "draft", "--", "true")
+    gpuce("daemon", "stop")
+    (orders,) = gpuce.home.glob("submissions/*/*/g*/orders")
+    orders.write_text(f'{{"token": "t.{10**30}.1"}}')
+    assert gpuce.show(job)["state"] == "waiting"
+
+
 def test_doctor_reads_well_with_no_programs_and_with_one_missing(draft):
     gpuce = draft()
 

@@ -50,6 +50,8 @@ _SETTLE_SECONDS = 3.0
 _FULL_INTERVALS = 6
 # The attempts of one array are opened in one turn of the loop.
 _MAX_ARRAY = 1000
+# A batch's owner can rewrite its orders, and the store cannot be asked for a number of just any size.
+_TOKEN = re.compile(r"[^.]*\.([0-9]{1,18})\.([0-9]{1,9})")
 
 
 class _Full(Refused):
@@ -332,9 +334,9 @@ def _read_orders(folder: str, most: int | None) -> list[tuple[int, int]]:
         with open(
             f"{folder}/orders", "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
         ) as orders:
-            tokens = [json.loads(line)["token"].split(".") for line in islice(orders, most)]
-        return [(int(job_id), int(serial)) for _, job_id, serial in tokens]
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError):
+            tokens = [_TOKEN.fullmatch(json.loads(line)["token"]) for line in islice(orders, most)]
+        return [(int(token[1]), int(token[2])) for token in tokens if token] if all(tokens) else []
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         return []
 
 
