@@ -8,11 +8,17 @@ import shlex
 import psutil
 import pytest
 
+from gpuce.api.calls import job_filter
+from gpuce.daemon.access import Caller
+from gpuce.daemon.hosts import messages
 from gpuce.daemon.hosts.neighbour import Neighbour
+from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.home import Home
+from gpuce.model.job import Principal
 from gpuce.testing.driver import Driver, eventually
 from tests.support import damage, needs
 from tests.support.jobs import GATED, alive, gated, host_folder, kill, open_gate, started, starts
+from tests.support.queues import on_a_bench
 from tests.support.schedulers import pbs
 
 ON_TORQUE = "--on", "torque", "--gpus", 0
@@ -234,6 +240,24 @@ def test_no_job_starts_inside_a_batch_job_that_has_ended(gpuce):
     gpuce.finish(outer)
     assert gpuce.finish(outer + 2)["state"] == "cancelled"
     assert not (gpuce.folder / "ran").exists()
+
+
+def test_a_subjects_control_reaches_only_its_own_jobs_on_another_host(tmp_path):
+    async def test(bench):
+        anns, bobs = [(await bench.submit(subject=name)).start for name in ("ann", "bob")]
+        await bench.close()
+        os.rename(bench.home.local, f"{bench.home.hosts}/other")
+        bench.home.create()
+        bench._open()
+        neighbourhood = Neighbourhood(bench.queue)
+        (reader,) = await neighbourhood.holding([range(anns, bobs + 1)])
+        ann = Caller(Principal(0, "ann"), 0, ("", False, ""), admin=False)
+        await neighbourhood.control(
+            reader, ann, {"verb": "cancel", "asked_at": 0, **job_filter([f"{anns}-{bobs}"])}
+        )
+        assert [one["ids"] for one in messages.read(bench.home, "other").asked.values()] == [[str(anns)]]
+
+    on_a_bench(tmp_path, test)
 
 
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):

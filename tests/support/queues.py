@@ -76,14 +76,14 @@ class Bench:
         await self.close()
         self._open()
 
-    async def submit(self, count=1, after=(), uid=0, **options):
+    async def submit(self, count=1, after=(), uid=0, subject=None, **options):
         first = self.store.next_id.get()
         spec = JobSpec(command=("true",), target="paper", **options)
         submission = Submission(
             id=first,
             count=count,
             sweep=True,
-            owner=Principal(uid),
+            owner=Principal(uid, subject),
             spec=spec,
             submitted_at=0,
             tag="t",

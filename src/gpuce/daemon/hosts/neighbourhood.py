@@ -87,6 +87,9 @@ class Neighbourhood:
         neighbour.expect_change()
         reader = await neighbour.reader() or reader
         selection = await select(reader.store, caller, params, looking=False)
+        if caller.principal.subject is not None:
+            # The other host acts with the rights of the whole account, which subjects may share.
+            params = {**params, "ids": (await selection.ids()).words()}
         if not neighbour.gone:
             return await self._pass_on(neighbour, params)
         if verb == "cancel":
