@@ -260,6 +260,23 @@ def test_a_subjects_control_reaches_only_its_own_jobs_on_another_host(tmp_path):
     on_a_bench(tmp_path, test)
 
 
+def test_damage_to_another_hosts_store_does_not_end_the_daemon(gpuce, login2):
+    first = gpuce.submit(*ON_TORQUE, *gated())
+    gpuce.submit("--after", first, "--", "true")
+    gpuce("daemon", "stop")
+    open_gate(gpuce)
+    login2.finish(first)
+    login2("daemon", "stop")
+    store = gpuce.home / "hosts/login2/store.db"
+    sound = store.read_bytes()
+    damage.zero_page(store, damage.root_page(store, "jobs"))
+    try:
+        gpuce.finish(gpuce.submit("--", "sleep", 2))
+    finally:
+        store.write_bytes(sound)
+    assert "to be restarted" not in (host_folder(gpuce) / "daemon.log").read_text()
+
+
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):
     outer = gpuce.submit(
         "--on", "torque", *inside(gpuce, "--param", "n=1..3", "--", "sh", "-c", "sleep 0.5; echo {n}")

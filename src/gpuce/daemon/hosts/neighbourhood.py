@@ -136,7 +136,7 @@ class Neighbourhood:
 
     async def _watch_the_others(self) -> None:
         for second in count():
-            with suppress(OSError):
+            with suppress(OSError, GpuceError):  # Another host's store may be damaged.
                 if second % presence.BEAT_SECONDS == 0 and not self._home.in_allocation:
                     await self._readers(await asyncio.to_thread(self._instances, self._may_have_orphans))
                 await self._look_at_awaited()
