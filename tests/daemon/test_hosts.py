@@ -277,6 +277,16 @@ def test_damage_to_another_hosts_store_does_not_end_the_daemon(gpuce, login2):
     assert "to be restarted" not in (host_folder(gpuce) / "daemon.log").read_text()
 
 
+def test_a_job_does_not_wait_for_one_that_was_purged_from_its_sweep_elsewhere(gpuce, login2):
+    first, second = gpuce.sweep(*ON_TORQUE, "--param", "n=0..1", *gated("{n}"))
+    at_home = gpuce.submit("--after-any", first, "--", "true")
+    gpuce("daemon", "stop")
+    open_gate(gpuce)
+    login2.finish(first), login2.finish(second)
+    login2("purge", first)
+    gpuce.reach(at_home, "succeeded")
+
+
 def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can_be_read_afterwards(gpuce):
     outer = gpuce.submit(
         "--on", "torque", *inside(gpuce, "--param", "n=1..3", "--", "sh", "-c", "sleep 0.5; echo {n}")

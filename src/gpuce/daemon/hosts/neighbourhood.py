@@ -29,6 +29,7 @@ from gpuce.queue.queue import Queue
 from gpuce.shepherd import files
 from gpuce.store import names
 from gpuce.store.selection import Selection
+from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
 from gpuce.targets import keepers
 from gpuce.targets.jobfiles import files_of
@@ -277,7 +278,10 @@ class Neighbourhood:
         stores += [reader.store for reader in readers]
         async for upon in in_slices(sorted(self._awaited)):
             job = next(filter(None, (store.jobs.get(upon) for store in stores)), None)
-            if job is None and not await asyncio.to_thread(names.has_folder, self._home, upon):
+            if job is None and (
+                any(_has_purged(store, upon) for store in stores)
+                or not await asyncio.to_thread(names.has_folder, self._home, upon)
+            ):
                 state = State.LOST  # It was purged before we saw how it had ended.
             elif job is None or job.state not in FINAL:
                 continue
@@ -285,3 +289,9 @@ class Neighbourhood:
                 state = job.state
             self._queue.prerequisites.ended(upon, state)
             self._awaited.discard(upon)
+
+
+def _has_purged(store: Store, absent: int) -> bool:
+    """Whether the store has the rest of that job's submission."""
+    submission = store.submissions.containing(absent)
+    return submission is not None and submission.id not in {one.id for one in store.submissions.in_part()}
