@@ -128,3 +128,14 @@ def test_damage_that_is_found_as_the_daemon_gets_going_reaches_the_command(gpuce
     assert "gpuce repair" in gpuce("cancel", waiting, status=1).stderr
     gpuce("daemon", "stop", status=None)
     gpuce("repair")
+
+
+def test_a_job_that_comes_back_from_its_files_is_in_the_accounts_once(gpuce):
+    jobs = [gpuce.submit("--wait", "--", "true") for _ in range(3)]
+    before = gpuce.json("usage")["total"]
+    gpuce("daemon", "stop")
+    store = damages.store_of(gpuce)
+    damages.zero_page(store, damages.root_page(store, "submissions"))
+    assert gpuce.json("repair")["missing"] == 3
+    gpuce("wait", *jobs)
+    assert gpuce.json("usage")["total"] == before and before["jobs"] == 3

@@ -176,7 +176,9 @@ class Ledger:
             self._show(job, outcome)
             return
         self._store.history.keep_receipt(job, job.serial, receipt)
-        record_usage(self._store.database, job, life.target, self._kind_of(life.target), receipt)
+        record_usage(
+            self._store.database, job, life.target, self._kind_of(life.target), receipt, life.from_files
+        )
         if outcome.state is State.FAILED and job.retries_left:
             job.retries_left -= 1
             self._store.history.log(job, time.time(), "failed")

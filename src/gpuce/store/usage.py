@@ -17,9 +17,15 @@ _COLUMNS = *RunUsage._fields[:_OF_RUN], "part", *HeldDevices._fields
 INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(", ".join("?" * len(_COLUMNS)))
 _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
+_GROUP_AND_TIMES = "user", "vo", "model", "target", "ended_at", "started_at"
+_group_and_times = itemgetter(*map(_COLUMNS.index, _GROUP_AND_TIMES))
+_SAME_RUN = "SELECT 1 FROM usage WHERE " + " AND ".join(f"{column} IS ?" for column in _GROUP_AND_TIMES)
 
 
-def record_usage(database: Database, job: StoredJob, target: str, kind: str, receipt: Receipt) -> None:
+def record_usage(
+    database: Database, job: StoredJob, target: str, kind: str, receipt: Receipt, maybe_known: bool
+) -> None:
+    """`maybe_known` is for an attempt that the store had lost, since its usage may have been spared."""
     started_at = receipt.get("started_at")
     if started_at is None:
         return
@@ -41,7 +47,9 @@ def record_usage(database: Database, job: StoredJob, target: str, kind: str, rec
         host_memory_bytes=receipt.get("host_memory_bytes"),
         holdings=holdings_of(job, receipt),
     )
-    database.write_many(INSERT, to_rows(usage))
+    rows = to_rows(usage)
+    if not (maybe_known and database.value(_SAME_RUN, *_group_and_times(rows[0]))):
+        database.write_many(INSERT, rows)
 
 
 def holdings_of(job: StoredJob, receipt: Receipt) -> tuple[HeldDevices, ...]:

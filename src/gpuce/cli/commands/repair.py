@@ -45,9 +45,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
     elif result is None:
         print("the store is sound")
     else:
-        print(
-            f"saved {counted(result.jobs, 'job')}; {result.missing:,} could not be read, or had been purged"
-        )
-        print(f"held {counted(result.held, 'waiting job')}; `gpuce release --all` lets them start")
+        print(f"saved {counted(result.jobs, 'job')}")
+        if result.missing:
+            print(f"{result.missing:,} could not be read, or had been purged")
+            print("the next command brings back those that their files describe; `gpuce ls --all` shows them")
+        if result.held:
+            print(f"held {counted(result.held, 'waiting job')}; `gpuce release --all` lets them start")
         print(f"the damaged store is kept as {result.kept}")
     return 0
