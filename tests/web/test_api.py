@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
+import psutil
 import pytest
 
 from gpuce.testing.driver import eventually
@@ -255,6 +256,19 @@ def test_a_request_that_is_never_finished_is_dropped(gpuce):
         # A slow answer is another matter.
         assert api.get("/wait", params={"id": job, "timeout": 4}).json()["done"] is False
         assert b" 408 " in reply(bodiless)
+
+
+def test_a_daemon_that_a_signal_has_stopped_is_named(api, gpuce):
+    assert api.get("/me").status_code == api.get("/health").status_code == 200
+    daemon = psutil.Process(gpuce.daemon_pid())
+    daemon.suspend()
+    try:
+        eventually(lambda: daemon.status() == psutil.STATUS_STOPPED)
+        assert api.get("/health").status_code == 503
+        assert "stopped by a signal" in api.get("/me").text
+    finally:
+        daemon.resume()
+    assert api.get("/health").status_code == 200
 
 
 def test_only_offered_targets_and_plain_json_are_taken(api, gpuce):

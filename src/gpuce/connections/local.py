@@ -161,7 +161,8 @@ class SocketConnection(Connection):
         if self.bearer is not None:
             request["bearer"] = self.bearer
         try:
-            if not self._has_sent:
+            # A service keeps its connections, and its callers would otherwise get no answer at all.
+            if not self._has_sent or self.bearer is not None:
                 self._refuse_stopped_daemon(DaemonProcess(channel.socket))
             self._has_sent = True
             channel.send(request)
