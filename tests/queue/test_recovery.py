@@ -206,3 +206,11 @@ def test_a_repeated_key_never_withdraws_a_job_that_was_acknowledged(gpuce, on, f
     open_gate(gpuce)
     assert again.communicate()[0] == f"{job}\n"
     assert [gpuce.finish(one)["reason_code"] for one in (ahead, job)] == [None, "refused"]
+
+
+def test_a_new_daemon_does_not_take_cards_that_it_has_yet_to_list_for_missing(gpuce):
+    started(gpuce, gpuce.submit("--gpus", 8, *gated()))
+    waiting = gpuce.submit("--", "true")
+    gpuce("daemon", "stop")
+    reason = gpuce.show(waiting)["reason"]
+    assert "yet to list" in reason or "8 allocated" in reason

@@ -134,4 +134,6 @@ def _wrong_state(verb: str, job: StoredJob) -> str:
         ("hold", State.RUNNING): "; `gpuce suspend` pauses a running job",
         ("suspend", State.WAITING): "; `gpuce hold` keeps a waiting job back",
     }.get((verb, job.state), "; cancel it first" if verb == "purge" else "")
+    if VERBS[verb] == FINAL:
+        return f"cannot {verb} job {job.id}: it has not ended{remedy}"
     return f"cannot {verb} job {job.id}: its state is {job.state}, not {' or '.join(sorted(VERBS[verb]))}{remedy}"

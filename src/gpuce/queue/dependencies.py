@@ -87,7 +87,8 @@ class Prerequisites:
             return Wait("dependency", f"waits for jobs from {span[0]} to {span[1]}")
         if not awaited:
             return Wait("starting", "about to start")
-        return Wait("dependency", f"waits for job {', '.join(words[:5])}{' and more' * (len(words) > 5)}")
+        named = ", ".join(words[:5]) + " and more" * (len(words) > 5)
+        return Wait("dependency", f"waits for job{'s' * (len(awaited) > 1)} {named}")
 
     async def needs_of(self, submission: Submission) -> Needs:
         self._watched.add(needs := Needs(submission.id))

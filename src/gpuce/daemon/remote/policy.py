@@ -52,7 +52,7 @@ def request_for(
             raise ValueError(f"the variable {name} needs a value, as NAME=VALUE")
         _confine_streams(options, parse_parameters(job["params"]))
         sandbox = _confined(msgspec.convert(job["sandbox"], Sandbox), settings)
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise Refused(str(error)) from None
     return {
         "command": job["command"],

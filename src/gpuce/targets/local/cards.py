@@ -45,6 +45,10 @@ class Cards:
         return self.machine.devices
 
     @property
+    def listed(self) -> bool:
+        return self._discovered_at > -inf
+
+    @property
     def rest_seconds(self) -> float:
         """How long to wait before opening again a card that has been let go."""
         return max(_FAULT_REST_SECONDS, self.machine.reader.start_seconds / _RESTART_SHARE)

@@ -34,6 +34,8 @@ def explain(job: StoredJob, dispatcher: Dispatcher, running: Sequence[StoredJob]
         return Wait("paused", trouble)
     if machine.reader.driver_starting and job.spec.gpus:
         return Wait("starting", STARTING)
+    if not dispatcher.cards.listed and (job.spec.gpus or job.spec.mics):
+        return Wait("starting", "the daemon has only just started, and has yet to list the devices")
     if job.id in dispatcher.starting:
         return _ABOUT_TO_START
     spec, shape = job.spec, occupancy.shape(job.submission)
