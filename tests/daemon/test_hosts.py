@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shlex
+import weakref
 
 import psutil
 import pytest
@@ -204,6 +205,10 @@ def test_the_copy_that_is_taken_over_is_not_changed_by_a_listing(gpuce):
         while (await neighbour.reader()).store.jobs.get(job).life is not None:
             await asyncio.sleep(0.2)
         assert exact.store.jobs.get(job).life is not None
+        # Its copy is closed with it, and not later in whatever thread collects garbage.
+        shared = weakref.ref(await neighbour.reader())
+        del neighbour
+        assert shared() is None
 
     asyncio.run(both_views())
 

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import time
 import weakref
+from functools import partial
 from math import inf
 from typing import NamedTuple, NoReturn
 
@@ -110,17 +111,10 @@ class Neighbour:
             async for _ in in_slices(ledger.let_go(submission)):
                 pass
         in_part = {submission.id for submission in store.submissions.in_part()}
-        reader = JobReader(store, self._home, self.instance, self._explain)
+        # It must not refer to us: a cycle is collected in any thread, and only this one can close the store.
+        reader = JobReader(store, self._home, self.instance, partial(_explain, self.instance, self.gone))
         weakref.finalize(reader, store.database.close)
         return _Copy(reader, ledger, set(store.tallies.submissions(UNFINISHED)) - in_part)
-
-    def _explain(self, job: StoredJob) -> Wait | None:
-        if job.state is not State.WAITING or job.life is not None:
-            return None
-        return Wait(
-            "elsewhere",
-            f"it waits in the queue of {self.instance}" + ", where no daemon is running" * self.gone,
-        )
 
     async def _catch_up(self, ledger: Ledger) -> None:
         jobs = list(ledger.open.values())
@@ -130,6 +124,12 @@ class Neighbour:
                 ledger.apply(job, report, Timing())
             if job.life is not None:
                 ledger.apply(job, OutOfTouch(), Timing())
+
+
+def _explain(instance: str, gone: bool, job: StoredJob) -> Wait | None:
+    if job.state is not State.WAITING or job.life is not None:
+        return None
+    return Wait("elsewhere", f"it waits in the queue of {instance}" + ", where no daemon is running" * gone)
 
 
 def _shown_by_files(job: StoredJob, home: Home) -> Report | None:
