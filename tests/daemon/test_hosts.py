@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shlex
-import weakref
 
 import psutil
 import pytest
@@ -205,12 +204,17 @@ def test_the_copy_that_is_taken_over_is_not_changed_by_a_listing(gpuce):
         while (await neighbour.reader()).store.jobs.get(job).life is not None:
             await asyncio.sleep(0.2)
         assert exact.store.jobs.get(job).life is not None
-        # Its copy is closed with it, and not later in whatever thread collects garbage.
-        shared = weakref.ref(await neighbour.reader())
-        del neighbour
-        assert shared() is None
 
     asyncio.run(both_views())
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_copy_may_be_dropped_in_any_thread(tmp_path):
+    async def test(bench):
+        readers = [await Neighbour(bench.home, bench.home.instance).reader(fresh=True)]
+        await asyncio.to_thread(readers.clear)
+
+    on_a_bench(tmp_path, test)
 
 
 def test_nothing_is_taken_over_from_a_damaged_store(gpuce, login2):

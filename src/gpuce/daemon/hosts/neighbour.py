@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from functools import partial
+from contextlib import suppress
 from math import inf
 from typing import NamedTuple, NoReturn
 
@@ -111,10 +111,17 @@ class Neighbour:
             async for _ in in_slices(ledger.let_go(submission)):
                 pass
         in_part = {submission.id for submission in store.submissions.in_part()}
-        # It must not refer to us: a cycle is collected in any thread, and only this one can close the store.
-        reader = JobReader(store, self._home, self.instance, partial(_explain, self.instance, self.gone))
-        weakref.finalize(reader, store.database.close)
+        reader = JobReader(store, self._home, self.instance, self._explain)
+        weakref.finalize(reader, _close_on, asyncio.get_running_loop(), store)
         return _Copy(reader, ledger, set(store.tallies.submissions(UNFINISHED)) - in_part)
+
+    def _explain(self, job: StoredJob) -> Wait | None:
+        if job.state is not State.WAITING or job.life is not None:
+            return None
+        return Wait(
+            "elsewhere",
+            f"it waits in the queue of {self.instance}" + ", where no daemon is running" * self.gone,
+        )
 
     async def _catch_up(self, ledger: Ledger) -> None:
         jobs = list(ledger.open.values())
@@ -126,10 +133,10 @@ class Neighbour:
                 ledger.apply(job, OutOfTouch(), Timing())
 
 
-def _explain(instance: str, gone: bool, job: StoredJob) -> Wait | None:
-    if job.state is not State.WAITING or job.life is not None:
-        return None
-    return Wait("elsewhere", f"it waits in the queue of {instance}" + ", where no daemon is running" * gone)
+def _close_on(loop: asyncio.AbstractEventLoop, store: Store) -> None:
+    """Any thread may drop the last reference, and SQLite can be closed only in the one that opened it."""
+    with suppress(RuntimeError):  # The loop has ended.
+        loop.call_soon_threadsafe(store.database.close)
 
 
 def _shown_by_files(job: StoredJob, home: Home) -> Report | None:
