@@ -74,6 +74,7 @@ def _row(device: DeviceView) -> dict[str, object]:
 
 
 def _name(device: DeviceView) -> object:
-    if device["slice"] and device["uuid"]:
+    # A service of 0.1.1 does not say.
+    if device.get("slice") and device["uuid"]:
         return f"{device['index']} {device['uuid'][:12]}"
     return f"mic{device['index']}" if device["kind"] == "mic" else device["index"]
