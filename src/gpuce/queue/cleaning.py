@@ -94,7 +94,7 @@ class Cleaner:
         async for page in Selection(self._store, [submission.ids], Criteria()).pages():
             async for job in in_slices(page):
                 if job.state not in FINAL:
-                    self._ledger.cancel(job, "its submission was withdrawn")
+                    self._ledger.discard(job, "its submission was withdrawn")
             await self.purge(page)
         await self._remove(submission)
         self._arriving.remove(submission.id)

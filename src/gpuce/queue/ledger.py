@@ -74,6 +74,12 @@ class Ledger:
         self._store.jobs.delete(job)
         self._store.history.delete(job)
 
+    def discard(self, job: StoredJob, reason: str) -> None:
+        """Cancels it only in memory, for a job that is about to be deleted from a disk that may be full."""
+        job.state, job.reason, job.reason_code = State.CANCELLED, reason, "cancelled"
+        for listener in self.listeners:
+            listener(job)
+
     def begin(self, job: StoredJob, life: Life, serial: int) -> None:
         """Opens an attempt, which must not start before this is committed."""
         assert job.life is None and job.state not in FINAL and serial > job.serial
