@@ -377,4 +377,4 @@ def test_a_faulty_card_rests_longer_where_the_driver_is_slow_to_start(standin, m
     with closing(known.machine):
         asyncio.run(look())
     assert [known.left_alone(uuid) for uuid in standin.uuids] == [True, False]
-    assert known.rest_seconds >= 30
+    assert known.rest_seconds == pytest.approx(10 * known.machine.reader.start_seconds)
