@@ -1,16 +1,11 @@
 """The user in a fault campaign, who does what a person would, and knows what gpuce has acknowledged.
 
-Damage excuses two things, and only if a page was zeroed:
-
-- A job may be forgotten if its row was on that page, and `repair` counted at least as many jobs as missing.
-- A job may lack its exit code if its receipt was on that page. Its state must still be true.
-
-A lost log excuses nothing. It may undo a cancel, which the user then repeats. As with any cancel that comes too
-late, the job must then be reported as it really ended.
+Damage excuses one thing: a job may lack its exit code if its receipt was on a zeroed page. Its state must
+still be true. Damage may also undo a cancel, which the user then repeats. As with any cancel that comes too late,
+the job must then be reported as it really ended.
 """
 
 import contextlib
-import json
 import random
 import signal
 import threading
@@ -21,12 +16,8 @@ from benchmarks import mishaps
 from gpuce.testing.driver import eventually
 
 
-class Refusal(RuntimeError):
-    pass
-
-
 class User:
-    # The commands that may be killed, and are then given again. `repair` is not, since its report is evidence.
+    # The commands that may be killed, and are then given again.
     REPEATABLE = "submit", "cancel", "wait", "release", "ls"
 
     def __init__(self, gpuce, host, seed, job, options=()):
@@ -39,10 +30,7 @@ class User:
         self.called_off = False
         self._job, self._options = job, options
         self._random, self._damage_random = random.Random(seed), random.Random(-seed)
-        # The acknowledged jobs that gpuce has at some time not known.
-        self._unknown = set()
-        self._destroyed = mishaps.Destroyed(set(), set())
-        self._reported_missing = 0
+        self._destroyed_receipts = set()
         self._mending = threading.RLock()
         self._mender = ThreadPoolExecutor(1)
         self.mended = self._mender.submit(lambda: None)
@@ -61,8 +49,8 @@ class User:
             self.numbers.update(zip(ids, numbers, strict=True))
             if self._random.random() < 0.5:
                 self.cancelled.add(victim := self._random.choice(previous + ids))
-                self._on_jobs("cancel", [victim])
-            self._on_jobs("wait", previous or ids[:1])
+                self.command("cancel", victim)
+            self.command("wait", *previous or ids[:1])
             previous = ids
         self.command("wait", "--all")
 
@@ -71,10 +59,7 @@ class User:
 
         def suffer():
             with self._mending:
-                for known, more in zip(
-                    self._destroyed, mishaps.damage_store(self.gpuce, self._damage_random, page), strict=True
-                ):
-                    known |= more
+                self._destroyed_receipts |= mishaps.damage_store(self.gpuce, self._damage_random, page)
                 self._mend(repair=page)
 
         if ready := self.mended.done():
@@ -97,57 +82,36 @@ class User:
             elif status == 0 or (verb == "wait" and status == 1 and "gpuce: job" in stderr):
                 return stdout
             elif status != -signal.SIGKILL:
-                raise (Refusal if status == 2 else RuntimeError)(
-                    f"gpuce {verb} exited with {status}: {stderr}"
-                )
+                raise RuntimeError(f"gpuce {verb} exited with {status}: {stderr}")
         raise RuntimeError("the campaign was called off")
 
     def forgetting(self, listed):
         """The broken promises about which jobs there are."""
         yield from (f"id {job} was never acknowledged" for job in listed.keys() - self.numbers.keys())
-        forgotten = self._unknown | (self.numbers.keys() - listed.keys())
-        for job in sorted(forgotten - self._destroyed.jobs):
-            yield f"job {self.numbers[job]} was forgotten"
-        destroyed = len(forgotten & self._destroyed.jobs)
-        self.excused += Counter({"jobs on a zeroed page": destroyed})
-        if destroyed > self._reported_missing:
-            yield f"{destroyed} jobs were destroyed, and `repair` reported only {self._reported_missing}"
+        yield from (f"job {self.numbers[job]} was forgotten" for job in self.numbers.keys() - listed.keys())
 
     def is_told(self, job, truth):
         """Whether the job is shown with this state and exit code."""
-        if job["id"] in self._destroyed.receipts and (job["state"], job["exit_code"]) == (truth[0], None):
+        if job["id"] in self._destroyed_receipts and (job["state"], job["exit_code"]) == (truth[0], None):
             self.excused["exit codes on a zeroed page"] += 1
             return True
         return (job["state"], job["exit_code"]) == truth
-
-    def _on_jobs(self, verb, ids):
-        """Leaves out those that gpuce has forgotten, which `forgetting` judges."""
-        while known := set(ids) - self._unknown:
-            try:
-                self.command(verb, *sorted(known))
-                return
-            except Refusal:
-                listed = {job["id"] for job in json.loads(self.command("ls", "--all", "--json"))}
-                if known <= listed:
-                    raise
-                self._unknown |= known - listed
 
     def _mend(self, repair):
         with self._mending:
             if repair:
                 eventually(self._repair, "a repair")
-            self._on_jobs("cancel", self.cancelled.copy())
+            if cancelled := self.cancelled.copy():
+                self.command("cancel", *cancelled)
             self.command("release", "--all")
 
     def _repair(self):
         """False if a shepherd or a command has started another daemon first."""
         self.gpuce("daemon", "stop", status=None)
-        result = self.gpuce("repair", "--json", status=None)
+        result = self.gpuce("repair", status=None)
         if "a daemon is using the store" in result.stderr:
             return False
         assert result.returncode == 0, result.stderr
-        if report := json.loads(result.stdout):
-            self._reported_missing = max(self._reported_missing, report["missing"])
         return True
 
 

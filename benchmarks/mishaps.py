@@ -10,7 +10,6 @@ import os
 import sqlite3
 import subprocess
 from collections import Counter
-from typing import NamedTuple
 
 from tests.support import damage
 from tests.support.jobs import kill, services
@@ -66,34 +65,24 @@ def own_host(prefix=()):
         yield Host(enter)
 
 
-class Destroyed(NamedTuple):
-    """The ids of the jobs whose row, and whose receipt, was on a zeroed page or could be reached only through it."""
-
-    jobs: set[int]
-    receipts: set[int]
-
-
 def damage_store(gpuce, chance, page):
+    """Returns the jobs whose receipt was on the zeroed page, or could be reached only through it."""
     with damage.daemon_kept_away(gpuce) as store:
         damage.lose_log(store)
         if not page:
-            return Destroyed(set(), set())
+            return set()
         kinds = store.read_bytes()[:: damage.PAGE_BYTES]
         pages = range(1, len(kinds) + 1)
         # Half of the time, one of the few that matter most.
         if chance.random() < 0.5:
             pages = [number for number in pages if kinds[number - 1] in TABLE_PAGES]
         with damage.reading(store) as before:
-            jobs, receipts = (
-                before.execute(f"SELECT * FROM {name}").fetchall() for name in ("jobs", "attempts")
-            )
+            receipts = before.execute("SELECT * FROM attempts").fetchall()
         damage.zero_page(store, chance.choice(pages))
-        return Destroyed(
-            _unreadable(store, "jobs", "id", jobs), _unreadable(store, "attempts", "job", receipts)
-        )
+        return _unreadable(store, receipts)
 
 
-def _unreadable(store, table, key, rows):
+def _unreadable(store, rows):
     """Asks SQLite for each row by its key, and so does not depend on what `repair` does."""
     found = set()
     with damage.reading(store) as after:
@@ -103,7 +92,7 @@ def _unreadable(store, table, key, rows):
             return found  # The page described the tables, and held no row of theirs.
         for row in rows:
             with contextlib.suppress(sqlite3.DatabaseError):
-                if row in after.execute(f"SELECT * FROM {table} WHERE {key} = ?", row[:1]).fetchall():
+                if row in after.execute("SELECT * FROM attempts WHERE job = ?", row[:1]).fetchall():
                     continue
             found.add(row[0])
     return found

@@ -22,8 +22,9 @@ def campaign(*words):
 def test_two_users_sweeps_keep_every_promise_while_processes_are_killed():
     result = campaign("--jobs", 200, "--kills", 25)
     assert result.returncode == 0, result.stdout + result.stderr
-    jobs, kills, _ = result.stdout.splitlines()
+    jobs, kills, mishaps, *_ = result.stdout.splitlines()
     assert jobs.startswith("200 jobs") and not kills.startswith("0 kills")
+    assert "logs lost with a page" in mishaps
 
 
 def test_every_sabotage_still_fits_the_source():

@@ -52,7 +52,7 @@ def test_a_repair_keeps_the_old_file_saves_what_it_can_and_runs_nothing_twice(gp
     assert gpuce.finish(ran)["state"] == "succeeded"
     listed = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
     assert listed.pop(ran) and set(listed.values()) == {"held"}
-    assert least <= len(listed) == report["held"] - 1 == 600 - report["missing"] and jobs[-1] in listed
+    assert least <= report["held"] - 1 == 600 - report["missing"] and list(listed) == jobs
     gpuce("undrain", "local")
     gpuce("release", jobs[-1])
     assert gpuce.output(jobs[-1]) == "600\n" and gpuce.submit("--", "true") == jobs[-1] + 1
@@ -68,6 +68,7 @@ def test_no_job_is_left_waiting_for_an_ending_that_was_lost(gpuce):
     with closing(sqlite3.connect(store)) as connection, connection:
         connection.execute("DELETE FROM jobs WHERE id = ?", (gone,))
     store.write_bytes(wipe_first_page(store))
+    next(gpuce.home.glob(f"submissions/*/{gone}.json")).unlink()
     gpuce("repair")
     states = {job["id"]: job["state"] for job in gpuce.json("ls", "--all")}
     assert states == {kept: "held", orphan: "cancelled", patient: "held"}

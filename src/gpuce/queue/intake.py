@@ -68,6 +68,13 @@ class Intake:
             self._prerequisites.unblock_if_free(submission.id)
         self._site.queue.wake(submission.spec.target)
 
+    async def fill_in(self, record: SubmissionRecord, jobs: Iterable[StoredJob]) -> None:
+        """Adds jobs that are missing from a stored submission, whose others may be running."""
+        async for _ in in_slices(self._add_jobs(iter(jobs), record)):
+            pass
+        if record.after:
+            self._prerequisites.unblock_if_free(record.submission.id)
+
     def _add_jobs(self, jobs: Iterator[StoredJob], record: SubmissionRecord) -> Iterator[None]:
         while some := list(islice(jobs, _JOBS_AT_ONCE)):
             self._store.jobs.add(some)

@@ -23,6 +23,7 @@ from gpuce.queue.queue import Queue
 from gpuce.queue.records import SubmissionRecord
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.store import names
+from gpuce.store.jobs import Whose
 from gpuce.system import owners
 from gpuce.targets import jobfiles, keepers
 
@@ -73,11 +74,15 @@ async def _compare_submissions(queue: Queue) -> None:
     given_out = await asyncio.to_thread(
         lambda start: list(names.given_out(home, start)), store.compared_up_to.get()
     )
-    absent = [
-        ids.start
-        for ids, instance in given_out
-        if home.is_own(instance) and not store.submissions.exists(ids.start)
-    ]
+    own = [ids for ids, instance in given_out if home.is_own(instance)]
+    absent = [ids.start for ids in own if not store.submissions.exists(ids.start)]
+    # A repair can leave gaps. So can a purge, but that removes the record first.
+    for ids in own:
+        has_gaps = store.tallies.total(Whose(), submissions=ids).total() < len(ids)
+        if has_gaps and store.submissions.is_whole(ids.start):
+            record = await asyncio.to_thread(_own_record, home, ids.start)
+            if record is not None:
+                await queue.intake.fill_in(record, _missing(queue, record))
     for record in await asyncio.to_thread(_records_of, home, absent):
         await _restore(queue, record)
     if given_out:
@@ -85,15 +90,24 @@ async def _compare_submissions(queue: Queue) -> None:
 
 
 async def _restore(queue: Queue, record: SubmissionRecord) -> None:
-    def missing() -> Iterator[StoredJob]:
-        for job in record.jobs():
-            if queue.job(job.id) is None:
-                job.state, job.reason, job.reason_code = State.HELD, _HELD, "held"
-                yield job
-
     if queue.store.submissions.with_key(record.key.name) is None:
         log.warning("submission %d is restored, since the store had lost it", record.submission.id)
-        await queue.intake.add(record, missing())
+        await queue.intake.add(record, _missing(queue, record))
+
+
+def _missing(queue: Queue, record: SubmissionRecord) -> Iterator[StoredJob]:
+    for job in record.jobs():
+        if queue.job(job.id) is None:
+            job.state, job.reason, job.reason_code = State.HELD, _HELD, "held"
+            yield job
+
+
+def _is_kept_here(home: Home, first_id: int) -> bool:
+    return home.is_own(keepers.keeper(home, first_id) or home.instance)
+
+
+def _own_record(home: Home, first_id: int) -> SubmissionRecord | None:
+    return _record_to_keep(home, first_id) if _is_kept_here(home, first_id) else None
 
 
 def _record_to_keep(home: Home, first_id: int) -> SubmissionRecord | None:
@@ -111,7 +125,7 @@ def _records_of(home: Home, absent: list[int]) -> list[SubmissionRecord]:
     found = []
     for first_id in absent:
         folder, variables = home.submission_folder(first_id), home.context_file(first_id)
-        if not os.path.isdir(folder) or not home.is_own(keepers.keeper(home, first_id) or home.instance):
+        if not os.path.isdir(folder) or not _is_kept_here(home, first_id):
             continue
         if record := _record_to_keep(home, first_id):
             found.append(record)

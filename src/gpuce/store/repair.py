@@ -136,13 +136,25 @@ def _readable_rows(damaged: sqlite3.Connection, table: str, key: str) -> Iterato
     while gap < _MAX_GAP:
         try:
             query = f"SELECT {key}, * FROM {table} NOT INDEXED WHERE {key} >= ? ORDER BY {key}"
-            for found, *row in damaged.execute(query, (start,)):
+            for found, *row in _scan(damaged, query, start):
                 yield row
                 if isinstance(found, int) and found > start:
                     start, gap = found, 0
             return
         except sqlite3.DatabaseError:
             start, gap = start + 1, gap + 1
+
+
+def _scan(damaged: sqlite3.Connection, query: str, start: int) -> Iterator[Any]:
+    read = 0
+    try:
+        for row in damaged.execute(query, (start,)):
+            read += 1
+            yield row
+    except sqlite3.DatabaseError:
+        # Python reads a row ahead, and so has dropped the last one before the bad page.
+        yield from damaged.execute(f"{query} LIMIT 1 OFFSET ?", (start, read)).fetchall()
+        raise
 
 
 def _make_consistent(store: sqlite3.Connection) -> int:
@@ -182,5 +194,5 @@ def _can_be_freed(store: sqlite3.Connection, submission: int) -> bool:
 def _ids_given_out(home: Home) -> int:
     with suppress(OSError):
         links = [os.readlink(entry.path).split(" ", 1) for entry in os.scandir(f"{home.root}/ids")]
-        return sum(int(count) for count, instance in links if home.is_own(instance))
+        return sum(int(size) for size, instance in links if home.is_own(instance))
     return 0

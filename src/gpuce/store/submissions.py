@@ -33,6 +33,9 @@ class Submissions:
     def exists(self, first_id: int) -> bool:
         return bool(self._database.value("SELECT 1 FROM submissions WHERE id = ?", first_id))
 
+    def is_whole(self, first_id: int) -> bool:
+        return bool(self._database.value("SELECT whole FROM submissions WHERE id = ?", first_id))
+
     def containing(self, job_id: int) -> Submission | None:
         first_id = self._database.value("SELECT max(id) FROM submissions WHERE id <= ?", job_id)
         return submission if first_id and job_id in (submission := self.get(first_id)).ids else None
