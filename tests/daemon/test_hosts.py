@@ -13,6 +13,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.hosts import messages
 from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.home import Home
 from gpuce.model.job import Principal
 from gpuce.testing.driver import Driver, eventually
@@ -217,6 +218,15 @@ def test_a_copy_may_be_dropped_in_any_thread(tmp_path):
     on_a_bench(tmp_path, test)
 
 
+def test_a_target_that_is_newer_than_the_daemon_that_takes_over_is_known(gpuce, login2):
+    gpuce.configure('[targets.big]\nkind = "torque"\npoll_interval = "0.4s"\n')
+    job = gpuce.submit("--on", "big", "--gpus", 0, *gated())
+    started(gpuce, job)
+    gpuce("daemon", "stop")
+    login2("cancel", job)
+    assert (login2.finish(job)["state"], login2.show(job)["host"]) == ("cancelled", None)
+
+
 def test_nothing_is_taken_over_from_a_damaged_store(gpuce, login2):
     job = gpuce.submit(*ON_TORQUE, *gated())
     started(gpuce, job)
@@ -258,7 +268,7 @@ def test_a_subjects_control_reaches_only_its_own_jobs_on_another_host(tmp_path):
         os.rename(bench.home.local, f"{bench.home.hosts}/other")
         bench.home.create()
         bench._open()
-        neighbourhood = Neighbourhood(bench.queue)
+        neighbourhood = Neighbourhood(bench.queue, SettingsFollower(bench.queue))
         (reader,) = await neighbourhood.holding([range(anns, bobs + 1)])
         ann = Caller(Principal(0, "ann"), 0, ("", False, ""), admin=False)
         await neighbourhood.control(

@@ -67,7 +67,7 @@ class Daemon:
         self._queue = queue = Queue(home, self._store, self._reserve, self._spawn)
         self._outer_job = OuterJob(queue, self._stop)
         self._settings = SettingsFollower(queue)
-        self._neighbourhood = Neighbourhood(queue)
+        self._neighbourhood = Neighbourhood(queue, self._settings)
         self._jobs = JobHandlers(queue, Submitting(queue, self._settings, context), self._neighbourhood)
         self._server = SocketServer(
             queue, self._settings, all_bindings(queue, self._settings, self._jobs), self._stop
@@ -90,6 +90,8 @@ class Daemon:
         except GpuceError as error:
             self._fail(str(error))
         self._recovered = True
+        if not self._home.system:
+            await takeover.cancel_as_asked(self._queue)
         if self._home.in_allocation:
             await self._outer_job.join()
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._outer_job.end)

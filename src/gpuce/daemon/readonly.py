@@ -65,7 +65,7 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
     queue = Queue(home, store, reserve, _run_nothing)
     settings = SettingsFollower(queue)
     submitting = Submitting(queue, settings, context.capture())
-    jobs = JobHandlers(queue, submitting, Neighbourhood(queue, read_only=True))
+    jobs = JobHandlers(queue, submitting, Neighbourhood(queue, settings, read_only=True))
     bindings = [
         one if one.call in _READING else Binding(one.call, refuse)
         for one in all_bindings(queue, settings, jobs)

@@ -30,15 +30,16 @@ class SettingsFollower:
         self._stamp: object = None
 
     async def restore(self) -> None:
-        store, environ = self._queue.store, self._site.environ
-        path, required, pretend = store.settings_source.get() or (
-            user_settings_file(environ),
-            False,
-            environ.get("GPUCE_PRETEND"),
-        )
         try:
-            self._apply(store.settings.get(), pretend)
-            await self.follow((path, required, pretend or ""))
+            self._apply(self._queue.store.settings.get(), self._last_source()[2])
+        except Refused as error:
+            log.warning("the stored settings cannot be used: %s", error)
+        await self.refresh()
+
+    async def refresh(self) -> None:
+        """For work that no client has asked for."""
+        try:
+            await self.follow(self._last_source())
         except Refused as error:
             log.warning("keeping the last good settings: %s", error)
 
@@ -70,6 +71,15 @@ class SettingsFollower:
             merged = {**targets.get(name, {}).get("defaults", {}), **table.get("defaults", {})}
             targets.setdefault(name, {})["defaults"] = merged
         return msgspec.structs.replace(site, defaults={**site.defaults, **own.defaults}, targets=targets)
+
+    def _last_source(self) -> Source:
+        environ = self._site.environ
+        path, required, pretend = self._queue.store.settings_source.get() or (
+            user_settings_file(environ),
+            False,
+            environ.get("GPUCE_PRETEND"),
+        )
+        return path, required, pretend or ""
 
     def _apply(self, tables: dict[str, Any], pretend: str | None) -> None:
         if pretend:

@@ -6,15 +6,7 @@ import os
 import shutil
 from contextlib import suppress
 
-from gpuce.home import Home
-
 _COPY_TRIES = 5
-
-
-def scratch_folder(home: Home) -> str:
-    """Where a daemon keeps its copies."""
-    os.makedirs(folder := f"{home.local}/copies", exist_ok=True)
-    return folder
 
 
 def version(path: str) -> object:

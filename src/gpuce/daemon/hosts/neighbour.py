@@ -103,6 +103,7 @@ class Neighbour:
             if (copied := await asyncio.to_thread(copy)) is None:
                 return None
             store = Store(copied, _fail)
+            store.database.path = self._store_path  # For messages about damage.
         finally:
             # It stays open, and nothing is left of it when the daemon is killed.
             await asyncio.to_thread(shutil.rmtree, folder)

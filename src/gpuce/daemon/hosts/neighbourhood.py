@@ -22,6 +22,7 @@ from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.hosts.takeover import take_over
 from gpuce.daemon.jobreader import JobReader
 from gpuce.daemon.selection import select
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Submission
 from gpuce.model.states import FINAL, UNFINISHED, State
@@ -48,8 +49,8 @@ _MAX_COPIES = 32
 class Neighbourhood:
     """With `read_only`, this host's store is read as the others are, and nothing is taken over."""
 
-    def __init__(self, queue: Queue, read_only: bool = False) -> None:
-        self._read_only = read_only
+    def __init__(self, queue: Queue, settings: SettingsFollower, read_only: bool = False) -> None:
+        self._settings, self._read_only = settings, read_only
         self._queue, self._home = queue, queue.site.home
         self._known: dict[str, Neighbour] = {}
         self._taking = asyncio.Lock()
@@ -216,6 +217,7 @@ class Neighbourhood:
             presence.knows_of_keepers, self._home, reader.host
         ):
             return []
+        await self._settings.refresh()  # Their target may be newer than this daemon.
         reachable: dict[tuple[str, str], bool] = {}
         possible = []
         for submission in wanted:

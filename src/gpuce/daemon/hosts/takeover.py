@@ -68,10 +68,7 @@ async def take_over(queue: Queue, neighbour: Neighbour, submissions: list[Submis
 
 
 async def settle_at_start(queue: Queue) -> None:
-    """Before any target follows a job: lets go of what was taken over, and takes back what was only half so.
-
-    Then it carries out the cancels that were left meanwhile, so that none of their jobs starts.
-    """
+    """Before any target follows a job: lets go of what was taken over, and takes back what was only half so."""
     home, store = queue.site.home, queue.store
     mail = await asyncio.to_thread(messages.read, home, home.instance)
     for first_id in mail.taken:
@@ -89,7 +86,12 @@ async def settle_at_start(queue: Queue) -> None:
     for first_id in store.tallies.submissions(UNFINISHED):
         if store.submissions.get(first_id).spec.target != "local":
             await asyncio.to_thread(_take_back, home, first_id, store.submissions.key(first_id).name)
-    for name, params in mail.cancels.items():
+
+
+async def cancel_as_asked(queue: Queue) -> None:
+    """What other hosts asked while we were away. It comes once all attempts are known, and before any new one."""
+    home = queue.site.home
+    for name, params in (await asyncio.to_thread(messages.read, home, home.instance)).cancels.items():
         result = await _cancel(queue, params, EVERY_ID)
         await queue.durable()
         await asyncio.to_thread(messages.answer, home, name, result)
