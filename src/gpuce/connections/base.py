@@ -21,6 +21,8 @@ class Connection(ABC):
     # The service's address, if the connection leaves this machine.
     url: str | None = None
     pretend = False
+    # The daemon encodes a page in one turn of its loop, while other clients wait.
+    page_size = 200
 
     @abstractmethod
     def call(self, call: Call[Params, Result], params: Given[Params]) -> Result: ...
@@ -59,7 +61,7 @@ class Connection(ABC):
         # A URL cannot say that a list is empty.
         after = None if wanted["ids"] == [] else 0
         while after is not None:
-            params: ListParams = {**wanted, "after": after, "limit": calls.PAGE_SIZE, "strict": True}
+            params: ListParams = {**wanted, "after": after, "limit": self.page_size, "strict": True}
             try:
                 page = self.call(calls.JOBS, params)
             except NotFound:

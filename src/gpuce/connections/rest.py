@@ -27,6 +27,8 @@ _PIECE = 1 << 20
 
 class RestConnection(Connection):
     url: str
+    # Each request takes long, and counts towards the service's rate limit.
+    page_size = calls.PAGE_SIZE
 
     def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
         self.environ = dict(environ)
