@@ -10,6 +10,7 @@ import pytest
 
 from gpuce.devices import claims
 from gpuce.testing.driver import eventually
+from tests.support import needs
 from tests.support.jobs import alive, gated, kill, lines, open_gate, started, starts
 
 
@@ -163,6 +164,15 @@ def test_a_second_run_with_the_same_key_waits_for_the_first(gpuce):
             gpuce("resume", 1)
             open_gate(gpuce)
             assert (first.wait(), second.wait(), starts(gpuce, 1)) == (4, 4, 1)
+
+
+def test_a_closed_folder_on_the_path_does_not_hide_that_a_program_is_missing(make_driver, standin, folder):
+    (closed := folder / "closed").mkdir(mode=0)
+    gpuce = make_driver(standin.environ, needs.as_user(54321) if os.geteuid() == 0 else ())
+    earlier = gpuce.submit("--", "true")
+    words = "--after-any", earlier, "--", "no-such-program"
+    said = gpuce("run", *words, env={"PATH": f"{closed}:/usr/bin"}, status=127).stderr
+    assert "no such program" in said
 
 
 def test_the_exit_status_tells_what_went_wrong(gpuce):

@@ -139,7 +139,7 @@ class Attempt:
             if error.errno == errno.ENOEXEC and "/" in command[0]:
                 # As a shell would, take a file with no `#!` line for a shell script.
                 return self.execute(["/bin/sh", *command], **overrides)
-            raise not_started(command[0], options["cwd"], error) from None
+            raise not_started(command[0], options["cwd"], options["env"], error) from None
         return os.waitstatus_to_exitcode(self.supervisor.watch(pid))
 
     def open(self, path: str, flags: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuce.shepherd.steps import Failure
@@ -63,10 +64,13 @@ def script_hint(first_line: bytes) -> str | None:
     return None
 
 
-def not_started(program: str, cwd: str, error: OSError) -> Failure:
+def not_started(program: str, cwd: str, environ: Mapping[str, str], error: OSError) -> Failure:
     if error.filename == cwd and cwd != program:
         return Failure("not_started", f"cannot enter the folder {cwd}: {error.strerror}", 126)
-    if error.errno != errno.ENOENT:
+    # A search also fails with "Permission denied" if a folder on the PATH is closed, as after `su`.
+    places = [os.path.join(cwd, folder, program) for folder in os.get_exec_path(environ)]
+    nowhere = error.errno == errno.EACCES and "/" not in program and not any(map(os.path.exists, places))
+    if error.errno != errno.ENOENT and not nowhere:
         return Failure("not_started", f"cannot run {program}: {error.strerror}", 126)
     if "/" in program and os.path.exists(os.path.join(cwd, program)):
         hint = "the interpreter on its #! line is missing, or that line has a Windows ending"
