@@ -54,7 +54,11 @@ SABOTAGE = {
     "share": ("devices/claims.py", "/{name}", "/{os.getpid()}/{name}"),
     "busy": ("targets/local/cards.py", "if verdict.state == FREE:", "if True:"),
     "status": ("shepherd/supervisor.py", "self._status = status", "self._status = 0"),
-    "forget": ("queue/recovery.py", "await queue.intake.add(record, _missing(queue, record))", "pass"),
+    "forget": (
+        "queue/recovery.py",
+        "await queue.intake.add(record, _missing(queue, record), restored=True)",
+        "pass",
+    ),
 }
 
 

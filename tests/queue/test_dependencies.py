@@ -70,3 +70,17 @@ def test_ten_times_the_jobs_cost_about_ten_times_the_work(tmp_path, shape, endin
     for size in 60, 600:
         on_a_bench(tmp_path / str(size), measure)
     assert steps[600] < 15 * steps[60]
+
+
+def test_a_prerequisite_that_is_purged_during_the_submission_is_not_taken_to_have_succeeded(tmp_path):
+    async def test(bench):
+        sweep = await bench.submit(3)
+        for verb in "cancel", "purge":
+            await bench.control(verb, sweep[1:2])
+        needs_success, needs_an_end = [
+            (await bench.submit(after=[After(sweep[1], sweep[2], needed)]))[0] for needed in (True, False)
+        ]
+        assert bench.queue.job(needs_success).reason_code == "dependency"
+        assert bench.queue.job(needs_an_end).ready
+
+    on_a_bench(tmp_path, test)

@@ -62,15 +62,21 @@ class Prerequisites:
                 self._take_up(chore, self._carry_out(chore))
         ledger.listeners.append(self._changed)
 
-    def add(self, submission: Submission, after: Iterable[After]) -> Iterator[None]:
+    def add(self, submission: Submission, after: Iterable[After], restored: bool) -> Iterator[None]:
         """For a submission that is arriving. Where two name one job, the later counts."""
         for start, stop, needs_success in after:
-            for page in self._store.jobs.pages(range(start, min(stop, submission.id)), Criteria()):
+            ids, first_absent = range(start, min(stop, submission.id)), start
+            for page in self._store.jobs.pages(ids, Criteria()):
                 for upon in page:
+                    first_absent += upon.id == first_absent
                     self._table.add(submission.id, upon.id, needs_success)
                     if upon.state in FINAL:
                         self._settle(submission.id, upon.id, needs_success, upon.state)
                 yield
+            # It was purged a moment ago, and may have failed. A restored submission may have outlived it by months.
+            if first_absent in ids and needs_success and not restored:
+                self._table.add(submission.id, first_absent, needs_success)
+                self._settle(submission.id, first_absent, needs_success, State.LOST)
 
     def unblock_if_free(self, submission: int) -> None:
         if submission not in self._arriving and self._table.span(submission) is None:

@@ -54,13 +54,13 @@ class Intake:
         with owners.on_behalf_of(os.geteuid()):
             return not await asyncio.to_thread(records.is_draft, self._site.home, submission.id)
 
-    async def add(self, record: SubmissionRecord, jobs: Iterable[StoredJob]) -> None:
+    async def add(self, record: SubmissionRecord, jobs: Iterable[StoredJob], restored: bool = False) -> None:
         submission = record.submission
         self._arriving.add(submission.id)
         self._store.next_id.set(max(self._store.next_id.get(), submission.ids.stop))
         self._store.compared_up_to.set(self.compared_up_to)
         self._store.submissions.add(submission, record.key)
-        async for _ in in_slices(self._add_jobs(iter(jobs), record)):
+        async for _ in in_slices(self._add_jobs(iter(jobs), record, restored)):
             pass
         self._store.submissions.set_whole(submission.id, True)
         self._arriving.remove(submission.id)
@@ -70,16 +70,18 @@ class Intake:
 
     async def fill_in(self, record: SubmissionRecord, jobs: Iterable[StoredJob]) -> None:
         """Adds jobs that are missing from a stored submission, whose others may be running."""
-        async for _ in in_slices(self._add_jobs(iter(jobs), record)):
+        async for _ in in_slices(self._add_jobs(iter(jobs), record, restored=True)):
             pass
         if record.after:
             self._prerequisites.unblock_if_free(record.submission.id)
 
-    def _add_jobs(self, jobs: Iterator[StoredJob], record: SubmissionRecord) -> Iterator[None]:
+    def _add_jobs(
+        self, jobs: Iterator[StoredJob], record: SubmissionRecord, restored: bool
+    ) -> Iterator[None]:
         while some := list(islice(jobs, _JOBS_AT_ONCE)):
             self._store.jobs.add(some)
             yield
-        yield from self._prerequisites.add(record.submission, record.after)
+        yield from self._prerequisites.add(record.submission, record.after, restored)
 
     def _write_files(
         self, draft: SubmissionRecord, context: Context, inputs: str | None, key: str | None, next_id: int

@@ -92,7 +92,7 @@ async def _compare_submissions(queue: Queue) -> None:
 async def _restore(queue: Queue, record: SubmissionRecord) -> None:
     if queue.store.submissions.with_key(record.key.name) is None:
         log.warning("submission %d is restored, since the store had lost it", record.submission.id)
-        await queue.intake.add(record, _missing(queue, record))
+        await queue.intake.add(record, _missing(queue, record), restored=True)
 
 
 def _missing(queue: Queue, record: SubmissionRecord) -> Iterator[StoredJob]:
