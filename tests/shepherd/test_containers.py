@@ -459,7 +459,8 @@ def test_an_images_entry_point_works_as_it_would_without_a_keeper(lab, make_box,
 
     assert gpuce.output(submit("sh", "./run.sh")) == "ran\n"
     assert gpuce.output(submit("./entry", "sh", "run.sh")) == "entered\nran\n"
-    assert gpuce.finish(submit("./entry", "sh", "-c", "sleep 600 &"))["reason_code"] == "left_running"
+    # With the same words as the entry point's own `sleep`, it could be taken for that helper's next one.
+    assert gpuce.finish(submit("./entry", "sh", "-c", "sleep 700 &"))["reason_code"] == "left_running"
 
 
 @pytest.mark.parametrize("which", ["podman", "docker"])
