@@ -103,7 +103,8 @@ def test_a_home_over_its_quota_is_named_and_can_be_purged(login, cluster):
 
 def test_a_job_whose_output_goes_over_the_quota_keeps_its_status(login, cluster):
     gpuce = login("login1")
-    script = "touch began; until [ -e gate ]; do sleep 0.1; done; head -c 200k /dev/zero; touch ended"
+    # Its last act is the shell's own, since `touch` fails if it cannot close its standard output.
+    script = "touch began; until [ -e gate ]; do sleep 0.1; done; head -c 200k /dev/zero; : >ended"
     job = gpuce.submit("--", "sh", "-c", script)
     eventually((gpuce.folder / "began").exists)
     cluster.admin("setquota", "-u", "alice", 0, 1, 0, 0, "/export")
@@ -117,8 +118,8 @@ def test_a_job_whose_output_goes_over_the_quota_keeps_its_status(login, cluster)
     gpuce("ls", status=None)
     cluster.admin("setquota", "-u", "alice", 0, 0, 0, 0, "/export")
     ended = gpuce.finish(job)
-    assert (ended["state"], ended["exit_code"]) == ("succeeded", 0)
-    assert any("output" in warning for warning in ended["warnings"])
+    assert (ended["state"], ended["exit_code"]) == ("succeeded", 0), gpuce("logs", job).stderr
+    assert any("output" in warning for warning in ended["warnings"]), ended
 
 
 def test_a_cancel_from_the_other_login_node_does_not_wait_for_a_cache(login, cluster):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import socket
+from contextlib import suppress
 
 from gpuce.model.errors import Forbidden
 from gpuce.system.sockets import peer
@@ -32,19 +33,20 @@ class DaemonProcess:
     def delay(self, state_folder: str) -> str:
         """What to tell someone whom it keeps waiting."""
         name = f"the daemon (pid {self.pid})" if self.pid else "the daemon"
-        match self._state():
-            case "T":
-                return (
-                    f"{name} is stopped by a signal; `kill -CONT {self.pid}` lets it go on, "
-                    "and `gpuce daemon stop` ends it"
-                )
-            case "D":
+        if self.is_stopped():
+            return (
+                f"{name} is stopped by a signal; `kill -CONT {self.pid}` lets it go on, "
+                "and `gpuce daemon stop` ends it"
+            )
+        with suppress(OSError):
+            # Its file work is done in threads.
+            if "D" in map(self._state, os.listdir(f"/proc/{self.pid}/task")):
                 return f"waiting for {name}, which waits for a disk or a file server; it uses {state_folder}"
         return f"waiting for {name} to answer"
 
-    def _state(self) -> str | None:
+    def _state(self, thread: str | None = None) -> str | None:
         try:
-            with open(f"/proc/{self.pid}/stat", "rb") as file:
+            with open(f"/proc/{self.pid}/task/{thread or self.pid}/stat", "rb") as file:
                 return file.read().rpartition(b") ")[2][:1].decode()
         except OSError:
             return None

@@ -54,7 +54,7 @@ def serve(home: Home, listeners: list[socket.socket], context: Context, ready: C
 class Daemon:
     def __init__(self, home: Home, listeners: list[socket.socket], context: Context) -> None:
         self._home, self._listeners = home, listeners
-        self._recovered = False
+        self._ready_at = time.monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
         # Each allocation would leave its reserve behind, since it is seldom given the time to stop.
         self._reserve = DiskReserve(home.local, home.base, keep_file=not home.in_allocation)
@@ -83,13 +83,13 @@ class Daemon:
             messages.prepare(self._home)
             await takeover.settle_at_start(self._queue)
         ready()
+        self._ready_at = time.monotonic()
         log.info("gpuce %s serves %s", __version__, self._home.local)
         await self._settings.restore()
         try:
             await recovery.recover(self._queue)
         except GpuceError as error:
             self._fail(str(error))
-        self._recovered = True
         if not self._home.system:
             await takeover.cancel_as_asked(self._queue)
         if self._home.in_allocation:
@@ -155,8 +155,8 @@ class Daemon:
         """The store has failed. Nothing uncommitted was acknowledged or started, so the next daemon can go on."""
         self._reserve.give_up()
         log.error("%s", message)
-        if not self._recovered:
-            time.sleep(_PAUSE_SECONDS)  # The client that started us has yet to ask.
+        # The client that started us may have yet to ask.
+        time.sleep(max(self._ready_at + _PAUSE_SECONDS - time.monotonic(), 0))
         self._tell_clients(message)
         os._exit(1)
 
