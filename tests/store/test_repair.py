@@ -1,5 +1,6 @@
 import fcntl
 import sqlite3
+import sys
 import threading
 from contextlib import closing
 
@@ -140,3 +141,18 @@ def test_a_job_that_comes_back_from_its_files_is_in_the_accounts_once(gpuce):
     assert gpuce.json("repair")["missing"] == 3
     gpuce("wait", *jobs)
     assert gpuce.json("usage")["total"] == before and before["jobs"] == 3
+
+
+def test_a_store_opens_after_a_kill_that_left_a_journal(gpuce):
+    job = gpuce.submit("--wait", "--", "true")
+    gpuce("daemon", "stop")
+    killed = f"""
+import os, sqlite3
+store = sqlite3.connect({str(damages.store_of(gpuce))!r})
+store.executescript("PRAGMA journal_mode = DELETE; PRAGMA cache_size = 1")
+store.execute("UPDATE jobs SET name = zeroblob(100000)")
+os._exit(0)
+"""
+    gpuce.execute(sys.executable, "-c", killed)
+    assert damages.store_of(gpuce).with_name("store.db-journal").exists()
+    assert gpuce.show(job)["name"] == "true"

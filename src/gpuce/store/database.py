@@ -46,7 +46,8 @@ def connect(path: str) -> sqlite3.Connection:
     when a quota is reached. Other processes must then read a copy.
     """
     alone = disk.on_network(os.path.dirname(path))
-    if os.path.exists(path):
+    # A journal is left by a kill while the store changes to its write-ahead log. Only a writer can undo that.
+    if os.path.exists(path) and not os.path.exists(path + "-journal"):
         # Closing a connection that may write would copy the log into a store that is to be left as it is.
         with closing(sqlite3.connect(_uri(path, "immutable=1" if alone else "mode=ro"), uri=True)) as reader:
             _known_format(reader, path)

@@ -55,7 +55,7 @@ def repair(home: Home) -> Repaired | None:
     with tempfile.TemporaryDirectory(dir=home.local) as scratch:
         # Even reading may write to a store, so the damaged one is only ever copied.
         copy, saved, new = (f"{scratch}/{name}.db" for name in ("copy", "saved", "new"))
-        for suffix in "", "-wal":
+        for suffix in "", "-wal", "-journal":
             with suppress(FileNotFoundError):
                 shutil.copyfile(home.store + suffix, copy + suffix)
         if is_sound(copy):
@@ -76,7 +76,7 @@ def repair(home: Home) -> Repaired | None:
             jobs = store.execute("SELECT count(*) FROM jobs").fetchone()[0]
         kept = f"{home.store}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
         os.link(home.store, kept)
-        for suffix in "-wal", "-shm":
+        for suffix in "-wal", "-shm", "-journal":
             with suppress(FileNotFoundError):
                 os.rename(home.store + suffix, kept + suffix)
         os.chmod(new, 0o600)
