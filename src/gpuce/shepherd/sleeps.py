@@ -12,7 +12,7 @@ from gpuce.system import tree
 
 # Seconds between looks. A `sleep` that can be taken for work lasts 2 seconds, so none falls between two.
 _SHORTEST, _LONGEST = 0.05, 1.5
-# Listing the processes of a job with many threads is dear, so it gets no more than this part of a core.
+# Listing the processes of a job with many threads is dear, so in the long run it gets only this part of a core.
 _SHARE = 0.005
 
 
@@ -30,5 +30,6 @@ class SleepWatch:
             spent = time.thread_time()
             self.seen.update(tree.sleeps_among(list_pids()[1:]))
             spent = time.thread_time() - spent
-            self._look_at = now + max(min((now - self._began) / 4, _LONGEST), _SHORTEST, spent / _SHARE)
+            longest = max(_LONGEST, spent / _SHARE)
+            self._look_at = now + max(min((now - self._began) / 4, longest), _SHORTEST)
         return self._look_at - now
