@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
 from gpuce.api.options import OPTIONS
 from gpuce.settings.values import Duration, Size
+
+if TYPE_CHECKING:
+    from gpuce.settings import Settings
 
 
 class Issuer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -23,7 +28,7 @@ class Issuer(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class ServeSettings(Struct, frozen=True, kw_only=True):
     issuers: tuple[Issuer, ...] = ()
-    # If any are listed, remote users get no others, such as `local` on a cluster's head node.
+    # In place of those that `offered_targets` would choose.
     allow_targets: tuple[str, ...] = ()
     # Options that remote users may not give unless they are listed.
     allow_options: tuple[str, ...] = ()
@@ -43,3 +48,14 @@ class ServeSettings(Struct, frozen=True, kw_only=True):
         choices = [name for name, option in OPTIONS.items() if option.remote == "if_allowed"]
         for name in set(self.allow_options) - set(choices):
             raise ValueError(f"allow_options has {name[:60]!r}, and takes only {', '.join(choices)}")
+
+
+def offered_targets(settings: Settings) -> list[str]:
+    """The targets that remote users get, with their default first.
+
+    A host that names a batch system is a head node, and runs their jobs itself only if the site allows that by name.
+    """
+    usual = settings.default_target
+    batch = [name for name in (*settings.targets, usual) if name != "local"]
+    offered = dict.fromkeys(settings.serve.allow_targets or batch or ["local"])
+    return sorted(offered, key=lambda name: name != usual)

@@ -18,19 +18,14 @@ from gpuce.model.parsers import text, word
 from gpuce.model.placeholders import names_in
 from gpuce.model.sandbox import Sandbox, inner_path, scheme_of
 from gpuce.settings import Settings
-from gpuce.settings.remote import ServeSettings
-
-
-def default_target(site: Settings) -> str:
-    usual, allowed = site.default_target, site.serve.allow_targets
-    return usual if not allowed or usual in allowed else allowed[0]
+from gpuce.settings.remote import ServeSettings, offered_targets
 
 
 def allowed_target(named: str | None, site: Settings) -> str:
-    target, allowed = named or default_target(site), site.serve.allow_targets
-    if allowed and target not in allowed:
-        raise Forbidden(f"this site does not offer the target {target[:60]!r}; it has {', '.join(allowed)}")
-    return target
+    offered = offered_targets(site)
+    if named and named not in offered:
+        raise Forbidden(f"this site does not offer the target {named[:60]!r}; it has {', '.join(offered)}")
+    return named or offered[0]
 
 
 def request_for(

@@ -11,12 +11,12 @@ from gpuce.api.calls import AddTokenParams, NoParams, RevokeTokenParams
 from gpuce.api.types import CallerView, TokenView
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
-from gpuce.daemon.remote import policy
 from gpuce.daemon.views import timestamp
 from gpuce.model.errors import Forbidden, NotFound, Refused, Unauthorized, suggestion
 from gpuce.model.job import Principal
 from gpuce.model.tokens import SCOPES, digest
 from gpuce.model.users import user_name
+from gpuce.settings.remote import offered_targets
 from gpuce.store.tokens import StoredToken, TokenTable
 from gpuce.targets.target import Site
 
@@ -94,15 +94,15 @@ class TokenHandlers:
         self._tokens.revoke(params["token_id"], None if caller.admin else caller.principal.uid)
 
     async def whoami(self, caller: Caller, params: NoParams) -> CallerView:
-        settings, owner = self._site.settings, caller.principal
+        offered, owner = offered_targets(self._site.settings), caller.principal
         return {
             "user": owner.user,
             "subject": owner.subject,
             "vo": owner.vo,
             "admin": caller.admin,
             "scopes": sorted(caller.scopes or ()),
-            "targets": sorted(settings.serve.allow_targets or {"local", *settings.targets}),
-            "default_target": policy.default_target(settings),
+            "targets": sorted(offered),
+            "default_target": offered[0],
         }
 
 
