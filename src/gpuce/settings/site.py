@@ -6,6 +6,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gpuce.model.errors import Refused
+from gpuce.system.groups import is_among
+
+# What to do in place of each key that `[site]` once had.
+REMOVED = {
+    "vos": "delete it. GLUE has the VOs of [[serve.issuers]] and [site.front_ends], and publish_vos is for APEL",
+    "endpoint_url": "delete it. GLUE has the URL that is the audience under [[serve.issuers]]",
+}
 
 
 class SiteSettings(Struct, frozen=True):
@@ -15,6 +22,8 @@ class SiteSettings(Struct, frozen=True):
     host: str | None = None
     # The VO of jobs that name none.
     default_vo: str = "local"
+    # For each VO, the accounts whose word for a job's subject is taken, written as `[system] admins` is.
+    front_ends: dict[str, tuple[str, ...]] = {}
 
     # For APEL: the compute element's id (default: `HOST/TARGET`), and the benchmark of one CPU core.
     submit_host: str | None = None
@@ -35,6 +44,10 @@ class SiteSettings(Struct, frozen=True):
     @property
     def fallback_vo(self) -> str:
         return self.default_vo.strip() or "local"
+
+    def trusts(self, uid: int, vo: str | None) -> bool:
+        """Whether this account may say which subject a job of this VO is from."""
+        return uid == 0 or is_among(self.front_ends.get(vo or "", ()), uid)
 
     def named(self, option: str | None) -> str:
         """The site's name: what `--site` says, or else the settings."""

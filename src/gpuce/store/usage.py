@@ -14,7 +14,9 @@ from gpuce.store.database import Database
 
 _OF_RUN = RunUsage._fields.index("holdings")
 _COLUMNS = *RunUsage._fields[:_OF_RUN], "part", *HeldDevices._fields
-INSERT = "INSERT OR IGNORE INTO usage VALUES ({})".format(", ".join("?" * len(_COLUMNS)))
+INSERT = "INSERT OR IGNORE INTO usage ({}) VALUES ({})".format(
+    ", ".join(_COLUMNS), ", ".join("?" * len(_COLUMNS))
+)
 _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
 _GROUP_AND_TIMES = "user", "vo", "model", "target", "ended_at", "started_at"

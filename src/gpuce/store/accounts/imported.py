@@ -40,7 +40,7 @@ _FORMAT_1 = (
 )
 _FORMAT_2 = ("ALTER TABLE usage ADD COLUMN utc_offset INTEGER",)
 # With its `utc_offset`.
-_INSERT = INSERT.replace("(", "(?, ")
+_INSERT = INSERT.replace(") VALUES (", ", utc_offset) VALUES (?, ")
 _DELETE = "DELETE FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
 _OF_JOBS = (
     "SELECT * FROM usage WHERE system = ? AND native_id IN (SELECT value FROM json_each(?)) ORDER BY rowid"
