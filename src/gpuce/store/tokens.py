@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from gpuce.store.database import Database
 
+_COLUMNS = "hash, uid, name, scopes, created_at, expires_at"
+
 
 class StoredToken(NamedTuple):
     hash: str
@@ -32,13 +34,13 @@ class TokenTable:
         """One that is there already stays as it is."""
         hashed, uid, name, scopes, *times = token
         row = hashed, uid, json.dumps(name), " ".join(scopes), *times
-        self._database.write("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?, ?, ?)", *row)
+        self._database.write(f"INSERT OR IGNORE INTO tokens ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", *row)
 
     def delete(self, token: StoredToken) -> None:
         self._database.write("DELETE FROM tokens WHERE hash = ?", token.hash)
 
     def _select(self, condition: str, value: object) -> list[StoredToken]:
-        rows = self._database.rows(f"SELECT * FROM tokens WHERE {condition}", value)
+        rows = self._database.rows(f"SELECT {_COLUMNS} FROM tokens WHERE {condition}", value)
         return [
             StoredToken(hashed, uid, json.loads(name), scopes.split(), created_at, expires_at)
             for hashed, uid, name, scopes, created_at, expires_at in rows

@@ -1,0 +1,65 @@
+"""Which subject holds each pool account, and who is banned. Every call asks, so both are kept in memory too."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gpuce.store.database import Database
+from gpuce.store.values import StoredValue
+
+
+class Lease(NamedTuple):
+    account: str
+    uid: int
+    subject: str
+    vo: str
+    leased_at: float
+
+
+class LeaseTable:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._stored = StoredValue[list[Any]](database, "leases", [])
+        self._keep([Lease(*row) for row in self._stored.get()])
+
+    def add(self, lease: Lease) -> None:
+        self._keep([*self.by_uid.values(), lease])
+
+    def remove(self, uid: int) -> None:
+        self._keep([lease for lease in self.by_uid.values() if lease.uid != uid])
+
+    def job_owners(self) -> dict[int, set[str | None]]:
+        """For each uid that has stored jobs, their subjects."""
+        owners: dict[int, set[str | None]] = {}
+        for uid, subject in self._database.rows("SELECT DISTINCT uid, subject FROM tallies"):
+            owners.setdefault(uid, set()).add(None if subject is None else subject.decode(errors="replace"))
+        return owners
+
+    def _keep(self, leases: list[Lease]) -> None:
+        self._stored.set(leases)
+        self.by_uid = {lease.uid: lease for lease in leases}
+        self.by_subject: dict[str, list[Lease]] = {}
+        for lease in leases:
+            self.by_subject.setdefault(lease.subject, []).append(lease)
+
+
+class Ban(NamedTuple):
+    # A uid or a subject.
+    who: int | str
+    reason: str
+    banned_by: str
+    banned_at: float
+
+
+class BanTable:
+    def __init__(self, database: Database) -> None:
+        self._stored = StoredValue[list[Any]](database, "bans", [])
+        self.all = {row[0]: Ban(*row) for row in self._stored.get()}
+
+    def add(self, ban: Ban) -> None:
+        self.all[ban.who] = ban
+        self._stored.set(list(self.all.values()))
+
+    def remove(self, who: int | str) -> None:
+        del self.all[who]
+        self._stored.set(list(self.all.values()))
