@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
 from gpuce.store.database import Database
@@ -32,7 +33,7 @@ class LeaseTable:
         """For each uid that has stored jobs, their subjects."""
         owners: dict[int, set[str | None]] = {}
         for uid, subject in self._database.rows("SELECT DISTINCT uid, subject FROM tallies"):
-            owners.setdefault(uid, set()).add(None if subject is None else subject.decode(errors="replace"))
+            owners.setdefault(uid, set()).add(None if subject is None else os.fsdecode(subject))
         return owners
 
     def _keep(self, leases: list[Lease]) -> None:

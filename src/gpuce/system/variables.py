@@ -1,6 +1,6 @@
 """Which of the daemon's variables reach other users' processes. The rest may be secrets.
 
-A job can read the environment of every process of its account, so keeping a variable out of the job's own is not enough.
+A job can read the environment of every process of its account, such as its shepherd.
 """
 
 from __future__ import annotations

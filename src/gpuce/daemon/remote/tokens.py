@@ -85,7 +85,7 @@ class TokenHandlers:
             caller.must_be_admin("make a token for another user")
             if uid == 0:
                 raise Forbidden("only root may make a token for root")
-        self._tokens.add(params["hashed"], uid, params["name"], params["scopes"], params["seconds"])
+        self._tokens.add(params["hashed"], uid, params["name"], params["scopes"], params["seconds"] or 0)
 
     async def listed(self, caller: Caller, params: NoParams) -> list[TokenView]:
         return self._tokens.listed(None if caller.admin else caller.principal.uid)
