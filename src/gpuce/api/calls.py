@@ -19,7 +19,7 @@ from typing import (
     get_args,
 )
 
-from gpuce.api import types
+from gpuce.api import publishing, types
 from gpuce.api.parameters import Parameter
 from gpuce.api.requests import JobRequest, RemoteJob
 
@@ -338,6 +338,12 @@ USAGE = Call[UsageParams, types.UsageReport](
     "GPU-hours held, used and wasted, as `gpuce usage` reports them.",
     "compute.read",
     RestRoute("GET", "/usage", "usage"),
+)
+CORRECT_USAGE = Call[publishing.CorrectionParams, publishing.CorrectionResult](
+    "correct_usage", "Find runs in the accounts, and correct or withdraw them."
+)
+OFFER = Call[TargetsParams, publishing.SiteOffer](
+    "offer", "What the grid gets of these targets, or else of all that are open to it.", "compute.read"
 )
 DRAIN = Call[DrainParams, list[str]](
     "drain", "Take devices or a target out of service, and return their names."

@@ -50,3 +50,5 @@ class RunUsage(NamedTuple):
     holdings: tuple[HeldDevices, ...] = ()
     # If its log gave the end with no zone: by how many seconds the zone that was assumed is ahead of UTC.
     utc_offset: int | None = None
+    # Whether a token proved its subject, or someone whom the site trusts gave it. None is as False.
+    verified: bool | None = None

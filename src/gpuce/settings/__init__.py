@@ -29,7 +29,7 @@ from gpuce.settings.sections import (
     MeterSettings,
     TransferSettings,
 )
-from gpuce.settings.site import SiteSettings
+from gpuce.settings.site import REMOVED, SiteSettings
 from gpuce.settings.values import Size
 from gpuce.system import owners
 from gpuce.textfile import read_text
@@ -164,6 +164,8 @@ def _with_unit(kind: type, value: object) -> object:
 def _refuse_unknown(table: Mapping[str, Any], kind: type[Struct], section: str) -> None:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     for key, value in table.items():
+        if key not in fields and kind is SiteSettings and key in REMOVED:
+            raise Refused(f"the setting {section}{key} is no longer used; {REMOVED[key]}")
         if key not in fields:
             raise Refused(f"unknown setting {section}{key}{suggestion(key, fields) or _elsewhere(key)}")
         field = fields[key]

@@ -48,5 +48,7 @@ class SystemSettings(Struct, frozen=True):
     vos: dict[str, tuple[str, ...]] = {}
     # The longest grace, and how long after its grace a job may take to clear up before it is ended by force.
     max_overrun: Duration = Duration(600)
+    # A folder that a batch system's nodes see, for batch jobs' files. Without it, they must see the state folder.
+    shared_folder: Annotated[str, Meta(pattern="^/")] | None = None
     # The connections that one user may have open. Root has no limit.
     max_connections: Annotated[int, Meta(gt=0)] = 1024
