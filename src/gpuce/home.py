@@ -3,6 +3,7 @@
 ids/, keys/             shared by all hosts that mount the folder
 jobs/SHARD/ID/          a job's logs and receipts
 submissions/SHARD/ID/   what a submission's jobs share, under the id of the first
+exported/UID            a link to a user's folder on the site's export; see `system.export`
 hosts/INSTANCE/         one daemon's store, socket and log
 pretend/                the same again, for pretend GPUs
 """
@@ -12,7 +13,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.system.disk import on_network
 
 # Points to the system daemon's state folder, once there has been one.
@@ -103,7 +104,16 @@ class Home:
     def context_file(self, first_id: int) -> str:
         return f"{self.submission_folder(first_id)}/context.json"
 
+    def export_link(self, uid: int) -> str:
+        return f"{self.root}/exported/{uid}"
+
     def create(self) -> None:
+        if self.system and os.geteuid() == 0 and on_network(self.base) and not _root_has_rights(self.base):
+            raise Refused(
+                f"root has no rights in {self.base}, as on an export with root_squash. Keep the state folder on a "
+                "local disk, and name a folder on the export with `gpuce site init --shared-folder DIR`, "
+                "or as `shared_folder` under [system] in the site's settings"
+            )
         for folder in self.base, self.local:
             os.makedirs(folder, mode=0o711 if self.system else 0o700, exist_ok=True)
         if self.system:
@@ -112,6 +122,19 @@ class Home:
 
     def _has_queue(self, instance: str) -> bool:
         return os.path.exists(f"{self.hosts}/{instance}/store.db")
+
+
+def _root_has_rights(folder: str) -> bool:
+    """Whether root can make something there, or as near to there as exists, that stays root's."""
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    try:
+        os.mkdir(probe := f"{folder}/.gpuce-{os.urandom(8).hex()}", 0o700)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    owner = os.stat(probe).st_uid
+    os.rmdir(probe)
+    return owner == 0
 
 
 def _published() -> str | None:

@@ -12,6 +12,7 @@ import errno
 import os
 import pwd
 import shutil
+import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -157,10 +158,19 @@ def filling(path: str, uid: int) -> Iterator[str]:
 
 def remove_folder(path: str, uid: int) -> None:
     """One from `provide_folder`."""
-    with acting_as(uid):
-        shutil.rmtree(path, ignore_errors=True)
+    remove_tree(path, uid)
     with acting_as(os.geteuid()), suppress(OSError):
         os.rmdir(path)
+
+
+def remove_tree(path: str, uid: int) -> None:
+    """As much of it as the user may delete."""
+    with acting_as(uid):
+        try:
+            shutil.rmtree(path, ignore_errors=True)
+        except RecursionError:
+            # `rm` can go to any depth.
+            subprocess.run(["rm", "-rf", "--", path], stderr=subprocess.DEVNULL, **spawn_options(uid))
 
 
 def _open_files_as(user: Account) -> None:
