@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec, Principal, Submission
 from gpuce.model.states import State
-from gpuce.model.units import counted, format_duration
+from gpuce.model.units import counted, format_duration, format_size
+from gpuce.queue.load import asked_for
 from gpuce.settings.limits import Limit, Limits
 from gpuce.store.jobs import Whose
 from gpuce.store.tallies import Tallies
@@ -17,9 +18,15 @@ from gpuce.store.tallies import Tallies
 
 def within_limits(spec: JobSpec, owner: Principal, limits: Limits) -> JobSpec:
     """Refuses a job that could never start. One without a time limit gets the site's."""
+    asked = asked_for(spec)
     for who, limit in _of(owner, limits):
-        if limit.gpus is not None and spec.gpus * spec.nodes > limit.gpus:
-            raise Refused(f"the site allows {who} {counted(limit.gpus, 'GPU')} at once")
+        for most, amount, words in (
+            (limit.gpus, asked["gpus"], counted(limit.gpus or 0, "GPU")),
+            (limit.cpus, asked["cpus"], counted(limit.cpus or 0, "CPU")),
+            (limit.mem, asked["mem"], f"{format_size(limit.mem or 0)} of memory"),
+        ):
+            if most is not None and amount > most:
+                raise Refused(f"the site allows {who} {words} at once")
         if limit.time is not None and spec.time is not None and spec.time > limit.time:
             raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
     longest = limits.longest_job(owner)

@@ -48,9 +48,15 @@ class Request:
         self._spelling = params["spelling"]
 
         given = parse_options(canonical(params["options"], "job"))
-        target = given.get("target") or params["default_target"] or settings.default_target
+        forced = settings.forced()
+        target = {**given, **forced}.get("target") or params["default_target"] or settings.default_target
         defaults = settings.defaults_for(target)
-        values: Options = {**defaults, **given, "target": target}
+        values: Options = {**defaults, **given, **forced, "target": target}
+        self.warnings += [
+            f"the site sets {flag(name)} for every job, so yours was not used"
+            for name, value in given.items()
+            if name != "env" and forced.get(name, value) != value
+        ]
         for name in values:
             if name in ("input", "output"):
                 raise Refused(f"{name} is for the client, which turns it into a sandbox")
@@ -63,6 +69,7 @@ class Request:
                 *named.typed(defaults.get("env", ())),
                 *from_files,
                 *named.typed(given.get("env", ())),
+                *named.typed(forced.get("env", ())),
             ],
             self.context,
         )
@@ -71,7 +78,7 @@ class Request:
         self.key: str | None = values.pop("key", None)
         self.after: list[str] = _split(values.pop("after", ()))
         self.after_any: list[str] = _split(values.pop("after_any", ()))
-        if values.get("mics") and "gpus" not in given:
+        if values.get("mics") and "gpus" not in given | forced:
             values["gpus"] = 0
         if values.get("gpus") == 0:
             for name in _DESCRIBE_GPUS - given.keys():

@@ -219,6 +219,8 @@ class Receipt(TypedDict, total=False):
     cause: str | None
     message: str | None
     devices: list[DeviceUse]
+    # How many CPUs it could use, if its target says.
+    cpus: int | None
     cpu_seconds: float | None
     host_memory_bytes: int | None
     warnings: list[str]

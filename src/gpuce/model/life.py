@@ -23,7 +23,7 @@ class Phase(StrEnum):
 
 
 class StopRequest(Struct, frozen=True):
-    cause: Literal["cancelled", "timeout"]
+    cause: Literal["cancelled", "timeout", "oom"]
     reason: str
 
 
@@ -48,6 +48,8 @@ class Life(Struct, frozen=True, kw_only=True, omit_defaults=True):
     opened_at: float
     phase: Phase = Phase.OFFERED
     stop: StopRequest | None = None
+    # The GPUs that its target has given it on all its nodes, where that may differ from what it asked for.
+    gpus: int | None = None
     # The store had lost it, and it is known only from files that its owner can write.
     from_files: bool = False
     clocks: Clocks = Clocks()
@@ -101,6 +103,18 @@ class Suspended(Struct, frozen=True):
     pass
 
 
+class Granted(Struct, frozen=True):
+    """The target gives it this many GPUs, on all its nodes."""
+
+    gpus: int
+
+
+class OutOfMemory(Struct, frozen=True):
+    """One of its processes was killed at its memory limit, so the rest is to be stopped."""
+
+    reason: str
+
+
 class HandleChanged(Struct, frozen=True):
     handle: object
 
@@ -149,6 +163,8 @@ Report = (
     | Running
     | Started
     | Suspended
+    | Granted
+    | OutOfMemory
     | HandleChanged
     | OutOfTouch
     | InTouch

@@ -15,7 +15,9 @@ from gpuce.model.job import StoredJob, Wait
 from gpuce.model.units import counted
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.fairshare import FairShare
-from gpuce.queue.ledger import Ledger, Load
+from gpuce.queue.ledger import Ledger
+from gpuce.queue.load import RESOURCES, Load, Resource, asked_for
+from gpuce.settings.limits import NO_LIMITS
 from gpuce.store.selection import Selection
 from gpuce.store.store import Store
 from gpuce.targets.target import Site, Target
@@ -68,6 +70,10 @@ class Admission:
         waits = self._halted(target.name) or self._obstacle(job, target) or (limit if room <= 0 else None)
         return waits or target.explain(job)
 
+    def is_over_limit(self, job: StoredJob) -> bool:
+        """Whether its owner or its VO has more GPUs than the site allows."""
+        return self._left(job, _NOTHING).get("gpus", 0) < 0
+
     @contextmanager
     def keeping_back(self, selection: Selection) -> Iterator[None]:
         """Cancelling or holding many jobs takes a while, and none of them is to start meanwhile."""
@@ -97,20 +103,37 @@ class Admission:
 
     def _limit(self, job: StoredJob, target: Target[Any], planned: Load) -> tuple[float, Wait | None]:
         """The room that its tightest limit leaves beside the open attempts and the planned ones, and that limit."""
-        spec, owner, held = job.spec, job.submission.owner, self._ledger.load
+        spec, held = job.spec, self._ledger.load
         tightest: tuple[float, Wait | None] = inf, None
         if spec.max_running:
             running = sum(load.attempts_of_submission[job.submission.id] for load in (held, planned))
             if running or not target.throttles(job):
                 reason = f"its sweep may run {counted(spec.max_running, 'job')} at once"
                 tightest = spec.max_running - running, Wait("throttled", reason)
-        limits, gpus = self._site.settings.limits, spec.gpus * spec.nodes
-        if gpus and (limits.gpus is not None or limits.users or limits.vos):
-            for most, used in (
-                (limits.of_user(owner).gpus, held.gpus_of_user[owner.uid] + planned.gpus_of_user[owner.uid]),
-                (limits.of_vo(owner).gpus, held.gpus_of_vo[owner.vo] + planned.gpus_of_vo[owner.vo]),
-            ):
-                if most is not None and (room := (most - used) // gpus) <= tightest[0]:
-                    reason = "it would take its owner or VO past the site's limit on GPUs at once"
-                    tightest = room, Wait("limit", reason)
+        for resource, left in self._left(job, planned).items():
+            if (amount := asked_for(spec)[resource]) and (room := left // amount) <= tightest[0]:
+                reason = (
+                    f"it would take its owner or VO past the site's limit on {RESOURCES[resource]} at once"
+                )
+                if resource == "gpus" and (outside := self._site.held_outside[job.submission.owner.uid]):
+                    reason += f", with the {counted(outside, 'GPU')} that its owner holds outside the queue"
+                tightest = room, Wait("limit", reason)
         return max(tightest[0], 0), tightest[1]
+
+    def _left(self, job: StoredJob, planned: Load) -> dict[Resource, int]:
+        """Of each resource that the site limits, how much more the job's owner and its VO may both have."""
+        limits, owner, held = self._site.settings.limits, job.submission.owner, self._ledger.load
+        if limits == NO_LIMITS:
+            return {}
+        of_user, of_vo = limits.of_user(owner), limits.of_vo(owner)
+        left: dict[Resource, int] = {}
+        for resource in RESOURCES:
+            user, vo = (owner.uid, resource), (owner.vo, resource)
+            outside = self._site.held_outside[owner.uid] if resource == "gpus" else 0
+            for most, used in (
+                (getattr(of_user, resource), held.of_user[user] + planned.of_user[user] + outside),
+                (getattr(of_vo, resource), held.of_vo[vo] + planned.of_vo[vo]),
+            ):
+                if most is not None:
+                    left[resource] = min(most - used, left.get(resource, most))
+        return left

@@ -3,36 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.life import Acknowledged, Ended, Event, Life, Started, Timing
-from gpuce.model.receipts import checked
+from gpuce.model.receipts import checked, within_holdings
 from gpuce.model.states import FINAL, State
 from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance
+from gpuce.queue.load import Load
 from gpuce.store.jobs import Criteria
 from gpuce.store.store import Store
 from gpuce.store.usage import record_usage
-
-
-class Load:
-    """What some attempts hold between them."""
-
-    def __init__(self) -> None:
-        self.attempts_of_submission: Counter[int] = Counter()
-        self.gpus_of_user: Counter[int] = Counter()
-        self.gpus_of_vo: Counter[str | None] = Counter()
-
-    def add(self, job: StoredJob, sign: int = 1) -> None:
-        submission = job.submission
-        gpus = sign * submission.spec.gpus * submission.spec.nodes
-        self.gpus_of_user[submission.owner.uid] += gpus
-        self.gpus_of_vo[submission.owner.vo] += gpus
-        self.attempts_of_submission[submission.id] += sign
-        if not self.attempts_of_submission[submission.id]:
-            del self.attempts_of_submission[submission.id]
 
 
 class Ledger:
@@ -124,8 +106,12 @@ class Ledger:
         before = job.life
         assert before is not None
         life, instructions = advance(before, self._believed(event, before), time.monotonic(), timing)
-        job.life = life
         changed = (life.phase, life.stop, life.handle) != (before.phase, before.stop, before.handle)
+        if life.gpus != before.gpus:
+            self.load.add(job, -1)
+            job.life, changed = life, True
+            self.load.add(job)
+        job.life = life
         if isinstance(event, Acknowledged):
             job.native_id, changed = event.native_id, True
         if job.cancelling and life.stop != before.stop:
@@ -147,13 +133,18 @@ class Ledger:
             self._store.jobs.save(job)
         return for_target
 
+    def _checked(self, receipt: Receipt) -> Receipt:
+        """Empty if it is damaged."""
+        sound = checked(receipt) or {}
+        return within_holdings(sound) if sound and self._shared else sound
+
     def _believed(self, event: Event, life: Life) -> Event:
         """Jobs' owners write their receipts, so none is taken as it comes."""
         if isinstance(event, Started):
-            return Started(checked(event.progress) or {}, event.ago) if self._may_count(life) else Started({})
+            return Started(self._checked(event.progress), event.ago) if self._may_count(life) else Started({})
         if not isinstance(event, Ended):
             return event
-        receipt = checked(event.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
+        receipt = self._checked(event.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
         if not self._may_count(life):
             receipt = {
                 "exit_code": receipt.get("exit_code"),
@@ -173,9 +164,9 @@ class Ledger:
         self.load.add(job)
 
     def _close(self, job: StoredJob, life: Life, receipt: Receipt | None, outcome: Show) -> None:
+        self.load.add(job, -1)
         job.life = None
         del self.open[job.id]
-        self.load.add(job, -1)
         if receipt is None:
             job.attempts -= 1
             self._store.history.drop_receipt(job)

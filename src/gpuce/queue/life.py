@@ -18,12 +18,14 @@ from gpuce.model.life import (
     Cancel,
     Ended,
     Event,
+    Granted,
     HandleChanged,
     Held,
     InTouch,
     Life,
     Missing,
     NeverStarted,
+    OutOfMemory,
     OutOfTouch,
     Phase,
     Queued,
@@ -104,6 +106,10 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
             return life, [Close(None, Show(State.HELD if life.phase is Phase.HELD else State.WAITING))]
         case HandleChanged(handle):
             return replace(life, handle=handle), []
+        case Granted(gpus):
+            return replace(life, gpus=gpus), []
+        case OutOfMemory(reason):
+            return (life, []) if life.stop else _stop(life, StopRequest("oom", reason), now, timing)
         case OutOfTouch(reason):
             shown = reason is not None and life.phase is Phase.OFFERED
             life = replace(life, clocks=replace(life.clocks, stale=True))
@@ -136,9 +142,9 @@ def outcome(receipt: Receipt, stop: StopRequest | None) -> Show:
 
 
 def _with_cause(receipt: Receipt, stop: StopRequest | None) -> Receipt:
-    """A target that ends an attempt for the queue cannot know that the reason was the time."""
-    if stop is not None and stop.cause == "timeout" and receipt.get("cause") in ("cancelled", "lost"):
-        return {**receipt, "cause": "timeout", "message": stop.reason}
+    """A target that ends an attempt for the queue cannot know the queue's reason."""
+    if stop is not None and stop.cause != "cancelled" and receipt.get("cause") in ("cancelled", "lost"):
+        return {**receipt, "cause": stop.cause, "message": stop.reason}
     return receipt
 
 

@@ -15,14 +15,16 @@ from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission, Wait
-from gpuce.model.life import Cancel, Ended, Event, Life, NeverStarted, Report, Tick, Timing
+from gpuce.model.life import Cancel, Ended, Event, Granted, Life, NeverStarted, Report, Tick, Timing
 from gpuce.model.states import FINAL, UNFINISHED, State
+from gpuce.model.units import counted
 from gpuce.queue.admission import Admission
 from gpuce.queue.cleaning import Cleaner
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.intake import Intake
 from gpuce.queue.ledger import Ledger
 from gpuce.queue.life import TellToStop
+from gpuce.queue.load import held_by
 from gpuce.queue.targets import Targets
 from gpuce.settings import Settings
 from gpuce.store.store import Store
@@ -157,7 +159,11 @@ class Queue:
         return attempt
 
     def report(self, job: StoredJob, report: Report) -> None:
+        more = isinstance(report, Granted) and report.gpus > held_by(job)["gpus"]
         self._apply(job, report)
+        if more and self.admission.is_over_limit(job):
+            gpus = counted(held_by(job)["gpus"], "GPU")
+            self.cancel(job, f"it was given {gpus}, which takes its owner or VO past the site's limit")
 
     def cancel(self, job: StoredJob, reason: str) -> None:
         if job.life is not None:

@@ -36,6 +36,7 @@ from gpuce.textfile import read_text
 
 SITE_FILE = "/etc/gpuce/config.toml"
 _PER_GPU = {"cpus_per_gpu": OPTIONS["cpus"], "mem_per_gpu": OPTIONS["mem"]}
+_ONE_JOBS_OWN = {"key", "after", "after_any", "env_file", "cwd", "stdout", "stderr"}
 S = TypeVar("S", bound=Struct)
 
 
@@ -71,6 +72,13 @@ class Settings(Struct, frozen=True, dict=True):
         """The checked default options of a target."""
         return {name: value for given, _ in self._defaults(target) for name, value in given.items()}
 
+    def forced(self) -> Options:
+        """The checked options that no job can override."""
+        given, per_gpu = _parse_defaults(self.system.force, "[system.force]")
+        for name in given.keys() & _ONE_JOBS_OWN or (f"{name}_per_gpu" for name in per_gpu):
+            raise Refused(f"[system.force] cannot set {name}")
+        return given
+
     def per_gpu_for(self, target: str) -> Options:
         """The `cpus` and `mem` that a job gets for each GPU, unless it names its own."""
         return {name: value for _, given in self._defaults(target) for name, value in given.items()}
@@ -97,9 +105,10 @@ def read_tables(user_file: str, required: bool = False, site_wide: bool = False)
     for path in SITE_FILE, user_file:
         table = parse_toml(read_text(path), path) if os.path.exists(path) else {}
         try:
-            if "limits" in table and path != SITE_FILE and not site_wide:
-                raise Refused(f"[limits] are the site's, and belong in {SITE_FILE}")
+            for section in table.keys() & {"limits", "system"} if path != SITE_FILE and not site_wide else ():
+                raise Refused(f"the settings under [{section}] are the site's, and belong in {SITE_FILE}")
             one = convert(table, Settings)
+            one.forced()
             for target in [None, *one.targets]:
                 one.defaults_for(target)
         except Refused as error:

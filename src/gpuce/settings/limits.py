@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
 from gpuce.model.job import Principal
-from gpuce.settings.values import Duration
+from gpuce.settings.values import Duration, Size
 
 
 class Limit(Struct, frozen=True, kw_only=True):
-    # The most GPUs in use at once, the most unfinished jobs that are not running, and the longest job.
+    # The most that is in use at once.
     gpus: int | None = None
+    cpus: int | None = None
+    mem: Size | None = None
+    # The most unfinished jobs that are not running, and the longest job.
     waiting: int | None = None
     time: Duration | None = None
     # With twice the weight, a user is due twice the GPU-hours.
@@ -39,6 +42,9 @@ class Limits(Limit, frozen=True, kw_only=True):
         return self.vos.get(owner.vo or "", Limit())
 
 
+NO_LIMITS = Limits()
+
+
 class SystemSettings(Struct, frozen=True):
     # Who, besides root, may see and control all jobs: users' names, and groups' names after an `@`.
     admins: tuple[str, ...] = ()
@@ -50,5 +56,11 @@ class SystemSettings(Struct, frozen=True):
     max_overrun: Duration = Duration(600)
     # A folder that a batch system's nodes see, for batch jobs' files. Without it, they must see the state folder.
     shared_folder: Annotated[str, Meta(pattern="^/")] | None = None
+    # Job options that users cannot override.
+    force: dict[str, Any] = {}
+    # The part of this machine's CPUs and memory that is kept for jobs with GPUs, in equal shares for each GPU.
+    kept_for_gpus: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    # Whether a user's own queue may give out this machine's GPUs.
+    private_queues: bool = True
     # The connections that one user may have open. Root has no limit.
     max_connections: Annotated[int, Meta(gt=0)] = 1024

@@ -33,7 +33,7 @@ SUFFIXES = (
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 
-_MAX_BYTES = 16 << 20
+_MAX_BYTES = 1 << 20
 # The owner may have put a link or a named pipe in the mark's place.
 _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
 

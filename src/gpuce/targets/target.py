@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from msgspec import Struct, to_builtins
@@ -96,6 +97,8 @@ class Site:
     drains: dict[str, str]
     # Runs a coroutine beside the daemon's other work. If it fails, the daemon ends and is started again.
     spawn: Callable[[Coroutine[Any, Any, None]], None]
+    # Under the system daemon, how many of this machine's cards each uid holds outside the queue.
+    held_outside: Counter[int] = field(default_factory=Counter)
 
     def trusted(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         """Where to look for a scheduler. A user must not choose what root runs, or who gets the site's login."""
