@@ -19,7 +19,7 @@ from typing import (
     get_args,
 )
 
-from gpuce.api import publishing, types
+from gpuce.api import identity, publishing, types
 from gpuce.api.parameters import Parameter
 from gpuce.api.requests import JobRequest, RemoteJob
 
@@ -364,7 +364,8 @@ class AddTokenParams(TypedDict):
     user: str | None
     name: str
     scopes: list[str]
-    seconds: float
+    # None is the usual life.
+    seconds: float | None
 
 
 class RevokeTokenParams(TypedDict):
@@ -377,5 +378,17 @@ REVOKE_TOKEN = Call[RevokeTokenParams, None]("revoke_token", "Remove a token.")
 WHOAMI = Call[NoParams, types.CallerView](
     "whoami", "Whom the token stands for, and the site's targets.", "any", RestRoute("GET", "/me", "me")
 )
+
+
+# Leases, bans and the audit log, all for administrators
+
+LEASES = Call[NoParams, list[identity.LeaseView]](
+    "leases", "The accounts that issuers map to, and their holders."
+)
+END_LEASE = Call[identity.EndLeaseParams, None]("end_lease", "Clear a pool account, and free it.")
+BANS = Call[NoParams, list[identity.BanView]]("bans", "Who is banned.")
+BAN = Call[identity.BanParams, int]("ban", "Shut someone out, and return how many jobs that cancelled.")
+UNBAN = Call[identity.UnbanParams, None]("unban", "Let someone in again.")
+AUDIT = Call[identity.AuditParams, list[identity.AuditEntry]]("audit", "The latest entries that match.")
 
 CALLS: list[Call[Any, Any]] = [row for row in list(globals().values()) if isinstance(row, Call)]

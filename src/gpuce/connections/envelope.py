@@ -17,6 +17,8 @@ class Envelope(TypedDict):
     notes: NotRequired[bool]
     # A token that the daemon is to go by, in place of who is connected.
     bearer: NotRequired[str]
+    # Where that token came from, for the audit log.
+    address: NotRequired[str]
 
 
 class DaemonReply(TypedDict, total=False):

@@ -24,6 +24,7 @@ from gpuce.model.errors import Refused
 from gpuce.model.states import UNFINISHED
 from gpuce.queue.queue import Queue
 from gpuce.settings import plain
+from gpuce.settings.remote import offered_targets
 from gpuce.system.slices import in_slices
 from gpuce.targets.target import NoDevices
 
@@ -61,7 +62,7 @@ class MachineHandlers:
         await self._settings.follow(caller.settings)
         settings, names = self._site.settings, params["names"]
         if caller.scopes is not None:
-            names = [policy.allowed_target(name, settings) for name in names or settings.serve.allow_targets]
+            names = [policy.allowed_target(name, settings) for name in names or offered_targets(settings)]
         names = names or ["local", *settings.targets, settings.default_target]
         jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
         store = self._queue.store

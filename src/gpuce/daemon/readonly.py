@@ -66,10 +66,8 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
     settings = SettingsFollower(queue)
     submitting = Submitting(queue, settings, context.capture())
     jobs = JobHandlers(queue, submitting, Neighbourhood(queue, settings, read_only=True))
-    bindings = [
-        one if one.call in _READING else Binding(one.call, refuse)
-        for one in all_bindings(queue, settings, jobs)
-    ]
+    bindings = [Binding(call, refuse) for call in calls.CALLS]
+    bindings += [one for one in all_bindings(queue, settings, jobs) if one.call in _READING]
     bindings.append(bind(calls.CONTROL, delete_files))
     ready()
     await SocketServer(queue, settings, bindings, _stop).converse(client)

@@ -14,7 +14,7 @@ from gpuce.queue.queue import Queue
 
 
 def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) -> list[Binding]:
-    """One for every call but `stop`, which is the server's own."""
+    """One for every call but those that the server answers itself."""
     return [
         *jobs.bindings(),
         *MachineHandlers(queue, settings).bindings(),

@@ -22,6 +22,9 @@ class Principal(Struct, frozen=True):
     uid: int
     subject: str | None = None
     vo: str | None = None
+    # It came with a token. A guest's token is an issuer's, or one that an administrator made for the account.
+    remote: bool = False
+    guest: bool = False
 
     @property
     def user(self) -> str:

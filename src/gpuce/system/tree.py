@@ -154,6 +154,14 @@ def inherited_mark(pid: int | None) -> str | None:
     return None
 
 
+def lineage(pid: int | None) -> dict[int, str]:
+    """A process and its ancestors, each with its mark. Empty if one of them ends meanwhile."""
+    marks = {}
+    while pid:
+        marks[pid], pid = _mark_of(pid), _parent_of(pid)
+    return {} if pid is None else marks
+
+
 def cpu_seconds(pids: Iterable[int]) -> float:
     """Of these processes, and of the children that they have reaped."""
     return sum(int(ticks) for pid in pids for ticks in _stat(pid)[_CPU]) / os.sysconf("SC_CLK_TCK")

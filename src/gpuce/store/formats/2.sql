@@ -79,7 +79,9 @@ CREATE TABLE tokens (
     name TEXT NOT NULL,
     scopes TEXT NOT NULL,
     created_at REAL NOT NULL,
-    expires_at REAL NOT NULL
+    expires_at REAL NOT NULL,
+    account TEXT,  -- tells its account from a later one with the same uid
+    made_by INTEGER  -- a uid. Format 1 had neither of these
 ) WITHOUT ROWID;
 
 -- A `model.usage.RunUsage` as a row for each of its holdings. Purging a job keeps these.
