@@ -18,6 +18,9 @@ from gpuce.system.disk import on_network
 
 # Points to the system daemon's state folder, once there has been one.
 SYSTEM_LINK = "/run/gpuce"
+# The same, made by `site init`. It outlasts a reboot, so a queue that fails to start is not taken for no queue.
+SITE_LINK = "/etc/gpuce/state"
+SYSTEM_STATE = "/var/lib/gpuce"
 # In the folder of a daemon inside a batch job: a link whose text is that job's id.
 OUTER_JOB = "outer-job"
 # In a host's folder: an empty file for each name that the folder has had.
@@ -138,7 +141,7 @@ def _root_has_rights(folder: str) -> bool:
 
 
 def _published() -> str | None:
-    return os.readlink(SYSTEM_LINK) if os.path.islink(SYSTEM_LINK) else None
+    return next((os.readlink(link) for link in (SYSTEM_LINK, SITE_LINK) if os.path.islink(link)), None)
 
 
 def user_settings_file(environ: Mapping[str, str]) -> str:
