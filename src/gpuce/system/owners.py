@@ -22,6 +22,8 @@ from contextvars import ContextVar, copy_context
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from gpuce.system.variables import passed_on
+
 T = TypeVar("T")
 # The C library's setgroups changes every thread, so the system call is made directly.
 _SETGROUPS = {"x86_64": 116, "aarch64": 159, "riscv64": 159, "ppc64le": 81, "s390x": 206}
@@ -126,13 +128,12 @@ def spawn_options(uid: int) -> dict[str, Any]:
     return {"extra_groups": user.groups, "group": user.gid, "user": uid, "umask": 0o077}
 
 
-def login_environment(uid: int, base: Mapping[str, str]) -> dict[str, str]:
-    """The daemon's environment, made this user's."""
+def login_environment(uid: int, base: Mapping[str, str], also: tuple[str, ...] = ()) -> dict[str, str]:
+    """The daemon's environment, made this user's. `also` has patterns for more variables than jobs need."""
     if not is_other(uid):
         return dict(base)
-    user = account(uid)
-    roots = ("XDG_", "SUDO_", "SSH_", "MAIL", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY", "GPUCE_CONFIG")
-    environ = {name: value for name, value in base.items() if not name.startswith(roots)}
+    user, environ = account(uid), passed_on(base, also)
+    environ.pop("XDG_RUNTIME_DIR", None)
     return environ | {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "SHELL": user.shell}
 
 

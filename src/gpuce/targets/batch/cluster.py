@@ -21,6 +21,7 @@ from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd import inner
 from gpuce.shepherd.allocation import is_outer
 from gpuce.system import disk, owners
+from gpuce.system.variables import FOR_SCHEDULERS
 from gpuce.targets.batch.attempts import ScheduledAttempt
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
@@ -103,7 +104,8 @@ class Cluster:
     def session(self, environ: Mapping[str, str]) -> Session:
         if self.site.home.system:
             # With a user's PATH, the user would choose what the daemon takes for the scheduler's answers.
-            environ = owners.login_environment(owners.current_uid(), self.site.environ)
+            needed = *FOR_SCHEDULERS, *self.scheduler.site_variables
+            environ = owners.login_environment(owners.current_uid(), self.site.environ, needed)
         outer = self.outer(self.scheduler)
         kept = {name: value for name, value in environ.items() if not is_outer(name, outer)}
         shell = Shell(kept, self.settings.command_timeout)
