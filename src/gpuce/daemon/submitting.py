@@ -21,6 +21,7 @@ from gpuce.daemon import inputs, keys, missingfiles, program, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
+from gpuce.daemon.identities import vo_members, without_unproven_subject
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.logout import logout_warning
 from gpuce.daemon.request import Request
@@ -130,13 +131,15 @@ class Submitting:
 
     async def _request(self, params: JobRequest, caller: Caller) -> Request:
         settings = await self._settings.for_submission(caller.settings, local=caller.scopes is None)
+        if self._site.home.system:
+            params = without_unproven_subject(params, caller, settings)
         # In a thread, since default options may name files.
         request = await asyncio.to_thread(Request, params, settings)
         # A site may let remote callers use its other targets, and keep them off this machine.
         request.may_see_machine = caller.scopes is None or request.spec.target == "local"
         if self._site.home.system:
             if caller.principal.subject is None:
-                request.belong_to(vo_of(caller, request.owner(caller.principal).vo, settings.system.vos))
+                request.belong_to(vo_of(caller, request.owner(caller.principal).vo, vo_members(settings)))
             if request.spec.grace > (longest := settings.system.max_overrun):
                 has = format_duration(request.spec.grace)
                 raise Refused(

@@ -50,7 +50,9 @@ def convert(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     with new:
         for table in _UNCHANGED:
             rows = old.execute(f"SELECT * FROM {table}")
-            new.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows.description))})", rows)
+            columns = [column[0] for column in rows.description]
+            places = ", ".join("?" * len(columns))
+            new.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({places})", rows)
         for first_id, key, fingerprint, document in old.execute("SELECT * FROM submissions"):
             row = first_id, key, fingerprint, to_document(_submission(document))
             new.execute("INSERT INTO submissions VALUES (?, ?, ?, 1, ?)", row)
