@@ -2,6 +2,8 @@
 
 from typing import Literal, TypedDict
 
+from gpuce.model.traits import Traits
+
 
 class RunFilter(TypedDict):
     """What is None or empty chooses all. The period is of the runs' ends."""
@@ -80,6 +82,7 @@ class ShareLimits(TypedDict):
     default_seconds: float | None
     most_seconds: float | None
     most_gpus: int | None
+    most_memory_bytes: int | None
     default_memory_bytes: int | None
 
 
@@ -95,6 +98,7 @@ class TargetOffer(TypedDict):
     # One for each VO, or else one for no VO.
     shares: list[ShareLimits]
     waits: list[RecentWaits]
+    traits: Traits
 
 
 class SiteOffer(TypedDict):
