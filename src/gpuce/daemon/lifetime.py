@@ -31,6 +31,7 @@ from gpuce.queue import recovery
 from gpuce.queue.queue import Queue
 from gpuce.store.store import Store
 from gpuce.system import owners
+from gpuce.system.notify import notify_ready
 from gpuce.system.reserve import DiskReserve
 
 log = logging.getLogger(__name__)
@@ -99,6 +100,8 @@ class Daemon:
         self._spawn(self._neighbourhood.run(self._jobs.control_own))
         for listener in self._listeners:
             self._spawn(self._server.accept(listener))
+        if self._home.system:
+            notify_ready()
 
         needed_at = time.monotonic()
         while True:

@@ -10,12 +10,12 @@ import sys
 from gpuce.connections.starting import locate, unusable
 from gpuce.daemon.listeners import listen
 from gpuce.daemon.lock import lock_queue
-from gpuce.home import SYSTEM_LINK, Home
+from gpuce.home import SYSTEM_LINK, SYSTEM_STATE, Home
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.system import context, tree
 from gpuce.system.interpreter import restore_locale
+from gpuce.system.notify import take_notify_socket
 
-_SYSTEM_STATE = "/var/lib/gpuce"
 _MAX_LOG_BYTES = 1 << 20
 
 
@@ -67,8 +67,9 @@ def serve_system(state: str | None) -> None:
     """The machine's one queue, in the foreground. A folder from GPUCE_SYSTEM is not made known to users."""
     if os.geteuid() != 0:
         raise Refused("only root can run the system daemon, since it starts jobs as their owners")
+    take_notify_socket()
     published = state is not None or not os.environ.get("GPUCE_SYSTEM")
-    os.environ["GPUCE_SYSTEM"] = os.path.abspath(state or os.environ.get("GPUCE_SYSTEM") or _SYSTEM_STATE)
+    os.environ["GPUCE_SYSTEM"] = os.path.abspath(state or os.environ.get("GPUCE_SYSTEM") or SYSTEM_STATE)
     for name in "GPUCE_HOME", "GPUCE_PRETEND":
         os.environ.pop(name, None)
     os.environ.setdefault("GPUCE_CONFIG", "/etc/gpuce/config.toml")

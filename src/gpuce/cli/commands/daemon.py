@@ -16,10 +16,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Show or stop the daemon. It starts when a command needs it, and exits when it has long been idle.\n"
         "After `stop`, running jobs go on, and waiting jobs start once any command has started it again.\n"
-        "`system`, as root, runs one queue for all the machine's users, in the foreground."
+        "`system`, as root, runs one queue for all the machine's users, in the foreground.\n"
+        "`jobs` holds that queue's running jobs for systemd. `gpuce site init` sets up both."
     )
     parser.examples("gpuce daemon status --json", "gpuce daemon stop")
-    parser.add_argument("action", choices=["status", "stop", "system"], nargs="?", default="status")
+    parser.add_argument("action", choices=["status", "stop", "system", "jobs"], nargs="?", default="status")
     parser.add_argument(
         "--state", metavar="DIR", help="with `system`: its state folder (default /var/lib/gpuce)"
     )
@@ -29,9 +30,14 @@ def main(parser: Parser, arguments: list[str]) -> int:
         from gpuce.daemon.main import serve_system
 
         serve_system(parsed.state)
+    if parsed.action == "jobs":
+        from gpuce.daemon import jobsunit
+
+        jobsunit.main()
+        return 0
     connection = SocketConnection()
     status: dict[str, object] = {"pid": None, "home": connection.home.root, "log": connection.home.log}
-    text = "no daemon is running"
+    text = "this machine's queue is not running" if connection.home.system else "no daemon is running"
     if parsed.action == "stop":
         if (pid := _stop(connection)) is not None:
             text = f"stopped the daemon (pid {pid})"

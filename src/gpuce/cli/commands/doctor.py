@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 
 from gpuce.api import calls
 from gpuce.cli.output import note, print_json, print_table
@@ -15,7 +16,8 @@ from gpuce.system.context import outside_job
 @command("machine", "check drivers, targets and settings")
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
-        "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one."
+        "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one.\n"
+        "For root at a site, it also checks what `gpuce site init` set up."
     )
     parser.examples("gpuce doctor", "gpuce doctor --record machine.json")
     parser.add_target()
@@ -38,6 +40,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
         raise
     except GpuceError as error:
         findings = [{"check": "daemon", "status": "fault", "detail": str(error)}]
+    # They are made here, and not by the daemon, since they matter most when that is down.
+    if connection.home.system and os.geteuid() == 0 and not environ.get("GPUCE_SYSTEM"):
+        from gpuce.daemon.setup.checks import check_site
+
+        findings += check_site()
     if parsed.json:
         print_json(findings)
     else:
