@@ -39,9 +39,8 @@ def start(unit: str, again: bool) -> None:
         _run("systemctl", "restart" if again else "start", unit)
     except GpuceError as error:
         _ask("journalctl", "--sync")
-        said = _ask(
-            "journalctl", f"--unit={unit}", f"--since=@{began:.6f}", "--lines=8", "--output=cat", "--quiet"
-        )
+        about = f"UNIT={unit}", "+", f"_SYSTEMD_UNIT={unit}"
+        said = _ask("journalctl", f"--since=@{began:.6f}", "--lines=8", "--output=cat", "--quiet", *about)
         raise GpuceError(
             f"{unit} did not start; `journalctl -u {unit}` has its log.\n{said or error}"
         ) from None
