@@ -40,6 +40,8 @@ class SocketConnection(Connection):
         self.pretend = self.home.pretend
         # A token that the daemon is to go by, in place of who we are.
         self.bearer: str | None = None
+        # Where that token came from, for the audit log.
+        self.address = ""
         self._channel: Channel | None = None
         self._has_sent = False
 
@@ -159,7 +161,7 @@ class SocketConnection(Connection):
             "pretend": self.environ.get("GPUCE_PRETEND", "") if self.home.pretend else "",
         }
         if self.bearer is not None:
-            request["bearer"] = self.bearer
+            request["bearer"], request["address"] = self.bearer, self.address
         try:
             # A service keeps its connections, and its callers would otherwise get no answer at all.
             if not self._has_sent or self.bearer is not None:
