@@ -2,8 +2,7 @@
 
 import pytest
 
-from gpuce.testing.driver import eventually
-from tests.support import jobs, sites
+from tests.support import jobs, lab, sites
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 
@@ -92,9 +91,9 @@ def test_a_job_keeps_its_semaphores_when_its_owner_logs_out(site):
     alice = site.user("alice")
     job = alice.submit("--", site.venv / "bin/python", alice.write("job.py", MULTIPROCESSING))
     jobs.lines(alice, "started")
-    # logind clears up after a user when it forgets them, so the job must outlast a whole login.
-    alice.execute("true")
-    eventually(lambda: "alice" not in site.sh("loginctl list-users"), "the logout")
+    # logind removes a user's record after their semaphores, so this waits for the end of a whole login.
+    alice.execute("test", "-e", record := f"/run/systemd/users/{lab.ALICE}")
+    site.sh(f"while [ -e {record} ]; do sleep 1; done")
     jobs.open_gate(alice)
     assert alice.output(job) == "heard\n"
 
