@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuce.targets.local.preflight import diagnose_confinement
+
 PUBLIC = Path(__file__).parents[3] / "shared/public"
 
 
@@ -53,3 +55,15 @@ def _others_can_run_gpuce():
         "--version",
     ]
     return subprocess.run(command, capture_output=True, cwd="/").returncode == 0
+
+
+def cgroups():
+    """Ones that root can make, with every controller that a job gets."""
+    as_user(1)
+    if (finding := diagnose_confinement()).status != "ok":
+        pytest.skip(f"needs cgroups: {finding.detail}")
+
+
+def cpus(count):
+    if os.cpu_count() < count:
+        pytest.skip(f"needs {count} CPUs")

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -53,6 +54,14 @@ class System:
             one for one in everything if (one.info["environ"] or {}).get("GPUCE_SYSTEM") == str(self.state)
         ]
 
+    def cgroups(self):
+        """Those of its shepherds, which a daemon that is stopped leaves for the next one to remove."""
+        found = set()
+        for process in self.processes():
+            with contextlib.suppress(OSError):
+                found.update(file.parent for file in cgroup_files(process.pid, "cgroup.procs"))
+        return [folder for folder in found if folder.name.startswith("gpuce-")]
+
     def _driver(self, name, become, environ=None):
         own = self.folder / name
         own.mkdir()
@@ -60,6 +69,15 @@ class System:
         driver = Driver(own, {"GPUCE_SYSTEM": str(self.state), **(environ or {})}, self._prefix + become)
         del driver.environ["GPUCE_HOME"]
         return driver
+
+
+def cgroup_files(pid, pattern):
+    """Those of a process's cgroups, of either version."""
+    files = []
+    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        files += Path("/sys/fs/cgroup", controllers.removeprefix("name="), path.lstrip("/")).glob(pattern)
+    return [file for file in files if file.stat().st_mode & 0o400]
 
 
 @contextlib.contextmanager
@@ -70,6 +88,7 @@ def running(folder, settings="", environ=None, prefix=()):
     try:
         yield system
     finally:
+        cgroups = system.cgroups()
         try:
             system.close()
             eventually(lambda: not system.processes(), "the system daemon's processes to end", timeout=30)
@@ -77,3 +96,6 @@ def running(folder, settings="", environ=None, prefix=()):
             for process in system.processes():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+            for cgroup in cgroups:
+                with contextlib.suppress(OSError):
+                    cgroup.rmdir()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from gpuce.model.device import (
@@ -58,6 +59,16 @@ def judge(reading: Reading, limits: Thresholds, just_released: bool = False) -> 
         or _by_health(reading, limits)
         or Verdict(FREE)
     )
+
+
+def users_of(reading: Reading, limits: Thresholds) -> set[int]:
+    """The uids of the programs that compute on a device."""
+    uids = set()
+    for process in reading.processes or ():
+        if process.computes and not process.draws and not _is_ignored(process, limits):
+            with suppress(OSError):
+                uids.add(os.stat(f"/proc/{process.pid}").st_uid)
+    return uids
 
 
 def nobodys_memory(reading: Reading, limits: Thresholds) -> tuple[int, str]:

@@ -24,6 +24,10 @@ T = TypeVar("T")
 _REST_SECONDS = 120.0
 
 
+class UnknownFiles(Exception):
+    """A device whose files gpuce does not know cannot be parted from the others."""
+
+
 class Machine:
     """Methods that ask a device block for a bounded time, and are for one thread.
 
@@ -138,6 +142,19 @@ class Machine:
             mounts += part.mounts
             cdi += part.cdi
         return Grant(variables, tuple(nodes), tuple(mounts), tuple(cdi))
+
+    def variables_when_alone(self, granted: Sequence[Device]) -> dict[str, str | None]:
+        """For a program that can open no other devices than these. Drivers then count only those."""
+        variables: dict[str, str | None] = {}
+        for name, vendor in self.vendors.items():
+            own = [device._replace(index=index) for index, device in enumerate(_of(name, granted))]
+            if not own or own[0].details.get("wsl"):
+                continue  # Under WSL2 one device file leads to every card, so the host's numbers hold.
+            if (grant := vendor.grant(own, own)).nodes:
+                variables.update(grant.variables)
+            elif name != "pretend" and not own[0].details.get("pocl"):
+                raise UnknownFiles(f"gpuce does not know the device files of {own[0].model}")
+        return variables
 
     def let_go(self) -> None:
         """Closes the cards until the next reading, since one that is open cannot be reset."""

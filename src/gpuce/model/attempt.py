@@ -147,6 +147,12 @@ class BatchAllocation(TypedDict):
     device_wait: float
 
 
+class CgroupLimits(TypedDict):
+    # Its weight when CPUs are short.
+    cpus: int
+    memory: int | None
+
+
 class Order(TypedDict, total=False):
     """All that a shepherd needs to run one attempt."""
 
@@ -174,6 +180,10 @@ class Order(TypedDict, total=False):
     devices: list[DeviceJson]
     readings: list[Counters]
     grant: GrantJson
+    # The system daemon has put the shepherd in a cgroup with these limits, and with only the job's devices.
+    cgroup: CgroupLimits
+    # It could not, so the shepherd is to do as for `--isolate` if it can.
+    isolate: bool
     # The settings that apply on the node, by section.
     settings: NodeSettings
     # On a batch system, in place of the devices: how to learn on the node which ones are the job's.
@@ -249,7 +259,17 @@ class GuardMessage(TypedDict):
     on: bool
 
 
-ToShepherd = Union[RunMessage, ControlMessage, GuardMessage]
+class BecomeMessage(TypedDict):
+    """The system daemon's shepherds start as root, and each is then given to one user for good."""
+
+    do: Literal["become"]
+    uid: int
+    gid: int
+    groups: Sequence[int]
+    environ: dict[str, str]
+
+
+ToShepherd = Union[BecomeMessage, RunMessage, ControlMessage, GuardMessage]
 
 # What a local shepherd tells its daemon. Each has a first key of its own, as in `"ended" in message`.
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import signal
 from enum import StrEnum
 
+from gpuce.model.units import format_size
+
 
 class State(StrEnum):
     WAITING = "waiting"
@@ -35,3 +37,9 @@ ON_REQUEST = "cancelled on request"
 
 def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def out_of_memory(limit: int | None) -> str:
+    if limit is None:
+        return "the machine ran out of memory, and the kernel killed it; --mem reserves some"
+    return f"it used more than its {format_size(limit)} of memory; ask for more with --mem"

@@ -16,7 +16,7 @@ from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order, Receipt
 from gpuce.model.context import Context
 from gpuce.model.device import Device
-from gpuce.shepherd import files, undo
+from gpuce.shepherd import files, sampler, undo
 from gpuce.shepherd.background import Background
 from gpuce.shepherd.environment import Port, name_variables, own_variables
 from gpuce.shepherd.events import Events
@@ -51,6 +51,12 @@ class Shepherd:
         """The node's devices. Its reader process starts on first use, and is kept."""
         self._machine = self._machine or Machine(os.environ, order["settings"]["devices"])
         return self._machine
+
+    def close_readers(self) -> None:
+        """They keep the last job's devices open, and the system daemon leaves a shepherd no other process."""
+        if self._machine is not None:
+            self._machine.close()
+        sampler.close_spare()
 
     def context_of(self, order: Order) -> Context:
         if self._last_read[0] != order["context"]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuce.devices import claims
+from gpuce.devices.machine import UnknownFiles
 from gpuce.model.attempt import Order
 from gpuce.model.context import Context
 from gpuce.model.device import Device
@@ -149,18 +150,13 @@ def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[
 
 
 def confine(attempt: Attempt) -> None:
-    """Prepares for a program that can open no other devices than its own. Drivers then count only those."""
+    """Prepares for a program that can open no other devices than its own."""
     order = attempt.order
     if not order["devices"] and (order["spec"].get("gpus", 1) or order["spec"].get("mics")):
         why = f"{attempt.shepherd.node} shows no driver for its devices, so their files are unknown"
         raise Failure("not_started", f"{why}; check the node's driver, or ask for --gpus 0")
-    for name, vendor in attempt.shepherd.machine(order).vendors.items():
-        own = [Device(**fields) for fields in order["devices"] if fields["vendor"] == name]
-        own = [device._replace(index=index) for index, device in enumerate(own)]
-        if own and own[0].details.get("wsl"):
-            continue  # Its one device file leads to every card, so the host's numbers hold.
-        if own and (grant := vendor.grant(own, own)).nodes:
-            attempt.variables.update(grant.variables)
-        elif own and name != "pretend" and not own[0].details.get("pocl"):
-            why = f"gpuce does not know the device files of {own[0].model}"
-            raise Failure("not_started", f"{why}; run the job without --image and --isolate")
+    try:
+        devices = [Device(**fields) for fields in order["devices"]]
+        attempt.variables.update(attempt.shepherd.machine(order).variables_when_alone(devices))
+    except UnknownFiles as error:
+        raise Failure("not_started", f"{error}; run the job without --image and --isolate") from None

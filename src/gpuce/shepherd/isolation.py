@@ -9,18 +9,16 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from glob import glob
 
+from gpuce.devices.nodes import accelerator_nodes, other_nodes
 from gpuce.shepherd import cgroups
 from gpuce.shepherd.environment import confine
 from gpuce.shepherd.steps import Failure, Step
 from gpuce.shepherd.undo import Undo
+from gpuce.system import tree
 
-# By name rather than by asking the drivers, so that a card which does not answer is hidden too.
-_ACCELERATORS = "nvidia[0-9]*", "nvidia-caps/*", "dxg", "kfd", "dri/*", "accel/*", "mic[0-9]*", "mic/*"
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC = 0x1, 0x20, 0x1000, 0x4000
 _MS_UNBINDABLE, _MS_PRIVATE, _MS_SLAVE = 0x20000, 0x40000, 0x80000
@@ -33,12 +31,27 @@ class Isolation(Step):
     _enter: Callable[[], None] | None = None
 
     def begin(self) -> None:
+        variables = dict(self.attempt.variables)
+        try:
+            self._isolate()
+        except Failure:
+            if "isolate" in self.attempt.order["spec"]:
+                raise
+            # It was only the site's wish, and `gpuce doctor` tells the site.
+            self.attempt.variables = variables
+            self.end()
+
+    def _isolate(self) -> None:
         attempt, order = self.attempt, self.attempt.order
-        self._warn_of_one_file_for_all()
+        if "isolate" in order["spec"]:
+            self._warn_of_one_file_for_all()
         if "image" in order["spec"]:
             return  # A container has only its own devices anyway.
-        confine(attempt)
-        if not (denied := _other_nodes(order["grant"]["nodes"])):
+        cards = {device["pci"] for device in order["devices"]}
+        denied = other_nodes(accelerator_nodes(), order["grant"]["nodes"], cards)
+        if denied or "isolate" in order["spec"]:
+            confine(attempt)
+        if not denied or "cgroup" in order:
             return
         if os.geteuid() == 0 and (group := cgroups.child_path(f"gpuce-{order['token']}")):
             self._undo = Undo(attempt, cgroups.remove, group)
@@ -54,6 +67,7 @@ class Isolation(Step):
             self.attempt.child_setup.remove(self._enter)
         if self._undo:
             self._undo.now()
+        self._enter = self._undo = None
 
     def _warn_of_one_file_for_all(self) -> None:
         order = self.attempt.order
@@ -73,15 +87,10 @@ def main() -> None:
         print(_try_out(lambda: _hide([os.devnull]), [os.devnull]) or "", end="")
 
 
-def _other_nodes(granted: Sequence[str]) -> list[str]:
-    own = {os.stat(node).st_rdev for node in granted if os.path.exists(node)}
-    found = {path: os.lstat(path) for pattern in _ACCELERATORS for path in glob("/dev/" + pattern)}
-    return [path for path, node in found.items() if stat.S_ISCHR(node.st_mode) and node.st_rdev not in own]
-
-
 def _hide(nodes: Sequence[str]) -> None:
     """The process keeps its user, and loses at `exec` the power to take the mounts away again."""
     user, group = os.geteuid(), os.getegid()
+    tree.set_traceable(True)  # Otherwise a system daemon's shepherd could not write its own maps.
     _call("unshare", _CLONE_NEWNS | (_CLONE_NEWUSER if user else 0))
     if user:
         for name, line in (

@@ -12,7 +12,7 @@ import time
 
 from gpuce.connections.channel import Channel
 from gpuce.devices import claims
-from gpuce.model.attempt import AttachMessage, Order
+from gpuce.model.attempt import AttachMessage, BecomeMessage, Order
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Event, Events
 from gpuce.shepherd.link import Link
@@ -36,6 +36,8 @@ def main() -> None:
                 guarding = message["on"]
             elif message["do"] == "leave":
                 return
+            elif message["do"] == "become":
+                _become(message)
             elif message["do"] == "run":
                 guarding = True
                 link.greeting = _greeting(message["order"]["job"], message["order"]["token"])
@@ -43,6 +45,17 @@ def main() -> None:
                 link.greeting = None
     if guarding:
         _see_to_a_daemon(link, shepherd.events)
+
+
+def _become(user: BecomeMessage) -> None:
+    """Since it was never the user's while it could be traced, they can signal it but not alter it."""
+    os.setgroups(user["groups"])
+    os.setgid(user["gid"])
+    os.setuid(user["uid"])
+    tree.set_traceable(False)
+    os.umask(0o077)
+    os.environ.clear()
+    os.environ.update(user["environ"])
 
 
 def _see_to_a_daemon(link: Link, events: Events) -> None:
@@ -98,6 +111,8 @@ def _run(shepherd: Shepherd, link: Link, order: Order, already_heard: list[Event
     for message in already_heard:
         attempt.supervisor.obey(message)
     attempt.run()
+    if "cgroup" in order or "isolate" in order:
+        shepherd.close_readers()
     _deliver(attempt, link)
 
 

@@ -20,6 +20,11 @@ _spare: list[Machine] = []
 _OTHERS_SHARE = 0.05
 
 
+def close_spare() -> None:
+    while _spare:
+        _spare.pop().close()
+
+
 class Sample(NamedTuple):
     at: float
     device: Device

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
     "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],
-    "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"],
+    "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"] or "isolate" in order,
     "gpuce.shepherd.containers:Container": lambda order: "image" in order["spec"],
     # Last, so that fetching files or an image does not count as idle time.
     "gpuce.shepherd.meter:Meter": lambda order: True,

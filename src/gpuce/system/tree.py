@@ -17,7 +17,7 @@ from gpuce.system.snapshot import Snapshot
 # In the environment of a job's processes, so that they can be found when their shepherd is gone.
 MARK = "GPUCE_MARK"
 _SERVICES = (b"gpuce-daemon", b"gpuce-shepherd", b"gpuce-reader", b"gpuce-guardian")
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 # Fields of /proc/PID/stat, counted from the one after the name.
 _STATE, _PARENT, _SESSION, _CPU, _START = 0, 1, 3, slice(11, 15), 19
 # The pid and birth of the meter's reader, which has no name of its own while Python starts.
@@ -54,8 +54,14 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, SIGKILL)
 
 
+def set_traceable(on: bool) -> None:
+    """Whether its user may debug this process, and owns its files under /proc. `exec` turns that on."""
+    _prctl(_PR_SET_DUMPABLE, on)
+
+
 def name_this_process(name: str) -> None:
-    with open("/proc/self/comm", "w") as file:
+    # A process that has changed its user may write only its thread's.
+    with open("/proc/thread-self/comm", "w") as file:
         file.write(name)
 
 
@@ -70,13 +76,15 @@ def is_service(pid: int) -> bool:
     return _read(f"/proc/{pid}/comm").strip() in _SERVICES
 
 
-def descendants(roots: Iterable[int]) -> list[int]:
+def descendants(roots: Iterable[int], services: bool = False) -> list[int]:
     """Parents come before their children."""
     children = _children if os.path.exists("/proc/thread-self/children") else _children_by_scan()
     found: list[int] = []
     parents = list(roots)
     while parents:
-        parents = [child for parent in parents for child in children(parent) if not is_service(child)]
+        parents = [
+            child for parent in parents for child in children(parent) if services or not is_service(child)
+        ]
         found += parents
     return found
 
@@ -128,6 +136,10 @@ def birth(pid: int) -> int | None:
     """When a living process started, which tells it from a later one with the same pid."""
     fields = _stat(pid)
     return int(fields[_START]) if fields and fields[_STATE] not in b"ZX" else None
+
+
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
 
 
 def session_of(pid: int) -> int | None:

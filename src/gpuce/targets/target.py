@@ -83,6 +83,12 @@ class QueueLink(Protocol):
     def remember(self, name: str, value: str | None) -> None: ...
 
 
+class PlannedDrain(NamedTuple):
+    # In seconds since 1970.
+    at: float
+    reason: str
+
+
 @dataclass
 class Site:
     """The daemon's side, as targets see it."""
@@ -97,6 +103,8 @@ class Site:
     drains: dict[str, str]
     # Runs a coroutine beside the daemon's other work. If it fails, the daemon ends and is started again.
     spawn: Callable[[Coroutine[Any, Any, None]], None]
+    # The targets and devices that are to be drained. Until then they take only jobs that will have ended.
+    planned_drains: dict[str, PlannedDrain] = field(default_factory=dict)
     # Under the system daemon, how many of this machine's cards each uid holds outside the queue.
     held_outside: Counter[int] = field(default_factory=Counter)
 
@@ -241,6 +249,10 @@ class Target(ABC, Generic[H]):
     def obstacle(self, job: StoredJob) -> Wait | None:
         """Why it cannot be offered this job now, whatever else runs."""
         return None
+
+    def weigh(self, job: StoredJob) -> float:
+        """As how many GPUs a running job counts in its owner's fair share. A batch system keeps its own account."""
+        return 0
 
     def throttles(self, job: StoredJob) -> bool:
         """Whether it keeps to the job's `max_running` by itself, among jobs that it is given together."""

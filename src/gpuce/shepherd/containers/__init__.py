@@ -14,6 +14,7 @@ from shutil import rmtree
 from typing import TypedDict
 
 from gpuce.model.attempt import ContainersSection
+from gpuce.model.states import out_of_memory
 from gpuce.model.users import user_name
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.keeper import Keeper
@@ -121,6 +122,7 @@ class Container(Step):
             scratch=os.path.join(temporary if os.path.isdir(temporary) else "/tmp", name),
             input="foreground" in spec or attempt.streams[0] is not None,
             terminal=not any(attempt.streams) and all(map(os.isatty, (0, 1, 2))),
+            limits=order.get("cgroup"),
         )
 
     def _run(self, command: list[str]) -> int:
@@ -149,6 +151,9 @@ class Container(Step):
             supervisor.outside, supervisor.keeper = list, None
         if supervisor.cause is None and 0 <= status < 125:
             self._facts["name"] = None  # The runtime has seen it to its end, and removed it.
+        limit, began = plan.limits and plan.limits["memory"], attempt.receipt["started_at"] or 0
+        if supervisor.cause is None and limit and runtime.ran_out_of_memory(plan, began - 1):
+            supervisor.cause, supervisor.message = "oom", out_of_memory(limit)
         if supervisor.cause is None and status == runtime.failure_status:
             self._report_failure(status)
         return 128 - status if status in _SIGNALLED else status

@@ -29,6 +29,14 @@ class Docker(Engine):
         answered, folders = self.ask("info", "--format", "{{range .CDISpecDirs}}{{.}}{{end}}")
         return answered and bool(folders)
 
+    def ran_out_of_memory(self, plan: ContainerPlan, since: float) -> bool:
+        # The container has been removed by now, but the daemon remembers its events.
+        period = f"--since={since:.0f}", f"--until={time.time():.6f}"
+        answered, events = self.ask(
+            "events", *period, "--filter=event=oom", f"--filter=container={plan.name}"
+        )
+        return answered and bool(events)
+
     def remove(self, name: str, image: str) -> str | None:
         # The daemon goes on creating a container whose client was killed. Until it is done, only the name shows it.
         take_name = "create", "--pull=never", f"--name={name}", "--", reference(image), "true"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 
+from gpuce.model.attempt import CgroupLimits
 from gpuce.shepherd.containers.keeper import shell_for
 from gpuce.shepherd.containers.runtime import ContainerPlan, Runtime, is_path, mount_options
 
@@ -34,6 +35,12 @@ class Engine(Runtime):
     def own_options(self) -> list[str]:
         """Each as `--name=value`. They make the files that the container writes the user's."""
 
+    def limit_options(self, limits: CgroupLimits) -> list[str]:
+        options = [f"--cpu-shares={min(limits['cpus'], 1000) * 256}"]
+        if memory := limits["memory"]:
+            options += [f"--memory={memory}", f"--memory-swap={memory}"]
+        return options
+
     def is_overridden(self, option: str) -> bool:
         """Whether the settings give this option, in place of gpuce's."""
         return option in {_SYNONYMS.get(name := word.partition("=")[0], name) for word in self.run_options}
@@ -54,6 +61,7 @@ class Engine(Runtime):
         # A container that is relabelled or confined by SELinux could use neither its folder nor its devices.
         options += ["--security-opt=label=disable", f"--workdir={plan.cwd}", *mount_options(plan.mounts)]
         options += [f"--device={device}" for device in plan.nodes + plan.cdi]
+        options += self.limit_options(plan.limits) if plan.limits else []
         if plan.entrypoint is not None:
             options.append(f"--entrypoint={plan.entrypoint}")
         options += ["--interactive"] * plan.input + ["--tty"] * plan.terminal

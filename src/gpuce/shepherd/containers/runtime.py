@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Literal, NamedTuple
 
-from gpuce.model.attempt import ContainersSection, SpecJson
+from gpuce.model.attempt import CgroupLimits, ContainersSection, SpecJson
 from gpuce.model.loading import load
 from gpuce.shepherd.steps import Failure
 
@@ -41,6 +41,8 @@ class ContainerPlan(NamedTuple):
     # Whether there is input for it, and whether all its streams are a terminal.
     input: bool = False
     terminal: bool = False
+    # Those of the shepherd's cgroup, which a container that runs outside it must be given anew.
+    limits: CgroupLimits | None = None
 
 
 class Runtime(ABC):
@@ -98,6 +100,10 @@ class Runtime(ABC):
     @abstractmethod
     def explain(self, plan: ContainerPlan) -> str | None:
         """After its `failure_status`: why the container could not start, if that can be seen."""
+
+    def ran_out_of_memory(self, plan: ContainerPlan, since: float) -> bool:
+        """Whether a process was killed at the container's own limit."""
+        return False
 
     def remove(self, name: str, image: str) -> str | None:
         """Removes the container if it exists. Returns why it could not, if so."""

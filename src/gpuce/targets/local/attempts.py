@@ -5,19 +5,23 @@ from __future__ import annotations
 import asyncio
 import logging
 import signal
+import time
 from collections.abc import Callable, Sequence
 
 from gpuce.connections.channel import Channel
 from gpuce.devices import claims
-from gpuce.model.attempt import FromShepherd, Order, Receipt
-from gpuce.model.device import Device, Grant, Reading
+from gpuce.devices.machine import Machine
+from gpuce.model.attempt import DeviceUse, FromShepherd, Order, Receipt
+from gpuce.model.device import Device, Reading
 from gpuce.model.job import StoredJob
-from gpuce.model.life import Ended, NeverStarted, Phase, Started
-from gpuce.model.states import FINAL
+from gpuce.model.life import Ended, NeverStarted, OutOfMemory, Phase, Started
+from gpuce.model.states import FINAL, out_of_memory
 from gpuce.system import owners, tree
-from gpuce.targets.local import orphans
+from gpuce.targets.local import confinement, orphans
+from gpuce.targets.local.confinement import Allowance
 from gpuce.targets.local.orphans import LocalAttempt, LocalHandle
 from gpuce.targets.local.shepherds import ShepherdPool, ShepherdProcess
+from gpuce.targets.local.witness import Witness
 from gpuce.targets.orders import order_for
 from gpuce.targets.target import Target
 
@@ -35,53 +39,94 @@ class LocalAttempts:
         self._released = released
         # The jobs whose orders wait for the disk.
         self._unsent: set[int] = set()
+        # Under the system daemon: when each attempt was first forced to stop, and what is to follow for each
+        # whose last processes are being ended.
+        self._forced_at: dict[str, float] = {}
+        self._clearing: dict[int, list[Callable[[], None]]] = {}
+        self._witness = Witness(self._queue)
 
     def start(
         self,
         job: StoredJob,
-        devices: list[Device],
+        allowance: Allowance,
         readings: list[Reading],
-        grant: Grant,
+        machine: Machine,
         held: list[claims.Claim],
     ) -> None:
         """Raises OSError, and changes nothing, if there is no shepherd to be had."""
         shepherd = self.shepherds[job.id] if job.spec.foreground else self.pool.take(job.submission.owner.uid)
         shepherd.job, self.shepherds[job.id] = job.id, shepherd
+        devices = allowance.devices
         uuids = [device.uuid for device in devices]
         handle = LocalHandle(pid=shepherd.pid, birth=shepherd.birth, boot=orphans.BOOT, uuids=uuids)
+        if self._site.home.system:
+            shepherd.enclose()
+            handle["began"] = time.monotonic()
+            if cgroup := shepherd.cgroup:
+                handle["cgroup"], handle["counters"] = cgroup.folders, cgroup.counters()
+                handle["memory"] = allowance.memory
         attempt = self._queue.begin(job, self._target, handle)
         started: Receipt = {
             "node": self._site.home.instance.partition("+")[0],
             "started_at": attempt.opened_at,
-            "devices": [{"index": one.index, "uuid": one.uuid, "model": one.model} for one in devices],
+            "devices": [_held(device, job) for device in devices],
         }
         attempt.report(Started(started))
         order = order_for(job, self._site.home, self._site.settings)
         order["devices"] = [device.to_json() for device in devices]
         order["readings"] = [reading.counters() for reading in readings]
-        order["grant"] = grant.to_json()
+        order["grant"] = machine.grant(devices).to_json()
         if job.spec.foreground:
             order["stdout"] = job.spec.stdout and order["stdout"]
             order["stderr"] = job.spec.stderr and order["stderr"]
         self._unsent.add(job.id)
+        if shepherd.cgroup is not None:
+            self._site.spawn(self._confine_and_send(attempt, shepherd, order, held, allowance, machine))
+            return
+        if self._site.home.system:
+            order["isolate"] = True
         self._queue.after_commit(lambda: self._send(attempt, shepherd, order, held))
+
+    async def tidy(self) -> None:
+        """For about once a second."""
+        attempts = list(self._target.attempts.values())
+        if attempts and self._site.home.system:
+            self._witness.note_the_time()
+        for attempt in attempts:
+            if (limit := attempt.handle.get("memory")) and confinement.used_by(attempt).oom_kills:
+                attempt.report(OutOfMemory(out_of_memory(limit)))
+        await self.pool.tidy(
+            {one for attempt in attempts for one in attempt.handle.get("cgroup", {}).values()}
+        )
+        self.pool.guard()
 
     def instruct(self, attempt: LocalAttempt) -> None:
         """Tells its shepherd what is wanted now. One that is out of touch is told when it attaches."""
         job, life = attempt.job, attempt.life
         if life is not None and job.id not in self._unsent and (shepherd := self.shepherds.get(job.id)):
             paused = life.phase is Phase.SUSPENDED
-            shepherd.tell({"do": "cancel" if job.cancelling else "suspend" if paused else "resume"})
+            ending = life.stop is not None and life.stop.cause != "timeout"
+            shepherd.tell({"do": "cancel" if ending else "suspend" if paused else "resume"})
 
     def stop(self, attempt: LocalAttempt, force: bool) -> None:
         """A shepherd keeps to the time limit by itself, unless it has been stopped."""
         self.instruct(attempt)
-        if not orphans.is_alive(attempt.handle):
-            return
-        # Only on a shared machine is it worth losing the exit status. Its survivors are ended as after any death.
-        if kill := force and self._site.home.system:
-            log.warning("job %d: its shepherd has not ended it, and is killed", attempt.job.id)
-        tree.send([attempt.handle["pid"]], signal.SIGKILL if kill else signal.SIGCONT)
+        if force and self._site.home.system:
+            self._site.spawn(self._force(attempt))
+        elif orphans.is_alive(attempt.handle):
+            tree.send([attempt.handle["pid"]], signal.SIGCONT)
+
+    def recover(self, attempt: LocalAttempt) -> None:
+        async def look() -> None:
+            if await asyncio.to_thread(confinement.has_processes, attempt):
+                self._witness.unwatched.discard(attempt.job.id)
+            self.look_into(attempt, just_died=False)
+
+        if self._site.home.system:
+            self._witness.unwatched.add(attempt.job.id)
+            self._site.spawn(look())
+        else:
+            self.look_into(attempt, just_died=False)
 
     def attach(
         self,
@@ -99,9 +144,13 @@ class LocalAttempts:
         if job is not None and (other := self.shepherds.get(job.id)) and other.pid != pid:
             awaits_it = False  # A second `gpuce run` with the same key only waits for the first one's job.
         if job is None or not (runs_it or awaits_it):
-            shepherd.tell({"do": "leave"})
+            shepherd.dismiss()
             return
         shepherd.job, self.shepherds[job.id] = job.id, shepherd
+        if attempt is not None and runs_it and pid == attempt.handle["pid"]:
+            self._witness.unwatched.discard(job.id)
+            if "cgroup" in attempt.handle:
+                shepherd.cgroup = confinement.cgroup_of(attempt)
         if attempt is not None:
             self.instruct(attempt) if runs_it else self.look_into(attempt, just_died=False)
         for message in said:
@@ -111,7 +160,7 @@ class LocalAttempts:
     def ended(self, job: StoredJob) -> None:
         if job.spec.foreground and (shepherd := self.shepherds.pop(job.id, None)):
             shepherd.job = None
-            self._queue.after_commit(lambda: shepherd.tell({"do": "leave"}))
+            self._queue.after_commit(shepherd.dismiss)
 
     def abandon(self, job: StoredJob) -> None:
         self._queue.cancel(job, "the `gpuce run` that waited for it has gone")
@@ -130,6 +179,48 @@ class LocalAttempts:
 
         self._site.spawn(settle())
 
+    async def _confine_and_send(
+        self,
+        attempt: LocalAttempt,
+        shepherd: ShepherdProcess,
+        order: Order,
+        held: list[claims.Claim],
+        allowance: Allowance,
+        machine: Machine,
+    ) -> None:
+        cgroup, fault = shepherd.cgroup, await shepherd.enclosed if shepherd.enclosed else None
+        try:
+            if cgroup and not fault:
+                await asyncio.to_thread(confinement.confine, cgroup, order, allowance, machine)
+        except OSError as error:
+            fault = f"cannot set up its cgroup: {error}"
+        await self._queue.durable()
+        if fault is None and attempt.life is not None and attempt.job.id not in self._clearing:
+            self._send(attempt, shepherd, order, held)
+            return
+        self._unsent.discard(attempt.job.id)
+        claims.release(held)
+        if fault and attempt.life is not None:
+            log.warning("job %d: %s", attempt.job.id, fault)
+            self._close(attempt, Ended({"cause": "not_started", "message": fault}), shepherd.dismiss)
+
+    async def _force(self, attempt: LocalAttempt) -> None:
+        """Its shepherd is spared for as long as it may be clearing up, since only it knows the exit status."""
+        spec, pid, overrun = attempt.job.spec, attempt.handle["pid"], self._site.settings.system.max_overrun
+        if attempt.life is None:
+            return
+        again = attempt.token in self._forced_at
+        late = time.monotonic() - self._forced_at.setdefault(attempt.token, time.monotonic())
+        alive = orphans.is_alive(attempt.handle)
+        stopped = alive and tree.is_stopped(pid)
+        clears_up = spec.sandbox is not None or spec.image or spec.gpu_mode
+        if (hopeless := late > overrun or (stopped and again)) or stopped or not clears_up:
+            await asyncio.to_thread(confinement.kill, attempt, hopeless)
+        if stopped:
+            tree.send([pid], signal.SIGCONT)
+        if late > overrun + orphans.UNDO_SECONDS and attempt.life is not None:
+            self._close(attempt, Ended({"cause": "lost", "message": "its files could not be read"}))
+
     def _send(
         self, attempt: LocalAttempt, shepherd: ShepherdProcess, order: Order, held: list[claims.Claim]
     ) -> None:
@@ -147,33 +238,42 @@ class LocalAttempts:
             if self.shepherds.get(job_id) is shepherd:
                 del self.shepherds[job_id]
                 if attempt is not None:
-                    self.look_into(attempt, just_died=True)
+                    if job_id not in self._clearing:
+                        self.look_into(attempt, just_died=True)
                 elif job := self._queue.job(job_id):
                     self.abandon(job)
             return
-        if attempt is not None and "ended" in message and message["ended"] == attempt.token:
-            self._close(attempt, Ended(message["receipt"]))
-        elif attempt is not None and "declined" in message and message["declined"] == attempt.token:
-            self._declined(attempt, message["why"])
-        if "ended" in message and message.get("confirm"):
-            self._queue.after_commit(lambda: shepherd.tell({"do": "stored"}))
-        elif self.shepherds.get(job_id) is not shepherd:
-            self.pool.give_back(shepherd)
 
-    def _declined(self, attempt: LocalAttempt, why: str | None) -> None:
+        def answer() -> None:
+            if "ended" in message and message.get("confirm"):
+                self._queue.after_commit(lambda: shepherd.tell({"do": "stored"}))
+            elif shepherd.job in (None, job_id) and self.shepherds.get(job_id) is not shepherd:
+                self.pool.give_back(shepherd)
+
+        if attempt is not None and "ended" in message and message["ended"] == attempt.token:
+            self._close(attempt, Ended(message["receipt"]), answer)
+        elif attempt is not None and "declined" in message and message["declined"] == attempt.token:
+            self._declined(attempt, message["why"], answer)
+        else:
+            answer()
+
+    def _declined(self, attempt: LocalAttempt, why: str | None, then: Callable[[], None]) -> None:
         job = attempt.job
         if why is None and not job.spec.foreground:
             # It was taken before, and the store has lost that.
             self.shepherds.pop(job.id, None)
             self._site.spawn(self._follow_its_taker(attempt))
+            then()
         elif owners.is_other(job.submission.owner.uid) and self._site.reserve.enough():
             # One user's folder or disk quota must not pause everyone's queue.
             message = f"cannot create the job's files: {why}"
-            self._close(attempt, Ended({**self._queue.receipt(job), "cause": "lost", "message": message}))
+            self._close(
+                attempt, Ended({**self._queue.receipt(job), "cause": "lost", "message": message}), then
+            )
         else:
             self._site.reserve.give_up()
             self.pool.failed(f"cannot create the job's files: {why}")
-            self._close(attempt, NeverStarted())
+            self._close(attempt, NeverStarted(), then)
 
     async def _follow_its_taker(self, attempt: LocalAttempt) -> None:
         job = attempt.job
@@ -184,8 +284,45 @@ class LocalAttempts:
             attempt.keep(handle)
             self.look_into(attempt, just_died=False)
 
-    def _close(self, attempt: LocalAttempt, ending: Ended | NeverStarted) -> None:
+    def _close(
+        self, attempt: LocalAttempt, ending: Ended | NeverStarted, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """Under the system daemon, the attempt stays open until its processes have gone."""
+
+        async def clear() -> None:
+            killed = await confinement.clear(attempt)
+            if attempt.life is not None:
+                self._report(
+                    attempt, self._witness.vouch(attempt, ending, confinement.used_by(attempt), killed)
+                )
+            self._forced_at.pop(attempt.token, None)
+            for action in self._clearing.pop(attempt.job.id):
+                action()
+
+        if not self._site.home.system:
+            self._report(attempt, ending)
+            then()
+        elif attempt.job.id in self._clearing:
+            self._clearing[attempt.job.id][1:] = [then]
+        else:
+            self._clearing[attempt.job.id] = [then]
+            self._site.spawn(clear())
+
+    def _report(self, attempt: LocalAttempt, ending: Ended | NeverStarted) -> None:
         if not attempt.job.spec.foreground:
             self.shepherds.pop(attempt.job.id, None)
         attempt.report(ending)
         self._released(attempt.handle["uuids"])
+
+
+def _held(device: Device, job: StoredJob) -> DeviceUse:
+    held: DeviceUse = {
+        "index": device.index,
+        "uuid": device.uuid,
+        "model": device.model,
+        "vendor": device.vendor,
+        "kind": device.kind,
+    }
+    if job.spec.share and job.spec.gpu_mem and device.memory_bytes:
+        held["share"] = round(min(job.spec.gpu_mem / device.memory_bytes, 1), 4)
+    return held

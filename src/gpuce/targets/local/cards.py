@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
 
-from gpuce.devices.idle import judge
+from gpuce.devices.idle import judge, users_of
 from gpuce.devices.machine import Machine
 from gpuce.devices.reader import PERSISTENCE
 from gpuce.model.device import BUSY, FREE, Device, Reading, Verdict
@@ -30,6 +30,8 @@ class Cards:
     def __init__(self, site: Site) -> None:
         # The devices that were not idle when they were last read.
         self.obstacles: dict[str, Verdict] = {}
+        # The uids of the programs that were computing on those.
+        self.users: dict[str, set[int]] = {}
         self._site = site
         self._released_at: dict[str, float] = {}
         self._faulty_at: dict[str, float] = {}
@@ -122,6 +124,7 @@ class Cards:
     def released(self, uuids: Iterable[str]) -> None:
         """A gpuce job, anyone's, has just left these."""
         for uuid in uuids:
+            self.users.pop(uuid, None)
             # One that we know as busy may have been claimed only to be read, and its load is not that job's.
             if self.obstacles.pop(uuid, None) is None:
                 self._released_at[uuid] = time.monotonic()
@@ -151,6 +154,7 @@ class Cards:
         verdict = verdict or judge(
             reading, limits, self._released_at.get(uuid, -inf) > now - limits.utilization_lag
         )
+        self.users[uuid] = users_of(reading, limits) if verdict.state == BUSY else set()
         if verdict.state == FREE:
             self.obstacles.pop(uuid, None)
         else:

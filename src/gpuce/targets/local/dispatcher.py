@@ -24,6 +24,7 @@ from gpuce.placement.policy import HeldResources, NodeState, Plan, Waiting, plac
 from gpuce.targets import jobfiles
 from gpuce.targets.local.attempts import LocalAttempts
 from gpuce.targets.local.cards import Cards
+from gpuce.targets.local.confinement import Allowance
 from gpuce.targets.local.occupancy import Occupancy
 from gpuce.targets.local.orphans import LocalHandle
 from gpuce.targets.local.turns import Turns
@@ -31,6 +32,8 @@ from gpuce.targets.target import Target
 
 _SURVEY_SECONDS = 0.9
 _DISCOVERY_SECONDS = 60.0
+# The system daemon looks this often even when no job waits, to see who holds cards outside the queue.
+_WATCH_SECONDS = 5.0
 # A reading that has waited longer than this for an earlier job's is no longer fresh.
 _FRESH_SECONDS = 0.5
 
@@ -60,8 +63,6 @@ class Dispatcher:
         self.occupancy = Occupancy(target, self.cards, self.turns)
         self.plan = Plan()
         self.starting: dict[int, _Start] = {}
-        self.cpus = os.cpu_count() or 1
-        self.mem = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._target, self._site, self._queue = target, target.site, target.queue
         self._surveyed_at = self._tidied_at = -inf
         self._passes: Counter[int] = Counter()
@@ -79,15 +80,15 @@ class Dispatcher:
     async def dispatch(self) -> None:
         if time.monotonic() - self._tidied_at > _SURVEY_SECONDS:
             self._tidied_at = time.monotonic()
-            self.attempts.pool.tidy()
-            self.attempts.pool.guard()
+            await self.attempts.tidy()
+        self.occupancy.count_outsiders()
         if self.attempts.pool.paused or not (jobs := self._line()):
             self.turns.give_up()
+            if self._site.home.system and time.monotonic() - self._surveyed_at > _WATCH_SECONDS:
+                await self._survey()
         elif time.monotonic() - self._surveyed_at > _SURVEY_SECONDS or self.cards.machine.renumbered:
             # A card that is lost renumbers the others, so this comes first after a time with nothing to start.
-            await self.cards.discover(max(_DISCOVERY_SECONDS, self.cards.rest_seconds))
-            await self.occupancy.survey(asked=False)
-            self._surveyed_at = time.monotonic()
+            await self._survey()
             await self._place(self._line())
         else:
             await self._place(jobs)
@@ -96,6 +97,11 @@ class Dispatcher:
     def configure(self) -> None:
         self.cards.configure()
         self._surveyed_at = -inf
+
+    async def _survey(self) -> None:
+        await self.cards.discover(max(_DISCOVERY_SECONDS, self.cards.rest_seconds))
+        await self.occupancy.survey(asked=False)
+        self._surveyed_at = time.monotonic()
 
     def _line(self) -> list[StoredJob]:
         free = max(len(self.cards.devices) - len(self._target.attempts) - len(self.starting), 1)
@@ -117,7 +123,7 @@ class Dispatcher:
             one = shape(start.job.submission)
             uuids = tuple(device.uuid for device in start.devices)
             holdings.append(HeldResources(uuids, one.cpus, one.mem, now + one.duration, one.share))
-        node = NodeState(devices, holdings, self.cpus, self.mem)
+        node = NodeState(devices, holdings, *self.occupancy.host.common)
         self.plan = plan = place(waiting, node, now, self.settings.max_passes)
         for job_id, chosen in plan.starts.items():
             if not self._claim(jobs[job_id], chosen, plan.passing.get(job_id, [])):
@@ -149,9 +155,12 @@ class Dispatcher:
         in_order = earlier is None or await earlier.done
         if in_order and time.monotonic() - read_at < _FRESH_SECONDS and self._may_start(start):
             devices = mps.through_it(devices) if under_mps else devices
-            grant = self.cards.machine.grant(devices)
+            memory = job.spec.mem or self._site.settings.limits.of_user(job.submission.owner).mem
+            allowance = Allowance(devices, self.occupancy.host.cpu_weight(job.spec), memory and int(memory))
             with suppress(OSError):  # The pool has noted why.
-                self.attempts.start(job, devices, [readings[one.uuid] for one in devices], grant, start.held)
+                self.attempts.start(
+                    job, allowance, [readings[one.uuid] for one in devices], self.cards.machine, start.held
+                )
                 started = True
         if started:
             self._passes.pop(job.id, None)

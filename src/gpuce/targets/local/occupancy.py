@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from math import inf
 from typing import TypedDict, cast
@@ -14,10 +17,13 @@ from gpuce.model.units import format_size
 from gpuce.model.users import user_name
 from gpuce.placement.policy import HeldResources, Shape
 from gpuce.targets.local.cards import Cards
+from gpuce.targets.local.host import Host
 from gpuce.targets.local.orphans import LocalHandle
 from gpuce.targets.local.sharing import foreign_shares
 from gpuce.targets.local.turns import Turns
 from gpuce.targets.target import Target
+
+_CPUS, _MEMORY = os.cpu_count() or 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class LocalTerms(TypedDict, total=False):
@@ -46,6 +52,22 @@ class Occupancy:
         self._cards, self._turns = cards, turns
         self._shapes: dict[int, Shape] = {}
         self._shapes_of: object = None
+        self._shapes_kept = 0.0
+
+    @property
+    def host(self) -> Host:
+        kept = self._site.settings.system.kept_for_gpus if self._site.home.system else 0
+        return Host(_CPUS, _MEMORY, sum(not device.on_request for device in self._cards.devices), kept)
+
+    def count_outsiders(self) -> None:
+        """Notes how many cards each user holds without the system daemon: by a claim, or by just using them."""
+        if self._site.home.system:
+            held = {(uuid, uid) for uuid, uids in self._cards.users.items() for uid in uids}
+            held |= self._turns.holders.items()
+            ours = self.holders().keys() | self.claimed
+            held = {(uuid, uid) for uuid, uid in held if uuid not in ours}
+            held |= {(uuid, share.uid) for uuid, shares in self.shared_elsewhere.items() for share in shares}
+            self._site.held_outside = Counter(uid for _, uid in held)
 
     def holders(self) -> dict[str, list[StoredJob]]:
         found: dict[str, list[StoredJob]] = {}
@@ -87,8 +109,21 @@ class Occupancy:
         )
 
     def shape(self, submission: Submission) -> Shape:
-        if self._shapes_of is not self._cards.devices or len(self._shapes) > 10_000:
-            self._shapes, self._shapes_of = {}, self._cards.devices
+        """Without the devices that would be drained before the job had to end."""
+        shape = self.full_shape(submission)
+        if not (planned := self._site.planned_drains):
+            return shape
+        end = time.time() + shape.duration
+        return shape._replace(suitable=shape.suitable - {uuid for uuid in planned if planned[uuid].at < end})
+
+    def full_shape(self, submission: Submission) -> Shape:
+        kept = self._site.settings.system.kept_for_gpus
+        if (
+            self._shapes_of is not self._cards.devices
+            or kept != self._shapes_kept
+            or len(self._shapes) > 10_000
+        ):
+            self._shapes, self._shapes_of, self._shapes_kept = {}, self._cards.devices, kept
         if submission.id not in self._shapes:
             spec, need, terms = submission.spec, need_of(submission.spec), terms_of(submission)
             allowed, assigned = terms.get("allowed"), terms.get("assigned", [])
@@ -99,8 +134,7 @@ class Occupancy:
             self._shapes[submission.id] = Shape(
                 need,
                 frozenset(device.uuid for device in devices if need.suits(device)),
-                spec.cpus or 0,
-                spec.mem or 0,
+                *self.host.drawn(spec),
                 inf if spec.time is None else spec.time + spec.grace,
                 (spec.gpu_mem or 0) if spec.share else 0,
             )
@@ -147,6 +181,7 @@ class Occupancy:
             [device for device in unheld if asked or not self._cards.left_alone(device.uuid)],
             shared=dict.fromkeys(shared, under_mps or mps.is_at_default(self._site.environ)),
         )
+        self.count_outsiders()
 
     def look(self, devices: Iterable[Device]) -> None:
         """Notes what other users' queues have of these."""

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import TypedDict, TypeVar
+from typing import NotRequired, TypedDict, TypeVar
 
 from gpuce.home import Home
 from gpuce.model.job import StoredJob
@@ -25,6 +25,7 @@ from gpuce.model.receipts import checked
 from gpuce.shepherd import files, undo
 from gpuce.shepherd.stopping import Stop
 from gpuce.system import owners, tree
+from gpuce.system.cgroups import Cgroup
 from gpuce.system.interpreter import python_command
 from gpuce.targets.jobfiles import files_of
 from gpuce.targets.target import OpenAttempt, Site
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 BOOT = tree.boot_id()
-_UNDO_SECONDS = 120
+UNDO_SECONDS = 120
 # What a job's owner can bring about with modes, links and special files.
 _SPOILT = errno.EACCES, errno.EPERM, errno.EINVAL, errno.ELOOP, errno.ENXIO, errno.ENOTDIR, errno.ENAMETOOLONG
 
@@ -45,6 +46,11 @@ class LocalHandle(TypedDict):
     birth: int | None
     boot: str
     uuids: list[str]
+    # Under the system daemon: its start by the monotonic clock, and its cgroup as that was then.
+    began: NotRequired[float]
+    cgroup: NotRequired[dict[str, str]]
+    counters: NotRequired[tuple[float | None, int | None]]
+    memory: NotRequired[int | None]
 
 
 LocalAttempt = OpenAttempt[LocalHandle]
@@ -67,6 +73,12 @@ def handle_from_files(job: StoredJob, serial: int, home: Home) -> LocalHandle:
             with open(f"/proc/{taker.pid}/comm") as name:
                 if name.read().strip() == "gpuce-shepherd":
                     handle["pid"], handle["birth"] = taker.pid, tree.birth(taker.pid)
+    if (
+        home.system
+        and (cgroup := Cgroup.of_shepherd(handle["pid"], handle["birth"] or 0))
+        and cgroup.exists()
+    ):
+        handle["cgroup"] = cgroup.folders
     return handle
 
 
@@ -76,12 +88,16 @@ async def ending_of(
     """None once its shepherd is `in_touch` again. After `just_died`, its pid cannot have passed to another."""
     job, path, token = attempt.job, attempt.files, attempt.token
     stop, kill_at = None, inf
-    delay, found_none = 0.005, False
+    delay, found_none, forged = 0.005, False, False
     while (life := attempt.life) is not None:
         # In this order: a shepherd may write its receipt and exit between the two looks.
         alive = is_alive(attempt.handle)
         try:
-            if receipt := await _as_owner(job, lambda: files.read_receipt(path, token)):
+            receipt = await _as_owner(job, lambda: files.read_receipt(path, token))
+            if receipt and site.home.system and not (alive or forged):
+                # A shepherd writes it when the last process has gone. Its owner can write it at any time.
+                forged = bool(await asyncio.to_thread(_survivors, attempt, just_died))
+            if receipt and not (site.home.system and (alive or forged)):
                 return Ended(receipt)
             if attempt.handle["boot"] != BOOT:
                 # The mark of a taken attempt may not have reached the disk, so its absence proves nothing.
@@ -99,7 +115,7 @@ async def ending_of(
                     log.warning("job %d: %s", job.id, complaint)
                 # One look can miss a process in the middle of a fork or an exec.
                 if found_none and not left:
-                    damaged = await _as_owner(job, lambda: files.has_damaged_receipt(path))
+                    damaged = not forged and await _as_owner(job, lambda: files.has_damaged_receipt(path))
                     mishap = "its receipt is damaged" if damaged else "its shepherd was killed"
                     return await _lost(attempt, site, f"{mishap}, so its exit status is unknown")
                 found_none = not left
@@ -156,8 +172,8 @@ def _undo(attempt: LocalAttempt, site: Site) -> list[str]:
     command = [*python_command("gpuce.shepherd.undo"), attempt.token]
     try:
         done = subprocess.run(
-            command, env=environ, capture_output=True, timeout=_UNDO_SECONDS, **owners.spawn_options(uid)
+            command, env=environ, capture_output=True, timeout=UNDO_SECONDS, **owners.spawn_options(uid)
         )
     except subprocess.TimeoutExpired:
-        return [f"clearing up after it took over {_UNDO_SECONDS} s, and was given up"]
+        return [f"clearing up after it took over {UNDO_SECONDS} s, and was given up"]
     return list(done.stdout.decode(errors="replace").splitlines())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -14,23 +15,21 @@ from gpuce.settings import Settings
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.runtime import RUNTIMES, choose_runtime, load_runtime
 from gpuce.shepherd.steps import Failure
-from gpuce.system import owners
+from gpuce.system import owners, tree
+from gpuce.system.cgroups import Cgroup
 from gpuce.system.interpreter import python_command
-from gpuce.targets.target import Finding
+from gpuce.targets.target import Finding, Site
+
+_NOBODY = 65534
 
 
-def check(spec: JobSpec, environ: Mapping[str, str], settings: Settings, dry_run: bool) -> list[str]:
+def check(spec: JobSpec, environ: Mapping[str, str], site: Site, dry_run: bool) -> list[str]:
     """Returns warnings, or raises Refused."""
     problem = None
     if spec.image:
-        problem = _container_problem(spec, spec.image, environ, settings)
-    elif spec.isolate:
-        # In a process of its own, since it forks.
-        problem = subprocess.check_output(
-            python_command("gpuce.shepherd.isolation"),
-            text=True,
-            **owners.spawn_options(owners.current_uid()),
-        )
+        problem = _container_problem(spec, spec.image, environ, site.settings)
+    elif spec.isolate and not (site.home.system and _has_cgroups()):
+        problem = _isolation_problem(owners.current_uid())
     # A dry run is often of a job for another machine.
     if problem and not dry_run:
         raise Refused(problem)
@@ -56,6 +55,53 @@ def diagnose(environ: Mapping[str, str], settings: Settings) -> list[Finding]:
         fault = f"cannot find {helper[0]}; correct [devices] mode_helper"
         findings.append(Finding("mode helper", "ok" if found else "fault", found or fault))
     return findings
+
+
+def diagnose_confinement() -> Finding:
+    """Tries out what the system daemon does for every job."""
+    with subprocess.Popen(["sleep", "60"]) as probe:
+        cgroup = Cgroup.of_shepherd(probe.pid, tree.birth(probe.pid) or 0)
+        try:
+            if cgroup is not None:
+                cgroup.enclose(probe.pid)
+                cgroup.set_devices([os.devnull], [])
+                missing = cgroup.missing()
+        except OSError as error:
+            return Finding(
+                "confinement", "fault", f"no job can start, since a cgroup cannot be set up: {error}"
+            )
+        finally:
+            probe.kill()
+            probe.wait()
+            if cgroup is not None:
+                cgroup.remove()
+    if cgroup is not None and missing:
+        remedy = "start the daemon as `gpuce site init` does, on a kernel that has them"
+        return Finding(
+            "confinement", "fault", f"jobs' cgroups lack the controllers {', '.join(missing)}; {remedy}"
+        )
+    if cgroup is not None:
+        return Finding("confinement", "ok", f"each job has a cgroup, under {cgroup.parent}")
+    if _isolation_problem(_NOBODY):
+        return Finding(
+            "confinement",
+            "fault",
+            "jobs can open every card, since the daemon can make no cgroups and users no namespaces; "
+            "make /sys/fs/cgroup writable for it",
+        )
+    detail = "the daemon can make no cgroups, so other cards are hidden from jobs but --mem is not enforced"
+    return Finding("confinement", "warning", detail)
+
+
+def _has_cgroups() -> bool:
+    with owners.acting_as(0):
+        return Cgroup.of_shepherd(0, 0) is not None
+
+
+def _isolation_problem(uid: int) -> str:
+    """In a process of its own, since it forks."""
+    command = python_command("gpuce.shepherd.isolation")
+    return str(subprocess.check_output(command, text=True, **owners.spawn_options(uid)))
 
 
 def _container_problem(

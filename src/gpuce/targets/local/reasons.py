@@ -44,6 +44,11 @@ def explain(job: StoredJob, dispatcher: Dispatcher, running: Sequence[StoredJob]
     verdicts = [occupancy.verdict(device, holders) for device in suitable]
     free = [device for device, verdict in zip(suitable, verdicts, strict=True) if verdict.state == FREE]
     reservation = dispatcher.plan.reservation
+    closing = occupancy.full_shape(job.submission).suitable - shape.suitable
+    if closing and shape.need.choose(suitable) is None:
+        return Wait(
+            "drained", "its GPUs are to be drained, and it could not end by then; give a shorter --time"
+        )
     if shape.need.choose(free) is None:
         states = Counter(verdict.state for verdict in verdicts)
         found = ", ".join(f"{count} {state}" for state, count in states.items()) or _none_here(machine)
@@ -58,12 +63,20 @@ def explain(job: StoredJob, dispatcher: Dispatcher, running: Sequence[StoredJob]
         if shape.need.choose(hoped_for) is None:
             start = f"; {DEAD_END}" + ", but `gpuce undrain` may" * (DRAINED in states)
         return Wait("devices", f"needs {wanted(spec)}: {found}{start}")
-    if spec.cpus and spec.cpus > (cpus := dispatcher.cpus - sum(other.spec.cpus or 0 for other in running)):
-        return Wait("cpus", f"needs {counted(spec.cpus, 'CPU')}, and running jobs leave {cpus}")
-    if spec.mem and spec.mem > (mem := dispatcher.mem - sum(other.spec.mem or 0 for other in running)):
+    host = occupancy.host
+    own, others = host.own(spec), [host.drawn(other.spec) for other in running]
+    cpus, mem = (
+        host.common.cpus - sum(one.cpus for one in others),
+        host.common.mem - sum(one.mem for one in others),
+    )
+    kept = "; the rest is kept for jobs on the other GPUs" * (host.common.mem < host.mem)
+    if spec.cpus and shape.cpus > cpus:
         return Wait(
-            "memory", f"needs {format_size(spec.mem)} of memory, and running jobs leave {format_size(mem)}"
+            "cpus", f"needs {counted(spec.cpus, 'CPU')}, and running jobs leave {own.cpus + cpus}{kept}"
         )
+    if spec.mem and shape.mem > mem:
+        left = format_size(own.mem + mem)
+        return Wait("memory", f"needs {format_size(spec.mem)} of memory, and running jobs leave {left}{kept}")
     if not shape.suitable and dispatcher.cpu_slots() <= 0:
         limit = dispatcher.settings.max_cpu_jobs
         return Wait("throttled", f"{limit} jobs without GPUs are running, which is the setting max_cpu_jobs")

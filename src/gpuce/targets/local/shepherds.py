@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import socket
 import subprocess
 import time
@@ -16,7 +15,8 @@ from typing import cast
 from gpuce.connections.channel import Channel, encode
 from gpuce.devices.claims import Claim
 from gpuce.model.attempt import FromShepherd, ToShepherd
-from gpuce.system import owners, tree
+from gpuce.system import cgroups, owners, tree
+from gpuce.system.cgroups import Cgroup
 from gpuce.system.interpreter import missing_installation, python_command
 from gpuce.system.limits import give_usual_file_limit
 from gpuce.targets.target import Site
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 3.0
 _PAUSE_SECONDS = 1.0
+_SWEEP_SECONDS = 300
 # After a failure, waiting jobs give it as their reason until another has been tried.
 _REMEMBER_SECONDS = 3.0
 # An order that does not fit in the socket's buffer may have to wait for the shepherd to start.
@@ -44,7 +45,12 @@ class ShepherdProcess:
         self.job: int | None = None
         # Set if this daemon started it, and so may give it other jobs.
         self.process: subprocess.Popen[bytes] | None = None
+        # Whose it is. Under the system daemon, None until its first job.
         self.identity: object = None
+        # Under the system daemon: its cgroup, and the move into it, which gives the error if it fails.
+        self.cgroup: Cgroup | None = None
+        self.enclosed: asyncio.Future[str | None] | None = None
+        self.dismissed_at = inf
         self.idle_since = time.monotonic()
         self._channel = channel
         self._heard = heard
@@ -67,6 +73,25 @@ class ShepherdProcess:
                 loop.add_writer(self._channel.socket.fileno(), self._write)
                 self._patience = loop.call_later(_READ_SECONDS, self._disconnect)
             self._unsent += data[sent:]
+
+    def enclose(self) -> None:
+        if self.cgroup is None and self.birth is not None:
+            self.cgroup = Cgroup.of_shepherd(self.pid, self.birth)
+            if self.cgroup is not None:
+                with owners.on_behalf_of(0):
+                    self.enclosed = asyncio.get_running_loop().run_in_executor(None, self._move, self.cgroup)
+
+    def dismiss(self) -> None:
+        self.job, self.dismissed_at = None, min(self.dismissed_at, time.monotonic())
+        self.tell({"do": "leave"})
+
+    def _move(self, cgroup: Cgroup) -> str | None:
+        try:
+            if tree.birth(self.pid) == self.birth:
+                cgroup.enclose(self.pid)
+        except OSError as error:
+            return f"cannot make its cgroup: {error}"
+        return None
 
     def _send(self, data: bytes | bytearray, descriptors: Sequence[int] = ()) -> int:
         """How many of the bytes are dealt with."""
@@ -104,7 +129,10 @@ class ShepherdProcess:
 
 
 class ShepherdPool:
-    """One shepherd is always kept: it makes the next start quick, and restarts a daemon that is killed."""
+    """One shepherd is always kept: it makes the next start quick, and restarts a daemon that is killed.
+
+    Under the system daemon that one is nobody's yet, and is in its cgroup already.
+    """
 
     def __init__(self, site: Site, heard: Callable[[ShepherdProcess, FromShepherd | None], None]) -> None:
         self._site = site
@@ -112,6 +140,7 @@ class ShepherdPool:
         self._all: list[ShepherdProcess] = []
         self._idle: list[ShepherdProcess] = []
         self._guarding = False
+        self._swept_at = -inf
         self._failure, self._failed_at = "", -inf
 
     @property
@@ -133,49 +162,74 @@ class ShepherdPool:
         return self._all[-1]
 
     def take(self, uid: int) -> ShepherdProcess:
-        identity = _identity(uid)
-        for shepherd in reversed(self._idle):
-            if shepherd.connected and shepherd.identity == identity:
-                self._idle.remove(shepherd)
-                return shepherd
-        return self._spawn(uid)
+        # A shepherd keeps the groups that it started with, so it does not serve a user whose groups have changed.
+        identity = uid, owners.spawn_options(uid)
+        ready = [
+            one
+            for wanted in (None, identity)
+            for one in self._idle
+            if one.connected and one.identity == wanted
+        ]
+        shepherd = ready[-1] if ready else self._spawn()
+        self._idle = [one for one in self._idle if one is not shepherd]
+        if shepherd.identity is None and self._site.home.system and owners.is_other(uid):
+            user, environ = owners.account(uid), owners.login_environment(uid, self._site.environ)
+            shepherd.tell(
+                {"do": "become", "uid": uid, "gid": user.gid, "groups": user.groups, "environ": environ}
+            )
+        shepherd.identity = identity
+        return shepherd
 
     def give_back(self, shepherd: ShepherdProcess) -> None:
         shepherd.job = None
         if shepherd.process is None:
-            shepherd.tell({"do": "leave"})
+            shepherd.dismiss()
         elif shepherd.connected and shepherd not in self._idle:
             shepherd.idle_since = time.monotonic()
             self._idle.append(shepherd)
 
     def guard(self) -> None:
         """Tells the shepherds whether there is work that would need another daemon."""
-        if not any(shepherd.connected and shepherd.process for shepherd in self._all):
+        if not any(one.connected and one.process and self._is_spare(one) for one in self._all):
             with suppress(OSError):
-                self._idle.append(self._spawn(os.getuid()))
+                self._idle.append(self._spawn())
         if (on := self._site.queue.has_unfinished()) != self._guarding:
             self._guarding = on
             for shepherd in self._all:
                 shepherd.tell({"do": "guard", "on": on})
 
-    def tidy(self) -> None:
-        self._idle = [shepherd for shepherd in self._idle if shepherd.connected]
-        while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > _IDLE_SECONDS:
-            self._idle.pop(0).tell({"do": "leave"})
-        self._all = [
-            one for one in self._all if one.connected or (one.process and one.process.poll() is None)
-        ]
+    async def tidy(self, in_use: set[str]) -> None:
+        """`in_use` are the folders of the open attempts' cgroups."""
+        now, idle = time.monotonic(), [one for one in self._idle if one.connected]
+        kept = [one for one in idle if self._is_spare(one)][-1:]
+        self._idle = [one for one in idle if one in kept or now - one.idle_since <= _IDLE_SECONDS]
+        for shepherd in set(idle) - set(self._idle):
+            shepherd.dismiss()
+        for shepherd in list(self._all):
+            gone = not shepherd.connected and not (shepherd.process and shepherd.process.poll() is None)
+            if (cgroup := shepherd.cgroup) and in_use.isdisjoint(cgroup.folders.values()):
+                if not shepherd.connected:
+                    shepherd.dismiss()
+                outstays = now - shepherd.dismissed_at > _IDLE_SECONDS
+                if (gone or outstays) and await asyncio.to_thread(_remove, cgroup, outstays):
+                    shepherd.cgroup = None
+            if gone and shepherd.cgroup is None:
+                self._all.remove(shepherd)
+        if self._site.home.system and now - self._swept_at > _SWEEP_SECONDS:
+            self._swept_at = now
+            await asyncio.to_thread(cgroups.remove_abandoned, in_use)
 
-    def _spawn(self, uid: int) -> ShepherdProcess:
-        identity = _identity(uid)
+    def _is_spare(self, shepherd: ShepherdProcess) -> bool:
+        return shepherd.identity is None or not self._site.home.system
+
+    def _spawn(self) -> ShepherdProcess:
         try:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 process = subprocess.Popen(
                     python_command("gpuce.shepherd.local"),
                     stdin=theirs.fileno(),
-                    env=owners.login_environment(uid, self._site.environ),
-                    **owners.spawn_options(uid),
+                    env=self._site.environ,
                     start_new_session=True,
                 )
                 shepherd = self.adopt(Channel(socket.socket(fileno=ours.detach())), process.pid)
@@ -183,11 +237,14 @@ class ShepherdPool:
             self.failed(f"cannot start a shepherd: {error.strerror}")
             raise
         give_usual_file_limit(process.pid)
-        shepherd.process, shepherd.identity = process, identity
+        shepherd.process = process
+        if self._site.home.system:
+            shepherd.enclose()
         shepherd.tell({"do": "guard", "on": self._guarding})
         return shepherd
 
 
-def _identity(uid: int) -> object:
-    """A shepherd keeps the groups that it started with, so it does not serve a user whose groups have changed."""
-    return uid, owners.spawn_options(uid)
+def _remove(cgroup: Cgroup, by_force: bool) -> bool:
+    if by_force:
+        cgroup.kill(spare=None)
+    return cgroup.remove()

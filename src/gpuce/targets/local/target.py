@@ -16,6 +16,7 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Running, Suspended, Timing
 from gpuce.model.units import counted, format_size
+from gpuce.system import owners
 from gpuce.targets.local import diagnosis, loads, preflight, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings
 from gpuce.targets.local.occupancy import LocalTerms, need_of
@@ -37,6 +38,9 @@ from gpuce.targets.wording import wanted
 _ATTACH_SECONDS = 20.0
 # A shepherd that works acts on a limit or a cancel within this long.
 _SHEPHERDS_MARGIN = 2.0
+_TURNED_OFF = (
+    "this machine's GPUs are given out only by its shared queue; unset GPUCE_HOME to use that, or use --on"
+)
 _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
 
 
@@ -67,16 +71,32 @@ class LocalTarget(Target[LocalHandle]):
         self.dispatcher.configure()
 
     async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
-        if (spec.cpus or 0) > self.dispatcher.cpus:
-            raise Refused(f"the job needs {spec.cpus} CPUs, and this machine has {self.dispatcher.cpus}")
-        if spec.mem and spec.mem > self.dispatcher.mem:
-            has = format_size(self.dispatcher.mem)
-            raise Refused(f"the job needs {format_size(spec.mem)} of memory, and this machine has {has}")
-        warnings = await asyncio.to_thread(
-            preflight.check, spec, context["environ"], self.site.settings, dry_run
-        )
+        if self._is_turned_off(spec) and not dry_run:
+            raise Refused(_TURNED_OFF)
+        if spec.mem and self.site.home.system:
+            await self._cards.discover(60)
+        self._check_size(spec)
+        warnings = await asyncio.to_thread(preflight.check, spec, context["environ"], self.site, dry_run)
         terms = await self._check_devices(spec, context)
         return Approval(terms=terms, pool=",".join(terms.get("allowed", ())), warnings=tuple(warnings))
+
+    def _is_turned_off(self, spec: JobSpec) -> bool:
+        home = self.site.home
+        is_private = not (home.system or home.pretend or home.in_allocation)
+        return is_private and not self.site.settings.system.private_queues and bool(spec.gpus or spec.mics)
+
+    def _check_size(self, spec: JobSpec) -> None:
+        host = self._occupancy.host
+        if (spec.cpus or 0) > host.cpus:
+            raise Refused(f"the job needs {spec.cpus} CPUs, and this machine has {host.cpus}")
+        if spec.mem and spec.mem > host.mem:
+            has = format_size(host.mem)
+            raise Refused(f"the job needs {format_size(spec.mem)} of memory, and this machine has {has}")
+        if spec.mem and spec.gpus < host.gpus and spec.mem > (most := host.own(spec).mem + host.common.mem):
+            raise Refused(
+                f"a job with {counted(spec.gpus, 'GPU')} may have {format_size(most)} of memory here, "
+                "since the rest is kept for jobs on the other GPUs; ask for less, or for more GPUs"
+            )
 
     async def _check_devices(self, spec: JobSpec, context: Context) -> LocalTerms:
         need = need_of(spec)
@@ -112,7 +132,12 @@ class LocalTarget(Target[LocalHandle]):
                 self.shepherding.abandon(job)
         await self.dispatcher.dispatch()
 
+    def weigh(self, job: StoredJob) -> float:
+        return self._occupancy.host.in_gpus(job.spec)
+
     def obstacle(self, job: StoredJob) -> Wait | None:
+        if self._is_turned_off(job.spec):
+            return Wait("settings", _TURNED_OFF)
         if job.spec.foreground and job.id not in self.shepherding.shepherds:
             self._unattached_since.setdefault(job.id, time.monotonic())
             return Wait("starting", "its `gpuce run` is not in touch yet")
@@ -130,7 +155,7 @@ class LocalTarget(Target[LocalHandle]):
         longest = max(
             self.site.settings.limits.longest_job(job.submission.owner) or inf, job.spec.time or inf
         )
-        return Timing(max_run, longest + slack, slack, _SHEPHERDS_MARGIN)
+        return Timing(max_run, longest + slack, job.spec.grace + _SHEPHERDS_MARGIN, _SHEPHERDS_MARGIN)
 
     def stop(self, attempt: LocalAttempt, force: bool) -> None:
         self.shepherding.stop(attempt, force)
@@ -144,7 +169,7 @@ class LocalTarget(Target[LocalHandle]):
         self.shepherding.ended(job)
 
     def recover(self, attempt: LocalAttempt) -> None:
-        self.shepherding.look_into(attempt, just_died=False)
+        self.shepherding.recover(attempt)
 
     async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         def find() -> list[FoundAttempt]:
@@ -194,6 +219,9 @@ class LocalTarget(Target[LocalHandle]):
 
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
         others = await asyncio.to_thread(preflight.diagnose, environ, self.site.settings)
+        if self.site.home.system:
+            with owners.on_behalf_of(0):
+                others.append(await asyncio.to_thread(preflight.diagnose_confinement))
         return await self._diagnose_devices(environ) + others
 
     async def _diagnose_devices(self, environ: Mapping[str, str]) -> list[Finding]:
@@ -238,8 +266,8 @@ class LocalTarget(Target[LocalHandle]):
             utilization=reading.utilization,
             memory_used_bytes=reading.memory_used,
             temperature=reading.temperature,
-            node_cpus=self.dispatcher.cpus,
-            node_memory_bytes=self.dispatcher.mem,
+            node_cpus=self._occupancy.host.cpus,
+            node_memory_bytes=self._occupancy.host.mem,
         )
 
     def _no_devices(self) -> str:

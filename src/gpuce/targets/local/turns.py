@@ -60,6 +60,8 @@ class Turns:
     def __init__(self, released: Callable[[list[str]], None]) -> None:
         # The devices that another queue holds or has the turn on, with the reason.
         self.elsewhere: dict[str, str] = {}
+        # The uid of the queue that holds each, where that is known.
+        self.holders: dict[str, int] = {}
         self._released = released
         self._place = PlaceInLine()
         self._placed_at = -inf
@@ -234,6 +236,7 @@ class Turns:
             loop.call_later(_POLL_SECONDS, self._let_go, uuid, None)
         else:
             loop.add_reader(connection, self._let_go, uuid, connection)
+            self.holders[uuid] = peer(connection)[1]
         self._held[uuid] = reason
         self._update()
 
@@ -241,6 +244,7 @@ class Turns:
         if connection is not None:
             _close(connection)
         self._held.pop(uuid, None)
+        self.holders.pop(uuid, None)
         # Its holder may only have drained its connections, or have passed it straight on.
         self.look(uuid)
         self._update()
