@@ -62,7 +62,13 @@ def test_a_call_with_a_route_is_open_to_tokens_and_has_defaults_for_what_rest_ca
 
 def test_parameters_get_their_defaults_and_keep_bytes_that_are_not_utf8():
     checked = checked_params(calls.ListParams, {"name": "caf\udce9"})
-    assert checked == {**calls.job_filter(name="caf\udce9"), "after": 0, "limit": 200, "strict": True}
+    assert checked == {
+        **calls.job_filter(name="caf\udce9"),
+        "user": None,
+        "after": 0,
+        "limit": 200,
+        "strict": True,
+    }
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,8 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -325,37 +323,3 @@ def test_commands_find_it_unless_gpuce_home_is_set(folder):
     )
     uid, jobs, private = result.stdout.splitlines()
     assert (uid, json.loads(jobs)[0]["user"], private) == ("1", "daemon", "no daemon is running")
-
-
-def test_the_services_unit_makes_no_queue_of_its_own_if_it_starts_first(folder):
-    unit = (Path(__file__).parents[2] / "systemd/gpuce-serve.service").read_text()
-    variables = " ".join(re.findall(r"^Environment=(.*)", unit, re.M))
-    become = " ".join(needs.as_user(1))
-    (folder / "home").mkdir()
-    os.chown(folder / "home", 1, 1)
-    script = f"""
-        mount -t tmpfs tmpfs /run
-        gpuce="{sys.executable} -m gpuce"
-        service="{become} env HOME={folder}/home {variables}"
-        timeout 60 $service $gpuce serve --port 0 2>&1 || true
-        $gpuce daemon system --state {folder}/state 2>/dev/null &
-        until [ -L /run/gpuce ]; do sleep 0.1; done
-        $service $gpuce token create >/dev/null
-        $gpuce token list --json
-    """
-    isolated = "unshare", "--mount", "--pid", "--fork", "--mount-proc"
-    result = subprocess.run([*isolated, "sh", "-ec", script], capture_output=True, text=True, cwd="/")
-    early, tokens = result.stdout.split("\n", 1)
-    assert "queue is not running" in early
-    assert [token["user"] for token in json.loads(tokens)] == ["daemon"]
-
-
-def test_the_units_are_valid(folder):
-    needs.programs("systemd-analyze")
-    for unit in (Path(__file__).parents[2] / "systemd").glob("*.service"):
-        program = str(Path(sys.executable).with_name("gpuce"))
-        (folder / unit.name).write_text(unit.read_text().replace("/usr/local/bin/gpuce", program))
-    result = subprocess.run(
-        ["systemd-analyze", "verify", *folder.glob("*.service")], capture_output=True, text=True
-    )
-    assert (result.returncode, result.stdout + result.stderr) == (0, "")

@@ -154,6 +154,7 @@ Strict = Annotated[bool, Parameter(True, "Whether an id that has no job is an er
 
 
 class ListParams(JobFilter):
+    user: Annotated[str | None, Parameter(None, "Only this user's jobs")]
     after: Annotated[int, Parameter(0, least=0, most=10**18 - 1)]
     limit: Annotated[int, Parameter(200, least=1, most=PAGE_SIZE)]
     strict: Strict
@@ -171,7 +172,7 @@ class WaitParams(TypedDict):
 
 JOBS = Call[ListParams, types.JobPage](
     "list_jobs",
-    "A page of jobs, in the order of their ids.",
+    "A page of jobs, in the order of their ids. It has fewer than `limit` if they are large, so follow `next`.",
     "compute.read",
     RestRoute("GET", "/jobs", "list_jobs"),
 )

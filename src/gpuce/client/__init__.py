@@ -98,8 +98,10 @@ class Client:
             explained = connection.call(calls.WHY, {"job": str(_plain(job))})
         return job_from(explained, explained["events"], explained["details"])
 
-    def jobs(self, *, name: str | None = None, state: str | None = None) -> list[Job]:
-        """The queue's stored jobs, or those with this name or state.
+    def jobs(
+        self, *, name: str | None = None, state: str | None = None, user: str | None = None
+    ) -> list[Job]:
+        """The queue's stored jobs, or those with this name, state or user.
 
         A system daemon lists other users' too, without their private fields; `Job.user` says whose each is.
         Unless you are an administrator, `name` finds only yours. A WLCG token sees only its subject's jobs.
@@ -108,7 +110,7 @@ class Client:
             raise Refused(f'state is one word, such as "failed", not {state!r}')
         with self._connect() as connection:
             wanted = job_filter(name=for_daemon(name), states=[state] if state else [])
-            return list(map(job_from, connection.every_job(wanted)))
+            return list(map(job_from, connection.every_job(wanted, user=user)))
 
     def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""

@@ -119,7 +119,7 @@ class JobHandlers:
             readers = await self._readers(caller, params["ids"], params["strict"])
         views: list[JobView] = []
         for reader in readers:
-            selection = await select(reader.store, caller, params, looking=True)
+            selection = await select(reader.store, caller, params, looking=True, user=params["user"])
             views += await reader.views(caller, await selection.first(params["limit"], params["after"]))
         page = sorted(views, key=lambda view: view["id"])[: params["limit"]]
         return {"jobs": page, "next": page[-1]["id"] if len(page) == params["limit"] else None}

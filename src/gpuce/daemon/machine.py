@@ -67,7 +67,7 @@ class MachineHandlers:
         jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
         store = self._queue.store
         async for first, state, count in in_slices(store.tallies.by_submission(UNFINISHED)):
-            submission = store.submissions.containing(first)
+            submission = store.submissions.outline_containing(first)
             if submission and submission.spec.target in jobs:
                 jobs[submission.spec.target][submission.spec.queue, submission.owner.vo, state] += count
         return [

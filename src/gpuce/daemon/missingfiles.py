@@ -20,6 +20,7 @@ _READERS = re.compile(r"python[\d.]*|torchrun|sh|bash|perl|Rscript|julia|cat")
 _PLAIN_OPTION = re.compile(r"-[uOB]|--(nproc[-_]per[-_]node|nnodes|project)=.*|--standalone")
 # A word that the shell leaves as it is.
 _PLAIN_WORD = re.compile(r"[\w./=:,+@-]+")
+_WORDS_LOOKED_AT = 200
 _WRITES = re.compile(r"&?>+[&|]?")
 
 
@@ -45,7 +46,7 @@ def check(request: Request) -> list[str]:
             # Some interpreters look for a script on the PATH too.
             if not _may_be_on_path(script, request):
                 raise Refused(_message(script, there))
-    for word in words:
+    for word in words[:_WORDS_LOOKED_AT]:
         made = any(fnmatchcase(f"{os.path.normpath(word)}/", f"{one}/*") for one, _ in sandbox.outputs)
         if not made and os.path.isfile(os.path.join(spec.cwd, word)) and lacks(word):
             return [_message(word, there)]

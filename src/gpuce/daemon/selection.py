@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import pwd
 import re
 import time
 from typing import NamedTuple
@@ -37,15 +39,15 @@ class IdWord(NamedTuple):
         return not self.is_sweep and "-" not in self.text
 
     def ids_in(self, store: Store) -> range:
-        submission = store.submissions.containing(self.ids.start) if self.is_sweep else None
+        submission = store.submissions.outline_containing(self.ids.start) if self.is_sweep else None
         return submission.ids if submission else self.ids
 
     def is_in(self, store: Store, whose: Whose) -> bool:
         if not store.jobs.has_any(ids := self.ids_in(store)):
             return False
-        first = store.submissions.containing(ids.start)
-        return whose == Whose() or bool(
-            store.tallies.total(whose, submissions=range(first.id if first else ids.start, ids.stop))
+        first = store.submissions.outline_containing(ids.start)
+        return whose == Whose() or store.tallies.has_any(
+            whose, range(first.id if first else ids.start, ids.stop)
         )
 
 
@@ -57,12 +59,19 @@ def whose_jobs(caller: Caller, looking: bool, by_id: bool = False) -> Whose:
     return Whose() if looking or (caller.admin and by_id) else Whose(principal.uid)
 
 
-async def select(store: Store, caller: Caller, wanted: JobFilter, looking: bool) -> Selection:
+async def select(
+    store: Store, caller: Caller, wanted: JobFilter, looking: bool, user: str | None = None
+) -> Selection:
     """`looking` is for calls that change nothing. Jobs that are submitted later are not included."""
     whose = whose_jobs(caller, looking, wanted["ids"] is not None)
     if wanted["name"] is not None and not caller.admin:
         # Others' names are private, so they must not show through a search either.
         whose = whose._replace(uid=caller.principal.uid)
+    if user is not None:
+        uid = await _uid_of(user, caller)
+        if uid is None or whose.uid not in (None, uid):
+            return Selection(store, [], Criteria(whose))
+        whose = whose._replace(uid=uid)
     criteria = Criteria(
         whose, wanted["name"], list(map(_state, wanted["states"])), _ended_before(wanted["older_than"])
     )
@@ -73,6 +82,20 @@ async def select(store: Store, caller: Caller, wanted: JobFilter, looking: bool)
     return Selection(
         store, ranges, criteria, frozenset(word.ids.start for word in words if word.names_one_job)
     )
+
+
+async def _uid_of(user: str, caller: Caller) -> int | None:
+    """None for a subject that names anyone else, since it is not to learn which accounts there are."""
+    if user == caller.principal.user:
+        return caller.principal.uid
+    if caller.principal.subject is not None:
+        return None
+    try:
+        return (await asyncio.to_thread(pwd.getpwnam, user)).pw_uid
+    except (KeyError, ValueError):
+        if re.fullmatch(r"[0-9]{1,10}", user):
+            return int(user)
+        raise Refused(f"there is no user {user[:60]!r}") from None
 
 
 def _state(word: str) -> State:

@@ -20,6 +20,11 @@ class IdRanges:
             else:
                 runs.append([job_id, job_id + 1])
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether it has so many ranges that putting them in order takes a while."""
+        return len(self._runs) > 1000
+
     def ranges(self) -> list[range]:
         return merged(range(*run) for run in self._runs)
 

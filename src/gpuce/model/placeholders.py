@@ -22,4 +22,9 @@ def expand_with_id(template: str, values: dict[str, str], job_id: int) -> str:
 
 
 def names_in(template: str) -> set[str]:
-    return set(re.findall(_PLACEHOLDER, template))
+    return set(uses_in(template))
+
+
+def uses_in(template: str) -> list[str]:
+    """A name for each time that it is used."""
+    return re.findall(_PLACEHOLDER, template)

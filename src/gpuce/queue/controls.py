@@ -25,6 +25,8 @@ _ALREADY = {
     "resume": {State.RUNNING},
 }
 _MAX_PROBLEMS = 10
+# Each leaves a receipt, and showing a job reads them all.
+_MAX_ATTEMPTS = 2000
 
 
 class Control:
@@ -118,6 +120,8 @@ class Control:
     async def _check_retry(self, job: StoredJob) -> None:
         if job.spec.foreground:
             raise Refused(f"job {job.id} ran in the foreground; start it again with `gpuce run`")
+        if job.attempts >= _MAX_ATTEMPTS:
+            raise Refused(f"job {job.id} has had the limit of {_MAX_ATTEMPTS:,} attempts; submit it anew")
         await self._queue.prerequisites.settled()
         if self._needs.submission != job.submission.id:
             self._needs = await self._queue.prerequisites.needs_of(job.submission)

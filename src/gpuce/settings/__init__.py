@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuce.api.options import OPTIONS, Options
+from gpuce.connections import delays
 from gpuce.devices.idle import Thresholds
 from gpuce.formats.options import parse_options, split_options
 from gpuce.formats.toml import parse_toml
@@ -19,6 +20,7 @@ from gpuce.home import user_settings_file
 from gpuce.model.attempt import NodeSettings
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
+from gpuce.settings import lastgood
 from gpuce.settings.limits import Limit, Limits, SystemSettings
 from gpuce.settings.remote import ServeSettings
 from gpuce.settings.sections import (
@@ -97,15 +99,27 @@ def own_keys(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in ("kind", "defaults", *_PER_GPU)}
 
 
-def read_tables(user_file: str, required: bool = False, site_wide: bool = False) -> dict[str, Any]:
-    """The two files, each checked, as one table for `convert`. With `site_wide`, the second is the site's too."""
-    if required and not os.path.exists(user_file):
+def read_table(path: str) -> dict[str, Any]:
+    """Not checked yet. It is empty if there is no such file."""
+    return parse_toml(read_text(path), path) if os.path.exists(path) else {}
+
+
+def read_tables(
+    user_file: str, required: bool = False, site_wide: bool = False, known: lastgood.Files | None = None
+) -> dict[str, Any]:
+    """The two files, each checked, as one table for `convert`. With `site_wide`, the second is the site's too.
+
+    Those that are `known` are taken from there, and not read.
+    """
+    known = known or {}
+    if required and user_file not in known and not os.path.exists(user_file):
         raise Refused(f"GPUCE_CONFIG names {user_file}, which does not exist")
     merged: dict[str, Any] = {}
     for path in SITE_FILE, user_file:
-        table = parse_toml(read_text(path), path) if os.path.exists(path) else {}
+        table = known[path] if path in known else read_table(path)
         try:
-            for section in table.keys() & {"limits", "system"} if path != SITE_FILE and not site_wide else ():
+            is_the_sites = site_wide or path in (SITE_FILE, *known)
+            for section in () if is_the_sites else table.keys() & {"limits", "system"}:
                 raise Refused(f"the settings under [{section}] are the site's, and belong in {SITE_FILE}")
             one = convert(table, Settings)
             one.forced()
@@ -130,10 +144,23 @@ def read_own(user_file: str) -> Settings:
         raise Refused(f"{user_file}: {str(error).removeprefix(f'{user_file}: ')}") from None
 
 
+def read_for_command() -> Settings:
+    """For a command that goes by the settings itself. It too keeps to the site's last good ones."""
+    source = user_settings_file(os.environ), bool(os.environ.get("GPUCE_CONFIG"))
+    try:
+        return convert(read_tables(*source), Settings)
+    except Refused as fault:
+        if not (good := lastgood.published(os.environ)):
+            raise
+        tables = read_tables(*source, known=good)
+        if os.geteuid() == 0:
+            delays.say_once(lastgood.complaint(fault))
+        return convert(tables, Settings)
+
+
 def read_site(name: str | None) -> SiteSettings:
     """The site's facts for a command, under the name that its `--site` gave, if any."""
-    tables = read_tables(user_settings_file(os.environ), bool(os.environ.get("GPUCE_CONFIG")))
-    site = convert(tables, Settings).site
+    site = read_for_command().site
     return msgspec.structs.replace(site, name=site.named(name))
 
 

@@ -18,6 +18,12 @@ class Limit(Struct, frozen=True, kw_only=True):
     # The most unfinished jobs that are not running, and the longest job.
     waiting: int | None = None
     time: Duration | None = None
+    # What a user may have in the store, ended jobs included. `daemon/bounds.py` has the system daemon's defaults.
+    stored_jobs: int | None = None
+    stored_submissions: int | None = None
+    stored_size: Size | None = None
+    # The input files that one submission may have copied.
+    input_size: Size | None = None
     # With twice the weight, a user is due twice the GPU-hours.
     weight: Annotated[float, Meta(gt=0)] | None = None
 

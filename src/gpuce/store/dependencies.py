@@ -14,9 +14,11 @@ class Dependencies:
         self._database = database
 
     def add(self, submission: int, upon: int, needs_success: bool) -> None:
-        self._database.write(
-            "INSERT OR REPLACE INTO dependencies VALUES (?, ?, ?)", submission, upon, needs_success
-        )
+        statement = """
+            INSERT INTO dependencies VALUES (?, ?, ?)
+            ON CONFLICT (submission, upon) DO UPDATE SET needs_success = excluded.needs_success
+        """
+        self._database.write(statement, submission, upon, needs_success)
 
     def remove(self, submission: int, upon: int) -> None:
         self._database.write("DELETE FROM dependencies WHERE submission = ? AND upon = ?", submission, upon)

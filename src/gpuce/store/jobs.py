@@ -70,7 +70,7 @@ class Jobs:
         self._database = database
         self._submissions = submissions
         self._known: WeakValueDictionary[int, StoredJob] = WeakValueDictionary()
-        self._lane = lru_cache(maxsize=4096)(lambda first_id: lane_of(submissions.get(first_id)))
+        self._lane = lru_cache(maxsize=4096)(lambda first_id: lane_of(submissions.outline(first_id)))
         self.lanes = Lanes(database, self._of_lane)
 
     def get(self, job_id: int) -> StoredJob | None:
@@ -166,15 +166,9 @@ class Jobs:
         whose = owner.uid, _blob(owner.subject), _blob(owner.vo)
         rows = [
             (
-                *(job.id, submission.id, *whose, _blob(job.name), submission.spec.priority),
-                to_json([job.params, job.line]) if submission.sweep else None,
-                *(
-                    job.state,
-                    lane if job.ready else None,
-                    life_document(job.life),
-                    job.ended_at,
-                    _details(job),
-                ),
+                *(job.id, submission.id, *whose, submission.spec.priority, job.state),
+                *(lane if job.ready else None, life_document(job.life), job.ended_at, _details(job)),
+                *(_blob(job.name), to_json([job.params, job.line]) if submission.sweep else None),
             )
             for job in jobs
         ]

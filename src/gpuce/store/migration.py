@@ -23,7 +23,7 @@ from gpuce.model.states import ON_REQUEST
 from gpuce.store.database import FORMAT, connect, create_tables, explain, to_json
 from gpuce.store.jobs import life_document
 from gpuce.store.lanes import lane_of
-from gpuce.store.submissions import to_document
+from gpuce.store.submissions import INSERT, Key, to_row
 
 _UNCHANGED = "meta", "dependencies", "attempts", "events", "tokens", "usage"
 
@@ -48,14 +48,13 @@ def convert(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     new.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
     create_tables(new)
     with new:
+        for _, key, fingerprint, document in old.execute("SELECT * FROM submissions"):
+            new.execute(INSERT, to_row(_submission(document), Key(key, fingerprint), whole=True))
         for table in _UNCHANGED:
             rows = old.execute(f"SELECT * FROM {table}")
             columns = [column[0] for column in rows.description]
             places = ", ".join("?" * len(columns))
             new.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({places})", rows)
-        for first_id, key, fingerprint, document in old.execute("SELECT * FROM submissions"):
-            row = first_id, key, fingerprint, to_document(_submission(document))
-            new.execute("INSERT INTO submissions VALUES (?, ?, ?, 1, ?)", row)
         new.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _jobs(old))
         new.execute("""
             INSERT INTO chores SELECT 'forget_variables', id, '' FROM submissions WHERE id NOT IN (
@@ -102,8 +101,9 @@ def _jobs(old: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
         life = _life(target, state, details.get("native_id"), handle, cancelling) if is_open else None
         ready = state == "waiting" and not is_open and not details.get("blocked")
         yield (
-            *(job_id, submission, uid, subject, vo, name, priority, variant, state),
+            *(job_id, submission, uid, subject, vo, priority, state),
             *(lane(submission) if ready else None, life_document(life), ended_at, to_json(details)),
+            *(name, variant),
         )
 
 

@@ -122,7 +122,7 @@ def _restore_schema(copy: str, empty: str) -> None:
 
 def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None:
     for table, definition in store.execute(
-        "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name != 'tallies'"
+        "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name NOT IN ('tallies', 'totals', 'footprints')"
     ).fetchall():
         columns = store.execute(f"PRAGMA table_info({table})").fetchall()
         key = columns[0][1] if "WITHOUT ROWID" in definition else "rowid"
@@ -160,6 +160,7 @@ def _scan(damaged: sqlite3.Connection, query: str, start: int) -> Iterator[Any]:
 def _make_consistent(store: sqlite3.Connection) -> int:
     """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
     store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
+    store.execute("UPDATE submissions SET outline = NULL WHERE NOT json_valid(coalesce(outline, '0'))")
     held = 0
     can_be_freed = lru_cache(maxsize=1)(partial(_can_be_freed, store))
     query = """

@@ -67,11 +67,11 @@ class Selection:
         counts: Counter[State] = Counter()
         async for ids in in_slices(self.ranges):
             # The tallies are of whole submissions, so those that the range cuts are counted job by job.
-            first, last = (self.store.submissions.containing(end) for end in (ids[0], ids[-1]))
+            first, last = (self.store.submissions.outline_containing(end) for end in (ids[0], ids[-1]))
             start = min(first.ids.stop, ids.stop) if first and first.id < ids.start else ids.start
             stop = max(last.id, start) if last and last.ids.stop > ids.stop else ids.stop
-            if start < stop:
-                counts += self.store.tallies.total(self.criteria.whose, submissions=range(start, stop))
+            async for window in in_slices(self.store.tallies.windows(range(start, stop))):
+                counts += self.store.tallies.total(self.criteria.whose, submissions=window)
             async for page in self._states([range(ids.start, start), range(stop, ids.stop)]):
                 counts.update(
                     {State(state): count for state, count in Counter(state for _, state in page).items()}

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from gpuce.store.chores import Chores
 from gpuce.store.database import Database
 from gpuce.store.dependencies import Dependencies
+from gpuce.store.footprints import Footprints
 from gpuce.store.history import History
 from gpuce.store.jobs import Jobs
 from gpuce.store.migration import migrate
@@ -26,6 +27,7 @@ class Store:
         self.submissions = Submissions(database)
         self.jobs = Jobs(database, self.submissions)
         self.tallies = Tallies(database)
+        self.footprints = Footprints(database)
         self.history = History(database)
         self.dependencies = Dependencies(database)
         self.chores = Chores(database)

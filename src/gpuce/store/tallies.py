@@ -1,15 +1,16 @@
-"""How many jobs are in each state. Triggers keep the numbers, for each submission."""
+"""How many jobs are in each state. Triggers keep the numbers, for each submission and for each user."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from gpuce.model.states import State
 from gpuce.store.database import Database
 from gpuce.store.jobs import Whose
 
 EVERY_ID = range(1, 1 << 62)
+_PAGE = 200
 
 
 class Tallies:
@@ -19,28 +20,50 @@ class Tallies:
     def total(
         self, whose: Whose, states: Collection[State] = tuple(State), submissions: range = EVERY_ID
     ) -> Counter[State]:
+        """It reads a row for each user. For a subject or for some submissions, it reads one for each submission."""
         condition, values = whose.condition()
-        query = (
-            f"SELECT sum(count) FROM tallies WHERE state = ? AND submission BETWEEN ? AND ? AND {condition}"
-        )
-        bounds = submissions.start, submissions.stop - 1
-        return +Counter(
-            {state: self._database.value(query, state, *bounds, *values) or 0 for state in states}
-        )
+        table = "totals"
+        if whose.subject is not None or submissions != EVERY_ID:
+            table, condition = "tallies", f"{condition} AND submission BETWEEN ? AND ?"
+            values += submissions.start, submissions.stop - 1
+        query = f"SELECT state, sum(count) FROM {table} WHERE {_among(states)} AND {condition} GROUP BY state"
+        counts = dict(self._database.rows(query, *states, *values))
+        return Counter({state: counts[state] for state in states if counts.get(state)})
+
+    def has_any(self, whose: Whose, submissions: range) -> bool:
+        condition, values = whose.condition()
+        chosen = f"{_among(tuple(State))} AND submission BETWEEN ? AND ? AND {condition}"
+        query = f"SELECT 1 FROM tallies WHERE {chosen} LIMIT 1"
+        return bool(self._database.value(query, *State, submissions.start, submissions.stop - 1, *values))
+
+    def windows(self, submissions: range) -> Iterator[range]:
+        """The range in parts, each of which holds only a few submissions."""
+        query = f"SELECT id FROM submissions WHERE id >= ? AND id < ? ORDER BY id LIMIT 1 OFFSET {_PAGE}"
+        start = submissions.start
+        while start < submissions.stop:
+            stop = self._database.value(query, start, submissions.stop) or submissions.stop
+            yield range(start, stop)
+            start = stop
 
     def any(self, states: Collection[State], submission: int | None = None) -> bool:
-        query = f"SELECT 1 FROM tallies WHERE state IN ({', '.join('?' * len(states))})"
+        query = f"SELECT 1 FROM tallies WHERE {_among(states)}"
         if submission is None:
             return bool(self._database.value(f"{query} LIMIT 1", *states))
         return bool(self._database.value(f"{query} AND submission = ? LIMIT 1", *states, submission))
 
-    def by_submission(self, states: Collection[State]) -> list[tuple[int, State, int]]:
-        query = (
-            f"SELECT submission, state, count FROM tallies WHERE state IN ({', '.join('?' * len(states))})"
-        )
-        return [
-            (first_id, State(state), count) for first_id, state, count in self._database.rows(query, *states)
-        ]
+    def by_submission(self, states: Collection[State]) -> Iterator[tuple[int, State, int]]:
+        """Read a page at a time, with all of a submission's states at one moment."""
+        lowest = "SELECT min(submission) FROM tallies WHERE state = ? AND submission >= ?"
+        query = f"SELECT submission, state, count FROM tallies WHERE {_among(states)} AND submission BETWEEN ? AND ?"
+        start = 1
+        while starts := [first for state in states if (first := self._database.value(lowest, state, start))]:
+            first, start = min(starts), min(starts) + _PAGE
+            for first_id, state, count in self._database.rows(query, *states, first, start - 1):
+                yield first_id, State(state), count
 
     def submissions(self, states: Collection[State]) -> list[int]:
         return sorted({first_id for first_id, _, _ in self.by_submission(states)})
+
+
+def _among(states: Collection[State]) -> str:
+    return f"state IN ({', '.join('?' * len(states))})"

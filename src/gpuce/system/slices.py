@@ -6,11 +6,21 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from gpuce.system import owners
 
 T = TypeVar("T")
 
 # A submission takes some thirty turns of the loop, and waits for one slice in each.
 _SLICE_SECONDS = 0.0005
+_turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+
+async def take_turn(uid: int) -> None:
+    """Lets others go first. A user has one turn at a time, so a thousand calls of theirs get no more than one does."""
+    async with _turns.setdefault(uid, asyncio.Lock()):
+        await asyncio.sleep(0)
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
@@ -19,5 +29,5 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
         if time.monotonic() > until:
-            await asyncio.sleep(0)
+            await take_turn(owners.current_uid())
             until = time.monotonic() + _SLICE_SECONDS

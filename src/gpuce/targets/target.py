@@ -17,6 +17,7 @@ from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import HandleChanged, Life, Report, Timing
+from gpuce.model.traits import Traits
 from gpuce.settings import Settings
 from gpuce.system.reserve import DiskReserve
 from gpuce.targets.jobfiles import files_of
@@ -302,6 +303,9 @@ class Target(ABC, Generic[H]):
 
     @abstractmethod
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]: ...
+
+    async def traits(self, environ: Mapping[str, str]) -> Traits:
+        return {}
 
     @abstractmethod
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]: ...

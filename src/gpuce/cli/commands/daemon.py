@@ -20,7 +20,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         "`jobs` holds that queue's running jobs for systemd. `gpuce site init` sets up both."
     )
     parser.examples("gpuce daemon status --json", "gpuce daemon stop")
-    parser.add_argument("action", choices=["status", "stop", "system"], nargs="?", default="status")
+    parser.add_argument("action", choices=["status", "stop", "system", "jobs"], nargs="?", default="status")
     parser.add_argument(
         "--state", metavar="DIR", help="with `system`: its state folder (default /var/lib/gpuce)"
     )
@@ -30,6 +30,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
         from gpuce.daemon.main import serve_system
 
         serve_system(parsed.state)
+    if parsed.action == "jobs":
+        from gpuce.daemon import jobsunit
+
+        jobsunit.main()
+        return 0
     connection = SocketConnection()
     status: dict[str, object] = {"pid": None, "home": connection.home.root, "log": connection.home.log}
     text = "this machine's queue is not running" if connection.home.system else "no daemon is running"

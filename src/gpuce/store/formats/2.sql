@@ -7,6 +7,10 @@ CREATE TABLE submissions (
     key TEXT NOT NULL,  -- a hash of the owner and the key
     fingerprint TEXT NOT NULL,  -- a hash of what was asked for
     whole INTEGER NOT NULL,  -- 0 while its jobs are being added, and again while it is being removed
+    uid INTEGER NOT NULL,
+    size INTEGER NOT NULL,  -- roughly the bytes that it takes in memory
+    large INTEGER NOT NULL,
+    outline TEXT,  -- if the document is long, the same without its command and its other lists
     document TEXT NOT NULL
 );
 CREATE UNIQUE INDEX submissions_by_key ON submissions (key) WHERE whole;
@@ -18,14 +22,15 @@ CREATE TABLE jobs (
     uid INTEGER NOT NULL,
     subject BLOB,
     vo BLOB,
-    name BLOB NOT NULL,
     priority INTEGER NOT NULL,
-    variant TEXT,  -- its parameters and its line of a commands file
     state TEXT NOT NULL,
     lane INTEGER,  -- set while it is ready to start; see `store/lanes.py`
     life TEXT,  -- set while an attempt is open
     ended_at REAL,
-    details TEXT NOT NULL  -- the rest of what changes
+    details TEXT NOT NULL,  -- the rest of what changes
+    -- These may be long, and are last so that reading the others does not read them.
+    name BLOB NOT NULL,
+    variant TEXT  -- its parameters and its line of a commands file
 );
 CREATE INDEX jobs_ready ON jobs (lane, priority DESC, id) WHERE lane IS NOT NULL;
 CREATE INDEX jobs_open ON jobs (id) WHERE life IS NOT NULL;
@@ -41,6 +46,24 @@ CREATE TABLE tallies (
     count INTEGER NOT NULL,
     PRIMARY KEY (state, submission)
 ) WITHOUT ROWID;
+CREATE INDEX tallies_by_user ON tallies (uid, state, submission);
+
+-- The same for each user and VO, so that counting never reads the submissions either.
+CREATE TABLE totals (
+    uid INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    vo BLOB NOT NULL,  -- empty for none
+    count INTEGER NOT NULL,
+    PRIMARY KEY (uid, state, vo)
+) WITHOUT ROWID;
+
+-- How much of the store each user takes up; see `store/footprints.py`.
+CREATE TABLE footprints (
+    uid INTEGER PRIMARY KEY,
+    submissions INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    large_size INTEGER NOT NULL
+);
 
 CREATE TABLE dependencies (
     submission INTEGER NOT NULL,
@@ -105,7 +128,8 @@ CREATE TABLE usage (
     kind TEXT NOT NULL,
     measured_seconds REAL NOT NULL,
     used_seconds REAL NOT NULL,
-    energy_joules REAL
+    energy_joules REAL,
+    verified INTEGER  -- 1 if the subject was proven or vouched for. Format 1 took anyone's word
 );
 CREATE INDEX usage_in_batch ON usage (system) WHERE system != 'local';
 -- Holds all that reports read, in the order in which they sum it, so that they never sort.
@@ -113,15 +137,38 @@ CREATE INDEX usage_by_group ON usage (
     user, vo, model, target, ended_at, started_at, part, devices, measured_seconds, used_seconds, energy_joules
 );
 
+CREATE TRIGGER submission_added AFTER INSERT ON submissions BEGIN
+    INSERT INTO footprints VALUES (new.uid, 1, new.size, new.size * new.large) ON CONFLICT (uid) DO UPDATE SET
+        submissions = submissions + 1, size = size + excluded.size, large_size = large_size + excluded.large_size;
+END;
+CREATE TRIGGER submission_removed AFTER DELETE ON submissions BEGIN
+    UPDATE footprints SET submissions = submissions - 1, size = size - old.size,
+        large_size = large_size - old.size * old.large WHERE uid = old.uid;
+END;
+CREATE TRIGGER dependency_added AFTER INSERT ON dependencies BEGIN
+    UPDATE footprints SET size = size + 32 WHERE uid = (SELECT uid FROM submissions WHERE id = new.submission);
+END;
+CREATE TRIGGER dependency_removed AFTER DELETE ON dependencies BEGIN
+    UPDATE footprints SET size = size - 32 WHERE uid = (SELECT uid FROM submissions WHERE id = old.submission);
+END;
+
 CREATE TRIGGER tally_added AFTER INSERT ON jobs BEGIN
+    UPDATE footprints SET size = size + length(new.name) + coalesce(length(new.variant), 0) WHERE uid = new.uid;
+    INSERT INTO totals VALUES (new.uid, new.state, coalesce(new.vo, x''), 1)
+        ON CONFLICT (uid, state, vo) DO UPDATE SET count = count + 1;
     INSERT INTO tallies VALUES (new.state, new.submission, new.uid, new.subject, new.vo, 1)
         ON CONFLICT (state, submission) DO UPDATE SET count = count + 1;
 END;
 CREATE TRIGGER tally_removed AFTER DELETE ON jobs BEGIN
+    UPDATE footprints SET size = size - length(old.name) - coalesce(length(old.variant), 0) WHERE uid = old.uid;
+    UPDATE totals SET count = count - 1 WHERE (uid, state, vo) = (old.uid, old.state, coalesce(old.vo, x''));
     DELETE FROM tallies WHERE state = old.state AND submission = old.submission AND count = 1;
     UPDATE tallies SET count = count - 1 WHERE state = old.state AND submission = old.submission;
 END;
 CREATE TRIGGER tally_moved AFTER UPDATE OF state ON jobs WHEN old.state != new.state BEGIN
+    UPDATE totals SET count = count - 1 WHERE (uid, state, vo) = (old.uid, old.state, coalesce(old.vo, x''));
+    INSERT INTO totals VALUES (new.uid, new.state, coalesce(new.vo, x''), 1)
+        ON CONFLICT (uid, state, vo) DO UPDATE SET count = count + 1;
     DELETE FROM tallies WHERE state = old.state AND submission = old.submission AND count = 1;
     UPDATE tallies SET count = count - 1 WHERE state = old.state AND submission = old.submission;
     INSERT INTO tallies VALUES (new.state, new.submission, new.uid, new.subject, new.vo, 1)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from math import inf
 from typing import cast
 
-from gpuce.connections.channel import Channel, encode
+from gpuce.connections.channel import SHEPHERD_BYTES, Channel, encode
 from gpuce.devices.claims import Claim
 from gpuce.model.attempt import FromShepherd, ToShepherd
 from gpuce.system import cgroups, owners, tree
@@ -232,7 +232,9 @@ class ShepherdPool:
                     env=self._site.environ,
                     start_new_session=True,
                 )
-                shepherd = self.adopt(Channel(socket.socket(fileno=ours.detach())), process.pid)
+                shepherd = self.adopt(
+                    Channel(socket.socket(fileno=ours.detach()), SHEPHERD_BYTES), process.pid
+                )
         except OSError as error:
             self.failed(f"cannot start a shepherd: {error.strerror}")
             raise

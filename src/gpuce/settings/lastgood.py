@@ -1,0 +1,46 @@
+"""The site's last good settings, which its daemon publishes for the commands and private queues on its machine."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from gpuce.home import SYSTEM_LINK, Home
+from gpuce.system import disk
+
+# What each file held, by its path.
+Files = dict[str, dict[str, Any]]
+
+_NAME = "good-settings.json"
+
+
+def publish(home: Home, files: Files) -> None:
+    """Nobody may read the copy who may not read the files, since default variables may be secrets. It blocks."""
+    mode, groups = 0o644, set()
+    for path in files:
+        with suppress(FileNotFoundError):
+            status, folder = os.stat(path), os.stat(os.path.dirname(os.path.realpath(path)))
+            mode &= status.st_mode if folder.st_mode & 0o001 else 0o600
+            groups.add(status.st_gid)
+    if len(groups) > 1 and not mode & 0o004:
+        mode = 0o600
+    copy = f"{home.base}/{_NAME}"
+    disk.write_json(copy, json.loads(json.dumps(files, default=str)))
+    os.chown(copy, -1, min(groups, default=-1))
+    os.chmod(copy, mode | 0o600)
+
+
+def published(environ: Mapping[str, str]) -> Files | None:
+    """None if this machine has no system daemon, or its settings are not for this user to read. It blocks."""
+    try:
+        files: Files | None = disk.read_json(f"{environ.get('GPUCE_SYSTEM') or SYSTEM_LINK}/{_NAME}")
+    except OSError:
+        return None
+    return files
+
+
+def complaint(fault: object) -> str:
+    return f"the site keeps to its last good settings until this is put right: {fault}"
