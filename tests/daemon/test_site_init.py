@@ -1,7 +1,5 @@
 """`gpuce site init` on a machine with no systemd, and what `doctor` says of its work."""
 
-import subprocess
-
 import pytest
 
 from tests.support import jobs, needs, sites
@@ -37,6 +35,14 @@ def refusal(machine, *options):
     message = machine.root.refusal("site", "init", *options)
     assert machine.sh(CHANGES) == before
     return message
+
+
+def use_copy(machine):
+    """Root's gpuce becomes another installation, in /opt/venv."""
+    layers = "lowerdir=$1,upperdir=/run/upper,workdir=/run/work"
+    script = f"mkdir -p /run/upper /run/work /opt/venv; mount -t overlay -o {layers} overlay /opt/venv"
+    machine.sh(script + '; sed -i "1s|$1|/opt/venv|" /opt/venv/bin/gpuce', machine.venv)
+    machine.root.program = ["/opt/venv/bin/gpuce"]
 
 
 def test_it_gives_every_user_one_queue_and_the_commands(machine):
@@ -96,17 +102,12 @@ def test_a_changed_option_restarts_the_queue_and_ends_no_job(machine):
     assert (alice.finish(job)["state"], jobs.starts(alice, job)) == ("succeeded", 1)
 
 
-def test_the_units_that_an_earlier_release_shipped_are_updated(machine):
-    for unit in "gpuce.service", "gpuce-serve.service":
-        shipped = subprocess.run(
-            ["git", "-C", sites.CHECKOUT, "show", f"3734bc8:systemd/{unit}"], capture_output=True, text=True
-        )
-        if shipped.returncode:
-            pytest.skip("needs git, and 0.1.1 in the checkout's history")
-        machine.sh(f"cat >{UNITS}/{unit}", input=shipped.stdout)
+def test_a_new_installation_takes_over_the_links_and_units(machine):
+    machine.init()
+    use_copy(machine)
     done = actions(machine.init())
-    assert done[f"{UNITS}/gpuce.service"] == done[f"{UNITS}/gpuce-serve.service"] == "updated"
-    assert "gpuce-serve.service" not in done
+    assert done["/usr/local/bin/glite-ce-job-list"] == done[f"{UNITS}/gpuce.service"] == "updated"
+    assert "/opt/venv/bin/gpuce" in machine.sh(f"cat /proc/{machine.root.daemon_pid()}/cmdline")
 
 
 def test_users_are_told_that_the_queue_is_down_and_get_none_of_their_own(machine):
@@ -159,6 +160,15 @@ def test_a_site_with_a_name_publishes_to_apel_and_its_bdii(machine):
     assert "EXAMPLE-LCG2" in machine.user("bob").execute("/var/lib/bdii/gip/provider/gpuce").stdout
 
 
+def test_needrestart_is_told_to_leave_the_jobs_alone(machine):
+    needs.programs("perl")
+    machine.sh("mkdir -p /etc/needrestart/conf.d")
+    machine.init()
+    spared = "print grep { my $unit = $_; grep { $unit =~ $_ } keys %{$nrconf{override_rc}} } @ARGV"
+    program = f"do '/etc/needrestart/conf.d/gpuce.conf'; {spared}"
+    assert machine.sh('perl -e "$@"', program, "gpuce.service", "gpuce-jobs.service") == "gpuce-jobs.service"
+
+
 def test_the_units_are_valid_whatever_their_values_hold(machine):
     needs.programs("systemd-analyze")
     odd = "--state", "/var/lib/100% gpuce", "--env", 'ODD=a "b" \\ %i $c'
@@ -181,10 +191,8 @@ def test_the_units_are_valid_whatever_their_values_hold(machine):
     ],
 )
 def test_an_installation_that_users_cannot_run_or_can_change_is_refused(machine, damage, complaint):
-    layers = "lowerdir=$1,upperdir=/run/upper,workdir=/run/work"
-    script = f"mkdir -p /run/upper /run/work /opt/venv; mount -t overlay -o {layers} overlay /opt/venv"
-    machine.sh(f'{script}; sed -i "1s|$1|/opt/venv|" /opt/venv/bin/gpuce; {damage}', machine.venv)
-    machine.root.program = ["/opt/venv/bin/gpuce"]
+    use_copy(machine)
+    machine.sh(damage)
     message = refusal(machine)
     assert complaint in message and "python3 -m venv /opt/gpuce" in message
 

@@ -23,6 +23,7 @@ UNITS = "/etc/systemd/system"
 # The last in the alphabet wins.
 LOGIND_FILE = "/etc/systemd/logind.conf.d/zz-gpuce.conf"
 COMMANDS = "/usr/local/bin"
+_NEEDRESTART = "/etc/needrestart/conf.d"
 _BDII_PROVIDERS = "/var/lib/bdii/gip/provider"
 
 
@@ -63,6 +64,8 @@ class SitePlan:
             *map(self._service, [JOBS, QUEUE, SERVICE, APEL]),
             SiteFile(f"{UNITS}/{APEL_TIMER}", _template(APEL_TIMER)),
         ]
+        if os.path.isdir(_NEEDRESTART):
+            files.append(SiteFile(f"{_NEEDRESTART}/gpuce.conf", _template("needrestart.conf")))
         if self.settings.site.name and os.path.isdir(_BDII_PROVIDERS):
             script = f"#!/bin/sh\nexec {shlex.quote(self.installation.program)} glue\n"
             files.append(SiteFile(f"{_BDII_PROVIDERS}/gpuce", script, 0o755))
