@@ -315,6 +315,12 @@ class DrainParams(TypedDict):
     what: str
     # None puts it back into service.
     reason: str | None
+    # When it is to be out of service, in seconds since 1970, if not at once.
+    at: Annotated[float | None, Parameter(None)]
+
+
+class UsersParams(TypedDict):
+    disk: Annotated[bool, Parameter(False, "Whether to measure disk use, which takes a while")]
 
 
 class UsageParams(TypedDict):
@@ -345,6 +351,12 @@ CORRECT_USAGE = Call[publishing.CorrectionParams, publishing.CorrectionResult](
 )
 OFFER = Call[TargetsParams, publishing.SiteOffer](
     "offer", "What the grid gets of these targets, or else of all that are open to it.", "compute.read"
+)
+USERS = Call[UsersParams, list[types.UserView]](
+    "users",
+    "Who holds and waits for what, with each user's fair share and disk use.",
+    "compute.read",
+    RestRoute("GET", "/users", "users"),
 )
 DRAIN = Call[DrainParams, list[str]](
     "drain", "Take devices or a target out of service, and return their names."

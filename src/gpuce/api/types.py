@@ -221,6 +221,31 @@ class TargetView(TypedDict):
     jobs: list[JobCount]
 
 
+class UserView(TypedDict):
+    """A row of `gpuce users`."""
+
+    user: str
+    # Numbers of jobs. A suspended one counts as running.
+    running: int
+    waiting: int
+    held: int
+    # The GPUs of the running jobs, the cards that are held outside the queue, and the GPUs of the waiting jobs.
+    gpus: int
+    gpus_outside: int
+    gpus_wanted: int
+    gpu_limit: int | None
+    cpus: int
+    mem: int
+    # As fair share counts them, and their part of everyone's.
+    recent_gpu_hours: float
+    share: float
+    weight: float
+    # In the state folder. Only an administrator learns another's.
+    disk_bytes: int | None
+    # Why none of their jobs starts, if so.
+    held_up: str | None
+
+
 class FindingView(TypedDict):
     """A line of `gpuce doctor`. `status` is ok, warning or fault."""
 

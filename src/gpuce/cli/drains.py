@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import re
+import time
+from datetime import date, datetime, timedelta
+
 from gpuce.api import calls
 from gpuce.cli.output import print_json
 from gpuce.cli.parsing import Parser
 from gpuce.connections.opening import open_connection
+from gpuce.model.errors import Refused
+from gpuce.model.units import parse_duration
 
 
 def set_drain(parser: Parser, arguments: list[str], now: str) -> int:
@@ -14,11 +20,33 @@ def set_drain(parser: Parser, arguments: list[str], now: str) -> int:
     )
     parser.add_json()
     parsed = parser.parse(arguments)
+    at = moment(parsed.at) if parsed.at else None
+    now = now if at is None else f"to be {now} at {time.strftime('%Y-%m-%d %H:%M %Z', time.localtime(at))}"
     connection = open_connection()
     names = [
         name
         for what in parsed.what
-        for name in connection.call(calls.DRAIN, {"what": what, "reason": parsed.reason})
+        for name in connection.call(calls.DRAIN, {"what": what, "reason": parsed.reason, "at": at})
     ]
     print_json(names) if parsed.json else print("\n".join(f"{name} is {now}" for name in names))
     return 0
+
+
+def moment(text: str) -> float:
+    """A time to come, in seconds since 1970. A time of day is the next such one."""
+    text = text.strip()
+    try:
+        if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):
+            clock = ":".join(part.zfill(2) for part in text.split(":"))
+            days = (datetime.fromisoformat(f"{date.today() + timedelta(ahead)}T{clock}") for ahead in (0, 1))
+            return next(at for day in days if (at := day.timestamp()) > time.time())
+        if not re.match(r"\d{4}-", text):
+            return time.time() + parse_duration(text.removeprefix("+"))
+        at = datetime.fromisoformat(text.upper()).timestamp()
+    except (ValueError, OverflowError):
+        raise Refused(
+            f"--at: {text[:60]!r} is not a time; write 18:00, 2027-01-15T08:00, or a wait such as 2h"
+        ) from None
+    if at <= time.time():
+        raise Refused(f"--at: {text} has passed; leave it out to drain at once")
+    return at

@@ -26,7 +26,7 @@ from gpuce.queue.queue import Queue
 from gpuce.settings import plain
 from gpuce.settings.remote import offered_targets
 from gpuce.system.slices import in_slices
-from gpuce.targets.target import NoDevices
+from gpuce.targets.target import Finding, NoDevices
 
 
 class MachineHandlers:
@@ -88,7 +88,7 @@ class MachineHandlers:
         caller.must_be_admin("drain the machine's queue")
         await self._settings.follow(caller.settings)
         found = {device.uuid: device.label for device in await self._targets.local.resolve(what)}
-        if not found and what not in self._site.drains:
+        if not found and what not in self._site.drains.keys() | self._site.planned_drains.keys():
             try:
                 self._targets.get(what)
             except Refused:
@@ -96,13 +96,17 @@ class MachineHandlers:
                     f"{what} is neither a device nor a target; `gpuce gpus` lists the devices"
                 ) from None
         for name in found or [what]:
-            self._queue.drain(name, reason)
+            self._queue.drain(name, reason, params["at"])
         return list(found.values()) or [what]
 
     async def doctor(self, caller: Caller, params: TargetParams) -> list[FindingView]:
         findings = await doctor.examine(
             self._queue, self._settings, caller.settings, params["target"], params["environ"]
         )
+        findings += [
+            Finding("drain", "warning", f"{what} {plan}") for what, plan in self._site.planned_drains.items()
+        ]
+        findings += [Finding("disk", "fault", reason) for reason in self._queue.disk.held.values()]
         return [{"check": one.check, "status": one.status, "detail": one.detail} for one in findings]
 
     async def site_facts(self, caller: Caller, params: NoParams) -> dict[str, object]:

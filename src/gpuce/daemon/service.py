@@ -10,6 +10,7 @@ from gpuce.daemon.remote.submissions import RemoteSubmissionHandlers
 from gpuce.daemon.remote.tokens import TokenHandlers
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.usage import UsageHandlers
+from gpuce.daemon.users import UserHandlers
 from gpuce.queue.queue import Queue
 
 
@@ -21,5 +22,6 @@ def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) ->
         *RemoteSubmissionHandlers(queue.site, settings, jobs).bindings(),
         *SandboxHandlers(queue.site, jobs.find).bindings(),
         *TokenHandlers(queue.site, queue.store.tokens).bindings(),
+        *UserHandlers(queue).bindings(),
         *UsageHandlers(queue.site).bindings(),
     ]

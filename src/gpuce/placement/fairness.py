@@ -8,6 +8,7 @@ from math import exp, log
 from typing import TypeVar
 
 T = TypeVar("T")
+User = TypeVar("User", int, str)
 # A job that is put in line counts as this long at once, so that equal users alternate.
 _ADVANCE_SECONDS = 60.0
 
@@ -19,9 +20,9 @@ def recent_use(gpus: float, started_at: float, ended_at: float, now: float, half
 
 
 def interleave(
-    queues: Mapping[str, Sequence[T]],
-    use: Mapping[str, float],
-    weights: Mapping[str, float],
+    queues: Mapping[User, Sequence[T]],
+    use: Mapping[User, float],
+    weights: Mapping[User, float],
     gpus: Callable[[T], float],
 ) -> list[T]:
     """One line out of each user's own, which keep their order. On a tie, the earlier of `queues` goes first."""

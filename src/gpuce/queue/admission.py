@@ -5,6 +5,7 @@ Choosing and explaining go by the same two functions, `_obstacle` and `_limit`, 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,6 +15,7 @@ from typing import Any
 from gpuce.model.job import StoredJob, Wait
 from gpuce.model.units import counted
 from gpuce.queue.dependencies import Prerequisites
+from gpuce.queue.diskguard import DiskGuard
 from gpuce.queue.fairshare import FairShare
 from gpuce.queue.ledger import Ledger
 from gpuce.queue.load import RESOURCES, Load, Resource, asked_for
@@ -32,9 +34,16 @@ class Admission:
     """`arriving` has the submissions that are still being added."""
 
     def __init__(
-        self, site: Site, store: Store, ledger: Ledger, prerequisites: Prerequisites, arriving: set[int]
+        self,
+        site: Site,
+        store: Store,
+        ledger: Ledger,
+        prerequisites: Prerequisites,
+        arriving: set[int],
+        fair_share: FairShare,
+        disk: DiskGuard,
     ) -> None:
-        self.fair_share = FairShare(site, store)
+        self._fair_share, self._disk = fair_share, disk
         self._site, self._store, self._ledger = site, store, ledger
         self._prerequisites, self._arriving = prerequisites, arriving
         self._kept_back: list[Selection] = []
@@ -50,7 +59,7 @@ class Admission:
             for jobs in islice(filter(None, admitted), _LANES_OFFERED):
                 candidates += jobs
         line, planned = [], Load()
-        for job in self.fair_share.order(candidates, self._ledger.open.values()):
+        for job in self._fair_share.order(candidates):
             if self._limit(job, target, planned)[0] > 0:
                 planned.add(job)
                 line.append(job)
@@ -99,6 +108,13 @@ class Admission:
             return Wait("starting", "the rest of its sweep is still being stored")
         if any(selection.may_include(job) for selection in self._kept_back):
             return Wait("starting", "a command is working through it and other jobs")
+        if job.submission.owner.uid in self._disk.held:
+            return Wait("disk_full", self._disk.held[job.submission.owner.uid])
+        drain = self._site.planned_drains.get(target.name)
+        if drain and time.time() + (job.spec.time or inf) + job.spec.grace > drain.at:
+            return Wait(
+                "drained", f"{target.name} {drain}, and only a job whose --time ends sooner can start"
+            )
         return target.obstacle(job)
 
     def _limit(self, job: StoredJob, target: Target[Any], planned: Load) -> tuple[float, Wait | None]:

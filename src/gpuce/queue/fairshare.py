@@ -4,59 +4,83 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gpuce.model.job import Principal, StoredJob
 from gpuce.placement.fairness import interleave, recent_use
+from gpuce.queue.ledger import Ledger
 from gpuce.store.store import Store
 from gpuce.targets.target import Site
 
+_STORE_SECONDS = 60
+
 
 class FairShare:
-    """A private queue has one user, and nothing to weigh."""
+    """`weigh` says as how many GPUs a job counts. A private queue has one user, and nothing to weigh."""
 
-    def __init__(self, site: Site, store: Store) -> None:
-        self._site = site
+    def __init__(self, site: Site, store: Store, ledger: Ledger, weigh: Callable[[StoredJob], float]) -> None:
+        self._site, self._ledger, self._weigh = site, ledger, weigh
         self._stored = store.shares
-        self._ended = store.shares.get()
+        # Each uid's GPU-seconds as they counted at some time, and that time. Open attempts are not in it.
+        self._past = {int(uid): (seconds, at) for uid, (seconds, at) in store.shares.get().items()}
+        self._outsiders_charged_at = self._stored_at = time.monotonic()
 
     def charge(self, job: StoredJob) -> None:
         """Its open attempt is ending."""
-        if self._site.home.system:
-            now = time.time()
-            self._ended = {user: [use, now] for user, use in self._use([job], now).items() if use > 0.001}
-            self._stored.set(self._ended)
+        if self._site.home.system and (use := self._use_by(job, time.time())):
+            self._add(job.submission.owner.uid, use)
+            self._store()
 
-    def order(self, jobs: Iterable[StoredJob], running: Iterable[StoredJob]) -> list[StoredJob]:
+    def charge_outsiders(self) -> None:
+        """For the cards that users have held outside the queue since this was last called."""
+        now, last = time.monotonic(), self._outsiders_charged_at
+        self._outsiders_charged_at = now
+        for uid, cards in self._site.held_outside.items():
+            self._add(uid, cards * (now - last))
+        if self._site.held_outside and now > self._stored_at + _STORE_SECONDS:
+            self._store()
+
+    def recent_use(self) -> dict[int, float]:
+        """In GPU-seconds, by uid. A local user can claim any subject, so the account is what counts."""
+        now = time.time()
+        use = defaultdict(float, {uid: self._decayed(uid, now) for uid in self._past})
+        for job in self._ledger.open.values():
+            use[job.submission.owner.uid] += self._use_by(job, now)
+        return use
+
+    def order(self, jobs: Iterable[StoredJob]) -> list[StoredJob]:
         """Priority orders a user's own jobs, and buys nothing against others."""
         line = sorted(jobs, key=lambda job: (-job.spec.priority, job.id))
-        if not self._site.home.system:
+        queues: dict[int, list[StoredJob]] = defaultdict(list)
+        for job in line if self._site.home.system else ():
+            queues[job.submission.owner.uid].append(job)
+        if len(queues) < 2:
             return line
-        queues: dict[str, list[StoredJob]] = defaultdict(list)
-        for job in line:
-            queues[_user(job.submission.owner)].append(job)
         oldest_first = dict(sorted(queues.items(), key=lambda item: item[1][0].id))
-        weights = {user: self._weight(queue[0].submission.owner) for user, queue in queues.items()}
-        return interleave(oldest_first, self._use(running, time.time()), weights, lambda job: job.spec.gpus)
+        weights = {uid: self._weight(queue[0].submission.owner) for uid, queue in queues.items()}
+        return interleave(
+            oldest_first, self.recent_use(), weights, lambda job: self._weigh(job) or job.spec.gpus
+        )
 
-    def _use(self, running: Iterable[StoredJob], now: float) -> dict[str, float]:
-        half_life = self._site.settings.system.half_life
-        use: dict[str, float] = defaultdict(float)
-        for user, (seconds, at) in self._ended.items():
-            use[user] = seconds * 0.5 ** (max(now - at, 0) / half_life)
-        for job in running:
-            # A batch system keeps its own account of who is due what.
-            if job.life is not None and job.life.target == "local":
-                use[_user(job.submission.owner)] += recent_use(
-                    job.spec.gpus, job.life.opened_at, now, now, half_life
-                )
-        return use
+    def _use_by(self, job: StoredJob, now: float) -> float:
+        assert job.life is not None
+        return recent_use(
+            self._weigh(job), job.life.opened_at, now, now, self._site.settings.system.half_life
+        )
+
+    def _decayed(self, uid: int, now: float) -> float:
+        seconds, at = self._past.get(uid, (0, now))
+        return float(seconds * 0.5 ** (max(now - at, 0) / self._site.settings.system.half_life))
+
+    def _add(self, uid: int, seconds: float) -> None:
+        now = time.time()
+        self._past[uid] = self._decayed(uid, now) + seconds, now
+
+    def _store(self) -> None:
+        now, self._stored_at = time.time(), time.monotonic()
+        self._past = {uid: past for uid, past in self._past.items() if self._decayed(uid, now) > 0.001}
+        self._stored.set({str(uid): list(past) for uid, past in self._past.items()})
 
     def _weight(self, owner: Principal) -> float:
         limits = self._site.settings.limits
         return (limits.of_user(owner).weight or 1) * (limits.of_vo(owner).weight or 1)
-
-
-def _user(owner: Principal) -> str:
-    # A local user can claim any subject, so the account is what counts.
-    return str(owner.uid)

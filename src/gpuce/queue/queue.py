@@ -21,6 +21,8 @@ from gpuce.model.units import counted
 from gpuce.queue.admission import Admission
 from gpuce.queue.cleaning import Cleaner
 from gpuce.queue.dependencies import Prerequisites
+from gpuce.queue.diskguard import DiskGuard
+from gpuce.queue.fairshare import FairShare
 from gpuce.queue.intake import Intake
 from gpuce.queue.ledger import Ledger
 from gpuce.queue.life import TellToStop
@@ -31,7 +33,7 @@ from gpuce.store.store import Store
 from gpuce.store.values import StoredValue
 from gpuce.system.reserve import DiskReserve
 from gpuce.system.slices import in_slices
-from gpuce.targets.target import FoundAttempt, OpenAttempt, Site, Target
+from gpuce.targets.target import FoundAttempt, OpenAttempt, PlannedDrain, Site, Target
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +56,18 @@ class Queue:
         environ = {name: value for name, value in os.environ.items() if name not in masks}
         self.store = store
         self.site = Site(home, self, reserve, Settings(), environ, store.drains.get(), spawn)
+        self.site.planned_drains = {
+            name: PlannedDrain(*plan) for name, plan in store.planned_drains.get().items()
+        }
         self.targets = Targets(self.site, self._take_on)
         self.ledger = Ledger(store, self.targets.kind_of, home.system)
         self._arriving = arriving = set[int]()
         self.prerequisites = Prerequisites(store, self.ledger, arriving)
-        self.admission = Admission(self.site, store, self.ledger, self.prerequisites, arriving)
+        self.fair_share = FairShare(self.site, store, self.ledger, self._weigh)
+        self.disk = DiskGuard(self.site, self.ledger)
+        self.admission = Admission(
+            self.site, store, self.ledger, self.prerequisites, arriving, self.fair_share, self.disk
+        )
         self.cleaner = Cleaner(self.site, store, self.ledger, arriving)
         self.intake = Intake(self.site, store, self.prerequisites, arriving)
         self._started = asyncio.Event()
@@ -92,12 +101,16 @@ class Queue:
                 if not self._watchers[job.id]:
                     del self._watchers[job.id]
 
-    def drain(self, name: str, reason: str | None) -> None:
-        """Without a reason, puts a target or a device back into service."""
+    def drain(self, name: str, reason: str | None, at: float | None = None) -> None:
+        """At once, unless a time is given. Without a reason, puts a target or a device back into service."""
+        self.site.planned_drains.pop(name, None)
         if reason is None:
             self.site.drains.pop(name, None)
-        else:
+        elif at is None:
             self.site.drains[name] = reason
+        else:
+            self.site.planned_drains[name] = PlannedDrain(at, reason)
+        self.store.planned_drains.set({**self.site.planned_drains})
         self.store.drains.set(self.site.drains)
         self.wake_all()
 
@@ -201,7 +214,7 @@ class Queue:
         # Nor is one told of a job that is still being copied from another host.
         target = self.targets.if_made(job.life.target) if job.submission.id not in self._arriving else None
         if isinstance(event, Ended | NeverStarted) and target is not None:
-            self.admission.fair_share.charge(job)
+            self.fair_share.charge(job)
             del target.attempts[job.id]
             # A limit on a user's GPUs counts them on all targets together.
             self.wake_all()
@@ -211,6 +224,10 @@ class Queue:
                     target.stop(attempt, instruction.force)
                 else:
                     target.give_up(attempt)
+
+    def _weigh(self, job: StoredJob) -> float:
+        target = self.targets.if_made(job.spec.target)
+        return target.weigh(job) if target else 0
 
     def _changed(self, job: StoredJob) -> None:
         if job.life is None:
@@ -241,10 +258,16 @@ class Queue:
             async for job in in_slices(list(self.ledger.open.values())):
                 if job.life is not None:
                     self._apply(job, Tick())
+            for name, plan in list(self.site.planned_drains.items()):
+                if plan.at <= time.time():
+                    self.drain(name, plan.reason)
+            self.fair_share.charge_outsiders()
             self.wake_all()
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _watch_the_disk(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            if self.site.home.system:
+                await self.disk.look()
             await asyncio.to_thread(self.site.reserve.check)
+            await asyncio.sleep(_TICK_SECONDS)

@@ -41,6 +41,8 @@ class Store:
         self.taking_over = StoredValue[int | None](database, "taking_over", None)
         # The reason for each target and device that is out of service, by name or UUID.
         self.drains = StoredValue[dict[str, str]](database, "drains", {})
+        # The time and the reason for each that is to be.
+        self.planned_drains = StoredValue[dict[str, tuple[float, str]]](database, "planned_drains", {})
         # For each user, their GPU-seconds as they counted at some time, and that time.
         self.shares = StoredValue[dict[str, list[float]]](database, "shares", {})
         # The last good settings, and where they came from.

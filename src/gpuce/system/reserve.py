@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from contextlib import suppress
 
 from gpuce.system import disk
 
 _RESERVE_BYTES = 4 << 20
+_KEEP_SIZE = 1
+
+
+def keep_room_in(path: str, size: int) -> None:
+    """Gives a file the blocks to grow by this much, where its file system can. Unlike a reserve that is given up, no
+    other writer can take them."""
+    with suppress(OSError), open(path, "r+b") as file:
+        end = os.fstat(file.fileno()).st_size + size
+        ctypes.CDLL(None).fallocate64(file.fileno(), _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(end))
 
 
 class DiskReserve:

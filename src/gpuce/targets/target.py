@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -88,6 +89,9 @@ class PlannedDrain(NamedTuple):
     # In seconds since 1970.
     at: float
     reason: str
+
+    def __str__(self) -> str:
+        return f"will be drained at {time.strftime('%Y-%m-%d %H:%M %Z', time.localtime(self.at))} ({self.reason})"
 
 
 @dataclass

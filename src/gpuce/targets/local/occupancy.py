@@ -103,9 +103,10 @@ class Occupancy:
             return Verdict(DRAINED, drains[uuid], lasting=True)
         if uuid in self._turns.elsewhere:
             return Verdict(ALLOCATED, self._turns.elsewhere[uuid])
-        drain = drains.get(self._target.name)
+        drain, planned = drains.get(self._target.name), self._site.planned_drains
+        plan = planned.get(uuid) or planned.get(self._target.name)
         return self._cards.obstacles.get(uuid) or (
-            Verdict(FREE) if drain is None else Verdict(DRAINED, drain, lasting=True)
+            Verdict(FREE, plan and str(plan)) if drain is None else Verdict(DRAINED, drain, lasting=True)
         )
 
     def shape(self, submission: Submission) -> Shape:
