@@ -19,6 +19,7 @@ def test_a_grid_job_is_its_owners(folder, standin):
             hers.reach(job, 2)
             hers.do("BLAH_JOB_REFRESH_PROXY", job, ann.write("renewed", "new"))
             assert hers.reach(job, 4)["ExitCode"] == 0
+            assert "another user's" in his.ask("BLAH_JOB_STATUS", job)[1]
         number = job.rpartition("/")[2]
         (fetched,) = ann.json("output", number)
         assert (ann.folder / fetched).read_text() == (ann.folder / "made").read_text() == "new\ndaemon\n"

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import time
+import uuid
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -59,7 +60,10 @@ class Issuer:
             "iss": self.url,
             "sub": subject,
             "aud": "ce",
+            "iat": time.time(),
             "exp": time.time() + 3600,
+            "jti": str(uuid.uuid4()),
+            "wlcg.ver": "1.0",
             "scope": ALL_SCOPES,
             **claims,
         }

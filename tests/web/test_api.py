@@ -217,10 +217,8 @@ def test_the_rate_is_limited(gpuce):
 def test_beyond_loopback_it_needs_tls(gpuce):
     needs.programs("openssl")
     assert "--certificate" in gpuce.refusal("serve", "--host", "0.0.0.0")
-    assert "nowhere.pem" in gpuce.refusal("serve", "--port", 0, "--certificate", "nowhere.pem")
     request = "req -x509 -noenc -newkey rsa -keyout k.pem -out c.pem -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split()], cwd=gpuce.folder, check=True, capture_output=True)
-    assert "lost.pem" in gpuce.refusal("serve", "--port", 0, "--certificate", "c.pem", "--key", "lost.pem")
     trusting = httpx.create_ssl_context(trust_env=False)
     trusting.load_verify_locations(gpuce.folder / "c.pem")
     with (

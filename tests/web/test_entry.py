@@ -12,7 +12,8 @@ from gpuce.web.app import OPERATIONS
 from tests.support import system as systems
 from tests.support.service import Issuer, serving
 
-RULES = 'subjects = { ann = "daemon", twin = "daemon", boss = "root" }\ngroups = { "/dteam/gpu" = "bin" }'
+SHARING = '[serve]\nshared_accounts = ["daemon"]\n'
+RULES = 'subjects = { ann = "daemon", twin = "daemon", boss = "root" }\ngroups = { "/dteam/gpu" = "4242" }'
 JOB = {
     "command": ["sh", "-c", "id -u; echo s3cret >out; exec sleep 900"],
     "sandbox": {"outputs": [["out", None]]},
@@ -55,7 +56,7 @@ class Site:
 @pytest.fixture
 def site(folder, standin):
     issuer = Issuer(folder)
-    with systems.running(folder, issuer.settings(RULES), standin.environ) as system:
+    with systems.running(folder, SHARING + issuer.settings(RULES), standin.environ) as system:
         with (
             serving(front := system.user("sys")) as url,
             httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
@@ -72,9 +73,9 @@ def test_only_health_and_the_page_are_open():
 def test_no_route_takes_a_missing_bad_expired_or_revoked_token(site):
     issuer, root = site.issuer, site.system.root
     site.start(issuer.token("ann"))
-    expired = root("token", "create", "--user", "daemon", "--expires", "0s").stdout.strip()
-    revoked = root("token", "create", "--user", "daemon", "--name", "gone").stdout.strip()
-    assert site.ask(revoked, "GET", "/me").json()["user"] == "daemon"
+    expired = root("token", "create", "--user", "bin", "--expires", "0s").stdout.strip()
+    revoked = root("token", "create", "--user", "bin", "--name", "gone").stdout.strip()
+    assert site.ask(revoked, "GET", "/me").json()["user"] == "bin"
     root("token", "revoke", *(one["id"] for one in root.json("token", "list") if one["name"] == "gone"))
     claims = jwt.decode(issuer.token("ann"), options={"verify_signature": False})
     forgeries = [
@@ -102,7 +103,7 @@ def test_each_route_needs_its_scope(site):
     routes = [operation for operation in GUARDED if operation.path not in about_oneself]
     assert set(site.try_all(token("ann", scope="storage.read:/"), routes).values()) == {403}
     changing = [operation for operation in routes if operation.method != "GET"]
-    reader = site.system.root("token", "create", "--user", "daemon", "--scope", "read").stdout.strip()
+    reader = site.system.root("token", "create", "--user", "bin", "--scope", "read").stdout.strip()
     assert set(site.try_all(reader, changing).values()) == {403}
     assert (
         site.ask(token("ann", scope="compute.modify"), "POST", "/jobs/1/controls/cancel").status_code == 403
@@ -143,11 +144,8 @@ def test_nobody_reaches_anothers_job_even_on_one_account(site):
     )
     assert site.ask(twin, "POST", "/jobs", json={"command": ["true"], "vo": "atlas"}).status_code == 400
     assert site.states() == ["running", "cancelled"]
-    same_account = site.system.root("token", "create", "--user", "daemon").stdout.strip()
-    totals = [
-        site.ask(token, "GET", "/usage").json()["total"]["jobs"] for token in (ann, same_account, local)
-    ]
-    assert totals == [1, 1, 0]
+    totals = [site.ask(token, "GET", "/usage").json()["total"]["jobs"] for token in (ann, twin, local)]
+    assert totals == [1, 0, 0]
 
     # Nor through an upload's name, or a link in the place of a log.
     site.ask(ann, "PUT", "/uploads/u/data", content=b"hers")
@@ -163,7 +161,7 @@ def test_nobody_reaches_anothers_job_even_on_one_account(site):
 @pytest.mark.slow
 def test_accounts_come_from_the_sites_rules_and_keys_rotate(site):
     issuer = site.issuer
-    assert site.start(issuer.token("someone", **{"wlcg.groups": ["/dteam", "/dteam/gpu"]}))[1] == 2
+    assert site.start(issuer.token("someone", **{"wlcg.groups": ["/dteam", "/dteam/gpu"]}))[1] == 4242
     assert "root" in site.ask(issuer.token("boss"), "GET", "/me").json()["error"]
     assert site.ask(issuer.token("stranger"), "GET", "/me").status_code == 403
     old = issuer.token("ann")
@@ -171,8 +169,8 @@ def test_accounts_come_from_the_sites_rules_and_keys_rotate(site):
     eventually(lambda: site.ask(issuer.token("ann"), "GET", "/me").status_code == 200)
     assert site.ask(old, "GET", "/me").status_code == 401
 
-    user = site.system.user("daemon")
-    assert "administrator" in user.refusal("token", "create", "--user", "bin")
+    user = site.system.user("bin")
+    assert "administrator" in user.refusal("token", "create", "--user", "sys")
     site.system.root("token", "create")
     assert user.json("token", "list") == []
     assert "no token" in user.refusal("token", "revoke", site.system.root.json("token", "list")[0]["id"])

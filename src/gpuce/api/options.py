@@ -38,7 +38,7 @@ class Option(NamedTuple):
     # Jobs that differ in it may need different hardware.
     placement: bool = False
     # Whether a caller with a token may give it. `if_allowed` needs `allow_options` in the site's settings.
-    remote: Literal["always", "if_allowed", "never"] = "always"
+    remote: Literal["always", "if_allowed", "never"] = "never"
 
 
 def flag(name: str) -> str:
@@ -73,15 +73,30 @@ size = positive(parse_size)
 
 GROUPS = {
     "resources": [
-        Option("gpus", whole(0), "N", "whole GPUs on one node (default 1)", placement=True),
-        Option("gpu_model", word, "M", "a100 matches NVIDIA A100-SXM4-40GB; a10 does not", placement=True),
-        Option("gpu_mem", size, "SIZE", "each GPU has at least this much, such as 24G", placement=True),
+        Option("gpus", whole(0), "N", "whole GPUs on one node (default 1)", placement=True, remote="always"),
+        Option(
+            "gpu_model",
+            word,
+            "M",
+            "a100 matches NVIDIA A100-SXM4-40GB; a10 does not",
+            placement=True,
+            remote="always",
+        ),
+        Option(
+            "gpu_mem",
+            size,
+            "SIZE",
+            "each GPU has at least this much, such as 24G",
+            placement=True,
+            remote="always",
+        ),
         Option(
             "share",
             switch,
             None,
             "reserve only --gpu-mem of a GPU, which other such jobs may use too",
             placement=True,
+            remote="always",
         ),
         Option(
             "gpu_vendor",
@@ -89,36 +104,60 @@ GROUPS = {
             "V",
             "nvidia, amd, intel or opencl",
             placement=True,
+            remote="always",
         ),
         Option(
-            "gpu_mode", one_of(*GPU_MODES), "M", "compute mode, such as exclusive_process", placement=True
+            "gpu_mode",
+            one_of(*GPU_MODES),
+            "M",
+            "compute mode, such as exclusive_process",
+            placement=True,
+            remote="always",
         ),
-        Option("mics", whole(0), "N", "Xeon Phi cards; --gpus then defaults to 0", placement=True),
-        Option("isolate", switch, None, "make other devices impossible to open"),
-        Option("cpus", whole(1), "N", "CPU cores to reserve", placement=True),
-        Option("mem", size, "SIZE", "main memory to reserve, such as 8G", placement=True),
+        Option(
+            "mics",
+            whole(0),
+            "N",
+            "Xeon Phi cards; --gpus then defaults to 0",
+            placement=True,
+            remote="always",
+        ),
+        Option("isolate", switch, None, "make other devices impossible to open", remote="always"),
+        Option("cpus", whole(1), "N", "CPU cores to reserve", placement=True, remote="always"),
+        Option("mem", size, "SIZE", "main memory to reserve, such as 8G", placement=True, remote="always"),
         Option(
             "time",
             positive(parse_duration),
             "TIME",
             "time limit, such as 90m, 2d or 02:00:00",
             placement=True,
+            remote="always",
         ),
     ],
     "the program": [
-        Option("name", text, "NAME", "the job's name (default: the program's)"),
-        Option("cwd", text, "DIR", "the folder to run in (default: this one)", remote="never"),
-        Option("stdout", text, "PATH", "file for standard output; takes {id}, {name} and parameters"),
-        Option("stderr", text, "PATH", "file for standard error, likewise"),
-        Option("env", variable, "K[=V]", "set a variable, or copy yours", many=True),
+        Option("name", text, "NAME", "the job's name (default: the program's)", remote="always"),
+        Option("cwd", text, "DIR", "the folder to run in (default: this one)"),
         Option(
-            "env_file", text, "FILE", "read variables from a file of K=V lines", many=True, remote="never"
+            "stdout",
+            text,
+            "PATH",
+            "file for standard output; takes {id}, {name} and parameters",
+            remote="always",
         ),
-        Option("clean_env", switch, None, "inherit no other variables"),
+        Option("stderr", text, "PATH", "file for standard error, likewise", remote="always"),
+        Option("env", variable, "K[=V]", "set a variable, or copy yours", many=True, remote="always"),
+        Option("env_file", text, "FILE", "read variables from a file of K=V lines", many=True),
+        Option("clean_env", switch, None, "inherit no other variables", remote="always"),
     ],
     "containers": [
-        Option("image", image, "REF", "run in this image; the command is then optional"),
-        Option("runtime", one_of("podman", "docker", "apptainer"), "R", "podman, docker or apptainer"),
+        Option("image", image, "REF", "run in this image; the command is then optional", remote="always"),
+        Option(
+            "runtime",
+            one_of("podman", "docker", "apptainer"),
+            "R",
+            "podman, docker or apptainer",
+            remote="always",
+        ),
         Option(
             "mount",
             mount,
@@ -127,27 +166,51 @@ GROUPS = {
             many=True,
             remote="if_allowed",
         ),
-        Option("entrypoint", text, "PROGRAM", "in place of the image's entry point"),
+        Option("entrypoint", text, "PROGRAM", "in place of the image's entry point", remote="always"),
     ],
     "order and endings": [
-        Option("priority", whole(-1_000_000), "N", "higher goes first (default 0)"),
-        Option("after", job_ids, "ID", "start once these have succeeded, or else be cancelled", many=True),
-        Option("after_any", job_ids, "ID", "start once these have ended in any way", many=True),
-        Option("retries", whole(0, 1000), "N", "new attempts after a failure"),
-        Option("max_running", whole(1), "N", "run at most N jobs of this sweep at once"),
-        Option("grace", parse_duration, "TIME", "time between SIGTERM and SIGKILL (default 10s)"),
-        Option("signal", warning_signal, "SIG@TIME", "warn before the time limit, such as USR1@2m"),
-        Option("key", word, "K", "the same key again returns the same jobs"),
+        Option("priority", whole(-1_000_000), "N", "higher goes first (default 0)", remote="always"),
+        Option(
+            "after",
+            job_ids,
+            "ID",
+            "start once these have succeeded, or else be cancelled",
+            many=True,
+            remote="always",
+        ),
+        Option(
+            "after_any", job_ids, "ID", "start once these have ended in any way", many=True, remote="always"
+        ),
+        Option("retries", whole(0, 1000), "N", "new attempts after a failure", remote="always"),
+        Option("max_running", whole(1), "N", "run at most N jobs of this sweep at once", remote="always"),
+        Option(
+            "grace", parse_duration, "TIME", "time between SIGTERM and SIGKILL (default 10s)", remote="always"
+        ),
+        Option(
+            "signal",
+            warning_signal,
+            "SIG@TIME",
+            "warn before the time limit, such as USR1@2m",
+            remote="always",
+        ),
+        Option("key", word, "K", "the same key again returns the same jobs", remote="always"),
     ],
     "where": [
-        Option("target", word, "TARGET", "local (the default, or $GPUCE_TARGET) or a batch system"),
-        Option("queue", word, "Q", "its queue or partition"),
+        Option(
+            "target",
+            word,
+            "TARGET",
+            "local (the default, or $GPUCE_TARGET) or a batch system",
+            remote="always",
+        ),
+        Option("queue", word, "Q", "its queue or partition", remote="always"),
         Option(
             "nodes",
             whole(1),
             "N",
             "resources are per node, and the program starts on the first",
             placement=True,
+            remote="always",
         ),
         Option("account", word, "A", "the account or project to charge", remote="if_allowed"),
         Option("qos", word, "Q", "quality of service", remote="if_allowed"),
@@ -175,7 +238,6 @@ GROUPS = {
             "PATH",
             "copy these files or folders into a sandbox, and run there",
             many=True,
-            remote="never",
         ),
         Option(
             "output",
@@ -183,7 +245,6 @@ GROUPS = {
             "PATTERN",
             "keep these files of the sandbox for `gpuce output`",
             many=True,
-            remote="never",
         ),
     ],
 }

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import grp
-from collections.abc import Iterable
-from contextlib import suppress
 from typing import NamedTuple, cast
 
 from gpuce.api.calls import Scope
 from gpuce.api.types import JobView
 from gpuce.daemon.settings import Source
+from gpuce.daemon.usageview import usage_view
 from gpuce.model.errors import Forbidden
 from gpuce.model.job import Principal, StoredJob
-from gpuce.system import owners
+from gpuce.system.groups import is_among
 from gpuce.targets.target import Site
 
 # What anyone on the machine may know of another's job. The rest is null.
 _PUBLIC = frozenset(
     {"id", "user", "vo", "target", "host", "native_id", "state", "reason_code", "stale", "sweep", "priority"}
-    | {"attempts"}
-    | {"node", "queue", "request", "gpus", "submitted_at", "started_at", "ended_at", "usage"}
-)  # fmt: skip
+    | {"attempts", "node", "queue", "request", "gpus", "submitted_at", "started_at", "ended_at"}
+)
 
 
 class Caller(NamedTuple):
@@ -56,16 +53,24 @@ class Caller(NamedTuple):
         shown = cast(JobView, {key: value if key in _PUBLIC else None for key, value in view.items()})
         # An ending's reason may quote the command or a path.
         reason = view["reason"] if view["ended_at"] is None else None
-        return {**shown, "name": "", "reason": reason, "command": [], "params": {}, "warnings": []}
+        return {
+            **shown,
+            "name": "",
+            "reason": reason,
+            "command": [],
+            "params": {},
+            "warnings": [],
+            "usage": usage_view(job, []),
+        }
 
 
 def is_admin(site: Site, uid: int) -> bool:
-    return uid == 0 or _is_among(site.settings.system.admins, uid)
+    return uid == 0 or is_among(site.settings.system.admins, uid)
 
 
 def vo_of(caller: Caller, named: str | None, members: dict[str, tuple[str, ...]]) -> str | None:
     """Limits, weights and accounts go by the VO, so on a shared queue only an administrator's word is taken."""
-    own = [vo for vo, names in members.items() if _is_among(names, caller.principal.uid)]
+    own = [vo for vo, names in members.items() if is_among(names, caller.principal.uid)]
     if named is None:
         return own[0] if own else None
     if not (named in own or caller.admin):
@@ -74,12 +79,3 @@ def vo_of(caller: Caller, named: str | None, members: dict[str, tuple[str, ...]]
             "leave it out, or ask an administrator to add you under [system.vos]"
         )
     return named
-
-
-def _is_among(names: Iterable[str], uid: int) -> bool:
-    user = owners.account(uid)
-    for name in names:
-        with suppress(KeyError):
-            if name == user.name or (name.startswith("@") and grp.getgrnam(name[1:]).gr_gid in user.groups):
-                return True
-    return False

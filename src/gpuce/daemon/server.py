@@ -23,6 +23,7 @@ from gpuce.connections.channel import Channel, encode
 from gpuce.connections.envelope import DaemonReply, Envelope
 from gpuce.connections.validation import checked_params
 from gpuce.daemon.access import Caller
+from gpuce.daemon.audit import AuditLog, Visit
 from gpuce.daemon.binding import Binding, RestartNeeded, bind
 from gpuce.daemon.remote.gate import Gate
 from gpuce.daemon.settings import SettingsFollower
@@ -41,6 +42,7 @@ _SMALL_READS = 4
 _NONSENSE = ValueError, TypeError, KeyError, OverflowError, RecursionError, msgspec.ValidationError
 # So many open files are kept for other things than clients.
 _OWN_FILES = 256
+_CALLS = {call.name: call for call in calls.CALLS}
 
 
 class SocketServer:
@@ -57,14 +59,16 @@ class SocketServer:
         self.unanswered: set[Channel] = set()
         self._queue, self._site, self._home = queue, queue.site, queue.site.home
         self._settings, self._stop = settings, stop
-        self._bindings = {one.call.name: one for one in bindings}
-        self._gate = Gate(queue, settings)
+        self._gate, self._audit = Gate(queue, settings), AuditLog(self._home)
+        own = *self._gate.bindings(), *self._audit.bindings()
+        self._bindings = {one.call.name: one for one in (*own, *bindings)}
         self._connections: Counter[int] = Counter()
         self._most_connections = max(raise_file_limit() - _OWN_FILES, _OWN_FILES)
         # A user sends one large request at a time, which bounds the memory that they can fill.
         self._sending_much: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def accept(self, listener: socket.socket) -> None:
+        await self._gate.start()
         while True:
             if self._is_full():
                 await asyncio.sleep(0.05)  # The rest wait in the kernel's queue.
@@ -98,7 +102,7 @@ class SocketServer:
                     await self._attach(channel, pid, uid, request, rest)
                     return
                 self.unanswered.add(channel)
-                reply = await self._answer(channel, msgspec.convert(request, Envelope), uid)
+                reply = await self._answer(channel, msgspec.convert(request, Envelope), Visit(uid, pid))
                 await self._queue.durable()
                 self.unanswered.discard(channel)
                 self.answered_at = time.monotonic()
@@ -126,15 +130,16 @@ class SocketServer:
         while channel.socket.fileno() >= 0:
             await asyncio.sleep(1)
 
-    async def _answer(self, channel: Channel, request: Envelope, uid: int) -> DaemonReply:
+    async def _answer(self, channel: Channel, request: Envelope, visit: Visit) -> DaemonReply:
         method = request["method"]
+        visit.call = _CALLS.get(method)
         try:
             if self._home.system:
                 with suppress(Refused):  # Who is an administrator must not rest on old settings.
                     await self._settings.follow(("", False, ""))
-            caller = await self._gate.identify(uid, request)
+            caller = await self._gate.identify(visit, request)
             if method == calls.STOP.name:
-                binding = bind(calls.STOP, partial(self._stop_on_request, channel))
+                binding = bind(calls.STOP, partial(self._stop_on_request, channel, visit))
             elif self._is_outdated_by(request):
                 raise RestartNeeded(f"gpuce {request['version']} is installed")
             elif method in self._bindings:
@@ -142,18 +147,23 @@ class SocketServer:
             else:
                 raise Refused(f"the daemon has no call {method[:60]!r}{_other_release(request)}")
             try:
-                params = checked_params(binding.call.params, request["arguments"])
+                visit.params = checked_params(binding.call.params, request["arguments"])
             except Refused as error:
                 raise Refused(
                     f"this is not a valid {method} call: {error}{_other_release(request)}"
                 ) from None
-            caller.must_have(binding.call.scope(params))
+            caller.must_have(binding.call.scope(visit.params))
             tell_caller.set(partial(_tell, channel) if request.get("notes") else None)
             with owners.on_behalf_of(caller.principal.uid):
-                return {"result": await binding.handler(caller, params)}
+                result = await self._gate.escort(caller, visit, binding)
+            await self._audit.record(visit, result)
+            return {"result": result}
         except RestartNeeded as reason:
             self._stop(f"making way for another daemon: {reason}", lambda: None)
         except GpuceError as error:
+            # The service asks with no token whether the daemon is there.
+            if request.get("bearer") != "":
+                await self._audit.record(visit, refused=str(error))
             kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS)
             return {"error": str(error), "kind": kind, "version": __version__}
         except Exception as error:
@@ -167,8 +177,11 @@ class SocketServer:
             return False
         return _release(request["version"]) > _release(__version__)
 
-    async def _stop_on_request(self, asker: Channel, caller: Caller, params: calls.NoParams) -> int:
+    async def _stop_on_request(
+        self, asker: Channel, visit: Visit, caller: Caller, params: calls.NoParams
+    ) -> int:
         caller.must_be_admin("stop the system daemon")
+        await self._audit.record(visit)
         with owners.on_behalf_of(os.geteuid()):
             self._stop("asked to", lambda: asker.send({"result": os.getpid()}))
 

@@ -111,6 +111,9 @@ class BlahCommands:
         # The same number in another server's id, or from an earlier state folder, must not reach this job.
         if _blah_id(job) != job_id:
             raise Refused(f"{job_id[:100]} is not a job of this server")
+        # What the daemon shows of it to others would pass for a failure.
+        if job["cwd"] is None:
+            raise Refused(f"{job_id} is another user's")
         return job
 
     def _listed(self, number: str) -> JobView:

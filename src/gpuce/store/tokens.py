@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from gpuce.store.database import Database
 
-_COLUMNS = "hash, uid, name, scopes, created_at, expires_at"
-
 
 class StoredToken(NamedTuple):
     hash: str
@@ -17,6 +15,9 @@ class StoredToken(NamedTuple):
     scopes: list[str]
     created_at: float
     expires_at: float
+    # The fingerprint of its account, and the uid that made it. A token from format 1 has neither at first.
+    account: str | None
+    made_by: int | None
 
 
 class TokenTable:
@@ -32,16 +33,19 @@ class TokenTable:
 
     def add(self, token: StoredToken) -> None:
         """One that is there already stays as it is."""
-        hashed, uid, name, scopes, *times = token
-        row = hashed, uid, json.dumps(name), " ".join(scopes), *times
-        self._database.write(f"INSERT OR IGNORE INTO tokens ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", *row)
+        hashed, uid, name, scopes, *rest = token
+        row = hashed, uid, json.dumps(name), " ".join(scopes), *rest
+        self._database.write("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row)
+
+    def bind(self, token: StoredToken, account: str) -> None:
+        self._database.write("UPDATE tokens SET account = ? WHERE hash = ?", account, token.hash)
 
     def delete(self, token: StoredToken) -> None:
         self._database.write("DELETE FROM tokens WHERE hash = ?", token.hash)
 
     def _select(self, condition: str, value: object) -> list[StoredToken]:
-        rows = self._database.rows(f"SELECT {_COLUMNS} FROM tokens WHERE {condition}", value)
+        rows = self._database.rows(f"SELECT * FROM tokens WHERE {condition}", value)
         return [
-            StoredToken(hashed, uid, json.loads(name), scopes.split(), created_at, expires_at)
-            for hashed, uid, name, scopes, created_at, expires_at in rows
+            StoredToken(hashed, uid, json.loads(name), scopes.split(), *rest)
+            for hashed, uid, name, scopes, *rest in rows
         ]

@@ -78,11 +78,16 @@ class App:
         return response
 
     async def _answer(self, operation: Operation, request: Request) -> Response:
-        if self._proxy and (request.client is None or request.client.host != self._proxy):
+        if self._proxy and _peer(request) != self._proxy:
             raise Forbidden("this service answers only its proxy")
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         exchange = Exchange(
-            request, token.strip(), self._pool, self._limits["max_body"], self._limits["max_delay"]
+            request,
+            token.strip(),
+            self._address(request),
+            self._pool,
+            self._limits["max_body"],
+            self._limits["max_delay"],
         )
         if not operation.open_to_all:
             if scheme.lower() != "bearer" or not exchange.token:
@@ -103,7 +108,12 @@ class App:
 
     def _address(self, request: Request) -> str:
         forwarded = request.headers.get("x-forwarded-for", "").rpartition(",")[2] if self._proxy else ""
-        return forwarded.strip() or (request.client.host if request.client else "")
+        return forwarded.strip() or _peer(request)
+
+
+def _peer(request: Request) -> str:
+    """A socket for both families gives an IPv4 client's address in an IPv6 form."""
+    return request.client.host.removeprefix("::ffff:") if request.client else ""
 
 
 def _no_route(request: Request, error: Exception) -> Response:

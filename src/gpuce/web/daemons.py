@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import local
 from typing import TypeVar
 
-from gpuce.api.calls import Call, Given, Params, Result
 from gpuce.connections.local import SocketConnection
 
 T = TypeVar("T")
@@ -24,13 +23,10 @@ class ConnectionPool:
     async def in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def call(self, token: str, call: Call[Params, Result], params: Given[Params]) -> Result:
-        return await self.in_thread(lambda: self.connection(token).call(call, params))
-
-    def connection(self, token: str) -> SocketConnection:
+    def connection(self, token: str, address: str) -> SocketConnection:
         """The current thread's."""
         if not hasattr(self._own, "connection"):
             self._own.connection = SocketConnection()
         connection: SocketConnection = self._own.connection
-        connection.bearer = token
+        connection.bearer, connection.address = token, address
         return connection

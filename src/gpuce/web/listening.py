@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import ipaddress
+import os
 import socket
-import ssl
 import sys
 
 import uvicorn
@@ -13,14 +13,24 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuce.api import calls
 from gpuce.connections.local import SocketConnection
+from gpuce.daemon.remote.accounts import uid_of
+from gpuce.home import Home
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.system import owners
+from gpuce.system.notify import notify_ready, take_notify_socket
 from gpuce.web.app import App
+from gpuce.web.certificates import Certificate
 
 # A client that has vanished, or reads nothing of its reply, is dropped after this long.
 _UNREAD_SECONDS = 600
 
 
-def listen(host: str, port: int, certificate: str | None, key: str | None, proxy: str | None) -> None:
+def listen(
+    host: str, port: int, certificate: str | None, key: str | None, proxy: str | None, user: str | None
+) -> None:
+    take_notify_socket()
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         proxy = proxy and str(ipaddress.ip_address(proxy))
@@ -30,14 +40,19 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
         raise Refused(
             f"tokens would cross the network in the clear on {host}; give --certificate or --behind-proxy"
         )
+    tls = Certificate(certificate, key).context if certificate else None
+    try:
+        listener = socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=host == "::")
+    except OSError as error:
+        raise GpuceError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port") from None
+    if user is not None:
+        _become(user)
     with SocketConnection() as connection:
         limits = connection.call(calls.SERVE_LIMITS, {})
     config = uvicorn.Config(
         App(limits, only_from=proxy),
         http=_timed_protocol(limits["max_delay"]),
         ws="none",
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
         limit_concurrency=limits["max_connections"],
         timeout_graceful_shutdown=2,
         lifespan="off",
@@ -47,22 +62,32 @@ def listen(host: str, port: int, certificate: str | None, key: str | None, proxy
         proxy_headers=False,
         server_header=False,
     )
-    try:
-        config.load()
-    except (OSError, ssl.SSLError) as error:
-        with_key = f" with the key {key}" if key else ""
-        raise Refused(f"cannot use the certificate {certificate}{with_key}: {error}") from None
-    try:
-        listener = socket.create_server(address, family=family, backlog=1024)
-    except OSError as error:
-        raise GpuceError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port") from None
+    config.load()
+    config.ssl = tls
     # Connections inherit this. Without it, a reply's body waits for the acknowledgement of its head.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     shown = f"[{host}]" if ":" in host else host
     url = f"{'https' if certificate else 'http'}://{shown}:{listener.getsockname()[1]}"
-    print(f"gpuce: serving {url}", file=sys.stderr, flush=True)
-    uvicorn.Server(config).run([listener])
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            print(f"gpuce: serving {url}", file=sys.stderr, flush=True)
+            notify_ready()
+
+    Server(config).run([listener])
+
+
+def _become(user: str) -> None:
+    if os.geteuid() != 0:
+        raise Refused("only root can give --user")
+    if not Home().system:
+        raise Refused("--user is for a site's queue, and there is none; start `gpuce daemon system` first")
+    account = owners.account(uid_of(user))
+    os.setgroups(account.groups)
+    os.setgid(account.gid)
+    os.setuid(account.uid)
 
 
 def _timed_protocol(seconds: float) -> type[asyncio.Protocol]:

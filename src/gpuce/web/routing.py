@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgspec
@@ -14,8 +15,9 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gpuce.api.calls import Call, Given, Params, Result
+from gpuce.api.calls import WHOAMI, Call, Given, Params, Result
 from gpuce.api.requests import UPLOAD_ID
+from gpuce.connections.local import SocketConnection
 from gpuce.connections.validation import checked_struct
 from gpuce.model.errors import Refused, TooLarge, suggestion
 from gpuce.model.units import format_size
@@ -24,6 +26,7 @@ from gpuce.web.daemons import ConnectionPool
 PREFIX = "/api/v1"
 JSON = "application/json"
 _MAX_DEPTH = 10
+_CHECK_SECONDS = 1
 UploadId = Annotated[str, Meta(pattern=UPLOAD_ID)]
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
@@ -87,18 +90,30 @@ def route(
     return register
 
 
-@dataclass(frozen=True)
+@dataclass
 class Exchange:
     """One request, as a handler sees it."""
 
     request: Request
     token: str
+    address: str
     pool: ConnectionPool
     max_body: int
     max_delay: float
+    _checked_at: float = field(default_factory=time.monotonic)
 
     async def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
-        return await self.pool.call(self.token, call, params)
+        return await self.pool.in_thread(lambda: self.connection().call(call, params))
+
+    def connection(self) -> SocketConnection:
+        """For a thread of the pool."""
+        return self.pool.connection(self.token, self.address)
+
+    async def check_again(self) -> None:
+        """For a long transfer, which must not outlast a ban or its token."""
+        if time.monotonic() - self._checked_at > _CHECK_SECONDS:
+            await self.call(WHOAMI, {})
+            self._checked_at = time.monotonic()
 
     async def body(self) -> bytes:
         too_large = TooLarge(f"a request's body may be {format_size(self.max_body)} at most")
@@ -132,7 +147,7 @@ def _within(value: object) -> Iterable[object]:
 
 
 def parse_parameters(request: Request, kind: type[Struct]) -> Struct:
-    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    fields = {one.encode_name: one for one in msgspec.structs.fields(kind)}
     given: dict[str, object] = {}
     for name in request.query_params:
         if name not in fields:

@@ -89,6 +89,7 @@ async def upload(exchange: Exchange, asked: UploadQuery) -> SandboxFile:
         with file:
             pieces = aiter(exchange.request.stream())
             while piece := await asyncio.wait_for(anext(pieces, b""), exchange.max_delay):
+                await exchange.check_again()
                 await exchange.pool.in_thread(partial(file.write, piece))
             whole = file.tell() == size
     except OSError as error:
@@ -108,6 +109,7 @@ async def _read(exchange: Exchange, file: BinaryIO | None, offset: int) -> Async
         with file:
             end = os.fstat(file.fileno()).st_size
             while offset < end:
+                await exchange.check_again()
                 read = partial(os.pread, file.fileno(), min(_PIECE, end - offset), offset)
                 if not (piece := await exchange.pool.in_thread(read)):
                     break

@@ -1,6 +1,7 @@
 """Routes about the site and the service: GLUE, metrics, health and the OpenAPI document."""
 
 import collections
+import dataclasses
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -30,7 +31,7 @@ def count_request(operation: Operation, status: int) -> None:
 async def health(exchange: Exchange, asked: object) -> dict[str, str]:
     """Whether the daemon answers. It needs no token."""
     try:
-        await exchange.pool.call("", calls.WHOAMI, {})
+        await dataclasses.replace(exchange, token="").call(calls.WHOAMI, {})
     except Refused:
         pass  # It is there to say so.
     except GpuceError:
@@ -58,9 +59,7 @@ async def glue(exchange: Exchange, asked: GlueQuery) -> Any:
     """The site in GLUE 2, as `gpuce glue` prints it. `schema` is for LDIF."""
     site = msgspec.convert(await exchange.call(calls.SITE_FACTS, {}), SiteSettings)
     site = msgspec.structs.replace(site, name=site.named(asked.site))
-    description = await exchange.pool.in_thread(
-        lambda: describe(exchange.pool.connection(exchange.token), site, {}, asked.on)
-    )
+    description = await exchange.pool.in_thread(lambda: describe(exchange.connection(), site, {}, asked.on))
     if asked.format == "json":
         return description
     return Response(render(description, asked.schema), media_type="text/plain")

@@ -22,7 +22,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
         "--scope", action="append", metavar="S", help=f"of {', '.join(SCOPES)} (default: all)"
     )
-    parser.add_argument("--expires", default="90d", metavar="TIME", help="how long it holds (default 90d)")
+    parser.add_argument("--expires", metavar="TIME", help="how long it holds (default 90d)")
     parser.add_argument("--name", default="", help="a reminder of what it is for")
     parser.add_argument("--user", help="whom it stands for, if not you; for administrators")
     parser.add_json()
@@ -31,7 +31,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         raise Refused("`revoke`, and only that, takes ids; `gpuce token list` shows them")
     connection = SocketConnection()
     if parsed.action == "create":
-        seconds = duration("--expires", parsed.expires)
+        seconds = None if parsed.expires is None else duration("--expires", parsed.expires)
         words = ",".join(parsed.scope or SCOPES).replace(",", " ").split()
         scopes = [word if "." in word else f"compute.{word}" for word in words]
         secret = PREFIX + secrets.token_urlsafe(32)

@@ -114,6 +114,14 @@ class Uploads:
         return sizes
 
 
+def remove_uploads(home: Home, uid: int) -> None:
+    """Those of every subject that has had the account."""
+    with suppress(FileNotFoundError):
+        for folder in list(os.scandir(f"{home.local}/uploads")):
+            if folder.stat().st_uid == uid:
+                owners.remove_folder(folder.path, uid)
+
+
 def open_plain(path: str, within: str | None) -> BinaryIO:
     """A plain file, to read. With `within`, no link may have led out of that folder."""
     try:

@@ -35,7 +35,9 @@ def request_for(
     options, settings = canonical(job["options"], "options"), site.serve
     for name in options:
         if OPTIONS[name].remote == "never":
-            raise Refused(f"{flag(name)} names a path, and a remote job has only its sandbox")
+            raise Refused(
+                f"{flag(name)} is only for jobs from this machine; a remote job has only its sandbox"
+            )
         if OPTIONS[name].remote == "if_allowed" and name not in settings.allow_options:
             raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
     try:

@@ -18,6 +18,7 @@ from gpuce.daemon.settings import SettingsFollower
 from gpuce.model.errors import Refused
 from gpuce.system import owners
 from gpuce.system.inputs import MissingInput
+from gpuce.system.variables import FOR_SCHEDULERS, PASS, passed_on
 from gpuce.targets.target import Site
 
 
@@ -52,7 +53,10 @@ class RemoteSubmissionHandlers:
     async def _as_request(self, caller: Caller, job: RemoteSubmission) -> AsyncIterator[JobRequest]:
         """Within it, a missing input is reported without this machine's path."""
         await self._settings.follow(caller.settings)
+        # A private queue runs a scheduler's commands in the job's context, and the system's in its own.
+        also = () if self._site.home.system else FOR_SCHEDULERS
         environ = owners.login_environment(caller.principal.uid, self._site.environ)
+        environ = passed_on({**environ, PASS: self._site.environ.get(PASS, "")}, also)
         folder = await on_disk(Uploads(self._site.home, caller.principal).for_job, job["upload"])
         try:
             yield policy.request_for(job, folder, environ, self._site.settings)

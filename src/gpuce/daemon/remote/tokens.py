@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import pwd
+import asyncio
+import os
 import re
 import time
 
@@ -11,42 +12,66 @@ from gpuce.api.calls import AddTokenParams, NoParams, RevokeTokenParams
 from gpuce.api.types import CallerView, TokenView
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.remote.accounts import fingerprint, uid_of
 from gpuce.daemon.views import timestamp
 from gpuce.model.errors import Forbidden, NotFound, Refused, Unauthorized, suggestion
-from gpuce.model.job import Principal
 from gpuce.model.tokens import SCOPES, digest
+from gpuce.model.units import format_duration
 from gpuce.model.users import user_name
 from gpuce.settings.remote import offered_targets
 from gpuce.store.tokens import StoredToken, TokenTable
 from gpuce.targets.target import Site
 
-_ID_LENGTH = 10
+ID_LENGTH = 10
+_USUAL_SECONDS = 90 * 86400
+_MOST_TOKENS = 1000
+_LONGEST_NAME = 200
 
 
 class Tokens:
     def __init__(self, table: TokenTable) -> None:
         self._table = table
 
-    def verify(self, token: str) -> tuple[Principal, frozenset[str]]:
-        if (stored := self._table.get(digest(token))) and stored.expires_at > time.time():
-            return Principal(stored.uid), frozenset(stored.scopes)
-        raise Unauthorized("the token is unknown, has expired or was revoked; `gpuce token create` makes one")
+    async def verify(self, token: str, longest_life: float) -> StoredToken:
+        stored = self._table.get(digest(token))
+        if stored is None or min(stored.expires_at, stored.created_at + longest_life) <= time.time():
+            raise Unauthorized(
+                "the token is unknown, has expired or was revoked; `gpuce token create` makes one"
+            )
+        if stored.account != await asyncio.to_thread(fingerprint, stored.uid):
+            raise Unauthorized("the token's account has been removed, renamed or given to someone else")
+        return stored
 
-    def add(self, hashed: str, uid: int, name: str, scopes: list[str], seconds: float) -> None:
-        if not re.fullmatch("[0-9a-f]{64}", hashed):
+    async def bind_older(self) -> None:
+        """A token from format 1 is for whoever has its uid now. If nobody has, its account may have been removed."""
+        for token in (token for token in self._table.of(None) if token.account is None):
+            if (account := await asyncio.to_thread(fingerprint, token.uid)) or token.uid == os.getuid():
+                self._table.bind(token, account)
+            else:
+                self._table.delete(token)
+
+    def add(self, token: StoredToken) -> None:
+        if not re.fullmatch("[0-9a-f]{64}", token.hash):
             raise Refused("that is not a token's hash")
-        for scope in set(scopes) - set(SCOPES):
+        if len(token.name) > _LONGEST_NAME:
+            raise Refused(f"a token's name may have {_LONGEST_NAME} characters at most")
+        for scope in (scope[:60] for scope in token.scopes if scope not in SCOPES):
             raise Refused(
                 f"unknown scope {scope!r}{suggestion(scope, SCOPES) or '; there are ' + ', '.join(SCOPES)}"
             )
-        now = time.time()
-        self._table.add(StoredToken(hashed, uid, name, scopes, now, now + min(max(0, seconds), 4e8)))
+        others = self._table.of(token.uid)
+        expired = [other for other in others if other.expires_at <= token.created_at]
+        if len(others) - len(expired) >= _MOST_TOKENS:
+            raise Refused(f"a user may have {_MOST_TOKENS:,} tokens; revoke some")
+        if len(others) >= _MOST_TOKENS:
+            self._table.delete(expired[0])
+        self._table.add(token._replace(scopes=list(dict.fromkeys(token.scopes))))
 
     def listed(self, uid: int | None) -> list[TokenView]:
         """One user's, or with None everyone's."""
         return [
             {
-                "id": token.hash[:_ID_LENGTH],
+                "id": token.hash[:ID_LENGTH],
                 "user": user_name(token.uid),
                 "name": token.name,
                 "scopes": token.scopes,
@@ -58,7 +83,7 @@ class Tokens:
 
     def revoke(self, token_id: str, uid: int | None) -> None:
         # A client chooses its token's hash, and so could give it the id of another user's.
-        if not (found := [token for token in self._table.of(uid) if token.hash[:_ID_LENGTH] == token_id]):
+        if not (found := [token for token in self._table.of(uid) if token.hash[:ID_LENGTH] == token_id]):
             raise NotFound("you have no token with that id; `gpuce token list` shows the ids")
         for token in found:
             self._table.delete(token)
@@ -78,14 +103,40 @@ class TokenHandlers:
         ]
 
     async def add(self, caller: Caller, params: AddTokenParams) -> None:
-        uid = caller.principal.uid if params["user"] is None else uid_of(params["user"])
+        uid = (
+            caller.principal.uid
+            if params["user"] is None
+            else await asyncio.to_thread(uid_of, params["user"])
+        )
         if uid != caller.principal.uid:
             if not self._site.home.system:
                 raise Refused("a private queue runs jobs only as you, so its tokens can only be yours")
             caller.must_be_admin("make a token for another user")
             if uid == 0:
                 raise Forbidden("only root may make a token for root")
-        self._tokens.add(params["hashed"], uid, params["name"], params["scopes"], params["seconds"] or 0)
+        serve, user = self._site.settings.serve, user_name(uid)
+        if uid != os.getuid() and serve.maps_to(uid, user):
+            raise Forbidden(
+                f"{user} is an account for an issuer's users, and can have no token of gpuce's own"
+            )
+        seconds = (
+            min(_USUAL_SECONDS, serve.max_token_life) if params["seconds"] is None else params["seconds"]
+        )
+        if not 0 <= seconds <= serve.max_token_life:
+            raise Refused(f"a token may hold for {format_duration(serve.max_token_life)} at most")
+        account, now = await asyncio.to_thread(fingerprint, uid), time.time()
+        self._tokens.add(
+            StoredToken(
+                hash=params["hashed"],
+                uid=uid,
+                name=params["name"],
+                scopes=params["scopes"],
+                created_at=now,
+                expires_at=now + seconds,
+                account=account,
+                made_by=caller.principal.uid,
+            )
+        )
 
     async def listed(self, caller: Caller, params: NoParams) -> list[TokenView]:
         return self._tokens.listed(None if caller.admin else caller.principal.uid)
@@ -104,10 +155,3 @@ class TokenHandlers:
             "targets": sorted(offered),
             "default_target": offered[0],
         }
-
-
-def uid_of(user: str) -> int:
-    try:
-        return int(user) if user.isdecimal() and int(user) < 2**32 - 1 else pwd.getpwnam(user).pw_uid
-    except (KeyError, ValueError):
-        raise Forbidden(f"there is no account {user!r} on this machine") from None

@@ -1,0 +1,158 @@
+"""What goes into the audit log, and the call that reads it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from gpuce.api import calls
+from gpuce.api.calls import Call
+from gpuce.api.identity import AuditEntry, AuditParams
+from gpuce.daemon.access import Caller
+from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.remote.tokens import ID_LENGTH
+from gpuce.daemon.views import timestamp
+from gpuce.home import Home
+from gpuce.model.tokens import digest
+from gpuce.model.users import user_name
+from gpuce.store import audit
+from gpuce.system import owners
+
+log = logging.getLogger(__name__)
+
+# These change nothing, although their scopes do not say so.
+_LOOKING = (
+    *(calls.MAY_SUBMIT, calls.PREVIEW, calls.PREVIEW_REMOTE, calls.BEGIN_UPLOAD),
+    *(calls.DOCTOR, calls.SERVE_LIMITS, calls.TOKENS, calls.LEASES, calls.BANS, calls.AUDIT),
+)
+_ON_JOBS = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.END_UPLOAD, calls.CONTROL, calls.CONTROL_JOB
+_OPENING = calls.OPEN_LOG, calls.OPEN_OUTPUT
+# The parameters and results that are kept. A command or a variable may hold a secret.
+_DETAILS = (
+    *("id", "count", "target", "job", "ids", "states", "changed", "name", "stream", "upload"),
+    *("user", "scopes", "seconds", "token_id", "who", "account", "what", "reason"),
+)
+_MAX_CHARACTERS = 300
+_REPEAT_SECONDS = 3600
+_MOST_REMEMBERED = 100_000
+
+
+@dataclass
+class Visit:
+    """One call, and as much as has been found out about who makes it."""
+
+    peer_uid: int
+    peer_pid: int
+    uid: int | None = None
+    subject: str | None = None
+    token: str | None = None
+    address: str | None = None
+    call: Call[Any, Any] | None = None
+    params: Mapping[str, Any] | None = None
+
+
+class AuditLog:
+    def __init__(self, home: Home) -> None:
+        self._folder, self._system = f"{home.local}/audit", home.system
+        self._writer = ThreadPoolExecutor(1, "audit")
+        self._read_at: dict[int, float] = {}
+        self._failing = False
+
+    def bindings(self) -> list[Binding]:
+        return [bind(calls.AUDIT, self.entries)]
+
+    async def record(self, visit: Visit, result: object = None, refused: str | None = None) -> None:
+        """Of a private queue's owner nothing is kept, and of a local user's reading only what is refused."""
+        kind = "refusals" if refused is not None else _kind(visit)
+        if visit.token is None and (kind == "reads" or not self._system):
+            return
+        params = visit.params or {}
+        action = params.get("verb") or (visit.call.name if visit.call else "unknown")
+        details = _details({**params, **(result if isinstance(result, dict) else {})})
+        if kind == "reads":
+            action, details = (action, details) if visit.call in _OPENING else ("read", {})
+            if self._is_repeat(hash((visit.subject, visit.token, visit.address, action, *details.values()))):
+                return
+        entry: AuditEntry = {
+            "at": timestamp(time.time()),
+            "user": None if visit.uid is None else user_name(visit.uid),
+            "subject": visit.subject,
+            "token": visit.token and visit.token[:_MAX_CHARACTERS],
+            "address": visit.address and visit.address[:60],
+            "peer_user": user_name(visit.peer_uid),
+            "peer_pid": visit.peer_pid,
+            "action": action.removesuffix("_remote"),
+            "details": details,
+            "refused": refused and refused[:_MAX_CHARACTERS],
+        }
+        try:
+            await asyncio.wrap_future(
+                self._writer.submit(audit.append, self._folder, _file_of(visit), kind, entry)
+            )
+            self._failing = False
+        except OSError as error:
+            # Refusing the call would keep people from the cancel or purge that frees the disk.
+            if not self._failing:
+                log.error("cannot write the audit log in %s: %s", self._folder, error.strerror)
+            self._failing = True
+
+    def _is_repeat(self, reading: int) -> bool:
+        now = time.monotonic()
+        if reading in self._read_at and now - self._read_at[reading] < _REPEAT_SECONDS:
+            return True
+        if len(self._read_at) >= _MOST_REMEMBERED:
+            self._read_at.clear()
+        self._read_at[reading] = now
+        return False
+
+    async def entries(self, caller: Caller, params: AuditParams) -> list[AuditEntry]:
+        caller.must_be_admin("read the audit log")
+        user, subject, token = params["user"], params["subject"], params["token"]
+        since = "" if params["since"] is None else timestamp(params["since"])
+        until = None if params["until"] is None else timestamp(params["until"])
+
+        def wanted(entry: AuditEntry) -> bool:
+            return (
+                user in (None, entry["user"])
+                and subject in (None, entry["subject"])
+                and token in (None, entry["token"])
+                and (entry["refused"] is not None or not params["refused"])
+                and (until is None or entry["at"] < until)
+            )
+
+        text = token or subject or user or ""
+        with owners.on_behalf_of(os.geteuid()):
+            return await asyncio.to_thread(audit.latest, self._folder, params["limit"], since, text, wanted)
+
+
+def _kind(visit: Visit) -> audit.Kind:
+    assert visit.call is not None
+    if visit.call in _LOOKING or visit.call.scope(visit.params) in ("compute.read", "any"):
+        return "reads"
+    return "jobs" if visit.call in _ON_JOBS else "site"
+
+
+def _details(values: Mapping[str, Any]) -> dict[str, str]:
+    details = {}
+    for name in _DETAILS:
+        if (value := values.get(name)) not in (None, "", []):
+            words = value[:_MAX_CHARACTERS] if isinstance(value, list) else [value]
+            details[name] = ",".join(str(word)[:_MAX_CHARACTERS] for word in words)[:_MAX_CHARACTERS]
+    if "hashed" in values:
+        details["token_id"] = values["hashed"][:ID_LENGTH]
+    return details
+
+
+def _file_of(visit: Visit) -> str:
+    if visit.subject is not None:
+        return f"subject-{digest(visit.subject)[:24]}"
+    uid = visit.peer_uid if visit.uid is None else visit.uid
+    # With a user namespace, one user has thousands of uids that have no name.
+    is_nameless = user_name(uid) == str(uid) and (visit.token is None or visit.uid is None)
+    return f"{'strangers' if visit.uid is None else 'user'}-{'nameless' if is_nameless else uid}"

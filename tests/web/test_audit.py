@@ -1,0 +1,85 @@
+"""The audit log."""
+
+import pytest
+
+from gpuce.api import calls
+from gpuce.connections.local import SocketConnection
+from gpuce.model.errors import Refused
+from gpuce.store import audit
+from tests.support import site as sites
+
+
+@pytest.fixture
+def site(folder, standin):
+    with sites.running(folder, standin.environ) as site:
+        yield site
+
+
+def test_it_says_who_did_what_from_where_and_with_which_token(site):
+    alice, token = site.user("alice"), site.issuer.token("ann", jti="first")
+    job = site.submit(token, "echo s3cret", env={"KEY": "s3cret"})
+    for _ in range(3):
+        site.log(token, job)
+    site.post(token, "/jobs", {"command": ["true"], "options": {"on": "else\x1b[2Jwhere"}})
+    own = alice("token", "create").stdout
+    site.post(own, f"/jobs/{job}/controls/cancel")
+    site.get("gpuce_forged", "/me")
+    site.http.get("/health")
+    alice("ls")
+    alice.submit("--", "true")
+    site.root("ban", "alice")
+
+    entries = site.root.json("audit")
+    own_id, forged_id = site.root.json("token", "list")[0]["id"], entries[-3]["token"]
+    assert [
+        (one["user"], one["address"], one["token"], one["action"], bool(one["refused"])) for one in entries
+    ] == [
+        ("pool01", "127.0.0.1", "first", "read", False),
+        ("pool01", "127.0.0.1", "first", "submit", False),
+        ("pool01", "127.0.0.1", "first", "open_log", False),
+        ("pool01", "127.0.0.1", "first", "submit", True),
+        ("alice", None, None, "add_token", False),
+        ("alice", "127.0.0.1", own_id, "cancel", True),
+        (None, "127.0.0.1", forged_id, "whoami", True),
+        ("alice", None, None, "submit", False),
+        ("root", None, None, "ban", False),
+    ]
+    assert entries[1]["details"] == {"id": str(job), "count": "1", "target": "local"}
+    assert (entries[1]["subject"], entries[1]["peer_user"]) == (site.subject("ann"), "sys")
+    assert entries[4]["details"]["token_id"] == own_id and entries[8]["details"] == {"who": "alice"}
+
+    assert site.root.json("audit", "--subject", site.subject("ann"), "--refused") == entries[3:4]
+    assert site.root.json("audit", "--user", "alice", "-n", 2, "--since", "1h") == [entries[5], entries[7]]
+    assert site.root.json("audit", "--token", own_id, "--until", "1h") == []
+    assert len(site.root("audit").stdout.splitlines()) == 1 + len(entries)
+    assert "administrator" in site.user("bob").refusal("audit")
+    for path in site.system.state.glob("hosts/*/audit/*"):
+        assert path.stat().st_mode & 0o77 == 0
+        assert not any(secret in path.read_text() for secret in ("s3cret", token, own.strip()))
+
+
+@pytest.mark.slow
+def test_a_flood_is_bounded_and_pushes_out_only_its_senders_refusals(site):
+    alice, bob = site.user("alice"), site.user("bob")
+    alice.submit("--", "true")
+    for user in alice, bob:
+        user.refusal("drain", "local")
+    with SocketConnection(alice.environ) as connection:
+        connection.bearer = alice("token", "create").stdout.strip()
+        # Each character takes twelve bytes.
+        for _ in range(1500):
+            with pytest.raises(Refused):
+                connection.call(calls.SHOW, {"job": "\U0001f600" * 1000})
+    size = sum(path.stat().st_size for path in site.system.state.glob("hosts/*/audit/*"))
+    assert audit.FILE_BYTES["refusals"] < size < 2.1 * audit.FILE_BYTES["refusals"]
+    kept = {(one["user"], one["action"]) for one in site.root.json("audit", "-n", 10_000)}
+    assert kept == {("alice", "submit"), ("alice", "add_token"), ("alice", "show"), ("bob", "drain")}
+
+
+def test_a_line_that_was_cut_short_spoils_no_other(tmp_path):
+    audit.append(str(tmp_path), "ann", "jobs", {"at": "1"})
+    with open(tmp_path / "ann.jobs", "a") as file:
+        file.write('{"at":')
+    audit.append(str(tmp_path), "ann", "jobs", {"at": "2"})
+    (tmp_path / "empty.jobs").touch()
+    assert audit.latest(str(tmp_path), 10, "", "", bool) == [{"at": "1"}, {"at": "2"}]

@@ -1,0 +1,121 @@
+"""What a token, and a job that came with one, cannot reach."""
+
+import pytest
+
+from gpuce.api.options import OPTIONS, Option
+from gpuce.daemon.remote import policy
+from gpuce.model.errors import Refused
+from gpuce.model.parsers import word
+from gpuce.settings import Settings
+from gpuce.testing.driver import eventually
+from tests.support import site as sites
+from tests.support.site import GPUCE, POOL
+
+
+@pytest.fixture
+def site(folder, standin):
+    secrets = {
+        "SITE_PASSWORD": "s3cret",
+        "SLURM_JWT": "s3cret",
+        "https_proxy": "http://me:s3cret@127.0.0.1:1",
+    }
+    wanted = {"GPUCE_PASS": "LICENCE_*", "LICENCE_SERVER": "for-jobs"}
+    with sites.running(folder, standin.environ | secrets | wanted) as site:
+        yield site
+
+
+def in_job(site, *commands):
+    return "\n".join(f"env -i GPUCE_SYSTEM={site.system.state} setsid -w {GPUCE} {one}" for one in commands)
+
+
+def test_a_pool_account_has_no_token_and_no_socket(site):
+    said = site.run(site.issuer.token("ann"), in_job(site, "token create", "submit -- true"))
+    assert said.count("pool01 is an account for an issuer's users") == 2
+    # This one has no lease yet.
+    assert "issuer's users" in site.user("pool02").refusal("ls")
+    assert "issuer's users" in site.root.refusal("token", "create", "--user", "pool02")
+    earlier = site.root("token", "create", "--user", "pool03").stdout
+    assert site.get(earlier, "/me").status_code == 200
+    site.configure('account = "pool[01-03]"')
+    assert site.get(earlier, "/me").status_code == 403
+    assert len(site.root.json("ls", "--all")) == len(site.root.json("token", "list")) == 1
+
+
+def test_a_remote_job_has_no_socket_although_its_owner_has(site):
+    alice = site.user("alice")
+    token = alice("token", "create", "--expires", "1h", "--scope", "read,create").stdout
+    running = site.start(token)
+    said = site.run(token, in_job(site, "token create", f"cancel {running}"))
+    assert said.count("a job that came with a token cannot use the queue's socket") == 2
+    alice("token", "create")
+    assert len(alice.json("token", "list")) == 2 and alice.show(running)["state"] == "running"
+
+
+def test_an_account_makes_no_token_while_a_guest_runs_a_job_in_it(site):
+    job = site.start(site.root("token", "create", "--user", "bob").stdout)
+    # This is how the daemon sees what that job starts through cron.
+    bob = site.user("bob")
+    assert f"job {job}" in bob.refusal("token", "create")
+    assert f"job {job}" in bob.refusal("submit", "--", "true")
+    bob("cancel", job)
+    bob.finish(job)
+    bob("token", "create")
+
+
+def test_a_token_has_a_longest_life_and_dies_with_its_account(site):
+    alice, accounts = site.user("alice"), site.accounts
+    assert "400d at most" in alice.refusal("token", "create", "--expires", "3600d")
+    token = alice("token", "create").stdout
+    site.configure(POOL, 'max_token_life = "0s"')
+    assert site.get(token, "/me").status_code == 401
+    site.configure(POOL)
+    assert site.get(token, "/me").json()["user"] == "alice"
+
+    uid = accounts.uids.pop("alice")
+    accounts.save()
+    assert site.get(token, "/me").status_code == 401
+    accounts.uids["newcomer"] = uid
+    accounts.save()
+    assert "given to someone else" in site.get(token, "/me").text
+
+
+def test_a_head_node_runs_remote_jobs_itself_only_if_that_is_allowed_by_name(site):
+    token, job = site.issuer.token("ann"), {"command": ["true"], "options": {"on": "local"}}
+    site.configure(POOL, "[targets.slurm]")
+    me = site.get(token, "/me").json()
+    assert (me["targets"], me["default_target"]) == (["slurm"], "slurm")
+    assert site.post(token, "/jobs", job).status_code == 403
+    assert site.get(token, "/devices", params={"on": "local"}).status_code == 403
+    site.configure(POOL, 'allow_targets = ["local", "slurm"]\n[targets.slurm]')
+    assert site.post(token, "/jobs", job).status_code == 201
+
+
+def test_a_remote_job_finds_none_of_the_daemons_secrets(site):
+    token = site.issuer.token("ann")
+    job = site.start(
+        token, f"env; cat {site.system.state}/submissions/0/1/context.json; echo end; exec sleep 900"
+    )
+    found = eventually(lambda: (log := site.log(token, job)).endswith("end\n") and log)
+    (shepherd,) = [
+        one
+        for one in site.system.processes()
+        if one.uids().real == site.accounts.uids["pool01"] and one.name() == "gpuce-shepherd"
+    ]
+    found += str(shepherd.environ())
+    assert found.count("for-jobs") == 2
+    assert "s3cret" not in found and "PYTEST_CURRENT_TEST" not in found
+
+
+def test_another_users_job_shows_no_usage(site):
+    alice = site.user("alice")
+    job = alice.submit("--", "true")
+    own = alice.finish(job)["usage"]
+    assert own["gpu_seconds"] is not None and own["devices"]
+    seen = site.user("bob").show(job)["usage"]
+    assert seen.keys() == own.keys() and not any(seen.values())
+
+
+def test_a_new_option_is_closed_to_remote_users(monkeypatch):
+    monkeypatch.setitem(OPTIONS, "novelty", Option("novelty", word, "X", ""))
+    with pytest.raises(Refused, match="--novelty is only for jobs from this machine"):
+        policy.request_for({"options": {"novelty": "x"}}, "/", {}, Settings())
