@@ -14,8 +14,9 @@ import pytest
 from gpuce.testing.driver import eventually
 from tests.support import lab as labs
 from tests.support import needs
+from tests.support import system as systems
 from tests.support.accelerators import OPENCL_CPUS, Sysfs, pocl
-from tests.support.containers import BORROWED, OPENABLE, Box
+from tests.support.containers import BORROWED, OPENABLE, SETTINGS, Box
 from tests.support.crashes import keepers, kill_together
 from tests.support.jobs import lines
 
@@ -487,3 +488,30 @@ def test_ctrl_c_reaches_a_kept_script_once(make_box, which, redirected):
     os.close(ours)
     os.close(theirs)
     assert (running.returncode, lines(gpuce, "course")) == (7, ["up", "INT"])
+
+
+@pytest.mark.parametrize("runtime", ["podman", "docker", "apptainer"])
+def test_under_the_system_daemon_a_container_has_its_cards_and_its_memory_limit(
+    lab, folder, standin, runtime
+):
+    standin.resize(4)
+    standin.occupy(0)
+    with systems.running(folder, SETTINGS, standin.environ, lab.root) as system:
+        alice = system.lab_user(lab)
+        image = lab.folder / "box.dir" if runtime == "apptainer" else "localhost/box"
+
+        def submit(*options, script):
+            return alice.submit("--runtime", runtime, "--image", image, *options, "--", "sh", "-c", script)
+
+        hog = "dd if=/dev/zero of=/dev/null count=1 bs="
+        job = submit("--mem", "200M", script=f"{OPENABLE}; echo $CUDA_VISIBLE_DEVICES; {hog}50M 2>/dev/null")
+        assert alice.output(job).split() == ["/dev/nvidia1", "0"]
+        assert alice.finish(submit("--mem", "200M", script=f"{hog}500M"))["reason_code"] == "oom"
+
+        job = submit("--grace", "1s", script="touch up; trap '' TERM; exec sleep 900")
+        eventually((alice.folder / "up").exists)
+        (shepherd,) = [one for one in system.processes() if one.name() == "gpuce-shepherd" and one.children()]
+        shepherd.kill()
+        assert alice.finish(job)["state"] == "lost"
+        here = [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(alice.folder)]
+        assert not here

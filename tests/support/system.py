@@ -28,6 +28,12 @@ class System:
     def user(self, name):
         return self._driver(name, needs.as_user(USERS[name]))
 
+    def lab_user(self, lab):
+        """alice, with the lab's own variables for her."""
+        driver = self._driver("alice", [])
+        driver.prefix = lab.user
+        return driver
+
     def start(self):
         with open(self.folder / "system.log", "a") as log:
             self.daemon = self.root.start(
