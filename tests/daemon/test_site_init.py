@@ -102,6 +102,15 @@ def test_a_changed_option_restarts_the_queue_and_ends_no_job(machine):
     assert (alice.finish(job)["state"], jobs.starts(alice, job)) == ("succeeded", 1)
 
 
+def test_nothing_that_the_daemon_starts_inherits_its_readiness_socket(machine):
+    machine.init()
+    alice = machine.user("alice")
+    alice.submit(*jobs.gated())
+    jobs.lines(alice, "started.1")
+    holders = machine.sh("grep -ls NOTIFY_SOCKET= /proc/[0-9]*/environ", status=None)
+    assert holders == f"/proc/{alice.daemon_pid()}/environ\n"
+
+
 def test_a_new_installation_takes_over_the_links_and_units(machine):
     machine.init()
     use_copy(machine)

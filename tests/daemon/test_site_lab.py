@@ -104,8 +104,17 @@ def test_a_unit_is_started_only_once_it_answers(site):
         "systemctl stop gpuce-serve gpuce; rm /run/gpuce; systemctl start gpuce; test -S /run/gpuce/*/*/socket"
     )
     site.sh(f"systemctl start gpuce-serve; {connect}")
-    bob = site.user("bob")
-    assert "NOTIFY_SOCKET" not in bob.output(bob.submit("--", "sh", "-c", "env; cat /proc/$PPID/environ"))
+
+
+def test_the_service_has_no_rights_and_still_takes_up_a_renewed_certificate(site):
+    before = invocations(site)
+    _, certificate, *_ = site.make_certificate()
+    client = f"openssl s_client -connect localhost:8443 -CAfile {certificate} -verify_return_error"
+    site.sh(f"timeout 60 sh -c 'until {client}; do sleep 1; done'")
+    assert invocations(site) == before
+    assert (
+        site.sh("ps -o user:20= $(systemctl show --property=MainPID --value gpuce-serve)") == "gpuce-serve\n"
+    )
 
 
 def test_a_missing_certificate_is_named_and_not_tried_again(site):

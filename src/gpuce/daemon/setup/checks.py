@@ -39,6 +39,8 @@ def check_plan(plan: SitePlan) -> Iterator[FindingView]:
         yield _logout()
     if SERVICE in plan.enabled:
         yield _certificate(plan.choices.certificate, plan.choices.key)
+    if accounts := plan.settings.serve.accounts:
+        yield _accounts(sorted(accounts))
 
 
 def _installation(plan: SitePlan) -> FindingView:
