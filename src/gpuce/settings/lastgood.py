@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from gpuce.home import SYSTEM_LINK, Home
+from gpuce.home import SITE_LINK, SYSTEM_LINK, Home
 from gpuce.system import disk
 
 # What each file held, by its path.
@@ -35,11 +35,11 @@ def publish(home: Home, files: Files) -> None:
 
 def published(environ: Mapping[str, str]) -> Files | None:
     """None if this machine has no system daemon, or its settings are not for this user to read. It blocks."""
-    try:
-        files: Files | None = disk.read_json(f"{environ.get('GPUCE_SYSTEM') or SYSTEM_LINK}/{_NAME}")
-    except OSError:
-        return None
-    return files
+    for folder in filter(None, (environ.get("GPUCE_SYSTEM"), SYSTEM_LINK, SITE_LINK)):
+        with suppress(OSError):
+            if files := disk.read_json(f"{folder}/{_NAME}"):
+                return dict(files)
+    return None
 
 
 def complaint(fault: object) -> str:
