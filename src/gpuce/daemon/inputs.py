@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import GpuceError, Refused, TooLarge
 from gpuce.model.job import JobSpec
 from gpuce.model.sandbox import is_plain_path, scheme_of
+from gpuce.model.units import format_size
 from gpuce.settings.sections import TransferSettings
 from gpuce.shepherd.transfers import WEB_SCHEMES
 from gpuce.system import disk, owners
@@ -41,8 +42,11 @@ def local_inputs(spec: JobSpec) -> dict[str, str]:
     return {name: source for name, source in inputs if not scheme_of(source)}
 
 
-def copy(paths: dict[str, str], folder: str) -> None:
+def copy(paths: dict[str, str], folder: str, most_bytes: float) -> None:
     """Returns once the copies are on the disk."""
+    with suppress(OSError):  # Copying it says what is wrong.
+        _check_size(sum(map(os.path.getsize, paths.values())), most_bytes)
+    size = 0
     for name, path in paths.items():
         try:
             os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -51,7 +55,10 @@ def copy(paths: dict[str, str], folder: str) -> None:
                 open(path, "rb", opener=owners.open_to_read) as source,
                 open(f"{folder}/{name}", "wb") as copied,
             ):
-                shutil.copyfileobj(source, copied, 1 << 20)
+                # It may have grown, or have been swapped for a device.
+                while piece := source.read(1 << 20):
+                    _check_size(size := size + len(piece), most_bytes)
+                    copied.write(piece)
                 copied.flush()
                 os.fchmod(copied.fileno(), os.fstat(source.fileno()).st_mode & 0o777)
                 os.fsync(copied.fileno())
@@ -59,6 +66,14 @@ def copy(paths: dict[str, str], folder: str) -> None:
             raise GpuceError(f"cannot copy the input file {path} to {folder}: {error.strerror}") from None
     for inner in (*_folders_of(paths), ""):
         disk.sync_folder(f"{folder}/{inner}")
+
+
+def _check_size(size: int, most: float) -> None:
+    if size > most:
+        raise TooLarge(
+            f"the input files are past the site's limit of {format_size(int(most))}; "
+            "leave large ones where they are, and give the program their paths"
+        )
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 from gpuce.api import calls
 from gpuce.api.calls import (
@@ -40,7 +41,9 @@ from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobreader import LISTED, JobReader
 from gpuce.daemon.selection import IdWord, select, whose_jobs
 from gpuce.daemon.submitting import Submitting
+from gpuce.daemon.views import size_of
 from gpuce.model.errors import Forbidden, NotFound, Refused
+from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob
 from gpuce.model.states import UNFINISHED, VERBS, State
 from gpuce.queue.controls import Control
@@ -52,6 +55,9 @@ from gpuce.system.slices import in_slices
 # However many jobs wait, `ls` shows this many that have ended.
 _ENDED_SHOWN = 20
 _FAILURES_SHOWN = 10
+# A page ends once it is this large. `ls` then goes on with the small jobs only, so that large ones hide none.
+_PAGE_BYTES, _SMALL_JOB_BYTES = 4 << 20, 16 << 10
+_LISTINGS_AT_ONCE = 4
 _NEIGHBOUR_POLL_SECONDS = 0.5
 _MOST_URGENT = State.RUNNING, State.SUSPENDED, State.WAITING, State.HELD
 
@@ -61,6 +67,10 @@ class JobHandlers:
         self._queue, self._home = queue, queue.site.home
         self._submitting, self._neighbourhood = submitting, neighbourhood
         self._own = JobReader(queue.store, self._home, self._home.instance, queue.explain)
+        # For each user, which bounds the pages that are in memory for them.
+        self._listing: dict[int, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_LISTINGS_AT_ONCE)
+        )
 
     def bindings(self) -> list[Binding]:
         return [
@@ -94,6 +104,10 @@ class JobHandlers:
 
     async def recent(self, caller: Caller, params: NoParams) -> RecentJobs:
         others = await self._neighbourhood.listed(lately=True)
+        async with self._listing[caller.principal.uid]:
+            return await self._recent(caller, others)
+
+    async def _recent(self, caller: Caller, others: Sequence[JobReader]) -> RecentJobs:
         parts = {reader: await reader.recent(caller) for reader in (self._own, *others)}
         unfinished = [job for part in parts.values() for job in part.unfinished]
         unfinished.sort(
@@ -105,8 +119,14 @@ class JobHandlers:
         chosen = unfinished[: max(LISTED - min(len(ended), _ENDED_SHOWN), running)]
         shown = set((chosen + ended)[:LISTED])
         views: list[JobView] = []
+        room = _PAGE_BYTES
         for reader, part in parts.items():
-            views += await reader.views(caller, list(shown.intersection(part.unfinished + part.ended)))
+            # A job that changed its state meanwhile may have been found twice.
+            its_own = {job.id: job for job in part.unfinished + part.ended if job in shown}
+            async for view in reader.views(caller, its_own.values()):
+                if (size := size_of(view)) <= _SMALL_JOB_BYTES or room > 0:
+                    views.append(view)
+                    room -= size
         left = Counter(_added(part.counts for part in parts.values())) - Counter(
             view["state"] for view in views
         )
@@ -117,12 +137,19 @@ class JobHandlers:
             readers = [self._own, *await self._neighbourhood.listed(lately=False)]
         else:
             readers = await self._readers(caller, params["ids"], params["strict"])
-        views: list[JobView] = []
-        for reader in readers:
-            selection = await select(reader.store, caller, params, looking=True, user=params["user"])
-            views += await reader.views(caller, await selection.first(params["limit"], params["after"]))
-        page = sorted(views, key=lambda view: view["id"])[: params["limit"]]
-        return {"jobs": page, "next": page[-1]["id"] if len(page) == params["limit"] else None}
+        async with self._listing[caller.principal.uid]:
+            found = []
+            for reader in readers:
+                selection = await select(reader.store, caller, params, looking=True, user=params["user"])
+                found += [(job, reader) for job in await selection.first(params["limit"], params["after"])]
+            found = sorted(found, key=lambda pair: pair[0].id)[: params["limit"]]
+            page, room = [], _PAGE_BYTES
+            for reader, pairs in groupby(found, lambda pair: pair[1]):
+                async for view in reader.views(caller, (job for job, _ in pairs)):
+                    page.append(view)
+                    if (room := room - size_of(view)) < 0:
+                        return {"jobs": page, "next": view["id"]}
+        return {"jobs": page, "next": found[-1][0].id if len(found) == params["limit"] else None}
 
     async def show(self, caller: Caller, params: OneJob) -> JobHistory:
         reader, job = await self._one(caller, params["job"])
@@ -141,7 +168,7 @@ class JobHandlers:
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
         await self._readers(caller, params["ids"] or [], strict=True, looking=False)
         selection = await select(self._queue.store, caller, params, looking=False)
-        return (await (selection.only(UNFINISHED) if params["unfinished"] else selection).ids()).words()
+        return await _words(await (selection.only(UNFINISHED) if params["unfinished"] else selection).ids())
 
     async def wait(self, caller: Caller, params: WaitParams) -> WaitResult:
         deadline, strict = time.monotonic() + params["timeout"], params["strict"]
@@ -162,9 +189,8 @@ class JobHandlers:
         failures: list[JobView] = []
         if done and VERBS["retry"] & counts.keys():
             for reader, selection in zip(readers, selections, strict=True):
-                failures += await reader.views(
-                    caller, await selection.only(VERBS["retry"]).first(_FAILURES_SHOWN)
-                )
+                failed = await selection.only(VERBS["retry"]).first(_FAILURES_SHOWN)
+                failures += [view async for view in reader.views(caller, failed)]
         return {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
 
     async def control(self, caller: Caller, params: ControlParams) -> Changed:
@@ -186,11 +212,9 @@ class JobHandlers:
         command = Control(self._queue, params["verb"], selection, params["asked_at"])
         await command.carry_out()
         self._queue.targets.local.shepherding.pool.guard()
-        return {
-            "changed": command.changed.words(),
-            "count": len(command.changed),
-            "problems": command.problems,
-        }
+        changed = command.changed
+        count = await asyncio.to_thread(len, changed) if changed.is_scattered else len(changed)
+        return {"changed": await _words(changed), "count": count, "problems": command.problems}
 
     async def control_job(self, caller: Caller, params: ControlJobParams) -> Changed:
         result = await self.control(
@@ -208,9 +232,10 @@ class JobHandlers:
         ]
         if len({job.id for _, job in found}) > 1:
             raise Refused(f"{word} is several jobs; name one, or list them with `gpuce ls {word}`")
-        if not found:
-            raise NotFound(f"there is no job {word}")
-        return found[0]
+        for reader, outline in found:
+            if job := reader.as_seen_by(caller, outline):
+                return reader, job
+        raise NotFound(f"there is no job {word}")
 
     async def _readers(
         self, caller: Caller, texts: Sequence[str], strict: bool, looking: bool = True
@@ -252,6 +277,10 @@ class JobHandlers:
             else "`gpuce ls --all` lists those that there are"
         )
         return NotFound(f"there is no {'pretend ' if self._home.pretend else ''}job {word.text}; {why}")
+
+
+async def _words(ids: IdRanges) -> list[str]:
+    return await asyncio.to_thread(ids.words) if ids.is_scattered else ids.words()
 
 
 def _added(counts: Iterable[Mapping[State, int]]) -> dict[str, int]:

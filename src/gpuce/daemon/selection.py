@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import pwd
 import re
 import time
@@ -19,6 +20,8 @@ from gpuce.store.selection import Selection
 from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
 
+_SORTED_AT_ONCE = 2000
+
 
 class IdWord(NamedTuple):
     """An id, a range such as 12-40, or a sweep such as sweep:12."""
@@ -31,7 +34,9 @@ class IdWord(NamedTuple):
     def parse(cls, text: str) -> IdWord:
         match = re.fullmatch(r"(sweep:)?([0-9]{1,18})(?:-([0-9]{1,18}))?", text.strip())
         if not match or (match[1] and match[3]):
-            raise Refused(f"{text!r} is not a job's id, a range such as 12-40, or a sweep such as sweep:12")
+            raise Refused(
+                f"{text[:60]!r} is not a job's id, a range such as 12-40, or a sweep such as sweep:12"
+            )
         return cls(text, range(int(match[2]), int(match[3] or match[2]) + 1), bool(match[1]))
 
     @property
@@ -62,7 +67,7 @@ def whose_jobs(caller: Caller, looking: bool, by_id: bool = False) -> Whose:
 async def select(
     store: Store, caller: Caller, wanted: JobFilter, looking: bool, user: str | None = None
 ) -> Selection:
-    """`looking` is for calls that change nothing. Jobs that are submitted later are not included."""
+    """`looking` is for calls that change nothing, which get outlines. Jobs that are submitted later are left out."""
     whose = whose_jobs(caller, looking, wanted["ids"] is not None)
     if wanted["name"] is not None and not caller.admin:
         # Others' names are private, so they must not show through a search either.
@@ -73,15 +78,27 @@ async def select(
             return Selection(store, [], Criteria(whose))
         whose = whose._replace(uid=uid)
     criteria = Criteria(
-        whose, wanted["name"], list(map(_state, wanted["states"])), _ended_before(wanted["older_than"])
+        whose,
+        wanted["name"],
+        list(map(_state, dict.fromkeys(wanted["states"]))),
+        _ended_before(wanted["older_than"]),
     )
     if wanted["ids"] is None:
-        return Selection(store, merged([range(1, store.jobs.last_id() + 1)]), criteria)
+        return Selection(store, merged([range(1, store.jobs.last_id() + 1)]), criteria, outlines=looking)
     words = [IdWord.parse(text) async for text in in_slices(wanted["ids"])]
-    ranges = merged([word.ids_in(store) async for word in in_slices(words)])
-    return Selection(
-        store, ranges, criteria, frozenset(word.ids.start for word in words if word.names_one_job)
-    )
+    ranges = await _merged([word.ids_in(store) async for word in in_slices(words)])
+    named = {word.ids.start async for word in in_slices(words) if word.names_one_job}
+    return Selection(store, ranges, criteria, frozenset(named), outlines=looking)
+
+
+async def _merged(ranges: list[range]) -> list[range]:
+    """There may be too many to sort in one go."""
+    starts = range(0, len(ranges), _SORTED_AT_ONCE)
+    parts = [merged(ranges[start : start + _SORTED_AT_ONCE]) async for start in in_slices(starts)]
+    result: list[range] = []
+    async for ids in in_slices(heapq.merge(*parts, key=lambda ids: ids.start)):
+        result[-1:] = merged([*result[-1:], ids])
+    return result
 
 
 async def _uid_of(user: str, caller: Caller) -> int | None:
@@ -100,7 +117,9 @@ async def _uid_of(user: str, caller: Caller) -> int | None:
 
 def _state(word: str) -> State:
     if word not in set(State):
-        raise Refused(f"unknown state {word!r}{suggestion(word, State) or '; there are ' + ', '.join(State)}")
+        raise Refused(
+            f"unknown state {word[:60]!r}{suggestion(word[:60], State) or '; there are ' + ', '.join(State)}"
+        )
     return State(word)
 
 

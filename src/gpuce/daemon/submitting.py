@@ -9,7 +9,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 from gpuce.api.calls import job_filter
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
-from gpuce.daemon import inputs, keys, missingfiles, program, variables
+from gpuce.daemon import bounds, inputs, keys, missingfiles, program, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
@@ -29,21 +29,26 @@ from gpuce.daemon.selection import select
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import planned_view
 from gpuce.model.context import Context
-from gpuce.model.errors import Refused
+from gpuce.model.errors import Refused, TooLarge
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.states import UNFINISHED
 from gpuce.model.units import format_duration
 from gpuce.queue.dependencies import After
 from gpuce.queue.queue import Queue
 from gpuce.queue.records import SubmissionRecord
+from gpuce.store.footprints import DEPENDENCY_BYTES, Footprint
 from gpuce.store.jobs import Whose
-from gpuce.store.submissions import Key
+from gpuce.store.submissions import LARGE_BYTES, Key, size_of
 from gpuce.system import owners
 from gpuce.system.context import out_of_reach
 from gpuce.system.slices import in_slices
 from gpuce.targets.target import EVERYWHERE, Target
 
 _MAX_PREVIEW_JOBS = 10_000
+_MAX_PREVIEW_BYTES = 32 << 20
+# For each user. A sweep may fill the memory, and every thread that computes slows the loop.
+_LARGE_AT_ONCE, _PARSED_AT_ONCE = 2, 4
+_FEW_WORDS = 1000
 
 
 # Refuses ids that a job cannot wait for.
@@ -58,7 +63,9 @@ class Submitting:
         self._mounts = os.readlink("/proc/self/ns/mnt")
         # Two clients may bring the same key at once.
         self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._arriving: dict[str, Submission] = {}
+        self._arriving: dict[str, tuple[Submission, Footprint]] = {}
+        self._large: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_AT_ONCE))
+        self._parsing: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_PARSED_AT_ONCE))
         # Long copies must leave threads for other work, and one user's must not hold up another's.
         self._copying: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(3))
         self._incoming = f"{self._site.home.local}/incoming"
@@ -66,6 +73,22 @@ class Submitting:
         shutil.rmtree(self._incoming, ignore_errors=True)
 
     async def submit(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Submission:
+        async with self._in_turn(params, caller):
+            return await self._submit(params, caller, check_ids)
+
+    async def preview(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Preview:
+        async with self._in_turn(params, caller):
+            return await self._preview(params, caller, check_ids)
+
+    def _in_turn(self, params: JobRequest, caller: Caller) -> AbstractAsyncContextManager[object]:
+        """A single job with a short command never waits behind large submissions."""
+        words = params["command"]
+        is_large = len(words) > _FEW_WORDS or sum(map(len, words)) > LARGE_BYTES
+        if self._site.home.system and (is_large or params["params"] or params["lines"]):
+            return self._large[caller.principal.uid]
+        return nullcontext()
+
+    async def _submit(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Submission:
         request = await self._request(params, caller)
         key = keys.key_of(caller.principal, request.key or params["nonce"])
         target = self._queue.targets.get(request.spec.target)
@@ -84,7 +107,7 @@ class Submitting:
             await self._queue.intake.confirm(submission)
         return submission
 
-    async def preview(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Preview:
+    async def _preview(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Preview:
         request = await self._request(params, caller)
         target = self._queue.targets.get(request.spec.target)
         await self._dependencies(request, caller, check_ids)
@@ -92,7 +115,9 @@ class Submitting:
         record = SubmissionRecord(
             submission=draft, key=Key("", ""), parameters=request.parameters, lines=request.lines
         )
-        jobs = [job async for job in in_slices(islice(record.jobs(), _MAX_PREVIEW_JOBS))]
+        each = await asyncio.to_thread(lambda: size_of(draft) + bounds.largest_job(request))
+        shown = min(max(_MAX_PREVIEW_BYTES // each, 1), _MAX_PREVIEW_JOBS)
+        jobs = [job async for job in in_slices(islice(record.jobs(), shown))]
         warnings = list(draft.warnings)
         if len(jobs) < draft.count:
             warnings.append(f"only the first {len(jobs):,} of its {draft.count:,} jobs are shown")
@@ -110,21 +135,29 @@ class Submitting:
         if target.name == "local" and not (self._site.home.system or request.spec.foreground):
             request.warnings += filter(None, [logout_warning()])
         draft = await self._check(request, target, caller.principal, dry_run=False)
+        after, awaited = await self._dependencies(request, caller, check_ids)
+        fingerprint, footprint = await asyncio.to_thread(
+            lambda: (keys.fingerprint(key, request), _footprint(draft, request, awaited))
+        )
         record = SubmissionRecord(
             submission=draft,
-            key=Key(key, await asyncio.to_thread(keys.fingerprint, key, request)),
+            key=Key(key, fingerprint),
             parameters=request.parameters,
             lines=request.lines,
-            after=await self._dependencies(request, caller, check_ids),
+            after=after,
         )
+        owner, limits = draft.owner, self._site.settings.limits
         check_waiting(
-            draft.count, draft.owner, self._site.settings.limits, self._store.tallies, self._arriving.values()
+            draft.count, owner, limits, self._store.tallies, [one for one, _ in self._arriving.values()]
         )
-        self._arriving[key] = draft
+        allowance = bounds.Allowance.of(owner, limits, self._site.home.system)
+        coming = [its for one, its in self._arriving.values() if one.owner.uid == owner.uid]
+        allowance.check(footprint, [self._store.footprints.of(owner.uid), *coming])
+        self._arriving[key] = draft, footprint
         try:
             if target.name != "local":
                 await asyncio.to_thread(presence.note_batch_jobs, self._site.home)
-            async with self._copied_inputs(request, draft.tag) as copies:
+            async with self._copied_inputs(request, draft.tag, allowance.input_size) as copies:
                 return await self._queue.intake.take(record, request.context, copies, request.key)
         finally:
             del self._arriving[key]
@@ -134,7 +167,8 @@ class Submitting:
         if self._site.home.system:
             params = without_unproven_subject(params, caller, settings)
         # In a thread, since default options may name files.
-        request = await asyncio.to_thread(Request, params, settings)
+        async with self._parsing[caller.principal.uid] if self._site.home.system else nullcontext():
+            request = await asyncio.to_thread(bounds.bounded_request, params, settings)
         # A site may let remote callers use its other targets, and keep them off this machine.
         request.may_see_machine = caller.scopes is None or request.spec.target == "local"
         if self._site.home.system:
@@ -172,7 +206,7 @@ class Submitting:
             submitted_at=time.time(),
             tag=secrets.token_hex(6),
             edition=EDITION,
-            warnings=(*request.warnings, *approval.warnings),
+            warnings=bounds.first_warnings([*request.warnings, *approval.warnings]),
             terms=approval.terms,
             pool=approval.pool,
         )
@@ -201,7 +235,9 @@ class Submitting:
         return not (fault.may_be_made and self._store.tallies.total(Whose(owner.uid), UNFINISHED))
 
     @asynccontextmanager
-    async def _copied_inputs(self, request: Request, tag: str) -> AsyncIterator[str | None]:
+    async def _copied_inputs(
+        self, request: Request, tag: str, most_bytes: float
+    ) -> AsyncIterator[str | None]:
         """A folder with copies of its local input files, if it has any. It is removed unless it is moved."""
         if not (paths := inputs.local_inputs(request.spec)):
             yield None
@@ -210,7 +246,7 @@ class Submitting:
         try:
             await asyncio.to_thread(owners.provide_folder, folder, owners.current_uid())
             async with self._copying[owners.current_uid()]:
-                await asyncio.to_thread(inputs.copy, paths, folder)
+                await asyncio.to_thread(inputs.copy, paths, folder, most_bytes)
             yield folder
         finally:
             await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
@@ -225,16 +261,25 @@ class Submitting:
             )
         return first
 
-    async def _dependencies(self, request: Request, caller: Caller, check_ids: CheckIds) -> list[After]:
-        after = []
+    async def _dependencies(
+        self, request: Request, caller: Caller, check_ids: CheckIds
+    ) -> tuple[list[After], int]:
+        """With the number of jobs in them."""
+        after, awaited = [], 0
         for needs_success, words in (False, request.after_any), (True, request.after):
             try:
                 await check_ids(caller, words)
             except Refused as error:
                 raise Refused(f"after: {error}") from None
             selection = await select(self._store, caller, job_filter(words), looking=True)
-            after += [After(ids.start, ids.stop, needs_success) for ids in (await selection.ids()).ranges()]
-        return after
+            found = await selection.ids()
+            async for ids in in_slices(
+                await asyncio.to_thread(found.ranges) if found.is_scattered else found.ranges()
+            ):
+                after.append(After(ids.start, ids.stop, needs_success))
+                if (awaited := awaited + len(ids)) > bounds.MOST_AWAITED:
+                    raise TooLarge(f"after: a job may wait for up to {bounds.MOST_AWAITED:,} others")
+        return after, awaited
 
     def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:
         """Only root can raise a hard limit or a priority, so a daemon may be unable to pass on the submitter's."""
@@ -245,3 +290,9 @@ class Submitting:
         return [
             f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
         ]
+
+
+def _footprint(submission: Submission, request: Request, awaited: int) -> Footprint:
+    size = size_of(submission)
+    in_all = size + bounds.size_of_jobs(request) + DEPENDENCY_BYTES * awaited
+    return Footprint(submission.count, 1, in_all, size * (size > LARGE_BYTES))

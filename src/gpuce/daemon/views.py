@@ -13,6 +13,8 @@ from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob
 from gpuce.targets.orders import command_of, folder_of, log_paths
 
+_BYTES_OF_A_VIEW, _BYTES_OF_A_WORD = 1000, 16
+
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
@@ -62,6 +64,21 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
         "ended_at": None if job.ended_at is None else timestamp(job.ended_at),
         "usage": usage_view(job, receipts),
     }
+
+
+def size_of(view: JobView) -> int:
+    """Roughly the bytes of its JSON, and a few more for each word, which takes time to make."""
+    texts = view["name"], view["cwd"], view["stdout_path"], view["stderr_path"], view["reason"]
+    words = [
+        *view["command"],
+        *view["warnings"],
+        *view["params"],
+        *view["params"].values(),
+        *filter(None, texts),
+    ]
+    return (
+        _BYTES_OF_A_VIEW * (1 + len(view["gpus"]) // 2) + sum(map(len, words)) + _BYTES_OF_A_WORD * len(words)
+    )
 
 
 def planned_view(job: StoredJob, home: Home) -> PlannedJob:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuce.model.job import Principal, StoredJob
 from gpuce.model.life import Life
@@ -19,10 +20,13 @@ from gpuce.store.lanes import Lanes, lane_of
 from gpuce.store.submissions import Submissions
 
 _COLUMNS = "id, submission, name, variant, state, life, ended_at, details"
+_OUTLINE_COLUMNS = "id, submission, x'', NULL, state, life, ended_at, details"
 _DETAILS = "reason", "reason_code", "blocked", "retries_left", "attempts", "serial", "native_id"
 # A search looks at this many ids at a time, and returns at most a page of jobs from them.
 _WINDOW = 2000
 _PAGE = 50
+# A page ends early once this much of its jobs' submissions has been read.
+_PAGE_BYTES = 256 << 10
 _UNFINISHED = ", ".join(f"'{state}'" for state in sorted(UNFINISHED))
 
 
@@ -64,7 +68,11 @@ class Criteria(NamedTuple):
 
 
 class Jobs:
-    """There is never more than one `Job` object for an id, so a change to it is seen by all."""
+    """There is never more than one `Job` object for an id, so a change to it is seen by all.
+
+    An outline of a job is the exception: it is only for looking at, and costs the same however large the job is.
+    It lacks the job's name, parameters and line, and has only the outline of its submission.
+    """
 
     def __init__(self, database: Database, submissions: Submissions) -> None:
         self._database = database
@@ -75,6 +83,10 @@ class Jobs:
 
     def get(self, job_id: int) -> StoredJob | None:
         return self._known.get(job_id) or next(iter(self._select("WHERE id = ?", job_id)), None)
+
+    def outline(self, job: StoredJob) -> StoredJob:
+        submission = self._submissions.outline(job.submission.id)
+        return replace(job, submission=submission, name="", params={}, line=None)
 
     def is_stored(self, job: StoredJob) -> bool:
         """False once it has been purged."""
@@ -87,15 +99,17 @@ class Jobs:
         condition, values = (chosen or Criteria()).condition()
         return self._select(f"INDEXED BY jobs_open WHERE life IS NOT NULL AND {condition}", *values)
 
-    def pages(self, ids: range, chosen: Criteria) -> Iterator[list[StoredJob]]:
+    def pages(self, ids: range, chosen: Criteria, outlines: bool = False) -> Iterator[list[StoredJob]]:
         """In the order of their ids. A page may be empty, so that a long search can be interrupted."""
         condition, values = chosen.condition()
         query = f"NOT INDEXED WHERE id BETWEEN ? AND ? AND {condition} ORDER BY id LIMIT {_PAGE}"
         for first, last in self._windows(ids):
-            while len(page := self._select(query, first, last, *values)) == _PAGE:
-                first = page[-1].id + 1
+            more = True
+            while more:
+                page, cut = self._page(query, first, last, *values, outlines=outlines)
+                if more := cut or len(page) == _PAGE:
+                    first = page[-1].id + 1
                 yield page
-            yield page
 
     def states(self, ids: range, chosen: Criteria) -> Iterator[list[tuple[int, str]]]:
         """The same with only each job's id and state, which is much quicker."""
@@ -118,15 +132,15 @@ class Jobs:
             first = jobs[-1].id + 1
             yield from jobs
 
-    def last_unfinished(self, ids: range) -> StoredJob | None:
+    def last_unfinished(self, ids: range) -> int | None:
         query = f"""
             SELECT max((
                 SELECT max(id) FROM jobs INDEXED BY jobs_by_state
                 WHERE state = value AND ended_at IS NULL AND id BETWEEN ? AND ?
             )) FROM json_each(json_array({_UNFINISHED}))
         """
-        job_id = self._database.value(query, ids.start, ids.stop - 1)
-        return None if job_id is None else self.get(job_id)
+        job_id: int | None = self._database.value(query, ids.start, ids.stop - 1)
+        return job_id
 
     def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         """The job, and those that follow it in its submission, as far as they are ready."""
@@ -136,28 +150,30 @@ class Jobs:
         place = self._lane(job.submission.id), job.spec.priority, job.id
         return self._select(query, *place, job.submission.ids[-1], limit)
 
-    def oldest(self, state: State, whose: Whose, limit: int) -> list[StoredJob]:
-        """Of an unfinished state. The tallies say which submissions to look in."""
+    def oldest(self, state: State, whose: Whose, limit: int) -> Iterator[list[StoredJob]]:
+        """Outlines, of an unfinished state, a submission at a time. The tallies say which to look in."""
         condition, values = whose.condition()
         query = f"SELECT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission LIMIT ?"
-        jobs: list[StoredJob] = []
         for (first_id,) in self._database.rows(query, state, *values, limit):
-            if len(jobs) < limit:
-                jobs += self._in_state(state, self._submissions.get(first_id).ids, limit - len(jobs))
-        return jobs
+            if limit and (submission := self._submissions.outline_containing(first_id)):
+                jobs = self._in_state(state, submission.ids, limit, outlines=True)
+                limit -= len(jobs)
+                yield jobs
 
-    def latest(self, state: State, whose: Whose, since: float, limit: int) -> list[StoredJob]:
-        """Of a final state, and from among the last few thousand to reach it."""
+    def latest(self, state: State, whose: Whose, since: float, limit: int) -> Iterator[list[StoredJob]]:
+        """Outlines, of a final state, a few at a time, and from among the last few thousand to reach it."""
         condition, values = whose.condition()
         lately = (
             f"SELECT id FROM jobs WHERE state = ? AND ended_at > ? ORDER BY ended_at DESC LIMIT {_WINDOW}"
         )
-        if whose == Whose():
-            return self._select(
-                "WHERE state = ? AND ended_at > ? ORDER BY ended_at DESC LIMIT ?", state, since, limit
+        chosen = "state = ? AND ended_at > ?" if whose == Whose() else f"id IN ({lately}) AND {condition}"
+        query = f"SELECT id FROM jobs WHERE {chosen} ORDER BY ended_at DESC LIMIT ?"
+        ids = [job_id for (job_id,) in self._database.rows(query, state, since, *values, limit)]
+        for start in range(0, len(ids), _PAGE):
+            some = to_json(ids[start : start + _PAGE])
+            yield self._select(
+                "WHERE id IN (SELECT value FROM json_each(?)) AND state = ?", some, state, outlines=True
             )
-        query = f"WHERE id IN ({lately}) AND {condition} ORDER BY ended_at DESC LIMIT ?"
-        return self._select(query, state, since, *values, limit)
 
     def add(self, jobs: Sequence[StoredJob]) -> None:
         """Some jobs of one submission, in order."""
@@ -190,10 +206,12 @@ class Jobs:
         self._known.pop(job.id, None)
         job.blocked = True  # It may still be among the first of a lane.
 
-    def _in_state(self, state: State, ids: range, limit: int) -> list[StoredJob]:
+    def _in_state(self, state: State, ids: range, limit: int, outlines: bool = False) -> list[StoredJob]:
         """For an unfinished state, in which the index has the jobs in the order of their ids."""
         query = "INDEXED BY jobs_by_state WHERE state = ? AND ended_at IS NULL AND id >= ? AND id < ?"
-        return self._select(f"{query} ORDER BY id LIMIT ?", state, ids.start, ids.stop, limit)
+        return self._select(
+            f"{query} ORDER BY id LIMIT ?", state, ids.start, ids.stop, limit, outlines=outlines
+        )
 
     def _windows(self, ids: range) -> Iterator[tuple[int, int]]:
         first = ids.start
@@ -204,19 +222,36 @@ class Jobs:
     def _first_id(self, least: int) -> int:
         return int(self._database.value("SELECT min(id) FROM jobs WHERE id >= ?", least) or 0)
 
-    def _of_lane(self, lane: int, limit: int) -> list[StoredJob]:
-        return self._select("WHERE lane = ? ORDER BY priority DESC, id LIMIT ?", lane, limit)
+    def _of_lane(self, lane: int, limit: int) -> tuple[list[StoredJob], bool]:
+        jobs, cut = self._page("WHERE lane = ? ORDER BY priority DESC, id LIMIT ?", lane, limit)
+        return jobs, not cut and len(jobs) < limit
 
-    def _select(self, rest: str, *values: object) -> list[StoredJob]:
-        rows = self._database.rows(f"SELECT {_COLUMNS} FROM jobs {rest}", *values)
-        return [self._known.get(row[0]) or self._load(row) for row in rows]
+    def _select(self, rest: str, *values: object, outlines: bool = False) -> list[StoredJob]:
+        return [
+            self._known.get(row[0]) or self._load(row, outlines) for row in self._rows(rest, values, outlines)
+        ]
 
-    def _load(self, row: Any) -> StoredJob:
+    def _page(self, rest: str, *values: object, outlines: bool = False) -> tuple[list[StoredJob], bool]:
+        """The jobs, and whether some were left out for the size of their submissions."""
+        jobs: list[StoredJob] = []
+        enough = self._submissions.bytes_read + _PAGE_BYTES
+        for row in self._rows(rest, values, outlines):
+            if self._submissions.bytes_read > enough and row[1] != jobs[-1].submission.id:
+                return jobs, True
+            jobs.append(self._known.get(row[0]) or self._load(row, outlines))
+        return jobs, False
+
+    def _rows(self, rest: str, values: Sequence[object], outlines: bool) -> list[Any]:
+        return self._database.rows(
+            f"SELECT {_OUTLINE_COLUMNS if outlines else _COLUMNS} FROM jobs {rest}", *values
+        )
+
+    def _load(self, row: Any, outline: bool) -> StoredJob:
         job_id, submission, name, variant, state, life, ended_at, details = row
         params, line = json.loads(variant) if variant else ({}, None)
-        self._known[job_id] = job = StoredJob(
+        job = StoredJob(
             id=job_id,
-            submission=self._submissions.get(submission),
+            submission=(self._submissions.outline if outline else self._submissions.get)(submission),
             name=os.fsdecode(name),
             params=params,
             line=line,
@@ -225,6 +260,8 @@ class Jobs:
             ended_at=ended_at,
             **json.loads(details),
         )
+        if not outline:
+            self._known[job_id] = job
         return job
 
 

@@ -18,6 +18,8 @@ from gpuce.store.database import Database, to_json
 _SHAPE_BITS = 32
 # So many more jobs of a lane are read than were asked for, to spare a query for each start.
 _READ_AHEAD = 32
+# Every choice of jobs looks at every group, so only a user's oldest count until some of those are empty.
+_GROUPS_OF_A_USER = 100
 _AMOUNTS = "gpu_mem", "cpus", "mem", "time"
 
 # A job's place in its lane: the negative of its priority, and its id.
@@ -47,26 +49,30 @@ def _digest(value: object) -> int:
 class Lanes:
     """Only each lane's best rank is in memory, and the first jobs of those lanes that have been looked at.
 
-    `read` gives a lane's first jobs.
+    `read` gives a lane's first jobs, which are fewer than asked for if they are large, and whether those are all.
     """
 
-    def __init__(self, database: Database, read: Callable[[int, int], list[StoredJob]]) -> None:
+    def __init__(self, database: Database, read: Callable[[int, int], tuple[list[StoredJob], bool]]) -> None:
         self._read = read
         # For each target and group, the lanes in the order of their ranks. A rank may be too good, once the job
         # that had it is no longer ready; looking at the lane corrects it.
         self._groups: dict[str, dict[int, list[tuple[_Rank, int]]]] = defaultdict(dict)
+        # For each target and user, their groups in the order in which they came.
+        self._of_users: dict[str, dict[int, dict[int, None]]] = defaultdict(dict)
+        self._owners: dict[tuple[str, int], int] = {}
         self._ranks: dict[int, _Rank] = {}
         # A lane's first jobs, and whether those are all that it has.
         self._heads: dict[int, tuple[list[StoredJob], bool]] = {}
         query = """
-            SELECT lane, priority, jobs.id,
+            SELECT lane, priority, jobs.id, jobs.uid,
                 coalesce(json_extract(coalesce(outline, document), '$.spec.target'), 'local')
             FROM jobs INDEXED BY jobs_ready JOIN submissions ON submissions.id = submission
             WHERE lane > ? ORDER BY lane, priority DESC, jobs.id LIMIT 1
         """
         lane = -1
         while rows := database.rows(query, lane):
-            lane, priority, job_id, target = rows[0]
+            lane, priority, job_id, uid, target = rows[0]
+            self._note_group(target, lane >> _SHAPE_BITS, uid)
             self._place(target, lane, (-priority, job_id))
 
     def entered(self, lane: int, job: StoredJob) -> None:
@@ -74,11 +80,21 @@ class Lanes:
         self._heads.pop(lane, None)
         rank = -job.spec.priority, job.id
         if lane not in self._ranks or rank < self._ranks[lane]:
+            self._note_group(job.spec.target, lane >> _SHAPE_BITS, job.submission.owner.uid)
             self._place(job.spec.target, lane, rank)
 
     def groups(self, target: str, depth: int) -> list[Iterator[list[StoredJob]]]:
         """For each group, its lanes from the best on, each as its first `depth` jobs."""
-        return [self._lanes(target, group, depth) for group in self._groups[target]]
+        return [
+            self._lanes(target, group, depth)
+            for groups in self._of_users[target].values()
+            for group in islice(groups, _GROUPS_OF_A_USER)
+        ]
+
+    def _note_group(self, target: str, group: int, uid: int) -> None:
+        if group not in self._groups[target]:
+            self._owners[target, group] = uid
+            self._of_users[target].setdefault(uid, {})[group] = None
 
     def _lanes(self, target: str, group: int, depth: int) -> Iterator[list[StoredJob]]:
         position = 0
@@ -96,8 +112,7 @@ class Lanes:
         known, complete = self._heads.get(lane, ([], False))
         first = list(islice((job for job in known if job.ready), depth))
         if len(first) < depth and not complete:
-            known = self._read(lane, depth + _READ_AHEAD)
-            self._heads[lane] = known, len(known) < depth + _READ_AHEAD
+            known, _ = self._heads[lane] = self._read(lane, depth + _READ_AHEAD)
             return known[:depth]
         del known[: known.index(first[0]) if first else None]
         return first
@@ -113,4 +128,5 @@ class Lanes:
         else:
             self._heads.pop(lane, None)
             if not lanes:
-                del self._groups[target][lane >> _SHAPE_BITS]
+                del self._groups[target][group := lane >> _SHAPE_BITS]
+                del self._of_users[target][self._owners.pop((target, group))][group]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob
@@ -23,6 +24,8 @@ class Selection:
     criteria: Criteria
     # The jobs that were named one by one, and so deserve a word if they cannot be acted on.
     named: frozenset[int] = frozenset()
+    # Whether its pages may have only outlines of the jobs.
+    outlines: bool = False
 
     def may_include(self, job: StoredJob) -> bool:
         """By its id and owner alone."""
@@ -42,12 +45,16 @@ class Selection:
         return list(filter(self.may_include, self.store.jobs.with_open_attempts(self.criteria)))
 
     async def pages(self, after: int = 0) -> AsyncIterator[list[StoredJob]]:
-        """In the order of their ids, a few in memory at a time."""
-        later = (range(max(ids.start, after + 1), ids.stop) for ids in self.ranges if ids.stop > after)
+        """In the order of their ids, a few in memory at a time. A range with no jobs counts as a step too."""
+        left = islice(self.ranges, bisect_right(self.ranges, after, key=lambda ids: ids.stop), None)
+        later = (range(max(ids.start, after + 1), ids.stop) for ids in left)
         async for page in in_slices(
-            page for ids in later for page in self.store.jobs.pages(ids, self.criteria)
+            page
+            for ids in later
+            for page in chain(self.store.jobs.pages(ids, self.criteria, self.outlines), [[]])
         ):
-            yield page
+            if page:
+                yield page
 
     async def first(self, count: int, after: int = 0) -> list[StoredJob]:
         jobs: list[StoredJob] = []
@@ -80,12 +87,22 @@ class Selection:
 
     async def last_unfinished(self) -> StoredJob | None:
         """Of a selection that is narrowed only by owner."""
-        async for ids in in_slices(reversed(self.ranges)):
-            while job := self.store.jobs.last_unfinished(ids):
-                if self.criteria.whose.includes(job.submission.owner):
-                    return job
-                ids = range(ids.start, job.submission.id)
+        async for job_id in in_slices(self._last_unfinished()):
+            if job_id is not None:
+                return self.store.jobs.get(job_id)
         return None
 
+    def _last_unfinished(self) -> Iterator[int | None]:
+        """None for each step of the search."""
+        for ids in reversed(self.ranges):
+            while (job_id := self.store.jobs.last_unfinished(ids)) and (
+                submission := self.store.submissions.outline_containing(job_id)
+            ):
+                yield job_id if self.criteria.whose.includes(submission.owner) else None
+                ids = range(ids.start, submission.id)
+            yield None
+
     def _states(self, ranges: Iterable[range]) -> AsyncIterator[list[tuple[int, str]]]:
-        return in_slices(page for ids in ranges if ids for page in self.store.jobs.states(ids, self.criteria))
+        return in_slices(
+            page for ids in ranges if ids for page in chain(self.store.jobs.states(ids, self.criteria), [[]])
+        )
