@@ -130,6 +130,7 @@ class Submitting:
     async def _take(
         self, request: Request, key: str, target: Target[Any], caller: Caller, check_ids: CheckIds
     ) -> Submission:
+        self._queue.disk.refuse_if_held(caller.principal.uid)
         may_make_way = caller.repeats < 3 and caller.scopes is None and not self._site.home.system
         request.warnings += self._context_warnings(request.context, may_make_way)
         if target.name == "local" and not (self._site.home.system or request.spec.foreground):
