@@ -7,7 +7,6 @@ from gpuce.daemon.remote import policy
 from gpuce.model.errors import Refused
 from gpuce.model.parsers import word
 from gpuce.settings import Settings
-from gpuce.testing.driver import eventually
 from tests.support import site as sites
 from tests.support.site import GPUCE, POOL
 
@@ -91,18 +90,12 @@ def test_a_head_node_runs_remote_jobs_itself_only_if_that_is_allowed_by_name(sit
 
 
 def test_a_remote_job_finds_none_of_the_daemons_secrets(site):
-    token = site.issuer.token("ann")
-    job = site.start(
-        token, f"env; cat {site.system.state}/submissions/0/1/context.json; echo end; exec sleep 900"
+    # Its shepherd, and all that this has started.
+    script = "for pid in $PPID $(cat /proc/$PPID/task/*/children); do cat /proc/$pid/environ; done"
+    found = site.run(
+        site.issuer.token("ann"), f"{script}; cat {site.system.state}/submissions/0/1/context.json"
     )
-    found = eventually(lambda: (log := site.log(token, job)).endswith("end\n") and log)
-    (shepherd,) = [
-        one
-        for one in site.system.processes()
-        if one.uids().real == site.accounts.uids["pool01"] and one.name() == "gpuce-shepherd"
-    ]
-    found += str(shepherd.environ())
-    assert found.count("for-jobs") == 2
+    assert '"LICENCE_SERVER": "for-jobs"' in found and "GPUCE_JOB_ID=1" in found
     assert "s3cret" not in found and "PYTEST_CURRENT_TEST" not in found
 
 

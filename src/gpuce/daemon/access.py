@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from gpuce.api.calls import Scope
-from gpuce.api.types import JobView
+from gpuce.api.types import DeviceView, JobView
 from gpuce.daemon.settings import Source
 from gpuce.daemon.usageview import usage_view
 from gpuce.model.errors import Forbidden
@@ -62,6 +63,14 @@ class Caller(NamedTuple):
             "warnings": [],
             "usage": usage_view(job, []),
         }
+
+    def redacted_device(self, view: DeviceView, is_own: Callable[[int], bool]) -> DeviceView:
+        """A subject sees only its own jobs, and a card's reason may name any user or program."""
+        if self.principal.subject is None:
+            return view
+        own = list(filter(is_own, view["jobs"]))
+        is_others = view["state"] in ("allocated", "busy") and not (own and own == view["jobs"])
+        return {**view, "jobs": own, "reason": None if is_others else view["reason"]}
 
 
 def is_admin(site: Site, uid: int) -> bool:

@@ -16,7 +16,7 @@ from gpuce.api.calls import WHOAMI
 from gpuce.api.types import ServeLimits
 from gpuce.model.errors import Forbidden, GpuceError, NotFound, NotRunnable, Refused, TooLarge, Unauthorized
 from gpuce.model.tokens import digest
-from gpuce.web import calls, page, sandboxes, site, submitting  # noqa: F401 (importing them registers their routes)
+from gpuce.web import calls, metrics, page, sandboxes, site, submitting  # noqa: F401 (importing them registers their routes)
 from gpuce.web.daemons import ConnectionPool
 from gpuce.web.rates import Rates
 from gpuce.web.routing import OPERATIONS, Exchange, Operation, json_response, parse_parameters
@@ -74,7 +74,7 @@ class App:
             response = json_response({"error": message}, 408, {"Connection": "close"})
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
-        site.count_request(operation, response.status_code)
+        metrics.count_request(operation, response.status_code)
         return response
 
     async def _answer(self, operation: Operation, request: Request) -> Response:

@@ -1,30 +1,19 @@
-"""Routes about the site and the service: GLUE, metrics, health and the OpenAPI document."""
+"""Routes about the site and the service: GLUE, health and the OpenAPI document."""
 
-import collections
 import dataclasses
-from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from starlette.responses import Response
 
 from gpuce.api import calls
 from gpuce.grid.glue.description import describe
 from gpuce.grid.glue.ldif import render
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.states import State
 from gpuce.settings.site import SiteSettings
 from gpuce.web.openapi import document
-from gpuce.web.routing import Exchange, Operation, route
-
-_LASTING = CollectorRegistry()
-_REQUESTS = Counter("gpuce_http_requests", "Requests answered", ["operation", "status"], registry=_LASTING)
-
-
-def count_request(operation: Operation, status: int) -> None:
-    _REQUESTS.labels(operation.name, status).inc()
+from gpuce.web.routing import Exchange, route
 
 
 @route("GET", "/health", dict[str, str], open_to_all=True)
@@ -63,19 +52,3 @@ async def glue(exchange: Exchange, asked: GlueQuery) -> Any:
     if asked.format == "json":
         return description
     return Response(render(description, asked.schema), media_type="text/plain")
-
-
-@route("GET", "/metrics", {"text/plain": None})
-async def metrics(exchange: Exchange, asked: object) -> Response:
-    """Jobs and this machine's devices by state, and requests, for Prometheus."""
-    now = CollectorRegistry()
-    counts = (await exchange.call(calls.STATUS, {}))["jobs"]
-    jobs = Gauge("gpuce_jobs", "Stored jobs", ["state"], registry=now)
-    for state in State:
-        jobs.labels(state).set(counts.get(state, 0))
-    cards = Gauge("gpuce_devices", "This machine's devices", ["state"], registry=now)
-    with suppress(GpuceError):  # The site may keep remote users off this machine.
-        devices = await exchange.call(calls.GPUS, {"target": "local", "environ": {}, "required": False})
-        for name, count in collections.Counter(device["state"] for device in devices).items():
-            cards.labels(name).set(count)
-    return Response(generate_latest(now) + generate_latest(_LASTING), media_type="text/plain; version=0.0.4")
