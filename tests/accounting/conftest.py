@@ -14,7 +14,8 @@ from gpuce.home import Home
 from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.store.accounts.imported import add_records
 from gpuce.store.database import FORMAT
-from gpuce.store.usage import INSERT, to_rows
+from gpuce.store.usage import insert, to_rows
+from tests.support.apelserver import ApelServer
 
 
 class Accounts:
@@ -52,7 +53,7 @@ class Accounts:
                 f"PRAGMA journal_mode = WAL; {schema}; PRAGMA user_version = {FORMAT}"
             )
         with self.stores[folder] as store:
-            store.executemany(INSERT, [row for run in runs for row in to_rows(run)])
+            store.executemany(insert("verified"), [row for run in runs for row in to_rows(run, run.verified)])
         return folder
 
     def __call__(self, *words, status=0):
@@ -93,3 +94,21 @@ def read(tmp_path_factory):
         return Read(path, **options)
 
     return read
+
+
+@pytest.fixture
+def server():
+    return ApelServer()
+
+
+@pytest.fixture
+def deliver(accounts, server):
+    """Publishes every kind of text record, has the server store them, and returns the command's JSON."""
+
+    def run(*words):
+        out = accounts.folder / "outgoing"
+        outcome = accounts.json("apel", "--site=S", "--records=jobs,summaries,sync", "--out", out, *words)
+        server.receive(out)
+        return outcome
+
+    return run

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import tzinfo
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple
 
+from gpuce.accounting.complaints import complaints
 from gpuce.accounting.periods import Period, Unit, around
 from gpuce.home import Home
-from gpuce.store.accounts.records import Amounts, UsageGroup, UsageRecords
+from gpuce.store.accounts.records import Amounts, FaultyRun, UsageGroup, UsageRecords
 from gpuce.store.accounts.sources import visit_sources
+
+# A table is as wide as its longest name.
+_LONGEST_NAME = 255
 
 
 class Sums(NamedTuple):
@@ -50,28 +54,39 @@ Part = tuple[Sequence[Any], Sequence[Any]]
 
 
 def gather(
-    home: Home, period: Period, unit: Unit | None, zone: tzinfo | None, user: str | None = None
+    home: Home,
+    period: Period,
+    unit: Unit | None,
+    zone: tzinfo | None,
+    user: str | None = None,
+    subject: str | None = None,
 ) -> tuple[list[Part], list[str]]:
-    """The parts of a report, as plain data, and a complaint for each store that was left out."""
+    """The parts of a report, as plain data, and complaints of what was left out. A `subject` needs its `user`."""
     parts: list[Part] = []
+    faulty: list[FaultyRun] = []
 
     def visit(source: UsageRecords) -> None:
-        for stored in source.groups():
-            if user not in (None, stored.user):
-                continue
+        if user is not None and subject is not None:
+            source.leave_out_other_subjects(user, subject)
+        groups = list(source.groups(user))
+        # All of these first, since a run that held several models is in several groups.
+        for stored in groups:
+            faulty.extend(source.leave_out_unreportable(stored, period.since))
+        for stored in groups:
             inside = source.origin == "allocation" and stored.target == "local"
             group = stored._replace(target=source.origin) if inside else stored
+            names = [name and name[:_LONGEST_NAME] for name in group]
             for when, sums in reversed(list(_sums(source, stored, period, unit, zone))):
-                parts.append(((*group, when), sums))
+                parts.append(((*names, when), sums))
 
-    return parts, visit_sources(home, visit)
+    return parts, visit_sources(home, visit) + complaints(faulty, "left out")
 
 
 def _sums(
     source: UsageRecords, group: UsageGroup, period: Period, unit: Unit | None, zone: tzinfo | None
 ) -> Iterator[tuple[str, Amounts]]:
     """For each month or day, the latest first, since each tells how far the runs of the one before reach."""
-    first_end, reach = source.first_and_last_end(group)
+    reach = source.last_end(group, inf) or 0
     until = min(period.until, reach)
     while until > period.since:
         when, whole = around(ceil(until) - 1, unit, zone) if unit else ("", period)
@@ -80,9 +95,8 @@ def _sums(
         jobs, held, *_ = sums
         if jobs or held:
             yield when, sums
-        if crossing_end is None and since < first_end:
-            return
-        until, reach = since, crossing_end or since
+        reach = crossing_end or source.last_end(group, since) or 0
+        until = min(since, reach)
 
 
 class Report(NamedTuple):

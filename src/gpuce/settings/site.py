@@ -27,15 +27,19 @@ class SiteSettings(Struct, frozen=True):
 
     # For APEL: the compute element's id (default: `HOST/TARGET`), and the benchmark of one CPU core.
     submit_host: str | None = None
-    benchmark: Annotated[float, Meta(gt=0, lt=1e7)] | None = None
+    benchmark: Annotated[float, Meta(gt=0, le=9_999_999)] | None = None
     benchmark_type: Literal["hepscore23", "hepspec", "si2k"] = "hepscore23"
+    # The VOs whose jobs APEL gets, or `*` for all. Default: those that the site serves.
+    publish_vos: tuple[str, ...] | None = None
 
-    # For GLUE: the VOs that may submit (default: `default_vo`), where they do, and what nodes can reach.
+    # For GLUE.
     vos: tuple[str, ...] = ()
     endpoint_url: str | None = None
     quality_level: Literal["development", "testing", "pre-production", "production"] = "production"
     connectivity_in: bool = False
     connectivity_out: bool = True
+    # Of a batch system's nodes, which it does not tell: ID and VERSION_ID from their /etc/os-release.
+    node_os: Annotated[str, Meta(pattern=r"^\S+ \S+$")] | None = None
 
     @property
     def public_host(self) -> str:

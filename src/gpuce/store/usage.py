@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -14,9 +15,8 @@ from gpuce.store.database import Database
 
 _OF_RUN = RunUsage._fields.index("holdings")
 _COLUMNS = *RunUsage._fields[:_OF_RUN], "part", *HeldDevices._fields
-INSERT = "INSERT OR IGNORE INTO usage ({}) VALUES ({})".format(
-    ", ".join(_COLUMNS), ", ".join("?" * len(_COLUMNS))
-)
+# The fields after `holdings`. A table has only those of them that it needs, or that its format knew.
+EXTRAS = RunUsage._fields[_OF_RUN + 1 :]
 _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
 _GROUP_AND_TIMES = "user", "vo", "model", "target", "ended_at", "started_at"
@@ -49,9 +49,10 @@ def record_usage(
         host_memory_bytes=receipt.get("host_memory_bytes"),
         holdings=holdings_of(job, receipt),
     )
-    rows = to_rows(usage)
+    # A job that was submitted to 0.1.1 has whichever subject it named.
+    rows = to_rows(usage, owner.subject is not None and job.submission.edition > 1)
     if not (maybe_known and database.value(_SAME_RUN, *_group_and_times(rows[0]))):
-        database.write_many(INSERT, rows)
+        database.write_many(insert("verified"), rows)
 
 
 def holdings_of(job: StoredJob, receipt: Receipt) -> tuple[HeldDevices, ...]:
@@ -65,24 +66,35 @@ def holdings_of(job: StoredJob, receipt: Receipt) -> tuple[HeldDevices, ...]:
     return tuple(_holding(*key, devices, spec.nodes) for key, devices in by_model.items())
 
 
+@cache
+def insert(*extras: str) -> str:
+    """The statement for rows with these of `EXTRAS`."""
+    columns = *_COLUMNS, *extras
+    return f"INSERT OR IGNORE INTO usage ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+
+def selection(present: Container[str]) -> str:
+    """What `from_rows` takes, from a table with the columns that are `present`."""
+    return ", ".join([*_COLUMNS, *(name if name in present else "NULL" for name in EXTRAS)])
+
+
 def to_rows(usage: RunUsage, *extra: object) -> list[tuple[Any, ...]]:
-    """`extra` fills the columns that a table has after a store's."""
+    """`extra` are the values of those that `insert` was given."""
     run = SYSTEMS.get(usage.system, usage.system), *usage[1:_OF_RUN]
     rows = []
     for part, holding in enumerate(usage.holdings or [HeldDevices()]):
         row = *run, part, *holding, *extra
         # Nearly every row is in ASCII, and an import has millions.
-        rows.append(row if "".join(filter(None, _texts(row))).isascii() else tuple(map(_storable, row)))
+        rows.append(row if "".join(filter(None, _texts(row))).isascii() else tuple(map(storable, row)))
     return rows
 
 
 def from_rows(rows: Iterable[tuple[Any, ...]]) -> Iterator[RunUsage]:
-    """Only the table of imported records has a column for `utc_offset`, after the others."""
+    """The rows may end with the first few of `EXTRAS`."""
     width = len(_COLUMNS)
-    for (run, offset), parts in groupby(rows, lambda row: (row[:_OF_RUN], row[width:] or (None,))):
-        yield RunUsage._make(
-            (*run, tuple(HeldDevices._make(row[_OF_RUN + 1 : width]) for row in parts), *offset)
-        )
+    for (run, extras), parts in groupby(rows, lambda row: (row[:_OF_RUN], row[width:])):
+        fields: tuple[Any, ...] = *run, tuple(HeldDevices._make(row[_OF_RUN + 1 : width]) for row in parts)
+        yield RunUsage(*fields, *extras)
 
 
 def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int) -> HeldDevices:
@@ -97,7 +109,7 @@ def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int)
     return HeldDevices(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """Bytes that are not UTF-8 are spelt out, since reports and records can only show them so."""
     if type(value) is not str or value.isascii():
         return value

@@ -12,8 +12,10 @@ import random
 import shutil
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from gpuce.accounting.apel.records import PER_MESSAGE, message
+from gpuce.accounting.apel.server import Record
 from gpuce.store.accounts.published import Published
 from gpuce.system.disk import sync_folder
 
@@ -21,16 +23,48 @@ LAYOUTS = ("dirq", "directory")
 
 
 class Outbox:
-    """`owner` tells our staged messages from those of another state folder."""
+    """`owner` tells our staged messages from another state folder's. `queues` has a folder for each kind of record."""
 
-    def __init__(self, published: Published, owner: str, layout: str) -> None:
+    def __init__(self, published: Published, owner: str, layout: str, queues: Mapping[str, str]) -> None:
+        self.counts = dict.fromkeys(queues, 0)
+        self._queues = queues
+        self._waiting: dict[str, list[Record]] = {kind: [] for kind in queues}
         self._published = published
         self._layout = layout
         # Not a `.tmp` file in the queue, which SSM would delete after five minutes.
         self._staging = f".gpuce-{zlib.crc32(os.fsencode(owner)):08x}"
 
-    def stage(self, queue: str, text: str) -> None:
-        """Within the transaction that records what the message publishes."""
+    def add(self, kind: str, records: Iterable[Record]) -> None:
+        """This and `flush` belong in the transaction that records what they publish."""
+        for record in records:
+            self.counts[kind] += 1
+            self._waiting[kind].append(record)
+            if len(self._waiting[kind]) == PER_MESSAGE:
+                self._stage(kind)
+
+    def flush(self) -> None:
+        for kind in self._queues:
+            if self._waiting[kind]:
+                self._stage(kind)
+
+    def deliver(self) -> int:
+        """All that is pending, an earlier run's too. Returns how many messages that was."""
+        delivered = 0
+        with self._published.transaction():
+            folders = {os.path.join(queue, self._staging) for queue in self._queues.values()}
+            for staged, layout in self._published.pending():
+                folders.add(os.path.dirname(staged))
+                if os.path.exists(staged):
+                    _enqueue(staged, os.path.dirname(os.path.dirname(staged)), layout)
+                    delivered += 1
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+            self._published.clear_pending()
+        return delivered
+
+    def _stage(self, kind: str) -> None:
+        queue, text = self._queues[kind], message(kind, self._waiting[kind])
+        self._waiting[kind] = []
         folder = os.path.join(queue, self._staging)
         os.makedirs(folder, exist_ok=True)
         path = os.path.join(folder, os.urandom(8).hex())
@@ -41,21 +75,6 @@ class Outbox:
         for parent in folder, queue:
             sync_folder(parent)
         self._published.add_pending(path, self._layout)
-
-    def deliver(self, queues: Iterable[str]) -> int:
-        """All that is pending, an earlier run's too. Returns how many messages that was."""
-        delivered = 0
-        with self._published.transaction():
-            folders = {os.path.join(queue, self._staging) for queue in queues}
-            for staged, layout in self._published.pending():
-                folders.add(os.path.dirname(staged))
-                if os.path.exists(staged):
-                    _enqueue(staged, os.path.dirname(os.path.dirname(staged)), layout)
-                    delivered += 1
-            for folder in folders:
-                shutil.rmtree(folder, ignore_errors=True)
-            self._published.clear_pending()
-        return delivered
 
 
 def _enqueue(staged: str, queue: str, layout: str) -> None:

@@ -1,125 +1,170 @@
-"""Decides what APEL has not been told yet."""
+"""Goes through the accounts, and decides what becomes of each run: published, held back, or passed over."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import time
-from collections.abc import Sequence
-from datetime import UTC
+from collections import Counter
 from typing import NamedTuple
 
-from gpuce.accounting.apel import outbox
-from gpuce.accounting.apel.records import (
-    PER_MESSAGE,
-    Months,
-    Record,
-    accelerator_records,
-    job_record,
-    message,
-)
-from gpuce.accounting.periods import Period, around
+from gpuce.accounting.apel.months import MonthSender
+from gpuce.accounting.apel.outbox import Outbox
+from gpuce.accounting.apel.records import job_record, spoilt_its_message
+from gpuce.accounting.apel.request import ApelRequest
+from gpuce.accounting.apel.runs import RunSender
+from gpuce.accounting.apel.server import key_of
+from gpuce.accounting.complaints import complaints
+from gpuce.accounting.correcting import run_view
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.model.units import counted
 from gpuce.model.usage import RunUsage
-from gpuce.settings.site import SiteSettings
+from gpuce.store.accounts.corrections import Corrected, read_corrections
 from gpuce.store.accounts.published import Published, open_published
-from gpuce.store.accounts.records import UsageRecords
-from gpuce.store.accounts.sources import visit_sources
+from gpuce.store.accounts.records import FaultyRun, UsageRecords
+from gpuce.store.accounts.sources import faults_among, visit_sources
 
-_MONTHLY = ("summaries", "sync")
-# The start of 2000. APEL rejects a whole message for one record from before it, or from the future.
-_EARLIEST = 946684800
-
-
-class ApelRequest(NamedTuple):
-    site: SiteSettings
-    kinds: Sequence[str]
-    folder: str
-    layout: str
-    # Runs are chosen by their end.
-    period: Period
-    republish: bool
+_FUTURE = "it is dated in the future; check the clocks"
 
 
 class ApelOutcome(NamedTuple):
     records: dict[str, int]
     messages: int
     warnings: list[str]
+    held_back: list[dict[str, object]]
+    # How many runs of the period are of each VO that the site does not publish.
+    other_vos: dict[str, int]
 
 
 def publish(home: Home, request: ApelRequest) -> ApelOutcome:
-    with open_published(home) as published:
-        box = outbox.Outbox(published, home.root, request.layout)
-        publisher = _Publisher(published, box, request)
+    # Released APEL rejects accelerator messages, so they get a queue of their own.
+    queues = {
+        kind: os.path.join(request.folder, kind) if kind == "accelerators" else request.folder
+        for kind in request.kinds
+    }
+    with open_published(home, request.policy.site.name or "") as published:
+        box = Outbox(published, home.root, request.layout, queues)
         try:
             with published.transaction():
-                if left_out := visit_sources(home, publisher.visit):
-                    raise GpuceError(f"nothing was published: {left_out[0]}")
-                publisher.finish()
+                done = _Pass(home, published, box, request)
+                done.run()
+                done.months.send()
+                if done.found_lost_message:
+                    published.doubt_unchecked_jobs()
+                    _Pass(home, published, box, request._replace(kinds=["jobs"], republish=False)).run()
+                box.flush()
         finally:
-            messages = box.deliver(publisher.queues.values())
-    late = f"{counted(publisher.misdated, 'job')} held back, dated in the future or before 2000; check the clocks"
-    return ApelOutcome(publisher.counts, messages, [late] if publisher.misdated else [])
+            messages = box.deliver()
+    held_back = [{**run_view(run), "fault": fault} for run, fault in done.held_back]
+    return ApelOutcome(box.counts, messages, done.warnings(), held_back, dict(done.other_vos))
 
 
-class _Publisher:
-    def __init__(self, published: Published, box: outbox.Outbox, request: ApelRequest) -> None:
-        self.counts = dict.fromkeys(request.kinds, 0)
-        self.misdated = 0
-        # Released APEL rejects accelerator messages, so they get a queue of their own.
-        self.queues = {
-            kind: os.path.join(request.folder, kind) if kind == "accelerators" else request.folder
-            for kind in request.kinds
-        }
-        self._published = published
-        self._box = box
-        self._request = request
-        self._site_name = request.site.name or ""
-        self._months = Months()
-        self._waiting: dict[str, list[Record]] = {kind: [] for kind in request.kinds}
+class _Pass:
+    def __init__(self, home: Home, published: Published, box: Outbox, request: ApelRequest) -> None:
+        self.held_back: list[FaultyRun] = []
+        self.other_vos: Counter[str] = Counter()
+        # 0.1.1 sent a record that the server rejects, and does not say which others were in its message.
+        self.found_lost_message = False
+        self.months = MonthSender(published, box, request, read_corrections(home))
+        self._runs = RunSender(published, box, request)
+        self._home, self._published, self._request = home, published, request
+        self._policy, self._site = request.policy, request.policy.site
+        # For each account, how many runs of the period go without the subject that they named.
+        self._unverified: Counter[str] = Counter()
 
-    def visit(self, source: UsageRecords) -> None:
-        site, kinds, (since, until) = self._request.site, self._request.kinds, self._request.period
-        monthly = any(kind in _MONTHLY for kind in kinds)
-        # A summary replaces the server's last, so it must be of its whole month.
-        months = around(since, "month", UTC)[1].since, around(until - 0.001, "month", UTC)[1].until
-        for usage in source.runs_ending(*months):
-            if source.origin == "allocation" and usage.system == "local":
-                continue  # The batch job around it is the one that is accounted for.
-            if not _EARLIEST <= usage.started_at <= usage.ended_at <= time.time():
-                self.misdated += 1
-                continue
-            if monthly:
-                self._months.add(job_record(usage, site))
-            if since <= usage.ended_at < until:
-                if "jobs" in kinds and self._is_due("jobs", usage, source):
-                    self._add("jobs", job_record(usage, site))
-                if "accelerators" in kinds and self._is_due("accelerators", usage, source):
-                    self._add("accelerators", *accelerator_records(usage, site))
+    def run(self) -> None:
+        if left_out := visit_sources(self._home, self._visit):
+            raise GpuceError(f"nothing was published: {left_out[0]}")
 
-    def finish(self) -> None:
-        for kind in self._request.kinds:
-            for month, records in self._months.records(kind) if kind in _MONTHLY else ():
-                digest = hashlib.sha256(repr(records).encode()).hexdigest()
-                changed = self._published.add_month(self._site_name, kind, month, digest)
-                if changed or self._request.republish:
-                    self._add(kind, *records)
-            self._flush(kind)
+    def warnings(self) -> list[str]:
+        warnings = complaints(self.held_back, "held back")
+        if self.found_lost_message:
+            warnings.append(
+                "APEL may have rejected a message of gpuce 0.1.1, so that release's jobs are sent again"
+            )
+        if self._unverified:
+            users = ", ".join(user[:60] for user, _ in self._unverified.most_common(5))
+            warnings.append(
+                f"nobody verified the subject of {counted(self._unverified.total(), 'job')} of {users}, so it is "
+                "not published; `gpuce usage correct --verify-subject` vouches for it"
+            )
+        return warnings
 
-    def _is_due(self, kind: str, usage: RunUsage, source: UsageRecords) -> bool:
-        """If so, it is noted as published."""
-        return self._published.add_run(self._site_name, kind, usage, source) or self._request.republish
+    def _visit(self, source: UsageRecords) -> None:
+        faulty = source.leave_out_faulty()
+        if source.corrected:
+            faults = {_name(run): fault for run, fault in faulty}
+            were_faulty = {_name(run) for run, _ in faults_among(one.original for one in source.corrected)}
+            for one in (one for one in source.corrected if _is_accounted(one.original, source)):
+                self._note_stored(one.original, source, is_faulty=_name(one.original) in were_faulty)
+                self._take_corrected(one, faults.get(_name(one.latest.run)), source)
+            return
+        for run, fault in (one for one in faulty if _is_accounted(one.run, source)):
+            self._note_stored(run, source, is_faulty=True)
+            self._hold_back(run, fault)
+        for run in (one for one in source.runs_ending_in(self.months.periods) if _is_accounted(one, source)):
+            self._note_stored(run, source, is_faulty=False)
+            self._take(run, source)
 
-    def _add(self, kind: str, *records: Record) -> None:
-        for record in records:
-            self.counts[kind] += 1
-            self._waiting[kind].append(record)
-            if len(self._waiting[kind]) == PER_MESSAGE:
-                self._flush(kind)
+    def _take(self, stored: RunUsage, source: UsageRecords) -> None:
+        if stored.ended_at > time.time():
+            self._hold_back(stored, _FUTURE)
+            return
+        run = self._as_published(stored, source)
+        if self._policy.publishes(run.vo):
+            self._sum(run, self._runs.send(run, source))
+        elif "sync" in self._request.kinds:
+            for record in self._runs.at_server("jobs", run, source):
+                self.months.count(record)
 
-    def _flush(self, kind: str) -> None:
-        if self._waiting[kind]:
-            self._box.stage(self.queues[kind], message(kind, self._waiting[kind]))
-            self._waiting[kind] = []
+    def _take_corrected(self, corrected: Corrected, fault: str | None, source: UsageRecords) -> None:
+        latest, run, summed = corrected.latest, None, None
+        if not latest.withdrawn:
+            if fault := fault or (_FUTURE if latest.run.ended_at > time.time() else None):
+                self._hold_back(latest.run, fault)
+            else:
+                run = self._as_published(latest.run, source)
+        refused = self._runs.send_corrected(corrected, run, source)
+        if run and self._policy.publishes(run.vo):
+            self._sum(run, refused)
+            summed = None if refused else key_of("jobs", job_record(run, self._site))
+        for record in self._runs.at_server("jobs", corrected.original, source):
+            if key_of("jobs", record) != summed:
+                self.months.count(record)
+
+    def _sum(self, run: RunUsage, refused: str | None) -> None:
+        """A run whose own record is `refused` has true figures all the same."""
+        if refused:
+            self._hold_back(run, refused)
+        if self.months.are_wanted:
+            self.months.add(job := job_record(run, self._site))
+            if not refused:
+                self.months.count(job)
+
+    def _as_published(self, stored: RunUsage, source: UsageRecords) -> RunUsage:
+        run = self._policy.as_published(stored, source.origin)
+        if self._request.covers(run) and not self._policy.publishes(run.vo):
+            self.other_vos[run.vo or self._site.fallback_vo] += 1
+        elif self._request.covers(run) and run.subject != stored.subject:
+            self._unverified[run.user] += 1
+        return run
+
+    def _note_stored(self, run: RunUsage, source: UsageRecords, is_faulty: bool) -> None:
+        """What 0.1.1 may have made of it."""
+        self.months.add_former(run)
+        if "jobs" in self._request.kinds and (is_faulty or spoilt_its_message(run)):
+            sent = self._published.sent_run("jobs", run, source)
+            self.found_lost_message |= sent is not None and sent.state == "unchecked"
+
+    def _hold_back(self, run: RunUsage, fault: str) -> None:
+        if self._policy.publishes(run.vo):
+            self.held_back.append(FaultyRun(run, fault))
+
+
+def _is_accounted(run: RunUsage, source: UsageRecords) -> bool:
+    """For a run inside a batch job, it is the batch job that is."""
+    return not (source.origin == "allocation" and run.system == "local")
+
+
+def _name(run: RunUsage) -> tuple[object, ...]:
+    return run.system, run.native_id, run.target, run.ended_at

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import re
+import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC
-from typing import Any
 
-from gpuce.accounting.periods import Period, around, split
-from gpuce.model.usage import RunUsage
+from gpuce.accounting.apel.server import LARGEST_NUMBER, LONGEST_QUEUE, LONGEST_TEXT, Record
+from gpuce.accounting.periods import Period, split
+from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.settings.site import SiteSettings
+from gpuce.store.accounts.faults import EARLIEST
 
-Record = dict[str, Any]
 PER_MESSAGE = 1000
 # The later versions only add room for several benchmarks.
 _HEADERS = {
@@ -21,12 +22,6 @@ _HEADERS = {
     "sync": "APEL-sync-message: v0.1",
 }
 KINDS = (*_HEADERS, "accelerators")
-# What the server tells summaries apart by. A second summary with the same values replaces the first.
-_SUMMARY_KEY = (
-    *("Site", "SubmitHost", "GlobalUserName", "VO", "VOGroup", "VORole", "InfrastructureType"),
-    *("ServiceLevelType", "ServiceLevel", "NodeCount", "Processors"),
-)
-_LONGEST_VALUE = 255
 # With less of its time measured, a run's active time is not stated.
 _MEASURED_ENOUGH = 0.9
 
@@ -41,12 +36,13 @@ def message(kind: str, records: Sequence[Record]) -> str:
 
 
 def job_record(usage: RunUsage, site: SiteSettings) -> Record:
-    vo = _vo(usage, site)
+    """Of a run without faults. Its subject is taken to be true, and is what makes it a grid job."""
+    vo, memory = _vo(usage, site), int(usage.host_memory_bytes or 0) >> 10
     return {
         "Site": site.name,
         "SubmitHost": _text(site.submit_host or f"{site.public_host}/{usage.target}"),
         "MachineName": _text(site.public_host),
-        "Queue": _text(usage.queue),
+        "Queue": _text(usage.queue, LONGEST_QUEUE),
         "LocalJobId": _text(usage.native_id),
         "LocalUserId": _text(usage.user),
         "GlobalUserName": _text(usage.subject),
@@ -56,14 +52,14 @@ def job_record(usage: RunUsage, site: SiteSettings) -> Record:
         "VORole": "Role=NULL",
         "WallDuration": round(usage.ended_at - usage.started_at),
         # APEL has no way to say that it is unknown.
-        "CpuDuration": round(max(usage.cpu_seconds or 0, 0)),
-        "Processors": usage.cpus or 1,
-        "NodeCount": usage.nodes or 1,
+        "CpuDuration": round(usage.cpu_seconds or 0),
+        "Processors": int(usage.cpus or 1),
+        "NodeCount": int(usage.nodes or 1),
         "StartTime": int(usage.started_at),
         "EndTime": int(usage.ended_at),
-        "InfrastructureDescription": f"APEL-GPUCE-{_text(usage.system.upper())}",
-        "InfrastructureType": "grid" if usage.subject or usage.vo else "local",
-        "MemoryReal": usage.host_memory_bytes and usage.host_memory_bytes >> 10,
+        "InfrastructureDescription": f"APEL-GPUCE-{_text(usage.system.upper(), 80)}",
+        "InfrastructureType": "grid" if usage.subject else "local",
+        "MemoryReal": memory if 0 < memory <= LARGEST_NUMBER else None,
         # APEL parses a record without a benchmark, and then refuses to store it. 1 leaves times as they are.
         "ServiceLevelType": site.benchmark_type,
         "ServiceLevel": site.benchmark or 1,
@@ -90,60 +86,49 @@ def accelerator_records(usage: RunUsage, site: SiteSettings) -> Iterator[Record]
                 "Count": int(held.devices) if held.devices % 1 == 0 else held.devices,
                 "AvailableDuration": round(available),
                 "ActiveDuration": round(available * held.used_seconds / held.measured_seconds)
-                if measured
+                if measured and held.measured_seconds
                 else None,
                 "Type": "GPU" if held.kind == "gpu" else "Other",
                 "Model": _text(held.model) or "unknown",
             }
 
 
-class Months:
-    """Sums job records, each in the month in which it ended."""
-
-    def __init__(self) -> None:
-        self._summaries: dict[str, dict[tuple[object, ...], Record]] = {}
-
-    def add(self, job: Record) -> None:
-        ended: int = job["EndTime"]
-        month = around(ended, "month", UTC)[0]
-        key = {name: job[name] for name in _SUMMARY_KEY}
-        summary: Record = self._summaries.setdefault(month, {}).setdefault(
-            tuple(key.values()), {**key, "Month": int(month[5:]), "Year": int(month[:4])}
-        )
-        summary["EarliestEndTime"] = min(summary.get("EarliestEndTime", ended), ended)
-        summary["LatestEndTime"] = max(summary.get("LatestEndTime", ended), ended)
-        for name in "WallDuration", "CpuDuration", "NumberOfJobs":
-            summary[name] = summary.get(name, 0) + job.get(name, 1)
-
-    def records(self, kind: str) -> Iterator[tuple[str, list[Record]]]:
-        """For each month, its `summaries` or its `sync` records."""
-        for month, by_key in sorted(self._summaries.items()):
-            summaries = sorted(by_key.values(), key=str)
-            yield month, summaries if kind == "summaries" else _sync(summaries)
+def spoilt_its_message(usage: RunUsage) -> bool:
+    """Whether the server rejects this sound run's record as 0.1.1 wrote it, with nothing cut or left out."""
+    largest = max((usage.host_memory_bytes or 0) / 1024, usage.cpu_seconds or 0)
+    return largest > LARGEST_NUMBER or len(_text(usage.queue)) > LONGEST_QUEUE
 
 
-def _sync(summaries: list[Record]) -> list[Record]:
-    counts: dict[str, Record] = {}
-    for summary in summaries:
-        empty = {
-            **{name: summary[name] for name in ("Site", "SubmitHost", "Month", "Year")},
-            "NumberOfJobs": 0,
-        }
-        counts.setdefault(summary["SubmitHost"], empty)["NumberOfJobs"] += summary["NumberOfJobs"]
-    return list(counts.values())
+def is_dated(usage: RunUsage) -> bool:
+    """Whether the server would take its times. A faulty run's need not even be numbers."""
+    started, ended = usage.started_at, usage.ended_at
+    return (
+        isinstance(started, float)
+        and isinstance(ended, float)
+        and EARLIEST <= started <= ended <= time.time()
+    )
+
+
+def keys_only(usage: RunUsage) -> RunUsage:
+    """A dated run with only what its records' keys are made from, and so without faults."""
+    held = tuple(HeldDevices(one.model, float(bool(one.devices)), one.kind) for one in usage.holdings)
+    cpus, nodes = (
+        n if isinstance(n, int) and 0 <= n <= LARGEST_NUMBER else None for n in (usage.cpus, usage.nodes)
+    )
+    return usage._replace(cpus=cpus, nodes=nodes, cpu_seconds=None, host_memory_bytes=None, holdings=held)
 
 
 def _vo(usage: RunUsage, site: SiteSettings) -> str:
     """A slash or a semicolon would add a group or a role to its FQAN."""
     name = _text(usage.vo) or _text(site.fallback_vo)
-    return name.replace("/", "\\x2F").replace(";", "\\x3B")[:200]
+    return name.replace("/", "\\x2F").replace(";", "\\x3B")[:200].strip()
 
 
 def _fqan(vo: str) -> str:
     return f"/{vo}/Role=NULL/Capability=NULL"
 
 
-def _text(value: str | None) -> str:
+def _text(value: str | None, longest: int = LONGEST_TEXT) -> str:
     """Other bytes are spelt out as OpenSSL does in subjects. APEL has no escapes, and SSM takes only ASCII."""
     raw = (value or "").strip().encode(errors="backslashreplace")
-    return re.sub(rb"[^ -~]|%(?=%)", lambda byte: b"\\x%02X" % ord(byte[0]), raw).decode()[:_LONGEST_VALUE]
+    return re.sub(rb"[^ -~]|%(?=%)", lambda byte: b"\\x%02X" % ord(byte[0]), raw).decode()[:longest].strip()

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from datetime import UTC
 
-from gpuce import settings
 from gpuce.accounting.apel.outbox import LAYOUTS
-from gpuce.accounting.apel.publisher import ApelRequest, publish
+from gpuce.accounting.apel.policy import Policy
+from gpuce.accounting.apel.publisher import publish
 from gpuce.accounting.apel.records import KINDS
+from gpuce.accounting.apel.request import ApelRequest
 from gpuce.accounting.periods import ALWAYS, parse_period
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser, command
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError, Refused, suggestion
 from gpuce.model.units import counted
+from gpuce.settings.grid import read_for_site
 
 _SSM_FOLDER = "/var/spool/apel/outgoing"
 
@@ -51,11 +54,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
         raise Refused("--republish needs a period; give --month, or --since and --until")
     if not parsed.out:
         raise Refused("--out is empty; name the folder that SSM sends from")
-    site = settings.read_site(parsed.site)
+    policy = Policy(read_for_site(parsed.site), shared=home.system)
+    site = policy.site
     folder = os.path.abspath(parsed.out)
     try:
         outcome = publish(
-            home, ApelRequest(site, _kinds(parsed.records), folder, parsed.layout, period, parsed.republish)
+            home, ApelRequest(policy, _kinds(parsed.records), folder, parsed.layout, period, parsed.republish)
         )
     except OSError as error:
         raise GpuceError(
@@ -71,7 +75,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
         counts = ", ".join(f"{kind} {count:,}" for kind, count in outcome.records.items())
         print(f"wrote {counted(outcome.messages, 'message')} to {folder}; new records: {counts}")
     else:
-        print("nothing new to publish")
+        print("nothing new to publish" + (" but what is held back" if outcome.held_back else ""))
+    if outcome.other_vos and not parsed.json:
+        counts = ", ".join(f"{vo[:60]} {count:,}" for vo, count in Counter(outcome.other_vos).most_common(10))
+        note(f"jobs of VOs that are not among publish_vos under [site] stay here: {counts}")
     return 0
 
 

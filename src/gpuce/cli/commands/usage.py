@@ -13,6 +13,7 @@ from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_z
 from gpuce.accounting.report import Part, Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
 from gpuce.api import calls
+from gpuce.cli.correcting import correct_runs
 from gpuce.cli.importing import import_logs
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser, command
@@ -26,15 +27,19 @@ from gpuce.store.accounts.records import UsageGroup
 _BY = (*UsageGroup._fields, "month", "day")
 # A page that covers no more months than this has a bar for each day.
 _MONTHS_BY_DAY = 3
+_SUBCOMMANDS = {
+    "import": (import_logs, "read a batch system's own accounting logs"),
+    "correct": (correct_runs, "find runs in the accounts, and correct or withdraw them"),
+}
 
 
 @command("machine", "report GPU-hours held, used and wasted", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    if arguments[:1] == ["import"]:
+    if arguments and (word := arguments[0]) in _SUBCOMMANDS:
         if os.environ.get("GPUCE_SERVER"):
-            raise Refused("`usage import` works only on the server's own machine; leave out --server")
-        importer = Parser("usage import", "read a batch system's own accounting logs")
-        return import_logs(importer, arguments[1:])
+            raise Refused(f"`usage {word}` works only on the server's own machine; leave out --server")
+        function, summary = _SUBCOMMANDS[word]
+        return function(Parser(f"usage {word}", summary), arguments[1:])
     parsed = _parse(parser, arguments)
     by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
     period = parse_period(parsed.since, parsed.until, parsed.month, zone)
@@ -63,7 +68,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
 
 def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
-    parser.usage = "%(prog)s [options]\n       %(prog)s import FILE..."
+    parser.usage = (
+        "%(prog)s [options]\n       %(prog)s import FILE...\n       %(prog)s correct [ID...] [options]"
+    )
     parser.examples(
         "gpuce usage --since 30d",
         "gpuce usage --by month,vo --csv",

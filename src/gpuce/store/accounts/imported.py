@@ -18,12 +18,12 @@ from gpuce.home import Home
 from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.files import open_accounts, transaction
 from gpuce.store.accounts.merging import merged, same_run
-from gpuce.store.usage import INSERT, from_rows, to_rows
+from gpuce.store.usage import from_rows, insert, to_rows
 
 _Row = tuple[Any, ...]
 NAME = "imported"
 _BATCH = 10_000
-# The `usage` table of a store, with one more index and one more column.
+# The `usage` table of a store, with one more index, and with `utc_offset` in place of `verified`.
 _FORMAT_1 = (
     """CREATE TABLE usage (
         system TEXT NOT NULL, native_id TEXT NOT NULL, target TEXT NOT NULL, user TEXT NOT NULL,
@@ -39,8 +39,7 @@ _FORMAT_1 = (
     "CREATE UNIQUE INDEX usage_by_id ON usage (system, native_id, ended_at, part)",
 )
 _FORMAT_2 = ("ALTER TABLE usage ADD COLUMN utc_offset INTEGER",)
-# With its `utc_offset`.
-_INSERT = INSERT.replace(") VALUES (", ", utc_offset) VALUES (?, ")
+_INSERT = insert("utc_offset")
 _DELETE = "DELETE FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
 _OF_JOBS = (
     "SELECT * FROM usage WHERE system = ? AND native_id IN (SELECT value FROM json_each(?)) ORDER BY rowid"
@@ -106,6 +105,16 @@ def _reconcile(connection: sqlite3.Connection, record: RunUsage, runs: dict[floa
         return ["new"]
     unchanged = earlier == [kept._replace(utc_offset=earlier[0].utc_offset)]
     return ["known"] if unchanged else ["known", "corrected"]
+
+
+def table_of(runs: Iterable[RunUsage]) -> sqlite3.Connection:
+    """A `usage` table in memory, to be asked what any other is."""
+    connection = sqlite3.connect(":memory:")
+    for statement in *_FORMAT_1[:-1], "ALTER TABLE usage ADD COLUMN verified INTEGER":
+        connection.execute(statement)
+    connection.executemany(insert("verified"), (row for run in runs for row in to_rows(run, run.verified)))
+    connection.commit()
+    return connection
 
 
 def open_imported(home: Home) -> AbstractContextManager[sqlite3.Connection]:

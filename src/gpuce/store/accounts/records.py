@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from math import inf
 from typing import Literal, NamedTuple
 
 from gpuce.model.usage import RunUsage
-from gpuce.store.usage import from_rows
+from gpuce.store.accounts.corrections import Corrected
+from gpuce.store.accounts.faults import fault_in
+from gpuce.store.usage import from_rows, selection, storable
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
 Origin = Literal["own", "allocation", "imported"]
 # Jobs; the device-seconds held, measured and used; and joules.
 Amounts = tuple[int, float, float, float, float | None]
 
-# Leaves out the rows that `sources` has found to be counted elsewhere.
-_ONCE = "rowid NOT IN repeated"
+# Leaves out the rows that are counted elsewhere, or not at all.
+_ONCE = "rowid NOT IN left_out"
+_IN_GROUP = "user = ? AND vo IS ? AND model IS ? AND target = ?"
 # For the period from ?1 to ?2, of which `f` is a run's part. The index is ordered by the end, and no run that
 # overlaps the period ends after ?3. The last column is that bound for the period before.
 _SUMS = f"""
@@ -29,10 +34,12 @@ _SUMS = f"""
             AND ended_at > ?1 AND ended_at <= ?3 AND (started_at < ?2 OR ended_at = ?2) AND {_ONCE}
     )
 """
-# Asked for apart, each takes one step in the index.
-_ENDS = """
-    SELECT (SELECT min(ended_at) FROM usage WHERE user = ?1 AND vo IS ?2 AND model IS ?3 AND target = ?4),
-        (SELECT max(ended_at) FROM usage WHERE user = ?1 AND vo IS ?2 AND model IS ?3 AND target = ?4)
+_LAST_END = f"""
+    SELECT ended_at FROM usage WHERE {_IN_GROUP} AND ended_at <= ? AND {_ONCE} ORDER BY ended_at DESC LIMIT 1
+"""
+# A run's rows follow one another, from its part 0.
+_ROWS_OF_RUN = """
+    rowid >= ?1 AND rowid < ifnull((SELECT rowid FROM usage WHERE rowid > ?1 AND part = 0 ORDER BY rowid LIMIT 1), 9e18)
 """
 
 
@@ -43,19 +50,52 @@ class UsageGroup(NamedTuple):
     target: str
 
 
-class UsageRecords:
-    """All that is read through it is of one moment."""
+class FaultyRun(NamedTuple):
+    """Its fields may be of any type."""
 
-    def __init__(self, connection: sqlite3.Connection, origin: Origin) -> None:
+    run: RunUsage
+    fault: str
+
+
+class UsageRecords:
+    """All that is read through it is of one moment.
+
+    It has either runs as they were stored or, if there are any `corrected`, what stands of those.
+    """
+
+    def __init__(
+        self, connection: sqlite3.Connection, origin: Origin, corrected: Sequence[Corrected] = ()
+    ) -> None:
         self._connection = connection
         self.origin = origin
+        self.corrected = corrected
+        columns = {name for _, name, *_ in connection.execute("PRAGMA table_info(usage)")}
+        self._select = f"SELECT {selection(columns)} FROM usage"
 
-    def groups(self) -> Iterator[UsageGroup]:
-        return self._groups(())
+    def groups(self, user: str | None = None) -> Iterator[UsageGroup]:
+        return self._groups(() if user is None else (storable(user),))
 
-    def first_and_last_end(self, group: UsageGroup) -> tuple[float, float]:
-        first, last = self._connection.execute(_ENDS, group).fetchone()
-        return first, last
+    def last_end(self, group: UsageGroup, by: float) -> float | None:
+        found = self._connection.execute(_LAST_END, (*group, by)).fetchone()
+        return found[0] if found else None
+
+    def leave_out(self, condition: str, *values: object) -> list[RunUsage]:
+        """The whole of each run that has such a row. Returns those that were not left out already."""
+        query = f"SELECT DISTINCT rowid - part FROM usage WHERE {condition} AND {_ONCE}"
+        return [self._leave_out(first) for (first,) in self._connection.execute(query, values).fetchall()]
+
+    def leave_out_faulty(self) -> list[FaultyRun]:
+        return self._leave_out_faulty(fault_in(), "1", ())
+
+    def leave_out_unreportable(self, group: UsageGroup, since: float) -> list[FaultyRun]:
+        """Those whose faults a report on the time after `since` would show."""
+        return self._leave_out_faulty(
+            fault_in(devices_only=True), f"{_IN_GROUP} AND ended_at > ?", (*group, since or -inf)
+        )
+
+    def leave_out_other_subjects(self, user: str, subject: str) -> None:
+        query = "INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE user = ? AND subject IS NOT ?"
+        self._connection.execute(query, (user, storable(subject)))
 
     def amounts(
         self, group: UsageGroup, since: float, until: float, last_end: float
@@ -68,12 +108,36 @@ class UsageRecords:
         return row[:-1], row[-1]
 
     def runs_ending(self, since: float, until: float) -> Iterator[RunUsage]:
-        query = f"SELECT * FROM usage WHERE ended_at >= ? AND ended_at < ? AND {_ONCE} ORDER BY rowid"
-        return from_rows(self._connection.execute(query, (since, until)))
+        return self.runs_ending_in([(since, until)])
+
+    def runs_ending_in(self, periods: Iterable[tuple[float, float]]) -> Iterator[RunUsage]:
+        within = " OR ".join(f"ended_at >= {since!r} AND ended_at < {until!r}" for since, until in periods)
+        return from_rows(
+            self._connection.execute(f"{self._select} WHERE ({within}) AND {_ONCE} ORDER BY rowid")
+        )
+
+    def runs_of(self, ids: Sequence[str], user: str | None) -> Iterator[RunUsage]:
+        """With no ids, or no user, any will do."""
+        chosen = "(?1 = '[]' OR native_id IN (SELECT value FROM json_each(?1))) AND (?2 IS NULL OR user = ?2)"
+        values = json.dumps(list(map(storable, ids))), storable(user)
+        return from_rows(
+            self._connection.execute(f"{self._select} WHERE {chosen} AND {_ONCE} ORDER BY rowid", values)
+        )
 
     def has_run(self, system: str, native_id: str, ended_at: float) -> bool:
         query = "SELECT 1 FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
         return self._connection.execute(query, (system, native_id, ended_at)).fetchone() is not None
+
+    def _leave_out_faulty(self, fault: str, condition: str, values: Sequence[object]) -> list[FaultyRun]:
+        query = f"SELECT rowid - part, {fault} AS fault FROM usage WHERE {condition} AND fault NOTNULL AND {_ONCE}"
+        found = dict(self._connection.execute(query, values))
+        return [FaultyRun(self._leave_out(first), fault) for first, fault in found.items()]
+
+    def _leave_out(self, first: int) -> RunUsage:
+        self._connection.execute(
+            f"INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE {_ROWS_OF_RUN}", [first]
+        )
+        return next(from_rows(self._connection.execute(f"{self._select} WHERE {_ROWS_OF_RUN}", [first])))
 
     def _groups(self, known: tuple[str | None, ...]) -> Iterator[UsageGroup]:
         """Those whose first fields are `known`. It leaps through the index, where DISTINCT would read all of it."""

@@ -1,7 +1,7 @@
 """Every `usage` table of a state folder: each host's store, and then what was imported.
 
-A run counts once. Each connection has a temporary table, `repeated`, of the rows to leave out: the imported records
-of runs that gpuce made itself, and the runs inside a batch job that has a record of its own.
+A run counts once. Each connection has a temporary table, `left_out`, of the rows that do not: the imported records
+of runs that gpuce made itself, the runs inside a batch job that has a record of its own, and those that were corrected.
 """
 
 from __future__ import annotations
@@ -10,16 +10,18 @@ import os
 import re
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from gpuce.home import OUTER_JOB, Home
 from gpuce.model.errors import GpuceError
+from gpuce.model.usage import RunUsage
 from gpuce.store import snapshots
 from gpuce.store.accounts import imported
+from gpuce.store.accounts.corrections import Corrected, read_corrections
 from gpuce.store.accounts.files import accounts_path
 from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
-from gpuce.store.accounts.records import UsageRecords
+from gpuce.store.accounts.records import FaultyRun, Origin, UsageRecords
 from gpuce.store.database import explain, open_read_only
 from gpuce.system.disk import on_network
 
@@ -32,6 +34,12 @@ _SAME_RUN_IN_ANOTHER_ZONE = f"""
     AND abs((ended_at - started_at) - (?4 - ?3)) <= 120
     AND NOT EXISTS (SELECT 1 FROM usage WHERE {SAME_RUN})
 """
+# What an imported run, with the offset ?5, has become by being imported again in another zone.
+_REZONED = f"""
+    system = ?1 AND system = 'slurm' AND native_id = ?2 AND utc_offset IS NOT ?5 AND ended_at - started_at = ?4 - ?3
+    AND abs(ended_at - ?4) <= {ZONE_RANGE} AND (ended_at - ?4) % {ZONE_STEP} = 0
+    AND ifnull(ended_at + utc_offset = ?4 + ?5, TRUE)
+"""
 # A batch job's number, and its task's if it is in an array.
 _JobId = tuple[int, str | None]
 _ANY_TASK = "*"
@@ -42,7 +50,7 @@ _ID_IN_INSTANCE = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b(?:-([0-9]+)\
 
 def visit_sources(home: Home, visit: Callable[[UsageRecords], None]) -> list[str]:
     """Returns a complaint for each store that had to be left out."""
-    left_out = []
+    left_out, corrected = [], read_corrections(home)
     with ExitStack() as stack:
         imports = None
         if os.path.exists(accounts_path(home, imported.NAME)):
@@ -70,7 +78,7 @@ def visit_sources(home: Home, visit: Callable[[UsageRecords], None]) -> list[str
                             continue  # Its daemon is only just creating it.
                         outer.look_in(store)
                         outer.leave_out_inner_runs(instance, store)
-                        visit(UsageRecords(store, "allocation" if in_allocation else "own"))
+                        _visit(store, "allocation" if in_allocation else "own", corrected, visit)
                         if imports is not None:
                             _leave_out_own_runs(store, imports)
                 except sqlite3.Error as error:
@@ -78,8 +86,41 @@ def visit_sources(home: Home, visit: Callable[[UsageRecords], None]) -> list[str
                 except GpuceError as error:
                     raise GpuceError(str(error).replace(readable, path)) from None
         if imports is not None:
-            visit(UsageRecords(imports, "imported"))
+            _visit(imports, "imported", corrected, visit)
     return left_out
+
+
+def faults_among(runs: Iterable[RunUsage]) -> list[FaultyRun]:
+    with closing(_begin(imported.table_of(runs))) as table:
+        return UsageRecords(table, "own").leave_out_faulty()
+
+
+def _visit(
+    table: sqlite3.Connection,
+    origin: Origin,
+    corrected: Sequence[Corrected],
+    visit: Callable[[UsageRecords], None],
+) -> None:
+    """Its runs that were never corrected, and then the others as they now stand."""
+    stored = UsageRecords(table, origin)
+    here = [one for one in corrected if _leave_out_original(stored, one.original)]
+    visit(stored)
+    if here:
+        standing = (one.latest.run for one in here if not one.latest.withdrawn)
+        with closing(_begin(imported.table_of(standing))) as memory:
+            visit(UsageRecords(memory, origin, here))
+
+
+def _leave_out_original(stored: UsageRecords, run: RunUsage) -> list[RunUsage]:
+    """A store has no index by id. A log may have been imported again, with more detail or in another zone."""
+    values = run.system, run.native_id, run.started_at, run.ended_at
+    exact = "system = ?1 AND native_id = ?2 AND ended_at = ?4"
+    if stored.origin == "imported":
+        return stored.leave_out(exact, *values) or stored.leave_out(_REZONED, *values, run.utc_offset)
+    in_group = "user = ?5 AND vo IS ?6 AND model IS ?7 AND target = ?8"
+    return stored.leave_out(
+        f"{exact} AND {in_group}", *values, run.user, run.vo, run.holdings[0].model, run.target
+    )
 
 
 def _opens_in_place(host: str, path: str) -> bool:
@@ -107,7 +148,7 @@ class _OuterJobs:
     def leave_out_inner_runs(self, instance: str, store: sqlite3.Connection) -> None:
         for job in self._ids.get(instance, ()):
             store.executemany(
-                "INSERT OR IGNORE INTO repeated SELECT rowid FROM usage "
+                "INSERT OR IGNORE INTO left_out SELECT rowid FROM usage "
                 "WHERE system = 'local' AND ended_at >= ? - 60 AND started_at <= ? + 60",
                 self._spans[job],
             )
@@ -138,13 +179,13 @@ def _leave_out_own_runs(store: sqlite3.Connection, imports: sqlite3.Connection) 
     runs = store.execute("SELECT system, native_id, started_at, ended_at FROM usage WHERE system != 'local'")
     select = "SELECT rowid FROM usage WHERE"
     imports.executemany(
-        f"INSERT OR IGNORE INTO repeated {select} {SAME_RUN} UNION ALL {select} {_SAME_RUN_IN_ANOTHER_ZONE}",
+        f"INSERT OR IGNORE INTO left_out {select} {SAME_RUN} UNION ALL {select} {_SAME_RUN_IN_ANOTHER_ZONE}",
         runs,
     )
 
 
 def _begin(connection: sqlite3.Connection) -> sqlite3.Connection:
     """All that is then read is of one moment."""
-    connection.execute("CREATE TEMP TABLE repeated (id INTEGER PRIMARY KEY)")
+    connection.execute("CREATE TEMP TABLE left_out (id INTEGER PRIMARY KEY)")
     connection.execute("BEGIN")
     return connection

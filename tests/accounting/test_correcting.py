@@ -1,0 +1,132 @@
+import json
+
+import pytest
+
+from tests.support.apel import send
+
+JANUARY, FEBRUARY = (2025, 1), (2025, 2)
+
+
+@pytest.fixture
+def correct(accounts):
+    return lambda *words: accounts.json("usage", "correct", "--reason=a test", *words)
+
+
+def hours(accounts, by="user"):
+    return {row[by]: row["gpu_hours"] for row in accounts.json("usage", "--by", by)["rows"]}
+
+
+@pytest.mark.parametrize("place", ["own", "imported"])
+def test_reports_count_the_corrected_run_and_the_original_is_kept(accounts, correct, place):
+    getattr(accounts, place)(accounts.run(1, hours=10, gpus=4, busy=0.5, kwh=4), accounts.run(2))
+    correct(1, "--set", "time=5h", "--set", "user=bob")
+    correct(1, "--set", "gpus=2")
+    assert hours(accounts) == {"bob": 10, "alice": 1}
+    (row,) = accounts.json("usage", "--user", "bob")["rows"]
+    assert (row["used_gpu_hours"], row["energy_kwh"]) == (5, 1)
+    (entry,) = accounts.json("usage", "correct", "--corrected")["runs"]
+    assert (entry["original"]["user"], entry["original"]["gpus"]) == ("alice", 4)
+    assert [(one["run"]["gpus"], one["reason"]) for one in entry["corrections"]] == [
+        (4, "a test"),
+        (2, "a test"),
+    ]
+    assert correct(1, "--set", "gpus=2")["changed"] == 0
+    correct(1, "--withdraw")
+    assert hours(accounts) == {"alice": 1}
+    assert "withdrawn by" in accounts("usage", "correct", 1).out
+    correct(1, "--restore")
+    assert hours(accounts) == {"alice": 41}
+
+
+def test_a_withdrawn_run_does_not_come_back_from_a_log(accounts, correct):
+    accounts.own(accounts.run(1))
+    accounts.imported(accounts.run(1, hours=1.01), accounts.run(2, utc_offset=0))
+    assert correct("--user=alice", "--all", "--withdraw")["changed"] == 2
+    accounts.imported(accounts.run(1), accounts.run(2, "2025-01-15T09:00Z", utc_offset=3600, cpus=4))
+    assert hours(accounts) == {}
+
+
+def test_a_correction_replaces_the_servers_records_even_outside_the_period(
+    accounts, correct, deliver, server
+):
+    accounts.own(accounts.run(1, vo="atlas", cpu_seconds=900), accounts.run(2, "2025-01-16T10:00Z", vo="cms"))
+    deliver()
+    correct(1, "--set", "vo=cms", "--set", "cpu_time=1m")
+    assert deliver("--since=1d")["records"] == {"jobs": 1, "summaries": 2, "sync": 0}
+    assert server.rows("jobs", "LocalJobId", "VO", "CpuDuration") == [("1", "cms", 60), ("2", "cms", 0)]
+    assert server.used("VO", "NumberOfJobs", "CpuDuration") == [("cms", 2, 60)]
+    assert deliver()["messages"] == 0
+
+
+def test_a_run_whose_end_moves_is_counted_once(accounts, correct, deliver, server):
+    accounts.own(accounts.run(1, "2025-01-31T20:00Z", hours=10))
+    deliver()
+    for time, seconds, month in ("2h", 7200, JANUARY), ("3h", 10800, JANUARY), ("10h", 36000, FEBRUARY):
+        correct(1, "--set", f"time={time}")
+        deliver("--since=1d")
+        assert [wall for (wall,) in server.rows("jobs", "WallDuration") if wall] == [seconds]
+        assert server.used("Year", "Month", "WallDuration") == [(*month, seconds)]
+        assert sum(count for (count,) in server.rows("sync", "NumberOfJobs")) == len(server.rows("jobs"))
+
+
+@pytest.mark.parametrize("how", ["--withdraw", "--set=vo=private"])
+def test_a_run_that_no_longer_counts_is_emptied_at_the_server(accounts, correct, deliver, server, how):
+    accounts.settings.write_text('[site]\npublish_vos = ["atlas"]\n')
+    accounts.own(accounts.run(1, vo="atlas", cpu_seconds=5))
+    every = "--records=jobs,summaries,sync,accelerators"
+    deliver(every)
+    send(accelerators := accounts.folder / "outgoing/accelerators")
+    correct(1, how)
+    deliver(every)
+    assert server.rows("jobs", "VO", "WallDuration", "CpuDuration") == [("atlas", 0, 0)]
+    assert (server.used(), server.rows("sync", "NumberOfJobs")) == ([], [(1,)])
+    ((record,),) = (json.loads(text)["UsageRecords"] for text in send(accelerators))
+    assert (record["Count"], record["AvailableDuration"]) == (0, 0)
+    assert deliver(every)["messages"] == 0
+    correct(1, "--restore")
+    deliver()
+    assert server.rows("jobs", "WallDuration") == server.used("WallDuration") == [(3600,)]
+
+
+def test_a_site_that_sends_only_summaries_counts_a_withdrawn_run_nowhere(accounts, correct, deliver, server):
+    accounts.own(accounts.run(1))
+    deliver("--records=summaries,sync")
+    correct(1, "--withdraw")
+    deliver("--records=summaries,sync")
+    assert (server.used(), server.rows("sync", "NumberOfJobs")) == ([], [(0,)])
+
+
+def test_a_faulty_run_is_published_once_it_is_corrected_and_never_if_it_is_withdrawn(
+    accounts, correct, deliver, server
+):
+    accounts.own(accounts.run(1, cpu_seconds=1e12, ended_at=1e300), accounts.run(2, cpu_seconds="x"))
+    assert len(deliver()["held_back"]) == 2
+    refusal = accounts("usage", "correct", 1, "--set=time=1h", "--reason=r", status=2).err
+    assert "nothing was changed" in refusal and "CPU time" in refusal
+    correct(1, "--set=time=1h", "--set=cpu_time=")
+    correct(2, "--withdraw")
+    assert not deliver()["held_back"]
+    assert server.rows("jobs", "LocalJobId", "WallDuration") == [("1", 3600)]
+    assert server.rows("sync", "NumberOfJobs") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--withdraw --reason=r", "which runs?"),
+        ("1 --withdraw", "say why"),
+        ("9 --withdraw --reason=r", "no run in the accounts matches"),
+        ("--user=alice --withdraw --reason=r", "2 runs match"),
+        ("1 --reason=r --set=gpu=1", "did you mean gpus"),
+        ("1 --reason=r --set=gpus", "KEY=VALUE"),
+        ("1 --reason=r --set=gpus=nan", "not a number"),
+        ("1 --reason=r --set=cpus=1.5", "not a whole number"),
+        ("1 --reason=r --set=user=", "needs a value"),
+        ("1 --reason=r --set=ended=yesterday", "not a time"),
+        ("1 --reason=r --set=ended=2024-01-01", "under 0 s"),
+    ],
+)
+def test_a_wrong_correction_is_refused_and_changes_nothing(accounts, words, complaint):
+    accounts.own(accounts.run(1), accounts.run(2))
+    assert complaint in accounts("usage", "correct", *words.split(), status=2).err
+    assert accounts.json("usage", "correct", "--corrected")["found"] == 0
