@@ -48,7 +48,7 @@ def test_only_proven_subjects_and_chosen_vos_are_published(folder, server):
     issuer = Issuer(folder)
     ann = f"{issuer.url},ann"
     settings = '[system.vos]\ndteam = ["daemon"]\nphysics = ["sys"]\n[site.front_ends]\natlas = ["@bin"]\n'
-    settings += issuer.settings('subjects = { ann = "daemon" }')
+    settings += issuer.settings('subjects = { ann = "games" }')
     with system.running(folder, settings) as site:
         member, front_end, other = map(site.user, ["daemon", "bin", "sys"])
         for user in member, front_end, other:

@@ -102,7 +102,7 @@ class TargetOffer(TypedDict):
 
 
 class SiteOffer(TypedDict):
-    # None if the site names no issuer of tokens.
+    # None if no issuer's audience is an address.
     url: str | None
     vos: list[str]
     targets: list[TargetOffer]

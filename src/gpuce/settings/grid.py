@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
+import re
 
 from msgspec.structs import replace
 
-from gpuce.home import user_settings_file
-from gpuce.settings import Settings, convert, read_tables
+from gpuce.settings import Settings, read_for_command
 
 # The WLCG's profile has this audience stand for every service.
 _ANY_AUDIENCE = "https://wlcg.cern.ch/jwt/v1/any"
-_USUAL_PORT = 8443
 
 
 def read_for_site(name: str | None) -> Settings:
     """The settings for a command that publishes, under the name that its `--site` gave, if any."""
-    tables = read_tables(user_settings_file(os.environ), bool(os.environ.get("GPUCE_CONFIG")), site_wide=True)
-    settings = convert(tables, Settings)
+    settings = read_for_command()
     return replace(settings, site=replace(settings.site, name=settings.site.named(name)))
 
 
@@ -27,6 +24,7 @@ def served_vos(settings: Settings) -> list[str]:
 
 def service_url(settings: Settings) -> str | None:
     """Users ask for tokens by the address that they use, which behind a proxy is not the one that is listened on."""
-    audiences = [name for one in settings.serve.issuers for name in one.audience if name != _ANY_AUDIENCE]
-    usual = f"https://{settings.site.public_host}:{_USUAL_PORT}" if settings.serve.issuers else None
-    return next((name for name in audiences if name.startswith("https://")), usual)
+    for name in (name for one in settings.serve.issuers for name in one.audience if name != _ANY_AUDIENCE):
+        if name.startswith("https://") or re.fullmatch(r"[\w.-]+:\d+", name):
+            return "https://" + name.removeprefix("https://")
+    return None
