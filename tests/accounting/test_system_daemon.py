@@ -70,6 +70,7 @@ def test_only_proven_subjects_and_chosen_vos_are_published(folder, server):
             ("4", "dteam", ann, "grid"),
         ]
         site.root.configure(f'[site]\npublish_vos = ["physics"]\n{settings}')
+        site.root("ls")  # Outside /etc, a file is the site's only once the daemon has read it.
         publish(site, server)
         assert ("3", None, "local") in server.rows(
             "jobs", "LocalJobId", "GlobalUserName", "InfrastructureType"
