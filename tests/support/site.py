@@ -26,7 +26,8 @@ class Accounts:
         self.uids = {name: first + place for place, name in enumerate(names)}
         self._folder = folder
         self.save()
-        script = f'mount --bind {folder}/passwd /etc/passwd && exec "$@"'
+        (folder / "subuid").touch()
+        script = f'for name in passwd subuid; do mount --bind {folder}/$name /etc/$name; done; exec "$@"'
         self.prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
 
     def home(self, name):

@@ -85,3 +85,11 @@ def test_only_an_administrator_bans_and_only_someone_who_could_exist(site):
     assert "yourself" in site.root.refusal("ban", "root")
     assert f"{site.issuer.url},SUB" in site.root.refusal("ban", "ann")
     assert site.root.json("ban") == []
+
+
+def test_a_users_subordinate_uids_are_no_other_users(site):
+    site.accounts.uids["inner"] = uid = site.accounts.uids["bob"] + 100
+    inner = site.user("inner")
+    inner("ls")
+    (site.system.folder / "subuid").write_text(f"# lent\nbob:{uid - 9}:10\n")
+    assert "one of bob's subordinate ids" in inner.refusal("submit", "--", "true")

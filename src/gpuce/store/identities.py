@@ -29,12 +29,12 @@ class LeaseTable:
     def remove(self, uid: int) -> None:
         self._keep([lease for lease in self.by_uid.values() if lease.uid != uid])
 
-    def job_owners(self) -> dict[int, set[str | None]]:
-        """For each uid that has stored jobs, their subjects."""
-        owners: dict[int, set[str | None]] = {}
-        for uid, subject in self._database.rows("SELECT DISTINCT uid, subject FROM tallies"):
-            owners.setdefault(uid, set()).add(None if subject is None else os.fsdecode(subject))
-        return owners
+    def uids_with_jobs(self) -> set[int]:
+        return {uid for (uid,) in self._database.rows("SELECT DISTINCT uid FROM totals WHERE count > 0")}
+
+    def has_others_jobs(self, uid: int, subject: str, local_too: bool) -> bool:
+        query = "SELECT 1 FROM tallies WHERE uid = ? AND coalesce(subject != ?, ?) LIMIT 1"
+        return bool(self._database.value(query, uid, os.fsencode(subject), local_too))
 
     def _keep(self, leases: list[Lease]) -> None:
         self._stored.set(leases)

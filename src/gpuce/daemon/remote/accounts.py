@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import signal
 from contextlib import suppress
 
@@ -39,11 +40,20 @@ def fingerprint(uid: int) -> str:
     return ascii(f"{entry.pw_name}:{entry.pw_dir}")
 
 
+def subordinate_to(uid: int) -> str | None:
+    """The user who may take on this uid, as in a rootless container."""
+    with suppress(OSError), open("/etc/subuid", errors="replace") as file:
+        for match in filter(None, (re.fullmatch(r"([^:#]+):([0-9]+):([0-9]+)\s*", line) for line in file)):
+            if 0 <= uid - int(match[2]) < int(match[3]):
+                return match[1]
+    return None
+
+
 def stray_process(uid: int) -> int | None:
     """One that is left once the account's idle shepherds have been ended, since its jobs could have changed those."""
-    tree.send(filter(tree.is_service, _processes_of(uid)), signal.SIGKILL)
-    backoff = Backoff(0.01, 0.1, 2)
-    while (left := _processes_of(uid)) and all(map(tree.is_service, left)) and backoff.pause():
+    tree.send(shepherds := set(filter(tree.is_service, _processes_of(uid))), signal.SIGKILL)
+    backoff = Backoff(0.01, 0.1, 10)
+    while shepherds.intersection(left := _processes_of(uid)) and backoff.pause():
         pass
     return left[0] if left else None
 

@@ -121,8 +121,9 @@ class Bans:
         is_issuers = any(word.startswith(f"{url},") and word != f"{url}," for url in urls)
         if word.isprintable() and (is_issuers or word.startswith(("/", "CN="))):
             return word
-        known = self._leases.job_owners().values()
-        if word in self._leases.by_subject or any(word in subjects for subjects in known):
+        if word in self._leases.by_subject or self._queue.store.tallies.total(
+            Whose(subject=word), UNFINISHED
+        ):
             return word
         example = f"{urls[0] if urls else 'ISSUER'},SUB"
         raise NotFound(

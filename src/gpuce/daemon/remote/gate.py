@@ -14,6 +14,7 @@ from gpuce.connections.envelope import Envelope
 from gpuce.daemon.access import Caller, is_admin
 from gpuce.daemon.audit import Visit
 from gpuce.daemon.binding import Binding
+from gpuce.daemon.remote.accounts import subordinate_to
 from gpuce.daemon.remote.bans import Bans
 from gpuce.daemon.remote.pools import Pools
 from gpuce.daemon.remote.socketguard import refuse_remote_job
@@ -91,6 +92,10 @@ class Gate:
     async def _by_uid(self, visit: Visit, method: str) -> Principal:
         uid = visit.uid = visit.peer_uid if self._site.home.system else os.getuid()
         self._refuse_pool_account(uid)
+        # Otherwise one user would be thousands, none of them banned, confined or limited.
+        is_nameless = uid != os.getuid() and user_name(uid) == str(uid)
+        if is_nameless and (user := await asyncio.to_thread(subordinate_to, uid)):
+            raise Forbidden(f"uid {uid} is one of {user}'s subordinate ids; use the queue as {user}")
         await refuse_remote_job(self._queue, uid, visit.peer_pid, method)
         return Principal(uid)
 

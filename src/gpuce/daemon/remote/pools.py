@@ -96,17 +96,20 @@ class Pools:
             if uid is not None
             and not (uid in self._leases.by_uid or uid in self._bans.all or uid in self._clearing)
         }
-        users = self._leases.job_owners() if free else {}
-        # An account that the site gave this subject by name may be their own login, with jobs from before.
-        harmless = {bearer.subject, None} if by_name else {bearer.subject}
-        clean = [name for name, uid in free.items() if users.get(uid, set()) <= harmless]
+        used = self._leases.uids_with_jobs()
+        # An account that the site gave this subject by name may have been their login, with jobs from then.
+        clean = [
+            name
+            for name, uid in free.items()
+            if uid not in used or not self._leases.has_others_jobs(uid, bearer.subject, local_too=not by_name)
+        ]
         if not clean:
             raise GpuceError(
                 f"this site has no free account for the VO {bearer.issuer.vo}. Its administrator can add some, "
                 "free one with `gpuce leases end`, or name one in shared_accounts"
             )
         # Where the subject has jobs already, they stay within its reach.
-        name = max(clean, key=lambda name: bearer.subject in users.get(free[name], ()))
+        name = max(clean, key=lambda name: free[name] in used)
         lease = Lease(name, self._usable(free[name]), bearer.subject, bearer.issuer.vo, time.time())
         self._leases.add(lease)
         log.info("the account %s is leased to %a", name, bearer.subject)
@@ -117,7 +120,7 @@ class Pools:
         serve = self._site.settings.serve
         leases = {lease.account: lease for lease in self._leases.by_uid.values()}
         uids = await asyncio.to_thread(_uids_of, sorted({*serve.accounts, *leases}))
-        users = self._leases.job_owners()
+        used = self._leases.uids_with_jobs()
 
         def view(name: str, uid: int | None) -> LeaseView:
             shown = LeaseView(account=name, state="free", subject=None, vo=None, leased_at=None)
@@ -128,7 +131,7 @@ class Pools:
                 shown["state"] = "missing"
             elif name in serve.shared_accounts:
                 shown["state"] = "shared"
-            elif uid in users:
+            elif uid in used:
                 shown["state"] = "uncleared"
             return shown
 
