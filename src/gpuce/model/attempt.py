@@ -180,9 +180,9 @@ class Order(TypedDict, total=False):
     devices: list[DeviceJson]
     readings: list[Counters]
     grant: GrantJson
-    # The system daemon has put the shepherd in a cgroup with these limits, and with only the job's devices.
+    # The system daemon has put the shepherd in a cgroup with these limits.
     cgroup: CgroupLimits
-    # It could not, so the shepherd is to do as for `--isolate` if it can.
+    # It could not keep the other devices from the job, so the shepherd is to do as for `--isolate` if it can.
     isolate: bool
     # The settings that apply on the node, by section.
     settings: NodeSettings

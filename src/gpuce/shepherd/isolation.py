@@ -51,7 +51,7 @@ class Isolation(Step):
         denied = other_nodes(accelerator_nodes(), order["grant"]["nodes"], cards)
         if denied or "isolate" in order["spec"]:
             confine(attempt)
-        if not denied or "cgroup" in order:
+        if not denied or ("cgroup" in order and "isolate" not in order):
             return
         if os.geteuid() == 0 and (group := cgroups.child_path(f"gpuce-{order['token']}")):
             self._undo = Undo(attempt, cgroups.remove, group)

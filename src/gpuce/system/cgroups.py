@@ -83,10 +83,17 @@ class Cgroup:
         }
         return [name for name, file in needed.items() if not os.path.exists(f"{self._folder(name)}/{file}")]
 
-    def set_devices(self, denied: Sequence[str], allowed: Sequence[str]) -> None:
+    def set_devices(self, denied: Sequence[str], allowed: Sequence[str]) -> bool:
+        """False where it cannot keep out any device: version 2 needs BPF, which a kernel or a container may lack."""
         if denied != self._denied:
-            devicefilter.deny(self._folder("devices"), denied, allowed, replace=True)
+            try:
+                devicefilter.deny(self._folder("devices"), denied, allowed, replace=True)
+            except OSError:
+                if self._denied is not None:
+                    raise
+                return False
             self._denied = denied
+        return True
 
     def set_weight(self, cpus: int) -> None:
         """When CPUs are short, it gets them in proportion to this."""

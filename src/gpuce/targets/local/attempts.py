@@ -188,12 +188,16 @@ class LocalAttempts:
         allowance: Allowance,
         machine: Machine,
     ) -> None:
-        cgroup, fault = shepherd.cgroup, await shepherd.enclosed if shepherd.enclosed else None
-        try:
-            if cgroup and not fault:
-                await asyncio.to_thread(confinement.confine, cgroup, order, allowance, machine)
-        except OSError as error:
-            fault = f"cannot set up its cgroup: {error}"
+        fault = None
+        if shepherd.enclosed and (refusal := await shepherd.enclosed):
+            log.warning("job %d runs without a cgroup: %s", attempt.job.id, refusal)
+            attempt.keep({**attempt.handle, "cgroup": {}, "memory": None})
+            order["isolate"] = True
+        elif shepherd.cgroup:
+            try:
+                await asyncio.to_thread(confinement.confine, shepherd.cgroup, order, allowance, machine)
+            except OSError as error:
+                fault = f"cannot set up its cgroup: {error}"
         await self._queue.durable()
         if fault is None and attempt.life is not None and attempt.job.id not in self._clearing:
             self._send(attempt, shepherd, order, held)
@@ -201,7 +205,6 @@ class LocalAttempts:
         self._unsent.discard(attempt.job.id)
         claims.release(held)
         if fault and attempt.life is not None:
-            log.warning("job %d: %s", attempt.job.id, fault)
             self._close(attempt, Ended({"cause": "not_started", "message": fault}), shepherd.dismiss)
 
     async def _force(self, attempt: LocalAttempt) -> None:

@@ -30,16 +30,16 @@ class Allowance(NamedTuple):
 
 def confine(cgroup: Cgroup, order: Order, allowance: Allowance, machine: Machine) -> None:
     """Readies the cgroup and the order for each other. It blocks."""
-    present, denied = _accelerator_nodes(int(time.monotonic())), []
+    present, cards = _accelerator_nodes(int(time.monotonic())), {device.pci for device in allowance.devices}
     try:
         renumbered = machine.variables_when_alone(allowance.devices)
+        denied = nodes.other_nodes(present, order["grant"]["nodes"], cards)
     except UnknownFiles:
-        pass  # Any of the files may be one that its device needs.
-    else:
-        cards = {device.pci for device in allowance.devices}
-        if denied := nodes.other_nodes(present, order["grant"]["nodes"], cards):
-            order["grant"]["variables"] = {**order["grant"]["variables"], **renumbered}
-    cgroup.set_devices(denied, [node for node in present if node not in denied])
+        renumbered, denied = {}, []  # Any of the files may be one that its device needs.
+    if not cgroup.set_devices(denied, [node for node in present if node not in denied]):
+        order["isolate"] = True
+    elif denied:
+        order["grant"]["variables"] = {**order["grant"]["variables"], **renumbered}
     cgroup.set_weight(allowance.cpu_weight)
     cgroup.set_memory(allowance.memory)
     order["cgroup"] = {"cpus": allowance.cpu_weight, "memory": allowance.memory}
@@ -47,7 +47,7 @@ def confine(cgroup: Cgroup, order: Order, allowance: Allowance, machine: Machine
 
 def cgroup_of(attempt: LocalAttempt) -> Cgroup | None:
     handle = attempt.handle
-    return Cgroup(handle["cgroup"]) if "cgroup" in handle and handle["boot"] == BOOT else None
+    return Cgroup(handle["cgroup"]) if handle.get("cgroup") and handle["boot"] == BOOT else None
 
 
 def used_by(attempt: LocalAttempt) -> Counters:

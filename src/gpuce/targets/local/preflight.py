@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 
 import msgspec
 
@@ -28,7 +30,7 @@ def check(spec: JobSpec, environ: Mapping[str, str], site: Site, dry_run: bool) 
     problem = None
     if spec.image:
         problem = _container_problem(spec, spec.image, environ, site.settings)
-    elif spec.isolate and not (site.home.system and _has_cgroups()):
+    elif spec.isolate and not (site.home.system and _cgroups_keep_out_devices()):
         problem = _isolation_problem(owners.current_uid())
     # A dry run is often of a job for another machine.
     if problem and not dry_run:
@@ -59,43 +61,42 @@ def diagnose(environ: Mapping[str, str], settings: Settings) -> list[Finding]:
 
 def diagnose_confinement() -> Finding:
     """Tries out what the system daemon does for every job."""
-    with subprocess.Popen(["sleep", "60"]) as probe:
+    parent, missing = _try_a_cgroup()
+    if not missing:
+        return Finding("confinement", "ok", f"each job has a cgroup, under {parent}")
+    lack = (
+        f"jobs' cgroups cannot control {', '.join(missing)}" if parent else "the daemon can make no cgroups"
+    )
+    if "devices" in missing and _isolation_problem(_NOBODY):
+        remedy = "give the daemon cgroups, or allow unprivileged user namespaces"
+        return Finding("confinement", "fault", f"jobs can open every card, since {lack}; {remedy}")
+    effects = ["other cards are hidden as by --isolate"] * ("devices" in missing)
+    effects += ["--mem is not enforced"] * ("memory" in missing)
+    return Finding("confinement", "warning", "; ".join([lack, *effects]))
+
+
+@cache
+def _cgroups_keep_out_devices() -> bool:
+    return "devices" not in _try_a_cgroup()[1]
+
+
+def _try_a_cgroup() -> tuple[str | None, list[str]]:
+    """Where jobs' cgroups are made, if anywhere, and what they cannot control."""
+    with owners.acting_as(0), subprocess.Popen(["sleep", "60"]) as probe:
         cgroup = Cgroup.of_shepherd(probe.pid, tree.birth(probe.pid) or 0)
         try:
-            if cgroup is not None:
-                cgroup.enclose(probe.pid)
-                cgroup.set_devices([os.devnull], [])
-                missing = cgroup.missing()
-        except OSError as error:
-            return Finding(
-                "confinement", "fault", f"no job can start, since a cgroup cannot be set up: {error}"
-            )
+            with suppress(OSError):
+                if cgroup is not None:
+                    cgroup.enclose(probe.pid)
+                    return cgroup.parent, ["devices"] * (
+                        not cgroup.set_devices([os.devnull], [])
+                    ) + cgroup.missing()
+            return None, ["devices", "memory"]
         finally:
             probe.kill()
             probe.wait()
             if cgroup is not None:
                 cgroup.remove()
-    if cgroup is not None and missing:
-        remedy = "start the daemon as `gpuce site init` does, on a kernel that has them"
-        return Finding(
-            "confinement", "fault", f"jobs' cgroups lack the controllers {', '.join(missing)}; {remedy}"
-        )
-    if cgroup is not None:
-        return Finding("confinement", "ok", f"each job has a cgroup, under {cgroup.parent}")
-    if _isolation_problem(_NOBODY):
-        return Finding(
-            "confinement",
-            "fault",
-            "jobs can open every card, since the daemon can make no cgroups and users no namespaces; "
-            "make /sys/fs/cgroup writable for it",
-        )
-    detail = "the daemon can make no cgroups, so other cards are hidden from jobs but --mem is not enforced"
-    return Finding("confinement", "warning", detail)
-
-
-def _has_cgroups() -> bool:
-    with owners.acting_as(0):
-        return Cgroup.of_shepherd(0, 0) is not None
 
 
 def _isolation_problem(uid: int) -> str:

@@ -90,7 +90,7 @@ class ShepherdProcess:
             if tree.birth(self.pid) == self.birth:
                 cgroup.enclose(self.pid)
         except OSError as error:
-            return f"cannot make its cgroup: {error}"
+            return str(error)
         return None
 
     def _send(self, data: bytes | bytearray, descriptors: Sequence[int] = ()) -> int:

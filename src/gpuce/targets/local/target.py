@@ -16,7 +16,6 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Running, Suspended, Timing
 from gpuce.model.units import counted, format_size
-from gpuce.system import owners
 from gpuce.targets.local import diagnosis, loads, preflight, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings
 from gpuce.targets.local.occupancy import LocalTerms, need_of
@@ -220,8 +219,7 @@ class LocalTarget(Target[LocalHandle]):
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
         others = await asyncio.to_thread(preflight.diagnose, environ, self.site.settings)
         if self.site.home.system:
-            with owners.on_behalf_of(0):
-                others.append(await asyncio.to_thread(preflight.diagnose_confinement))
+            others.append(await asyncio.to_thread(preflight.diagnose_confinement))
         return await self._diagnose_devices(environ) + others
 
     async def _diagnose_devices(self, environ: Mapping[str, str]) -> list[Finding]:
