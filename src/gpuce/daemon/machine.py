@@ -52,11 +52,18 @@ class MachineHandlers:
         if caller.scopes is not None:
             name, environ = policy.allowed_target(params["target"], self._site.settings), self._site.environ
         try:
-            return cast(list[DeviceView], msgspec.to_builtins(await self._targets.get(name).devices(environ)))
+            views = cast(
+                list[DeviceView], msgspec.to_builtins(await self._targets.get(name).devices(environ))
+            )
         except NoDevices:
             if params["required"]:
                 raise
             return []
+
+        def is_own(job_id: int) -> bool:
+            return (job := self._queue.job(job_id)) is not None and caller.owns(job)
+
+        return [caller.redacted_device(view, is_own) for view in views]
 
     async def targets(self, caller: Caller, params: TargetsParams) -> list[TargetView]:
         await self._settings.follow(caller.settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpuce.daemon.binding import Binding
 from gpuce.daemon.jobs import JobHandlers
 from gpuce.daemon.machine import MachineHandlers
+from gpuce.daemon.offer import OfferHandlers
 from gpuce.daemon.remote.sandboxes import SandboxHandlers
 from gpuce.daemon.remote.submissions import RemoteSubmissionHandlers
 from gpuce.daemon.remote.tokens import TokenHandlers
@@ -19,6 +20,7 @@ def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) ->
     return [
         *jobs.bindings(),
         *MachineHandlers(queue, settings).bindings(),
+        *OfferHandlers(queue, settings).bindings(),
         *RemoteSubmissionHandlers(queue.site, settings, jobs).bindings(),
         *SandboxHandlers(queue.site, jobs.find).bindings(),
         *TokenHandlers(queue.site, queue.store.tokens).bindings(),
