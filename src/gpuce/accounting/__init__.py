@@ -1,1 +1,1 @@
-"""Usage reports, the batch systems' own logs, APEL and GLUE. All of it runs in the command's process."""
+"""Usage reports, corrections, the batch systems' own logs and APEL. None of it runs in the daemon's process."""

@@ -31,7 +31,7 @@ class UsageHandlers:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._turns: WeakValueDictionary[tuple[int, str | None], asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def bindings(self) -> list[Binding]:
         return [bind(calls.USAGE, self.usage), bind(calls.CORRECT_USAGE, self.correct)]
@@ -65,7 +65,7 @@ class UsageHandlers:
         """The process has the daemon's rights, since the stores are its own files and no path is the caller's."""
         if missing := missing_installation():
             raise GpuceError(missing)
-        async with self._turns.setdefault((caller.principal.uid, caller.principal.subject), asyncio.Lock()):
+        async with self._turns.setdefault(caller.principal.uid, asyncio.Lock()):
             await self._site.queue.durable()
             command = python_command(worker.__name__)
             process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, cwd="/")
