@@ -161,6 +161,11 @@ def _make_consistent(store: sqlite3.Connection) -> int:
     """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
     store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
     store.execute("UPDATE submissions SET outline = NULL WHERE NOT json_valid(coalesce(outline, '0'))")
+    return hold_waiting_jobs(store, "held when the store was repaired; `gpuce release` lets it start")
+
+
+def hold_waiting_jobs(store: sqlite3.Connection, why: str) -> int:
+    """Returns how many. Those that would wait for ever are cancelled."""
     held = 0
     can_be_freed = lru_cache(maxsize=1)(partial(_can_be_freed, store))
     query = """
@@ -168,11 +173,11 @@ def _make_consistent(store: sqlite3.Connection) -> int:
     """
     for job, submission, text in store.execute(query).fetchall():
         details = json.loads(text)
-        state, reason = "held", "held when the store was repaired; `gpuce release` lets it start"
+        state, reason = "held", why
         if details.get("blocked") and not can_be_freed(submission):
             state, reason = (
                 "cancelled",
-                "it waited for a job whose ending was lost when the store was damaged",
+                "it waited for a job whose ending the store has lost",
             )
         held += state == "held"
         details |= {"reason": reason, "reason_code": state}

@@ -1,0 +1,200 @@
+"""`gpuce backup` and `gpuce restore`, on private queues and on a site."""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import zipfile
+from contextlib import closing
+
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import needs
+from tests.support import system as systems
+from tests.support.jobs import gated, host_folder, open_gate, started, starts, states
+
+
+@pytest.fixture
+def system(folder, standin):
+    standin.resize(1)
+    with systems.running(
+        folder, '[site]\nname = "SITE"\npublish_vos = ["*"]', environ=standin.environ
+    ) as running:
+        yield running
+
+
+def jobs_in_accounts(driver):
+    return driver.json("usage")["total"]["jobs"]
+
+
+def published(driver):
+    return driver.json("apel", "--out", driver.folder / "outgoing")["records"]["jobs"]
+
+
+def test_a_job_that_ran_after_the_backup_neither_runs_nor_counts_again(gpuce, standin):
+    standin.resize(1)
+    running, ran, cancelled = (gpuce.submit(*gated()) for _ in range(3))
+    started(gpuce, running)
+    assert gpuce.json("backup", "backup.zip")["jobs"] == 3
+    assert (gpuce.folder / "backup.zip").stat().st_mode & 0o777 == 0o600
+    gpuce("cancel", cancelled)
+    open_gate(gpuce)
+    later = gpuce.submit(*gated())
+    gpuce("wait", running, ran, later)
+
+    assert "daemon stop" in gpuce.refusal("restore", "backup.zip")
+    gpuce("daemon", "stop")
+    replaced = (host_folder(gpuce) / "store.db").read_bytes()
+    result = gpuce.json("restore", "backup.zip")
+    assert (result["held"], result["lost"]) == (2, 0)
+    with open(f"{result['kept']}/store.db", "rb") as kept:
+        assert kept.read() == replaced
+
+    eventually(
+        lambda: states(gpuce) == ["succeeded", "succeeded", "held", "succeeded"], "the jobs' true states"
+    )
+    gpuce("release", "--all")
+    gpuce("wait", "--all")
+    assert [starts(gpuce, job) for job in (running, ran, cancelled, later)] == [1, 1, 1, 1]
+    assert jobs_in_accounts(gpuce) == 4
+
+
+def test_a_job_that_ran_and_was_purged_after_the_backup_is_lost(gpuce, standin):
+    standin.resize(1)
+    jobs = gpuce.sweep("--param", "n=1..2", "--name", "{n}", *gated())
+    started(gpuce, jobs[0])
+    gpuce("backup", "backup.zip")
+    open_gate(gpuce)
+    gpuce("wait", *jobs)
+    gpuce("purge", "--all")
+    gpuce("daemon", "stop")
+    assert gpuce.json("restore", "backup.zip")["lost"] == 2
+    gpuce("release", "--all")
+    assert states(gpuce) == ["lost", "lost"]
+    assert ([starts(gpuce, job) for job in jobs], jobs_in_accounts(gpuce)) == ([1, 1], 2)
+
+
+def test_a_damaged_or_newer_file_is_refused_and_changes_nothing(gpuce):
+    gpuce("run", "--", "true")
+    gpuce("backup", "good.zip")
+    gpuce("daemon", "stop")
+    good, store = (gpuce.folder / "good.zip").read_bytes(), (host_folder(gpuce) / "store.db").read_bytes()
+    gpuce.write("cut.zip", good[: len(good) // 2])
+    gpuce.write("changed.zip", good[:500] + bytes([good[500] ^ 1]) + good[501:])
+    with zipfile.ZipFile(gpuce.folder / "good.zip") as source:
+        manifest = json.loads(source.read("gpuce-backup.json"))
+    for name, change in ("newer", {"store_format": 99}), ("outside", {"files": {"../x": 0}}):
+        with zipfile.ZipFile(gpuce.folder / f"{name}.zip", "w") as changed:
+            changed.writestr("gpuce-backup.json", json.dumps(manifest | change))
+    for name, cause in {
+        "cut": "damaged",
+        "changed": "damaged",
+        "newer": "newer gpuce",
+        "outside": "path",
+    }.items():
+        assert cause in gpuce.refusal("restore", f"{name}.zip")
+    assert (host_folder(gpuce) / "store.db").read_bytes() == store
+    assert not [*gpuce.home.glob("replaced-*"), *gpuce.home.glob(".restoring-*")]
+    assert "is no backup" in gpuce.refusal("backup", "config.toml")
+
+
+def test_a_damaged_store_does_not_replace_a_good_backup_and_is_restored_from_it(gpuce):
+    gpuce("run", "--", "true")
+    gpuce("backup", "backup.zip")
+    gpuce("daemon", "stop")
+    os.truncate(host_folder(gpuce) / "store.db", 9000)
+    assert "damaged" in gpuce("backup", "backup.zip", status=1).stderr
+    gpuce("restore", "backup.zip")
+    assert (states(gpuce), jobs_in_accounts(gpuce)) == (["succeeded"], 1)
+
+
+def test_a_backup_during_a_submission_is_of_one_moment(gpuce):
+    gpuce("drain", "local")
+    with gpuce.start(
+        "submit", "--param", "n=1..40000", "--", "echo", "{n}", stdout=subprocess.DEVNULL
+    ) as submit:
+        eventually(lambda: gpuce.json("daemon", "status")["jobs"], "its first jobs")
+        saved = gpuce.json("backup", "backup.zip")["jobs"]
+    assert submit.returncode == 0
+    with zipfile.ZipFile(gpuce.folder / "backup.zip") as zipped:
+        copy = zipped.extract(f"hosts/{os.uname().nodename}/store.db", gpuce.folder / "copy")
+    with closing(sqlite3.connect(copy)) as store:
+        assert store.execute("SELECT count(*), max(id) FROM jobs").fetchone() == (saved, saved)
+    gpuce("daemon", "stop")
+    shutil.rmtree(gpuce.home)
+
+
+def test_a_site_takes_back_no_ban_revocation_or_published_record(system):
+    root, ann, bob = system.root, system.user("daemon"), system.user("bin")
+    ann("run", "--", "true")
+    running, waiting = (ann.submit(*gated()) for _ in range(2))
+    started(ann, running)
+    root("token", "create", "--user", "daemon")
+    assert published(root) == 1
+    assert "only root" in ann.refusal("backup", "backup.zip")
+    root("backup", "backup.zip")
+
+    open_gate(ann)
+    ann("wait", running, waiting)
+    root("ban", "bin")
+    root("token", "revoke", json.loads(root("token", "list", "--json").stdout)[0]["id"])
+    assert published(root) == 2
+    system.stop()
+    root("restore", "backup.zip")
+    system.start()
+
+    eventually(lambda: states(ann) == ["succeeded"] * 3, "the jobs' true states")
+    assert (starts(ann, waiting), jobs_in_accounts(root), published(root)) == (1, 3, 0)
+    assert "banned" in bob.refusal("submit", "--", "true")
+    assert json.loads(root("token", "list", "--json").stdout) == []
+
+
+def test_a_site_moves_to_a_new_machine(system):
+    root, ann = system.root, system.user("daemon")
+    done = ann.submit("--", "true")
+    ann.finish(done)
+    assert published(root) == 1
+    root("drain", "local")
+    waiting = ann.submit("--", "printenv", "SECRET", env={"SECRET": "hers"})
+    piped = ann.submit("--", "true")
+    (context := system.state / f"submissions/0/{piped}/context.json").unlink()
+    os.mkfifo(context)
+    root("ban", "bin")
+    root("backup", "backup.zip")
+    system.stop()
+    shutil.rmtree(system.state)
+
+    # It has been tried out, and so has given the same ids to other jobs.
+    system.start()
+    root("wait", root.submit("--", "echo", "trial"))
+    system.stop()
+    (system.state / "hosts" / os.uname().nodename).rename(system.state / "hosts/former-name")
+    assert root.json("restore", "backup.zip")["lost"] == 2
+    system.start()
+
+    assert states(ann) == ["succeeded", "lost", "lost"]
+    assert "banned" in system.user("bin").refusal("submit", "--", "true")
+    assert "daemon" in root("audit", "--user", "daemon").stdout
+    assert published(root) == 1  # Only the trial's.
+    assert (system.state / f"submissions/0/{waiting}/context.json").stat().st_uid == 1
+    root("undrain", "local")
+    ann("retry", waiting)
+    assert ann.output(waiting) == "hers\n"
+    assert ann.submit("--", "true") > 10_000_000
+
+
+def test_a_private_queue_moves_to_a_host_with_another_name(gpuce, make_driver, standin):
+    needs.root()
+    needs.programs("unshare", "hostname")
+    job = gpuce.submit("--key", "once", "--cwd", "/", "--", "true")
+    gpuce.finish(job)
+    gpuce("backup", "backup.zip")
+    other = make_driver(
+        standin.environ, ["unshare", "--uts", "sh", "-c", 'hostname elsewhere; exec "$@"', "sh"]
+    )
+    other("restore", gpuce.folder / "backup.zip")
+    assert (states(other), jobs_in_accounts(other)) == (["succeeded"], 1)
+    assert other.submit("--key", "once", "--cwd", "/", "--", "true") == job
+    assert [path.name for path in (other.home / "hosts").iterdir()] == ["elsewhere"]
