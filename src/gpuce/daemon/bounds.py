@@ -37,7 +37,7 @@ _MOST_CPUS = 1 << 16
 _LARGE_PART = 8
 
 
-class Allowance(NamedTuple):
+class StoreQuota(NamedTuple):
     """The fields of `[limits]`, with their defaults under the system daemon. A private queue has none."""
 
     stored_jobs: float = 5_000_000
@@ -46,7 +46,7 @@ class Allowance(NamedTuple):
     input_size: float = 100 << 30
 
     @classmethod
-    def of(cls, owner: Principal, limits: Limits, shared: bool) -> Allowance:
+    def of(cls, owner: Principal, limits: Limits, shared: bool) -> StoreQuota:
         own, defaults = limits.of_user(owner), cls() if shared else cls(*[float("inf")] * len(cls._fields))
         given = {name: getattr(own, name) for name in cls._fields}
         return defaults._replace(**{name: value for name, value in given.items() if value is not None})

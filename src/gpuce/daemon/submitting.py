@@ -151,14 +151,14 @@ class Submitting:
         check_waiting(
             draft.count, owner, limits, self._store.tallies, [one for one, _ in self._arriving.values()]
         )
-        allowance = bounds.Allowance.of(owner, limits, self._site.home.system)
+        quota = bounds.StoreQuota.of(owner, limits, self._site.home.system)
         coming = [its for one, its in self._arriving.values() if one.owner.uid == owner.uid]
-        allowance.check(footprint, [self._store.footprints.of(owner.uid), *coming])
+        quota.check(footprint, [self._store.footprints.of(owner.uid), *coming])
         self._arriving[key] = draft, footprint
         try:
             if target.name != "local":
                 await asyncio.to_thread(presence.note_batch_jobs, self._site.home)
-            async with self._copied_inputs(request, draft.tag, allowance.input_size) as copies:
+            async with self._copied_inputs(request, draft.tag, quota.input_size) as copies:
                 return await self._queue.intake.take(record, request.context, copies, request.key)
         finally:
             del self._arriving[key]
