@@ -4,9 +4,12 @@ import asyncio
 import os
 import socket
 
+import psutil
+
 from gpuce.connections.channel import Channel
 from gpuce.system import owners
 from gpuce.targets.local import shepherds
+from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support.queues import on_a_bench
 
@@ -57,6 +60,7 @@ def test_a_shepherd_is_not_used_again_once_its_users_groups_have_changed(tmp_pat
                 taken.append(pool.take(1))
                 pool.give_back(taken[-1])
             assert taken[0] is taken[1]
+            eventually(lambda: psutil.Process(taken[2].pid).uids().real == 1)
             with open(f"/proc/{taken[2].pid}/status") as status:
                 assert [line.split()[1:] for line in status if line.startswith("Groups:")] == [["1"]]
         finally:

@@ -172,7 +172,7 @@ class ShepherdPool:
         ]
         shepherd = ready[-1] if ready else self._spawn()
         self._idle = [one for one in self._idle if one is not shepherd]
-        if shepherd.identity is None and self._site.home.system and owners.is_other(uid):
+        if shepherd.identity is None and owners.is_other(uid):
             user, environ = owners.account(uid), owners.login_environment(uid, self._site.environ)
             shepherd.tell(
                 {"do": "become", "uid": uid, "gid": user.gid, "groups": user.groups, "environ": environ}
