@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import os
-import time
 
 from gpuce.cli.output import print_json
 from gpuce.cli.parsing import Parser, command
+from gpuce.cli.stopped import without_daemon
 from gpuce.connections.starting import locate
-from gpuce.daemon.lock import lock_queue
 from gpuce.home import Home
 from gpuce.model.errors import Refused
 from gpuce.model.units import counted
 from gpuce.store import repair as repairs
-
-# A daemon that cannot open the store has its lock until it has failed, and shepherds keep starting such daemons.
-_LOCK_SECONDS = 3.0
 
 
 @command("machine", "save what can be saved of a damaged store")
@@ -33,12 +29,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     result = None
     locate(home)
     if os.path.exists(home.store):
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while (lock := lock_queue(home)) is None:
-            if time.monotonic() > deadline:
-                raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
-            time.sleep(0.05)
-        with lock:
+        with without_daemon(home):
             result = repairs.repair(home)
     if parsed.json:
         print_json(result and result._asdict())
