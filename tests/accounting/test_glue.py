@@ -1,6 +1,7 @@
 """The description, as OpenLDAP loads it. Only slapadd and slapcat run, on files of the test's own."""
 
 import base64
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,15 +10,28 @@ from types import SimpleNamespace
 import pytest
 
 from gpuce.api import calls
+from gpuce.api.publishing import ShareLimits
 from gpuce.grid.glue.description import describe
 from gpuce.grid.glue.ldif import render
 from gpuce.model.errors import GpuceError
 from gpuce.settings.site import SiteSettings
-from tests.support import lab, needs
+from tests.support import lab, needs, system
 from tests.support.jobs import gated, open_gate
 
+BOTH = '[serve]\nallow_targets = ["local", "%s"]\n'
+ISSUER = '[[serve.issuers]]\nurl = "https://iam.example.org/"\nvo = "dteam"\nsubjects = { ann = "daemon" }\n'
+ISSUER += 'audience = ["https://wlcg.cern.ch/jwt/v1/any", "https://ce.example.org:8443"]\n'
+# Those that EGI's profile requires and GLUE's own schema does not.
+REQUIRED = {
+    "ComputingManager": "TotalPhysicalCPUs TotalLogicalCPUs",
+    "ComputingShare": "DefaultWallTime DefaultCPUTime MaxSlotsPerJob MaxMainMemory GuaranteedMainMemory "
+    "MaxVirtualMemory GuaranteedVirtualMemory EstimatedAverageWaitingTime EstimatedWorstWaitingTime "
+    "FreeSlots UsedSlots",
+    "ExecutionEnvironment": "CPUTimeScalingFactor WallTimeScalingFactor VirtualMemorySize OSName OSVersion",
+}
 STOCK = Path("/etc/ldap/schema/GLUE20.schema")
-SITE = SiteSettings(name="EXAMPLE-SITE", host="ce.example.org", vos=("atlas", "biomed"), default_vo="biomed")
+SITE = SiteSettings(name="EXAMPLE-SITE", host="ce.example.org", default_vo="biomed")
+NO_LIMITS = dict.fromkeys(ShareLimits.__annotations__)
 
 
 class Directory:
@@ -68,10 +82,14 @@ JOBS = [
 ]
 
 
-def described(site=SITE, drained=None, jobs=(), **targets):
+def described(site=SITE, drained=None, jobs=(), vos=("atlas", "biomed"), url=None, waits=(), **targets):
     """Each target is its devices, or the error that asking for them gives."""
 
     def call(row, params):
+        if row is calls.OFFER:
+            shares = [NO_LIMITS | {"vo": vo} for vo in vos or [None]]
+            offers = [{"name": name, "shares": shares, "waits": waits, "traits": {}} for name in targets]
+            return {"url": url, "vos": list(vos), "targets": offers}
         if row is calls.TARGETS:
             return [{"name": name, "kind": "slurm", "drained": drained, "jobs": jobs} for name in targets]
         if isinstance(targets[target := params["target"]], Exception):
@@ -108,10 +126,29 @@ def test_only_an_idle_card_is_free_and_each_queue_has_its_share():
     assert nodes == [(2, 1), (1, 0)]
 
 
-def test_an_empty_default_vo_is_local_as_in_apel():
-    description = described(SiteSettings(name="S", default_vo=" "), jobs=JOBS, cluster=node("n1", "free"))
-    assert description["MappingPolicy"][0]["Rule"] == ["VO:local"]
-    assert description["ComputingShare"][0]["WaitingJobs"] == 7
+def test_a_site_that_serves_no_vo_offers_none_and_counts_all_its_jobs():
+    description = described(SiteSettings(name="S"), jobs=JOBS, vos=(), cluster=node("n1", "free"))
+    assert description["MappingPolicy"] == description["AccessPolicy"] == []
+    assert [share["TotalJobs"] for share in description["ComputingShare"]] == [8]
+
+
+def test_waiting_times_come_from_recent_jobs_and_what_is_not_known_is_left_out():
+    def share(*states, **facts):
+        return described(cluster=node("n1", *states), **facts)["ComputingShare"][0]
+
+    def estimates(one):
+        return one["EstimatedAverageWaitingTime"], one["EstimatedWorstWaitingTime"]
+
+    waits = [{"queue": None, "jobs": 4, "total_seconds": 400, "longest_seconds": 250}]
+    assert estimates(share("free", waits=waits)) == (0, 0)
+    assert (
+        estimates(share("busy", waits=waits))
+        == estimates(share("free", waits=waits, jobs=JOBS))
+        == (100, 250)
+    )
+    unknown = share("busy")
+    assert estimates(unknown) == (None, None)
+    assert [unknown[name] for name in ("DefaultWallTime", "DefaultCPUTime", "MaxVirtualMemory")] == [None] * 3
 
 
 def test_a_drained_target_has_nothing_free():
@@ -166,9 +203,11 @@ def test_an_unreachable_target_differs_from_an_empty_one(folder, schema):
 @pytest.mark.parametrize("schema", ["2.0", "2.1"])
 def test_no_name_can_add_an_entry_or_spoil_one(folder, schema):
     def entries(text):
-        site = SiteSettings(name="S", host=text, vos=(text, f"{text}2"), endpoint_url=text)
+        site = SiteSettings(name="S", host=text)
         cards = node("n1", "free", queues=[text], model=text, vendor=text, node_memory_bytes=None)
-        description = described(site, **{text: cards, "far": GpuceError(text)})
+        description = described(
+            site, vos=(text, f"{text}2"), url=text, **{text: cards, "far": GpuceError(text)}
+        )
         return Directory(folder, schema, render(description, schema)).search("(objectClass=*)")
 
     count = len(entries("plain"))
@@ -184,7 +223,7 @@ def test_no_name_can_add_an_entry_or_spoil_one(folder, schema):
 
 @pytest.mark.slow
 def test_the_free_count_falls_while_a_job_runs(gpuce, standin, folder):
-    gpuce.configure('[site]\nname = "EXAMPLE-SITE"\n[targets.far]\nkind = "slurm"\n')
+    gpuce.configure('[site]\nname = "EXAMPLE-SITE"\n[targets.far]\nkind = "slurm"\n' + BOTH % "far")
     no_slurm = {"env": {"PATH": str(folder)}}
     assert slots(gpuce.json("glue", **no_slurm)) == {"local": (8, 0)}
     standin.occupy(7)
@@ -206,6 +245,52 @@ def test_the_free_count_falls_while_a_job_runs(gpuce, standin, folder):
     assert "not a site's name" in gpuce.refusal("glue", "--site", "a\nb")
 
 
+def programs(folder, *names):
+    (folder / "programs").mkdir()
+    for name in names:
+        (folder / "programs" / name).symlink_to(shutil.which(name))
+    return folder / "programs"
+
+
+def missing(ldap, target):
+    return {
+        name
+        for kind, names in REQUIRED.items()
+        for entry in ldap.search(f"(objectClass=GLUE2{kind})")
+        for name in names.split()
+        if f":{target}" in entry["dn"][0] and kind + name not in entry
+    }
+
+
+@pytest.mark.slow
+def test_a_site_publishes_the_vos_url_targets_and_limits_that_it_serves(standin, folder):
+    settings = (
+        f'{ISSUER}[system.vos]\nphysics = ["bin"]\n[limits]\ntime = "3d"\n[limits.vos.dteam]\ngpus = 2\n'
+    )
+    no_slurm = {"PATH": str(programs(folder, "sh"))}
+    with system.running(folder, settings + '[defaults]\ntime = "1h"\n', standin.environ | no_slurm) as site:
+        bdii = site.user("sys")
+        ldap = Directory(folder, "2.0", bdii("glue", "--site=S").stdout)
+        assert {rule for one in ldap.search("(GLUE2PolicyRule=*)") for rule in one["PolicyRule"]} == {
+            "VO:dteam"
+        }
+        (endpoint,) = ldap.search("(GLUE2EndpointURL=https://ce.example.org:8443)")
+        assert (endpoint["EntityName"], missing(ldap, "local")) == (["local"], set())
+        (share,) = ldap.search("(objectClass=GLUE2ComputingShare)")
+        names = "DefaultWallTime", "MaxWallTime", "MaxSlotsPerJob", "FreeSlots"
+        assert [share[f"ComputingShare{name}"] for name in names] == [["3600"], ["259200"], ["2"], ["8"]]
+
+        site.root.configure(f'{settings}[targets.far]\nkind = "slurm"\n')
+        endpoints = bdii.json("glue", "--site=S")["ComputingEndpoint"]
+        assert [one["Name"] for one in endpoints] == ["far"]
+
+
+@pytest.mark.parametrize("setting", ['vos = ["atlas"]', 'endpoint_url = "https://ce"'])
+def test_a_setting_that_repeated_another_says_what_takes_its_place(accounts, setting):
+    accounts.settings.write_text(f"[site]\n{setting}\n")
+    assert "[[serve.issuers]]" in accounts("glue", "--site=S", status=2).err
+
+
 @pytest.fixture(scope="module")
 def slurm():
     with lab.running("slurm") as running:
@@ -215,8 +300,8 @@ def slurm():
 @pytest.mark.lab
 def test_slurm_is_described_from_a_machine_without_gpus(slurm, make_driver, folder):
     gpuce = make_driver({"GPUCE_SYSFS": str(folder / "sys")}, slurm.user)
-    gpuce.configure('[site]\nname = "S"\n[targets.slurm]\npoll_interval = "1s"\n')
-    slurm.admin("scontrol", "create", "PartitionName=short", "Nodes=n2")
+    gpuce.configure('[site]\nname = "S"\n[targets.slurm]\npoll_interval = "1s"\n' + BOTH % "slurm")
+    slurm.admin("scontrol", "create", "PartitionName=short", "Nodes=n2", "MaxTime=2:00:00", "DefaultTime=30")
     job = gpuce.submit("--on", "slurm", "--queue", "short", "--gpus", 2, *gated())
     gpuce.reach(job, "running")
     assert slots(gpuce.json("glue")) == {"local": (0, 0), "slurm/gpu": (6, 2), "slurm/short": (2, 2)}
@@ -225,5 +310,9 @@ def test_slurm_is_described_from_a_machine_without_gpus(slurm, make_driver, fold
     assert len(ldap.search("(GLUE2EntityOtherInfo=FreeAcceleratorSlots=GPU:2)")) == 2
     (share,) = ldap.search("(GLUE2ComputingShareRunningJobs=1)")
     assert share["ComputingShareMappingQueue"] == ["short"]
+    assert [share[f"ComputingShare{name}WallTime"] for name in ("Default", "Max")] == [["1800"], ["7200"]]
+    assert missing(ldap, "slurm") == {"VirtualMemorySize", "OSName", "OSVersion"}
+    (manager,) = ldap.search("(GLUE2ManagerProductName=slurm)")
+    assert manager["ManagerProductVersion"][0] in gpuce.execute("sinfo", "--version").stdout
     open_gate(gpuce)
     gpuce.finish(job)

@@ -33,8 +33,6 @@ class SiteSettings(Struct, frozen=True):
     publish_vos: tuple[str, ...] | None = None
 
     # For GLUE.
-    vos: tuple[str, ...] = ()
-    endpoint_url: str | None = None
     quality_level: Literal["development", "testing", "pre-production", "production"] = "production"
     connectivity_in: bool = False
     connectivity_out: bool = True

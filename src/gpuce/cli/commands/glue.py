@@ -33,7 +33,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         action="append",
         default=[],
         metavar="TARGET",
-        help="only these targets (default: local, and all in the settings)",
+        help="only these targets (default: those that remote users get)",
     )
     parser.add_argument("--json", action="store_true", help="print the 2018 model of GLUE 2.1 as JSON")
     parsed = parser.parse(arguments)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 from urllib.parse import quote
 
 from gpuce import __version__
 from gpuce.api import calls
+from gpuce.api.publishing import SiteOffer
 from gpuce.api.types import DeviceView, JobCount, TargetView
 from gpuce.connections.base import Connection
+from gpuce.grid.glue.shares import megabytes, share_limits, waiting_times
 from gpuce.model.device import ALLOCATED, BUSY, FREE
 from gpuce.model.errors import GpuceError
+from gpuce.model.traits import NodeTraits, Traits
 from gpuce.settings.site import SiteSettings
 
 Entity = dict[str, Any]
@@ -35,15 +38,24 @@ _UNKNOWN = 10**18 - 1
 # OpenLDAP limits the length of an entry's name.
 _LONGEST_ID = 200
 _PLATFORMS = {"x86_64": "amd64", "i686": "i386", "ppc64le": "powerpc", "aarch64": "arm64"}
+# GLUE's names for systems, where those are not their ids with a capital.
+_SYSTEMS = {
+    "centos": "CentOS",
+    "rhel": "RedhatEnterpriseAS",
+    "fedora": "Fedoracore",
+    "almalinux": "AlmaLinux",
+    **dict.fromkeys(["sles", "opensuse-leap"], "SUSE LINUX"),
+}
 _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel", "xeonphi": "Intel"}
 
 
 def describe(
     connection: Connection, site: SiteSettings, environ: Mapping[str, str], targets: Sequence[str] = ()
 ) -> Description:
-    """`site` has a name. Without `targets`, it is all that the settings name."""
-    found = connection.call(calls.TARGETS, {"names": list(targets)})
-    builder = _Builder(site, [job for target in found for job in target["jobs"]])
+    """`site` has a name. Without `targets`, it is those that remote users get."""
+    offer = connection.call(calls.OFFER, {"names": list(targets)})
+    found = connection.call(calls.TARGETS, {"names": [target["name"] for target in offer["targets"]]})
+    builder = _Builder(site, offer, [job for target in found for job in target["jobs"]])
     for target in found:
         try:
             devices = connection.call(
@@ -57,16 +69,18 @@ def describe(
 
 
 class _Builder:
-    def __init__(self, site: SiteSettings, jobs: list[JobCount]) -> None:
+    def __init__(self, site: SiteSettings, offer: SiteOffer, jobs: list[JobCount]) -> None:
         self.description: Description = {name: [] for name in CLASSES}
         self._site = site
-        self._vos = list(dict.fromkeys(filter(None, map(str.strip, site.vos)))) or [site.fallback_vo]
+        self._url, self._vos = offer["url"], offer["vos"]
+        self._offers = {target["name"]: target for target in offer["targets"]}
         self._now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}Z"
         self._service = self._add(
             "ComputingService",
             [],
             Name=f"gpuce on {site.public_host}",
-            Type="gpuce",
+            # GLUE's list of types has no entry for gpuce, whose name is on each endpoint.
+            Type="other",
             Capability=[_CAPABILITY],
             QualityLevel=site.quality_level,
             AdminDomainID=site.name,
@@ -76,15 +90,16 @@ class _Builder:
     def add_target(self, target: TargetView, devices: list[DeviceView], trouble: str | None) -> None:
         """With `trouble` its devices are unknown, so no count of them is given."""
         name, site = target["name"], self._site
+        traits = self._offers[name]["traits"]
         serving = "closed" if trouble else "production" if target["drained"] is None else "draining"
         common = {"ComputingServiceID": self._service, "OtherInfo": ["Reachable=false"] if trouble else []}
         endpoint = self._add(
             "ComputingEndpoint",
             [name],
             Name=name,
-            URL=(site.endpoint_url or "").strip() or f"gpuce://{quote(site.public_host)}",
+            URL=self._url or f"gpuce://{quote(site.public_host)}",
             Capability=[_CAPABILITY],
-            InterfaceName="gpuce",
+            InterfaceName="https" if self._url else "other",
             ImplementationName="gpuce",
             ImplementationVersion=__version__,
             QualityLevel=site.quality_level,
@@ -94,9 +109,20 @@ class _Builder:
             **_job_counts(target["jobs"]),
             **common,
         )
-        self._add("AccessPolicy", [name], ComputingEndpointID=endpoint, **_policy(self._vos))
-        manager = self._add("ComputingManager", [name], Name=name, ProductName=target["kind"], **common)
-        for kind, ones in _by_type(devices, trouble).items():
+        if self._vos:
+            self._add("AccessPolicy", [name], ComputingEndpointID=endpoint, **_policy(self._vos))
+        nodes = _grouped(devices, "node")
+        manager = self._add(
+            "ComputingManager",
+            [name],
+            Name=name,
+            ProductName=target["kind"],
+            ProductVersion=traits.get("version"),
+            TotalPhysicalCPUs=_total(_node_traits(traits, node).get("sockets") for node in nodes),
+            TotalLogicalCPUs=_total(node[0]["node_cpus"] for node in nodes.values()),
+            **common,
+        )
+        for kind, ones in _by_type(None if trouble else devices).items():
             self._add(
                 "ComputingManagerAccelerator",
                 [name, kind],
@@ -109,35 +135,55 @@ class _Builder:
         environments = dict(self._add_environments(name, manager, devices))
         queues = sorted({queue for device in devices for queue in device["queues"] or ()})
         for queue in list[str | None](queues) or [None]:
-            within = [device for device in devices if _reaches(queue, device)]
-            # Which of several queues is the default, only the batch system knows.
-            jobs = [job for job in target["jobs"] if len(queues) < 2 or job["queue"] == queue]
-            for vo in self._vos:
-                path = [name, queue or "", vo]
-                share = self._add(
-                    "ComputingShare",
-                    path,
-                    Name=f"{name}/{queue}" if queue else name,
-                    MappingQueue=queue,
-                    ServingState=serving,
-                    ComputingEndpointID=endpoint,
-                    ExecutionEnvironmentID=[
-                        one for one, device in environments.items() if _reaches(queue, device)
-                    ],
-                    **_job_counts([job for job in jobs if (job["vo"] or site.fallback_vo) == vo]),
-                    **common,
-                )
+            reached = [one for one, device in environments.items() if _reaches(queue, device)]
+            self._add_shares(
+                target,
+                queue,
+                # Which of several queues is the default, only the batch system knows.
+                {queue} if len(queues) > 1 else None,
+                None if trouble else [device for device in devices if _reaches(queue, device)],
+                {"ServingState": serving, "ComputingEndpointID": endpoint, "ExecutionEnvironmentID": reached}
+                | common,
+            )
+
+    def _add_shares(
+        self,
+        target: TargetView,
+        queue: str | None,
+        named: set[str | None] | None,
+        devices: list[DeviceView] | None,
+        attributes: Entity,
+    ) -> None:
+        """A queue's, one for each VO. Its jobs are those that `named` it, or all. `devices` may be unknown."""
+        name, offer = target["name"], self._offers[target["name"]]
+        jobs = [job for job in target["jobs"] if named is None or job["queue"] in named]
+        waits = [one for one in offer["waits"] if named is None or one["queue"] in named]
+        is_open = attributes["ServingState"] == "production"
+        starts_at_once = (
+            is_open and _count(devices or [], FREE) > 0 and all(job["state"] != "waiting" for job in jobs)
+        )
+        memory = max(filter(None, (device["node_memory_bytes"] for device in devices or ())), default=None)
+        for limits in offer["shares"]:
+            vo = limits["vo"]
+            path = [name, queue or "", vo or self._site.fallback_vo]
+            share = self._add(
+                "ComputingShare",
+                path,
+                Name=f"{name}/{queue}" if queue else name,
+                MappingQueue=queue,
+                **_job_counts([job for job in jobs if vo in (None, job["vo"] or self._site.fallback_vo)]),
+                **_slots(devices, is_open, limits["most_gpus"]),
+                **share_limits(limits, offer["traits"], queue, memory),
+                **waiting_times(waits, starts_at_once),
+                **attributes,
+            )
+            if vo is not None:
                 self._add("MappingPolicy", path, ComputingShareID=share, **_policy([vo]))
-                for kind, ones in _by_type(within, trouble).items():
-                    self._add(
-                        "ComputingShareAccelerator",
-                        [*path, kind],
-                        ComputingShareID=share,
-                        Type=kind,
-                        FreeSlots=_count(ones, FREE) if serving == "production" else 0,
-                        UsedSlots=_count(ones, ALLOCATED, BUSY),
-                        MaxSlotsPerJob=max(map(_cards, _grouped(ones, "node").values()), default=0),
-                    )
+            for kind, ones in _by_type(devices).items():
+                slots = _slots(ones, is_open, limits["most_gpus"] if kind == "GPU" else None)
+                self._add(
+                    "ComputingShareAccelerator", [*path, kind], ComputingShareID=share, Type=kind, **slots
+                )
 
     def _add_environments(
         self, target: str, manager: str, devices: list[DeviceView]
@@ -159,11 +205,12 @@ class _Builder:
                 ComputingManagerID=manager,
                 Platform=_PLATFORMS.get(machine, machine),
                 OSFamily="linux",
+                **self._node_facts(target, first["node"]),
                 TotalInstances=len(nodes),
                 UsedInstances=sum(bool(_count(node, ALLOCATED, BUSY)) for node in nodes),
                 UnavailableInstances=sum(not _count(node, FREE, ALLOCATED, BUSY) for node in nodes),
                 LogicalCPUs=first["node_cpus"],
-                MainMemorySize=_megabytes(first["node_memory_bytes"]) or _UNKNOWN,
+                MainMemorySize=megabytes(first["node_memory_bytes"]) or _UNKNOWN,
                 ConnectivityIn=self._site.connectivity_in,
                 ConnectivityOut=self._site.connectivity_out,
             )
@@ -179,9 +226,25 @@ class _Builder:
                     OtherInfo=[f"LogicalAccelerators={slots}"],
                     Vendor=vendor and _VENDORS.get(vendor, vendor),
                     Model=model,
-                    Memory=_megabytes(memory),
+                    Memory=megabytes(memory),
                 )
             yield environment, first
+
+    def _node_facts(self, target: str, name: str) -> Entity:
+        traits = self._offers[target]["traits"]
+        node = _node_traits(traits, name)
+        system, _, version = (self._site.node_os or "").partition(" ")
+        if "os_id" in node:
+            system, version = node["os_id"], node.get("os_version", "")
+        factor = 1 if traits.get("scales_time") is False else None
+        return {
+            "OSName": _SYSTEMS.get(system.lower(), system.capitalize()) or None,
+            "OSVersion": version or None,
+            "PhysicalCPUs": node.get("sockets"),
+            "VirtualMemorySize": megabytes(node.get("virtual_memory_bytes")),
+            "CPUTimeScalingFactor": factor,
+            "WallTimeScalingFactor": factor,
+        }
 
     def _add(self, of_class: str, path: list[str], /, **attributes: Any) -> str:
         parts = (quote(part, safe="", errors="backslashreplace") for part in (self._site.public_host, *path))
@@ -209,10 +272,32 @@ def _job_counts(jobs: list[JobCount]) -> Entity:
     }
 
 
-def _by_type(devices: list[DeviceView], trouble: str | None) -> dict[str, list[DeviceView]]:
+def _slots(devices: list[DeviceView] | None, is_open: bool, limit: int | None) -> Entity:
+    if devices is None:
+        return dict.fromkeys(["FreeSlots", "UsedSlots", "MaxSlotsPerJob"])
+    largest = max(map(_cards, _grouped(devices, "node").values()), default=0)
+    return {
+        "FreeSlots": _count(devices, FREE) if is_open else 0,
+        "UsedSlots": _count(devices, ALLOCATED, BUSY),
+        "MaxSlotsPerJob": largest if limit is None else min(largest, limit),
+    }
+
+
+def _node_traits(traits: Traits, node: str) -> NodeTraits:
+    return traits.get("nodes", {}).get(node, {})
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    """Unknown unless each is known."""
+    every = list(counts)
+    return sum(filter(None, every)) if every and None not in every else None
+
+
+def _by_type(devices: list[DeviceView] | None) -> dict[str, list[DeviceView]]:
     """A target that is known to have no device says so, with a count of 0 GPUs."""
-    by_type = {kind.upper(): ones for kind, ones in _grouped(devices, "kind").items()}
-    return by_type if by_type or trouble else {"GPU": []}
+    if devices is None:
+        return {}
+    return {kind.upper(): ones for kind, ones in _grouped(devices, "kind").items()} or {"GPU": []}
 
 
 def _grouped(devices: list[DeviceView], key: Literal["kind", "node"]) -> dict[str, list[DeviceView]]:
@@ -237,10 +322,6 @@ def _count(devices: list[DeviceView], *states: str) -> int:
 def _cards(devices: list[DeviceView]) -> int:
     """The partitions of a card have its index."""
     return len({(device["node"], device["kind"], device["vendor"], device["index"]) for device in devices})
-
-
-def _megabytes(size: int | None) -> int | None:
-    return size and size >> 20
 
 
 def _digest(*facts: object) -> str:

@@ -26,7 +26,7 @@ _BASES = {
         "HealthState HealthStateInfo ServingState",
     ),
     "AccessPolicy": _POLICY,
-    "ComputingManager": ("Manager", "ProductName"),
+    "ComputingManager": ("Manager", "ProductName ProductVersion"),
     "ComputingShare": ("Share", ""),
     "MappingPolicy": _POLICY,
     "ExecutionEnvironment": ("Resource", ""),
