@@ -1,6 +1,7 @@
 """A state folder on Linux's NFS server, shared by two login nodes and a node of Slurm."""
 
 import contextlib
+import subprocess
 
 import pytest
 
@@ -159,3 +160,66 @@ def test_a_command_says_that_it_waits_for_a_stalled_server(login, cluster):
         said = submit.stderr.readline()
     assert "waiting for" in said and gpuce.environ["GPUCE_HOME"] in said
     assert gpuce.finish(int(submit.communicate()[0]))["state"] == "succeeded"
+
+
+@pytest.fixture
+def site(cluster):
+    """Root's driver on login1 and a maker of users' drivers, with a state folder that only that host has."""
+    folder = cluster.shared_folder()
+
+    def driver(user):
+        become = [] if user == "root" else ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"]
+        environ = {"GPUCE_SYSTEM": f"/tmp/{folder.name}", "GPUCE_CONFIG": str(folder / "config.toml")}
+        made = Driver(folder, environ, [str(cluster.folder / "on"), "login1", "root", *become])
+        del made.environ["GPUCE_HOME"]
+        return made
+
+    yield driver
+    if (pid := driver("root").json("daemon", "status", status=None)["pid"]) is not None:
+        driver("root").execute("kill", pid)
+
+
+@pytest.mark.parametrize("state", ["/home/state", "/home/open/state"])
+def test_a_state_folder_on_a_squashed_export_is_refused_with_the_remedy(site, cluster, state):
+    cluster.admin("install", "-d", "-m", "1777", "/export/open")
+    said = site("root").refusal("daemon", "system", "--state", state)
+    assert "root_squash" in said and "shared_folder" in said
+    assert cluster.admin("ls", "-A", "/export/open") == ""
+
+
+def test_a_batch_site_works_on_a_squashed_export(site, cluster):
+    root, alice, bob = map(site, ("root", "alice", "bob"))
+    root.configure('[system]\nshared_folder = "/home/site"\n[targets.slurm]\npoll_interval = "1s"\n')
+    with open(root.folder / "system.log", "w") as log:
+        root.start("daemon", "system", stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    eventually(root.daemon_pid, "the system daemon")
+    on = "--on", "slurm"
+    said = alice("submit", *on, "--", "true", status=1).stderr
+    assert "root_squash" in said and "install -d -o root -m 1777" in said
+    cluster.admin("install", "-d", "-o", "root", "-m", "1777", "/export/site")
+    eventually(lambda: root.execute("test", "-d", "/home/site", status=None).returncode == 0)
+
+    job = alice.submit(
+        *on, "--env", "WORD=up", "--native=--comment=x", "--", "sh", "-c", "echo $WORD; hostname"
+    )
+    assert alice.output(job) == "up\nnode1\n"
+    assert root("logs", job).stdout == "up\nnode1\n"
+    assert len(alice.show(job)["gpus"]) == 1
+    (own,) = cluster.admin("sh", "-c", "echo /export/site/*").replace("/export", "/home").split()
+    for attack in ["ls", own], ["mv", own, "/home/site/taken"]:
+        assert bob.execute(*attack, status=None).returncode != 0
+    assert "root_squash" in root("submit", *on, "--", "true", status=1).stderr
+
+    alice.write("in", "text\n")
+    boxed = alice.submit(*on, "--input", "in", "--output", "out", "--", "cp", "in", "out")
+    alice.output(boxed)
+    alice("output", boxed, "--dir", "back")
+    assert (alice.folder / "back/out").read_text() == "text\n"
+    alice("purge", job, boxed)
+    assert cluster.admin("find", "/export/site", "-type", "f", "-not", "-name", "*.pyz") == ""
+
+    # Once a user's folder has gone, anyone can take its name.
+    alice.execute("rm", "-r", own)
+    bob.execute("mkdir", "-m", "777", own)
+    assert alice.output(alice.submit(*on, "--", "echo", "again")) == "again\n"
+    assert bob.execute("ls", "-A", own).stdout == ""

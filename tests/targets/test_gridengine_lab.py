@@ -9,7 +9,16 @@ import pytest
 from gpuce.testing.contract import FOREVER, SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
-from tests.targets.owned import assert_a_job_is_its_owners
+from tests.targets.owned import (
+    alice_of,
+    assert_a_job_is_its_owners,
+    end,
+    figures,
+    forge_receipt,
+    outlast_a_poll,
+    site_on,
+    start_gated,
+)
 
 pytestmark = pytest.mark.lab
 
@@ -178,3 +187,19 @@ def test_a_job_that_an_administrator_reschedules_is_preempted(gpuce, cell):
 
 def test_under_the_system_daemon(folder, cell):
     assert_a_job_is_its_owners(folder, cell, "gridengine")
+
+
+def test_under_the_system_daemon_the_figures_are_qaccts(folder, cell):
+    with site_on(folder, cell, "gridengine") as site:
+        alice = alice_of(site, cell)
+        job = start_gated(alice, "gridengine", "--gpus", 0, "--constraint", "gpu=3")
+        forge_receipt(alice, job)
+        outlast_a_poll(alice, "gridengine")
+        end(alice, job, 3)
+        found = figures(alice, job)
+        lines = cell.admin("qacct", "-j", alice.show(job)["native_id"]).splitlines()
+        record = dict(line.split(None, 1) for line in lines[1:])
+        began, ended = (
+            int(cell.admin("date", "+%s", "-d", record[key])) for key in ("start_time", "end_time")
+        )
+        assert found == ("failed", began, ended - began, 3)

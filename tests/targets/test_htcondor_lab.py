@@ -8,7 +8,16 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
-from tests.targets.owned import assert_a_job_is_its_owners
+from tests.targets.owned import (
+    alice_of,
+    assert_a_job_is_its_owners,
+    end,
+    figures,
+    forge_receipt,
+    outlast_a_poll,
+    site_on,
+    start_gated,
+)
 
 pytestmark = pytest.mark.lab
 
@@ -182,3 +191,19 @@ def test_what_no_slot_can_match_is_refused(gpuce):
 
 def test_under_the_system_daemon(folder, pool):
     assert_a_job_is_its_owners(folder, pool, "htcondor")
+
+
+def test_under_the_system_daemon_the_figures_are_the_historys(folder, pool):
+    with site_on(folder, pool, "htcondor") as site:
+        alice = alice_of(site, pool)
+        job = start_gated(alice, "htcondor", "--gpus", 0, "--native=+RequestGPUs=3")
+        forge_receipt(alice, job)
+        outlast_a_poll(alice, "htcondor")
+        native_id = alice.show(job)["native_id"]
+        began = int(attribute(alice, "condor_q", job, "JobCurrentStartDate"))
+        for name, value in ("RequestGPUs", 0), ("JobCurrentStartDate", began + 100):
+            alice.execute("condor_qedit", native_id, name, value, status=None)
+        end(alice, job, 3)
+        found = figures(alice, job)
+        ended = int(eventually(lambda: attribute(alice, "condor_history", job, "CompletionDate")))
+        assert found == ("failed", began, ended - began, 3)

@@ -51,24 +51,52 @@ def test_a_node_in_two_partitions_with_sizes_in_its_types():
     assert node.queues == ["short", "long"] and node.memory_bytes is None and "bad fan | ask ops" in node.down
 
 
+def listed(job, state, node="", reason="None", ended="0", tres="cpu=1", request="N/A|N/A|N/A|N/A|1|1|*"):
+    return f"{job}|{state}|{node}|1000000|1000044|{ended}|{tres}|{request}|{reason}\n"
+
+
 def test_states_and_a_new_one():
-    listing = (
-        "24|PENDING||Resources\n25|PENDING||JobHeldUser\n28_0|TIMEOUT|n1|TimeLimit\n9|TELEPORTING|n1|None\n"
-    )
-    statuses = SLURM.status(answering(listing), [])
+    listing = listed(24, "PENDING", reason="Resources") + listed(25, "PENDING", reason="JobHeldUser")
+    listing += listed("28_0", "TIMEOUT", "n1", "TimeLimit") + listed(9, "TELEPORTING", "n1")
+    statuses = SLURM.status(answering(listing), ["24", "25", "28_0", "9"])
     assert [status.state for status in statuses.values()] == ["waiting", "held", "ended", "unknown"]
     assert (statuses["24"].reason, statuses["28_0"].cause) == ("Resources", "timeout")
+    assert (statuses["24"].started_at, statuses["28_0"].started_at) == (None, 1000000)
     with pytest.raises(Unreadable):
         SLURM.status(answering("Maintenance tonight\n"), [])
 
 
+@pytest.mark.parametrize(("ended", "expected"), [("768", (3, None)), ("9", (None, 9)), ("0", (1, None))])
+def test_how_a_script_failed(ended, expected):
+    status = SLURM.status(answering(listed(1, "FAILED", "n1", ended=ended)), ["1"])["1"]
+    assert (status.exit_code, status.signal, status.ended_at) == (*expected, 1000044)
+
+
+@pytest.mark.parametrize(
+    ("tres", "asked", "expected"),
+    [
+        ("cpu=1,gres/gpu=3,gres/gpu:a100=1,gres/gpu:k20m=2", "N/A|gres:gpu:1|N/A|N/A|1|1|*", (3, None)),
+        ("cpu=1,gres/gpu=2,gres/gpu:a100=2,gres/gpumem=4G", "N/A|gres/gpu:2|N/A|N/A|1|1|*", (2, "a100")),
+        ("cpu=2", "N/A|gres:gpu:a100:2,gres:gpu:1|N/A|N/A|2-4|2|*", (6, None)),
+        ("cpu=2", "N/A|gpu|N/A|N/A|2|2|*", (2, None)),
+        ("cpu=2", "gres/gpu:v100=3|N/A|N/A|N/A|2|2|*", (3, "v100")),
+        ("cpu=4", "N/A|N/A|gres/gpu=1|N/A|1|4|*", (4, None)),
+        ("cpu=4", "N/A|N/A|N/A|gres:gpu:2|1|1|2", (4, None)),
+        ("cpu=1", "N/A|gres:mic:1,gres:gpumem:1|N/A|N/A|1|1|*", (None, None)),
+    ],
+)
+def test_gpus_are_counted_however_they_were_asked_for(tres, asked, expected):
+    status = SLURM.status(answering(listed(1, "RUNNING", "n1", tres=tres, request=asked)), ["1"])["1"]
+    assert (status.gpus, status.gpu_model) == expected
+
+
 def test_history_expands_tasks_that_never_started():
-    history = SLURM.history(
-        answering("28_[2-3%2]|CANCELLED by 4242|None assigned\n7|RUNNING|n1\n"), ["28_2", "7"]
-    )
-    assert {job: status.cause for job, status in history.items()} == {
-        "28_2": "cancelled",
-        "28_3": "cancelled",
+    listing = "28_[2-3%2]|CANCELLED by 4242|None assigned|1000000|1000000|0:0|\n"
+    listing += "7|RUNNING|n1|1000000|Unknown|0:0|cpu=1\n"
+    history = SLURM.history(answering(listing), ["28_2", "7"])
+    assert {job: (status.cause, status.started_at) for job, status in history.items()} == {
+        "28_2": ("cancelled", None),
+        "28_3": ("cancelled", None),
     }
 
 

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
 from itertools import groupby
 from typing import ParamSpec
@@ -25,7 +25,8 @@ from gpuce.store.jobs import Criteria
 from gpuce.store.selection import Selection
 from gpuce.store.store import Store
 from gpuce.store.tallies import EVERY_ID
-from gpuce.system import owners
+from gpuce.system import export, owners
+from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
 from gpuce.targets import jobfiles
 from gpuce.targets.target import Site
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 
 _PURGE_EVERY_SECONDS = 3600
+# On a shared site, purging by age goes on without a user whose files take longer than this to delete.
+_PATIENCE_SECONDS = 5
 
 
 class Cleaner:
@@ -43,8 +46,13 @@ class Cleaner:
         self.purging: set[int] = set()
         self._site, self._store, self._ledger = site, store, ledger
         self._arriving = arriving
-        self._unneeded = deque(chore for chore in store.chores.pending() if chore.kind == "forget_variables")
+        self._unneeded: dict[int, deque[Chore]] = defaultdict(deque)
+        self._forgetting, self._purging_by_age = OwnerTasks(site.spawn), OwnerTasks(site.spawn)
         self._woken = asyncio.Event()
+        for chore in store.chores.pending():
+            if chore.kind == "forget_variables":
+                submission = store.submissions.containing(chore.subject)
+                self._unneeded[submission.owner.uid if submission else os.geteuid()].append(chore)
         self._last_purged: Submission | None = None
         ledger.listeners.append(self._changed)
 
@@ -52,8 +60,8 @@ class Cleaner:
         self._site.spawn(self._purge_by_age())
         while True:
             self._woken.clear()
-            while self._unneeded:
-                await self._forget_variables(self._unneeded.popleft())
+            for uid in self._unneeded:
+                self._forgetting.start(uid, self._forget_variables, uid)
             await self._woken.wait()
 
     async def purge(self, jobs: Sequence[StoredJob]) -> list[StoredJob]:
@@ -103,14 +111,8 @@ class Cleaner:
         home, key = self._site.home, self._store.submissions.key(submission.id).name
         self._store.submissions.set_whole(submission.id, False)
         taken_again = self._store.submissions.with_key(key) is not None
-        await _as(
-            os.geteuid(),
-            remove_files,
-            home,
-            submission.id,
-            submission.owner.uid,
-            None if taken_again else key,
-        )
+        uid = submission.owner.uid
+        await _as(uid, remove_files, home, submission.id, uid, None if taken_again else key)
         async for _ in in_slices(self._store.dependencies.clear(submission.id)):
             pass
         self._store.submissions.delete(submission.id)
@@ -123,8 +125,16 @@ class Cleaner:
                 purged_for = due
                 old = Criteria(ended_before=time.time() - age)
                 async for page in Selection(self._store, [EVERY_ID], old).pages():
-                    await self.purge(page)
+                    await self._purge_apart(page)
             await asyncio.sleep(1)
+
+    async def _purge_apart(self, jobs: Sequence[StoredJob]) -> None:
+        """The jobs of a user who is passed over are still there the next time."""
+        owned: dict[int, list[StoredJob]] = defaultdict(list)
+        for job in jobs:
+            owned[job.submission.owner.uid].append(job)
+        begun = [uid for uid, own in owned.items() if self._purging_by_age.start(uid, self.purge, own)]
+        await self._purging_by_age.wait(begun, _PATIENCE_SECONDS if self._site.home.system else None)
 
     def _changed(self, job: StoredJob) -> None:
         if job.state is State.SUCCEEDED or (job.spec.foreground and job.state in FINAL):
@@ -134,22 +144,26 @@ class Cleaner:
         may_run = UNFINISHED if submission.spec.foreground else UNFINISHED | VERBS["retry"]
         chore = Chore("forget_variables", submission.id)
         if not self._store.tallies.any(may_run, submission.id) and self._store.chores.add(chore):
-            self._unneeded.append(chore)
+            self._unneeded[submission.owner.uid].append(chore)
             self._woken.set()
 
-    async def _forget_variables(self, chore: Chore) -> None:
-        await self._store.database.durable()
-        if submission := self._store.submissions.containing(chore.subject):
-            await _as(submission.owner.uid, jobfiles.remove_variables, submission, self._site.home)
-        self._store.chores.done(chore)
+    async def _forget_variables(self, uid: int) -> None:
+        while self._unneeded[uid]:
+            chore = self._unneeded[uid].popleft()
+            await self._store.database.durable()
+            if submission := self._store.submissions.containing(chore.subject):
+                await _as(uid, jobfiles.remove_variables, submission, self._site.home)
+            self._store.chores.done(chore)
+        del self._unneeded[uid]
 
 
 def remove_files(home: Home, first_id: int, uid: int, key: str | None) -> None:
     """All that a submission has left in the state folder, once its jobs' own folders have gone. It blocks."""
-    records.remove(home, first_id)
-    owners.remove_folder(home.submission_folder(first_id), uid)
-    if key is not None:
-        names.release_key(home, key)
+    with owners.acting_as(os.geteuid()):
+        records.remove(home, first_id)
+        export.remove_folder(home.submission_folder(first_id), uid)
+        if key is not None:
+            names.release_key(home, key)
 
 
 async def _as(uid: int, work: Callable[P, None], *arguments: P.args, **keywords: P.kwargs) -> None:

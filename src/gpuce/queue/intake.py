@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -18,8 +19,9 @@ from gpuce.queue.records import SubmissionRecord
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.store import names
 from gpuce.store.store import Store
-from gpuce.system import disk, owners
+from gpuce.system import disk, export, owners
 from gpuce.system.slices import in_slices
+from gpuce.targets import jobfiles
 from gpuce.targets.target import Site
 
 _JOBS_AT_ONCE = 25
@@ -96,14 +98,18 @@ class Intake:
                     raise Refused(f"the key {key!r} was used on {instance}; repeat the submission there")
                 first_id = names.take_ids(home, next_id, draft.submission.count)
                 record = replace(draft, submission=replace(draft.submission, id=first_id))
-                with owners.filling(home.submission_folder(first_id), uid) as folder:
-                    if inputs is not None:
-                        os.rename(inputs, f"{folder}/{INPUTS}")
-                    disk.write_json(home.context_file(first_id), context, durable=True)
+                shared = self._site.settings.system.shared_folder if home.system else None
+                if shared and jobfiles.nodes_see(draft.submission):
+                    self._fill_on_export(os.path.normpath(shared), record.submission, context, inputs)
+                else:
+                    with owners.filling(home.submission_folder(first_id), uid) as folder:
+                        if inputs is not None:
+                            os.rename(inputs, f"{folder}/{INPUTS}")
+                        disk.write_json(home.context_file(first_id), context, durable=True)
                 records.write_draft(home, record)
             except OSError as error:
                 if first_id is not None:
-                    owners.remove_folder(home.submission_folder(first_id), uid)
+                    export.remove_folder(home.submission_folder(first_id), uid)
                     records.remove(home, first_id)
                 if error.errno not in disk.FULL:
                     raise GpuceError(
@@ -112,3 +118,29 @@ class Intake:
                 reserve.give_up()
                 raise GpuceError(reserve.complaint) from None
         return record
+
+    def _fill_on_export(
+        self, shared: str, submission: Submission, context: Context, inputs: str | None
+    ) -> None:
+        """A full export, or a user's quota there, says nothing about the daemon's own disk."""
+        home, uid = self._site.home, submission.owner.uid
+        folder = home.submission_folder(submission.id)
+        try:
+            export.provide(folder, export.own_folder(shared, home.export_link(uid), uid), uid)
+            with owners.acting_as(uid):
+                if inputs is not None:
+                    shutil.copytree(inputs, f"{folder}/{INPUTS}", symlinks=True, copy_function=_copy_file)
+                disk.write_json(home.context_file(submission.id), context, durable=True)
+        except OSError as error:
+            export.remove_folder(folder, uid)
+            cause = error.strerror or "its input files could not be copied"
+            raise GpuceError(f"cannot write to the site's shared_folder {shared}: {cause}") from None
+
+
+def _copy_file(source: str, destination: str) -> None:
+    """Returns once the copy is on the disk."""
+    with open(source, "rb", opener=owners.open_to_read) as original, open(destination, "xb") as copy:
+        shutil.copyfileobj(original, copy, 1 << 20)
+        copy.flush()
+        os.fchmod(copy.fileno(), os.fstat(original.fileno()).st_mode & 0o777)
+        os.fsync(copy.fileno())

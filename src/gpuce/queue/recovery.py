@@ -10,8 +10,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
@@ -25,39 +27,73 @@ from gpuce.shepherd.sandbox import INPUTS
 from gpuce.store import names
 from gpuce.store.jobs import Whose
 from gpuce.system import owners
+from gpuce.system.ownertasks import OwnerTasks
+from gpuce.system.slices import in_slices
 from gpuce.targets import jobfiles, keepers
 
 log = logging.getLogger(__name__)
 
 # It may have been cancelled, and nothing would show that.
 _HELD = "held, since the store had lost it; `gpuce release` lets it start"
+# A shared site waits this long for a user's files. They are then compared while it serves.
+_PATIENCE_SECONDS = 5
+
+_Step = Callable[[], Awaitable[None]]
 
 
 async def recover(queue: Queue) -> None:
     await _compare_submissions(queue)
+    steps = []
     for first_id in queue.store.tallies.submissions(UNFINISHED):
-        # Its jobs may have ended, or it may have been withdrawn, while the earlier ones were compared.
-        if queue.store.tallies.any(UNFINISHED, first_id):
-            await _compare_attempts(queue, queue.store.submissions.get(first_id))
+        submission = queue.store.submissions.get(first_id)
+        with suppress(GpuceError):  # Its open attempts are followed from now on, however long its files take.
+            queue.targets.get(submission.spec.target)
+        steps.append((submission.owner.uid, partial(_compare_attempts, queue, submission)))
+    await _as_owners(queue, steps)
+
+
+async def _as_owners(queue: Queue, steps: Sequence[tuple[int, _Step]]) -> None:
+    """Takes each step on behalf of its user. On a shared site, no user waits for another's."""
+
+    async def take(uid: int, own: list[_Step]) -> None:
+        with owners.on_behalf_of(uid):
+            for step in own:
+                await step()
+
+    owned: dict[int, list[_Step]] = defaultdict(list)
+    for uid, step in steps:
+        owned[uid].append(step)
+    tasks = OwnerTasks(queue.site.spawn)
+    for uid, own in owned.items():
+        if queue.site.home.system:
+            tasks.start(uid, take, uid, own)
+        else:
+            await take(uid, own)
+    await tasks.wait(owned, _PATIENCE_SECONDS)
 
 
 async def _compare_attempts(queue: Queue, submission: Submission) -> None:
+    # Its jobs may have ended, or it may have been withdrawn, while the earlier ones were compared.
+    if not queue.store.tallies.any(UNFINISHED, submission.id):
+        return
     try:
         first = next(queue.store.jobs.unfinished(submission.ids))
         target = queue.targets.get(submission.spec.target)
-        with owners.on_behalf_of(submission.owner.uid):
-            marks = await asyncio.to_thread(jobfiles.marks, submission, queue.site.home, first.id)
-            marked = {
-                job: serial
-                for job_id, serial in marks.items()
-                if (job := queue.job(job_id)) and serial > job.serial
-            }
-            lost = await target.find_lost(submission, marked)
+        marks = await asyncio.to_thread(jobfiles.marks, submission, queue.site.home, first.id)
+        marked = {
+            job: serial
+            async for job_id, serial in in_slices(marks.items())
+            if (job := queue.job(job_id)) and serial > job.serial
+        }
+        lost = await target.find_lost(submission, marked)
     except (GpuceError, OSError) as error:
         log.warning("cannot follow the jobs of submission %d: %s", submission.id, error)
         queue.targets.missed.add(submission.spec.target)
         return
-    for found in lost:
+    async for found in in_slices(lost):
+        if queue.site.home.system and found.job.life is not None:
+            # Its owner may have made it up, to be rid of the open one. If not, its mark stops a second run.
+            continue
         if found.job.state not in FINAL and found.serial > found.job.serial:
             log.warning("job %d has an attempt that the store had lost", found.job.id)
             queue.adopt(found, target)
@@ -65,26 +101,36 @@ async def _compare_attempts(queue: Queue, submission: Submission) -> None:
 
 async def _compare_submissions(queue: Queue) -> None:
     home, store = queue.site.home, queue.store
-    for submission in store.submissions.in_part():
-        if record := await asyncio.to_thread(_record_to_keep, home, submission.id):
-            await _restore(queue, record)
-        else:
-            queue.site.spawn(queue.cleaner.withdraw(submission))
-
+    in_part = list(store.submissions.in_part())
     given_out = await asyncio.to_thread(
         lambda start: list(names.given_out(home, start)), store.compared_up_to.get()
     )
     own = [ids for ids, instance in given_out if home.is_own(instance)]
     absent = [ids.start for ids in own if not store.submissions.exists(ids.start)]
     # A repair can leave gaps. So can a purge, but that removes the record first.
-    for ids in own:
-        has_gaps = store.tallies.total(Whose(), submissions=ids).total() < len(ids)
-        if has_gaps and store.submissions.is_whole(ids.start):
-            record = await asyncio.to_thread(_own_record, home, ids.start)
-            if record is not None:
-                await queue.intake.fill_in(record, _missing(queue, record))
-    for record in await asyncio.to_thread(_records_of, home, absent):
-        await _restore(queue, record)
+    with_gaps = [
+        ids.start
+        for ids in own
+        if store.tallies.total(Whose(), submissions=ids).total() < len(ids)
+        and store.submissions.is_whole(ids.start)
+    ]
+    for submission in in_part:
+        if record := await _kept_record(queue, submission.id):
+            await _restore(queue, record)
+        else:
+            queue.site.spawn(queue.cleaner.withdraw(submission))
+    for first_id in with_gaps:
+        if await asyncio.to_thread(_is_kept_here, home, first_id) and (
+            record := await _kept_record(queue, first_id)
+        ):
+            await queue.intake.fill_in(record, _missing(queue, record))
+    unrecorded = []
+    for first_id, uid in await asyncio.to_thread(_with_folders, home, absent):
+        if record := await _kept_record(queue, first_id):
+            await _restore(queue, record)
+        else:
+            unrecorded.append((uid, partial(asyncio.to_thread, _clear_away, home, first_id, uid)))
+    await _as_owners(queue, unrecorded)
     if given_out:
         queue.intake.compared_up_to = given_out[-1][0].stop
 
@@ -103,35 +149,49 @@ def _missing(queue: Queue, record: SubmissionRecord) -> Iterator[StoredJob]:
 
 
 def _is_kept_here(home: Home, first_id: int) -> bool:
-    return home.is_own(keepers.keeper(home, first_id) or home.instance)
+    return home.system or home.is_own(keepers.keeper(home, first_id) or home.instance)
 
 
-def _own_record(home: Home, first_id: int) -> SubmissionRecord | None:
-    return _record_to_keep(home, first_id) if _is_kept_here(home, first_id) else None
-
-
-def _record_to_keep(home: Home, first_id: int) -> SubmissionRecord | None:
+async def _kept_record(queue: Queue, first_id: int) -> SubmissionRecord | None:
     """Jobs may start before their client has its answer. That client asks again, and must find the same jobs."""
-    if draft := records.read(home, first_id, draft=True):
-        batches = filter(jobfiles.BATCH_FOLDER.fullmatch, jobfiles.listed(home.submission_folder(first_id)))
-        if any(batches) or jobfiles.marks(draft.submission, home, first_id):
-            records.confirm(home, first_id)
+    home = queue.site.home
+    if draft := await asyncio.to_thread(records.read, home, first_id, draft=True):
+        try:
+            with owners.on_behalf_of(draft.submission.owner.uid):
+                async with asyncio.timeout(_PATIENCE_SECONDS if home.system else None):
+                    started = await asyncio.to_thread(_may_have_started, home, draft.submission)
+        except OSError:  # A time-out is one too.
+            started = True
+        if started:
+            await asyncio.to_thread(records.confirm, home, first_id)
             return draft
-    return records.read(home, first_id)
+    return await asyncio.to_thread(records.read, home, first_id)
 
 
-def _records_of(home: Home, absent: list[int]) -> list[SubmissionRecord]:
-    """Where there is none, the submission's variables go, and so does its folder if no job has left a file."""
+def _may_have_started(home: Home, submission: Submission) -> bool:
+    names = jobfiles.listed(home.submission_folder(submission.id))
+    return any(map(jobfiles.BATCH_FOLDER.fullmatch, names)) or bool(
+        jobfiles.marks(submission, home, submission.id)
+    )
+
+
+def _with_folders(home: Home, absent: list[int]) -> list[tuple[int, int]]:
+    """Those of these submissions that have left a folder here, each with its owner."""
     found = []
     for first_id in absent:
-        folder, variables = home.submission_folder(first_id), home.context_file(first_id)
-        if not os.path.isdir(folder) or not _is_kept_here(home, first_id):
-            continue
-        if record := _record_to_keep(home, first_id):
-            found.append(record)
-        elif all(f"{folder}/{name}".startswith(variables) or name == INPUTS for name in os.listdir(folder)):
-            remove_files(home, first_id, os.lstat(folder).st_uid, None)
-        else:
-            with suppress(OSError):  # Its owner may have put anything in its place.
-                os.unlink(variables)
+        with suppress(FileNotFoundError):
+            uid = os.lstat(home.submission_folder(first_id)).st_uid
+            found += [(first_id, uid)] * _is_kept_here(home, first_id)
     return found
+
+
+def _clear_away(home: Home, first_id: int, uid: int) -> None:
+    """Of a submission with no record, the variables go, and so does the folder if no job has left a file."""
+    folder, variables = home.submission_folder(first_id), home.context_file(first_id)
+    with suppress(OSError):  # Its owner may have put anything there.
+        if all(
+            f"{folder}/{name}".startswith(variables) or name == INPUTS for name in jobfiles.listed(folder)
+        ):
+            remove_files(home, first_id, uid, None)
+        else:
+            os.unlink(variables)

@@ -25,6 +25,9 @@ from gpuce.system import tree
 from gpuce.system.interpreter import restore_locale
 
 _CANCEL_CHECK_SECONDS = 1.0
+# While this file is in the batch's folder, the daemon has yet to learn how many GPUs the scheduler gives the jobs.
+UNCOUNTED = "uncounted"
+_UNCOUNTED_SECONDS = 120
 
 
 def main() -> None:
@@ -33,12 +36,13 @@ def main() -> None:
         order: Order = json.loads(next(islice(orders, int(sys.argv[1]) - 1, None)))
     # Without a shared folder, the job runs in the one that the scheduler made for it.
     order["cwd"] = order["cwd"] or os.getcwd()
+    _wait_until_counted()
     tree.become_subreaper()
     # The program stays in the script's process group, where the scheduler's own signals reach it.
     shepherd = Shepherd(Events())
     if not shepherd.take(order):
         print("gpuce: this attempt was cancelled, or has run before", file=sys.stderr)
-        os._exit(0)
+        os._exit(1)
     attempt = BatchAttempt(shepherd, order)
     receipt = attempt.run()
     try:
@@ -49,8 +53,18 @@ def main() -> None:
         with suppress(OSError):
             print(f"gpuce: cannot write the job's receipt: {error.strerror}", file=sys.stderr)
     attempt.leave_note("ended")
-    # Only for the scheduler's own records. Some schedulers take other statuses as an order to run again.
+    # The system daemon goes by this, since the job's owner can write a receipt.
+    # Some schedulers take other statuses as an order to run again.
     os._exit(0 if receipt.get("exit_code") == 0 and not receipt.get("cause") else 1)
+
+
+def _wait_until_counted() -> None:
+    """A job that is over its owner's limit is cancelled meanwhile. One whose daemon is down goes ahead."""
+    deadline = time.monotonic() + _UNCOUNTED_SECONDS
+    while os.path.lexists(UNCOUNTED) and time.monotonic() < deadline:
+        time.sleep(0.2)
+        # An NFS client trusts what it knows of a folder, unless that is opened.
+        os.close(os.open(".", os.O_RDONLY | os.O_DIRECTORY))
 
 
 class BatchAttempt(Attempt):

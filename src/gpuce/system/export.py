@@ -83,6 +83,14 @@ def holder(path: str, uid: int) -> str | None:
     return own
 
 
+def as_nodes_see(state: str, own: str, path: str) -> str:
+    """A path of a job whose files are in `own`. It needs no look at the disk."""
+    for kind in "submissions", "jobs":
+        if path.startswith(f"{state}/{kind}/"):
+            return own + path.removeprefix(state)
+    return path
+
+
 def remove_folder(path: str, uid: int) -> None:
     """A user's folder, whether it is in the state folder or on the export."""
     if (target := target_of(path)) is None:

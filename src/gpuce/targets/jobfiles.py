@@ -10,11 +10,13 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 
 from gpuce.home import Home
+from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd import files
-from gpuce.system import owners
+from gpuce.system import export, owners
 
 STREAMS = "stdout", "stderr"
 # A batch's folder is named by its tag.
@@ -22,6 +24,8 @@ BATCH_FOLDER = re.compile("g[0-9a-f]{13}")
 # The files of a batch's folder that hold no variables.
 _WITHOUT_VARIABLES = re.compile(r"orders|submitting|log\..*")
 _JOBS_IN_A_FOLDER = 1000
+# A folder's owner can fill it with more names than the daemon has memory for.
+_MOST_LISTED = 2_000_000
 # Up to here, trying each name that an attempt's files may have is quicker than listing a folder.
 _FEW_ATTEMPTS = 20
 
@@ -46,14 +50,23 @@ def may_have_files(job: StoredJob) -> bool:
     return job.serial > 0 or has_folder(job.submission)
 
 
+def nodes_see(submission: Submission) -> bool:
+    """Whether its shepherds read and write its folder from other machines, as a batch target's terms say."""
+    return isinstance(submission.terms, dict) and bool(submission.terms.get("shepherd_in_sight"))
+
+
 # These block.
 
 
 def provide(job: StoredJob, home: Home) -> None:
     """Under the system daemon, only root can make a job's own folder."""
     if home.system and has_folder(job.submission):
-        with suppress(OSError):  # Its shepherd will find the disk full, and say so.
-            owners.provide_folder(home.job_folder(job.id), job.submission.owner.uid)
+        uid = job.submission.owner.uid
+        with suppress(OSError, GpuceError):  # Its shepherd will find the disk full, and say so.
+            if own := export.holder(home.submission_folder(job.submission.id), uid):
+                export.provide(home.job_folder(job.id), own, uid)
+            else:
+                owners.provide_folder(home.job_folder(job.id), uid)
 
 
 def marks(submission: Submission, home: Home, first_id: int) -> dict[int, int]:
@@ -77,7 +90,7 @@ def marks(submission: Submission, home: Home, first_id: int) -> dict[int, int]:
 def remove(jobs: Iterable[StoredJob], home: Home) -> None:
     for job in jobs:
         if has_folder(job.submission):
-            owners.remove_folder(home.job_folder(job.id), job.submission.owner.uid)
+            export.remove_folder(home.job_folder(job.id), job.submission.owner.uid)
             continue
         for name in _possible_names(job, home):
             with suppress(OSError):
@@ -102,7 +115,8 @@ def remove_variables(submission: Submission, home: Home) -> None:
 def listed(folder: str) -> list[str]:
     """Nothing for a folder that is absent, or that its owner has spoilt."""
     try:
-        return os.listdir(folder)
+        with os.scandir(folder) as entries:
+            return [entry.name for entry in islice(entries, _MOST_LISTED)]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
 

@@ -247,6 +247,9 @@ def fields(job):
         "STAT": stat(job),
         "FIRST_HOST": next(iter(job.held or ()), ""),
         "EXIT_REASON": _TERMS.get(job.cause, "") if job.state == "ended" else "",
+        "GPU_ALLOC": ";".join(
+            f"{node}:{','.join(map(str, cards))}" for node, cards in (job.held or {}).items() if cards
+        ),
         "PEND_REASON": _WAITS if job.state == "waiting" else "",
     }
 

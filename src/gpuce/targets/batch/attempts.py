@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from gpuce.model.job import Submission
 from gpuce.targets.target import OpenAttempt
@@ -26,6 +26,9 @@ class BatchHandle(TypedDict):
     name: str
     size: int
     task: int
+    # Under the system daemon, once the scheduler has listed it as running: since when, and on how many GPUs.
+    started_at: NotRequired[float | None]
+    gpus: NotRequired[int | None]
 
 
 ScheduledAttempt = OpenAttempt[BatchHandle]
@@ -33,6 +36,13 @@ ScheduledAttempt = OpenAttempt[BatchHandle]
 
 def terms_of(submission: Submission) -> BatchTerms:
     return cast(BatchTerms, submission.terms)
+
+
+def by_owner(attempts: Iterable[ScheduledAttempt]) -> dict[int, list[ScheduledAttempt]]:
+    groups: dict[int, list[ScheduledAttempt]] = defaultdict(list)
+    for attempt in attempts:
+        groups[attempt.job.submission.owner.uid].append(attempt)
+    return groups
 
 
 def by_cluster(attempts: Iterable[ScheduledAttempt]) -> list[list[ScheduledAttempt]]:

@@ -33,10 +33,13 @@ main()
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
-def bundle(home: Home) -> str:
-    """Named by its content, so that jobs which wait through an upgrade keep the shepherd they were given."""
+def bundle(home: Home, folder: str | None = None) -> str:
+    """Named by its content, so that jobs which wait through an upgrade keep the shepherd they were given.
+
+    It is kept in `folder`, or else in the state folder.
+    """
     sources, digest = _sources()
-    path = f"{home.root}/shepherds/{digest}.pyz"
+    path = f"{folder or home.root}/shepherds/{digest}.pyz"
     if not os.path.exists(path):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         draft = f"{path}.{home.instance}.{threading.get_native_id()}"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import hashlib
 import json
 import logging
+import os
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,12 +23,13 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd import inner
 from gpuce.shepherd.allocation import is_outer
-from gpuce.system import disk, owners
+from gpuce.system import disk, export, owners
 from gpuce.system.variables import FOR_SCHEDULERS
 from gpuce.targets.batch.attempts import ScheduledAttempt
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
 from gpuce.targets.batch.shell import Shell, Unreadable
+from gpuce.targets.jobfiles import nodes_see
 from gpuce.targets.target import Site
 
 log = logging.getLogger(__name__)
@@ -42,10 +46,10 @@ class Cluster:
     def __init__(self, name: str, site: Site, scheduler: Scheduler) -> None:
         self.name = name
         self.site = site
-        # Where shepherds leave word that they have started or ended, so that one listing finds it all.
-        self.inbox = f"{site.home.local}/inbox/{hashlib.sha256(name.encode()).hexdigest()[:8]}"
         # Threads of its own, so that a scheduler which hangs delays no other target.
         self._threads = owners.OwnerPool(6, f"target-{name}")
+        # A user can hang those with a file. These are for asking about jobs and stopping them, which needs none.
+        self._asking_threads = owners.OwnerPool(6, f"target-{name}")
         # The files and lines whose exceptions have been logged in full.
         self._traced: set[tuple[str, int | None]] = set()
         self.use(scheduler)
@@ -58,12 +62,15 @@ class Cluster:
 
     async def call(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs blocking work. Whatever goes wrong in a scheduler's code comes back as a GpuceError."""
+        return await self._call(self._threads, work, *arguments)
+
+    async def _call(self, threads: owners.OwnerPool, work: Callable[..., T], *arguments: Any) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
         except GpuceError:
             raise
         except OSError as error:
-            if error.errno in disk.FULL:
+            if error.errno in disk.FULL and not self.site.home.system:
                 self.site.reserve.give_up()
             raise GpuceError(
                 f"{error.strerror}: {error.filename}" if error.filename else str(error)
@@ -79,6 +86,11 @@ class Cluster:
         """The same, as the job's owner."""
         with owners.on_behalf_of(job.submission.owner.uid):
             return await self.call(work, *arguments)
+
+    async def ask_for(self, job: StoredJob, work: Callable[..., T], *arguments: Any) -> T:
+        """The same, for work that under the system daemon opens none of the owner's files."""
+        with owners.on_behalf_of(job.submission.owner.uid):
+            return await self._call(self._asking_threads, work, *arguments)
 
     def which(self, environ: Mapping[str, str]) -> str:
         """Tells apart the clusters that one target's name may stand for in different environments."""
@@ -96,10 +108,29 @@ class Cluster:
             "names": [SCOPE_VARIABLE, inner.VARIABLE, "HOSTNAME"],
         }
 
+    def counts_first(self, submission: Submission) -> bool:
+        """Whether its programs wait until the scheduler has said how many GPUs its own words have asked for."""
+        spec = submission.spec
+        return self.site.home.system and nodes_see(submission) and bool(spec.native or spec.constraint)
+
     def batch_folder(self, attempt: ScheduledAttempt) -> str:
         return f"{self.site.home.submission_folder(attempt.job.submission.id)}/{attempt.handle['batch']}"
 
     # These block.
+
+    def inbox(self, uid: int) -> str:
+        """Where a user's shepherds leave word that they have started or ended, so that one listing finds it all."""
+        home, name = self.site.home, hashlib.sha256(self.name.encode()).hexdigest()[:8]
+        if not home.system:
+            return f"{home.local}/inbox/{name}"
+        own = export.target_of(home.export_link(uid))
+        return f"{own if own and export.is_own(own, uid) else home.local}/inbox/{name}.{uid}"
+
+    def provide_inbox(self, uid: int) -> None:
+        if (inbox := self.inbox(uid)).startswith(f"{self.site.home.local}/inbox/"):
+            owners.provide_folder(inbox, uid)
+        else:
+            os.makedirs(inbox, exist_ok=True)
 
     def session(self, environ: Mapping[str, str]) -> Session:
         if self.site.home.system:
@@ -118,7 +149,19 @@ class Cluster:
         return context or {"environ": self.site.environ}
 
     def session_of(self, submission: Submission) -> Session:
-        return self.session(self.context(submission)["environ"])
+        return self.session(
+            self.site.environ if self.site.home.system else self.context(submission)["environ"]
+        )
+
+    @contextmanager
+    def witness(self, submission: Submission) -> Iterator[Session]:
+        """For asking about its jobs. A user can tamper with a command that runs as that user."""
+        if not (self.site.home.system and self.scheduler.answers_root):
+            yield self.session_of(submission)
+            return
+        with owners.acting_as(os.geteuid()):
+            scheduler, shell = self.session(self.site.environ)
+            yield Session(scheduler, dataclasses.replace(shell, about=submission.owner.uid))
 
     def inventory(self, session: Session, max_age: float) -> list[Node] | None:
         which = self.which(session.shell.environ)

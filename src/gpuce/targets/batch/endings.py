@@ -29,6 +29,8 @@ class Evidence(Struct, kw_only=True):
     untaken: bool | None = None
     # What the batch script itself printed.
     log: str = ""
+    # Its files could not be read.
+    unread: bool = False
 
 
 def ending(
@@ -44,7 +46,7 @@ def ending(
         return receipt  # A daemon wrote it, and then had the scheduler forget the job.
     if status is not None and status.state != "ended":
         if finished and evidence.receipt_came_first and status.state in ("waiting", "held"):
-            return _because(receipt, REQUEUED, target)
+            return because(receipt, REQUEUED, target)
         return None
     if gpus is not None and status is not None:
         receipt = {**receipt, **_made_from(status, receipt, gpus)}
@@ -52,7 +54,7 @@ def ending(
     if status is not None and status.cause is not None:
         # The shepherd's own reason came first, unless it merely passed on the scheduler's signal.
         return (
-            receipt if receipt.get("cause") not in (None, "terminated") else _because(receipt, status, target)
+            receipt if receipt.get("cause") not in (None, "terminated") else because(receipt, status, target)
         )
     if finished:
         killed = receipt.get("cause") == "terminated" or receipt.get("signal") == 9
@@ -75,7 +77,7 @@ def ending(
     return {**receipt, "cause": "lost", "message": f"{said}, and it left no receipt"}
 
 
-def _because(receipt: Receipt, status: Status, target: str) -> Receipt:
+def because(receipt: Receipt, status: Status, target: str) -> Receipt:
     message = _CAUSES.get(status.cause or "", "{} ended it").format(target)
     return {
         **receipt,

@@ -12,25 +12,29 @@ import dataclasses
 import fcntl
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import msgspec
 
-from gpuce.model.attempt import BatchAllocation
+from gpuce.model.attempt import BatchAllocation, Order
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch
 from gpuce.shepherd import files
+from gpuce.shepherd.batch import UNCOUNTED
 from gpuce.shepherd.environment import named_variables
-from gpuce.system import disk, owners
+from gpuce.system import disk, export, owners
+from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
 from gpuce.targets import jobfiles, keepers
 from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, terms_of
@@ -50,6 +54,9 @@ _SETTLE_SECONDS = 3.0
 _FULL_INTERVALS = 6
 # The attempts of one array are opened in one turn of the loop.
 _MAX_ARRAY = 1000
+# On a shared site, each user may have this part of `max_queued` with the scheduler, whatever the others have.
+_ASSURED_PART = 10
+_MAX_ORDER_BYTES = 16 << 20
 # A batch's owner can rewrite its orders, and the store cannot be asked for a number of just any size.
 _TOKEN = re.compile(r"[^.]*\.([0-9]{1,18})\.([0-9]{1,9})")
 
@@ -65,29 +72,47 @@ def names_for(job: StoredJob, serial: int) -> tuple[str, str]:
     return f"{readable or 'job'}.{tag}", tag
 
 
-def make_batch(cluster: Cluster, scheduler: Scheduler, jobs: Sequence[StoredJob], context: Context) -> Batch:
+def make_batch(
+    cluster: Cluster,
+    scheduler: Scheduler,
+    jobs: Sequence[StoredJob],
+    context: Context,
+    own: str | None = None,
+) -> Batch:
+    """`own` is the owner's folder on the site's export, if the jobs' files are there. It blocks."""
     site, first = cluster.site, jobs[0]
     name, tag = names_for(first, first.serial)
     allocation: BatchAllocation = {
         "target": cluster.name,
         "assignment": msgspec.to_builtins(scheduler.assignment),
         "outer": cluster.outer(scheduler),
-        "inbox": cluster.inbox if scheduler.shared_folder else None,
+        "inbox": cluster.inbox(first.submission.owner.uid) if scheduler.shared_folder else None,
         "device_wait": float(cluster.settings.device_wait),
     }
     orders = [order_for(job, site.home, site.settings) for job in jobs]
+    folder = f"{site.home.submission_folder(first.submission.id)}/{tag}"
     for order in orders:
         order["allocation"] = allocation
+        if own:
+            _move_paths(order, partial(export.as_nodes_see, site.home.root, own))
     return Batch(
         name=name,
         tag=tag,
         spec=first.spec,
         words=terms_of(first.submission)["words"],
-        folder=f"{site.home.submission_folder(first.submission.id)}/{tag}",
+        folder=export.as_nodes_see(site.home.root, own, folder) if own else folder,
         orders=orders,
         variables=[named_variables(order, context) for order in orders],
         settings=cluster.settings,
     )
+
+
+def _move_paths(order: Order, moved: Callable[[str], str]) -> None:
+    for key in "files", "context", "cwd", "stdout", "stderr":
+        if path := order[key]:
+            order[key] = moved(path)
+    if "shared_logs" in order:
+        order["shared_logs"] = list(map(moved, order["shared_logs"]))
 
 
 def array_limit(job: StoredJob) -> int:
@@ -95,9 +120,11 @@ def array_limit(job: StoredJob) -> int:
 
 
 class Submitter:
-    """`handed` is called when the scheduler has new jobs."""
+    """Each user's jobs are handed over one batch at a time. `handed` is called when the scheduler has some."""
 
-    def __init__(self, target: Target[BatchHandle], cluster: Cluster, handed: Callable[[], None]) -> None:
+    def __init__(
+        self, target: Target[BatchHandle], cluster: Cluster, handed: Callable[[Submission], None]
+    ) -> None:
         self.pacing = Pacing()
         self._target, self._queue = target, target.queue
         self._cluster = cluster
@@ -107,12 +134,15 @@ class Submitter:
         # The submissions that were refused so, and are about to be withdrawn.
         self._refused: set[int] = set()
         self._absent_since: dict[str, float] = {}
-        # The first job of the batch that is being handed over.
-        self._offering: StoredJob | None = None
+        # The first job of each batch that is being handed over.
+        self._offering: set[StoredJob] = set()
+        self._turns = OwnerTasks(target.site.spawn)
+        # How many attempts each user had when the turns were last dealt.
+        self._owned: Counter[int] = Counter()
 
     async def first_answer(self, first: StoredJob) -> str | None:
         """Its first hand-over may have begun already, since a job can be dispatched as soon as it is stored."""
-        if not (first.ready and first.serial == 0) and not (first is self._offering and first.serial == 1):
+        if not (first.ready and first.serial == 0) and not (first in self._offering and first.serial == 1):
             return None
         self._answers.setdefault(first, asyncio.get_running_loop().create_future())
         self._queue.wake(self._target.name)
@@ -123,27 +153,36 @@ class Submitter:
             return Wait("refused", f"{self._cluster.name} has refused it")
         return None if self.pacing.room(submission) else self.pacing.why(submission)
 
-    async def dispatch(self) -> None:
-        await self._look_for_unsure()
-        if jobs := self._next_batch():
-            self._offering = jobs[0]
+    def dispatch(self) -> None:
+        heads = [*self._answers, *self._queue.line(self._target, 1)]
+        unsure = [attempt.job for attempt in self._target.attempts.values() if attempt.job.native_id is None]
+        if heads and self._cluster.site.home.system:
+            self._owned = Counter(one.job.submission.owner.uid for one in self._target.attempts.values())
+        for job in *heads, *unsure:
+            self._turns.start(job.submission.owner.uid, self._take_turn, job.submission.owner.uid, heads)
+        if not self._queue.has_unfinished():
+            self.pacing = Pacing()
+
+    async def _take_turn(self, uid: int, heads: list[StoredJob]) -> None:
+        await self._look_for_unsure(uid)
+        if jobs := self._next_batch(uid, heads):
+            self._offering.add(jobs[0])
             await self._hand_over(jobs)
-            self._offering = None
+            self._offering.remove(jobs[0])
             self._queue.wake(self._target.name)
             return
         # The others wait in gpuce, so their clients need not.
         for first in list(self._answers):
-            self._answer(first.submission, None)
-        if not self._queue.has_unfinished():
-            self.pacing = Pacing()
+            if first.submission.owner.uid == uid:
+                self._answer(first.submission, None)
 
     async def find_lost(self, submission: Submission) -> list[FoundAttempt]:
         """A batch's orders are on the disk before it is submitted. If its first is known, so are the rest."""
         folder, found = self._cluster.site.home.submission_folder(submission.id), []
-        for tag, job_id, serial in await self._cluster.call(_first_orders, folder):
+        async for tag, job_id, serial in in_slices(await self._cluster.call(_first_orders, folder)):
             first = self._queue.job(job_id)
             if first is None or first.serial < serial:
-                tasks = await self._cluster.call(_read_orders, f"{folder}/{tag}", None)
+                tasks = await self._cluster.call(_read_orders, f"{folder}/{tag}", _MAX_ARRAY)
                 name = names_for(first, serial)[0] if first else tag
                 for task, (job_id, serial) in enumerate(tasks, 1):
                     if job_id in submission.ids and (job := self._queue.job(job_id)):
@@ -154,11 +193,19 @@ class Submitter:
                         )
         return sorted(found, key=lambda one: -one.serial)
 
-    def _next_batch(self) -> list[StoredJob]:
-        if (room := self._cluster.settings.max_queued - len(self._target.attempts)) <= 0:
+    def room(self, uid: int) -> int:
+        """How many more of a user's jobs may be with the scheduler."""
+        most: int = self._cluster.settings.max_queued
+        assured = math.ceil(most / _ASSURED_PART) if self._cluster.site.home.system else 0
+        return max(most - len(self._target.attempts), assured - self._owned[uid])
+
+    def _next_batch(self, uid: int, heads: list[StoredJob]) -> list[StoredJob]:
+        if (room := self.room(uid)) <= 0:
             return []
         # A client that waits goes before the rest of a long sweep.
-        for head in [*self._answers, *self._queue.line(self._target, 1)]:
+        for head in [*self._answers, *heads]:
+            if head.submission.owner.uid != uid:
+                continue
             size = min(
                 array_limit(head),
                 room,
@@ -193,14 +240,18 @@ class Submitter:
         cluster = self._cluster
         context = cluster.context(jobs[0].submission)
         scheduler, shell = cluster.session(context["environ"])
-        batch = make_batch(cluster, scheduler, jobs, context)
-        os.makedirs(batch.folder, exist_ok=True)
+        submission, home = jobs[0].submission, cluster.site.home
+        own = export.holder(home.submission_folder(submission.id), submission.owner.uid)
+        batch = make_batch(cluster, scheduler, jobs, context, own)
+        # One that is there already may hold anything, and may have been submitted.
+        os.makedirs(batch.folder)
         for job in jobs:
-            jobfiles.provide(job, cluster.site.home)
-        with owners.acting_as(os.geteuid()):
-            shepherd = bundle(cluster.site.home) if scheduler.runs_shepherd else None
-            os.makedirs(cluster.inbox, exist_ok=True)
-            os.chmod(cluster.inbox, 0o1733 if cluster.site.home.system else 0o700)
+            jobfiles.provide(job, home)
+        with owners.acting_as(submission.owner.uid if own else os.geteuid()):
+            shepherd = bundle(home, own) if scheduler.runs_shepherd else None
+        cluster.provide_inbox(submission.owner.uid)
+        if cluster.counts_first(submission):
+            _write(f"{batch.folder}/{UNCOUNTED}", "", 0o600)
         shell = dataclasses.replace(shell, cwd=batch.folder)
         if shepherd is not None:
             os.symlink(os.path.relpath(shepherd, batch.folder), f"{batch.folder}/shepherd.pyz")
@@ -226,11 +277,11 @@ class Submitter:
         assert len(ids) == batch.size, f"{len(ids)} ids for {batch.size} jobs"
         return ids
 
-    async def _look_for_unsure(self) -> None:
-        """Settles attempts that have no native id."""
+    async def _look_for_unsure(self, uid: int) -> None:
+        """Settles a user's attempts that have no native id."""
         batches: dict[str, list[ScheduledAttempt]] = defaultdict(list)
         for attempt in self._target.attempts.values():
-            if attempt.job.native_id is None:
+            if attempt.job.native_id is None and attempt.job.submission.owner.uid == uid:
                 batches[attempt.handle["batch"]].append(attempt)
         for tag, attempts in batches.items():
             first = attempts[0]
@@ -249,19 +300,25 @@ class Submitter:
 
     def _find(self, attempt: ScheduledAttempt) -> tuple[bool, list[str] | None]:
         """Whether the scheduler may yet act on a submit command for its batch, and the batch's ids if any."""
-        folder = self._cluster.batch_folder(attempt)
-        os.makedirs(folder, exist_ok=True)
-        with suppress(FileExistsError), open(f"{folder}/{_LOCK}", "x"):
-            return False, None  # Nor can one be started now, by a host that was only stalled.
-        if not os.path.exists(f"{folder}/script"):
-            return False, None  # It was never written, or has been cleared away since its jobs ended.
-        with open(f"{folder}/{_LOCK}", "r+") as lock:
-            deadline = os.fstat(lock.fileno()).st_mtime + self._cluster.settings.command_timeout
-            while not disk.try_lock(lock.fileno()) and time.time() < deadline:
-                time.sleep(0.1)
-        scheduler, shell = self._cluster.session_of(attempt.job.submission)
-        shell = dataclasses.replace(shell, cwd=folder)
-        return True, scheduler.find(shell, attempt.handle["name"], attempt.handle["size"])
+        cluster, handle = self._cluster, attempt.handle
+        folder = cluster.batch_folder(attempt)
+        if not cluster.site.home.system:
+            if not _await_submit_command(folder, cluster.settings.command_timeout):
+                return False, None
+            scheduler, shell = cluster.session_of(attempt.job.submission)
+            return True, scheduler.find(
+                dataclasses.replace(shell, cwd=folder), handle["name"], handle["size"]
+            )
+        # The owner can make the folder look as if nothing had been submitted.
+        with suppress(OSError):
+            _await_submit_command(folder, cluster.settings.command_timeout)
+        with cluster.witness(attempt.job.submission) as (scheduler, shell):
+            if not scheduler.answers_root:
+                shell = dataclasses.replace(shell, cwd=folder)
+            ids = scheduler.find(shell, handle["name"], handle["size"])
+            with suppress(CommandFailed):  # Many sites keep no accounting.
+                ids = ids or scheduler.find_ended(shell, handle["name"], handle["size"])
+        return True, ids
 
     async def _give_up_on(self, attempts: list[ScheduledAttempt]) -> None:
         first = attempts[0].job
@@ -283,7 +340,7 @@ class Submitter:
         self.pacing.accepted(attempts[0].job.submission, len(attempts))
         async for attempt in in_slices(attempts):
             attempt.report(Acknowledged(ids[attempt.handle["task"] - 1], f"queued on {self._cluster.name}"))
-        self._handed()
+        self._handed(attempts[0].job.submission)
 
     def _wait_for_room(self, attempts: list[ScheduledAttempt], said: str) -> bool:
         """Takes the jobs back, to offer fewer or later. Returns False if their client had better be refused."""
@@ -322,21 +379,39 @@ class Submitter:
             self._answers.pop(first).set_result(refusal)
 
 
+def _await_submit_command(folder: str, timeout: float) -> bool:
+    """Waits for one that has outlived its daemon. False if none was ever started for this batch."""
+    os.makedirs(folder, exist_ok=True)
+    with suppress(FileExistsError), open(f"{folder}/{_LOCK}", "x"):
+        return False  # Nor can one be started now, by a host that was only stalled.
+    if not os.path.exists(f"{folder}/script"):
+        return False  # It was never written, or has been cleared away since its jobs ended.
+    with open(f"{folder}/{_LOCK}", "r+", opener=_without_waiting) as lock:
+        deadline = min(os.fstat(lock.fileno()).st_mtime, time.time()) + timeout
+        while not disk.try_lock(lock.fileno()) and time.time() < deadline:
+            time.sleep(0.1)
+    return True
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """The batch's owner may have put a named pipe in a file's place."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def _first_orders(folder: str) -> list[tuple[str, int, int]]:
     """For each batch of a submission: its tag, and the job and serial of its first task."""
     tags = filter(jobfiles.BATCH_FOLDER.fullmatch, jobfiles.listed(folder))
     return [(tag, *first) for tag in tags for first in _read_orders(f"{folder}/{tag}", 1)]
 
 
-def _read_orders(folder: str, most: int | None) -> list[tuple[int, int]]:
+def _read_orders(folder: str, most: int) -> list[tuple[int, int]]:
     """The job and serial of each task. Orders that are not whole were never submitted."""
     try:
-        with open(
-            f"{folder}/orders", "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
-        ) as orders:
-            tokens = [_TOKEN.fullmatch(json.loads(line)["token"]) for line in islice(orders, most)]
+        with open(f"{folder}/orders", "rb", opener=_without_waiting) as orders:
+            lines = islice(iter(partial(orders.readline, _MAX_ORDER_BYTES), b""), most)
+            tokens = [_TOKEN.fullmatch(json.loads(line)["token"]) for line in lines]
         return [(int(token[1]), int(token[2])) for token in tokens if token] if all(tokens) else []
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, RecursionError):
         return []
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from subprocess import CompletedProcess
 
 from gpuce.model.units import parse_size
@@ -39,6 +41,17 @@ def number(text: str | None, scale: float = 1) -> float | None:
     """The number that starts `35 C` or `5%`."""
     match = re.match(r"\d+(\.\d+)?", text or "")
     return float(match[0]) / scale if match else None
+
+
+def moment(text: object) -> float | None:
+    """Seconds since 1970, or a local time in any of the forms that these systems print."""
+    if (plain := str(text).partition(".")[0].strip()).isdecimal():
+        return int(plain) or None
+    for form in "%a %b %d %H:%M:%S %Y", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M:%S", "%m/%d/%Y %H:%M:%S":
+        with suppress(ValueError, OverflowError):
+            # A job that never started may be said to have started in 1970.
+            return seconds if (seconds := time.mktime(time.strptime(plain, form))) > 86400 else None
+    return None
 
 
 def stated_model(features: Sequence[str], settings: BatchSettings) -> str | None:

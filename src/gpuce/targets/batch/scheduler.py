@@ -142,11 +142,17 @@ class Status(Struct, frozen=True):
     node: str | None = None
     # The job has ended, but is parked in the scheduler, as in an error state. The runner cancels it.
     parked: bool = False
-    # These make the receipt where no shepherd runs.
+    # These make the receipt where no shepherd runs, and overrule it under the system daemon.
+    # The exit status is the batch script's, and a job that has not started has no times.
     exit_code: int | None = None
     signal: int | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    # What it holds on all of its nodes or, while it waits, asks for. None stands for what gpuce asked for.
+    gpus: int | None = None
+    cpus: int | None = None
+    # The site's word, if all of its GPUs are of one model.
+    gpu_model: str | None = None
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:
@@ -199,6 +205,8 @@ class Scheduler(ABC):
     full: str | None = None
     # False if its accounting cannot overrule a program that exited by itself, and so need not be asked.
     history_overrules_exits: bool = True
+    # Root may see the jobs of `shell.user`. The system daemon then asks for their status and history as root.
+    answers_root: bool = False
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -241,6 +249,10 @@ class Scheduler(ABC):
 
         `shell.cwd` is the batch's folder.
         """
+
+    def find_ended(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        """The same from its accounting. The system daemon asks this before it believes that a batch never ran."""
+        return None
 
     @abstractmethod
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:

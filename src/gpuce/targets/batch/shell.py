@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
+import selectors
 import signal
 import subprocess
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 from gpuce.model.errors import GpuceError
+from gpuce.model.units import format_size
 from gpuce.system import owners
+
+# A command that runs as a user can be made by that user to print without end.
+_MOST_OUTPUT = 256 << 20
 
 
 class Unreadable(GpuceError):
@@ -40,11 +47,13 @@ class Shell:
     cwd: str = "/"
     # Descriptors that a command keeps open for as long as it lives.
     keep: tuple[int, ...] = ()
+    # Whose jobs are meant, if the commands run as someone else.
+    about: int | None = None
 
     @property
     def user(self) -> owners.Account:
-        """Whose commands these are. Under the system daemon, that is not this process's user."""
-        return owners.account(owners.current_uid())
+        """Whose jobs the commands are about. Under the system daemon, that is not this process's user."""
+        return owners.account(owners.current_uid() if self.about is None else self.about)
 
     def __call__(self, *command: str, stdin: str = os.devnull, text: str | None = None) -> str:
         """The standard output of a command that must succeed. It reads `text`, or else the file `stdin`."""
@@ -63,20 +72,18 @@ class Shell:
         text: str | None = None,
     ) -> subprocess.CompletedProcess[str]:
         """Raises CommandFailed, in the command's own words, unless its status is in `ok`. None accepts any."""
-        with open(os.path.join(self.cwd, stdin), "rb") as source:
+        with open(os.path.join(self.cwd, stdin), "rb") if text is None else _in_memory(text) as source:
             try:
                 process = subprocess.Popen(
                     command,
-                    stdin=source if text is None else subprocess.PIPE,
+                    stdin=source,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     cwd=self.cwd,
                     env={**self.environ, "PWD": self.cwd},
-                    **owners.spawn_options(self.user.uid),
+                    **owners.spawn_options(owners.current_uid()),
                     pass_fds=self.keep,
                     start_new_session=True,
-                    encoding="utf-8",
-                    errors="replace",
                 )
             except FileNotFoundError:
                 message = f"{command[0]} is not on your PATH; use a host that has it, or load its module"
@@ -85,15 +92,43 @@ class Shell:
                 raise CommandFailed(f"cannot run {command[0]}: {error.strerror}", 126) from None
         with process:
             try:
-                stdout, stderr = process.communicate(text, timeout=self.timeout)
-            except subprocess.TimeoutExpired:
+                stdout, stderr = _outputs(process, command[0], self.timeout)
+            except CommandFailed:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
-                raise CommandFailed(f"{command[0]} gave no answer within {self.timeout:g} s", None) from None
+                raise
         result = subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
         if result.returncode < 0 or (ok is not None and result.returncode not in ok):
             raise failure(result)
         return result
+
+
+def _in_memory(text: str) -> BinaryIO:
+    """It may hold secrets, so it is on no disk."""
+    file = open(os.memfd_create("input"), "w+b")  # noqa: SIM115
+    file.write(text.encode(errors="replace"))
+    file.seek(0)
+    return file
+
+
+def _outputs(process: subprocess.Popen[bytes], name: str, timeout: float) -> list[str]:
+    """Its standard output and standard error, once it has ended."""
+    assert process.stdout is not None and process.stderr is not None
+    outputs, deadline = [bytearray(), bytearray()], time.monotonic() + timeout
+    with selectors.PollSelector() as streams, suppress(subprocess.TimeoutExpired):
+        for stream, output in zip((process.stdout, process.stderr), outputs, strict=True):
+            streams.register(stream, selectors.EVENT_READ, output)
+        while streams.get_map() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in streams.select(left):
+                key.data.extend(piece := os.read(key.fd, 1 << 16))
+                if not piece:
+                    streams.unregister(key.fd)
+            if sum(map(len, outputs)) > _MOST_OUTPUT:
+                raise CommandFailed(f"{name} printed more than {format_size(_MOST_OUTPUT)}", None)
+        if not streams.get_map():
+            process.wait(deadline - time.monotonic())
+            return [output.decode(errors="replace").replace("\r\n", "\n") for output in outputs]
+    raise CommandFailed(f"{name} gave no answer within {timeout:g} s", None)
 
 
 def failure(result: subprocess.CompletedProcess[str]) -> CommandFailed:

@@ -17,10 +17,11 @@ from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
 from gpuce.model.units import counted
+from gpuce.system import export
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch.attempts import BatchHandle, BatchTerms, ScheduledAttempt, by_cluster, terms_of
 from gpuce.targets.batch.cluster import Cluster, Session
-from gpuce.targets.batch.follower import Follower
+from gpuce.targets.batch.follower import Followers
 from gpuce.targets.batch.handover import Submitter, array_limit, make_batch
 from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
 from gpuce.targets.batch.scheduler import BatchSettings, Node, Scheduler
@@ -62,9 +63,9 @@ class BatchTarget(Target[BatchHandle]):
     def __init__(self, name: str, site: Site, settings: BatchSettings) -> None:
         super().__init__(name, site, settings)
         self._cluster = Cluster(name, site, self.kind(settings))
-        self._follower = Follower(self, self._cluster)
-        self._submitter = Submitter(self, self._cluster, self._follower.expect_news)
-        site.spawn(self._follower.run())
+        self._followers = Followers(self, self._cluster)
+        self._submitter = Submitter(self, self._cluster, self._followers.handed)
+        site.spawn(self._followers.run())
         self.expresses = expressed_by(self._cluster.scheduler)
         self._last_checked = self._cluster.scheduler
 
@@ -147,7 +148,7 @@ class BatchTarget(Target[BatchHandle]):
             raise Refused(refusal)
 
     async def dispatch(self) -> None:
-        await self._submitter.dispatch()
+        self._submitter.dispatch()
 
     def obstacle(self, job: StoredJob) -> Wait | None:
         return self._submitter.obstacle(job.submission)
@@ -156,7 +157,7 @@ class BatchTarget(Target[BatchHandle]):
         return terms_of(job.submission)["throttles"]
 
     def explain(self, job: StoredJob) -> Wait:
-        if len(self.attempts) >= self.settings.max_queued:
+        if self._submitter.room(job.submission.owner.uid) <= 0:
             return Wait(
                 "throttled",
                 f"{self.name} has {self.settings.max_queued:,} jobs, which is the setting max_queued",
@@ -174,10 +175,10 @@ class BatchTarget(Target[BatchHandle]):
         )
 
     def stop(self, attempt: ScheduledAttempt, force: bool) -> None:
-        self._follower.stop(attempt, force)
+        self._followers.of(attempt.job.submission).stop(attempt, force)
 
     def give_up(self, attempt: ScheduledAttempt) -> None:
-        self._follower.hurry()  # The scheduler gets a last chance.
+        self._followers.of(attempt.job.submission).hurry()  # The scheduler gets a last chance.
 
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> None:
         if verb not in self._cluster.scheduler.verbs:
@@ -191,12 +192,13 @@ class BatchTarget(Target[BatchHandle]):
             "resume": Running(),
         }
         for group in by_cluster(attempts):
+            follower = self._followers.of(group[0].job.submission)
             try:
-                await self._cluster.call_for(group[0].job, self._follower.control, verb, group)
+                await follower.control(verb, group)
             except GpuceError as error:
-                self._follower.hurry()
+                follower.hurry()
                 raise GpuceError(f"{self.name} would not {verb} it: {error}") from None
-            self._follower.controlled(group)
+            follower.controlled(group)
             async for attempt in in_slices(group):
                 # A job may have started just before it was held, and then runs on.
                 if not (verb in ("hold", "release") and attempt.job.state is State.RUNNING):
@@ -219,7 +221,7 @@ class BatchTarget(Target[BatchHandle]):
         return True
 
     async def details(self, job: StoredJob) -> list[str]:
-        await self._follower.refresh()
+        await self._followers.of(job.submission).refresh(job)
         return []
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
@@ -258,12 +260,21 @@ class BatchTarget(Target[BatchHandle]):
         else:
             remedy = f"if the site has its own name for them, set it in [targets.{self.name}]"
             findings += node_findings(nodes, remedy)
-        if scheduler.shared_folder and self.site.home.base.startswith(("/tmp/", "/var/tmp/", "/run/")):
-            detail = (
-                f"nodes must see {self.site.home.base}; if they do not, set GPUCE_HOME to a shared folder"
-            )
-            findings.append(Finding("state folder", "warning", detail))
-        return findings
+        return findings + (await self._folder_findings() if scheduler.shared_folder else [])
+
+    async def _folder_findings(self) -> list[Finding]:
+        home = self.site.home
+        if home.system and (shared := self.site.settings.system.shared_folder):
+            try:
+                await self._cluster.call(export.check, shared)
+            except GpuceError as error:
+                return [Finding("shared folder", "fault", str(error))]
+            return [Finding("shared folder", "ok", f"jobs' files go to {shared}, which nodes must see")]
+        if home.base.startswith(("/tmp/", "/var/tmp/", "/run/", "/var/lib/")):
+            remedy = "set shared_folder under [system]" if home.system else "set GPUCE_HOME"
+            detail = f"nodes must see {home.base}; if they do not, {remedy} to a shared folder"
+            return [Finding("state folder", "warning", detail)]
+        return []
 
     async def _nodes(self, environ: Mapping[str, str]) -> list[Node] | None:
         cluster = self._cluster

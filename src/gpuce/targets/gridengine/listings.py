@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from msgspec.structs import replace
+
 from gpuce.targets.batch import Status
+from gpuce.targets.batch.replies import moment
+from gpuce.targets.batch.replies import number as leading_number
 from gpuce.targets.batch.shell import unexpected
 
 # The `failed` codes of accounting. Those that are not here leave the verdict to the receipt.
@@ -24,6 +29,22 @@ class Complex(NamedTuple):
     type: str
     # NO, YES for each slot, JOB or HOST.
     consumable: str
+
+
+class GpuComplex(NamedTuple):
+    """The complex in which a site counts GPUs."""
+
+    name: str | None = None
+    per_slot: bool = False
+
+    def total(self, amount: str | None, slots: int) -> int | None:
+        if (each := leading_number(amount)) is None:
+            return None
+        # A slot's share may have been rounded down.
+        return math.ceil(each * (slots if self.per_slot else 1) - 1e-6)
+
+
+_NO_GPUS = GpuComplex()
 
 
 class Host(NamedTuple):
@@ -79,14 +100,20 @@ def hosts(listing: str) -> Iterator[Host]:
             )
 
 
-def jobs(listing: str) -> dict[str, Status]:
-    """From `qstat -xml`, which has one entry for all of an array's tasks that wait alike."""
+def jobs(listing: str, gpu: GpuComplex = _NO_GPUS) -> dict[str, Status]:
+    """From `qstat -xml -r`, which has one entry for all of an array's tasks that wait alike."""
     found: dict[str, Status] = {}
     for job in _xml(listing, "job_info").iter("job_list"):
         node = job.findtext("queue_name", "").partition("@")[2] or None
-        status, number = _status(job.findtext("state", ""), node), job.findtext("JB_job_number", "")
-        tasks = [f"{number}.{task}" for task in _tasks(job.findtext("tasks", ""))]
-        found |= dict.fromkeys(tasks or [number], status)
+        slots, job_number = int(job.findtext("slots") or 1), job.findtext("JB_job_number", "")
+        status = replace(
+            _status(job.findtext("state", ""), node),
+            started_at=moment(job.findtext("JAT_start_time")) if node else None,
+            gpus=gpu.total(_values(job, "hard_request").get(gpu.name or ""), slots),
+            cpus=slots,
+        )
+        tasks = [f"{job_number}.{task}" for task in _tasks(job.findtext("tasks", ""))]
+        found |= dict.fromkeys(tasks or [job_number], status)
     return found
 
 
@@ -109,7 +136,7 @@ def reasons(listing: str) -> dict[str, str]:
     return found
 
 
-def accounted(listing: str) -> dict[str, Status]:
+def accounted(listing: str, gpu: GpuComplex = _NO_GPUS) -> dict[str, Status]:
     """From `qacct -j`. Of several records of one job, the last counts."""
     found = {}
     for record in map(fields, _blocks(listing)):
@@ -117,7 +144,7 @@ def accounted(listing: str) -> dict[str, Status]:
             raise unexpected("Grid Engine", listing)
         task = record.get("taskid", "")
         suffix = f".{task}" if task.isdecimal() and int(task) else ""
-        found[record["jobnumber"] + suffix] = _ending(record)
+        found[record["jobnumber"] + suffix] = _ending(record, gpu)
     return found
 
 
@@ -136,7 +163,7 @@ def _status(letters: str, node: str | None) -> Status:
     return Status("waiting" if letters == "qw" else "unknown")
 
 
-def _ending(record: dict[str, str]) -> Status:
+def _ending(record: dict[str, str], gpu: GpuComplex) -> Status:
     code, _, words = (part.strip() for part in record["failed"].partition(":"))
     exit_status, cause = record["exit_status"].split()[0], _CAUSES.get(int(code))
     if code == "100" and exit_status == "137":
@@ -147,7 +174,20 @@ def _ending(record: dict[str, str]) -> Status:
         limit = re.search(r"\bh_rt=(\d+)", request)
         out_of_time = limit and float(record["ru_wallclock"].rstrip("s")) >= int(limit[1]) - 1
         cause = "oom" if re.search(r"\bh_(vmem|rss)=", request) and not out_of_time else cause
-    return Status("ended", words or f"exit status {exit_status}", cause, record.get("hostname"))
+    slots, started_at = int(record.get("slots", 1)), moment(record.get("start_time"))
+    request = record.get("category", "") + " " + record.get("hard_resources", "")
+    asked = re.search(rf"(?:^|[ ,]){re.escape(gpu.name)}=([\d.]+)", request) if gpu.name else None
+    return Status(
+        "ended",
+        words or f"exit status {exit_status}",
+        cause,
+        record.get("hostname"),
+        exit_code=int(exit_status) if started_at else None,
+        started_at=started_at,
+        ended_at=started_at and moment(record.get("end_time")),
+        gpus=gpu.total(asked and asked[1], slots),
+        cpus=slots,
+    )
 
 
 def _tasks(ranges: str) -> Iterator[int]:

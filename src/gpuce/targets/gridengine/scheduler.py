@@ -29,7 +29,7 @@ from gpuce.targets.batch import (
 )
 from gpuce.targets.batch.shell import failure
 from gpuce.targets.gridengine import listings
-from gpuce.targets.gridengine.listings import Complex
+from gpuce.targets.gridengine.listings import Complex, GpuComplex
 
 # Where a setting is left out, the first of these that the site has is taken.
 _USUAL = {
@@ -85,6 +85,7 @@ class GridEngine(Scheduler):
     full = "jobs are allowed per (user|cluster)"
     # It ends jobs only with SIGKILL, and qacct may read years of records.
     history_overrules_exits = False
+    answers_root = True
 
     def __init__(self, settings: GridEngineSettings, known: Mapping[str, Complex] | None = None) -> None:
         """`known` are the site's complexes. A dry run may have to do without."""
@@ -94,6 +95,7 @@ class GridEngine(Scheduler):
             for key, usual in _USUAL.items()
         )
         self._counts_gpus = _consumable(known or {}, self.gpu or "") != "NO"
+        self._gpu_complex = GpuComplex(self.gpu, _consumable(known or {}, self.gpu or "") == "YES")
         self.matches_gpu_memory = bool(self.gpu_mem)
         # Only an RSMAP sets it. Any other complex just counts, and the shepherd then picks idle cards.
         self.assignment = Assignment(variable=f"SGE_HGR_{self.gpu}")
@@ -213,8 +215,13 @@ class GridEngine(Scheduler):
         number = listings.number_of(_own_jobs(shell), name)
         return _task_ids(number, size) if number else None
 
+    def find_ended(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        result = shell.run(["qacct", "-o", shell.user.name, "-j", name], ok=(0, 1))
+        number = re.search(r"^jobnumber +(\d+)", result.stdout, re.M)
+        return _task_ids(number[1], size) if number else None
+
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        listed = listings.jobs(_own_jobs(shell))
+        listed = listings.jobs(_own_jobs(shell, "-r"), self._gpu_complex)
         statuses = {job: listed[job] for job in ids if job in listed}
         errors = [job for job, status in statuses.items() if status.cause == "not_started"]
         waiting = [job for job, status in statuses.items() if status.state == "waiting"]
@@ -233,7 +240,7 @@ class GridEngine(Scheduler):
         for number in _numbers(ids):
             # It fails for a job whose record has not been written yet.
             if (result := shell.run(["qacct", "-j", number], ok=(0, 1))).returncode == 0:
-                statuses |= listings.accounted(result.stdout)
+                statuses |= listings.accounted(result.stdout, self._gpu_complex)
         return statuses
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
@@ -267,9 +274,9 @@ def _one_host_environment(shell: Shell | None) -> str:
     )
 
 
-def _own_jobs(shell: Shell) -> str:
+def _own_jobs(shell: Shell, *options: str) -> str:
     # The states are named, or a user's own defaults could hide some.
-    return shell("qstat", "-xml", "-s", "prs", "-u", shell.user.name)
+    return shell("qstat", "-xml", "-s", "prs", "-u", shell.user.name, *options)
 
 
 def _numbers(ids: Sequence[str]) -> list[str]:

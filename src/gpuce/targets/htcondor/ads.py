@@ -7,6 +7,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuce.targets.batch import Card, Node, Status, Unreadable
 from gpuce.targets.batch.shell import unexpected
 
@@ -15,7 +17,8 @@ Ad = dict[str, Any]
 
 JOB_ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,NumJobStarts,RemoteHost,LastRemoteHost,JobCurrentStartDate,"
-    "LastRejMatchReason,HoldReason,HoldReasonCode,RemoveReason,ExitCode"
+    "LastRejMatchReason,HoldReason,HoldReasonCode,RemoveReason,ExitCode,ExitSignal,CompletionDate,"
+    "EnteredCurrentStatus,RequestGPUs,GPUsProvisioned,AssignedGPUs,CpusProvisioned"
 )
 SLOT_ATTRIBUTES = "Name,Machine,State,TotalSlotCpus,TotalSlotMemory"
 
@@ -36,7 +39,7 @@ def parse(listing: str) -> list[Ad]:
 
 def statuses(listing: str) -> dict[str, Status]:
     try:
-        return {f"{ad['clusterid']}.{ad['procid']}": _status(ad) for ad in parse(listing)}
+        return {f"{ad['clusterid']}.{ad['procid']}": _with_use(_status(ad), ad) for ad in parse(listing)}
     except KeyError as missing:
         raise Unreadable(f"HTCondor listed a job without its {missing}") from None
 
@@ -47,11 +50,13 @@ def _status(ad: Ad) -> Status:
     # A job that was removed or held keeps its slot until its processes are gone.
     leaving = state in (_REMOVED, _HELD) and "remotehost" in ad
     if state in (_RUNNING, _TRANSFERRING) or leaving:
-        return Status("running", node=node, started_at=ad.get("jobcurrentstartdate"))
+        return Status("running", node=node)
     if state == _SUSPENDED:
         return Status("suspended", node=node)
     if state == _COMPLETED:
-        return Status("ended", "completed", node=node, exit_code=ad.get("exitcode"))
+        return Status(
+            "ended", "completed", node=node, exit_code=_whole(ad, "exitcode"), signal=_whole(ad, "exitsignal")
+        )
     if state == _REMOVED:
         reason = ad.get("removereason", "removed")
         return Status("ended", reason, "timeout" if "PeriodicRemove" in reason else "cancelled", node)
@@ -69,6 +74,28 @@ def _status(ad: Ad) -> Status:
     if state == _IDLE:
         return Status("waiting", ad.get("lastrejmatchreason", "").strip() or None)
     return Status("unknown")
+
+
+def _with_use(status: Status, ad: Ad) -> Status:
+    """A slot may have more GPUs than were asked for, and the job's owner can edit what was."""
+    ran = status.node is not None and status.state not in ("waiting", "held")
+    counts = [_whole(ad, "requestgpus")]
+    if ran:
+        counts += [_whole(ad, "gpusprovisioned"), len(_names(ad.get("assignedgpus"))) or None]
+    ended_at = _whole(ad, "completiondate") or _whole(ad, "enteredcurrentstatus")
+    return replace(
+        status,
+        started_at=_whole(ad, "jobcurrentstartdate") if ran else None,
+        ended_at=ended_at if ran and status.state == "ended" else None,
+        gpus=max((count for count in counts if count is not None), default=None),
+        cpus=_whole(ad, "cpusprovisioned"),
+    )
+
+
+def _whole(ad: Ad, name: str) -> int | None:
+    """An attribute may be an expression, or anything else that the job's owner has put there."""
+    value = ad.get(name)
+    return int(value) if isinstance(value, int | float) and 0 <= value < 1 << 32 else None
 
 
 def node(slot: Ad) -> Node:

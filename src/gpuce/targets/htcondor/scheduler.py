@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import pwd
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -85,6 +87,7 @@ class HTCondor(Scheduler):
     max_array = 1000
     matches_gpu_memory = True
     full = "would exceed MAX_JOBS_"
+    answers_root = True
     assignment = Assignment(variable="_CONDOR_AssignedGPUs", required=True)
 
     def __init__(self, settings: HTCondorSettings) -> None:
@@ -175,11 +178,14 @@ class HTCondor(Scheduler):
         return _task_ids(match[1], size)
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        named = f'JobBatchName == "{name}"'
-        found = self._jobs(shell, "condor_q", named)
+        found = self._jobs(shell, "condor_q", f'JobBatchName == "{name}"')
         # Searching the history is slow. In a shared folder, the job's own files show that it has run.
         if not found and not self.shared_folder:
-            found = self._jobs(shell, "condor_history", named, "-match", "1")
+            return self.find_ended(shell, name, size)
+        return _task_ids(min(found).partition(".")[0], size) if found else None
+
+    def find_ended(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        found = self._jobs(shell, "condor_history", f'JobBatchName == "{name}"', "-match", "1")
         return _task_ids(min(found).partition(".")[0], size) if found else None
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
@@ -205,9 +211,21 @@ class HTCondor(Scheduler):
 
     def _jobs(self, shell: Shell, program: str, constraint: str, *options: str) -> dict[str, Status]:
         attributes = ads.JOB_ATTRIBUTES + ("" if self.shared_folder else ",NumShadowStarts")
+        if shell.about is not None:
+            shell = _for_root(shell)
+            options = ("-allusers",) * (program == "condor_q") + options
         return ads.statuses(
             shell(program, "-json", "-attributes", attributes, "-constraint", constraint, *options)
         )
+
+
+def _for_root(shell: Shell) -> Shell:
+    """HTCondor's commands refuse root unless they have an account to change to, which a personal pool lacks."""
+    try:
+        pwd.getpwnam("condor")
+    except KeyError:
+        return replace(shell, environ={"CONDOR_IDS": "65534.65534", **shell.environ})
+    return shell
 
 
 def _slots(shell: Shell) -> list[ads.Ad]:

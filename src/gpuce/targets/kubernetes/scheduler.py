@@ -91,7 +91,7 @@ class Kubernetes(Scheduler):
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         place = _place_of(batch)
         if batch.variables[0]:
-            # Through a pipe, so that the values are on no disk and no command line.
+            # On its input, so that the values are on no disk and no command line.
             secret = json.dumps(manifest.secret(batch, self.settings))
             shell(*place.kubectl("create", "--filename=-"), text=secret)
         return self._created(place, shell(*handover.command))
@@ -102,8 +102,9 @@ class Kubernetes(Scheduler):
         return [reply.strip()]
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        with open(f"{shell.cwd}/place") as file:
-            place, job = Place(**json.load(file)), manifest.object_name(name)
+        # Without the file, nothing was submitted, unless the batch's owner has removed it.
+        noted = disk.read_json(f"{shell.cwd}/place")
+        place, job = Place(**noted) if noted else self._place(shell), manifest.object_name(name)
         if reply := shell(*place.kubectl("get", "job", job, "--ignore-not-found", _PRINT_ID)):
             return self._created(place, reply)
         with suppress(CommandFailed):

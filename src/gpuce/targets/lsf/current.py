@@ -92,7 +92,9 @@ class LSF(AnyLSF):
         return {"rusage": [f"{name}={amount}/host" for name, amount in amounts.items() if amount]}
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        result = shell.run(["bjobs", "-a", "-json", "-o", _FIELDS, *arrays_of(ids)], ok=None)
+        result = shell.run(["bjobs", "-a", "-json", "-o", f"{_FIELDS} gpu_alloc", *arrays_of(ids)], ok=None)
+        if result.returncode and "gpu_alloc" in result.stderr.lower():  # Early releases lack the field.
+            result = shell.run(["bjobs", "-a", "-json", "-o", _FIELDS, *arrays_of(ids)], ok=None)
         # An unknown id may be in the JSON alone, and still make the command fail.
         return jobs_from_json(
             result.stdout if result.stdout.lstrip()[:1] == "{" else tolerated(NO_JOB, result)

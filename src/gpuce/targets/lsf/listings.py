@@ -7,6 +7,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuce.targets.batch import Status
 from gpuce.targets.batch.shell import unexpected
 
@@ -41,7 +43,8 @@ def status_of(stat: str, host: str = "", exit_reason: str = "", pend_reason: str
     node = host.strip("-").partition(":")[0].rpartition("*")[2] or None
     if state == "ended":
         term = _TERM.search(exit_reason)
-        return Status(state, term[0] if term else stat, _CAUSES.get(term[1]) if term else None, node)
+        cause = _CAUSES.get(term[1]) if term else None
+        return Status(state, term[0] if term else stat, cause, node, exit_code=int(stat == "EXIT"))
     reason = " ".join(pend_reason.split()).strip(";-") if state in ("waiting", "held") else None
     return Status(state, reason or None, node=node)
 
@@ -57,12 +60,14 @@ def jobs_from_json(reply: str) -> dict[str, Status]:
     jobs = {}
     for job in records:
         if "ERROR" not in job:
-            jobs[_id(job["JOBID"], job.get("JOBINDEX"))] = status_of(
+            status = status_of(
                 job.get("STAT", ""),
                 job.get("FIRST_HOST", ""),
                 job.get("EXIT_REASON", ""),
                 job.get("PEND_REASON", ""),
             )
+            gpus = _gpus(job.get("GPU_ALLOC", ""))
+            jobs[_id(job["JOBID"], job.get("JOBINDEX"))] = replace(status, gpus=gpus) if gpus else status
         elif not re.search(NO_JOB, job["ERROR"]):
             raise unexpected("LSF", job["ERROR"])
     return jobs
@@ -139,6 +144,11 @@ def resources_from_table(reply: str) -> dict[str, dict[str, tuple[int, int]]]:
         for host in line.split() if amounts else ():
             hosts.setdefault(host, {}).update(amounts)
     return hosts
+
+
+def _gpus(allocation: str) -> int:
+    """`host:0,0,1,1;host2:0,1` names a device once for each task that has it."""
+    return sum(len(set(part.partition(":")[2].split(","))) for part in allocation.split(";") if ":" in part)
 
 
 def _id(job: str, task: str | None) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from gpuce.targets.batch import Batch, Handover, Scheduler, Shell, Status, Unreadable
-from gpuce.targets.batch.replies import despite, log_to
+from gpuce.targets.batch.replies import despite, log_to, moment
 from gpuce.targets.pbs.records import Records, jobs_from_text
 
 _STATES: dict[str, Any] = {
@@ -98,13 +98,38 @@ def listing(
         return jobs_from_text(qstat(shell, ["-f"], ids))
 
 
-def status_of(job: Mapping[str, Any], cause: Callable[[Mapping[str, Any]], str | None]) -> Status:
+def status_of(
+    job: Mapping[str, Any], cause: Callable[[Mapping[str, Any]], str | None], gpus: int | None
+) -> Status:
     state = _STATES.get(job.get("job_state", ""), "unknown")
     node = job.get("exec_host", "").partition("/")[0] or None
     comment = str(job.get("comment", "")) or None
-    if state == "ended":
-        return Status(state, comment, cause(job), node)
-    return Status(state, comment if state in ("waiting", "held") else None, node=node)
+    if state in ("waiting", "held"):
+        return Status(state, comment, node=node, gpus=gpus)
+    # Torque's names come first, and then OpenPBS's.
+    started_at = moment(job.get("start_time") or job.get("stime")) if node else None
+    if state != "ended":
+        return Status(state, node=node, started_at=started_at, gpus=gpus)
+    exit_status = int(job.get("exit_status", job.get("Exit_status", -1)))
+    return Status(
+        state,
+        comment,
+        cause(job),
+        node,
+        exit_code=exit_status if 0 <= exit_status < 256 else None,
+        signal=exit_status - 256 if exit_status > 256 else None,
+        started_at=started_at,
+        ended_at=started_at and moment(job.get("comp_time") or job.get("obittime")),
+        gpus=gpus,
+    )
+
+
+def requested(job: Mapping[str, Any], resource: str) -> str:
+    """From its `Resource_List`, which only the JSON nests."""
+    nested = job.get("Resource_List")
+    return str(
+        nested.get(resource, "") if isinstance(nested, dict) else job.get(f"Resource_List.{resource}", "")
+    )
 
 
 def out_of_service(node: Mapping[str, str]) -> str | None:

@@ -20,7 +20,16 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.replies import size
-from gpuce.targets.pbs.common import PBS, array_of, listing, megabytes, out_of_service, qstat, status_of
+from gpuce.targets.pbs.common import (
+    PBS,
+    array_of,
+    listing,
+    megabytes,
+    out_of_service,
+    qstat,
+    requested,
+    status_of,
+)
 from gpuce.targets.pbs.records import Records, jobs_from_json, jobs_from_text, nodes_from_text
 
 # Any other negative exit status is a failure to start.
@@ -32,6 +41,8 @@ _CAUSES = {
     **dict.fromkeys([-28, -29], "timeout"),
 }
 _SUBSTATE_DELETED = "91"
+# The task's own record is gone, and this one has the fate of its array.
+_SUBJOB_GONE = "Subjob finished"
 _HOPELESS = "Can Never Run", "job held, too many failed attempts"
 
 
@@ -119,14 +130,16 @@ class OpenPBS(PBS):
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         try:
             # Without -E, the JSON has only the first of the jobs.
-            return statuses(listing(shell, ["-f", "-F", "json", "-E"], jobs_from_json, ids))
+            return statuses(
+                listing(shell, ["-f", "-F", "json", "-E"], jobs_from_json, ids), self.settings.gpu_resource
+            )
         except CommandFailed as error:
             if "usage" not in str(error):
                 raise
-            return statuses(jobs_from_text(qstat(shell, ["-f"], ids)))
+            return statuses(jobs_from_text(qstat(shell, ["-f"], ids)), self.settings.gpu_resource)
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return statuses(jobs_from_text(qstat(shell, ["-x", "-f"], ids)))
+        return statuses(jobs_from_text(qstat(shell, ["-x", "-f"], ids)), self.settings.gpu_resource)
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         tasks = {native_id for native_id in ids if array_of(native_id) != native_id}
@@ -138,23 +151,23 @@ class OpenPBS(PBS):
         super().control(shell, verb, ids)
 
 
-def statuses(jobs: Records) -> dict[str, Status]:
-    return {native_id: _status(job) for native_id, job in jobs.items()}
+def statuses(jobs: Records, gpu_resource: str = "ngpus") -> dict[str, Status]:
+    return {native_id: _status(job, gpu_resource) for native_id, job in jobs.items()}
 
 
-def _status(job: Mapping[str, Any]) -> Status:
-    status = status_of(job, _cause)
+def _status(job: Mapping[str, Any], gpu_resource: str) -> Status:
+    status = status_of(job, _cause, _count(requested(job, gpu_resource)) or None)
+    if job.get("comment") == _SUBJOB_GONE:
+        return Status(status.state, status.reason, node=status.node)
     if status.state in ("waiting", "held") and (status.reason or "").startswith(_HOPELESS):
         return Status("ended", status.reason, "not_started", parked=True)
     if status.state == "waiting" and job.get("Hold_Types", "n") != "n":
         # The tasks of an array that is held keep the state Q.
-        return Status("held", status.reason)
+        return Status("held", status.reason, gpus=status.gpus)
     return status
 
 
 def _cause(job: Mapping[str, Any]) -> str | None:
-    if job.get("comment") == "Subjob finished":
-        return None  # The task's own record is gone, and this one has the fate of its array.
     if (status := int(job.get("Exit_status", 0))) < 0:
         return _CAUSES.get(status, "not_started")
     return "cancelled" if str(job.get("substate")) == _SUBSTATE_DELETED else None

@@ -23,6 +23,9 @@ def jobs_from_xml(reply: str) -> Records:
     for document in _documents(reply):
         for job in document.iterfind("Job"):
             attributes = {child.tag: child.text or "" for child in job}
+            attributes |= {
+                f"Resource_List.{one.tag}": one.text or "" for one in job.iterfind("Resource_List/*")
+            }
             if "Job_Id" not in attributes:
                 raise unexpected("PBS", reply)
             jobs[attributes["Job_Id"]] = attributes

@@ -10,7 +10,7 @@ from typing import Any
 from gpuce.model.device import ALLOCATED, FREE, UNHEALTHY, model_matches
 from gpuce.targets.batch import Assignment, Batch, Card, JobSpec, Node, Refused, Shell, Status, site_word
 from gpuce.targets.batch.replies import likely_model, number, size, stated_model
-from gpuce.targets.pbs.common import PBS, array_of, listing, megabytes, out_of_service, status_of
+from gpuce.targets.pbs.common import PBS, array_of, listing, megabytes, out_of_service, requested, status_of
 from gpuce.targets.pbs.records import Records, jobs_from_xml, nodes_from_text
 
 # Any other negative exit status is a failure to start.
@@ -148,7 +148,16 @@ class Torque(PBS):
 
 
 def statuses(jobs: Records) -> dict[str, Status]:
-    return {native_id: status_of(job, _cause) for native_id, job in jobs.items()}
+    return {native_id: status_of(job, _cause, _gpus(job)) for native_id, job in jobs.items()}
+
+
+def _gpus(job: Mapping[str, str]) -> int | None:
+    """From `node01-gpu/1+node01-gpu/0`, or while it waits from `2:ppn=4:gpus=2+node07:gpus=1`."""
+    if given := job.get("exec_gpus"):
+        ranges = re.findall(r"[/,](\d+)(?:-(\d+))?", given)
+        return sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    parts = re.findall(r"(?:^|\+)(?:(\d+)|[^:+]*)(?=:)[^+]*:gpus=(\d+)", requested(job, "nodes"))
+    return sum(int(nodes or 1) * int(gpus) for nodes, gpus in parts) if parts else None
 
 
 def _cause(job: Mapping[str, str]) -> str | None:
