@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from gpuce.model.traits import QueueTraits, Traits
 from gpuce.model.units import format_duration
 from gpuce.targets.batch import (
     Batch,
@@ -116,6 +117,24 @@ class Slurm(Scheduler):
                 down=f"its node is {state}: {reason}" if re.search(_OUT_OF_SERVICE, state) else None,
             )
         return list(nodes.values())
+
+    def traits(self, shell: Shell) -> Traits:
+        shell = _plain(shell)
+        config = dict(re.findall(r"^(\w+)\s*= (\S+)", shell("scontrol", "show", "config"), re.M))
+        queues: dict[str, QueueTraits] = {}
+        traits: Traits = {"queues": queues, "nodes": {}, "limits_cpu_time": False, "scales_time": False}
+        fields = "NodeList", "Sockets", "Partition", "DefaultTime", "Time"
+        listing = shell("sinfo", "--Node", "--noheader", "--all", _format(fields))
+        for node, sockets, partition, usual, most in _rows(listing, len(fields)):
+            traits["nodes"][node] = {"sockets": int(sockets.rstrip("+"))}
+            # A job that names no time gets the most, unless the partition has a default.
+            default = _seconds(most if usual == "n/a" else usual)
+            queues[partition.rstrip("*")] = {"default_seconds": default, "most_seconds": _seconds(most)}
+        if "SLURM_VERSION" in config:
+            traits["version"] = config["SLURM_VERSION"]
+        if "VSizeFactor" in config:
+            traits["limits_virtual_memory"] = config["VSizeFactor"] != "0"
+        return traits
 
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         if spec.priority > 0:
@@ -381,6 +400,13 @@ def _clock(seconds: float) -> str:
     return f"{f'{hours // 24}-' if hours >= 24 else ''}{hours % 24:02}:{minutes:02}:00"
 
 
+def _seconds(limit: str) -> int | None:
+    """A time as `sinfo` writes it. None is infinite."""
+    if not (clock := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)):
+        return None
+    return sum(int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+
+
 def _refuse_beyond_partition(shell: Shell, spec: JobSpec) -> None:
     """Slurm accepts too much time or too many nodes, and lets the job wait for ever. A QoS may lift the limits."""
     if spec.qos or spec.native:
@@ -390,10 +416,7 @@ def _refuse_beyond_partition(shell: Shell, spec: JobSpec) -> None:
     complaints = []
     for name, limit, sizes in _rows(shell("sinfo", "--noheader", "--all", _format(fields)), len(fields)):
         if name.rstrip("*") in queue.split(",") if queue else name.endswith("*"):
-            clock = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)
-            seconds = clock and sum(
-                int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True)
-            )
+            seconds = _seconds(limit)
             most = sizes.rpartition("-")[2]
             if seconds and (spec.time or 0) > seconds:
                 complaints.append(

@@ -12,6 +12,7 @@ from msgspec import Struct
 from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
+from gpuce.model.traits import Traits
 from gpuce.settings.values import Duration, Size
 from gpuce.targets.batch.shell import Shell
 
@@ -218,6 +219,10 @@ class Scheduler(ABC):
     @abstractmethod
     def inventory(self, shell: Shell) -> list[Node] | None:
         """All nodes, or None if this user may not know."""
+
+    def traits(self, shell: Shell) -> Traits:
+        """What GLUE publishes of it besides its nodes, as far as it can be asked."""
+        return {}
 
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         """The request in the site's words, as JSON data. Raises Refused for one that would never run.

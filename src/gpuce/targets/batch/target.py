@@ -16,6 +16,7 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
+from gpuce.model.traits import Traits
 from gpuce.model.units import counted
 from gpuce.system import export
 from gpuce.system.slices import in_slices
@@ -234,6 +235,10 @@ class BatchTarget(Target[BatchHandle]):
             for device in receipt.get("devices", []):
                 ours.setdefault((receipt.get("node"), device.get("index")), []).append(job.id)
         return device_rows(nodes, self.name, self.site.drains.get(self.name), ours)
+
+    async def traits(self, environ: Mapping[str, str]) -> Traits:
+        scheduler, shell = await self._cluster.call(self._cluster.session, environ)
+        return await self._cluster.call(scheduler.traits, shell)
 
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
         scheduler = self._cluster.scheduler
