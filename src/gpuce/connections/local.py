@@ -121,10 +121,14 @@ class SocketConnection(Connection):
             from_daemon(path or os.devnull) for path in (job["stdout_path"], job["stderr_path"])
         )
         with delays.waiting_for(f"the file system that holds the logs of job {job['id']}"):
-            if (path := log_file(stream, stdout, stderr)) is None:
-                return offset
+            path = log_file(stream, stdout, stderr)
             # Opened anew each time, since that is when NFS looks for more.
-            log = open(path, "rb")  # noqa: SIM115
+            log: BinaryIO | None = None if path is None else open(path, "rb")  # noqa: SIM115
+        if log is None and self.home.system and os.geteuid() == 0:
+            # Root cannot see into an export with root_squash, and the daemon opens a log as its owner.
+            log = self.call(calls.OPEN_LOG, {"job": str(job["id"]), "stream": stream})
+        if log is None:
+            return offset
         with log:
             if os.fstat(log.fileno()).st_size >= offset:
                 log.seek(offset)
@@ -199,7 +203,7 @@ class SocketConnection(Connection):
             for message in cast(list[DaemonReply], channel.read()):
                 if "note" not in message:
                     return message
-                delays.say(message["note"])
+                delays.say_once(message["note"])
                 late_at = float("inf")
 
     def _error(self, reply: DaemonReply) -> GpuceError:

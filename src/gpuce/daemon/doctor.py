@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Mapping
 
+from gpuce.daemon.access import is_admin
 from gpuce.daemon.logout import logout_risk
 from gpuce.daemon.settings import SettingsFollower, Source
 from gpuce.home import user_settings_file
@@ -41,6 +42,10 @@ async def _settings(site: Site, settings: SettingsFollower, source: Source) -> F
         (await settings.for_submission(source, local=True)).defaults_for(None)
     except Refused as error:
         return Finding("settings", "fault", str(error))
+    if settings.fault and site.home.system and not is_admin(site, owners.current_uid()):
+        return Finding("settings", "warning", "the site's have a fault, so its last good ones are in force")
+    if settings.fault:
+        return Finding("settings", "fault", settings.fault)
     sites = [SITE_FILE, *[user_settings_file(site.environ)] * site.home.system]
     read = [path for path in dict.fromkeys(sites) if os.path.exists(path)]
     if source[0] not in read and await asyncio.to_thread(os.path.exists, source[0]):
