@@ -209,10 +209,20 @@ def test_forged_figures_are_replaced_or_bounded(system, standin, ann):
     assert total["gpu_hours"] == pytest.approx(seconds / 3600, abs=1e-4)
 
 
+def test_a_job_cannot_pose_as_its_own_shepherd(system, ann):
+    program = (
+        "import os\nfrom gpuce.connections.starting import connect\nfrom gpuce.home import Home\n"
+        "channel = connect(Home())\n"
+        "channel.send({'attach': int(os.environ['GPUCE_JOB_ID']), 'token': os.environ['GPUCE_MARK']})\n"
+        "print(channel.read()[0]['do'])"
+    )
+    assert ann.output(ann.submit("--", sys.executable, "-c", program)) == "leave\n"
+
+
 def test_a_job_that_removes_its_mark_has_run_and_is_charged(system, ann):
-    script = f"echo ran >>runs; sleep 3.5; rm {MARK}; exec kill -KILL $PPID $$"
+    script = f"echo ran >>runs; sleep 0.5; rm {MARK}; exec kill -KILL $PPID $$"
     ended = ann.finish(ann.submit("--", "sh", "-c", script))
-    assert ended["state"] == "lost" and ended["usage"]["gpu_seconds"] >= 3.5
+    assert ended["state"] == "lost" and ended["usage"]["gpu_seconds"] >= 0.5
     assert (ann.folder / "runs").read_text() == "ran\n"
 
 

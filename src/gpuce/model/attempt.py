@@ -306,7 +306,7 @@ class DeclinedMessage(TypedDict):
 
 @final
 class IdleMessage(TypedDict):
-    """Follows `stored`."""
+    """Answers `stored` and `become`."""
 
     idle: bool
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import inf
+from signal import SIGKILL
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -143,7 +144,8 @@ def outcome(receipt: Receipt, stop: StopRequest | None) -> Show:
 
 def _with_cause(receipt: Receipt, stop: StopRequest | None) -> Receipt:
     """A target that ends an attempt for the queue cannot know the queue's reason."""
-    if stop is not None and stop.cause != "cancelled" and receipt.get("cause") in ("cancelled", "lost"):
+    killed = receipt.get("cause") is None and receipt.get("signal") == SIGKILL
+    if stop and stop.cause != "cancelled" and (killed or receipt.get("cause") in ("cancelled", "lost")):
         return {**receipt, "cause": stop.cause, "message": stop.reason}
     return receipt
 

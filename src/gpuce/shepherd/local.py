@@ -37,6 +37,7 @@ def main() -> None:
             elif message["do"] == "leave":
                 return
             elif message["do"] == "become":
+                link.send({"idle": True})
                 _become(message)
             elif message["do"] == "run":
                 guarding = True

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import signal
-import time
 from collections.abc import Callable, Sequence
 
 from gpuce.connections.channel import Channel
@@ -14,18 +12,16 @@ from gpuce.devices.machine import Machine
 from gpuce.model.attempt import DeviceUse, FromShepherd, Order, Receipt
 from gpuce.model.device import Device, Reading
 from gpuce.model.job import StoredJob
-from gpuce.model.life import Ended, NeverStarted, OutOfMemory, Phase, Started
-from gpuce.model.states import FINAL, out_of_memory
+from gpuce.model.life import Ended, NeverStarted, Phase, Started
+from gpuce.model.states import FINAL
 from gpuce.system import owners, tree
-from gpuce.targets.local import confinement, orphans
+from gpuce.targets.local import orphans
 from gpuce.targets.local.confinement import Allowance
 from gpuce.targets.local.orphans import LocalAttempt, LocalHandle
 from gpuce.targets.local.shepherds import ShepherdPool, ShepherdProcess
-from gpuce.targets.local.witness import Witness
+from gpuce.targets.local.warden import Warden
 from gpuce.targets.orders import order_for
 from gpuce.targets.target import Target
-
-log = logging.getLogger(__name__)
 
 
 class LocalAttempts:
@@ -39,11 +35,9 @@ class LocalAttempts:
         self._released = released
         # The jobs whose orders wait for the disk.
         self._unsent: set[int] = set()
-        # Under the system daemon: when each attempt was first forced to stop, and what is to follow for each
-        # whose last processes are being ended.
-        self._forced_at: dict[str, float] = {}
-        self._clearing: dict[int, list[Callable[[], None]]] = {}
-        self._witness = Witness(self._queue)
+        self._warden = Warden(self._site) if self._site.home.system else None
+        # The jobs whose last processes it is ending, each with what is to follow.
+        self._finishing: dict[int, Callable[[], None] | None] = {}
 
     def start(
         self,
@@ -59,12 +53,8 @@ class LocalAttempts:
         devices = allowance.devices
         uuids = [device.uuid for device in devices]
         handle = LocalHandle(pid=shepherd.pid, birth=shepherd.birth, boot=orphans.BOOT, uuids=uuids)
-        if self._site.home.system:
-            shepherd.enclose()
-            handle["began"] = time.monotonic()
-            if cgroup := shepherd.cgroup:
-                handle["cgroup"], handle["counters"] = cgroup.folders, cgroup.counters()
-                handle["memory"] = allowance.memory
+        if self._warden:
+            self._warden.note_start(handle, shepherd, allowance)
         attempt = self._queue.begin(job, self._target, handle)
         started: Receipt = {
             "node": self._site.home.instance.partition("+")[0],
@@ -80,21 +70,26 @@ class LocalAttempts:
             order["stdout"] = job.spec.stdout and order["stdout"]
             order["stderr"] = job.spec.stderr and order["stderr"]
         self._unsent.add(job.id)
-        if shepherd.cgroup is not None:
-            self._site.spawn(self._confine_and_send(attempt, shepherd, order, held, allowance, machine))
-            return
-        if self._site.home.system:
-            order["isolate"] = True
-        self._queue.after_commit(lambda: self._send(attempt, shepherd, order, held))
+
+        async def confine_and_send(warden: Warden) -> None:
+            try:
+                await warden.confine(attempt, shepherd, order, allowance, machine)
+            except OSError as error:
+                failure = Ended({"cause": "not_started", "message": f"cannot set up its cgroup: {error}"})
+                self._close(attempt, failure, shepherd.dismiss)
+            await self._queue.durable()
+            self._send(attempt, shepherd, order, held)
+
+        if self._warden:
+            self._site.spawn(confine_and_send(self._warden))
+        else:
+            self._queue.after_commit(lambda: self._send(attempt, shepherd, order, held))
 
     async def tidy(self) -> None:
         """For about once a second."""
         attempts = list(self._target.attempts.values())
-        if attempts and self._site.home.system:
-            self._witness.note_the_time()
-        for attempt in attempts:
-            if (limit := attempt.handle.get("memory")) and confinement.used_by(attempt).oom_kills:
-                attempt.report(OutOfMemory(out_of_memory(limit)))
+        if self._warden:
+            self._warden.watch(attempts)
         await self.pool.tidy(
             {one for attempt in attempts for one in attempt.handle.get("cgroup", {}).values()}
         )
@@ -110,23 +105,24 @@ class LocalAttempts:
 
     def stop(self, attempt: LocalAttempt, force: bool) -> None:
         """A shepherd keeps to the time limit by itself, unless it has been stopped."""
+
+        async def insist(warden: Warden) -> None:
+            if self._is_open(attempt) and await warden.force(attempt):
+                self._close(attempt, Ended({"cause": "lost", "message": "its files could not be read"}))
+
         self.instruct(attempt)
-        if force and self._site.home.system:
-            self._site.spawn(self._force(attempt))
+        if force and self._warden:
+            self._site.spawn(insist(self._warden))
         elif orphans.is_alive(attempt.handle):
             tree.send([attempt.handle["pid"]], signal.SIGCONT)
 
     def recover(self, attempt: LocalAttempt) -> None:
         async def look() -> None:
-            if await asyncio.to_thread(confinement.has_processes, attempt):
-                self._witness.unwatched.discard(attempt.job.id)
-            self.look_into(attempt, just_died=False)
+            if self._warden:
+                await self._warden.recover(attempt)
+            await self._settle(attempt, just_died=False)
 
-        if self._site.home.system:
-            self._witness.unwatched.add(attempt.job.id)
-            self._site.spawn(look())
-        else:
-            self.look_into(attempt, just_died=False)
+        self._site.spawn(look())
 
     def attach(
         self,
@@ -138,8 +134,14 @@ class LocalAttempts:
     ) -> None:
         """A shepherd that this daemon did not start: an earlier daemon's, or one behind `gpuce run`."""
         shepherd = self.pool.adopt(channel, pid)
+        shepherd.has_spoken = True
         attempt = self._target.attempts.get(job.id) if job else None
-        runs_it = attempt is not None and token == attempt.token
+        # Every process of a job knows its token.
+        runs_it = (
+            attempt is not None
+            and token == attempt.token
+            and not (self._warden and pid != attempt.handle["pid"])
+        )
         awaits_it = job is not None and job.spec.foreground and job.state not in FINAL
         if job is not None and (other := self.shepherds.get(job.id)) and other.pid != pid:
             awaits_it = False  # A second `gpuce run` with the same key only waits for the first one's job.
@@ -147,12 +149,12 @@ class LocalAttempts:
             shepherd.dismiss()
             return
         shepherd.job, self.shepherds[job.id] = job.id, shepherd
-        if attempt is not None and runs_it and pid == attempt.handle["pid"]:
-            self._witness.unwatched.discard(job.id)
-            if "cgroup" in attempt.handle:
-                shepherd.cgroup = confinement.cgroup_of(attempt)
-        if attempt is not None:
-            self.instruct(attempt) if runs_it else self.look_into(attempt, just_died=False)
+        if attempt is not None and runs_it:
+            if self._warden:
+                self._warden.welcome_back(attempt, shepherd)
+            self.instruct(attempt)
+        elif attempt is not None:
+            self._site.spawn(self._settle(attempt, just_died=False))
         for message in said:
             self._heard(shepherd, message)
         self._released([])
@@ -165,70 +167,28 @@ class LocalAttempts:
     def abandon(self, job: StoredJob) -> None:
         self._queue.cancel(job, "the `gpuce run` that waited for it has gone")
 
-    def look_into(self, attempt: LocalAttempt, just_died: bool) -> None:
-        """For an attempt whose shepherd is out of touch."""
-
-        async def settle() -> None:
-            ending = await orphans.ending_of(
-                attempt, self._site, just_died, lambda: attempt.job.id in self.shepherds
+    async def _settle(self, attempt: LocalAttempt, just_died: bool, was_owners: bool = False) -> None:
+        """For an attempt whose shepherd is out of touch. `was_owners` says that another user could have killed it."""
+        ending = await orphans.ending_of(
+            attempt, self._site, just_died, lambda: attempt.job.id in self.shepherds
+        )
+        if ending is None or attempt.life is None:
+            return
+        if isinstance(ending, NeverStarted) and was_owners:
+            # They could have removed its mark too, to run again and again for nothing.
+            ending = Ended(
+                {"cause": "lost", "message": "its shepherd was killed, so its exit status is unknown"}
             )
-            if ending is not None and attempt.life is not None:
-                if just_died and isinstance(ending, NeverStarted):
-                    self.pool.failed("a shepherd died before it took its job; see the daemon's log")
-                self._close(attempt, ending)
-
-        self._site.spawn(settle())
-
-    async def _confine_and_send(
-        self,
-        attempt: LocalAttempt,
-        shepherd: ShepherdProcess,
-        order: Order,
-        held: list[claims.Claim],
-        allowance: Allowance,
-        machine: Machine,
-    ) -> None:
-        fault = None
-        if shepherd.enclosed and (refusal := await shepherd.enclosed):
-            log.warning("job %d runs without a cgroup: %s", attempt.job.id, refusal)
-            attempt.keep({**attempt.handle, "cgroup": {}, "memory": None})
-            order["isolate"] = True
-        elif shepherd.cgroup:
-            try:
-                await asyncio.to_thread(confinement.confine, shepherd.cgroup, order, allowance, machine)
-            except OSError as error:
-                fault = f"cannot set up its cgroup: {error}"
-        await self._queue.durable()
-        if fault is None and attempt.life is not None and attempt.job.id not in self._clearing:
-            self._send(attempt, shepherd, order, held)
-            return
-        self._unsent.discard(attempt.job.id)
-        claims.release(held)
-        if fault and attempt.life is not None:
-            self._close(attempt, Ended({"cause": "not_started", "message": fault}), shepherd.dismiss)
-
-    async def _force(self, attempt: LocalAttempt) -> None:
-        """Its shepherd is spared for as long as it may be clearing up, since only it knows the exit status."""
-        spec, pid, overrun = attempt.job.spec, attempt.handle["pid"], self._site.settings.system.max_overrun
-        if attempt.life is None:
-            return
-        again = attempt.token in self._forced_at
-        late = time.monotonic() - self._forced_at.setdefault(attempt.token, time.monotonic())
-        alive = orphans.is_alive(attempt.handle)
-        stopped = alive and tree.is_stopped(pid)
-        clears_up = spec.sandbox is not None or spec.image or spec.gpu_mode
-        if (hopeless := late > overrun or (stopped and again)) or stopped or not clears_up:
-            await asyncio.to_thread(confinement.kill, attempt, hopeless)
-        if stopped:
-            tree.send([pid], signal.SIGCONT)
-        if late > overrun + orphans.UNDO_SECONDS and attempt.life is not None:
-            self._close(attempt, Ended({"cause": "lost", "message": "its files could not be read"}))
+        elif isinstance(ending, NeverStarted) and just_died:
+            self.pool.failed("a shepherd died before it took its job; see the daemon's log")
+        self._close(attempt, ending)
 
     def _send(
         self, attempt: LocalAttempt, shepherd: ShepherdProcess, order: Order, held: list[claims.Claim]
     ) -> None:
         self._unsent.discard(attempt.job.id)
-        shepherd.tell({"do": "run", "order": order}, held)
+        if self._is_open(attempt):
+            shepherd.tell({"do": "run", "order": order}, held)
         claims.release(held)
         if (life := attempt.life) and (life.stop or life.phase is Phase.SUSPENDED):
             self.instruct(attempt)
@@ -240,10 +200,10 @@ class LocalAttempts:
         if message is None:
             if self.shepherds.get(job_id) is shepherd:
                 del self.shepherds[job_id]
-                if attempt is not None:
-                    if job_id not in self._clearing:
-                        self.look_into(attempt, just_died=True)
-                elif job := self._queue.job(job_id):
+                if attempt is not None and self._is_open(attempt):
+                    was_owners = shepherd.has_spoken and owners.is_other(attempt.job.submission.owner.uid)
+                    self._site.spawn(self._settle(attempt, just_died=True, was_owners=was_owners))
+                elif attempt is None and (job := self._queue.job(job_id)):
                     self.abandon(job)
             return
 
@@ -285,31 +245,32 @@ class LocalAttempts:
         if attempt.life is not None:
             self._released(attempt.handle["uuids"])
             attempt.keep(handle)
-            self.look_into(attempt, just_died=False)
+            await self._settle(attempt, just_died=False)
 
     def _close(
-        self, attempt: LocalAttempt, ending: Ended | NeverStarted, then: Callable[[], None] = lambda: None
+        self, attempt: LocalAttempt, ending: Ended | NeverStarted, then: Callable[[], None] | None = None
     ) -> None:
         """Under the system daemon, the attempt stays open until its processes have gone."""
 
-        async def clear() -> None:
-            killed = await confinement.clear(attempt)
-            if attempt.life is not None:
-                self._report(
-                    attempt, self._witness.vouch(attempt, ending, confinement.used_by(attempt), killed)
-                )
-            self._forced_at.pop(attempt.token, None)
-            for action in self._clearing.pop(attempt.job.id):
-                action()
+        async def finish(warden: Warden) -> None:
+            true_ending = await warden.finish(attempt, ending)
+            follow = self._finishing.pop(attempt.job.id)
+            self._report(attempt, true_ending)
+            if follow:
+                follow()
 
-        if not self._site.home.system:
+        if self._warden is None:
             self._report(attempt, ending)
-            then()
-        elif attempt.job.id in self._clearing:
-            self._clearing[attempt.job.id][1:] = [then]
-        else:
-            self._clearing[attempt.job.id] = [then]
-            self._site.spawn(clear())
+            if then:
+                then()
+        elif self._is_open(attempt):
+            self._finishing[attempt.job.id] = then
+            self._site.spawn(finish(self._warden))
+        elif attempt.life is not None and then:
+            self._finishing[attempt.job.id] = then
+
+    def _is_open(self, attempt: LocalAttempt) -> bool:
+        return attempt.life is not None and attempt.job.id not in self._finishing
 
     def _report(self, attempt: LocalAttempt, ending: Ended | NeverStarted) -> None:
         if not attempt.job.spec.foreground:

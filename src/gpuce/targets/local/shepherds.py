@@ -41,6 +41,8 @@ class ShepherdProcess:
         self.pid = pid
         self.birth = tree.birth(pid)
         self.connected = True
+        # It got as far as serving somebody, so its death does not show that shepherds cannot start.
+        self.has_spoken = False
         # The job that it runs or, behind `gpuce run`, waits for.
         self.job: int | None = None
         # Set if this daemon started it, and so may give it other jobs.
@@ -115,6 +117,7 @@ class ShepherdProcess:
     def _read(self) -> None:
         try:
             for message in self._channel.read():
+                self.has_spoken = True
                 self._heard(self, cast(FromShepherd, message))
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             self._disconnect()  # It has gone, or is some other program of its owner's.
@@ -184,7 +187,7 @@ class ShepherdPool:
         shepherd.job = None
         if shepherd.process is None:
             shepherd.dismiss()
-        elif shepherd.connected and shepherd not in self._idle:
+        elif shepherd.connected and shepherd.dismissed_at == inf and shepherd not in self._idle:
             shepherd.idle_since = time.monotonic()
             self._idle.append(shepherd)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import time
+from math import inf
 
 from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.life import Ended, NeverStarted
@@ -17,7 +18,7 @@ from gpuce.system.cgroups import Counters
 from gpuce.targets.local.orphans import BOOT, LocalAttempt
 from gpuce.targets.target import QueueLink
 
-_NOTE_SECONDS = 10
+_NOTE_SECONDS, _SETTLING_SECONDS = 10, 60
 # A shepherd takes its attempt within this long. After that, a missing mark is one that the owner has removed.
 _TAKING_SECONDS = 3
 
@@ -27,13 +28,15 @@ class Witness:
         self._queue = queue
         boot, _, at = (queue.recall("watched_until") or "").partition(" ")
         self._last_daemons_look = boot, float(at or 0)
-        self._noted_at = -_NOTE_SECONDS * 1.0
+        self._noted_at, self._started_at = -inf, time.monotonic()
         # The jobs whose attempts may have ended before this daemon started.
         self.unwatched: set[int] = set()
 
     def note_the_time(self) -> None:
         """For while attempts are open."""
-        if (now := time.monotonic()) > self._noted_at + _NOTE_SECONDS and not self.unwatched:
+        now = time.monotonic()
+        settling = self.unwatched and now < self._started_at + _SETTLING_SECONDS
+        if now > self._noted_at + _NOTE_SECONDS and not settling:
             self._noted_at = now
             self._queue.remember("watched_until", f"{BOOT} {now}")
 
