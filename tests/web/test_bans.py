@@ -1,7 +1,7 @@
 """A ban holds at once, also for what is under way."""
 
+import select
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -44,28 +44,27 @@ def test_a_ban_of_a_subject_ends_its_jobs_and_streams_and_nobody_elses(site):
 def test_a_ban_of_a_user_ends_their_waits_transfers_and_tokens(site):
     alice, bob = site.user("alice"), site.user("bob")
     token, his = alice("token", "create").stdout, bob.submit("--", "sleep", 900)
-    with (
-        ThreadPoolExecutor(1) as thread,
-        socket.create_connection((site.http.base_url.host, site.http.base_url.port), 120) as upload,
-    ):
+    address, headers = (
+        (site.http.base_url.host, site.http.base_url.port),
+        f"Host: x\r\nAuthorization: Bearer {token.strip()}\r\n",
+    )
+    with socket.create_connection(address, 120) as wait, socket.create_connection(address, 120) as upload:
         # It is for another's job, which the ban will not end.
-        wait = thread.submit(site.get, token, "/wait", params={"id": his, "timeout": 30})
-        head = f"PUT /api/v1/uploads/u/big HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token.strip()}\r\n"
-        upload.sendall(f"{head}Content-Length: 1000000\r\n\r\nx".encode())
+        wait.sendall(f"GET /api/v1/wait?id={his}&timeout=30 HTTP/1.1\r\n{headers}\r\n".encode())
+        upload.sendall(
+            f"PUT /api/v1/uploads/u/big HTTP/1.1\r\n{headers}Content-Length: 1000000\r\n\r\nx".encode()
+        )
         eventually(lambda: list(site.system.state.rglob("draft.*")))
         site.root("ban", "alice")
-        assert wait.result().status_code == 403
+        assert "banned" in alice.refusal("submit", "--", "true")
+        eventually(lambda: select.select([upload], [], [], 0)[0] or not upload.send(b"x"))
+        assert b" 403 " in upload.recv(100)
+        assert bob.show(his)["ended_at"] is None
 
-        def answer():
-            upload.setblocking(False)
-            try:
-                return upload.recv(100)
-            except BlockingIOError:
-                upload.send(b"x")
-
-        assert b" 403 " in eventually(answer)
-    assert "banned" in alice.refusal("submit", "--", "true")
-    assert bob.show(his)["ended_at"] is None
+        # A wait that had gone on would now be answered.
+        site.root("unban", "alice")
+        bob("cancel", his)
+        assert b" 403 " in wait.recv(100)
 
 
 def test_a_banned_accounts_holder_gets_no_other_and_a_banned_stranger_gets_none(site):
