@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import io
 import logging
 import os
 import re
 import socket
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import msgspec
 
 from gpuce import __version__
 from gpuce.api import calls
-from gpuce.connections.channel import Channel, encode
+from gpuce.connections.channel import SHEPHERD_BYTES, Channel
 from gpuce.connections.envelope import DaemonReply, Envelope
 from gpuce.connections.validation import checked_params
 from gpuce.daemon.access import Caller
@@ -27,6 +26,7 @@ from gpuce.daemon.audit import AuditLog, Visit
 from gpuce.daemon.binding import Binding, RestartNeeded, bind
 from gpuce.daemon.remote.gate import Gate
 from gpuce.daemon.settings import SettingsFollower
+from gpuce.daemon.traffic import Traffic
 from gpuce.model.errors import KINDS, GpuceError, Refused
 from gpuce.queue.queue import Queue
 from gpuce.system import owners
@@ -36,8 +36,6 @@ from gpuce.targets.target import tell_caller
 
 log = logging.getLogger(__name__)
 
-# A request that takes more reads than this, of 64 KiB each, is a large one.
-_SMALL_READS = 4
 # What a malformed request raises. msgspec's error is no ValueError in its older releases.
 _NONSENSE = ValueError, TypeError, KeyError, OverflowError, RecursionError, msgspec.ValidationError
 # So many open files are kept for other things than clients.
@@ -64,8 +62,7 @@ class SocketServer:
         self._bindings = {one.call.name: one for one in (*own, *bindings)}
         self._connections: Counter[int] = Counter()
         self._most_connections = max(raise_file_limit() - _OWN_FILES, _OWN_FILES)
-        # A user sends one large request at a time, which bounds the memory that they can fill.
-        self._sending_much: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._traffic: dict[int, Traffic] = {}
 
     async def accept(self, listener: socket.socket) -> None:
         await self._gate.start()
@@ -86,7 +83,7 @@ class SocketServer:
         return self._connections.total() >= self._most_connections
 
     async def converse(self, connection: socket.socket) -> None:
-        channel = Channel(connection)
+        channel = Channel(connection, SHEPHERD_BYTES)
         pid, uid = peer(connection)
         self._connections[uid] += 1
         most = self._site.settings.system.max_connections
@@ -97,16 +94,8 @@ class SocketServer:
                 channel.send({"error": complaint, "version": __version__, "do": "nothing"})
                 raise ConnectionRefusedError
             while self._home.system or uid in (os.getuid(), 0):
-                request, *rest = await _receive(channel, self._sending_much[uid])
-                if "attach" in request:
-                    await self._attach(channel, pid, uid, request, rest)
+                if not await self._serve_next(channel, pid, uid):
                     return
-                self.unanswered.add(channel)
-                reply = await self._answer(channel, msgspec.convert(request, Envelope), Visit(uid, pid))
-                await self._queue.durable()
-                self.unanswered.discard(channel)
-                self.answered_at = time.monotonic()
-                await _send(channel, connection, reply)
                 if self._is_full():
                     break  # It connects again for its next call, behind those that wait.
         except (OSError, GpuceError, *_NONSENSE):
@@ -115,11 +104,24 @@ class SocketServer:
             self._connections[uid] -= 1
         channel.close()
 
-    async def _attach(
-        self, channel: Channel, pid: int, uid: int, greeting: dict[str, Any], said: list[Any]
-    ) -> None:
+    async def _serve_next(self, channel: Channel, pid: int, uid: int) -> bool:
+        """False once the connection has served as a shepherd's."""
+        traffic = self._traffic.get(uid) or self._traffic.setdefault(uid, Traffic(uid))
+        async with traffic.request(channel) as request:
+            if "attach" in request:
+                await self._attach(channel, pid, uid, request)
+                return False
+            self.unanswered.add(channel)
+            reply = await self._answer(channel, msgspec.convert(request, Envelope), Visit(uid, pid))
+            await self._queue.durable()
+            self.unanswered.discard(channel)
+            self.answered_at = time.monotonic()
+            await traffic.reply(channel, reply)
+        return True
+
+    async def _attach(self, channel: Channel, pid: int, uid: int, greeting: dict[str, Any]) -> None:
         """Hands the connection over, for good, as a shepherd's."""
-        token, number = greeting["token"], greeting["attach"]
+        token, number, said = greeting["token"], greeting["attach"], cast(list[Any], channel.take_messages())
         job = None if number is None else self._queue.job(number)
         job = job if job and uid in (job.submission.owner.uid, 0) else None
         try:
@@ -154,6 +156,8 @@ class SocketServer:
                 ) from None
             caller.must_have(binding.call.scope(visit.params))
             tell_caller.set(partial(_tell, channel) if request.get("notes") else None)
+            if self._home.system and caller.admin and self._settings.fault and request.get("notes"):
+                _tell(channel, f"warning: {self._settings.fault}")
             with owners.on_behalf_of(caller.principal.uid):
                 result = await self._gate.escort(caller, visit, binding)
             await self._audit.record(visit, result)
@@ -195,37 +199,6 @@ def _other_release(request: Envelope) -> str:
 def _tell(channel: Channel, note: str) -> None:
     with suppress(OSError):
         channel.send({"note": note})
-
-
-async def _send(channel: Channel, connection: socket.socket, reply: DaemonReply) -> None:
-    if not isinstance(file := reply.get("result"), io.IOBase):
-        await asyncio.get_running_loop().sock_sendall(connection, encode(reply))
-        return
-    with file:
-        opened: DaemonReply = {"result": None, "mode": "wb" if file.writable() else "rb"}
-        channel.send(opened, [file.fileno()])
-
-
-async def _receive(channel: Channel, sending_much: asyncio.Lock) -> list[Any]:
-    for _ in range(_SMALL_READS):
-        if messages := await _read(channel):
-            return messages
-    async with sending_much:
-        while not (messages := await _read(channel)):
-            pass
-    return messages
-
-
-async def _read(channel: Channel) -> list[Any]:
-    """Always waits for the loop's next turn, so that a client that never pauses cannot keep it."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(channel.socket.fileno(), readable.set)
-    await readable.wait()
-    loop.remove_reader(channel.socket.fileno())
-    messages = channel.read()
-    if channel.descriptors:
-        raise ValueError("no request comes with a descriptor")
-    return messages
 
 
 def _release(version: str) -> list[int]:
