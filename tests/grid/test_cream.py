@@ -114,6 +114,13 @@ def test_two_subjects_run_on_slurm_as_two_accounts_and_cannot_reach_each_other(f
         glite(ann, f"glite-ce-job-cancel -N {her_id}")
         assert ann.finish(hers)["state"] == "cancelled"
 
+        minting = f"env -i GPUCE_SYSTEM={system.state} {sys.executable} -m gpuce token create"
+        job = bob.submit("--", "sh", "-c", f"{minting} 2>&1; exec sleep 900")
+        eventually(lambda: "issuer's users" in bob("logs", job).stdout)
+        system.root("ban", f"{issuer.url},bob")
+        assert system.root.finish(job)["state"] == "cancelled" and "banned" in bob.refusal("ls")
+        eventually(lambda: not slurm.admin("squeue", "--noheader", "--states=running"))
+
 
 def test_ce_ids_and_files_of_job_ids(tmp_path):
     where = {"target": "sge", "queue": "long-gpu"}
