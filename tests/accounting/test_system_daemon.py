@@ -118,13 +118,14 @@ def test_reports_that_never_end_hold_up_only_their_own_user(folder):
         # While this lock is held, a report cannot end. Its process is then stopped, and the lock given up.
         with closing(sqlite3.connect(site.state / "accounting/corrections.db")) as lock:
             lock.execute("BEGIN EXCLUSIVE")
-            asking = [greedy.start("usage") for _ in range(3)]
+            asking = [greedy.start("usage")]
             (stuck,) = eventually(lambda: readers(site), "a report to start")
             os.kill(stuck.pid, signal.SIGSTOP)
         try:
+            asking += [greedy.start("usage") for _ in range(2)]
             other("submit", "--wait", *TRUE)
             assert other.json("usage")["total"]["jobs"] == 1
-            assert readers(site) == [stuck]
+            assert readers(site) == [stuck] and [process.poll() for process in asking] == [None] * 3
         finally:
             os.kill(stuck.pid, signal.SIGCONT)
         for process in asking:

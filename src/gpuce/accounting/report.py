@@ -68,11 +68,8 @@ def gather(
     def visit(source: UsageRecords) -> None:
         if user is not None and subject is not None:
             source.leave_out_other_subjects(user, subject)
-        groups = list(source.groups(user))
-        # All of these first, since a run that held several models is in several groups.
-        for stored in groups:
-            faulty.extend(source.leave_out_unreportable(stored, period.since))
-        for stored in groups:
+        faulty.extend(source.leave_out_unreportable(user, period.since))
+        for stored in source.groups(user):
             inside = source.origin == "allocation" and stored.target == "local"
             group = stored._replace(target=source.origin) if inside else stored
             names = [name and name[:_LONGEST_NAME] for name in group]

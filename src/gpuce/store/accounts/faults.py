@@ -10,11 +10,10 @@ import time
 EARLIEST = 946684800
 # With a margin, since readings and times come from different clocks.
 _SECONDS = "(ended_at - started_at + 600)"
-# These read only the index that reports sum.
+_MISDATED = "it is dated in the future or before 2000"
+# Those that would show in a report.
 _OF_DEVICES = {
-    f"ended_at BETWEEN {EARLIEST} AND {{now}} + 86400 AND started_at >= {EARLIEST}": (
-        "it is dated in the future or before 2000"
-    ),
+    f"started_at >= {EARLIEST} AND ended_at BETWEEN {EARLIEST} AND 1e11": _MISDATED,
     "started_at BETWEEN ended_at - 1000 * 86400 AND ended_at": "it lasted under 0 s or over 1,000 days",
     "devices BETWEEN 0 AND 200000": "no job holds that number of devices",
     f"measured_seconds BETWEEN 0 AND devices * {_SECONDS}": "its devices were measured for longer than it ran",
@@ -32,10 +31,17 @@ _OF_HOSTS = {
     ),
     "ifnull(host_memory_bytes, 0) BETWEEN 0 AND 1e17": "it cannot have used that memory",
 }
+# Tables have an index of the rows that meet this, so that a report need not look for them.
+UNREPORTABLE = f"NOT ({' AND '.join(_OF_DEVICES)})"
 
 
-def fault_in(*, devices_only: bool = False) -> str:
+def latest_end() -> float:
+    return time.time() + 86400
+
+
+def fault_in() -> str:
     """An expression that is NULL for a sound row, and otherwise says what is wrong."""
-    checks = _OF_DEVICES if devices_only else _OF_DEVICES | _OF_HOSTS
-    cases = " ".join(f"WHEN NOT ({sound}) THEN '{fault}'" for sound, fault in checks.items())
-    return f"CASE {cases} END".format(now=int(time.time()))
+    checks = {f"ended_at <= {latest_end()}": _MISDATED} | _OF_DEVICES | _OF_HOSTS
+    return "CASE {} END".format(
+        " ".join(f"WHEN NOT ({sound}) THEN '{fault}'" for sound, fault in checks.items())
+    )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from gpuce.home import Home
 from gpuce.model.usage import RunUsage
+from gpuce.store.accounts.faults import UNREPORTABLE
 from gpuce.store.accounts.files import open_accounts, transaction
 from gpuce.store.accounts.merging import merged, same_run
 from gpuce.store.usage import from_rows, insert, to_rows
@@ -38,7 +39,10 @@ _FORMAT_1 = (
     )""",
     "CREATE UNIQUE INDEX usage_by_id ON usage (system, native_id, ended_at, part)",
 )
-_FORMAT_2 = ("ALTER TABLE usage ADD COLUMN utc_offset INTEGER",)
+_FORMAT_2 = (
+    "ALTER TABLE usage ADD COLUMN utc_offset INTEGER",
+    f"CREATE INDEX usage_unreportable ON usage (part) WHERE {UNREPORTABLE}",
+)
 _INSERT = insert("utc_offset")
 _DELETE = "DELETE FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
 _OF_JOBS = (

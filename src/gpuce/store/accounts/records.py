@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.corrections import Corrected
-from gpuce.store.accounts.faults import fault_in
+from gpuce.store.accounts.faults import UNREPORTABLE, fault_in, latest_end
 from gpuce.store.usage import from_rows, selection, storable
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
@@ -85,13 +85,15 @@ class UsageRecords:
         return [self._leave_out(first) for (first,) in self._connection.execute(query, values).fetchall()]
 
     def leave_out_faulty(self) -> list[FaultyRun]:
-        return self._leave_out_faulty(fault_in(), "1", ())
+        return self._leave_out_faulty("TRUE", ())
 
-    def leave_out_unreportable(self, group: UsageGroup, since: float) -> list[FaultyRun]:
-        """Those whose faults a report on the time after `since` would show."""
-        return self._leave_out_faulty(
-            fault_in(devices_only=True), f"{_IN_GROUP} AND ended_at > ?", (*group, since or -inf)
-        )
+    def leave_out_unreportable(self, user: str | None, since: float) -> list[FaultyRun]:
+        """Those whose faults would show in a report on that user, or on all, from that time on."""
+        chosen = "ifnull(+user = ?, TRUE) AND +ended_at > ?"
+        found = self._leave_out_faulty(f"{UNREPORTABLE} AND {chosen}", (storable(user), since or -inf))
+        for group in list(self.groups(user)):
+            found += self._leave_out_faulty(f"{_IN_GROUP} AND ended_at > ?", (*group, latest_end()))
+        return found
 
     def leave_out_other_subjects(self, user: str, subject: str) -> None:
         query = "INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE user = ? AND subject IS NOT ?"
@@ -128,8 +130,8 @@ class UsageRecords:
         query = "SELECT 1 FROM usage WHERE system = ? AND native_id = ? AND ended_at = ?"
         return self._connection.execute(query, (system, native_id, ended_at)).fetchone() is not None
 
-    def _leave_out_faulty(self, fault: str, condition: str, values: Sequence[object]) -> list[FaultyRun]:
-        query = f"SELECT rowid - part, {fault} AS fault FROM usage WHERE {condition} AND fault NOTNULL AND {_ONCE}"
+    def _leave_out_faulty(self, condition: str, values: Sequence[object]) -> list[FaultyRun]:
+        query = f"SELECT rowid - part, {fault_in()} AS fault FROM usage WHERE {condition} AND fault NOTNULL AND {_ONCE}"
         found = dict(self._connection.execute(query, values))
         return [FaultyRun(self._leave_out(first), fault) for first, fault in found.items()]
 
