@@ -1,11 +1,14 @@
 """No run, whatever it holds, spoils another's record or a report."""
 
 import json
+import sqlite3
+from contextlib import closing
 from math import inf
 
 import pytest
 
 from gpuce.model.usage import HeldDevices
+from gpuce.store.accounts.faults import UNREPORTABLE
 from tests.support.apel import send
 
 AT = 1736935200.0
@@ -102,3 +105,12 @@ def test_subjects_that_the_server_cannot_tell_apart_share_a_summary(accounts, de
     accounts.own(*(accounts.run(n, subject=subject) for n, subject in enumerate(subjects)))
     deliver()
     assert server.used("NumberOfJobs") == [(2,)] * 3
+
+
+@pytest.mark.parametrize("place", ["own", "imported"])
+def test_a_report_finds_faulty_runs_by_an_index(accounts, place):
+    getattr(accounts, place)(accounts.run(1))
+    (path,) = (accounts.folder / "state").rglob("*.db")
+    with closing(sqlite3.connect(path)) as table:
+        plan = table.execute(f"EXPLAIN QUERY PLAN SELECT rowid - part, model FROM usage WHERE {UNREPORTABLE}")
+        assert "usage_unreportable" in str(plan.fetchall())

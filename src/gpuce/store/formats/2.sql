@@ -151,6 +151,15 @@ END;
 CREATE TRIGGER dependency_removed AFTER DELETE ON dependencies BEGIN
     UPDATE footprints SET size = size - 32 WHERE uid = (SELECT uid FROM submissions WHERE id = old.submission);
 END;
+-- Rows that no report may count. SQLite uses it only while this is `UNREPORTABLE` of `accounts/faults.py`.
+CREATE INDEX usage_unreportable ON usage (part) WHERE NOT (
+    started_at >= 946684800 AND ended_at BETWEEN 946684800 AND 1e11
+    AND started_at BETWEEN ended_at - 1000 * 86400 AND ended_at
+    AND devices BETWEEN 0 AND 200000
+    AND measured_seconds BETWEEN 0 AND devices * (ended_at - started_at + 600)
+    AND used_seconds BETWEEN 0 AND measured_seconds + 1
+    AND ifnull(energy_joules, 0) BETWEEN 0 AND 10000 * (devices + 1) * (ended_at - started_at + 600)
+);
 
 CREATE TRIGGER tally_added AFTER INSERT ON jobs BEGIN
     UPDATE footprints SET size = size + length(new.name) + coalesce(length(new.variant), 0) WHERE uid = new.uid;
