@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
 from statistics import fmean
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from gpuce.api.requests import JobRequest
 from gpuce.daemon.request import Request
 from gpuce.formats.sweep import by_name
+from gpuce.home import Home
 from gpuce.model.context import Context
-from gpuce.model.errors import Refused, TooLarge
+from gpuce.model.errors import GpuceError, Refused, TooLarge
 from gpuce.model.job import Principal
 from gpuce.model.placeholders import uses_in
 from gpuce.model.units import format_size
@@ -35,6 +37,8 @@ _LONGEST_WORD, _LONGEST_WORDS = 128 << 10, 6 << 20
 _MOST_CPUS = 1 << 16
 # So much of a user's `stored_size` may go to large submissions.
 _LARGE_PART = 8
+# A job's row and its places in the indexes, and what the store's log may take meanwhile.
+_BYTES_OF_A_ROW, _BYTES_TO_SPARE = 200, 8 << 20
 
 
 class StoreQuota(NamedTuple):
@@ -116,6 +120,18 @@ def largest_job(request: Request) -> int:
         request.spec.stderr or "",
     )
     return line + sum(longest.values()) + sum(_filled_in(text, longest) for text in texts)
+
+
+def check_room(footprint: Footprint, home: Home) -> None:
+    """A store that has filled its disk may have no room left to delete anything. It blocks."""
+    needed = 2 * footprint.size + _BYTES_OF_A_ROW * footprint.jobs + _BYTES_TO_SPARE
+    space = os.statvfs(home.local)
+    # Some file systems do not count their blocks, and say zero.
+    if space.f_blocks and (free := space.f_bavail * space.f_frsize) < needed:
+        raise GpuceError(
+            f"the submission needs {format_size(needed)} on the disk that holds {home.base}, which has "
+            f"{format_size(free)} free. Free some space, or submit fewer jobs"
+        )
 
 
 def first_warnings(warnings: Sequence[str]) -> tuple[str, ...]:

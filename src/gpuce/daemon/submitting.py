@@ -156,6 +156,8 @@ class Submitting:
         quota.check(footprint, [self._store.footprints.of(owner.uid), *coming])
         self._arriving[key] = draft, footprint
         try:
+            if footprint.size > LARGE_BYTES:
+                await asyncio.to_thread(bounds.check_room, footprint, self._site.home)
             if target.name != "local":
                 await asyncio.to_thread(presence.note_batch_jobs, self._site.home)
             async with self._copied_inputs(request, draft.tag, quota.input_size) as copies:
