@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from itertools import chain, repeat
@@ -28,6 +28,7 @@ from gpuce.targets.jobfiles import files_of
 LISTED = 200
 _RECENT_SECONDS = 24 * 3600
 _PROGRESS_SECONDS = 2
+_READ_AT_ONCE = 2
 
 
 class Recent(NamedTuple):
@@ -48,6 +49,8 @@ class JobReader:
         self.host = host
         self._home = home
         self._explain = explain
+        # For each owner, since parsing what they wrote slows the loop.
+        self._reading: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_READ_AT_ONCE))
 
     async def recent(self, caller: Caller) -> Recent:
         whose, jobs, since = whose_jobs(caller, looking=True), self.store.jobs, time.time() - _RECENT_SECONDS
@@ -106,9 +109,9 @@ class JobReader:
 
     async def _progress(self, job: StoredJob) -> Receipt | None:
         """It is read as the job's owner, whose files and threads may hang. The job is then shown without it."""
-        path, token = files_of(job, self._home), job.token
-        with owners.on_behalf_of(job.submission.owner.uid), suppress(OSError):  # A time-out is one too.
-            async with asyncio.timeout(_PROGRESS_SECONDS if self._home.system else None):
+        path, token, uid = files_of(job, self._home), job.token, job.submission.owner.uid
+        with owners.on_behalf_of(uid), suppress(OSError):  # A time-out is one too.
+            async with asyncio.timeout(_PROGRESS_SECONDS if self._home.system else None), self._reading[uid]:
                 return await asyncio.to_thread(lambda: checked(files.read_progress(path, token)))
         return None
 
