@@ -1,6 +1,6 @@
 """The system daemon's speed: a job's start beside a private queue's, and status calls beside a million jobs.
 
-python benchmarks/site.py [--jobs N] [--users N] [--only starts|status]
+python benchmarks/site.py [--jobs N] [--users N] [--only starts|crowding|status]
 
 It needs root, and a checkout that other users can read. The users are uids with no names.
 """
@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -21,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.local_queue import GPUCE, build_stamp, median_gap, report, run, seconds
 from gpuce.api import calls
 from gpuce.connections.local import SocketConnection
+from gpuce.model.errors import TooLarge
 from gpuce.submitting import submission
 from gpuce.testing.driver import eventually
 from tests.support.standin import Standin, build_library
@@ -65,7 +68,6 @@ def sweep(environ, stamp, *words):
 
 def starts(queues, stamp, rounds):
     """As one user, and in the two queues by turns."""
-    become(FIRST_UID)
 
     def compare(what, measure, rounds, pause=0.2):
         times = []
@@ -121,11 +123,48 @@ def status(users, count):
     def submit(*words):
         subprocess.run([*as_user(FIRST_UID), "submit", *words], check=True, stdout=subprocess.DEVNULL)
 
-    run(GPUCE, "drain", "local")
     Path("commands").write_text("".join(f"python train.py --seed {n}\n" for n in range(count)))
     status_beside("at rest", users, lambda: time.sleep(5))
     status_beside("--param", users, lambda: submit("--param", f"n=1..{count}", "--", "true", "{n}"))
     status_beside("--commands", users, lambda: submit("--commands", "commands"))
+
+
+def in_process(uid, work):
+    user = multiprocessing.Process(target=lambda: (become(uid), work()))
+    user.start()
+    user.join()
+    assert user.exitcode == 0
+
+
+def crowding(users):
+    """What one user can do to the others within the limits, and just past them."""
+
+    def store_large_commands():
+        request = submission(os.environ, command=["echo", *["x" * 100_000] * 10], options={})
+        with SocketConnection() as daemon, suppress(TooLarge):
+            while True:
+                daemon.call(calls.SUBMIT, {**request, "nonce": os.urandom(16).hex()})
+
+    def list_on_many_connections():
+        connections = [SocketConnection() for _ in range(500)]
+        with ThreadPoolExecutor(len(connections)) as threads:
+            list(threads.map(lambda daemon: daemon.call(calls.RECENT, {}), connections))
+
+    def send_too_much():
+        for lines in ["x" * 100_000] * 1400, ["x"] * 5_000_000:
+            with SocketConnection() as daemon, suppress(TooLarge):
+                daemon.call(calls.SUBMIT, submission(os.environ, command=[], options={}, lines=lines))
+
+    def list_all(*command):
+        for _ in range(3):
+            subprocess.run([*command, "ls", "--all"], check=True, stdout=subprocess.DEVNULL)
+
+    uid = FIRST_UID + users
+    status_beside("1 MB commands", users, lambda: in_process(uid, store_large_commands))
+    status_beside("another's ls", users, lambda: list_all(*as_user(FIRST_UID)))
+    status_beside("root's ls --all", users, lambda: list_all(GPUCE))
+    status_beside("500 ls at once", users, lambda: in_process(FIRST_UID, list_on_many_connections))
+    status_beside("huge requests", users, lambda: in_process(uid, send_too_much))
 
 
 def main():
@@ -133,7 +172,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1_000_000)
     parser.add_argument("--users", type=int, default=50)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", choices=["starts", "status"])
+    parser.add_argument("--only", choices=["starts", "crowding", "status"])
     options = parser.parse_args()
     multiprocessing.set_start_method("fork")
     with tempfile.TemporaryDirectory(prefix="gpuce-benchmark-", dir="/var/tmp") as name:
@@ -151,16 +190,17 @@ def main():
                 doctor = subprocess.run([GPUCE, "doctor"], capture_output=True, text=True).stdout
                 print(*(line for line in doctor.splitlines() if "cgroup" in line), sep="\n")
                 report("", "measured", "target: under")
-                if options.only != "status":
+                if options.only in (None, "starts"):
                     queues = [{**os.environ, "GPUCE_HOME": f"{folder}/private"}, dict(os.environ)]
-                    user = multiprocessing.Process(
-                        target=starts, args=(queues, build_stamp(folder), options.rounds)
-                    )
-                    user.start()
-                    user.join()
-                    assert user.exitcode == 0
-                if options.only != "starts":
+                    stamp = build_stamp(folder)
+                    in_process(FIRST_UID, lambda: starts(queues, stamp, options.rounds))
+                run(GPUCE, "drain", "local")
+                if options.only in (None, "crowding"):
+                    crowding(options.users)
+                if options.only in (None, "status"):
                     status(options.users, options.jobs)
+                peak = Path(f"/proc/{daemon.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+                print(f"the daemon's memory was at most {int(peak) * 1024 / 1e6:.0f} MB")
             finally:
                 daemon.terminate()
 
