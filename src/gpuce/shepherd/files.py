@@ -84,14 +84,14 @@ def taker(files: str) -> Taker | None:
 
 def read_receipt(files: str, token: str) -> Receipt | None:
     who, written = _read_mark(files) or (VOID, b"")
-    receipt = _parse(written) if written or who.token else disk.read_json(files + _OLD_RECEIPT)
+    receipt = _parse(written) if written or who.token else disk.read_json(files + _OLD_RECEIPT, _MAX_BYTES)
     found = _if_of(token, receipt)
     return found if "ended_at" in found else _read_status(files, token)
 
 
 def read_progress(files: str, token: str) -> Receipt:
     """Empty if there is none. It is removed once the receipt is written, so read it before the receipt."""
-    return _if_of(token, disk.read_json(files + PROGRESS))
+    return _if_of(token, disk.read_json(files + PROGRESS, _MAX_BYTES))
 
 
 def has_damaged_receipt(files: str) -> bool:

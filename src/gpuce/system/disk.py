@@ -72,11 +72,11 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
     return True
 
 
-def read_json(path: str) -> Any:
+def read_json(path: str, most_bytes: int = _MAX_BYTES) -> Any:
     """None for a file that is absent or was cut short, or that its owner has made into something else."""
     try:
         with open(path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
-            return json.loads(file.read(min(os.fstat(file.fileno()).st_size, _MAX_BYTES)))
+            return json.loads(file.read(min(os.fstat(file.fileno()).st_size, most_bytes)))
     except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
         return None
 
