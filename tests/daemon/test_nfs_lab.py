@@ -213,8 +213,8 @@ def test_a_batch_site_works_on_a_squashed_export(site, cluster):
     alice.write("in", "text\n")
     boxed = alice.submit(*on, "--input", "in", "--output", "out", "--", "cp", "in", "out")
     alice.output(boxed)
-    alice("output", boxed, "--dir", "back")
-    assert (alice.folder / "back/out").read_text() == "text\n"
+    alice("output", boxed, "--dir", ".")
+    assert (alice.folder / "out").read_text() == "text\n"
     alice("purge", job, boxed)
     assert cluster.admin("find", "/export/site", "-type", "f", "-not", "-name", "*.pyz") == ""
 

@@ -12,6 +12,7 @@ from tests.targets.owned import end, figures, files_of, forge_receipt, outlast_a
 pytestmark = pytest.mark.lab
 
 ON = "--on", "slurm"
+WHILE_WANTED = 'while [ -d "$once" ] && [ ! -e "$once/found" ]; do sleep 0.2; done'
 SHORT_PATIENCE = 'patience = "2s"\n'
 
 
@@ -95,17 +96,27 @@ def test_a_made_up_later_attempt_does_not_replace_the_one_that_runs(folder, slur
         assert figures(ann, job) == ("succeeded", *in_sacct(slurm, ann, job))
 
 
-def test_a_handover_that_is_made_to_look_undone_is_found(folder, slurm):
-    # As if its owner had killed sbatch just before it answered, and cleared the batch's folder.
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        "rm submitting script",
+        "rm submitting; mkfifo submitting",
+        f"touch -d tomorrow submitting; ({WHILE_WANTED}) >/dev/null 2>&1 & :",
+    ],
+    ids=["cleared", "pipe", "lock held and dated ahead"],
+)
+def test_a_handover_is_found_whatever_is_done_to_its_folder(folder, slurm, spoil):
+    # As if its owner had killed sbatch just before it answered.
     once = shlex.quote(str(folder / "daemon/once"))
-    script = (
-        f'if mkdir {once}; then /usr/bin/sbatch --hold "$@" >{once}/id; rm submitting script; kill -9 $$; fi'
-    )
-    with site_on(folder, slurm, "slurm", environ=wrapped(folder, "sbatch", script)) as site:
+    script = f'once={once}; if mkdir "$once"; then /usr/bin/sbatch --hold "$@" >"$once/id"; {spoil}; kill -9 $$; fi'
+    with site_on(
+        folder, slurm, "slurm", 'command_timeout = "10s"\n', wrapped(folder, "sbatch", script)
+    ) as site:
         ann = site.user("daemon")
         job = ann.submit(*ON, "--", "true")
         native_id = eventually(lambda: ann.show(job)["native_id"])
         assert native_id == (ann.folder / "once/id").read_text().strip()
+        ann.write("once/found", "")
 
 
 def test_a_job_that_its_owner_requeues_is_removed_and_counted(folder, slurm):
@@ -172,6 +183,25 @@ def test_gpus_that_the_scheduler_gives_count_against_the_limit(folder, slurm):
         assert ann.show(behind)["reason_code"] == "limit"
         end(ann, within, 0)
         assert ann.finish(behind)["state"] == "succeeded"
+
+
+def test_a_job_that_native_words_hide_from_the_listing_does_not_run(folder, slurm):
+    with site_on(folder, slurm, "slurm", SHORT_PATIENCE) as site:
+        ann = site.user("daemon")
+        job = ann.submit(
+            *ON, "--gpus", 0, "--native=--gres=gpu:4", "--native=--array=1", "--", "touch", "ran"
+        )
+        assert ann.finish(job)["state"] != "succeeded"
+        eventually(lambda: not slurm.admin("squeue", "--noheader", "--user=daemon"), "it to leave Slurm")
+        assert not (ann.folder / "ran").exists()
+
+
+def test_a_time_limit_holds_against_native_words_and_a_stopped_shepherd(folder, slurm):
+    with site_on(folder, slurm, "slurm", 'device_wait = "1s"\n[system]\nmax_overrun = "1s"\n') as site:
+        ann = site.user("daemon")
+        words = "--time", "5s", "--grace", "1s", "--native=--time=600"
+        job = ann.submit(*ON, *words, "--", "sh", "-c", "kill -STOP $PPID; sleep 900")
+        assert ann.reach(job, "failed")["reason_code"] == "timeout"
 
 
 def test_a_user_whose_submit_command_hangs_delays_nobody_else(folder, slurm):

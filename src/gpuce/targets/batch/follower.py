@@ -75,7 +75,8 @@ class _Watch:
     seen: Sightings
     # The count of GPUs that the queue was last told.
     granted: int | None = None
-    # Its program need no longer wait for that count.
+    # The scheduler has listed it, and its program has been told that it need no longer wait for that count.
+    listed: bool = False
     let_start: bool = False
     has_progress: bool = False
     has_receipt: bool = False
@@ -188,14 +189,15 @@ class Follower:
                 await self._let_start([one for one in accepted if one.handle["batch"] not in unsure])
 
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> None:
-        ids = [attempt.job.native_id for attempt in attempts if attempt.job.native_id]
+        await self._send(verb, attempts[-1].job, [attempt.job.native_id or "" for attempt in attempts])
 
-        def send() -> None:
-            scheduler, shell = self._cluster.session_of(attempts[-1].job.submission)
+    async def _send(self, verb: str, job: StoredJob, native_ids: list[str]) -> None:
+        def send(ids: list[str]) -> None:
+            scheduler, shell = self._cluster.session_of(job.submission)
             for first in range(0, len(ids), 500):
                 scheduler.control(shell, verb, ids[first : first + 500])
 
-        await self._cluster.ask_for(attempts[0].job, send)
+        await self._cluster.ask_for(job, send, list(filter(None, native_ids)))
 
     def _watch(self, attempt: ScheduledAttempt) -> _Watch:
         if attempt not in self._watches:
@@ -263,7 +265,9 @@ class Follower:
         waiting = [
             one
             for one in attempts
-            if self._cluster.counts_first(one.job.submission) and not self._watch(one).let_start
+            if self._cluster.counts_first(one.job.submission)
+            and self._watch(one).listed
+            and not self._watch(one).let_start
         ]
         if waiting:
             with suppress(GpuceError):
@@ -305,6 +309,12 @@ class Follower:
                     )
             if over:
                 await self._target.queue.durable()
+                if self._shared and (
+                    unlisted := [one.question.native_id for one in over if one.status is None]
+                ):
+                    # Native words can make a job go by other ids, as an array does, and it must not run unseen.
+                    with suppress(GpuceError):
+                        await self._send("cancel", first, unlisted)
                 with suppress(GpuceError):
                     await self._with_files(first, _clear_away, session, over)
         self._polled_at = time.monotonic()
@@ -493,6 +503,7 @@ class Follower:
             # Some schedulers list a job as running while they try a node, which may turn it away.
             seen.started_at = seen.running_at = None
         seen.add(status, listed_at)
+        watch.listed |= status is not None
         kept = attempt.handle.get("started_at"), attempt.handle.get("gpus")
         if self._shared and (seen.started_at, seen.gpus if seen.started_at else None) != kept:
             attempt.keep(

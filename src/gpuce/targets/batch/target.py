@@ -6,6 +6,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from math import inf
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -168,8 +169,10 @@ class BatchTarget(Target[BatchHandle]):
         )
 
     def timing(self, job: StoredJob) -> Timing:
-        """The shepherd and the scheduler keep to the time limit."""
+        """The shepherd and the scheduler keep to the time limit, unless the owner has got round both."""
+        slack = job.spec.grace + self.settings.device_wait + self.site.settings.system.max_overrun
         return Timing(
+            max_run=(job.spec.time or inf) + slack if self.site.home.system else inf,
             force_after=job.spec.grace + _CANCEL_MARGIN,
             force_every=_CANCEL_INTERVALS * self.settings.poll_interval,
             patience=self.settings.patience,
