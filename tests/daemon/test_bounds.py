@@ -253,6 +253,19 @@ def test_anothers_text_does_not_drive_an_administrators_terminal(system, ann):
         assert ("title" in shown or words[0] == "why") and not {"\x1b", "\x07", "\x9b"} & set(shown), words
 
 
+def test_anothers_log_is_opened_as_its_owner_and_does_not_drive_a_terminal(system, ann):
+    job = ann.submit("--stdout", "log", "--", "printf", "\\033[2Jcleared")
+    ann.finish(job)
+    assert on_terminal(system.root, "logs", job) == "?[2Jcleared"
+    assert system.root("logs", job).stdout == "\x1b[2Jcleared"
+    (log := ann.folder / "log").unlink()
+    log.symlink_to(system.root.write("secret", "roots", 0o600))
+    assert "roots" not in system.root("logs", job, status=None).stdout
+    log.unlink()
+    os.mkfifo(log, 0o666)
+    assert system.root("logs", job, status=None).stdout == ""
+
+
 def test_ls_names_the_users_on_a_terminal_and_lists_one_users_jobs(system, ann, bob):
     system.root("drain", "local")
     hers, his = ann.submit("--name", "n", "--", "true"), bob.submit("--name", "n", "--", "true")

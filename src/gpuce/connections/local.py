@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import time
 from collections.abc import Mapping
@@ -25,10 +26,13 @@ from gpuce.connections.logs import log_file
 from gpuce.connections.starting import DaemonFailed, connect, read_only_cause, start_daemon, start_reader
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError
+from gpuce.model.users import user_name
 from gpuce.system.localtext import for_daemon, from_daemon
 
 # Someone may stop the daemon for a moment, as a profiler does.
 _STOPPED_SECONDS = 2.0
+# The control characters, but for tabs and line ends.
+_DRIVES_A_TERMINAL = rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\xc2[\x80-\x9f]"
 
 
 class SocketConnection(Connection):
@@ -117,22 +121,31 @@ class SocketConnection(Connection):
         """The daemon reads them where they are."""
 
     def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
+        if self.home.system and job["user"] != user_name(os.geteuid()):
+            return self._copy_anothers_log(job["id"], stream, offset, sink)
         stdout, stderr = (
             from_daemon(path or os.devnull) for path in (job["stdout_path"], job["stderr_path"])
         )
         with delays.waiting_for(f"the file system that holds the logs of job {job['id']}"):
-            path = log_file(stream, stdout, stderr)
+            if (path := log_file(stream, stdout, stderr)) is None:
+                return offset
             # Opened anew each time, since that is when NFS looks for more.
-            log: BinaryIO | None = None if path is None else open(path, "rb")  # noqa: SIM115
-        if log is None and self.home.system and os.geteuid() == 0:
-            # Root cannot see into an export with root_squash, and the daemon opens a log as its owner.
-            log = self.call(calls.OPEN_LOG, {"job": str(job["id"]), "stream": stream})
-        if log is None:
-            return offset
+            log = open(path, "rb")  # noqa: SIM115
         with log:
             if os.fstat(log.fileno()).st_size >= offset:
                 log.seek(offset)
             _copy(log, sink)
+            return log.tell()
+
+    def _copy_anothers_log(self, job: int, stream: Stream, offset: int, sink: BinaryIO) -> int:
+        """It may be a link or a pipe by now, and root_squash may hide it, so the daemon opens it as them."""
+        if (log := self.call(calls.OPEN_LOG, {"job": str(job), "stream": stream})) is None:
+            return offset
+        with log:
+            if os.fstat(log.fileno()).st_size >= offset:
+                log.seek(offset)
+            while piece := log.read(1 << 20):
+                sink.write(re.sub(_DRIVES_A_TERMINAL, b"?", piece) if sink.isatty() else piece)
             return log.tell()
 
     def copy_output(self, job: int, name: str, file: BinaryIO) -> None:
