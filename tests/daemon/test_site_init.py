@@ -169,6 +169,19 @@ def test_a_site_with_a_name_publishes_to_apel_and_its_bdii(machine):
     assert "EXAMPLE-LCG2" in machine.user("bob").execute("/var/lib/bdii/gip/provider/gpuce").stdout
 
 
+def test_a_batch_systems_commands_get_their_path_and_variables(machine):
+    heard = machine.root.folder / "heard"
+    script = f'#!/bin/sh\necho "$SITE_CELL" >>{heard}; exit 1\n'
+    machine.sh(
+        "mkdir /opt/batch; cd /opt/batch; cat >sinfo; chmod 755 sinfo; ln sinfo scontrol", input=script
+    )
+    options = "--path", "/opt/batch", "--env", "SITE_CELL=a b", "--shared-folder", "/opt/shared"
+    assert len(machine.init("--on", "slurm", *options)["warnings"]) == 1
+    assert machine.sh("stat --format=%U:%a /opt/shared") == "root:1777\n"
+    machine.user("alice")("gpus", status=None)
+    assert set(heard.read_text().splitlines()) == {"a b"}
+
+
 def test_needrestart_is_told_to_leave_the_jobs_alone(machine):
     needs.programs("perl")
     machine.sh("mkdir -p /etc/needrestart/conf.d")
