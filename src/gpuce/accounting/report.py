@@ -70,6 +70,7 @@ def gather(
             source.leave_out_other_subjects(user, subject)
         faulty.extend(source.leave_out_unreportable(user, period.since))
         for stored in source.groups(user):
+            faulty.extend(source.leave_out_future(stored))
             inside = source.origin == "allocation" and stored.target == "local"
             group = stored._replace(target=source.origin) if inside else stored
             names = [name and name[:_LONGEST_NAME] for name in group]

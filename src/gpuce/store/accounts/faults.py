@@ -10,10 +10,10 @@ import time
 EARLIEST = 946684800
 # With a margin, since readings and times come from different clocks.
 _SECONDS = "(ended_at - started_at + 600)"
-_MISDATED = "it is dated in the future or before 2000"
+MISDATED = "it is dated in the future or before 2000"
 # Those that would show in a report.
 _OF_DEVICES = {
-    f"started_at >= {EARLIEST} AND ended_at BETWEEN {EARLIEST} AND 1e11": _MISDATED,
+    f"started_at >= {EARLIEST} AND ended_at BETWEEN {EARLIEST} AND 1e11": MISDATED,
     "started_at BETWEEN ended_at - 1000 * 86400 AND ended_at": "it lasted under 0 s or over 1,000 days",
     "devices BETWEEN 0 AND 200000": "no job holds that number of devices",
     f"measured_seconds BETWEEN 0 AND devices * {_SECONDS}": "its devices were measured for longer than it ran",
@@ -41,7 +41,7 @@ def latest_end() -> float:
 
 def fault_in() -> str:
     """An expression that is NULL for a sound row, and otherwise says what is wrong."""
-    checks = {f"ended_at <= {latest_end()}": _MISDATED} | _OF_DEVICES | _OF_HOSTS
+    checks = {f"ended_at <= {latest_end()}": MISDATED} | _OF_DEVICES | _OF_HOSTS
     return "CASE {} END".format(
         " ".join(f"WHEN NOT ({sound}) THEN '{fault}'" for sound, fault in checks.items())
     )

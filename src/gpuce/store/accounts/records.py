@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.corrections import Corrected
-from gpuce.store.accounts.faults import UNREPORTABLE, fault_in, latest_end
+from gpuce.store.accounts.faults import MISDATED, UNREPORTABLE, fault_in, latest_end
 from gpuce.store.usage import from_rows, selection, storable
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
@@ -90,10 +90,12 @@ class UsageRecords:
     def leave_out_unreportable(self, user: str | None, since: float) -> list[FaultyRun]:
         """Those whose faults would show in a report on that user, or on all, from that time on."""
         chosen = "ifnull(+user = ?, TRUE) AND +ended_at > ?"
-        found = self._leave_out_faulty(f"{UNREPORTABLE} AND {chosen}", (storable(user), since or -inf))
-        for group in list(self.groups(user)):
-            found += self._leave_out_faulty(f"{_IN_GROUP} AND ended_at > ?", (*group, latest_end()))
-        return found
+        return self._leave_out_faulty(f"{UNREPORTABLE} AND {chosen}", (storable(user), since or -inf))
+
+    def leave_out_future(self, group: UsageGroup) -> list[FaultyRun]:
+        """The one fault of that kind that no index can hold."""
+        runs = self.leave_out(f"{_IN_GROUP} AND ended_at > ?", *group, latest_end())
+        return [FaultyRun(run, MISDATED) for run in runs]
 
     def leave_out_other_subjects(self, user: str, subject: str) -> None:
         query = "INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE user = ? AND subject IS NOT ?"
