@@ -81,7 +81,7 @@ def test_edited_files_are_kept_and_the_others_follow_the_settings(machine):
     machine.init()
     unit, link = f"{UNITS}/gpuce.service", "/usr/local/bin/glite-ce-job-list"
     machine.sh(f"echo '# mine' >>{unit}; ln -sf /bin/true {link}")
-    machine.sh(f"sed -i 's/^# admins.*/max_overrun = \"1h\"/' {SETTINGS}")
+    machine.sh(f"cat >>{SETTINGS}", input='[system]\nmax_overrun = "1h"\n[limits]\ngpus = 1\n')
     edited = machine.sh(f"cat {unit} {SETTINGS}; readlink {link}")
     assert "gpuce-jobs.service; run `gpuce site init`" in machine.findings()["units"]["detail"]
     report = machine.init("--name", "NEW", "--path", "/usr/libexec")

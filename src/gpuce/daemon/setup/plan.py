@@ -100,8 +100,10 @@ def _enabling(unit: str) -> SiteLink:
 
 
 def _settings_text(choices: SiteChoices) -> str:
-    shared = f"shared_folder = {_quoted(choices.shared_folder)}\n" if choices.shared_folder else ""
-    text = Template(_template("config.toml")).substitute(shared_folder=shared)
+    """It has no empty table, since TOML would refuse the same table when someone added it at the end."""
+    text = _template("config.toml")
+    if choices.shared_folder:
+        text += f"\n[system]\nshared_folder = {_quoted(choices.shared_folder)}\n"
     if choices.name:
         text += f"\n[site]\nname = {_quoted(choices.name)}\n"
     if choices.target:
