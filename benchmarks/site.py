@@ -178,9 +178,10 @@ def main():
     with tempfile.TemporaryDirectory(prefix="gpuce-benchmark-", dir="/var/tmp") as name:
         (folder := Path(name)).chmod(0o777)
         os.chdir(folder)
+        Path("config.toml").touch()
         os.environ.pop("GPUCE_HOME", None)
         os.environ.update(Standin(build_library(folder), folder).environ, HOME=name)
-        os.environ.update(GPUCE_SYSTEM=f"{folder}/system", GPUCE_CONFIG=os.devnull)
+        os.environ.update(GPUCE_SYSTEM=f"{folder}/system", GPUCE_CONFIG=f"{folder}/config.toml")
         with (
             open("system.log", "w") as log,
             subprocess.Popen([GPUCE, "daemon", "system"], stderr=log) as daemon,

@@ -19,7 +19,7 @@ from gpuce.model.errors import Refused
 from gpuce.queue.queue import Queue
 from gpuce.settings import Settings, lastgood
 from gpuce.store.values import StoredValue
-from gpuce.system import owners
+from gpuce.system import disk, owners
 from gpuce.targets.registry import load_kind
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class SettingsFollower:
         self._stamp: object = None
         self._good = StoredValue[lastgood.Files | None](queue.store.database, "site_files", None)
         self._reading = asyncio.Lock()
-        # Every call to the system daemon waits for this thread, so it does nothing else.
+        self._are_local = self._shared and not any(map(disk.on_network, self._site_files()))
+        # Every call to the system daemon may wait for this thread, so it does nothing else.
         self._thread = ThreadPoolExecutor(1, "settings") if self._shared else None
         self._reading_own: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_OWN_AT_ONCE))
 
@@ -80,7 +81,11 @@ class SettingsFollower:
         """Reads the settings again if they may have changed, or raises Refused."""
         if self._shared:
             source = user_settings_file(self._site.environ), False, ""
-        stamp = [source, await self._in_thread(settings.stamp, source[0])]
+        # Every call to the system daemon asks, and a thread takes far longer than a look at a local disk.
+        seen = (
+            settings.stamp(source[0]) if self._are_local else await self._in_thread(settings.stamp, source[0])
+        )
+        stamp = [source, seen]
         if stamp != self._stamp or anew:
             async with self._reading:
                 if stamp != self._stamp or anew:

@@ -26,6 +26,8 @@ FORMAT = 2
 _LAZY_SECONDS = 0.05
 # Twice what SQLite lets its write-ahead log grow to between checkpoints.
 _MAX_LOG_BYTES = 8 << 20
+# After so many changed rows the thread copies the log into the store, which leaves little of that to the loop.
+_COPY_AFTER_ROWS = 4000
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -106,6 +108,10 @@ class Database:
         self._fail = fail
         self._syncer = ThreadPoolExecutor(1, "store")
         self._syncing = False
+        # Whether the next commit, and the one that is on its way to the disk, have a write that must be waited for.
+        self._next_is_awaited = self._this_is_awaited = False
+        self._copied_at_rows = 0
+        self._is_alone = disk.on_network(os.path.dirname(path))
         self._scheduled: asyncio.TimerHandle | None = None
         # What waits for the next commit, and what waits for the one that is on its way to the disk.
         self._after_next: list[Callable[[], object]] = []
@@ -137,7 +143,9 @@ class Database:
     def write(self, statement: str, *values: object) -> None:
         self.write_many(statement, [values])
 
-    def write_many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+    def write_many(self, statement: str, rows: Iterable[Sequence[object]], awaited: bool = True) -> None:
+        """Without `awaited`, nothing waits for these rows by themselves, but only for a later write."""
+        self._next_is_awaited |= awaited
         try:
             if not self._connection.in_transaction:
                 self._connection.execute("BEGIN IMMEDIATE")
@@ -148,11 +156,11 @@ class Database:
 
     def after_commit(self, action: Callable[[], object]) -> None:
         """Acts once all that has been written is on the disk. Actions keep their order."""
-        if self._connection.in_transaction:
+        if self._next_is_awaited:
             if not self._after_next:
                 asyncio.get_running_loop().call_soon(self._commit)
             self._after_next.append(action)
-        elif self._syncing:
+        elif self._syncing and self._this_is_awaited:
             self._after_this.append(action)
         else:
             action()
@@ -170,6 +178,7 @@ class Database:
         except (sqlite3.Error, OSError) as error:
             self._fail(explain(error, self.path))
         self._after_this += self._after_next
+        self._next_is_awaited = False
         self._act()
         if self._scheduled is not None:
             self._scheduled.cancel()
@@ -188,7 +197,16 @@ class Database:
         except sqlite3.Error as error:
             self._fail(explain(error, self.path))
         self._syncing, self._after_this, self._after_next = True, self._after_next, []
+        self._this_is_awaited, self._next_is_awaited = self._next_is_awaited, False
         self._syncer.submit(self._sync, asyncio.get_running_loop())
+        if not self._is_alone and self._connection.total_changes > self._copied_at_rows + _COPY_AFTER_ROWS:
+            self._copied_at_rows = self._connection.total_changes
+            self._syncer.submit(self._copy_log)
+
+    def _copy_log(self) -> None:
+        """The log can start anew only between two writes, so the loop still makes its own checkpoints."""
+        with suppress(sqlite3.Error), closing(sqlite3.connect(_uri(self.path, "mode=rw"), uri=True)) as store:
+            store.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _sync(self, loop: asyncio.AbstractEventLoop) -> None:
         try:

@@ -188,7 +188,9 @@ class Jobs:
             )
             for job in jobs
         ]
-        self._database.write_many("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        # They count only once their submission is whole, so others' replies need not wait for a million of them.
+        insert = "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        self._database.write_many(insert, rows, awaited=False)
         if ready := next((job for job in jobs if job.ready), None):
             self.lanes.entered(lane, ready)
 
