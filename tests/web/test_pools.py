@@ -80,7 +80,15 @@ def test_a_lease_ends_only_when_nothing_of_its_holder_is_left(site):
         assert f"process {stray.pid}" in site.root.refusal("leases", "end", "pool01")
     assert "no free account" in site.account_of("ben")
 
+    # As a batch job leaves it, where the site has a shared_folder.
+    (export := site.system.folder / "export").mkdir()
+    export.chmod(0o1777)
+    site.user("pool01").execute("mkdir", "-p", export / "own/notes")
+    (site.system.state / "exported").mkdir(exist_ok=True)
+    (site.system.state / f"exported/{uid}").symlink_to(export / "own")
+
     site.root("leases", "end", "pool01")
+    assert list(export.iterdir()) == []
     assert [path for path in site.system.state.rglob("*") if path.lstat().st_uid == uid] == []
     assert site.root.json("ls", "--all") == []
     assert site.account_of("ben") == "pool01" and "no free account" in site.account_of("ann")
