@@ -11,7 +11,7 @@ import pytest
 from gpuce.cli.drains import moment
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
-from gpuce.targets.local.host import Host
+from gpuce.targets.local.host import HostResources
 from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import system as systems
@@ -122,7 +122,7 @@ def test_a_site_can_limit_a_users_cpus_and_memory(system, ann, bob, limit, each,
 
 
 def test_no_mix_of_jobs_reserves_more_memory_than_the_machine_has():
-    host = Host(cpus=128, mem=512 * GIB, gpus=8, kept=0.5)
+    host = HostResources(cpus=128, mem=512 * GIB, gpus=8, kept=0.5)
     assert host.own(JobSpec(gpus=8)).mem + host.common.mem == host.mem
     assert host.drawn(JobSpec(gpus=2, cpus=16, mem=64 * GIB)) == (0, 0)
     assert host.drawn(JobSpec(gpus=1, cpus=16, mem=64 * GIB)) == (8, 32 * GIB)
@@ -131,7 +131,7 @@ def test_no_mix_of_jobs_reserves_more_memory_than_the_machine_has():
 
 
 def test_a_job_is_charged_for_the_largest_part_that_it_takes():
-    host = Host(cpus=128, mem=512 * GIB, gpus=8, kept=0.5)
+    host = HostResources(cpus=128, mem=512 * GIB, gpus=8, kept=0.5)
     specs = JobSpec(gpus=2, cpus=8), JobSpec(gpus=0, cpus=64), JobSpec(gpus=1, mem=128 * GIB)
     assert [host.in_gpus(spec) for spec in specs] == [2, 4, 2]
 

@@ -515,3 +515,25 @@ def test_under_the_system_daemon_a_container_has_its_cards_and_its_memory_limit(
         assert alice.finish(job)["state"] == "lost"
         here = [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(alice.folder)]
         assert not here
+
+
+def test_under_the_system_daemon_the_end_of_one_podman_job_does_not_spoil_another(lab, folder, standin):
+    """The first starts the process that keeps the user's namespace, which is ended with that job."""
+    standin.resize(4)
+    with systems.running(folder, SETTINGS, standin.environ, lab.root) as system:
+        alice, jobs = system.lab_user(lab), []
+        alice.execute("podman", "system", "migrate")
+        for name in "first", "second", "third":
+            script = f"touch {name}; until [ -e end-{name} ]; do sleep 0.1; done; echo whole"
+            jobs.append(
+                alice.submit("--runtime", "podman", "--image", "localhost/box", "--", "sh", "-c", script)
+            )
+            eventually((alice.folder / name).exists)
+        alice.write("end-first", "")
+        assert alice.output(jobs[0]) == "whole\n"
+        alice("cancel", jobs[1])
+        assert alice.finish(jobs[1])["warnings"] == []
+        alice.write("end-third", "")
+        assert alice.output(jobs[2]) == "whole\n"
+        assert alice.execute("podman", "ps", "-aq").stdout == ""
+        alice.execute("podman", "system", "migrate")  # It ends what that listing started.

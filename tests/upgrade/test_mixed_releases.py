@@ -1,6 +1,7 @@
 """A client of one release, and a daemon or a service of the other."""
 
 import gpuce as package
+from gpuce.testing.driver import eventually
 from tests.support.jobs import gated, open_gate, started
 from tests.support.service import serving
 
@@ -10,8 +11,8 @@ def test_a_run_of_the_last_release_outlasts_its_daemon_and_a_submit_is_told_why_
     with gpuce.start("run", *gated(3)) as run:
         started(gpuce, 1)
         gpuce.program = current
-        gpuce("ls")
-        assert gpuce.json("daemon", "status")["version"] == package.__version__
+        # The old `run` may start a daemon of its own release first, which the next command then replaces.
+        eventually(lambda: gpuce("ls") and gpuce.json("daemon", "status")["version"] == package.__version__)
         refusal = gpuce.execute(*released, "submit", "--", "true", status=2).stderr
         open_gate(gpuce)
         assert run.wait() == 3

@@ -19,8 +19,9 @@ from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob
 from gpuce.model.units import format_size
 from gpuce.model.users import user_name
+from gpuce.queue import diskuse
 from gpuce.queue.ledger import Ledger
-from gpuce.system import diskuse, owners
+from gpuce.system import owners
 from gpuce.system.reserve import keep_room_in
 from gpuce.targets.jobfiles import has_folder
 from gpuce.targets.target import Site

@@ -29,7 +29,7 @@ _NAME = re.compile(r"gpuce-(\d+)-(\d+)")
 _YOUNG_SECONDS = 60
 
 
-class Counters(NamedTuple):
+class CgroupCounters(NamedTuple):
     """Since the cgroup was made. None where its controller is missing."""
 
     cpu_seconds: float | None
@@ -123,7 +123,7 @@ class Cgroup:
             with suppress(FileNotFoundError):  # A kernel need not count swap.
                 _write(folder, file, value)
 
-    def counters(self) -> Counters:
+    def counters(self) -> CgroupCounters:
         if "cpuacct" in self.folders:
             nanoseconds = _read(self.folders["cpuacct"], "cpuacct.usage")
             cpu = int(nanoseconds) / 1e9 if nanoseconds else None
@@ -131,7 +131,7 @@ class Cgroup:
             microseconds = _table(self._folder("cpu"), "cpu.stat").get("usage_usec")
             cpu = None if microseconds is None else microseconds / 1e6
         events = _table(self._folder("memory"), self._named("memory", "memory.oom_control", "memory.events"))
-        return Counters(cpu, events.get("oom_kill"))
+        return CgroupCounters(cpu, events.get("oom_kill"))
 
     def members(self) -> list[int]:
         return [int(pid) for pid in _read(self._folder("devices"), "cgroup.procs").split() if pid != "0"]

@@ -18,7 +18,7 @@ from gpuce.devices.machine import Machine, UnknownFiles
 from gpuce.model.attempt import Order
 from gpuce.model.device import Device
 from gpuce.system import tree
-from gpuce.system.cgroups import Cgroup, Counters
+from gpuce.system.cgroups import Cgroup, CgroupCounters
 from gpuce.targets.local.orphans import BOOT, LocalAttempt, is_alive
 
 
@@ -50,12 +50,12 @@ def cgroup_of(attempt: LocalAttempt) -> Cgroup | None:
     return Cgroup(handle["cgroup"]) if handle.get("cgroup") and handle["boot"] == BOOT else None
 
 
-def used_by(attempt: LocalAttempt) -> Counters:
+def used_by(attempt: LocalAttempt) -> CgroupCounters:
     """Since it began. Reading the counters does not block."""
     if (cgroup := cgroup_of(attempt)) is None or "counters" not in attempt.handle:
-        return Counters(None, None)
+        return CgroupCounters(None, None)
     now, (cpu_seconds, oom_kills) = cgroup.counters(), attempt.handle["counters"]
-    return Counters(
+    return CgroupCounters(
         None if now.cpu_seconds is None else now.cpu_seconds - (cpu_seconds or 0),
         None if now.oom_kills is None else now.oom_kills - (oom_kills or 0),
     )

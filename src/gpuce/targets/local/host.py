@@ -19,7 +19,7 @@ class Amounts(NamedTuple):
     mem: int
 
 
-class Host(NamedTuple):
+class HostResources(NamedTuple):
     cpus: int
     mem: int
     gpus: int

@@ -17,7 +17,7 @@ from gpuce.model.units import format_size
 from gpuce.model.users import user_name
 from gpuce.placement.policy import HeldResources, Shape
 from gpuce.targets.local.cards import Cards
-from gpuce.targets.local.host import Host
+from gpuce.targets.local.host import HostResources
 from gpuce.targets.local.orphans import LocalHandle
 from gpuce.targets.local.sharing import foreign_shares
 from gpuce.targets.local.turns import Turns
@@ -55,9 +55,11 @@ class Occupancy:
         self._shapes_kept = 0.0
 
     @property
-    def host(self) -> Host:
+    def host(self) -> HostResources:
         kept = self._site.settings.system.kept_for_gpus if self._site.home.system else 0
-        return Host(_CPUS, _MEMORY, sum(not device.on_request for device in self._cards.devices), kept)
+        return HostResources(
+            _CPUS, _MEMORY, sum(not device.on_request for device in self._cards.devices), kept
+        )
 
     def count_outsiders(self) -> None:
         """Notes how many cards each user holds without the system daemon: by a claim, or by just using them."""

@@ -14,7 +14,7 @@ from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.life import Ended, NeverStarted
 from gpuce.model.receipts import checked
 from gpuce.model.states import out_of_memory
-from gpuce.system.cgroups import Counters
+from gpuce.system.cgroups import CgroupCounters
 from gpuce.targets.local.orphans import BOOT, LocalAttempt
 from gpuce.targets.target import QueueLink
 
@@ -41,7 +41,7 @@ class Witness:
             self._queue.remember("watched_until", f"{BOOT} {now}")
 
     def vouch(
-        self, attempt: LocalAttempt, ending: Ended | NeverStarted, used: Counters, had_processes: bool
+        self, attempt: LocalAttempt, ending: Ended | NeverStarted, used: CgroupCounters, had_processes: bool
     ) -> Ended | NeverStarted:
         least, most = self._held_between(attempt)
         self.unwatched.discard(attempt.job.id)
