@@ -68,8 +68,9 @@ def test_a_second_run_changes_nothing(site):
 
 def test_the_timer_publishes_to_apel(site):
     assert "gpuce-apel.service" in site.sh("systemctl list-timers gpuce-apel.timer")
-    site.sh("systemctl start gpuce-apel")
-    assert "gpuce-apel.service: Deactivated successfully" in site.sh("journalctl --unit=gpuce-apel")
+    site.user("bob")("run", "--", "true")
+    site.sh("""sed -i '/^name = /a publish_vos = ["*"]' /etc/gpuce/config.toml; systemctl start gpuce-apel""")
+    assert "Site: EXAMPLE-LCG2\n" in site.sh("cat /var/spool/apel/outgoing/*/*")
 
 
 def test_no_job_ends_at_a_restart_a_stop_or_a_change_of_the_units(site):
@@ -78,7 +79,7 @@ def test_no_job_ends_at_a_restart_a_stop_or_a_change_of_the_units(site):
     jobs.lines(alice, f"started.{job}")
     before = invocations(site)
     site.sh("systemctl restart gpuce; systemctl stop gpuce")
-    site.sh("""sed -i 's/^# admins.*/max_overrun = "11m"/' /etc/gpuce/config.toml""")
+    site.sh("cat >>/etc/gpuce/config.toml", input='[system]\nmax_overrun = "11m"\n')
     done = {step["what"]: step["action"] for step in site.init()["steps"]}
     assert (done["/etc/systemd/system/gpuce-jobs.service"], done["gpuce.service"]) == ("updated", "started")
     assert site.sh("systemctl show --property=TimeoutStopUSec --value gpuce-jobs") == "23min\n"
