@@ -164,7 +164,7 @@ def test_a_command_says_that_it_waits_for_a_stalled_server(login, cluster):
 
 @pytest.fixture
 def site(cluster):
-    """Root's driver on login1 and a maker of users' drivers, with a state folder that only that host has."""
+    """Each user's driver on login1, with a state folder that only that host has."""
     folder = cluster.shared_folder()
 
     def driver(user):
@@ -174,25 +174,33 @@ def site(cluster):
         del made.environ["GPUCE_HOME"]
         return made
 
-    yield driver
-    if (pid := driver("root").json("daemon", "status", status=None)["pid"]) is not None:
-        driver("root").execute("kill", pid)
+    return {user: driver(user) for user in ("root", "alice", "bob")}
+
+
+@pytest.fixture
+def system_daemon(site):
+    root = site["root"]
+    root.configure('[system]\nshared_folder = "/home/site"\n[targets.slurm]\npoll_interval = "1s"\n')
+    daemon = root.start("daemon", "system", stdin=subprocess.DEVNULL, stdout=None, stderr=None)
+    try:
+        pid = eventually(root.daemon_pid, "the system daemon")
+        yield
+        root.execute("kill", pid)
+    finally:
+        daemon.kill()
+        daemon.wait()
 
 
 @pytest.mark.parametrize("state", ["/home/state", "/home/open/state"])
 def test_a_state_folder_on_a_squashed_export_is_refused_with_the_remedy(site, cluster, state):
     cluster.admin("install", "-d", "-m", "1777", "/export/open")
-    said = site("root").refusal("daemon", "system", "--state", state)
+    said = site["root"].refusal("daemon", "system", "--state", state)
     assert "root_squash" in said and "shared_folder" in said
     assert cluster.admin("ls", "-A", "/export/open") == ""
 
 
-def test_a_batch_site_works_on_a_squashed_export(site, cluster):
-    root, alice, bob = map(site, ("root", "alice", "bob"))
-    root.configure('[system]\nshared_folder = "/home/site"\n[targets.slurm]\npoll_interval = "1s"\n')
-    with open(root.folder / "system.log", "w") as log:
-        root.start("daemon", "system", stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-    eventually(root.daemon_pid, "the system daemon")
+def test_a_batch_site_works_on_a_squashed_export(site, cluster, system_daemon):
+    root, alice, bob = site.values()
     on = "--on", "slurm"
     said = alice("submit", *on, "--", "true", status=1).stderr
     assert "root_squash" in said and "install -d -o root -m 1777" in said
