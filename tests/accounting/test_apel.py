@@ -247,3 +247,15 @@ def test_the_sites_name_may_come_from_the_settings(accounts, out):
     assert outcome["records"] == {"jobs": 1} and "set benchmark" in outcome["warnings"][0]
     (record,) = records(out)
     assert (record["Site"], record["ServiceLevel"]) == ("FROM-FILE", "1")
+
+
+@pytest.mark.parametrize(("folder_mode", "mode"), [(0o755, 0o600), (0o775, 0o640), (0o777, 0o644)])
+def test_only_those_who_may_take_a_message_can_read_its_subjects(accounts, publish, out, folder_mode, mode):
+    accounts.own(accounts.run(1, subject=SUBJECT))
+    out.mkdir()
+    out.chmod(folder_mode)
+    owner = (1, 2) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(out, *owner)
+    publish("--layout=directory")
+    (status,) = (path.stat() for path in out.iterdir())
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owner, mode)

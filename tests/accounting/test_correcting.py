@@ -46,6 +46,14 @@ def test_a_withdrawn_run_does_not_come_back_from_a_log(accounts, correct):
     assert hours(accounts) == {}
 
 
+def test_a_withdrawn_run_does_not_come_back_with_a_change_to_many(accounts, correct):
+    accounts.own(accounts.run(1), accounts.run(2, hours=10), accounts.run(3, cpu_seconds=1e12))
+    correct(2, 3, "--all", "--withdraw")
+    correct("--user=alice", "--all", "--set=vo=atlas")
+    assert hours(accounts, "vo") == {"atlas": 1}
+    assert "--restore" in accounts("usage", "correct", 2, "--set=gpus=2", "--reason=r", status=2).err
+
+
 def test_a_correction_replaces_the_servers_records_even_outside_the_period(
     accounts, correct, deliver, server
 ):

@@ -47,6 +47,8 @@ def correct(home: Home, params: CorrectionParams, by: str) -> CorrectionResult:
     with correcting(home) as add:
         count, entries = _find(home, params["runs"], _MOST_CHANGED)
         _check_count(count, params["several"])
+        if change and all(entry.withdrawn for entry in entries):
+            raise Refused("a run that is withdrawn cannot be changed; bring it back with --restore first")
         made = []
         for entry in entries:
             run, withdrawn = _corrected(entry, params["action"], change)
@@ -72,7 +74,7 @@ def _check_count(count: int, several: bool) -> None:
 def _corrected(entry: _Entry, action: str, change: Change | None) -> tuple[RunUsage, bool]:
     """The run, and whether it is withdrawn."""
     if change:
-        return change(entry.run), False
+        return (entry.run, True) if entry.withdrawn else (change(entry.run), False)
     if action == "verify_subject":
         return entry.run._replace(verified=True) if entry.run.subject else entry.run, entry.withdrawn
     return (entry.run, True) if action == "withdraw" else (entry.original, False)

@@ -10,9 +10,11 @@ from __future__ import annotations
 import os
 import random
 import shutil
+import stat
 import time
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from gpuce.accounting.apel.records import PER_MESSAGE, message
 from gpuce.accounting.apel.server import Record
@@ -68,13 +70,27 @@ class Outbox:
         folder = os.path.join(queue, self._staging)
         os.makedirs(folder, exist_ok=True)
         path = os.path.join(folder, os.urandom(8).hex())
-        with open(path, "w", encoding="ascii") as file:
+        with open(
+            path, "x", encoding="ascii", opener=lambda path, flags: os.open(path, flags, 0o600)
+        ) as file:
+            _open_to_sender(file.fileno(), os.stat(queue))
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         for parent in folder, queue:
             sync_folder(parent)
         self._published.add_pending(path, self._layout)
+
+
+def _open_to_sender(descriptor: int, queue: os.stat_result) -> None:
+    """A message names users' subjects. SSM deletes what it sends, so it is among those who may write to the queue."""
+    # Only root can give a file away, but anyone can give it to a group of their own.
+    for uid, gid in (-1, queue.st_gid), (queue.st_uid, -1):
+        with suppress(OSError):
+            os.fchown(descriptor, uid, gid)
+    group = stat.S_IRGRP if queue.st_mode & stat.S_IWGRP else 0
+    others = stat.S_IROTH if queue.st_mode & stat.S_IWOTH else 0
+    os.fchmod(descriptor, 0o600 | group | others)
 
 
 def _enqueue(staged: str, queue: str, layout: str) -> None:
