@@ -83,3 +83,23 @@ def test_a_line_that_was_cut_short_spoils_no_other(tmp_path):
     audit.append(str(tmp_path), "ann", "jobs", {"at": "2"})
     (tmp_path / "empty.jobs").touch()
     assert audit.latest(str(tmp_path), 10, "", "", bool) == [{"at": "1"}, {"at": "2"}]
+
+
+def test_a_refusal_keeps_no_secret_that_its_request_had(site):
+    alice = site.user("alice")
+    token = alice("token", "create").stdout.strip()
+    alice.refusal("token", "revoke", token)
+    for job in (
+        {
+            "command": ["true"],
+            "sandbox": {"inputs": [["in", "https://me:s3cret@store.invalid/in?key=s3cret"]]},
+        },
+        {"command": ["true"], "options": {"env": ["KEY s3cret=1"]}},
+        {"command": ["true"], "options": {"env": ["s3cret"]}},
+        {"command": ["/bin/train --password s3cret"]},
+    ):
+        assert site.post(token, "/jobs", job).is_client_error
+    entries = site.root.json("audit", "--refused")
+    assert [one["action"] for one in entries] == ["revoke_token", *["submit"] * 4]
+    assert "https://store.invalid" in entries[1]["refused"]
+    assert "s3cret" not in str(entries) and token[:20] not in str(entries)

@@ -92,3 +92,21 @@ def test_a_users_subordinate_uids_are_no_other_users(site):
     inner("ls")
     (site.system.folder / "subuid").write_text(f"# lent\nbob:{uid - 9}:10\n")
     assert "one of bob's subordinate ids" in inner.refusal("submit", "--", "true")
+
+
+def test_a_ban_of_an_account_stays_with_its_holder_when_the_lease_ends(site):
+    assert site.account_of("ann") == "pool01"
+    site.root("ban", "pool01", "--reason", "mining")
+    site.root("leases", "end", "pool01")
+    assert "banned" in site.account_of("ann") and site.account_of("ben") == "pool01"
+    assert [(ban["subject"], ban["reason"]) for ban in site.root.json("ban")] == [
+        (site.subject("ann"), "mining")
+    ]
+
+
+def test_a_banned_administrator_cannot_use_the_tokens_that_they_made_for_others(site):
+    site.configure(POOL, '[system]\nadmins = ["alice"]')
+    hers, his = site.user("alice")("token", "create", "--user", "bob"), site.user("bob")("token", "create")
+    assert site.get(hers.stdout, "/me").json()["user"] == "bob"
+    site.root("ban", "alice")
+    assert [site.get(made.stdout, "/me").status_code for made in (hers, his)] == [403, 200]

@@ -178,3 +178,21 @@ def test_groups_stand_for_scopes_only_in_a_token_with_no_capability(issuer, scop
     token = issuer.token("ann", scope=scope, **{"wlcg.groups": groups})
     scopes = asyncio.run(issuers.Issuers().verify(token, (trusted,))).scopes
     assert scopes & set(ALL_SCOPES.split()) == set(allowed.split())
+
+
+def test_a_known_key_serves_while_another_request_waits_for_the_issuer(issuer, monkeypatch):
+    trusted = (remote.Issuer(url=issuer.url, audience=("ce",), vo="dteam", account="daemon"),)
+    known, token, answering = issuers.Issuers(), issuer.token("ann"), threading.Event()
+
+    async def check():
+        await known.verify(token, trusted)
+        monkeypatch.setattr(issuers, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 7200))
+        monkeypatch.setattr(issuers, "_fetch_keys", lambda issuer: answering.wait() and {})
+        first, second = (asyncio.ensure_future(known.verify(token, trusted)) for _ in range(2))
+        await asyncio.sleep(0)
+        waiting = not first.done(), not second.done()
+        answering.set()
+        await asyncio.gather(first, second, return_exceptions=True)
+        return waiting
+
+    assert asyncio.run(check()) == (True, False)

@@ -102,6 +102,23 @@ def test_an_account_stays_closed_when_it_is_taken_out_of_the_settings(site):
     assert "issuer's users" in site.user("pool01").refusal("token", "create")
 
 
+def test_a_login_that_was_mapped_is_given_back_with_its_jobs_and_files(site):
+    alice = site.user("alice")
+    alice.finish(job := alice.submit("--", "touch", own := site.accounts.home("alice") / "thesis"))
+    site.configure('subjects = { ann = "alice" }')
+    remote = site.start(site.issuer.token("ann"))
+    site.configure(POOL)
+    assert "leases end alice" in alice.refusal("ls")
+    assert "unfinished jobs" in site.root.refusal("leases", "end", "alice")
+    site.root("cancel", remote)
+    site.root.finish(remote)
+    site.root("leases", "end", "alice")
+    assert alice.show(job)["state"] == "succeeded" and own.exists()
+
+    site.configure('account = "alice"')
+    assert "no free account" in site.account_of("ben")
+
+
 def serve_settings(account, **serve):
     issuer = {"url": "https://issuer.example", "audience": ["ce"], "vo": "dteam", "account": account}
     return convert({"serve": {"issuers": [issuer], **serve}}, Settings).serve

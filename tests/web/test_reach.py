@@ -1,14 +1,24 @@
 """What a token, and a job that came with one, cannot reach."""
 
+import shlex
+import socket
+import sys
+import uuid
+
 import pytest
 
+from gpuce import __version__
 from gpuce.api.options import OPTIONS, Option
-from gpuce.daemon.remote import policy
+from gpuce.connections.channel import encode
+from gpuce.daemon.remote import policy, socketguard
 from gpuce.model.errors import Refused
 from gpuce.model.parsers import word
 from gpuce.settings import Settings
+from gpuce.testing.driver import eventually
 from tests.support import site as sites
+from tests.support.schedulers.lsf import LSF
 from tests.support.site import GPUCE, POOL
+from tests.support.system import cgroup_files
 
 
 @pytest.fixture
@@ -67,6 +77,8 @@ def test_a_token_has_a_longest_life_and_dies_with_its_account(site):
     token = alice("token", "create").stdout
     site.configure(POOL, 'max_token_life = "0s"')
     assert site.get(token, "/me").status_code == 401
+    (listed,) = alice.json("token", "list")
+    assert listed["expires_at"] == listed["created_at"]
     site.configure(POOL)
     assert site.get(token, "/me").json()["user"] == "alice"
 
@@ -112,3 +124,76 @@ def test_a_new_option_is_closed_to_remote_users(monkeypatch):
     monkeypatch.setitem(OPTIONS, "novelty", Option("novelty", word, "X", ""))
     with pytest.raises(Refused, match="--novelty is only for jobs from this machine"):
         policy.request_for({"options": {"novelty": "x"}}, "/", {}, Settings())
+
+
+def test_a_remote_job_is_known_by_its_cgroup_whoever_its_parent_is(site):
+    alice = site.user("alice")
+    token = alice("token", "create", "--scope", "read,create").stdout
+    job = site.start(token, "echo $$; exec sleep 900")
+    pid = eventually(lambda: site.log(token, job).split()[1:])[0]
+    if not (
+        own := [one for one in cgroup_files(pid, "cgroup.procs") if one.parent.name.startswith("gpuce-")]
+    ):
+        pytest.skip("the daemon can make no cgroups here")
+    entering = "".join(f"echo $$ >{file}; " for file in own)
+    alice.prefix = ["sh", "-ec", entering + 'exec "$@"', "sh", *alice.prefix]
+    assert "cannot use the queue's socket" in alice.refusal("token", "create")
+
+
+def test_a_request_does_not_outlive_the_remote_job_that_sent_it(site):
+    """The job hands its connection over, so the request is surely read after the job's end."""
+    alice = site.user("alice")
+    token = alice("token", "create", "--scope", "read,create").stdout
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := f"\0gpuce-test-{uuid.uuid4()}")
+        listener.listen()
+        script = f"""
+import socket
+from gpuce.connections.starting import connect
+from gpuce.home import Home
+channel, out = connect(Home({alice.environ!r})), socket.socket(socket.AF_UNIX)
+out.connect({address!r})
+socket.send_fds(out, [b"x"], [channel.socket.fileno()])
+"""
+        assert site.run(token, shlex.join([sys.executable, "-c", script])) == ""
+        with listener.accept()[0] as handing:
+            (descriptor,) = socket.recv_fds(handing, 1, 1)[1]
+    wanted = {"hashed": "0" * 64, "user": None, "name": "", "scopes": [], "seconds": None}
+    request = {"method": "add_token", "arguments": wanted, "repeats": 0, "version": __version__}
+    with socket.socket(fileno=descriptor) as left:
+        left.settimeout(120)
+        left.sendall(encode(request | {"config": "", "config_required": False, "pretend": ""}))
+        assert left.recv(1000) == b""
+    assert len(alice.json("token", "list")) == 1
+
+
+def test_a_remote_job_in_a_batch_system_gets_no_token_on_the_daemons_host(folder, standin):
+    environ = LSF(cluster := folder / "lsf").install()
+    for path in cluster, cluster / "state":
+        path.chmod(0o777)
+    with sites.running(folder, standin.environ | environ) as site:
+        site.configure(POOL, '[targets.lsf]\npoll_interval = "1s"')
+        alice = site.user("alice")
+        token = alice("token", "create", "--expires", "1h", "--scope", "read,create").stdout
+        said = site.run(token, "exec " + in_job(site, "token create"), gpus=0)
+        assert "cannot tell this process from one of that job's" in said
+        job = site.start(token, gpus=0)
+        assert f"job {job} came with a token" in alice.refusal("submit", "--", "true")
+        alice("cancel", job)
+        alice.finish(job)
+        alice("token", "create")
+        assert len(alice.json("token", "list")) == 2
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "is_login"),
+    [
+        ("/user.slice/user-1000.slice/session-3.scope", True),
+        ("/user.slice/user-0.slice/session-c1.scope", False),
+        ("/user.slice/user-1000.slice/user@1000.service/tmux-spawn-1.scope", True),
+        ("/system.slice/slurmstepd.scope/job_7/user.slice/user-1000.slice/session-3.scope", False),
+        ("/", False),
+    ],
+)
+def test_a_login_is_known_by_a_cgroup_that_no_batch_job_is_in(cgroup, is_login):
+    assert socketguard.is_login([cgroup], 1000) == is_login

@@ -15,7 +15,7 @@ def test_a_token_made_to_share_an_id_revokes_no_other(tmp_path):
         for uid in 1, 2:
             tokens.add(StoredToken("a" * 63 + str(uid), uid, "", [], 0, 60, "", uid))
         tokens.revoke("a" * 10, 2)
-        left = [len(tokens.listed(uid)) for uid in (1, 2)]
+        left = [len(tokens.listed(uid, 60)) for uid in (1, 2)]
         store.database.close()
         return left
 
@@ -31,7 +31,7 @@ def test_a_user_has_a_bounded_number_of_tokens_and_expired_ones_make_way(tmp_pat
         with pytest.raises(Refused, match="1,000 tokens"):
             tokens.add(first)
         tokens.add(first._replace(created_at=60, expires_at=120))
-        assert len(tokens.listed(1)) == 1000 and store.tokens.get(first.hash)
+        assert len(tokens.listed(1, 60)) == 1000 and store.tokens.get(first.hash)
         store.database.close()
 
     asyncio.run(check())

@@ -19,6 +19,7 @@ from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.remote.tokens import ID_LENGTH
 from gpuce.daemon.views import timestamp
 from gpuce.home import Home
+from gpuce.model.errors import Forbidden, GpuceError, Refused, Unauthorized
 from gpuce.model.tokens import digest
 from gpuce.model.users import user_name
 from gpuce.store import audit
@@ -32,11 +33,12 @@ _LOOKING = (
     *(calls.DOCTOR, calls.SERVE_LIMITS, calls.TOKENS, calls.LEASES, calls.BANS, calls.AUDIT),
 )
 _ON_JOBS = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.END_UPLOAD, calls.CONTROL, calls.CONTROL_JOB
+_WITH_A_JOB = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.PREVIEW, calls.PREVIEW_REMOTE
 _OPENING = calls.OPEN_LOG, calls.OPEN_OUTPUT
 # The parameters and results that are kept. A command or a variable may hold a secret.
 _DETAILS = (
     *("id", "count", "target", "job", "ids", "states", "changed", "name", "stream", "upload"),
-    *("user", "scopes", "seconds", "token_id", "who", "account", "what", "reason"),
+    *("user", "scopes", "seconds", "who", "account", "what", "reason"),
 )
 _MAX_CHARACTERS = 300
 _REPEAT_SECONDS = 3600
@@ -67,9 +69,9 @@ class AuditLog:
     def bindings(self) -> list[Binding]:
         return [bind(calls.AUDIT, self.entries)]
 
-    async def record(self, visit: Visit, result: object = None, refused: str | None = None) -> None:
+    async def record(self, visit: Visit, result: object = None, refusal: GpuceError | None = None) -> None:
         """Of a private queue's owner nothing is kept, and of a local user's reading only what is refused."""
-        kind = "refusals" if refused is not None else _kind(visit)
+        kind = "refusals" if refusal else _kind(visit)
         if visit.token is None and (kind == "reads" or not self._system):
             return
         params = visit.params or {}
@@ -89,7 +91,7 @@ class AuditLog:
             "peer_pid": visit.peer_pid,
             "action": action.removesuffix("_remote"),
             "details": details,
-            "refused": refused and refused[:_MAX_CHARACTERS],
+            "refused": None if refusal is None else _reason(visit, refusal),
         }
         try:
             await asyncio.wrap_future(
@@ -138,14 +140,23 @@ def _kind(visit: Visit) -> audit.Kind:
     return "jobs" if visit.call in _ON_JOBS else "site"
 
 
+def _reason(visit: Visit, refusal: GpuceError) -> str:
+    """A complaint about a job may quote its command or its variables. One about its sender does not."""
+    is_of_job = isinstance(refusal, Refused) and not isinstance(refusal, Forbidden | Unauthorized)
+    if visit.call in _WITH_A_JOB and is_of_job:
+        return "the job is not valid, or is past a limit"
+    return str(refusal)[:_MAX_CHARACTERS]
+
+
 def _details(values: Mapping[str, Any]) -> dict[str, str]:
     details = {}
     for name in _DETAILS:
         if (value := values.get(name)) not in (None, "", []):
             words = value[:_MAX_CHARACTERS] if isinstance(value, list) else [value]
             details[name] = ",".join(str(word)[:_MAX_CHARACTERS] for word in words)[:_MAX_CHARACTERS]
-    if "hashed" in values:
-        details["token_id"] = values["hashed"][:ID_LENGTH]
+    # Someone may have given a whole token in place of its id.
+    if token_id := values.get("hashed") or values.get("token_id"):
+        details["token_id"] = token_id[:ID_LENGTH]
     return details
 
 

@@ -25,6 +25,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.audit import AuditLog, Visit
 from gpuce.daemon.binding import Binding, RestartNeeded, bind
 from gpuce.daemon.remote.gate import Gate
+from gpuce.daemon.remote.socketguard import CallerGone
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.traffic import Traffic
 from gpuce.model.errors import KINDS, GpuceError, Refused
@@ -164,10 +165,12 @@ class SocketServer:
             return {"result": result}
         except RestartNeeded as reason:
             self._stop(f"making way for another daemon: {reason}", lambda: None)
+        except CallerGone:
+            raise
         except GpuceError as error:
             # The service asks with no token whether the daemon is there.
             if request.get("bearer") != "":
-                await self._audit.record(visit, refused=str(error))
+                await self._audit.record(visit, refusal=error)
             kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS)
             return {"error": str(error), "kind": kind, "version": __version__}
         except Exception as error:

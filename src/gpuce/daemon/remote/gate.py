@@ -103,6 +103,9 @@ class Gate:
         stored = await self._tokens.verify(token, self._site.settings.serve.max_token_life)
         visit.uid = stored.uid
         self._refuse_pool_account(stored.uid)
+        # An administrator has seen the tokens that they made for others.
+        if stored.made_by != stored.uid and self._bans.on(stored.made_by, None):
+            raise Forbidden("this site has banned the administrator who made the token; ask for another")
         if not self._site.home.system and stored.uid != os.getuid():
             raise Forbidden("this is a private queue, which cannot run jobs as the token's account")
         return Principal(stored.uid, remote=True, guest=stored.made_by not in (None, stored.uid)), frozenset(
@@ -128,10 +131,15 @@ class Gate:
         return Principal(visit.uid, bearer.subject, bearer.issuer.vo, remote=True, guest=True), bearer.scopes
 
     def _refuse_pool_account(self, uid: int) -> None:
-        if self._pools.has(uid):
+        if self._pools.is_mapped(uid):
             raise Forbidden(
                 f"{user_name(uid)} is an account for an issuer's users, so it reaches the queue only with "
                 "that issuer's token, through `gpuce --server`"
+            )
+        if lease := self._pools.lease_on(uid):
+            raise Forbidden(
+                f"{lease.account} is still leased to one of an issuer's users; "
+                f"an administrator can give it back with `gpuce leases end {lease.account}`"
             )
 
 

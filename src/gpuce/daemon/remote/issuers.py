@@ -67,8 +67,10 @@ class Issuers:
     async def _key(self, issuer: Issuer, key_id: str) -> jwt.PyJWK:
         source = issuer.url, issuer.jwks
         fetched_at, keys = self._keys.get(source, (-inf, {}))
-        if key_id not in keys or time.monotonic() - fetched_at > _KEYS_SECONDS:
-            async with self._fetching[issuer.url]:
+        fetching = self._fetching[issuer.url]
+        # An issuer that does not answer holds up one request at a time, and not all that have a known key.
+        if key_id not in keys or (time.monotonic() - fetched_at > _KEYS_SECONDS and not fetching.locked()):
+            async with fetching:
                 if time.monotonic() - self._tried_at.get(source, -inf) > _LEAST_SECONDS:
                     try:
                         self._keys[source] = time.monotonic(), await asyncio.to_thread(_fetch_keys, issuer)

@@ -111,6 +111,9 @@ def _check_transfer(uri: str, settings: ServeSettings) -> None:
         or not any(fnmatchcase(origin, one.lower().rstrip("/")) for one in settings.allow_transfers)
     ):
         allowed = ", ".join(settings.allow_transfers) or "none; upload inputs, and fetch outputs afterwards"
+        # This goes into the audit log, and the rest of the URI may hold a password or a signature.
+        place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"[:200]
+        place += " and a user's name" * ("@" in parts.netloc)
         raise Forbidden(
-            f"this site does not let remote jobs transfer files with {uri[:200]} (it allows {allowed})"
+            f"this site does not let remote jobs transfer files with {place} (it allows {allowed})"
         )

@@ -48,11 +48,12 @@ class Pools:
     def bindings(self) -> list[Binding]:
         return [bind(calls.LEASES, self.listed), bind(calls.END_LEASE, self.end)]
 
-    def has(self, uid: int) -> bool:
-        """Whether the account is one for issuers' users. The daemon's own never is."""
-        if uid == os.getuid():
-            return False
-        return uid in self._leases.by_uid or self._site.settings.serve.maps_to(uid, owners.account(uid).name)
+    def is_mapped(self, uid: int) -> bool:
+        """Whether the settings have the account for issuers' users. The daemon's own never counts."""
+        return uid != os.getuid() and self._site.settings.serve.maps_to(uid, owners.account(uid).name)
+
+    def lease_on(self, uid: int) -> Lease | None:
+        return None if uid == os.getuid() else self._leases.by_uid.get(uid)
 
     async def uid_for(self, bearer: Bearer) -> int:
         serve = self._site.settings.serve
@@ -65,6 +66,8 @@ class Pools:
             lease = await self._lease(bearer, pool)
         if await asyncio.to_thread(accounts.uid_of, lease.account) != lease.uid:
             raise Forbidden(f"the account {lease.account} has changed its uid; ask the site to end its lease")
+        if self._leases.by_uid.get(lease.uid) != lease:
+            raise GpuceError("the lease of your account has just been ended; try again")
         return self._usable(lease.uid)
 
     def _usable(self, uid: int) -> int:
@@ -148,20 +151,36 @@ class Pools:
             raise Refused(f"the lease of {name} is being ended already")
         self._clearing.add(uid)
         try:
-            with owners.on_behalf_of(os.geteuid()):
-                if obstacle := await self._obstacle(uid) or await self._clear(uid):
-                    raise Refused(f"cannot end the lease of {name}: {obstacle}")
+            obstacle = self._use_of(uid)
+            # An account that has left the pools has no next holder, and may be somebody's login.
+            if not obstacle and (name in self._site.settings.serve.accounts or self.is_mapped(uid)):
+                with owners.on_behalf_of(os.geteuid()):
+                    obstacle = await self._remains_of(uid) or await self._clear(uid)
+            if obstacle:
+                raise Refused(f"cannot end the lease of {name}: {obstacle}")
+            self._move_ban_to_holder(uid)
             self._leases.remove(uid)
         finally:
             self._clearing.remove(uid)
 
-    async def _obstacle(self, uid: int) -> str | None:
-        if uid in (0, os.getuid()):
-            return "the queue itself runs as that account, which can only be shared, with shared_accounts"
+    def _move_ban_to_holder(self, uid: int) -> None:
+        """Otherwise they would simply lease another account, and this one would stay out of the pool."""
+        if (ban := self._bans.all.get(uid)) and (lease := self._leases.by_uid.get(uid)):
+            if lease.subject not in self._bans.all:
+                self._bans.add(ban._replace(who=lease.subject))
+            if self.is_mapped(uid):
+                self._bans.remove(uid)
+
+    def _use_of(self, uid: int) -> str | None:
         if self._queue.store.tallies.total(Whose(uid), UNFINISHED):
             return "it has unfinished jobs; cancel them, or ban their owner"
-        if self._is_calling(uid):
-            return "its holder is using it at this moment; try again, or ban them"
+        return (
+            "its holder is using it at this moment; try again, or ban them" if self._is_calling(uid) else None
+        )
+
+    async def _remains_of(self, uid: int) -> str | None:
+        if uid in (0, os.getuid()):
+            return "the queue itself runs as that account, which can only be shared, with shared_accounts"
         if path := await asyncio.to_thread(accounts.a_file_of, uid):
             return f"its next holder would get {path}; remove the account's files, here and on the nodes"
         if pid := await asyncio.to_thread(accounts.stray_process, uid):

@@ -34,7 +34,7 @@ class Tokens:
 
     async def verify(self, token: str, longest_life: float) -> StoredToken:
         stored = self._table.get(digest(token))
-        if stored is None or min(stored.expires_at, stored.created_at + longest_life) <= time.time():
+        if stored is None or _expiry(stored, longest_life) <= time.time():
             raise Unauthorized(
                 "the token is unknown, has expired or was revoked; `gpuce token create` makes one"
             )
@@ -67,7 +67,7 @@ class Tokens:
             self._table.delete(expired[0])
         self._table.add(token._replace(scopes=list(dict.fromkeys(token.scopes))))
 
-    def listed(self, uid: int | None) -> list[TokenView]:
+    def listed(self, uid: int | None, longest_life: float) -> list[TokenView]:
         """One user's, or with None everyone's."""
         return [
             {
@@ -76,7 +76,7 @@ class Tokens:
                 "name": token.name,
                 "scopes": token.scopes,
                 "created_at": timestamp(token.created_at),
-                "expires_at": timestamp(token.expires_at),
+                "expires_at": timestamp(_expiry(token, longest_life)),
             }
             for token in self._table.of(uid)
         ]
@@ -87,6 +87,10 @@ class Tokens:
             raise NotFound("you have no token with that id; `gpuce token list` shows the ids")
         for token in found:
             self._table.delete(token)
+
+
+def _expiry(token: StoredToken, longest_life: float) -> float:
+    return min(token.expires_at, token.created_at + longest_life)
 
 
 class TokenHandlers:
@@ -139,7 +143,8 @@ class TokenHandlers:
         )
 
     async def listed(self, caller: Caller, params: NoParams) -> list[TokenView]:
-        return self._tokens.listed(None if caller.admin else caller.principal.uid)
+        whose = None if caller.admin else caller.principal.uid
+        return self._tokens.listed(whose, self._site.settings.serve.max_token_life)
 
     async def revoke(self, caller: Caller, params: RevokeTokenParams) -> None:
         self._tokens.revoke(params["token_id"], None if caller.admin else caller.principal.uid)
