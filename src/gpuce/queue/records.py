@@ -48,7 +48,8 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
 def write_draft(home: Home, record: SubmissionRecord) -> None:
     path = _path(home, record.submission.id) + ".draft"
     with open(path, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(json.dumps(msgspec.to_builtins(record)))
+        # Unlike `dumps`, this lets the loop run while it encodes a million lines.
+        json.dump(msgspec.to_builtins(record), file)
 
 
 def confirm(home: Home, first_id: int) -> None:
