@@ -282,3 +282,18 @@ def test_ls_names_the_users_on_a_terminal_and_lists_one_users_jobs(system, ann, 
     assert bob.json("ls", "--user", "daemon", "--name", "n") == []
     assert "there is no user 'nobody-here'" in bob.refusal("ls", "--user", "nobody-here")
     assert ask(bob, "print([job.id for job in gpuce.Client().jobs(user='daemon')])") == [hers]
+
+
+def test_only_a_users_oldest_kinds_of_request_are_looked_at_and_all_of_them_run(system, ann):
+    system.root("drain", "local")
+    # The model's name is matched in any case, so these are 128 kinds that all fit the same cards.
+    spellings = "map(''.join, itertools.product(*zip('nvidia', 'NVIDIA'), [' '], 'aA', ['100']))"
+    ask(
+        ann,
+        f"import itertools\nfor one in {spellings}: call(calls.SUBMIT, job(options={{'gpu_model': one}}))",
+    )
+    urgent = ann.submit("--priority", "9", "--", "true")
+    system.root("undrain", "local")
+    ann("wait", "--all")
+    order = [job["id"] for job in sorted(ann.json("ls", "--all"), key=lambda job: job["started_at"])]
+    assert len(order) == 129 and 20 < order.index(urgent) < 60

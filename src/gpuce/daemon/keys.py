@@ -33,4 +33,8 @@ def repeats(request: Request, key: str, first: Submission, stored: str) -> bool:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    """A piece at a time, since encoding a million lines in one go would keep the interpreter from the loop."""
+    digest = hashlib.sha256()
+    for piece in json.JSONEncoder(sort_keys=True).iterencode(value):
+        digest.update(piece.encode())
+    return digest.hexdigest()[:32]
