@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gpuce.store.accounts.corrections import read_corrections
 from tests.support.apel import send
 
 JANUARY, FEBRUARY = (2025, 1), (2025, 2)
@@ -36,6 +37,15 @@ def test_reports_count_the_corrected_run_and_the_original_is_kept(accounts, corr
     assert "withdrawn by" in accounts("usage", "correct", 1).out
     correct(1, "--restore")
     assert hours(accounts) == {"alice": 41}
+
+
+def test_a_users_report_needs_only_the_corrections_of_runs_that_were_ever_theirs(accounts, correct):
+    accounts.own(accounts.run(1), accounts.run(2, hours=2), accounts.run(3, hours=4, user="carol"))
+    for words in (1, "--set=user=bob"), (1, "--set=user=zoë"), (3, "--set=gpus=2"):
+        correct(*words)
+    users = "alice", "bob", "zoë", "carol"
+    assert [accounts.json("usage", "--user", user)["total"]["gpu_hours"] for user in users] == [2, 0, 1, 8]
+    assert [one.original.native_id for one in read_corrections(accounts.home, "bob")] == ["1"]
 
 
 def test_a_withdrawn_run_does_not_come_back_from_a_log(accounts, correct):

@@ -77,7 +77,7 @@ def gather(
             for when, sums in reversed(list(_sums(source, stored, period, unit, zone))):
                 parts.append(((*names, when), sums))
 
-    return parts, visit_sources(home, visit) + complaints(faulty, "left out")
+    return parts, visit_sources(home, visit, user) + complaints(faulty, "left out")
 
 
 def _sums(

@@ -67,10 +67,10 @@ class OfferHandlers:
         """By target: how long jobs waited for their first start, and how long those that are ready have waited."""
         store, now = self._queue.store, time.time()
         last = store.jobs.last_id()
-        pages = store.jobs.pages(range(max(last - _RECENT_JOBS, 0) + 1, last + 1), Criteria())
+        pages = store.jobs.pages(range(max(last - _RECENT_JOBS, 0) + 1, last + 1), Criteria(), outlines=True)
         waits = defaultdict(list)
         async for job in in_slices(islice(chain.from_iterable(pages), _RECENT_JOBS)):
-            starts = [receipt.get("started_at") for receipt in store.history.receipts(job)]
+            starts = (receipt.get("started_at") for receipt in store.history.each_receipt(job))
             until = next(filter(None, starts), now if job.state == "waiting" and not job.blocked else None)
             if until is not None:
                 waited = min(until, now) - job.submission.submitted_at

@@ -20,6 +20,11 @@ _FORMAT_1 = (
         reason TEXT NOT NULL, withdrawn INTEGER NOT NULL, run TEXT NOT NULL
     )""",
 )
+# SQLite's JSON functions would refuse a faulty run's figures.
+_MENTIONING = """
+    SELECT * FROM corrections WHERE ?1 = ''
+    OR original IN (SELECT original FROM corrections WHERE instr(original, ?1) OR instr(run, ?1)) ORDER BY number
+"""
 
 
 class Correction(NamedTuple):
@@ -41,12 +46,14 @@ class Corrected(NamedTuple):
         return self.corrections[-1]
 
 
-def read_corrections(home: Home) -> list[Corrected]:
+def read_corrections(home: Home, user: str | None = None) -> list[Corrected]:
+    """With `user`, only of the runs that are theirs or ever were."""
     if not os.path.exists(accounts_path(home, _NAME)):
         return []
     found: dict[str, list[Correction]] = {}
     with open_accounts(home, _NAME, _FORMAT_1) as connection:
-        for _, original, at, by, reason, withdrawn, run in connection.execute("SELECT * FROM corrections"):
+        rows = connection.execute(_MENTIONING, ["" if user is None else json.dumps({"user": user})[1:-1]])
+        for _, original, at, by, reason, withdrawn, run in rows:
             one = Correction(at, by, json.loads(reason), bool(withdrawn), _run(run))
             found.setdefault(original, []).append(one)
     return [Corrected(_run(original), corrections) for original, corrections in found.items()]

@@ -23,6 +23,7 @@ from gpuce.store.accounts.files import accounts_path
 from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.store.accounts.records import FaultyRun, Origin, UsageRecords
 from gpuce.store.database import explain, open_read_only
+from gpuce.store.usage import storable
 from gpuce.system.disk import on_network
 
 # Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
@@ -48,9 +49,9 @@ _NATIVE_ID = re.compile(r"([0-9]{1,18})(?:[-_.\[]([0-9]+)\b)?")
 _ID_IN_INSTANCE = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b(?:-([0-9]+)\b)?")
 
 
-def visit_sources(home: Home, visit: Callable[[UsageRecords], None]) -> list[str]:
-    """Returns a complaint for each store that had to be left out."""
-    left_out, corrected = [], read_corrections(home)
+def visit_sources(home: Home, visit: Callable[[UsageRecords], None], user: str | None = None) -> list[str]:
+    """Returns a complaint for each store that had to be left out. With `user`, `visit` must read only their runs."""
+    left_out, corrected = [], read_corrections(home, storable(user))
     with ExitStack() as stack:
         imports = None
         if os.path.exists(accounts_path(home, imported.NAME)):
