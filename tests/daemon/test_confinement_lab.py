@@ -1,4 +1,4 @@
-"""Jobs' cgroups under a real systemd, on version 2. `test_confinement.py` has the rest, on this machine's own."""
+"""Jobs' cgroups under a real systemd, on either version. `test_confinement.py` has the rest, on this machine's own."""
 
 import pytest
 
@@ -8,13 +8,12 @@ from tests.support.containers import OPENABLE
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 
-UNIT = "/sys/fs/cgroup/system.slice/gpuce-jobs.service"
 
-
-@pytest.fixture(scope="module")
-def site(nvml_library):
-    with sites.installed() as venv, sites.under_systemd(venv, nvml_library) as machine:
+@pytest.fixture(scope="module", params=[2, 1])
+def site(nvml_library, request):
+    with sites.installed() as venv, sites.under_systemd(venv, nvml_library, request.param) as machine:
         machine.sh("for n in 0 1; do mknod -m 666 /dev/nvidia$n c 60 $n; done")
+        assert machine.sh("stat -f -c %T /sys/fs/cgroup") == {1: "tmpfs\n", 2: "cgroup2fs\n"}[request.param]
         machine.init()
         yield machine
         print(machine.sh("journalctl --unit='gpuce*'"))
@@ -22,21 +21,18 @@ def site(nvml_library):
 
 def test_a_job_is_in_a_cgroup_of_the_jobs_unit_with_only_its_card(site):
     alice = site.user("alice")
-    look = "--", "busybox", "sh", "-c", f"cat /proc/self/cgroup; {OPENABLE}; true"
+    look = "--", "busybox", "sh", "-c", f"grep ^0:: /proc/self/cgroup; {OPENABLE}; true"
     for output in alice.output(alice.submit(*look)), alice("run", *look).stdout:
         cgroup, *cards = output.split()
         assert cgroup.startswith("0::/system.slice/gpuce-jobs.service/gpuce-") and cards == ["/dev/nvidia0"]
 
 
-def test_memory_is_a_limit_and_cpus_are_a_weight(site):
-    alice, python = site.user("alice"), site.venv / "bin/python"
-    assert (
-        alice.finish(alice.submit("--mem", "100M", "--", python, "-c", HOG, 300, 0))["reason_code"] == "oom"
-    )
-    script = (
-        f'cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat memory.max cpu.max; {python} -c "$0" 300 0'
-    )
-    assert alice.output(alice.submit("--", "sh", "-c", script, HOG)).split()[:2] == ["max", "max"]
+def test_memory_is_a_limit_for_one_job_and_not_for_the_next(site):
+    alice, hog = site.user("alice"), ("--", site.venv / "bin/python", "-c", HOG, 300, 0)
+    first = alice.submit("--mem", "100M", *hog)
+    second = alice.submit("--after-any", first, *hog)
+    assert (alice.finish(first)["reason_code"], alice.finish(second)["state"]) == ("oom", "succeeded")
+    assert site.findings()["confinement"]["status"] == "ok"
 
 
 def test_a_job_that_the_kernel_kills_for_the_machines_memory_ends_as_oom(site):
@@ -61,9 +57,4 @@ def test_the_next_daemon_can_end_a_job_that_forks_and_stops_its_shepherd(site):
     assert alice.show(job)["state"] == "running"
     site.root("cancel", job)
     assert alice.finish(job)["state"] == "cancelled"
-    assert (
-        site.sh(f"for pid in $(cat {UNIT}/*/cgroup.procs); do cat /proc/$pid/comm || true; done").count(
-            "sleep"
-        )
-        == 0
-    )
+    assert "sleep" not in site.sh("cat /proc/[0-9]*/comm || true").split()

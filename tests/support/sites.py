@@ -128,9 +128,9 @@ def without_systemd(venv, folder, standin):
 
 
 @contextlib.contextmanager
-def under_systemd(venv, nvml_library):
+def under_systemd(venv, nvml_library, cgroup_version=2):
     """The guest of tests/lab/systemd.sh, with two cards. Each command of root, alice or bob is a login."""
-    with lab.running("systemd") as guest:
+    with lab.running("systemd", CGROUP_VERSION=str(cgroup_version)) as guest:
         share = guest.folder / "share"
         standin = Standin(nvml_library, guest.shared_folder(), count=2)
         yield Machine(venv, share, standin, lambda name: [str(guest.folder / "ssh"), name])
