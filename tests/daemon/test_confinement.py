@@ -140,9 +140,10 @@ def test_cpus_are_a_weight_and_no_cap(system, ann):
 def test_a_job_that_keeps_its_shepherd_stopped_is_ended_all_the_same(system, ann, ending):
     script = "trap '' TERM; setsid env -i GPUCE_SYSTEM=$GPUCE_SYSTEM sleep 900 & echo up; "
     script += "while kill -STOP $PPID; do :; done; exec sleep 900"
-    limit = ["--time", "1s"] * (ending == "time")
-    job = started(ann, "--grace", "1s", "--output", "x", *limit, script=script)
+    limit = ["--time", "3s"] * (ending == "time")
+    job = ann.submit("--grace", "1s", "--output", "x", *limit, "--", "sh", "-c", script)
     if ending == "cancel":
+        eventually(lambda: ann("logs", job).stdout)
         system.root("cancel", job)
     assert ann.finish(job)["reason_code"] == ("timeout" if limit else "cancelled")
     assert not sleepers(system)
@@ -203,8 +204,9 @@ def test_forged_figures_are_replaced_or_bounded(system, standin, ann):
     assert ended["node"] == os.uname().nodename
     assert ended["gpus"] == [{"index": 0, "uuid": standin.uuids[0], "model": standin.gpus[0]["name"]}]
     assert usage["gpu_seconds"] == pytest.approx(seconds, abs=0.2)
-    assert usage["cpu_seconds"] <= seconds * os.cpu_count() and (usage["mean_utilization"] or 0) <= 1
-    assert (usage["energy_joules"] or 0) <= 3100 * seconds and len(json.dumps(ended)) < 50_000
+    assert ended["state"] == "succeeded" and len(json.dumps(ended)) < 50_000
+    assert usage["cpu_seconds"] <= seconds * os.cpu_count() and usage["mean_utilization"] == 1
+    assert usage["energy_joules"] == pytest.approx(3000 * usage["gpu_seconds"], rel=0.01)
     total = system.root.json("usage")["total"]
     assert total["gpu_hours"] == pytest.approx(seconds / 3600, abs=1e-4)
 
@@ -250,6 +252,58 @@ def test_a_job_that_ends_while_no_daemon_runs_is_not_charged_for_the_wait(system
     system.start()
     ended = ann.finish(job)
     assert ended["state"] == "succeeded" and datetime.fromisoformat(ended["ended_at"]).timestamp() <= gone
+    (charged,) = system.root.json("users")
+    assert charged["recent_gpu_hours"] * 3600 == pytest.approx(ended["usage"]["gpu_seconds"], abs=0.1)
+
+
+def test_a_job_that_is_found_running_without_its_shepherd_is_charged_until_then(system, ann):
+    job = started(ann, script="echo $PPID; exec env -i GPUCE_SYSTEM=$GPUCE_SYSTEM sleep 900")
+    shepherd = psutil.Process(int(ann("logs", job).stdout))
+    eventually(lambda: sleepers(system))
+    system.stop()
+    shepherd.kill()
+    restarted = time.time()
+    system.start()
+    ended = ann.finish(job)
+    assert ended["state"] == "lost" and datetime.fromisoformat(ended["ended_at"]).timestamp() > restarted
+    assert not sleepers(system)
+
+
+def test_a_job_whose_shepherd_died_before_it_was_anyones_is_run(system, ann):
+    (spare,) = eventually(lambda: [one for one in system.processes() if one.name() == "gpuce-shepherd"])
+    spare.suspend()
+    ann.reach(job := ann.submit("--", "true"), "running")
+    time.sleep(3.5)  # After this long, a missing mark alone would not be believed.
+    spare.kill()
+    assert ann.finish(job)["state"] == "succeeded"
+
+
+def test_an_honest_jobs_readings_are_kept(system, standin, ann):
+    job = started(ann, script="echo $$; until [ -e go ]; do sleep 0.1; done")
+    standin.occupy(0, pid=int(ann("logs", job).stdout))
+    standin.set(0, util=80)
+    eventually(lambda: ann.show(job)["usage"]["peak_utilization"])
+    ann.write("go", "")
+    usage = ann.finish(job)["usage"]
+    assert usage["peak_utilization"] == 0.8 and usage["peak_memory_bytes"] >= 4 << 30
+    assert usage["devices"][0]["measured_seconds"] > 0 and usage["energy_joules"] is not None
+
+
+def test_neither_the_meter_nor_an_earlier_job_changes_what_memory_a_job_has(folder, standin):
+    needs.cgroups()
+    with systems.running(
+        folder, "", standin.environ, in_own_mounts("mount -t tmpfs tmpfs /dev/shm")
+    ) as system:
+        ann, hog = system.user("daemon"), (sys.executable, "-c", HOG)
+        ann.submit(
+            "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done; head -c 300M /dev/zero >/dev/shm/x"
+        )
+        after = ann.submit(
+            "--after", 1, "--mem", "50M", "--", "sh", "-c", 'rm /dev/shm/x; "$@"', "-", *hog, 280, 0
+        )
+        ann.write("go", "")
+        assert ann.finish(after)["reason_code"] == "oom"
+        assert ann.finish(ann.submit("--mem", "100M", "--", *hog, 88, 2))["state"] == "succeeded"
 
 
 def test_a_shepherds_cgroup_goes_when_it_does(system, ann):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import time
 from datetime import datetime
@@ -18,6 +19,7 @@ from tests.support import system as systems
 
 SLEEPER = "--", "sleep", "900"
 GIB = 1 << 30
+STEADY = "while :; do head -c 2M /dev/zero; sleep 0.1; done"
 
 
 @pytest.fixture
@@ -77,6 +79,14 @@ def test_cards_held_outside_the_queue_count_against_the_limit_and_are_shown(
 
 
 @pytest.mark.slow
+def test_nobody_stays_charged_for_a_drained_card_that_they_have_left(system, standin, make_driver):
+    with holding_cards("plain program", 1, standin, make_driver):
+        eventually(lambda: row_of(system.root, "daemon").get("gpus_outside"))
+        system.root("drain", 0)
+    eventually(lambda: not row_of(system.root, "daemon").get("gpus_outside"))
+
+
+@pytest.mark.slow
 def test_a_site_can_turn_private_queues_off(folder, standin, make_driver):
     (etc := folder / "etc").mkdir()
     (etc / "gpuce").mkdir()
@@ -113,6 +123,7 @@ def test_jobs_without_gpus_leave_cpus_and_memory_for_those_with_them(system, ann
 def test_a_site_can_limit_a_users_cpus_and_memory(system, ann, bob, limit, each, too_much):
     system.root.configure(f"[limits]\n{limit}")
     assert "at once" in ann.refusal("submit", too_much, *SLEEPER)
+    assert "mem" not in limit or "with --mem" in ann.refusal("submit", *SLEEPER)
     first, second = ann.submit(each, *SLEEPER), ann.submit(each, "--", "true")
     ann.reach(first, "running")
     bob("run", each, "--", "true")
@@ -137,11 +148,11 @@ def test_a_job_is_charged_for_the_largest_part_that_it_takes():
 
 
 @contextlib.contextmanager
-def small_disk(folder):
+def small_disk(folder, inodes=100_000):
     """The prefix that enters a mount namespace in which the system's state folder has 96 MiB."""
     needs.as_user(1)
     (folder / "system").mkdir()
-    script = f"mount -t tmpfs -o size=96m,mode=711 tmpfs {folder}/system; echo; read _"
+    script = f"mount -t tmpfs -o size=96m,nr_inodes={inodes},mode=711 tmpfs {folder}/system; echo; read _"
     with subprocess.Popen(
         ["unshare", "--mount", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
@@ -150,7 +161,7 @@ def small_disk(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("writer", ["yes", "while :; do head -c 2M /dev/zero; sleep 0.1; done"])
+@pytest.mark.parametrize("writer", ["yes", STEADY])
 def test_a_log_that_fills_the_disk_holds_up_only_its_owner(folder, standin, writer):
     with small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
         ann, bob = system.user("daemon"), system.user("bin")
@@ -169,6 +180,57 @@ def test_a_log_that_fills_the_disk_holds_up_only_its_owner(folder, standin, writ
         eventually(lambda: ann.show(later)["reason_code"] == "disk_full")
         ann("purge", filler)
         assert ann.finish(later)["state"] == "succeeded"
+
+
+@pytest.mark.slow
+def test_only_the_job_that_fills_the_disk_is_cancelled(folder, standin):
+    with small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+        ann = system.user("daemon")
+        script = f"[ {{n}} = 1 ] || exec sleep 900; {STEADY}"
+        filler, sibling = ann.sweep("--param", "n=1..2", "--", "sh", "-c", script)
+        assert "filling the disk" in ann.finish(filler)["reason"]
+        assert (ann.show(sibling)["state"], ann.show(sibling)["reason"]) == ("running", None)
+
+
+@pytest.mark.slow
+def test_a_quiet_job_is_not_cancelled_when_something_else_fills_the_disk(folder, standin):
+    with small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+        ann, other = system.user("daemon"), system.state / "other"
+        script = "head -c 20M /dev/zero; find $(dirname $(readlink /proc/$$/fd/1)) | xargs touch -d yesterday"
+        quiet = ann.submit("--gpus", 0, "--", "sh", "-c", f"{script}; touch written; exec sleep 900")
+        eventually((ann.folder / "written").exists)
+        system.root.execute("sh", "-c", f"cat /dev/zero >{other}", status=None)
+        eventually(lambda: row_of(ann, "daemon")["held_up"])
+        system.root.execute("rm", other)
+        eventually(lambda: not row_of(ann, "daemon")["held_up"])
+        assert (ann.show(quiet)["state"], ann.show(quiet)["reason"]) == ("running", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "script",
+    [
+        "rm $(readlink /proc/$$/fd/1); yes; sleep 900",
+        "cd $(dirname $(readlink /proc/$$/fd/1)); seq 4000 | xargs touch",
+    ],
+    ids=["a deleted log", "inodes"],
+)
+def test_others_go_on_however_the_disk_was_filled(folder, standin, script):
+    with small_disk(folder, 3000) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+        ann, bob = system.user("daemon"), system.user("bin")
+        ann.finish(ann.submit("--stderr", "/dev/null", "--", "sh", "-c", script))
+        eventually(lambda: bob("run", "--", "true", status=None).returncode == 0)
+        assert "daemon's jobs take" in (folder / "system.log").read_text()
+
+
+@pytest.mark.slow
+def test_the_daemon_outlives_a_disk_that_it_cannot_measure(folder, standin):
+    with small_disk(folder) as prefix:
+        subprocess.run([*prefix, "mount", "--bind", "/dev/null", shutil.which("du")], check=True)
+        with systems.running(folder, "", standin.environ, prefix) as system:
+            system.root.execute("sh", "-c", f"head -c 60M /dev/zero >{system.state}/other", status=None)
+            eventually(lambda: "cannot measure" in (folder / "system.log").read_text())
+            assert system.root.json("users") == []
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ def within_limits(spec: JobSpec, owner: Principal, limits: Limits) -> JobSpec:
         ):
             if most is not None and amount > most:
                 raise Refused(f"the site allows {who} {words} at once")
+        if limit.mem is not None and not spec.mem:
+            raise Refused("the site limits memory, so say how much the job needs, with --mem")
         if limit.time is not None and spec.time is not None and spec.time > limit.time:
             raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
     longest = limits.longest_job(owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 
 from gpuce.api import calls
 from gpuce.api.calls import UsersParams
@@ -30,7 +31,9 @@ class UserHandlers:
         if caller.principal.subject is not None:
             raise Forbidden("a WLCG token shows only its own subject's jobs")
         queue, store = self._queue, self._queue.store
-        disk = await queue.disk.use() if params["disk"] else None
+        disk = None
+        with suppress(OSError):
+            disk = await queue.disk.use() if params["disk"] else None
         sums: dict[int, Counter[str]] = defaultdict(Counter)
         async for first, state, count in in_slices(store.tallies.by_submission(_IN_LINE)):
             if submission := store.submissions.outline_containing(first):

@@ -25,9 +25,9 @@ class FairShare:
         self._past = {int(uid): (seconds, at) for uid, (seconds, at) in store.shares.get().items()}
         self._outsiders_charged_at = self._stored_at = time.monotonic()
 
-    def charge(self, job: StoredJob) -> None:
-        """Its open attempt is ending."""
-        if self._site.home.system and (use := self._use_by(job, time.time())):
+    def charge(self, job: StoredJob, seconds: float | None) -> None:
+        """Its open attempt is ending, and has held its devices for this long."""
+        if self._site.home.system and (use := self._use_by(job, time.time(), seconds)):
             self._add(job.submission.owner.uid, use)
             self._store()
 
@@ -62,11 +62,13 @@ class FairShare:
             oldest_first, self.recent_use(), weights, lambda job: self._weigh(job) or job.spec.gpus
         )
 
-    def _use_by(self, job: StoredJob, now: float) -> float:
+    def _use_by(self, job: StoredJob, now: float, seconds: float | None = None) -> float:
         assert job.life is not None
-        return recent_use(
-            self._weigh(job), job.life.opened_at, now, now, self._site.settings.system.half_life
-        )
+        if not (gpus := self._weigh(job)):
+            return 0
+        since = job.life.opened_at
+        until = now if seconds is None else since + seconds
+        return recent_use(gpus, since, until, now, self._site.settings.system.half_life)
 
     def _decayed(self, uid: int, now: float) -> float:
         seconds, at = self._past.get(uid, (0, now))

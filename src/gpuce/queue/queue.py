@@ -214,7 +214,7 @@ class Queue:
         # Nor is one told of a job that is still being copied from another host.
         target = self.targets.if_made(job.life.target) if job.submission.id not in self._arriving else None
         if isinstance(event, Ended | NeverStarted) and target is not None:
-            self.fair_share.charge(job)
+            self.fair_share.charge(job, event.receipt.get("seconds") if isinstance(event, Ended) else 0)
             del target.attempts[job.id]
             # A limit on a user's GPUs counts them on all targets together.
             self.wake_all()

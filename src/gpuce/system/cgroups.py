@@ -111,7 +111,7 @@ class Cgroup:
         if (size is None and not self._limited) or not (used := _table(folder, "memory.stat")):
             return
         self._limited = size is not None
-        limit = size and size + used.get("anon", used.get("rss", 0)) + used.get("shmem", 0)
+        limit = size and size + used.get("anon", used.get("rss", 0))
         settings: list[tuple[str, object]]
         if "memory" in self.folders:
             # The limit with swap must never be below the one without.
@@ -122,6 +122,10 @@ class Cgroup:
         for file, value in settings:
             with suppress(FileNotFoundError):  # A kernel need not count swap.
                 _write(folder, file, value)
+
+    def shared_memory(self) -> int:
+        """It outlasts the processes that wrote it, as a file in /dev/shm does."""
+        return _table(self._folder("memory"), "memory.stat").get("shmem", 0)
 
     def counters(self) -> CgroupCounters:
         if "cpuacct" in self.folders:

@@ -48,7 +48,11 @@ class LocalAttempts:
         held: list[claims.Claim],
     ) -> None:
         """Raises OSError, and changes nothing, if there is no shepherd to be had."""
-        shepherd = self.shepherds[job.id] if job.spec.foreground else self.pool.take(job.submission.owner.uid)
+        shepherd = (
+            self.shepherds[job.id]
+            if job.spec.foreground
+            else self.pool.take(job.submission.owner.uid, bool(allowance.memory))
+        )
         shepherd.job, self.shepherds[job.id] = job.id, shepherd
         devices = allowance.devices
         uuids = [device.uuid for device in devices]
@@ -76,7 +80,7 @@ class LocalAttempts:
                 await warden.confine(attempt, shepherd, order, allowance, machine)
             except OSError as error:
                 failure = Ended({"cause": "not_started", "message": f"cannot set up its cgroup: {error}"})
-                self._close(attempt, failure, shepherd.dismiss)
+                self._close(attempt, failure, None if job.spec.foreground else shepherd.dismiss)
             await self._queue.durable()
             self._send(attempt, shepherd, order, held)
 
@@ -181,7 +185,7 @@ class LocalAttempts:
             )
         elif isinstance(ending, NeverStarted) and just_died:
             self.pool.failed("a shepherd died before it took its job; see the daemon's log")
-        self._close(attempt, ending)
+        self._close(attempt, ending, certain=just_died and isinstance(ending, NeverStarted))
 
     def _send(
         self, attempt: LocalAttempt, shepherd: ShepherdProcess, order: Order, held: list[claims.Claim]
@@ -236,7 +240,7 @@ class LocalAttempts:
         else:
             self._site.reserve.give_up()
             self.pool.failed(f"cannot create the job's files: {why}")
-            self._close(attempt, NeverStarted(), then)
+            self._close(attempt, NeverStarted(), then, certain=not job.spec.foreground)
 
     async def _follow_its_taker(self, attempt: LocalAttempt) -> None:
         job = attempt.job
@@ -248,12 +252,16 @@ class LocalAttempts:
             await self._settle(attempt, just_died=False)
 
     def _close(
-        self, attempt: LocalAttempt, ending: Ended | NeverStarted, then: Callable[[], None] | None = None
+        self,
+        attempt: LocalAttempt,
+        ending: Ended | NeverStarted,
+        then: Callable[[], None] | None = None,
+        certain: bool = False,
     ) -> None:
         """Under the system daemon, the attempt stays open until its processes have gone."""
 
         async def finish(warden: Warden) -> None:
-            true_ending = await warden.finish(attempt, ending)
+            true_ending = await warden.finish(attempt, ending, certain)
             follow = self._finishing.pop(attempt.job.id)
             self._report(attempt, true_ending)
             if follow:

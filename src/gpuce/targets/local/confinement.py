@@ -21,6 +21,9 @@ from gpuce.system import tree
 from gpuce.system.cgroups import Cgroup, CgroupCounters
 from gpuce.targets.local.orphans import BOOT, LocalAttempt, is_alive
 
+# The meter's reader is in the job's cgroup too, with the driver's library.
+_READER_BYTES = 48 << 20
+
 
 class Allowance(NamedTuple):
     devices: Sequence[Device]
@@ -41,7 +44,7 @@ def confine(cgroup: Cgroup, order: Order, allowance: Allowance, machine: Machine
     elif denied:
         order["grant"]["variables"] = {**order["grant"]["variables"], **renumbered}
     cgroup.set_weight(allowance.cpu_weight)
-    cgroup.set_memory(allowance.memory)
+    cgroup.set_memory(allowance.memory and allowance.memory + _READER_BYTES * bool(allowance.devices))
     order["cgroup"] = {"cpus": allowance.cpu_weight, "memory": allowance.memory}
 
 

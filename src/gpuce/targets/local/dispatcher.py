@@ -155,8 +155,11 @@ class Dispatcher:
         in_order = earlier is None or await earlier.done
         if in_order and time.monotonic() - read_at < _FRESH_SECONDS and self._may_start(start):
             devices = mps.through_it(devices) if under_mps else devices
-            memory = job.spec.mem or self._site.settings.limits.of_user(job.submission.owner).mem
-            allowance = Allowance(devices, self.occupancy.host.cpu_weight(job.spec), memory and int(memory))
+            allowance = Allowance(
+                devices,
+                self.occupancy.host.cpu_weight(job.spec),
+                job.spec.mem if self._site.home.system else None,
+            )
             with suppress(OSError):  # The pool has noted why.
                 self.attempts.start(
                     job, allowance, [readings[one.uuid] for one in devices], self.cards.machine, start.held

@@ -1,8 +1,8 @@
 """This machine's CPUs and memory, and how jobs share them.
 
 On the machine's one queue, each GPU has a share that only the job on it can use. What a job asks for beyond its GPUs'
-shares comes from the common rest. So no job can keep the others from starting on a free GPU. A private queue keeps
-nothing back.
+shares comes from the common rest. So no job's reservation can keep others from starting on a free GPU.
+A private queue keeps nothing back.
 """
 
 from __future__ import annotations

@@ -64,7 +64,9 @@ class Occupancy:
     def count_outsiders(self) -> None:
         """Notes how many cards each user holds without the system daemon: by a claim, or by just using them."""
         if self._site.home.system:
-            held = {(uuid, uid) for uuid, uids in self._cards.users.items() for uid in uids}
+            # What was last seen on a card that is no longer read may have gone since.
+            read = [one.uuid for one in self._cards.devices if not self._cards.left_alone(one.uuid)]
+            held = {(uuid, uid) for uuid in read for uid in self._cards.users.get(uuid, ())}
             held |= self._turns.holders.items()
             ours = self.holders().keys() | self.claimed
             held = {(uuid, uid) for uuid, uid in held if uuid not in ours}

@@ -164,7 +164,8 @@ class ShepherdPool:
         self._all.append(ShepherdProcess(channel, pid, self._heard))
         return self._all[-1]
 
-    def take(self, uid: int) -> ShepherdProcess:
+    def take(self, uid: int, limited: bool = False) -> ShepherdProcess:
+        """A job whose memory is `limited` gets no cgroup to which an earlier job's shared memory is still charged."""
         # A shepherd keeps the groups that it started with, so it does not serve a user whose groups have changed.
         identity = uid, owners.spawn_options(uid)
         ready = [
@@ -173,7 +174,10 @@ class ShepherdPool:
             for one in self._idle
             if one.connected and one.identity == wanted
         ]
-        shepherd = ready[-1] if ready else self._spawn()
+        clean = (
+            one for one in reversed(ready) if not (limited and one.cgroup and one.cgroup.shared_memory())
+        )
+        shepherd = next(clean, None) or self._spawn()
         self._idle = [one for one in self._idle if one is not shepherd]
         if shepherd.identity is None and owners.is_other(uid):
             user, environ = owners.account(uid), owners.login_environment(uid, self._site.environ)

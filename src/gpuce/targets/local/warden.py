@@ -97,9 +97,15 @@ class Warden:
                     tree.send([pid], signal.SIGCONT)
         return late > overrun + orphans.UNDO_SECONDS
 
-    async def finish(self, attempt: LocalAttempt, ending: Ended | NeverStarted) -> Ended | NeverStarted:
-        """The true ending, once its processes have gone. It must not be forced any more."""
+    async def finish(
+        self, attempt: LocalAttempt, ending: Ended | NeverStarted, certain: bool
+    ) -> Ended | NeverStarted:
+        """The true ending, once its processes have gone. It must not be forced any more.
+
+        An ending that is `certain` does not rest on anything that the job's owner could do.
+        """
         if force := self._forced.pop(attempt.token, None):
             await force.killing.acquire()
         killed = await confinement.clear(attempt)
-        return self._witness.vouch(attempt, ending, confinement.used_by(attempt), killed)
+        vouched = self._witness.vouch(attempt, ending, confinement.used_by(attempt), killed)
+        return ending if certain else vouched

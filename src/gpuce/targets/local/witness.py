@@ -21,6 +21,8 @@ from gpuce.targets.target import QueueLink
 _NOTE_SECONDS, _SETTLING_SECONDS = 10, 60
 # A shepherd takes its attempt within this long. After that, a missing mark is one that the owner has removed.
 _TAKING_SECONDS = 3
+# The most that a shepherd and its meter use themselves: to start, and as a part of a core.
+_OWN_CPU_SECONDS, _OWN_CPU_SHARE = 1.0, 0.05
 
 
 class Witness:
@@ -53,6 +55,8 @@ class Witness:
             claimed = checked(ending.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
         elif least < _TAKING_SECONDS and not had_processes:
             return ending
+        if had_processes and claimed.get("cause") == "lost":
+            least = most
         seconds = min(max(claimed.get("seconds") or 0, least), most)
         start, spec = self._queue.receipt(attempt.job), attempt.job.spec
         readings = {use.get("uuid"): use for use in claimed.get("devices", ())}
@@ -65,10 +69,12 @@ class Witness:
             "cpus": os.cpu_count(),
             "devices": [_with(own, readings.get(own.get("uuid"), {})) for own in start.get("devices", ())],
         }
-        if used.cpu_seconds is not None:
-            # Docker's containers are in cgroups of its own.
-            outside = claimed.get("cpu_seconds") or 0 if spec.image else 0
-            receipt["cpu_seconds"] = round(max(used.cpu_seconds, outside), 6)
+        if (counted := used.cpu_seconds) is not None:
+            # The cgroup counts the shepherd and its meter too, and not Docker's containers.
+            cpu_seconds = max(
+                claimed.get("cpu_seconds") or 0, counted - _OWN_CPU_SECONDS - _OWN_CPU_SHARE * seconds
+            )
+            receipt["cpu_seconds"] = round(cpu_seconds if spec.image else min(cpu_seconds, counted), 6)
         limit = attempt.handle.get("memory")
         if used.oom_kills and (limit or claimed.get("exit_code") != 0):
             receipt["cause"], receipt["message"] = "oom", out_of_memory(limit)
@@ -86,7 +92,16 @@ class Witness:
 
 
 def _with(own: DeviceUse, readings: DeviceUse) -> DeviceUse:
-    use: DeviceUse = {**readings, **own}
-    if "kind" in own and "share" not in own:
+    use: DeviceUse = {
+        **readings,
+        "index": own.get("index"),
+        "uuid": own.get("uuid"),
+        "model": own.get("model"),
+    }
+    # What 0.1.1 stored at the start has no more than those.
+    if own.get("vendor"):
+        use["vendor"], use["kind"] = own["vendor"], own["kind"]
         use.pop("share", None)
+        if "share" in own:
+            use["share"] = own["share"]
     return use
