@@ -38,3 +38,5 @@ def test_they_show_who_holds_and_waits_but_not_to_a_subject(folder, standin):
         assert figures(site, ann, "gpuce_device_jobs", "user") == {("pool01",): 1}
         assert "alice" not in site.get(ann, "/metrics").text
         assert "alice" not in site.get(ann, "/devices").text
+        waiting = site.submit(ann, "true", gpus=3)
+        assert "alice" not in site.get(ann, f"/jobs/{waiting}/why").text

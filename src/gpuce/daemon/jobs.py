@@ -163,6 +163,8 @@ class JobHandlers:
         elif job.state is State.WAITING:
             with suppress(Refused):  # Its reason says what is wrong with the settings.
                 details = await self._queue.targets.get(job.spec.target).details(job)
+        if caller.principal.subject is not None:
+            details = []  # They say who holds each card.
         return {**await reader.show(caller, job), "details": details}
 
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:

@@ -37,7 +37,7 @@ from gpuce.system.reserve import DiskReserve
 log = logging.getLogger(__name__)
 
 # A thread that computes keeps the loop waiting this long each time that the loop has called the system.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0001
 _PAUSE_SECONDS = 1
 
 

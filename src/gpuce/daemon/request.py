@@ -194,7 +194,7 @@ class Request:
                 raise Refused(
                     f"param: {name} is not used; write {{{name}}} in an argument, the name or a variable"
                 )
-        if not all(map(str.strip, self.lines or ())):
+        if not all(line.strip() for line in self.lines or ()):
             raise Refused("a command is blank")
         if any(map(shell.is_continued, self.lines or ())):
             raise Refused("a command ends in \\, and nothing follows; give all its lines as one command")

@@ -34,7 +34,8 @@ def check_masks(request: Request) -> list[str]:
         return next((name for name, value in pairs if name in masks and _CARDS.fullmatch(value)), None)
 
     later = chosen(list(request.spec.command))
-    for text in filter(mentions, request.lines or request.spec.command):
+    # With `filter`, a million lines would keep the interpreter from the loop until all were searched.
+    for text in (text for text in request.lines or request.spec.command if mentions(text)):
         for place, words in enumerate(shell.commands(text)):
             if (name := chosen(words)) and request.lines and place == 0:
                 raise Refused(

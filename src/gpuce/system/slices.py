@@ -12,15 +12,17 @@ from gpuce.system import owners
 
 T = TypeVar("T")
 
-# A submission takes some thirty turns of the loop, and waits for one slice in each.
 _SLICE_SECONDS = 0.0005
+# A call takes a dozen turns. With several between two slices, it waits for only a few slices.
+_TURNS_BETWEEN_SLICES = 4
 _turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
 
-async def take_turn(uid: int) -> None:
+async def take_turn(uid: int, turns: int = 1) -> None:
     """Lets others go first. A user has one turn at a time, so a thousand calls of theirs get no more than one does."""
     async with _turns.setdefault(uid, asyncio.Lock()):
-        await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
@@ -29,5 +31,5 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
         if time.monotonic() > until:
-            await take_turn(owners.current_uid())
+            await take_turn(owners.current_uid(), _TURNS_BETWEEN_SLICES)
             until = time.monotonic() + _SLICE_SECONDS

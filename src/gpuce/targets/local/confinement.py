@@ -86,6 +86,13 @@ def has_processes(attempt: LocalAttempt) -> bool:
 
 async def clear(attempt: LocalAttempt) -> bool:
     """Returns once none of its processes is left, but for its shepherd, and says whether there were any."""
+    # Nearly every job leaves nothing, and a look takes far less time than a thread.
+    if (
+        (cgroup := cgroup_of(attempt))
+        and cgroup.members() == [attempt.handle["pid"]]
+        and is_alive(attempt.handle)
+    ):
+        return False
     killed, pause = False, 0.002
     while await asyncio.to_thread(kill, attempt, False):
         await asyncio.sleep(pause)
