@@ -73,6 +73,7 @@ def test_cards_held_outside_the_queue_count_against_the_limit_and_are_shown(
         eventually(lambda: "4 GPUs that its owner holds outside" in (ann.show(job)["reason"] or ""))
         assert bob("run", "--gpus", 4, "--", "echo", "mine").stdout == "mine\n"
         assert row_of(system.root, "daemon")["gpus_outside"] == 4
+        assert "daemon holds 4 GPUs outside" in system.root("ls").stderr
         eventually(lambda: row_of(bob, "daemon")["recent_gpu_hours"] * 3600 > 4)
         assert ann.show(job)["state"] == "waiting"
     assert ann.finish(job)["state"] == "succeeded"

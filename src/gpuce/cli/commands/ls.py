@@ -11,7 +11,7 @@ from gpuce.cli.output import note, print_json, print_table, tally
 from gpuce.cli.parsing import Parser, command, selection
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
-from gpuce.model.units import format_duration
+from gpuce.model.units import counted, format_duration
 from gpuce.system.localtext import for_daemon
 
 _HEADER = "ID", "NAME", "STATE", "ON", "GPUS", "TIME", "NOTE"
@@ -39,13 +39,17 @@ def main(parser: Parser, arguments: list[str]) -> int:
         if parsed.json:
             print_json(recent["jobs"])
         rows, others = [] if parsed.json else [_row(job) for job in recent["jobs"]], recent["others"]
+    shared = isinstance(connection, SocketConnection) and connection.home.system
     if rows:
-        _print_rows(rows, shared=isinstance(connection, SocketConnection) and connection.home.system)
+        _print_rows(rows, shared)
     if others:
         more = f"{'and' if rows else 'not shown:'} {tally(others)}; `gpuce ls --all` lists every job"
         note(more) if parsed.json else print(more)
     elif not rows and not parsed.json:
         print("no pretend jobs" if connection.pretend else "no jobs")
+    for holder in connection.call(calls.USERS, {"disk": False}) if shared and not parsed.json else ():
+        if holder["gpus_outside"]:
+            note(f"{holder['user']} holds {counted(holder['gpus_outside'], 'GPU')} outside this queue")
     return 0
 
 
