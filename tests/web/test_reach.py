@@ -2,6 +2,7 @@
 
 import shlex
 import socket
+import subprocess
 import sys
 import uuid
 
@@ -15,6 +16,7 @@ from gpuce.model.errors import Refused
 from gpuce.model.parsers import word
 from gpuce.settings import Settings
 from gpuce.testing.driver import eventually
+from tests.support import lab
 from tests.support import site as sites
 from tests.support.schedulers.lsf import LSF
 from tests.support.site import GPUCE, POOL
@@ -197,3 +199,13 @@ def test_a_remote_job_in_a_batch_system_gets_no_token_on_the_daemons_host(folder
 )
 def test_a_login_is_known_by_a_cgroup_that_no_batch_job_is_in(cgroup, is_login):
     assert socketguard.is_login([cgroup], 1000) == is_login
+
+
+@pytest.mark.lab
+def test_under_systemd_ssh_gives_a_login_and_a_service_does_not():
+    asking = "cut", "-d:", "-f3-", "/proc/self/cgroup"
+    with lab.running("systemd") as guest:
+        by_ssh = subprocess.run([*guest.user, *asking], capture_output=True, text=True, check=True).stdout
+        as_service = guest.admin("systemd-run", "--quiet", "--pipe", "--uid=alice", *asking)
+    assert socketguard.is_login(by_ssh.split(), lab.ALICE)
+    assert ".service" in as_service and not socketguard.is_login(as_service.split(), lab.ALICE)
