@@ -40,6 +40,15 @@ def fingerprint(uid: int) -> str:
     return ascii(f"{entry.pw_name}:{entry.pw_dir}")
 
 
+def subordinates_version() -> object:
+    """Changes whenever `subordinate_to` might answer otherwise. It is quick enough for the loop."""
+    try:
+        status = os.stat("/etc/subuid")
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
 def subordinate_to(uid: int) -> str | None:
     """The user who may take on this uid, as in a rootless container."""
     with suppress(OSError), open("/etc/subuid", errors="replace") as file:

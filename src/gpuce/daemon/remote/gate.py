@@ -14,7 +14,7 @@ from gpuce.connections.envelope import Envelope
 from gpuce.daemon.access import Caller, is_admin
 from gpuce.daemon.audit import Visit
 from gpuce.daemon.binding import Binding
-from gpuce.daemon.remote.accounts import subordinate_to
+from gpuce.daemon.remote.accounts import subordinate_to, subordinates_version
 from gpuce.daemon.remote.bans import Bans
 from gpuce.daemon.remote.pools import Pools
 from gpuce.daemon.remote.socketguard import refuse_remote_job
@@ -38,6 +38,8 @@ class Gate:
         self._queue, self._site, self._settings = queue, queue.site, settings
         self._tokens = Tokens(queue.store.tokens)
         self._issuers: Issuers | None = None
+        # For each nameless uid, the version of the subordinate ids that it was found not to be among.
+        self._cleared_in: dict[int, object] = {}
         # For each uid, its calls in progress.
         self._calling = Counter[int]()
         leases, bans = LeaseTable(queue.store.database), BanTable(queue.store.database)
@@ -94,8 +96,10 @@ class Gate:
         self._refuse_pool_account(uid)
         # Otherwise one user would be thousands, none of them banned, confined or limited.
         is_nameless = uid != os.getuid() and user_name(uid) == str(uid)
-        if is_nameless and (user := await asyncio.to_thread(subordinate_to, uid)):
-            raise Forbidden(f"uid {uid} is one of {user}'s subordinate ids; use the queue as {user}")
+        if is_nameless and self._cleared_in.get(uid) != (version := subordinates_version()):
+            if user := await asyncio.to_thread(subordinate_to, uid):
+                raise Forbidden(f"uid {uid} is one of {user}'s subordinate ids; use the queue as {user}")
+            self._cleared_in[uid] = version
         await refuse_remote_job(self._queue, uid, visit.peer_pid, method)
         return Principal(uid)
 
