@@ -94,6 +94,30 @@ def test_a_retry_that_the_store_has_lost_is_not_run_a_second_time(gpuce):
         attempt or lose_commits(gpuce)
 
 
+@pytest.mark.parametrize("on", ["local", "torque"], indirect=True)
+def test_jobs_whose_purge_the_store_has_lost_do_not_run_again(gpuce, on):
+    target = "torque" if on else "local"
+    gpuce("drain", target)
+    purged, kept, last = gpuce.sweep(*on, "--param", "n=1..3", "--name", "{n}", *gated())
+    gpuce("hold", last)
+    gpuce("daemon", "stop")
+    open_gate(gpuce)
+    gpuce("undrain", target)
+    gpuce("wait", purged, kept)
+    gpuce("purge", purged)
+    lose_commits(gpuce)
+
+    gpuce("undrain", target)
+    assert [gpuce.finish(job)["state"] for job in (purged, kept)] == ["cancelled", "succeeded"]
+    assert (starts(gpuce, purged), starts(gpuce, kept), gpuce.show(last)["state"]) == (1, 1, "held")
+    # Its owner can still have it run, whatever daemon comes to start it.
+    gpuce("drain", target)
+    gpuce("retry", purged)
+    gpuce("daemon", "stop")
+    gpuce("undrain", target)
+    assert (gpuce.finish(purged)["state"], starts(gpuce, purged)) == ("succeeded", 2)
+
+
 def test_under_the_system_daemon_such_files_give_only_the_exit_status(folder, standin):
     with systems.running(folder, environ=standin.environ) as system:
         ann = system.user("daemon")

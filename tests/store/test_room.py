@@ -1,12 +1,22 @@
 """A full disk: the state folder is a small tmpfs, in a mount namespace of its own."""
 
 import subprocess
+import sys
 
+import psutil
 import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support.jobs import alive, gated, open_gate, started, starts, states
+
+READER = """
+import glob, sqlite3, sys
+store = sqlite3.connect(f"file:{glob.glob('state/hosts/*/store.db')[0]}?mode=ro", uri=True)
+store.execute("BEGIN")
+print(store.execute("SELECT count(*) FROM jobs").fetchall(), flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture
@@ -91,4 +101,29 @@ def test_a_sweep_that_does_not_fit_is_refused_whole(cramped):
     open_gate(cramped)
     assert cramped.finish(job)["exit_code"] == 3
     assert states(cramped) == ["failed"]
+    assert cramped.output(cramped.submit("--", "echo", "again")) == "again\n"
+
+
+@pytest.mark.slow
+def test_purge_makes_room_when_another_writer_filled_the_disk_during_a_sweep(cramped):
+    cramped.execute("mount", "-o", "remount,size=160m", cramped.home)
+    large = cramped.submit("--", "head", "-c", "14M", "/dev/zero")
+    cramped.finish(large)
+    daemon = psutil.Process(cramped.daemon_pid())
+    # While the store is being read, as for a backup, its log cannot be copied into it.
+    with cramped.spawn(sys.executable, "-c", READER) as reader:
+        reader.stdout.readline()
+        sweep = "--param", "m=1..700", "--param", "n=1..700"
+        with cramped.start("submit", *sweep, "--", "echo", "{m}", "{n}") as submit:
+            eventually(lambda: cramped.json("daemon", "status")["jobs"].get("waiting", 0) > 20_000)
+            daemon.suspend()
+            # A writer that goes on takes the reserve too, as soon as that is given up.
+            cramped.execute("sh", "-c", "rm state/hosts/*/reserve")
+            fill(cramped)
+            daemon.resume()
+            ids, complaint = submit.communicate()
+    assert (submit.returncode, ids) == (1, "") and "Free some space" in complaint
+    assert states(cramped, "--state", "succeeded") == ["succeeded"]
+    cramped("purge", large)
+    eventually(lambda: not cramped.json("daemon", "status")["jobs"], "the sweep to be withdrawn")
     assert cramped.output(cramped.submit("--", "echo", "again")) == "again\n"

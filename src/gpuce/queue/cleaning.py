@@ -8,9 +8,11 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import ParamSpec
 
@@ -38,6 +40,8 @@ P = ParamSpec("P")
 _PURGE_EVERY_SECONDS = 3600
 # On a shared site, purging by age goes on without a user whose files take longer than this to delete.
 _PATIENCE_SECONDS = 5
+# What the deletion of a page of jobs may add to the store's log.
+_BYTES_TO_DELETE = 1 << 20
 
 
 class Cleaner:
@@ -79,6 +83,8 @@ class Cleaner:
                 # Restored from its record, a purged job would look as if it had never run.
                 await _as(os.geteuid(), records.remove, self._site.home, submission.id)
                 self._last_purged = submission
+            if submission.count > 1 and submission.id not in self._arriving:
+                await _as(os.geteuid(), records.note_purge, self._site.home, submission.id, some)
             if with_files := [job for job in some if jobfiles.may_have_files(job)]:
                 await _as(submission.owner.uid, jobfiles.remove, with_files, self._site.home)
             async for job in in_slices(some):
@@ -95,17 +101,30 @@ class Cleaner:
     def withdraw(self, submission: Submission) -> Coroutine[None, None, None]:
         """Forgets a submission that was never acknowledged. From this call on, none of its jobs starts."""
         self._arriving.add(submission.id)
-        self._store.submissions.set_whole(submission.id, False)
+        if self._store.submissions.is_whole(submission.id):
+            self._store.submissions.set_whole(submission.id, False)
         return self._withdraw(submission)
 
     async def _withdraw(self, submission: Submission) -> None:
+        await _as(os.geteuid(), records.remove, self._site.home, submission.id)
         async for page in Selection(self._store, [submission.ids], Criteria()).pages():
+            await self._room_to_delete()
             async for job in in_slices(page):
                 if job.state not in FINAL:
                     self._ledger.discard(job, "its submission was withdrawn")
             await self.purge(page)
+        await self._room_to_delete()
         await self._remove(submission)
         self._arriving.remove(submission.id)
+
+    async def _room_to_delete(self) -> None:
+        """Deleting rows takes room too. A daemon that fails for want of it never hears the purge that makes some."""
+        while not self._site.reserve.enough():
+            await self._store.database.durable()
+            with owners.on_behalf_of(os.geteuid()):
+                if await asyncio.to_thread(_has_room, self._site.home.local):
+                    return
+            await asyncio.sleep(1)
 
     async def _remove(self, submission: Submission) -> None:
         home, key = self._site.home, self._store.submissions.key(submission.id).name
@@ -162,8 +181,17 @@ def remove_files(home: Home, first_id: int, uid: int, key: str | None) -> None:
     with owners.acting_as(os.geteuid()):
         records.remove(home, first_id)
         export.remove_folder(home.submission_folder(first_id), uid)
+        records.forget_purges(home, first_id)
         if key is not None:
             names.release_key(home, key)
+
+
+def _has_room(folder: str) -> bool:
+    """Only a trial finds a quota. It blocks."""
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as trial:
+        os.posix_fallocate(trial.fileno(), 0, _BYTES_TO_DELETE)
+        return True
+    return False
 
 
 async def _as(uid: int, work: Callable[P, None], *arguments: P.args, **keywords: P.kwargs) -> None:

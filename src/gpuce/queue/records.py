@@ -1,12 +1,15 @@
 """A submission as it was accepted, in a file beside its folder. A store that has lost it is mended from this.
 
-The file is a draft until the store has the submission on the disk, so a draft was never acknowledged. These block.
+The file is a draft until the store has the submission on the disk, so a draft was never acknowledged. A purge
+removes it, and notes in another file which jobs it deletes, since nothing else would show that they have ended.
+These block.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -45,9 +48,15 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
             )
 
 
+class Purge(Struct, frozen=True, array_like=True):
+    at: float
+    # Of each job's last attempt, by its id.
+    serials: dict[int, int]
+
+
 def write_draft(home: Home, record: SubmissionRecord) -> None:
     path = _path(home, record.submission.id) + ".draft"
-    with open(path, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+    with open(path, "w", opener=_private) as file:
         # Unlike `dumps`, this lets the loop run while it encodes a million lines.
         json.dump(msgspec.to_builtins(record), file)
 
@@ -73,6 +82,31 @@ def remove(home: Home, first_id: int) -> None:
     for suffix in "", ".draft":
         with suppress(FileNotFoundError):
             os.unlink(_path(home, first_id) + suffix)
+
+
+def note_purge(home: Home, first_id: int, jobs: Sequence[StoredJob]) -> None:
+    purge = Purge(time.time(), {job.id: job.serial for job in jobs})
+    with open(_path(home, first_id) + ".purged", "ab", opener=_private) as file:
+        # The line before may have been cut short by a full disk.
+        file.write(b"\n" + msgspec.json.encode(purge))
+
+
+def purges(home: Home, first_id: int) -> list[Purge]:
+    found = []
+    with suppress(OSError), open(_path(home, first_id) + ".purged", "rb") as file:
+        for line in file:
+            with suppress(msgspec.MsgspecError):
+                found.append(msgspec.json.decode(line, type=Purge))
+    return found
+
+
+def forget_purges(home: Home, first_id: int) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(_path(home, first_id) + ".purged")
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _path(home: Home, first_id: int) -> str:

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 # It may have been cancelled, and nothing would show that.
 _HELD = "held, since the store had lost it; `gpuce release` lets it start"
+_PURGED = "it had ended and been purged, and the store has lost how it ended"
 # A shared site waits this long for a user's files. They are then compared while it serves.
 _PATIENCE_SECONDS = 5
 
@@ -46,10 +47,28 @@ async def recover(queue: Queue) -> None:
     steps = []
     for first_id in queue.store.tallies.submissions(UNFINISHED):
         submission = queue.store.submissions.get(first_id)
+        if submission.count > 1:
+            await _cancel_purged(queue, submission)
         with suppress(GpuceError):  # Its open attempts are followed from now on, however long its files take.
             queue.targets.get(submission.spec.target)
         steps.append((submission.owner.uid, partial(_compare_attempts, queue, submission)))
     await _as_owners(queue, steps)
+
+
+async def _cancel_purged(queue: Queue, submission: Submission) -> None:
+    """Their marks are gone. A job that was retried after an interrupted purge, or after this, is wanted again."""
+    store = queue.store
+    async for purge in in_slices(await asyncio.to_thread(records.purges, queue.site.home, submission.id)):
+        if store.jobs.last_unfinished(range(min(purge.serials), max(purge.serials) + 1)) is None:
+            continue
+        for job in filter(None, map(queue.job, purge.serials)):
+            retried = any(event == "retry" and at > purge.at for at, event in store.history.events(job))
+            if job.state in FINAL or retried:
+                continue
+            if job.life is None:
+                # A batch's orders outlast a purge, and must not be taken for those of its next attempt.
+                job.serial = max(job.serial, purge.serials[job.id])
+            queue.cancel(job, _PURGED)
 
 
 async def _as_owners(queue: Queue, steps: Sequence[tuple[int, _Step]]) -> None:
