@@ -12,8 +12,10 @@ import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support import needs
+from tests.support import site as sites
 from tests.support import system as systems
 from tests.support.jobs import gated, host_folder, open_gate, started, starts, states
+from tests.support.schedulers import pbs
 
 
 @pytest.fixture
@@ -74,6 +76,20 @@ def test_a_job_that_ran_and_was_purged_after_the_backup_is_lost(gpuce, standin):
     gpuce("release", "--all")
     assert states(gpuce) == ["lost", "lost"]
     assert ([starts(gpuce, job) for job in jobs], jobs_in_accounts(gpuce)) == ([1, 1], 2)
+
+
+def test_the_rest_of_a_sweep_that_was_purged_in_part_is_not_lost(gpuce):
+    gpuce("drain", "local")
+    purged, waiting = gpuce.sweep("--param", "n=1..2", "--name", "{n}", *gated())
+    gpuce("hold", waiting)
+    gpuce("backup", "backup.zip")
+    open_gate(gpuce)
+    gpuce("undrain", "local")
+    gpuce("wait", purged)
+    gpuce("purge", purged)
+    gpuce("daemon", "stop")
+    gpuce("restore", "backup.zip")
+    assert states(gpuce) == ["cancelled", "held"]
 
 
 def test_a_damaged_or_newer_file_is_refused_and_changes_nothing(gpuce):
@@ -183,6 +199,44 @@ def test_a_site_moves_to_a_new_machine(system):
     ann("retry", waiting)
     assert ann.output(waiting) == "hers\n"
     assert ann.submit("--", "true") > 10_000_000
+
+
+def test_a_site_that_has_moved_follows_the_batch_jobs_on_its_export(folder):
+    cluster = pbs.Torque(folder / "cluster")
+    settings = f'[system]\nshared_folder = "{folder}/export"\n[targets.torque]\npoll_interval = "0.4s"\n'
+    with systems.running(folder, settings, cluster.install()) as system:
+        root, on = system.root, ("--on", "torque", "--gpus", 0)
+        running, queued = root.submit(*on, *gated(3)), root.submit(*on, "--native=-h", *gated(4))
+        started(root, running)
+        root.reach(queued, "held")
+        root("backup", "backup.zip")
+        system.stop()
+        shutil.rmtree(system.state)
+        system.start()
+        system.stop()
+        assert root.json("restore", "backup.zip")["lost"] == 0
+        system.start()
+        open_gate(root)
+        root("release", queued)
+        assert [root.finish(job)["exit_code"] for job in (running, queued)] == [3, 4]
+        assert [starts(root, job) for job in (running, queued)] == [1, 1]
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
+
+
+def test_variables_are_not_restored_to_an_account_that_has_passed_to_someone_else(folder, standin):
+    with sites.running(folder, standin.environ) as site:
+        site.configure('account = "pool01"')
+        site.root("drain", "local")
+        job = site.submit(site.issuer.token("ann"), "true")
+        site.root("backup", "backup.zip")
+        site.root("cancel", job)
+        site.root("leases", "end", "pool01")
+        assert site.account_of("ben") == "pool01"
+        site.system.stop()
+        site.root("restore", "backup.zip")
+        site.system.start()
+        assert (site.account_of("ben"), states(site.root)) == ("pool01", ["lost"])
+        assert list(site.system.state.glob("submissions/*/*/context.json")) == []
 
 
 def test_a_private_queue_moves_to_a_host_with_another_name(gpuce, make_driver, standin):

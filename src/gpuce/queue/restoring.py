@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 from gpuce.home import FORMER_NAMES, Home
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import StoredJob, Submission
+from gpuce.model.job import StoredJob
 from gpuce.model.users import user_name
 from gpuce.queue import records
 from gpuce.queue.backup import Manifest, unpacked
 from gpuce.shepherd import files
 from gpuce.store import copies, names
-from gpuce.store.rewinding import Rewound, rewind
+from gpuce.store.rewinding import Rewound, leaseholders, rewind
 from gpuce.system import disk, owners
 from gpuce.targets.jobfiles import files_of
 
@@ -52,6 +52,7 @@ class _Restorer:
         self._home, self._manifest, self._folder = home, manifest, folder
         self._kept: str | None = None
         self._recorded_tag = lru_cache(maxsize=1)(self._tag_on_record)
+        self._has_purges = lru_cache(maxsize=1)(lambda first_id: bool(records.purges(home, first_id)))
 
     def run(self) -> Restored:
         home, manifest = self._home, self._manifest
@@ -64,14 +65,17 @@ class _Restorer:
                 )
             for name in "submissions", "jobs", "keys", "ids":
                 self._put_aside(f"{home.root}/{name}")
+        # Before the jobs' files are looked for, since those on a site's export are reached through links.
+        self._restore_links()
         # Another host may be using its store, so only one that is absent is restored.
         others = [name for name in manifest.files if name.endswith("/store.db") and name != own]
         rewound = [self._rewind(own, self._sound_copy())]
         rewound += [self._rewind(name, None) for name in others if not os.path.exists(self._place_of(name))]
 
-        self._restore_links()
+        withheld = self._of_former_leaseholders(f"{self._folder}/{own}")
         for name, uid in sorted(manifest.files.items(), key=lambda item: item[0] == own):
-            self._restore_file(name, uid, replace=name == own)
+            if self._place_of(name) not in withheld:
+                self._restore_file(name, uid, replace=name == own)
         if manifest.instance != home.instance:
             os.makedirs(former := f"{home.local}/{FORMER_NAMES}", exist_ok=True)
             open(f"{former}/{manifest.instance}", "w").close()
@@ -125,13 +129,26 @@ class _Restorer:
     def _rewind(self, name: str, later: str | None) -> Rewound:
         return rewind(f"{self._folder}/{name}", later, self._has_evidence)
 
-    def _has_evidence(self, submission: Submission, job_id: int, serial: int | None) -> bool:
-        """A purge removes a submission's record before any mark."""
-        if self._recorded_tag(submission.id) == submission.tag:
+    def _has_evidence(self, job: StoredJob, is_open: bool) -> bool:
+        """Before it deletes any mark, a purge removes the submission's record and notes the jobs of a sweep."""
+        home, submission = self._home, job.submission
+        if self._recorded_tag(submission.id) == submission.tag or self._has_purges(submission.id):
             return True
-        job = StoredJob(id=job_id, submission=submission, name="")
         with owners.acting_as(submission.owner.uid):
-            return serial is not None and os.path.lexists(files_of(job, self._home, serial) + files.MARK)
+            # One that a scheduler has accepted is never handed over again, and may be about to start.
+            return is_open and (
+                os.path.lexists(files_of(job, home) + files.MARK)
+                or (job.native_id is not None and os.path.isdir(home.submission_folder(submission.id)))
+            )
+
+    def _of_former_leaseholders(self, store: str) -> set[str]:
+        """The files of variables that would go to an account which another subject has by now."""
+        holders = leaseholders(store)
+        return {
+            self._home.context_file(one.id)
+            for one in copies.submissions_in(store)
+            if one.owner.subject and holders.get(one.owner.uid) not in (None, one.owner.subject)
+        }
 
     def _restore_links(self) -> None:
         home, links = self._home, self._manifest.links

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuce.model.job import Submission
+from gpuce.model.job import StoredJob, Submission
+from gpuce.store.identities import Lease
 from gpuce.store.repair import hold_waiting_jobs
 
 _HELD = "held when a backup was restored, since it may have been cancelled; `gpuce release` lets it start"
@@ -20,8 +21,8 @@ _LOST = "it may have run since the backup that was restored, and nothing shows; 
 # Lists in `meta`, whose rows are told apart by their first value.
 _JOINED = "bans", "leases"
 
-# Whether the files would still show each start of a submission's jobs, or else that of a job's open attempt.
-HasEvidence = Callable[[Submission, int, int | None], bool]
+# Whether the files would still show that a job has run. It is told whether the job has an open attempt.
+HasEvidence = Callable[[StoredJob, bool], bool]
 
 
 class Rewound(NamedTuple):
@@ -41,6 +42,14 @@ def rewind(path: str, later: str | None, has_evidence: HasEvidence) -> Rewound:
             _count_no_attempt_twice(store, later is not None)
             lost = _lose_unwitnessed(store, has_evidence)
             return Rewound(hold_waiting_jobs(store, _HELD), lost)
+
+
+def leaseholders(path: str) -> dict[int, str]:
+    """The subject that holds each leased uid."""
+    with closing(sqlite3.connect(path)) as store:
+        values = store.execute("SELECT value FROM meta WHERE name = 'leases'").fetchall()
+    leases = [Lease(*row) for (value,) in values for row in json.loads(value)]
+    return {lease.uid: lease.subject for lease in leases}
 
 
 def _carry_over(store: sqlite3.Connection) -> None:
@@ -85,7 +94,7 @@ def _lose_unwitnessed(store: sqlite3.Connection, has_evidence: HasEvidence) -> i
     query = "SELECT id, submission, life IS NOT NULL, details FROM jobs WHERE ended_at IS NULL ORDER BY id"
     for job, first_id, is_open, text in store.execute(query).fetchall():
         details: dict[str, Any] = json.loads(text)
-        if has_evidence(submission(first_id), job, details["serial"] if is_open else None):
+        if has_evidence(StoredJob(id=job, submission=submission(first_id), name="", **details), is_open):
             continue
         lost += 1
         details |= {"reason": _LOST, "reason_code": "lost"}
