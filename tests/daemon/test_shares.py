@@ -219,9 +219,9 @@ def test_a_quiet_job_is_not_cancelled_when_something_else_fills_the_disk(folder,
 def test_others_go_on_however_the_disk_was_filled(folder, standin, script):
     with small_disk(folder, 3000) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
         ann, bob = system.user("daemon"), system.user("bin")
-        ann.finish(ann.submit("--stderr", "/dev/null", "--", "sh", "-c", script))
+        ann.submit("--stderr", "/dev/null", "--", "sh", "-c", script)
+        eventually(lambda: "daemon's jobs take" in (folder / "system.log").read_text())
         eventually(lambda: bob("run", "--", "true", status=None).returncode == 0)
-        assert "daemon's jobs take" in (folder / "system.log").read_text()
 
 
 @pytest.mark.slow
@@ -265,7 +265,7 @@ def test_until_a_planned_drain_only_jobs_that_will_have_ended_start(system, stan
 
     running = ann.submit(*SLEEPER)
     ann.reach(running, "running")
-    system.root("drain", what, "--at", "1s")
+    assert f"job {running} of daemon may still be running" in system.root("drain", what, "--at", "1s").stderr
     eventually(lambda: "is drained" in system.root("doctor", status=None).stdout)
     assert ann.show(running)["state"] == "running"
 

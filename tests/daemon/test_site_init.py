@@ -84,10 +84,9 @@ def test_edited_files_are_kept_and_the_others_follow_the_settings(machine):
     machine.sh(f"cat >>{SETTINGS}", input='[system]\nmax_overrun = "1h"\n[limits]\ngpus = 1\n')
     edited = machine.sh(f"cat {unit} {SETTINGS}; readlink {link}")
     assert "gpuce-jobs.service; run `gpuce site init`" in machine.findings()["units"]["detail"]
-    report = machine.init("--name", "NEW", "--path", "/usr/libexec")
+    report = machine.init("--path", "/usr/libexec")
     assert [what for what, action in actions(report).items() if action == "kept"] == [SETTINGS, unit, link]
     assert machine.sh(f"cat {unit} {SETTINGS}; readlink {link}") == edited
-    assert any('set name under [site] to "NEW"' in warning for warning in report["warnings"])
     assert "\nTimeoutStopSec=7260\n" in machine.sh(f"cat {UNITS}/gpuce-jobs.service")
 
 
@@ -266,3 +265,33 @@ def test_doctor_finds_what_has_gone_wrong_with_the_set_up(machine):
     assert "no account dteam01, dteam03;" in faults["pool accounts"]
     machine.sh("chmod 644 /etc/grid-security/hostkey.pem")
     assert "every user can open the key" in machine.findings()["certificate"]["detail"]
+
+
+def test_an_option_that_edited_settings_do_not_have_is_refused_with_what_to_add(machine):
+    machine.init()
+    machine.sh(f"echo '[limits]' >>{SETTINGS}")
+    lines = refusal(machine, "--on", "slurm", "--name", "EXAMPLE").splitlines()
+    machine.sh(f'echo "$1" >>{SETTINGS}', "\n".join(lines[1:]))
+    assert "[targets.slurm]" in lines and machine.init("--on", "slurm", "--name", "EXAMPLE")["changed"]
+    machine.sh(f"sed -i /targets.slurm/d {SETTINGS}")
+    found = machine.findings()["site settings"]
+    assert found["status"] == "fault" and "[targets.slurm]" in found["detail"]
+
+
+def test_a_mistake_in_the_settings_does_not_keep_a_stopped_queue_down(machine):
+    machine.init()
+    machine.sh(f"printf '[limits]\\ngpus = 1\\n' >>{SETTINGS}")
+    machine.root("gpus")
+    machine.root("daemon", "stop")
+    machine.sh(f"echo 'gpu = 3' >>{SETTINGS}")
+    machine.init()
+    assert "1 GPU at once" in machine.user("alice").refusal("submit", "--gpus", 2, "--", "true")
+    assert "limits.gpu" in machine.sh('cat "$1"', machine.root.json("daemon", "status")["log"])
+
+
+def test_doctor_names_users_groups_and_vos_that_do_not_exist(machine):
+    machine.init()
+    names = '[system]\nadmins = ["root", "@root", "@wheeel"]\n[limits.users.alcie]\n[limits.vos.atlsa]'
+    machine.sh(f'echo "$1" >>{SETTINGS}', names)
+    detail = machine.findings()["site settings"]["detail"]
+    assert detail.endswith("the group wheeel, the user alcie, the VO atlsa")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 import time
 from datetime import date, datetime, timedelta
+from math import inf
 
 from gpuce.api import calls
-from gpuce.cli.output import print_json
+from gpuce.api.calls import job_filter
+from gpuce.cli.output import epoch, note, print_json
 from gpuce.cli.parsing import Parser
 from gpuce.connections.opening import open_connection
 from gpuce.model.errors import Refused
@@ -29,6 +31,12 @@ def set_drain(parser: Parser, arguments: list[str], now: str) -> int:
         for name in connection.call(calls.DRAIN, {"what": what, "reason": parsed.reason, "at": at})
     ]
     print_json(names) if parsed.json else print("\n".join(f"{name} is {now}" for name in names))
+    if at is not None:
+        for job in connection.every_job(job_filter(states=["running", "suspended"])):
+            its = {job["target"], *(str(name) for gpu in job["gpus"] for name in (gpu["index"], gpu["uuid"]))}
+            began = epoch(job["started_at"]) if job["started_at"] else time.time()
+            if its & set(parsed.what) and began + (job["request"]["time"] or inf) > at:
+                note(f"job {job['id']} of {job['user']} may still be running then")
     return 0
 
 

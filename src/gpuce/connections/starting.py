@@ -194,6 +194,5 @@ def _await_system_daemon(home: Home) -> None:
             return
         time.sleep(0.1)
     raise GpuceError(
-        "this machine's queue is not running. Ask an administrator to start the gpuce service, "
-        "or set GPUCE_HOME for a queue of your own."
+        "this machine's queue is not running. An administrator can start it with `gpuce site init`"
     )

@@ -42,7 +42,15 @@ _PAUSE_SECONDS = 1
 
 
 def serve(home: Home, listeners: list[socket.socket], context: Context, ready: Callable[[], None]) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if home.system:
+        # Its standard error goes to systemd, and messages send people to the same file as for any daemon.
+        from logging.handlers import RotatingFileHandler
+
+        handlers.append(RotatingFileHandler(home.log, maxBytes=1 << 20, backupCount=1, delay=True))
+    logging.basicConfig(
+        level=logging.INFO, handlers=handlers, format="%(asctime)s [%(process)d] %(levelname)s %(message)s"
+    )
     sys.setswitchinterval(_SWITCH_SECONDS)
 
     async def run() -> None:

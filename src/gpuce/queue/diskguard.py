@@ -94,11 +94,11 @@ class DiskGuard:
             running = [job for job in self._ledger.open.values() if job.submission.owner.uid in held]
             # A job that still writes would only use up the ballast too, and it takes two looks to tell.
             all_known = all((room.measure, job.id) in self._earlier_sizes for room in low for job in running)
-            await self._cancel_those_that_fill(low, running)
+            earlier, self._earlier = self._earlier, {room.measure: room for room in rooms}
+            await self._cancel_those_that_fill([room.measure for room in low], running, earlier)
             needed = held and any(room.free < room.margin // 2 for room in low)
             if needed and all_known and not any(job.cancelling for job in running):
                 await asyncio.to_thread(shutil.rmtree, self._ballast, ignore_errors=True)
-            self._earlier = {room.measure: room for room in rooms}
         except OSError as error:
             log.warning("cannot measure the state folder's disk: %s", error)
             await asyncio.sleep(_SOON_SECONDS)
@@ -136,12 +136,17 @@ class DiskGuard:
             if amount >= least
         }
 
-    async def _cancel_those_that_fill(self, low: list[Room], jobs: list[StoredJob]) -> None:
+    async def _cancel_those_that_fill(
+        self, low: list[Measure], jobs: list[StoredJob], earlier: dict[Measure, Room]
+    ) -> None:
         paths, sizes = {job: self._own_paths(job) for job in jobs}, {}
-        for room in low if jobs else ():
+        for measure in low if jobs else ():
             everything = [path for own in paths.values() for path in own]
-            taken = await asyncio.to_thread(diskuse.by_path, self._site.home, everything, room.measure)
-            before = self._earlier.get(room.measure, room._replace(at=room.at - _SOON_SECONDS))
+            taken = await asyncio.to_thread(diskuse.by_path, self._site.home, everything, measure)
+            # Asked again, since a job may have filled the rest while it was measured.
+            room = next(room for room in await asyncio.to_thread(self._rooms) if room.measure == measure)
+            self._earlier[measure] = room
+            before = earlier.get(measure, room._replace(at=room.at - _SOON_SECONDS))
             for job, own in paths.items():
                 size = sizes[room.measure, job.id] = sum(taken[path].amount for path in own)
                 grown = size - self._earlier_sizes.get((room.measure, job.id), size)

@@ -428,5 +428,5 @@ def _refuse_beyond_partition(shell: Shell, spec: JobSpec) -> None:
                 return
     if complaints:
         raise Refused(
-            f"{complaints[0]}, so the job would wait for ever; ask for less, or use another --queue"
+            f"{complaints[0]}, so the job would wait for ever; give a lower --time or --nodes, or another --queue"
         )

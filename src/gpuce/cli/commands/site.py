@@ -100,4 +100,9 @@ def _plan(parsed: argparse.Namespace) -> SitePlan:
     plan = SitePlan(installation, SiteChoices(**asdict(current_choices()) | given), "certificate" in given)
     if SERVICE not in plan.enabled and given.keys() & {"key", "port"}:
         raise Refused("--key and --port are for the REST service; give --certificate too")
+    if lacking := plan.lacking(given):
+        raise Refused(
+            f"{plan.settings_file.path} has been edited, so `site init` leaves it alone. Add this to it, under "
+            f"the tables that it has where they are the same, and run the command again:\n{lacking.rstrip()}"
+        )
     return plan

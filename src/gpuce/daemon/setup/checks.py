@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import grp
 import os
 import pwd
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 
 from gpuce.api.types import FindingView
+from gpuce.daemon.identities import vo_members
 from gpuce.daemon.setup import detached, systemd
 from gpuce.daemon.setup.certificate import certificate_expiry
 from gpuce.daemon.setup.choices import current_choices
@@ -16,7 +19,7 @@ from gpuce.daemon.setup.installation import find_installation
 from gpuce.daemon.setup.permissions import open_to_users
 from gpuce.daemon.setup.plan import COMMANDS, LOGIND_FILE, SERVICE, SitePlan
 from gpuce.model.errors import GpuceError
-from gpuce.settings import SITE_FILE
+from gpuce.settings import SITE_FILE, Settings
 
 _INIT = "run `gpuce site init`"
 _RENEW_BEFORE = timedelta(days=30)
@@ -87,25 +90,31 @@ def _services(plan: SitePlan) -> FindingView:
 
 
 def _settings(plan: SitePlan) -> FindingView:
-    check, choices, settings = "site settings", plan.choices, plan.settings
+    check = "site settings"
     if part := open_to_users(SITE_FILE):
         return _finding(
             check, "fault", f"a user can change {part}; make it root's, and writable by nobody else"
         )
     if os.path.exists(SITE_FILE) and not os.stat(SITE_FILE).st_mode & 0o004:
         return _finding(check, "fault", f"users' commands cannot read {SITE_FILE}; run `chmod 644` on it")
-    for wanted, found, key in (
-        (choices.name, settings.site.name, "name under [site]"),
-        (choices.target, settings.default_target, "on under [defaults]"),
-        (choices.shared_folder, settings.system.shared_folder, "shared_folder under [system]"),
-    ):
-        if wanted and wanted != found:
-            return _finding(
-                check,
-                "warning",
-                f'{SITE_FILE} was edited, so `site init` leaves it alone; set {key} to "{wanted}"',
-            )
+    if lacking := plan.lacking():
+        wanted = " ".join(lacking.split())
+        return _finding(check, "fault", f"{SITE_FILE} lacks what `site init` was asked for; add {wanted}")
+    if unknown := ", ".join(_unknown_names(plan.settings)):
+        return _finding(check, "warning", f"they name what this machine does not know: {unknown}")
     return _finding(check, "ok", f"only root can change {SITE_FILE}")
+
+
+def _unknown_names(settings: Settings) -> Iterator[str]:
+    """A misspelt name would silently give nobody its limit or its rights."""
+    members = vo_members(settings)
+    for name in dict.fromkeys(chain(settings.system.admins, settings.limits.users, *members.values())):
+        try:
+            grp.getgrnam(name[1:]) if name.startswith("@") else name.isdecimal() or pwd.getpwnam(name)
+        except (KeyError, ValueError):
+            yield f"the group {name[1:]}" if name.startswith("@") else f"the user {name}"
+    vos = {*members, *(issuer.vo for issuer in settings.serve.issuers)}
+    yield from (f"the VO {name}" for name in settings.limits.vos if name not in vos)
 
 
 def _logout() -> FindingView:

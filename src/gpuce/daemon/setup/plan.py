@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import shlex
+from collections.abc import Collection
 from importlib import resources
 from string import Template
+from typing import Any
 
 from gpuce import settings
 from gpuce.daemon.setup.choices import SiteChoices, check_path, current_choices
@@ -14,7 +16,8 @@ from gpuce.daemon.setup.files import SiteFile, SiteLink
 from gpuce.daemon.setup.installation import Installation
 from gpuce.formats.toml import parse_toml
 from gpuce.home import SITE_LINK
-from gpuce.settings import SITE_FILE, Settings
+from gpuce.model.errors import Refused
+from gpuce.settings import SITE_FILE, Settings, lastgood
 
 JOBS, QUEUE, SERVICE = "gpuce-jobs.service", "gpuce.service", "gpuce-serve.service"
 APEL, APEL_TIMER = "gpuce-apel.service", "gpuce-apel.timer"
@@ -33,9 +36,9 @@ class SitePlan:
     def __init__(self, installation: Installation, choices: SiteChoices, serve: bool = False) -> None:
         check_path(installation.program)
         self.installation, self.choices = installation, choices
-        self.settings_file = SiteFile(SITE_FILE, _settings_text(choices))
+        self.settings_file = SiteFile(SITE_FILE, _template("config.toml") + _tables(choices))
         if self.settings_file.condition() == "edited":
-            tables = settings.read_tables(SITE_FILE)
+            tables = _edited_settings()
         else:
             tables = parse_toml(self.settings_file.text, SITE_FILE)
         self.settings = settings.convert(tables, Settings)
@@ -45,6 +48,17 @@ class SitePlan:
             self.enabled.append(SERVICE)
         if self.settings.site.name:
             self.enabled.append(APEL_TIMER)
+
+    def lacking(self, among: Collection[str] = ("name", "target", "shared_folder")) -> str:
+        """What edited settings must gain, to do what those choices ask."""
+        choices, found = self.choices, self.settings
+        has = {
+            "name": found.site.name == choices.name,
+            "target": choices.target in found.targets,
+            "shared_folder": found.system.shared_folder == choices.shared_folder,
+        }
+        wanted = {name: getattr(choices, name) for name in has if name in among and not has[name]}
+        return _tables(SiteChoices(**wanted))
 
     def command(self, unit: str) -> list[str]:
         choices = self.choices
@@ -99,9 +113,19 @@ def _enabling(unit: str) -> SiteLink:
     return SiteLink(f"{UNITS}/{wanted_by}.target.wants/{unit}", f"{UNITS}/{unit}")
 
 
-def _settings_text(choices: SiteChoices) -> str:
-    """It has no empty table, since TOML would refuse the same table when someone added it at the end."""
-    text = _template("config.toml")
+def _edited_settings() -> dict[str, Any]:
+    """A mistake in them must not keep a queue from starting that has good ones to go by."""
+    try:
+        return settings.read_tables(SITE_FILE)
+    except Refused:
+        if not (good := lastgood.published({})):
+            raise
+        return settings.read_tables(SITE_FILE, known=good)
+
+
+def _tables(choices: SiteChoices) -> str:
+    """None is empty, since TOML would refuse the same table when someone added it at the end."""
+    text = ""
     if choices.shared_folder:
         text += f"\n[system]\nshared_folder = {_quoted(choices.shared_folder)}\n"
     if choices.name:
