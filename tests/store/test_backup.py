@@ -14,7 +14,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import site as sites
 from tests.support import system as systems
-from tests.support.jobs import gated, host_folder, open_gate, started, starts, states
+from tests.support.jobs import cards, gated, host_folder, open_gate, started, starts, states
 from tests.support.schedulers import pbs
 
 
@@ -165,6 +165,27 @@ def test_a_site_takes_back_no_ban_revocation_or_published_record(system):
     assert (starts(ann, waiting), jobs_in_accounts(root), published(root)) == (1, 3, 0)
     assert "banned" in bob.refusal("submit", "--", "true")
     assert json.loads(root("token", "list", "--json").stdout) == []
+
+
+def test_jobs_that_started_after_the_backup_and_still_run_are_counted_in_full(folder, standin):
+    with systems.running(folder, environ=standin.environ) as system:
+        root, ann = system.root, system.user("daemon")
+        root("drain", "local")
+        earlier = ann.submit(*gated())
+        ann("cancel", purged := ann.submit("--key", "again", "--", "true"))
+        root("backup", "backup.zip")
+        root("undrain", "local")
+        ann("purge", purged)
+        jobs = earlier, ann.submit("--key", "again", *gated())
+        before = [ann.reach(job, "running") for job in jobs]
+        system.stop()
+        assert "site init" in root("restore", "backup.zip").stdout
+        system.start()
+        open_gate(ann)
+        after = [ann.finish(job) for job in jobs]
+        assert [cards(job) for job in after] == [cards(job) for job in before]
+        assert all(job["usage"]["gpu_seconds"] for job in after) and jobs_in_accounts(root) == 2
+        assert "systemctl stop gpuce" in root.refusal("restore", "backup.zip")
 
 
 def test_a_site_moves_to_a_new_machine(system):

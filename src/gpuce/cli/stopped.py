@@ -18,6 +18,8 @@ def without_daemon(home: Home) -> ExitStack:
     deadline = time.monotonic() + _LOCK_SECONDS
     while (lock := lock_queue(home)) is None:
         if time.monotonic() > deadline:
-            raise Refused("a daemon is using the store; run `gpuce daemon stop` first")
+            # systemd would start a site's daemon again.
+            or_else = ", or `systemctl stop gpuce` if systemd runs it" * home.system
+            raise Refused(f"a daemon is using the store; first run `gpuce daemon stop`{or_else}")
         time.sleep(0.05)
     return lock

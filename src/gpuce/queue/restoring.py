@@ -58,7 +58,7 @@ class _Restorer:
         home, manifest = self._home, self._manifest
         own = f"hosts/{manifest.instance}/store.db"
         self._refuse_wrong_place()
-        if self._is_another_queue(f"{self._folder}/{own}"):
+        if is_another := self._is_another_queue(f"{self._folder}/{own}"):
             if self._other_hosts():
                 raise Refused(
                     f"{home.root} has other queues' jobs under the same ids; restore into an empty folder"
@@ -69,7 +69,7 @@ class _Restorer:
         self._restore_links()
         # Another host may be using its store, so only one that is absent is restored.
         others = [name for name in manifest.files if name.endswith("/store.db") and name != own]
-        rewound = [self._rewind(own, self._sound_copy())]
+        rewound = [self._rewind(own, self._sound_copy(), same_queue=not is_another)]
         rewound += [self._rewind(name, None) for name in others if not os.path.exists(self._place_of(name))]
 
         withheld = self._of_former_leaseholders(f"{self._folder}/{own}")
@@ -126,8 +126,8 @@ class _Restorer:
             return copy
         return None
 
-    def _rewind(self, name: str, later: str | None) -> Rewound:
-        return rewind(f"{self._folder}/{name}", later, self._has_evidence)
+    def _rewind(self, name: str, later: str | None, same_queue: bool = False) -> Rewound:
+        return rewind(f"{self._folder}/{name}", later, same_queue, self._has_evidence)
 
     def _has_evidence(self, job: StoredJob, is_open: bool) -> bool:
         """Before it deletes any mark, a purge removes the submission's record and notes the jobs of a sweep."""

@@ -20,6 +20,23 @@ _HELD = "held when a backup was restored, since it may have been cancelled; `gpu
 _LOST = "it may have run since the backup that was restored, and nothing shows; `gpuce retry` runs it"
 # Lists in `meta`, whose rows are told apart by their first value.
 _JOINED = "bans", "leases"
+_CARRY_OVER_JOBS = """
+    CREATE TEMP TABLE newer AS SELECT id FROM later.submissions
+        WHERE whole AND id >= coalesce((SELECT value + 0 FROM main.meta WHERE name = 'next_id'), 1);
+    CREATE TEMP TABLE carried AS SELECT id FROM later.jobs WHERE submission IN newer OR (
+        life IS NOT NULL AND (SELECT json_extract(document, '$.tag') FROM later.submissions WHERE id = submission)
+            = (SELECT json_extract(document, '$.tag') FROM main.submissions WHERE id = submission AND whole)
+    );
+    -- A key that has been used again since a purge stays with its newer submission.
+    UPDATE main.submissions SET key = key || '.' || id WHERE key IN (SELECT key FROM later.submissions WHERE id IN newer);
+    INSERT INTO main.submissions SELECT * FROM later.submissions WHERE id IN newer;
+    INSERT INTO main.dependencies SELECT * FROM later.dependencies WHERE submission IN newer;
+    DELETE FROM main.jobs WHERE id IN carried;
+    INSERT INTO main.jobs SELECT * FROM later.jobs WHERE id IN carried;
+    INSERT OR REPLACE INTO main.attempts SELECT * FROM later.attempts WHERE job IN carried;
+    INSERT OR REPLACE INTO main.events SELECT * FROM later.events WHERE job IN carried;
+    INSERT OR IGNORE INTO main.chores SELECT * FROM later.chores WHERE subject IN carried OR subject IN newer
+"""
 
 # Whether the files would still show that a job has run. It is told whether the job has an open attempt.
 HasEvidence = Callable[[StoredJob, bool], bool]
@@ -30,8 +47,8 @@ class Rewound(NamedTuple):
     lost: int
 
 
-def rewind(path: str, later: str | None, has_evidence: HasEvidence) -> Rewound:
-    """`later` is a sound copy of the store that this one replaces."""
+def rewind(path: str, later: str | None, same_queue: bool, has_evidence: HasEvidence) -> Rewound:
+    """`later` is a sound copy of the store that this one replaces, which may be of another queue."""
     with closing(sqlite3.connect(path)) as store:
         store.execute("ATTACH ? AS later", [later or ":memory:"])
         with store:
@@ -39,6 +56,8 @@ def rewind(path: str, later: str | None, has_evidence: HasEvidence) -> Rewound:
             store.execute("DELETE FROM main.tokens")
             if later is not None:
                 _carry_over(store)
+                if same_queue:
+                    _carry_over_jobs(store)
             _count_no_attempt_twice(store, later is not None)
             lost = _lose_unwitnessed(store, has_evidence)
             return Rewound(hold_waiting_jobs(store, _HELD), lost)
@@ -70,6 +89,12 @@ def _carry_over(store: sqlite3.Connection) -> None:
         store.execute(
             "INSERT OR REPLACE INTO main.meta VALUES (?, ?)", (name, json.dumps(list(rows.values())))
         )
+
+
+def _carry_over_jobs(store: sqlite3.Connection) -> None:
+    """Newer submissions and open attempts. A site would not believe the times and devices in their files."""
+    for statement in _CARRY_OVER_JOBS.split(";"):
+        store.execute(statement)
 
 
 def _count_no_attempt_twice(store: sqlite3.Connection, has_later: bool) -> None:

@@ -46,4 +46,6 @@ def main(parser: Parser, arguments: list[str]) -> int:
         print(f"lost {counted(result.lost, 'job')} that may have run since; `gpuce retry` runs them")
     if result.kept:
         print(f"what was replaced is kept in {result.kept}")
+    if home.system:
+        print("`gpuce site init` starts the queue again")
     return 0
