@@ -297,3 +297,14 @@ def test_only_a_users_oldest_kinds_of_request_are_looked_at_and_all_of_them_run(
     ann("wait", "--all")
     order = [job["id"] for job in sorted(ann.json("ls", "--all"), key=lambda job: job["started_at"])]
     assert len(order) == 129 and 20 < order.index(urgent) < 60
+
+
+def test_only_an_administrator_acts_on_all_of_another_users_jobs(system):
+    root, ann, bob = system.root, system.user("daemon"), system.user("bin")
+    root("drain", "local")
+    hers, his = ann.submit("--", "true"), bob.submit("--", "true")
+    assert "--user" in root("cancel", "--all").stderr
+    assert "only an administrator" in bob.refusal("cancel", "--user", "daemon")
+    assert root.json("cancel", "--user", "daemon")["changed"] == [str(hers)]
+    assert bob.json("cancel", "--user", "bin")["changed"] == [str(his)]
+    assert root.json("purge", "--user", "bin", "--older-than", "0s")["changed"] == [str(his)]

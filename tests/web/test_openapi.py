@@ -29,4 +29,11 @@ def test_it_has_every_call_with_a_route_and_no_parameter_that_is_only_for_the_so
             paths["/api/v1" + call.route.path][call.route.method.lower()]["description"] == call.description
         )
     assert [one["name"] for one in paths["/api/v1/devices"]["get"]["parameters"]] == ["on"]
-    assert set(SCHEMAS["ControlParams"]["properties"]) == {"ids", "name", "states", "older_than", "all"}
+    assert set(SCHEMAS["ControlParams"]["properties"]) == {
+        "ids",
+        "name",
+        "states",
+        "older_than",
+        "user",
+        "all",
+    }

@@ -134,6 +134,7 @@ class JobFilter(TypedDict):
     older_than: Annotated[
         str | None, Parameter(None, "Only jobs that ended longer ago than this, such as 30d")
     ]
+    user: Annotated[str | None, Parameter(None, "Only this user's jobs")]
 
 
 def job_filter(
@@ -141,12 +142,14 @@ def job_filter(
     name: str | None = None,
     states: Sequence[str] = (),
     older_than: str | None = None,
+    user: str | None = None,
 ) -> JobFilter:
     return {
         "ids": None if ids is None else list(ids),
         "name": name,
         "states": list(states),
         "older_than": older_than,
+        "user": user,
     }
 
 
@@ -154,7 +157,6 @@ Strict = Annotated[bool, Parameter(True, "Whether an id that has no job is an er
 
 
 class ListParams(JobFilter):
-    user: Annotated[str | None, Parameter(None, "Only this user's jobs")]
     after: Annotated[int, Parameter(0, least=0, most=10**18 - 1)]
     limit: Annotated[int, Parameter(200, least=1, most=PAGE_SIZE)]
     strict: Strict

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpuce.api.calls import Verb
 from gpuce.cli.output import note, print_json
 from gpuce.cli.parsing import Parser, selection
+from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
 from gpuce.model.units import counted
 
@@ -39,7 +40,9 @@ def control_jobs(parser: Parser, arguments: list[str], verb: Verb, done: str, us
             else f"{done} {counted(result['count'], 'job')}: {listed}"
         )
     elif not result["problems"]:
-        note(f"there was nothing to {verb}")
+        shared = isinstance(connection, SocketConnection) and connection.home.system
+        own = " among your own jobs; an administrator can name others' with --user"
+        note(f"there was nothing to {verb}" + own * (shared and not parsed.ids and parsed.user is None))
     for problem in result["problems"]:
         note(problem)
     return 2 if result["problems"] else 0

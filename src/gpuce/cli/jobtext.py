@@ -28,12 +28,10 @@ def elapsed(job: JobView) -> float | None:
     return max((epoch(job["ended_at"]) if job["ended_at"] else time.time()) - epoch(job["started_at"]), 0)
 
 
-def print_all_json(
-    connection: Connection, chosen: JobFilter, strict: bool = True, user: str | None = None
-) -> None:
+def print_all_json(connection: Connection, chosen: JobFilter, strict: bool = True) -> None:
     """A job to a line, so that a million of them need no memory."""
     separator = "["
-    for job in connection.every_job(chosen, strict, user):
+    for job in connection.every_job(chosen, strict):
         sys.stdout.write(separator + json.dumps(job))
         separator = ",\n"
     print("[]" if separator == "[" else "]")

@@ -46,6 +46,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--name", help="only jobs with this name")
         self.add_argument("--state", action="append", default=[], metavar="S", help="only jobs in this state")
         self.add_argument("--older-than", metavar="TIME", help="only jobs that ended longer ago, such as 30d")
+        self.add_argument("--user", metavar="U", help="only this user's jobs")
         self.add_argument("--all", "-a", action="store_true", help=all_means)
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
@@ -96,15 +97,16 @@ def command(
 
 def selection(parsed: argparse.Namespace, required: bool = True) -> JobFilter:
     """The arguments of `add_selection`, as the daemon takes them."""
-    if required and not (
-        parsed.ids or parsed.all or parsed.state or (parsed.name, parsed.older_than) != (None, None)
-    ):
-        raise Refused("which jobs? Give their ids, or --name, --state, --older-than or --all")
+    narrowed = {parsed.name, parsed.older_than, parsed.user} != {None}
+    if required and not (parsed.ids or parsed.all or parsed.state or narrowed):
+        raise Refused("which jobs? Give their ids, or --name, --state, --older-than, --user or --all")
     ids = [part for word in parsed.ids for part in word.replace(",", " ").split() or [word]]
     states = [state.strip().lower() for word in parsed.state for state in word.split(",")]
     if parsed.older_than is not None:
         duration("--older-than", parsed.older_than)
-    return job_filter(ids or None, for_daemon(parsed.name), states, parsed.older_than)
+    return job_filter(
+        ids or None, for_daemon(parsed.name), states, parsed.older_than, for_daemon(parsed.user)
+    )
 
 
 def duration(flag: str, text: str) -> float:

@@ -109,8 +109,8 @@ class Client:
         if state and not isinstance(state, str):
             raise Refused(f'state is one word, such as "failed", not {state!r}')
         with self._connect() as connection:
-            wanted = job_filter(name=for_daemon(name), states=[state] if state else [])
-            return list(map(job_from, connection.every_job(wanted, user=user)))
+            wanted = job_filter(name=for_daemon(name), states=[state] if state else [], user=user)
+            return list(map(job_from, connection.every_job(wanted)))
 
     def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""

@@ -56,14 +56,13 @@ class Connection(ABC):
     def control(self, verb: Verb, wanted: JobFilter) -> Changed:
         return self.call(calls.CONTROL, {"verb": verb, "asked_at": time.time(), **wanted})
 
-    def every_job(self, wanted: JobFilter, strict: bool = True, user: str | None = None) -> Iterator[JobView]:
+    def every_job(self, wanted: JobFilter, strict: bool = True) -> Iterator[JobView]:
         """Fetched a page at a time. With `strict`, an id that has no job is an error."""
         # A URL cannot say that a list is empty.
         after = None if wanted["ids"] == [] else 0
         while after is not None:
             params: ListParams = {
                 **wanted,
-                "user": user,
                 "after": after,
                 "limit": self.page_size,
                 "strict": True,

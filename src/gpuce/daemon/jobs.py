@@ -140,7 +140,7 @@ class JobHandlers:
         async with self._listing[caller.principal.uid]:
             found = []
             for reader in readers:
-                selection = await select(reader.store, caller, params, looking=True, user=params["user"])
+                selection = await select(reader.store, caller, params, looking=True)
                 found += [(job, reader) for job in await selection.first(params["limit"], params["after"])]
             found = sorted(found, key=lambda pair: pair[0].id)[: params["limit"]]
             page, room = [], _PAGE_BYTES
@@ -243,7 +243,7 @@ class JobHandlers:
         self, caller: Caller, texts: Sequence[str], strict: bool, looking: bool = True
     ) -> list[JobReader]:
         """Our own, and those of the other hosts that have some of these jobs. With `strict`, a word needs one."""
-        whose = whose_jobs(caller, looking, by_id=True)
+        whose = whose_jobs(caller, looking, named=True)
         words = [IdWord.parse(text) async for text in in_slices(texts)]
         # A sweep is in one queue, but a range may be in several.
         in_doubt = [

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuce.api.calls import JobFilter
 from gpuce.daemon.access import Caller
-from gpuce.model.errors import Refused, suggestion
+from gpuce.model.errors import Forbidden, Refused, suggestion
 from gpuce.model.ids import merged
 from gpuce.model.states import State
 from gpuce.model.units import parse_duration
@@ -56,25 +56,26 @@ class IdWord(NamedTuple):
         )
 
 
-def whose_jobs(caller: Caller, looking: bool, by_id: bool = False) -> Whose:
-    """Everyone on the machine sees the queue. An administrator controls others' jobs only by naming them."""
+def whose_jobs(caller: Caller, looking: bool, named: bool = False) -> Whose:
+    """Everyone on the machine sees the queue. An administrator controls others' jobs only by their ids or user."""
     principal = caller.principal
     if principal.subject is not None:
         return Whose(principal.uid, principal.subject)
-    return Whose() if looking or (caller.admin and by_id) else Whose(principal.uid)
+    return Whose() if looking or (caller.admin and named) else Whose(principal.uid)
 
 
-async def select(
-    store: Store, caller: Caller, wanted: JobFilter, looking: bool, user: str | None = None
-) -> Selection:
+async def select(store: Store, caller: Caller, wanted: JobFilter, looking: bool) -> Selection:
     """`looking` is for calls that change nothing, which get outlines. Jobs that are submitted later are left out."""
-    whose = whose_jobs(caller, looking, wanted["ids"] is not None)
+    user = wanted["user"]
+    whose = whose_jobs(caller, looking, named=wanted["ids"] is not None or user is not None)
     if wanted["name"] is not None and not caller.admin:
         # Others' names are private, so they must not show through a search either.
         whose = whose._replace(uid=caller.principal.uid)
     if user is not None:
         uid = await _uid_of(user, caller)
         if uid is None or whose.uid not in (None, uid):
+            if not looking:
+                raise Forbidden("only an administrator can act on another user's jobs")
             return Selection(store, [], Criteria(whose))
         whose = whose._replace(uid=uid)
     criteria = Criteria(

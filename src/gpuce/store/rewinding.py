@@ -28,7 +28,8 @@ _CARRY_OVER_JOBS = """
             = (SELECT json_extract(document, '$.tag') FROM main.submissions WHERE id = submission AND whole)
     );
     -- A key that has been used again since a purge stays with its newer submission.
-    UPDATE main.submissions SET key = key || '.' || id WHERE key IN (SELECT key FROM later.submissions WHERE id IN newer);
+    UPDATE main.submissions SET key = key || '.' || id
+        WHERE key IN (SELECT key FROM later.submissions WHERE id IN newer);
     INSERT INTO main.submissions SELECT * FROM later.submissions WHERE id IN newer;
     INSERT INTO main.dependencies SELECT * FROM later.dependencies WHERE submission IN newer;
     DELETE FROM main.jobs WHERE id IN carried;

@@ -60,7 +60,7 @@ def _operation(call: Call[Any, Any], route: RestRoute) -> Operation:
 
 def _check_choice(params: dict[str, Any], everything: bool) -> None:
     if not everything and all(params[name] == unset for name, unset in calls.job_filter().items()):
-        raise Refused("which jobs? Give ids, name, states, older_than or all")
+        raise Refused("which jobs? Give ids, name, states, older_than, user or all")
     if len(params["ids"] or ()) > _MAX_IDS:
         raise Refused(f"ids may have {_MAX_IDS:,} ids or ranges at most")
 

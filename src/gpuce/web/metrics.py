@@ -41,7 +41,6 @@ async def _owners(exchange: Exchange, devices: list[DeviceView]) -> dict[int, st
     ids = [str(job) for device in devices for job in device["jobs"]]
     wanted: calls.ListParams = {
         **calls.job_filter(ids),
-        "user": None,
         "after": 0,
         "limit": calls.PAGE_SIZE,
         "strict": False,

@@ -12,7 +12,6 @@ from gpuce.cli.parsing import Parser, command, selection
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
 from gpuce.model.units import counted, format_duration
-from gpuce.system.localtext import for_daemon
 
 _HEADER = "ID", "NAME", "STATE", "ON", "GPUS", "TIME", "NOTE"
 _LONGEST_NOTE = 2000
@@ -22,18 +21,16 @@ _LONGEST_NOTE = 2000
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples("gpuce ls", "gpuce ls --state failed", "gpuce ls sweep:12 --json")
     parser.add_selection("every stored job, not just 200 unfinished and recent ones")
-    parser.add_argument("--user", metavar="U", help="only this user's jobs")
     parser.add_json()
     parsed = parser.parse(arguments)
     chosen = selection(parsed, required=False)
     connection = open_connection()
     others: dict[str, int] = {}
     if parsed.all or any(chosen.values()) or parsed.user is not None:
-        user = for_daemon(parsed.user)
         if parsed.json:
-            print_all_json(connection, chosen, user=user)
+            print_all_json(connection, chosen)
             return 0
-        rows = [_row(job) for job in connection.every_job(chosen, user=user)]
+        rows = [_row(job) for job in connection.every_job(chosen)]
     else:
         recent = connection.call(calls.RECENT, {})
         if parsed.json:
