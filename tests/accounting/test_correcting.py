@@ -1,16 +1,19 @@
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from gpuce.store.accounts.corrections import read_corrections
+from gpuce.testing.driver import Driver
 from tests.support.apel import send
+from tests.support.terminal import lines_on_terminal
 
 JANUARY, FEBRUARY = (2025, 1), (2025, 2)
 
 
 @pytest.fixture
 def correct(accounts):
-    return lambda *words: accounts.json("usage", "correct", "--reason=a test", *words)
+    return lambda *words: accounts.json("usage", "correct", "--reason=a test", "--on=slurm", *words)
 
 
 def hours(accounts, by="user"):
@@ -61,7 +64,10 @@ def test_a_withdrawn_run_does_not_come_back_with_a_change_to_many(accounts, corr
     correct(2, 3, "--all", "--withdraw")
     correct("--user=alice", "--all", "--set=vo=atlas")
     assert hours(accounts, "vo") == {"atlas": 1}
-    assert "--restore" in accounts("usage", "correct", 2, "--set=gpus=2", "--reason=r", status=2).err
+    assert (
+        "--restore"
+        in accounts("usage", "correct", 2, "--on=slurm", "--set=gpus=2", "--reason=r", status=2).err
+    )
 
 
 def test_a_correction_replaces_the_servers_records_even_outside_the_period(
@@ -119,7 +125,7 @@ def test_a_faulty_run_is_published_once_it_is_corrected_and_never_if_it_is_withd
 ):
     accounts.own(accounts.run(1, cpu_seconds=1e12, ended_at=1e300), accounts.run(2, cpu_seconds="x"))
     assert len(deliver()["held_back"]) == 2
-    refusal = accounts("usage", "correct", 1, "--set=time=1h", "--reason=r", status=2).err
+    refusal = accounts("usage", "correct", 1, "--on=slurm", "--set=time=1h", "--reason=r", status=2).err
     assert "nothing was changed" in refusal and "CPU time" in refusal
     correct(1, "--set=time=1h", "--set=cpu_time=")
     correct(2, "--withdraw")
@@ -141,10 +147,40 @@ def test_a_faulty_run_is_published_once_it_is_corrected_and_never_if_it_is_withd
         ("1 --reason=r --set=cpus=1.5", "not a whole number"),
         ("1 --reason=r --set=user=", "needs a value"),
         ("1 --reason=r --set=ended=yesterday", "not a time"),
-        ("1 --reason=r --set=ended=2024-01-01", "under 0 s"),
+        ("1 --on=slurm --reason=r --set=ended=2024-01-01", "under 0 s"),
+        ("1 --withdraw --reason=r", "With --on slurm it is job 1 of alice"),
     ],
 )
 def test_a_wrong_correction_is_refused_and_changes_nothing(accounts, words, complaint):
     accounts.own(accounts.run(1), accounts.run(2))
     assert complaint in accounts("usage", "correct", *words.split(), status=2).err
     assert accounts.json("usage", "correct", "--corrected")["found"] == 0
+
+
+def test_a_run_cannot_be_made_to_end_in_the_future(accounts, correct, deliver):
+    start = datetime.now(UTC) - timedelta(hours=2)
+    accounts.own(accounts.run(1, start.isoformat()))
+    for value in "time=5h", f"ended={start + timedelta(hours=5)}":
+        words = "usage", "correct", 1, "--on=slurm", "--reason=r", "--set", value
+        assert "would end in the future" in accounts(*words, status=2).err
+    correct(1, "--set=time=5h", f"--set=ended={start + timedelta(hours=1)}")
+    assert hours(accounts) == {"alice": 5} and not deliver()["held_back"]
+
+
+def test_a_bare_id_changes_only_a_local_job(accounts):
+    local = {"system": "local", "target": "local", "user": "bob"}
+    accounts.own(accounts.run(1, **local), accounts.run(2, **local), accounts.run(2))
+    withdraw = "usage", "correct", "--withdraw", "--reason=r"
+    accounts(*withdraw, 1)
+    assert "whose id" in accounts(*withdraw, 2, "--all", status=2).err
+    assert hours(accounts) == {"alice": 1, "bob": 1}
+    accounts(*withdraw, 2, "--on=local")
+    assert hours(accounts) == {"alice": 1}
+
+
+def test_a_narrow_terminal_cuts_nothing_off_a_run(accounts):
+    subject = "https://iam.example.org/,0f8fad5b-d9cb-469f-a165-70867728950e"
+    accounts.own(accounts.run(4711, user="dteam007", vo="dteam", subject=subject, cpu_seconds=4000.0))
+    header, *lines = lines_on_terminal(Driver(accounts.folder, {"TZ": "UTC"}), "usage", "correct", 4711)
+    assert header.startswith("ID-ON-TARGET") and max(map(len, lines)) <= 80
+    assert {"2025-01-15T11:00:00", subject} <= set(" ".join(lines).split())

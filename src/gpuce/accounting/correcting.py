@@ -46,12 +46,15 @@ def correct(home: Home, params: CorrectionParams, by: str) -> CorrectionResult:
     change = parse_change(params["values"]) if params["action"] == "set" else None
     with correcting(home) as add:
         count, entries = _find(home, params["runs"], _MOST_CHANGED)
+        _check_ids(params["runs"], entries)
         _check_count(count, params["several"])
         if change and all(entry.withdrawn for entry in entries):
             raise Refused("a run that is withdrawn cannot be changed; bring it back with --restore first")
         made = []
         for entry in entries:
             run, withdrawn = _corrected(entry, params["action"], change)
+            if change and run.ended_at != entry.run.ended_at:
+                _check_end(run)
             if (run, withdrawn) != (entry.run, entry.withdrawn):
                 entry.corrections.append(Correction(time.time(), by, reason, withdrawn, run))
                 made.append(entry)
@@ -60,6 +63,24 @@ def correct(home: Home, params: CorrectionParams, by: str) -> CorrectionResult:
         for entry in made:
             add(entry.original, entry.corrections[-1])
     return {"found": count, "changed": len(made), "runs": list(map(_view, entries[:_MOST_SHOWN]))}
+
+
+def _check_ids(chosen: RunFilter, entries: list[_Entry]) -> None:
+    """A batch system numbers jobs as gpuce does, so a bare id may have been meant for quite another job."""
+    if chosen["ids"] and chosen["target"] is None:
+        for run in (entry.run for entry in entries if entry.run.system != "local"):
+            raise Refused(
+                f"say whose id that is with --on. With --on {run.target[:60]} it is {name_of(run)}, by the batch "
+                "system's numbering, not gpuce's; `gpuce show ID` gives a job's id there"
+            )
+
+
+def _check_end(run: RunUsage) -> None:
+    if run.ended_at > time.time():
+        raise Refused(
+            f"nothing was changed, since {name_of(run)} would end in the future; "
+            "to move its start instead, set ended as well as time"
+        )
 
 
 def _check_count(count: int, several: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import time
 
 from gpuce.accounting.changes import KEYS
@@ -19,7 +20,9 @@ from gpuce.model.errors import Refused
 from gpuce.model.units import counted, format_duration
 from gpuce.model.users import user_name
 
-_HEADER = "ID", "TARGET", "USER", "VO", "ENDED", "TIME", "GPUS", "CPU-TIME", "SUBJECT", "NOTE"
+_HEADER = "ID-ON-TARGET", "TARGET", "USER", "ENDED", "TIME", "GPUS", "VO", "CPU-TIME", "SUBJECT", "NOTE"
+# A terminal has room for this many columns. The rest go into one that wraps.
+_FITTING = 6
 
 
 def correct_runs(parser: Parser, arguments: list[str]) -> int:
@@ -45,11 +48,11 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.examples(
         "gpuce usage correct --user alice --since 7d",
         "gpuce usage correct --faulty",
-        "gpuce usage correct 4711 --set time=2h --set cpu_time= --reason 'as in sacct'",
+        "gpuce usage correct 4711 --on slurm --set time=2h --set cpu_time= --reason 'as in sacct'",
         "gpuce usage correct 4711 --on slurm --withdraw --reason 'the node was broken'",
     )
     parser.add_argument(
-        "ids", nargs="*", metavar="ID", help="the batch system's id; for a local job, gpuce's"
+        "ids", nargs="*", metavar="ID", help="a local job's id; or with --on, the batch system's"
     )
     parser.add_argument("--user", metavar="NAME", help="only this user's runs")
     parser.add_argument("--vo", metavar="NAME", help="only this VO's")
@@ -103,7 +106,11 @@ def _print(result: CorrectionResult, listing: bool) -> None:
     if not result["found"]:
         print("no run matches")
         return
-    print_table(_HEADER, list(map(_row, result["runs"])))
+    rows = list(map(_row, result["runs"]))
+    if sys.stdout.isatty():
+        print_table([*_HEADER[:_FITTING], "DETAILS"], list(map(_folded, rows)))
+    else:
+        print_table(_HEADER, rows)
     if result["found"] > len(result["runs"]):
         note(f"these are the first {len(result['runs']):,} of {result['found']:,}")
     if not listing:
@@ -120,12 +127,18 @@ def _row(entry: AccountedRun) -> list[object]:
     for last in entry["corrections"][-1:]:
         notes.append(f"{'withdrawn' if last['withdrawn'] else 'corrected'} by {last['by']}: {last['reason']}")
     return [
-        *(run["id"], run["target"], run["user"], run["vo"], ended, _duration(lasted)),
+        *(run["id"], run["target"], run["user"], ended, _duration(lasted)),
         f"{run['gpus']:g}" if isinstance(run["gpus"], float) else run["gpus"],
+        run["vo"],
         _duration(run["cpu_seconds"]),
         run["subject"] and run["subject"] + ("" if run["subject_verified"] else " (unverified)"),
         "; ".join(notes),
     ]
+
+
+def _folded(row: list[object]) -> list[object]:
+    rest = zip(("VO ", "CPU time ", "subject ", ""), row[_FITTING:], strict=True)
+    return [*row[:_FITTING], "; ".join(f"{label}{cell}" for label, cell in rest if cell not in (None, ""))]
 
 
 def _duration(seconds: float | str | None) -> object:
