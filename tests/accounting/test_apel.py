@@ -1,6 +1,8 @@
 import json
 import os
 import sqlite3
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -249,7 +251,7 @@ def test_the_sites_name_may_come_from_the_settings(accounts, out):
     assert (record["Site"], record["ServiceLevel"]) == ("FROM-FILE", "1")
 
 
-@pytest.mark.parametrize(("folder_mode", "mode"), [(0o755, 0o600), (0o775, 0o640), (0o777, 0o644)])
+@pytest.mark.parametrize(("folder_mode", "mode"), [(0o755, 0o600), (0o775, 0o660), (0o777, 0o666)])
 def test_only_those_who_may_take_a_message_can_read_its_subjects(accounts, publish, out, folder_mode, mode):
     accounts.own(accounts.run(1, subject=SUBJECT))
     out.mkdir()
@@ -259,3 +261,27 @@ def test_only_those_who_may_take_a_message_can_read_its_subjects(accounts, publi
     publish("--layout=directory")
     (status,) = (path.stat() for path in out.iterdir())
     assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owner, mode)
+
+
+SENDER = """
+import sys
+from dirq.QueueSimple import QueueSimple
+for queue in map(QueueSimple, sys.argv[1:]):
+    for name in queue:
+        assert queue.lock(name)
+        print(len(queue.get(name)))
+        queue.remove(name)
+"""
+
+
+@pytest.mark.parametrize(("owner", "mode"), [((1, 0), 0o700), ((0, 1), 0o770)])
+def test_a_sender_that_was_given_the_folder_takes_roots_messages(accounts, folder, owner, mode):
+    pytest.importorskip("dirq")
+    as_sender = needs.as_user(1)
+    (out := folder / "spool").mkdir()
+    out.chmod(mode)
+    os.chown(out, *owner)
+    accounts.own(accounts.run(1))
+    accounts("apel", "--site=S", "--records=jobs,accelerators", "--out", out)
+    sizes = subprocess.check_output([*as_sender, sys.executable, "-c", SENDER, out, out / "accelerators"])
+    assert len(sizes.split()) == 2 and not any(path.is_file() for path in out.rglob("*"))

@@ -68,6 +68,8 @@ class Outbox:
         queue, text = self._queues[kind], message(kind, self._waiting[kind])
         self._waiting[kind] = []
         folder = os.path.join(queue, self._staging)
+        if kind == "accelerators" and not os.path.exists(queue):
+            _make_for_sender(queue)
         os.makedirs(folder, exist_ok=True)
         path = os.path.join(folder, os.urandom(8).hex())
         with open(
@@ -84,13 +86,31 @@ class Outbox:
 
 def _open_to_sender(descriptor: int, queue: os.stat_result) -> None:
     """A message names users' subjects. SSM deletes what it sends, so it is among those who may write to the queue."""
+    _give_to_owner_of(queue, descriptor)
+    # dirq locks a message with a hard link, which Linux allows only to those who may write to the file.
+    group = 0o060 if queue.st_mode & stat.S_IWGRP else 0
+    others = 0o006 if queue.st_mode & stat.S_IWOTH else 0
+    os.fchmod(descriptor, 0o600 | group | others)
+
+
+def _make_for_sender(folder: str) -> None:
+    """SSM must be able to write to a subfolder, so it gets its parent's owner and mode."""
+    os.makedirs(folder, exist_ok=True)
+    parent = os.stat(os.path.dirname(folder))
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if os.fstat(descriptor).st_uid == os.geteuid():
+            os.fchmod(descriptor, stat.S_IMODE(parent.st_mode) | stat.S_IRWXU)
+            _give_to_owner_of(parent, descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _give_to_owner_of(folder: os.stat_result, descriptor: int) -> None:
     # Only root can give a file away, but anyone can give it to a group of their own.
-    for uid, gid in (-1, queue.st_gid), (queue.st_uid, -1):
+    for uid, gid in (-1, folder.st_gid), (folder.st_uid, -1):
         with suppress(OSError):
             os.fchown(descriptor, uid, gid)
-    group = stat.S_IRGRP if queue.st_mode & stat.S_IWGRP else 0
-    others = stat.S_IROTH if queue.st_mode & stat.S_IWOTH else 0
-    os.fchmod(descriptor, 0o600 | group | others)
 
 
 def _enqueue(staged: str, queue: str, layout: str) -> None:
@@ -100,7 +120,8 @@ def _enqueue(staged: str, queue: str, layout: str) -> None:
         path = os.path.join(folder, f"{seconds:08x}{microseconds:05x}{random.randrange(16):x}")
         if not os.path.lexists(path):
             break
-    os.makedirs(folder, exist_ok=True)
+    if folder != queue:
+        _make_for_sender(folder)
     os.rename(staged, path)
     for parent in {folder, queue}:
         sync_folder(parent)
