@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -19,6 +20,8 @@ _PUBLIC = frozenset(
     {"id", "user", "vo", "target", "host", "native_id", "state", "reason_code", "stale", "sweep", "priority"}
     | {"attempts", "node", "queue", "request", "gpus", "submitted_at", "started_at", "ended_at"}
 )
+# How a job's reason names the user whose turn it is. A subject is told of no other user.
+_WHOSE_TURN = re.compile(r"kept for a job of [^;]*'s")
 
 
 class Caller(NamedTuple):
@@ -49,6 +52,8 @@ class Caller(NamedTuple):
             raise Forbidden(f"the token lacks the scope {scope}")
 
     def redacted(self, job: StoredJob, view: JobView) -> JobView:
+        if self.principal.subject is not None and view["reason_code"] == "devices" and view["reason"]:
+            view = {**view, "reason": _WHOSE_TURN.sub("kept for their job", view["reason"])}
         if self.admin or self.owns(job):
             return view
         shown = cast(JobView, {key: value if key in _PUBLIC else None for key, value in view.items()})
