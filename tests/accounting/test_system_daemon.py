@@ -130,3 +130,9 @@ def test_reports_that_never_end_hold_up_only_their_own_user(folder):
             os.kill(stuck.pid, signal.SIGCONT)
         for process in asking:
             assert "no usage" in process.communicate()[0]
+
+
+def test_glue_names_a_fault_in_the_settings_once(folder):
+    with system.running(folder, '[site]\nname = "S"\n') as site:
+        site.root.configure('[site]\nnmae = "S"\n')
+        assert site.root("glue").stderr.count("nmae") == 1

@@ -158,7 +158,8 @@ class SocketServer:
             caller.must_have(binding.call.scope(visit.params))
             tell_caller.set(partial(_tell, channel) if request.get("notes") else None)
             if self._home.system and caller.admin and self._settings.fault and request.get("notes"):
-                _tell(channel, f"warning: {self._settings.fault}")
+                # In the words of a command that reads the settings itself, which then says it only once.
+                _tell(channel, self._settings.fault)
             with owners.on_behalf_of(caller.principal.uid):
                 result = await self._gate.escort(caller, visit, binding)
             await self._audit.record(visit, result)
