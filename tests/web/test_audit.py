@@ -1,5 +1,7 @@
 """The audit log."""
 
+from datetime import date
+
 import pytest
 
 from gpuce.api import calls
@@ -7,6 +9,7 @@ from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import Refused
 from gpuce.store import audit
 from tests.support import site as sites
+from tests.support.terminal import lines_on_terminal
 
 
 @pytest.fixture
@@ -103,3 +106,33 @@ def test_a_refusal_keeps_no_secret_that_its_request_had(site):
     assert [one["action"] for one in entries] == ["revoke_token", *["submit"] * 4]
     assert "https://store.invalid" in entries[1]["refused"]
     assert "s3cret" not in str(entries) and token[:20] not in str(entries)
+
+
+def test_an_entry_names_what_was_asked_for(site):
+    site.root("drain", "local", "--at", at := f"{date.today().year + 1}-06-01T08:00:00Z")
+    site.root("undrain", "local")
+    site.root("ban", "alice")
+    for words in ["ls"], ["ls", "--all"]:
+        site.user("alice").refusal(*words)
+    entries = site.root.json("audit")
+    assert [one["action"] for one in entries] == ["drain", "undrain", "ban", "ls", "ls"]
+    assert entries[0]["details"]["at"] == at.replace("Z", ".000Z")
+
+
+def test_a_terminal_gets_a_line_for_an_entry_and_a_token_that_can_be_looked_up(site):
+    token = site.issuer.token("ann", jti="0f8fad5b-d9cb-469f-a165-70867728950e")
+    for _ in range(3):
+        site.submit(token, "true")
+    lines = lines_on_terminal(site.root, "audit")
+    assert "".join(lines).count(site.subject("ann")) == 1 and max(map(len, lines)) <= 80
+    rows = [line.split()[2:] for line in lines[-3:]]
+    assert rows == [
+        ["pool01", "127.0.0.1", "0f8fad5b-d", "submit", f"id={n}", "target=local"] for n in (1, 2, 3)
+    ]
+    site.submit(site.issuer.token("ann", jti="x0f8fad5b"), "true")
+    assert site.root.json("audit", "--token", "0f8fad5b") == site.root.json("audit")[:4]
+
+
+def test_a_misspelt_user_gets_a_hint(site):
+    assert "did you mean alice?" in site.root("audit", "--user", "alcie").stderr
+    assert site.root("audit", "--user", "alice").stderr == ""

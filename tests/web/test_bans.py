@@ -37,7 +37,7 @@ def test_a_ban_of_a_subject_ends_its_jobs_and_streams_and_nobody_elses(site):
     assert refusal.status_code == 403 and "banned" in refusal.text and "mining" not in refusal.text
     ((subject, reason),) = [(ban["subject"], ban["reason"]) for ban in site.root.json("ban")]
     assert (subject, reason) == (site.subject("ann"), "mining")
-    site.root("unban", subject)
+    assert site.root("unban", subject).stdout == f"unbanned {subject}\n"
     assert site.account_of("ann") == "pool01" and "not banned" in site.root.refusal("unban", subject)
 
 

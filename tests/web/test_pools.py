@@ -1,6 +1,7 @@
 """Pool accounts: who gets which, and when one passes to someone else."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,6 +95,30 @@ def test_a_lease_ends_only_when_nothing_of_its_holder_is_left(site):
     assert site.account_of("ben") == "pool01" and "no free account" in site.account_of("ann")
     assert site.get(site.issuer.token("ben"), "/usage").json()["total"]["jobs"] == 0
     assert "no issuer maps" in site.root.refusal("leases", "end", "alice")
+
+
+def test_a_lease_ends_over_an_untouched_skeleton_and_other_files_are_named_together(folder, standin):
+    (skeleton := folder / "skel/.config").mkdir(parents=True)
+    for name in ".bashrc", ".profile", ".logout", ".config/editor":
+        (skeleton.parent / name).write_text("plain")
+        (skeleton.parent / name).chmod(0o644)
+    (skeleton.parent / ".link").symlink_to(".profile")
+    with sites.running(folder, standin.environ) as site:
+        site.root.execute(
+            "nsenter", "-m", "-t", site.root.daemon_pid(), "mount", "--bind", skeleton.parent, "/etc/skel"
+        )
+        home, holder = site.accounts.home(site.account_of("ann")), site.user("pool01")
+        fresh = f"cd {home}; umask 022; rm -rf .[a-z]* *; cp -RP {skeleton.parent}/. .; "
+        holder.execute(
+            "sh", "-c", fresh + "printf other >.bashrc; chmod o+w .logout; touch .config/new notes"
+        )
+        named = re.findall(f"'{home}/(.*?)'", site.root.refusal("leases", "end", "pool01"))
+        assert named == [".bashrc", ".config", ".logout", "notes"]
+        holder.execute("sh", "-c", fresh + "touch $(seq 20)")
+        assert "and more" in site.root.refusal("leases", "end", "pool01")
+        holder.execute("sh", "-c", fresh)
+        assert site.root("leases", "end", "pool01").stdout == "ended the lease of pool01\n"
+        assert leases(site)["pool01"] == "free"
 
 
 def test_an_account_stays_closed_when_it_is_taken_out_of_the_settings(site):

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from gpuce.accounting.periods import ALWAYS
 from gpuce.api import calls
 from gpuce.api.calls import Call
 from gpuce.api.identity import AuditEntry, AuditParams
@@ -75,7 +76,7 @@ class AuditLog:
         if visit.token is None and (kind == "reads" or not self._system):
             return
         params = visit.params or {}
-        action = params.get("verb") or (visit.call.name if visit.call else "unknown")
+        action = _action(visit)
         details = _details({**params, **(result if isinstance(result, dict) else {})})
         if kind == "reads":
             action, details = (action, details) if visit.call in _OPENING else ("read", {})
@@ -89,7 +90,7 @@ class AuditLog:
             "address": visit.address and visit.address[:60],
             "peer_user": user_name(visit.peer_uid),
             "peer_pid": visit.peer_pid,
-            "action": action.removesuffix("_remote"),
+            "action": action,
             "details": details,
             "refused": None if refusal is None else _reason(visit, refusal),
         }
@@ -123,7 +124,7 @@ class AuditLog:
             return (
                 user in (None, entry["user"])
                 and subject in (None, entry["subject"])
-                and token in (None, entry["token"])
+                and (token is None or (entry["token"] or "").startswith(token))
                 and (entry["refused"] is not None or not params["refused"])
                 and (until is None or entry["at"] < until)
             )
@@ -131,6 +132,17 @@ class AuditLog:
         text = token or subject or user or ""
         with owners.on_behalf_of(os.geteuid()):
             return await asyncio.to_thread(audit.latest, self._folder, params["limit"], since, text, wanted)
+
+
+def _action(visit: Visit) -> str:
+    """The call's name, unless users know it by another."""
+    if visit.call is None:
+        return "unknown"
+    if visit.call in (calls.RECENT, calls.JOBS):
+        return "ls"
+    if visit.call is calls.DRAIN and visit.params and visit.params["reason"] is None:
+        return "undrain"
+    return (visit.params or {}).get("verb") or visit.call.name.removesuffix("_remote")
 
 
 def _kind(visit: Visit) -> audit.Kind:
@@ -154,6 +166,8 @@ def _details(values: Mapping[str, Any]) -> dict[str, str]:
         if (value := values.get(name)) not in (None, "", []):
             words = value[:_MAX_CHARACTERS] if isinstance(value, list) else [value]
             details[name] = ",".join(str(word)[:_MAX_CHARACTERS] for word in words)[:_MAX_CHARACTERS]
+    if (at := values.get("at")) is not None:
+        details["at"] = timestamp(at) if ALWAYS.since <= at < ALWAYS.until else str(at)
     # Someone may have given a whole token in place of its id.
     if token_id := values.get("hashed") or values.get("token_id"):
         details["token_id"] = token_id[:ID_LENGTH]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuce.api import calls
-from gpuce.cli.output import local_time, print_json, print_table
+from gpuce.cli.output import local_time, print_json, print_table, printable
 from gpuce.cli.parsing import Parser, command
 from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import Refused
@@ -22,6 +22,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
             raise Refused("which accounts? `gpuce leases` lists them")
         for account in parsed.ids:
             connection.call(calls.END_LEASE, {"account": account})
+            if not parsed.json:
+                print(f"ended the lease of {printable(account)}")
+        if parsed.json:
+            print_json({"ended": parsed.ids})
     elif parsed.json:
         print_json(connection.call(calls.LEASES, {}))
     else:

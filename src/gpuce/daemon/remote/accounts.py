@@ -6,14 +6,19 @@ import os
 import pwd
 import re
 import signal
+import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import filterfalse, islice
 
 from gpuce.connections.backoff import Backoff
 from gpuce.model.errors import Forbidden
 from gpuce.system import owners, tree
 
+_SKELETON, _MAIL = "/etc/skel", "/var/mail"
+_OPENED = stat.S_IWGRP | stat.S_IWOTH | stat.S_ISUID
 # Where an account can leave files besides its home, and so pass them on to its next holder.
-_OPEN_FOLDERS = "/tmp", "/var/tmp", "/dev/shm", "/var/mail"
+_OPEN_FOLDERS = "/tmp", "/var/tmp", "/dev/shm", _MAIL
 _SCHEDULES = "/var/spool/cron", "/var/spool/cron/crontabs", "/var/spool/cron/atjobs", "/var/spool/at"
 
 
@@ -79,23 +84,55 @@ def _processes_of(uid: int) -> list[int]:
     return found
 
 
-def a_file_of(uid: int) -> str | None:
-    """Looks at the top of its home, and of the folders that all may write to."""
+def files_of(uid: int, most: int) -> list[str]:
+    """Looks at the top of its home, and of the folders that all may write to. What `useradd` made does not count."""
     # Its home may be on an export that root cannot read.
     with owners.acting_as(uid):
-        found = _owned_in(owners.account(uid).home, uid)
-    return found or next(filter(None, (_owned_in(one, uid) for one in (*_OPEN_FOLDERS, *_SCHEDULES))), None)
+        home = owners.account(uid).home
+        changed = (
+            path
+            for path in _owned_in(home, uid)
+            if path == home or not _is_copy(path, os.path.join(_SKELETON, os.path.basename(path)))
+        )
+        found = list(islice(changed, most))
+    elsewhere = (path for folder in (*_OPEN_FOLDERS, *_SCHEDULES) for path in _owned_in(folder, uid))
+    return sorted([*found, *islice(filterfalse(_is_empty_mailbox, elsewhere), most - len(found))])
 
 
-def _owned_in(folder: str, uid: int) -> str | None:
+def _owned_in(folder: str, uid: int) -> Iterator[str]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     if entry.stat(follow_symlinks=False).st_uid == uid:
-                        return entry.path
+                        yield entry.path
     except PermissionError:
-        return folder  # What cannot be seen to be clear is not.
+        yield folder  # What cannot be seen to be clear is not.
     except (FileNotFoundError, NotADirectoryError):
         pass
-    return None
+
+
+def _is_copy(path: str, original: str) -> bool:
+    """Not if it has been opened to others, through whom a former holder could still change it."""
+    with suppress(OSError):
+        ours, theirs = os.lstat(path), os.lstat(original)
+        if (
+            stat.S_IFMT(ours.st_mode) != stat.S_IFMT(theirs.st_mode)
+            or ours.st_mode & ~theirs.st_mode & _OPENED
+        ):
+            return False
+        if stat.S_ISLNK(ours.st_mode):
+            return os.readlink(path) == os.readlink(original)
+        if stat.S_ISDIR(ours.st_mode):
+            with os.scandir(path) as entries:
+                return all(_is_copy(entry.path, os.path.join(original, entry.name)) for entry in entries)
+        if stat.S_ISREG(ours.st_mode) and ours.st_size == theirs.st_size:
+            with open(path, "rb", opener=owners.open_to_read) as copy, open(original, "rb") as file:
+                return copy.read(ours.st_size + 1) == file.read()
+    return False
+
+
+def _is_empty_mailbox(path: str) -> bool:
+    with suppress(OSError):
+        return os.path.dirname(path) == _MAIL and os.lstat(path).st_size == 0 and os.path.isfile(path)
+    return False

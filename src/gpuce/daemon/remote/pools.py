@@ -33,6 +33,8 @@ from gpuce.system import export, owners
 
 log = logging.getLogger(__name__)
 
+_FILES_NAMED = 10
+
 
 class Pools:
     """`is_calling` says whether a uid has a call in progress."""
@@ -181,8 +183,9 @@ class Pools:
     async def _remains_of(self, uid: int) -> str | None:
         if uid in (0, os.getuid()):
             return "the queue itself runs as that account, which can only be shared, with shared_accounts"
-        if path := await asyncio.to_thread(accounts.a_file_of, uid):
-            return f"its next holder would get {path}; remove the account's files, here and on the nodes"
+        if paths := await asyncio.to_thread(accounts.files_of, uid, _FILES_NAMED + 1):
+            named = ", ".join(map(repr, paths[:_FILES_NAMED])) + " and more" * (len(paths) > _FILES_NAMED)
+            return f"its next holder would get {named}; remove the account's files, here and on the nodes"
         if pid := await asyncio.to_thread(accounts.stray_process, uid):
             return f"its process {pid} is still running"
         return None
