@@ -9,7 +9,6 @@ import sys
 import pytest
 
 from gpuce.testing.driver import eventually
-from tests.support import system as systems
 
 PRELUDE = """
 import json, os, socket, sys
@@ -36,22 +35,6 @@ def refusal(which, params):
 """
 MEGABYTE = ["x" * 100_000] * 10
 LARGE = f"call(calls.SUBMIT, job(command=['echo', *['x' * 100_000] * {len(MEGABYTE)}]))"
-
-
-@pytest.fixture
-def system(folder, standin):
-    with systems.running(folder, environ=standin.environ) as running:
-        yield running
-
-
-@pytest.fixture
-def ann(system):
-    return system.user("daemon")
-
-
-@pytest.fixture
-def bob(system):
-    return system.user("bin")
 
 
 def ask(driver, program):

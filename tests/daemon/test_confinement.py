@@ -34,15 +34,9 @@ def in_own_mounts(*scripts):
 
 
 @pytest.fixture
-def system(folder, standin):
+def system(system):
     needs.cgroups()
-    with systems.running(folder, environ=standin.environ) as running:
-        yield running
-
-
-@pytest.fixture
-def ann(system):
-    return system.user("daemon")
+    return system
 
 
 def started(user, *options, script):

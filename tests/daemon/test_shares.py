@@ -22,22 +22,6 @@ GIB = 1 << 30
 STEADY = "while :; do head -c 2M /dev/zero; sleep 0.1; done"
 
 
-@pytest.fixture
-def system(folder, standin):
-    with systems.running(folder, environ=standin.environ) as running:
-        yield running
-
-
-@pytest.fixture
-def ann(system):
-    return system.user("daemon")
-
-
-@pytest.fixture
-def bob(system):
-    return system.user("bin")
-
-
 def row_of(driver, user):
     return next((row for row in driver.json("users") if row["user"] == user), {})
 

@@ -15,22 +15,6 @@ TO_ITS_FOLDER = "cd $(dirname $(readlink /proc/$$/fd/1))"
 SLEEPER = "--", "sh", "-c", "echo up; exec sleep 900"
 
 
-@pytest.fixture
-def system(folder, standin):
-    with systems.running(folder, environ=standin.environ) as running:
-        yield running
-
-
-@pytest.fixture
-def ann(system):
-    return system.user("daemon")
-
-
-@pytest.fixture
-def bob(system):
-    return system.user("bin")
-
-
 def ask(driver, program):
     """Runs a client of the user's own making, which has `call` and `request`, a plain submission."""
     prelude = (
@@ -60,6 +44,7 @@ def test_a_job_is_its_owners_and_private(system, ann, bob):
     listed = ask(bob, "from gpuce import Client\nfor job in Client().jobs(): print(job.user, job.command)")
     assert listed.stdout == "daemon []\nbin ['id', '-u']\n"
     assert "another user's" in bob.refusal("logs", job)
+    assert system.root.json("audit", "--refused")[-1]["details"] == {"job": str(job), "stream": "stdout"}
     readable = bob.execute(
         "cat", *[path for path in system.state.rglob("*") if path.is_file()], status=1
     ).stdout

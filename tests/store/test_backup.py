@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 
+from gpuce.system import export
 from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import site as sites
@@ -227,6 +228,9 @@ def test_a_site_that_has_moved_follows_the_batch_jobs_on_its_export(folder):
     settings = f'[system]\nshared_folder = "{folder}/export"\n[targets.torque]\npoll_interval = "0.4s"\n'
     with systems.running(folder, settings, cluster.install()) as system:
         root, on = system.root, ("--on", "torque", "--gpus", 0)
+        # As while it is not mounted.
+        assert "shared_folder" in root("submit", *on, "--", "true", status=1).stderr
+        export.prepare(f"{folder}/export")
         running, queued = root.submit(*on, *gated(3)), root.submit(*on, "--native=-h", *gated(4))
         started(root, running)
         root.reach(queued, "held")

@@ -127,6 +127,8 @@ class Cleaner:
             await asyncio.sleep(1)
 
     async def _remove(self, submission: Submission) -> None:
+        if not self._store.submissions.exists(submission.id):
+            return  # Another purge finished it at the same time.
         home, key = self._site.home, self._store.submissions.key(submission.id).name
         self._store.submissions.set_whole(submission.id, False)
         taken_again = self._store.submissions.with_key(key) is not None

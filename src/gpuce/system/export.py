@@ -50,9 +50,8 @@ def own_folder(export: str, link: str, uid: int) -> str:
         if (folder := target_of(link)) and os.path.dirname(folder) == export and is_own(folder, uid):
             check(export)
             return folder
-    with owners.acting_as(os.geteuid()):
-        prepare(export)
-    with owners.acting_as(uid):
+        # It is not made here: while the export is not mounted, it would be made where no node sees it.
+        check(export)
         os.mkdir(folder := f"{export}/{uid}.{secrets.token_hex(8)}", 0o700)
         if not is_own(folder, uid):
             os.rmdir(folder)

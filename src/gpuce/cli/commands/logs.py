@@ -9,7 +9,6 @@ from gpuce.cli.jobtext import state_in_words
 from gpuce.cli.output import note
 from gpuce.cli.parsing import Parser, command
 from gpuce.connections.opening import open_connection
-from gpuce.model.errors import Refused
 
 
 @command("jobs", "print a job's output", remote=True)
@@ -20,9 +19,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parsed = parser.parse(arguments)
     connection = open_connection()
     job = connection.show(parsed.id)
-    if job["cwd"] is None:
-        raise Refused(f"job {job['id']} is another user's, and its logs are private")
-    if job["stdout_path"] is None and job["stderr_path"] is None:
+    # Another user's job shows no paths. The daemon is left to refuse its logs, so that the audit log has that.
+    if job["cwd"] is not None and job["stdout_path"] is None and job["stderr_path"] is None:
         note(f"job {job['id']} wrote to the terminal of `gpuce run`, so it has no logs")
     tail = Tail(connection, job)
     tail.copy()
