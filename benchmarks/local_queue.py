@@ -34,7 +34,7 @@ def seconds(action, *arguments):
 
 
 def report(what, figure, target):
-    print(f"{what:46}{figure:44}{target}", flush=True)
+    print(f"{what:47} {figure:44}{target}", flush=True)
 
 
 def quick_commands(rounds):

@@ -13,10 +13,12 @@ import time
 from gpuce.connections.channel import Channel
 from gpuce.devices import claims
 from gpuce.model.attempt import AttachMessage, BecomeMessage, Order
+from gpuce.model.loading import load
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Event, Events
 from gpuce.shepherd.link import Link
 from gpuce.shepherd.spawn import spawn_quickly
+from gpuce.shepherd.steps import METER
 from gpuce.system import disk, tree
 
 
@@ -28,6 +30,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     link = Link(channel)
     shepherd = Shepherd(Events(link), spawn_quickly, process_group=0)
+    load(METER)  # Every job needs it, and a spare shepherd has time now.
     guarding = False
     while link.channel is channel and not shepherd.events.terminated:
         messages = shepherd.events.wait(3600)

@@ -15,6 +15,7 @@ from gpuce.model.loading import load
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
 
+METER = "gpuce.shepherd.meter:Meter"
 # A step's class, and whether an order needs it. The module is imported only then.
 STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
@@ -22,7 +23,7 @@ STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"] or "isolate" in order,
     "gpuce.shepherd.containers:Container": lambda order: "image" in order["spec"],
     # Last, so that fetching files or an image does not count as idle time.
-    "gpuce.shepherd.meter:Meter": lambda order: True,
+    METER: lambda order: True,
 }
 
 

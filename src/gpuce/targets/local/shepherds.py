@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 3.0
 _PAUSE_SECONDS = 1.0
 _SWEEP_SECONDS = 300
+_STARTING_SECONDS = 0.05
 # After a failure, waiting jobs give it as their reason until another has been tried.
 _REMEMBER_SECONDS = 3.0
 # An order that does not fit in the socket's buffer may have to wait for the shepherd to start.
@@ -143,7 +144,7 @@ class ShepherdPool:
         self._all: list[ShepherdProcess] = []
         self._idle: list[ShepherdProcess] = []
         self._guarding = False
-        self._swept_at = -inf
+        self._swept_at = self._taken_at = -inf
         self._failure, self._failed_at = "", -inf
 
     @property
@@ -184,7 +185,7 @@ class ShepherdPool:
             shepherd.tell(
                 {"do": "become", "uid": uid, "gid": user.gid, "groups": user.groups, "environ": environ}
             )
-        shepherd.identity = identity
+        shepherd.identity, self._taken_at = identity, time.monotonic()
         return shepherd
 
     def give_back(self, shepherd: ShepherdProcess) -> None:
@@ -197,7 +198,9 @@ class ShepherdPool:
 
     def guard(self) -> None:
         """Tells the shepherds whether there is work that would need another daemon."""
-        if not any(one.connected and one.process and self._is_spare(one) for one in self._all):
+        # Starting a new one at once would slow the job that has just taken the last.
+        busy = self._site.home.system and time.monotonic() < self._taken_at + _STARTING_SECONDS
+        if not busy and not any(one.connected and one.process and self._is_spare(one) for one in self._all):
             with suppress(OSError):
                 self._idle.append(self._spawn())
         if (on := self._site.queue.has_unfinished()) != self._guarding:
