@@ -182,7 +182,8 @@ def _is_possible(context: Context) -> bool:
         and -20 <= context.get("nice", 0) < 20
         and all(0 <= cpu < _MOST_CPUS for cpu in context.get("affinity", ()))
         and all(name in own and len(pair) == 2 for name, pair in limits.items())
-        and all(-(1 << 63) <= limit < 1 << 63 for pair in limits.values() for limit in pair)
+        # Python writes "unlimited" as -1, and from 3.15 as the largest unsigned number.
+        and all(-(1 << 63) <= limit < 1 << 64 for pair in limits.values() for limit in pair)
     )
 
 
