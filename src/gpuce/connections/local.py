@@ -95,7 +95,7 @@ class SocketConnection(Connection):
             # It died, or is making way for a daemon that suits us better.
             self.close()
             if not backoff.pause():
-                raise GpuceError(f"the daemon keeps stopping before it answers; see {self.home.log}")
+                raise DaemonFailed(f"the daemon keeps stopping before it answers; see {self.home.log}")
 
     def call_if_running(self, call: Call[Params, Result], params: Given[Params]) -> Result | None:
         """None if no daemon answers. Never starts one."""

@@ -173,7 +173,7 @@ class Daemon:
 
     def _tell_clients(self, message: str) -> None:
         """Those that have not been let in yet too, since a daemon that fails early would never tell anyone."""
-        channels = list(self._server.unanswered)
+        channels = [*self._server.unanswered, *self._server.unheard]
         for listener in self._listeners:
             with suppress(OSError):  # There are no more.
                 while True:

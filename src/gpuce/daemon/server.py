@@ -56,6 +56,8 @@ class SocketServer:
     ) -> None:
         self.answered_at = time.monotonic()
         self.unanswered: set[Channel] = set()
+        # The clients whose next request has not been read yet.
+        self.unheard: set[Channel] = set()
         self._queue, self._site, self._home = queue, queue.site, queue.site.home
         self._settings, self._stop = settings, stop
         self._gate, self._audit = Gate(queue, settings), AuditLog(self._home)
@@ -102,13 +104,16 @@ class SocketServer:
         except (OSError, GpuceError, *_NONSENSE):
             self.unanswered.discard(channel)  # The client has gone, or does not speak our protocol.
         finally:
+            self.unheard.discard(channel)
             self._connections[uid] -= 1
         channel.close()
 
     async def _serve_next(self, channel: Channel, pid: int, uid: int) -> bool:
         """False once the connection has served as a shepherd's."""
         traffic = self._traffic.get(uid) or self._traffic.setdefault(uid, Traffic(uid))
+        self.unheard.add(channel)
         async with traffic.request(channel) as request:
+            self.unheard.discard(channel)
             if "attach" in request:
                 await self._attach(channel, pid, uid, request)
                 return False
