@@ -270,6 +270,8 @@ def test_doctor_finds_what_has_gone_wrong_with_the_set_up(machine):
 def test_an_option_that_edited_settings_do_not_have_is_refused_with_what_to_add(machine):
     machine.init()
     machine.sh(f"echo '[limits]' >>{SETTINGS}")
+    # It would write its copy of the edited settings while the refusal is checked for changes.
+    machine.root("daemon", "stop")
     lines = refusal(machine, "--on", "slurm", "--name", "EXAMPLE").splitlines()
     machine.sh(f'echo "$1" >>{SETTINGS}', "\n".join(lines[1:]))
     assert "[targets.slurm]" in lines and machine.init("--on", "slurm", "--name", "EXAMPLE")["changed"]
