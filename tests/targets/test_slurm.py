@@ -8,7 +8,8 @@ from gpuce.model.errors import Refused
 from gpuce.targets.batch import BatchSettings, Card, JobSpec, Node, Shell, Status, Unreadable
 from gpuce.targets.batch.endings import Evidence, ending
 from gpuce.targets.batch.inventory import models_for
-from gpuce.targets.slurm import Slurm, SlurmSettings
+from gpuce.targets.slurm.scheduler import Slurm
+from gpuce.targets.slurm.settings import SlurmSettings
 
 SLURM = Slurm(SlurmSettings())
 

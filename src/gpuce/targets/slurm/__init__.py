@@ -1,0 +1,5 @@
+"""Slurm."""
+
+from gpuce.targets.slurm.scheduler import Slurm
+
+__all__ = ["Slurm"]
