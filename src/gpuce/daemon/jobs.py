@@ -91,12 +91,13 @@ class JobHandlers:
 
     async def submit(self, caller: Caller, params: JobRequest) -> Accepted:
         submission = await self._submitting.submit(params, caller, self._check_own)
+        first = self._queue.job(submission.id)
         return {
             "id": submission.id,
             "count": submission.count,
             "sweep": submission.sweep,
             "target": submission.spec.target,
-            "warnings": list(submission.warnings),
+            "warnings": [*submission.warnings, *(first.life.warnings if first and first.life else ())],
         }
 
     async def preview(self, caller: Caller, params: JobRequest) -> Preview:

@@ -28,6 +28,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
     started_at = last.get("started_at")
     on_terminal = spec.foreground and spec.target == "local"
     warnings = [*submission.warnings, *(warning for one in receipts for warning in one.get("warnings", []))]
+    warnings += job.life.warnings if job.life else ()
     return {
         "id": job.id,
         "name": job.name,

@@ -50,6 +50,8 @@ class Life(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: StopRequest | None = None
     # The GPUs that its target has given it on all its nodes, where that may differ from what it asked for.
     gpus: int | None = None
+    # What its target said as it took it.
+    warnings: tuple[str, ...] = ()
     # The store had lost it, and it is known only from files that its owner can write.
     from_files: bool = False
     clocks: Clocks = Clocks()
@@ -77,6 +79,7 @@ class Acknowledged(Struct, frozen=True):
     native_id: str
     reason: str
     code: str = "queued"
+    warnings: tuple[str, ...] = ()
 
 
 class Queued(Struct, frozen=True):

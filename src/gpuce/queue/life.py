@@ -100,6 +100,8 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
     match event:
         case Ended(receipt):
             receipt = _with_cause(receipt, life.stop)
+            if life.warnings:
+                receipt = {**receipt, "warnings": [*life.warnings, *receipt.get("warnings", ())]}
             return life, [Close(receipt, outcome(receipt, life.stop))]
         case NeverStarted():
             if life.stop is not None and life.stop.cause == "cancelled":
@@ -162,6 +164,8 @@ def _wound(life: Life, now: float) -> Life:
 def _seen(life: Life, event: Event, now: float, timing: Timing) -> Step:
     instructions: list[Instruction] = []
     clocks = replace(life.clocks, stale=False, missing_since=inf, given_up=False)
+    if isinstance(event, Acknowledged):
+        life = replace(life, warnings=event.warnings)
     if isinstance(event, Started):
         instructions.append(Note(event.progress))
         clocks = replace(clocks, ran=max(clocks.ran, event.ago), held=max(clocks.held, event.ago))

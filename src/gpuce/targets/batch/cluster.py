@@ -92,6 +92,13 @@ class Cluster:
         with owners.on_behalf_of(job.submission.owner.uid):
             return await self._call(self._asking_threads, work, *arguments)
 
+    async def nodes(self, environ: Mapping[str, str]) -> list[Node] | None:
+        """Freshly listed, or None if this user may not know."""
+        try:
+            return await self.call(lambda: self.inventory(self.session(environ), 0))
+        except GpuceError as error:
+            raise GpuceError(f"cannot reach {self.name}: {error}") from None
+
     def which(self, environ: Mapping[str, str]) -> str:
         """Tells apart the clusters that one target's name may stand for in different environments."""
         own = self.site.trusted(environ)

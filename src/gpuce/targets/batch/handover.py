@@ -225,9 +225,12 @@ class Submitter:
             for task, job in enumerate(jobs, 1)
         ]
         await self._queue.durable()
+        remarks: list[str] = []
         try:
             await keepers.confirm(self._cluster.site.home, jobs[0].submission)
-            await self._record(attempts, await self._cluster.call_for(jobs[0], self._submit, jobs))
+            await self._record(
+                attempts, await self._cluster.call_for(jobs[0], self._submit, jobs, remarks), remarks
+            )
         except Refused as error:
             if isinstance(error, _Full) and self._wait_for_room(attempts, str(error)):
                 return
@@ -236,7 +239,7 @@ class Submitter:
             self._in_trouble(attempts, error)
         self._answer(jobs[0].submission, None)
 
-    def _submit(self, jobs: list[StoredJob]) -> list[str]:
+    def _submit(self, jobs: list[StoredJob], remarks: list[str]) -> list[str]:
         cluster = self._cluster
         context = cluster.context(jobs[0].submission)
         scheduler, shell = cluster.session(context["environ"])
@@ -263,7 +266,8 @@ class Submitter:
             fcntl.flock(lock, fcntl.LOCK_EX)
             disk.sync_folder(batch.folder)
             try:
-                ids = scheduler.submit(dataclasses.replace(shell, keep=(lock.fileno(),)), batch, handover)
+                submitting = dataclasses.replace(shell, keep=(lock.fileno(),), remarks=remarks)
+                ids = scheduler.submit(submitting, batch, handover)
             except CommandFailed as error:
                 if error.status is None or re.search(scheduler.transient, str(error), re.IGNORECASE):
                     raise
@@ -336,10 +340,18 @@ class Submitter:
             jobfiles.provide(attempt.job, self._cluster.site.home)
         return [files.void(attempt.files) for attempt in attempts]
 
-    async def _record(self, attempts: list[ScheduledAttempt], ids: list[str]) -> None:
+    async def _record(
+        self, attempts: list[ScheduledAttempt], ids: list[str], remarks: Sequence[str] = ()
+    ) -> None:
+        """What the scheduler remarked about a batch is kept with its first job."""
+        name = self._cluster.name
+        warnings = tuple(f"{name} says: {remark}" for remark in remarks)
         self.pacing.accepted(attempts[0].job.submission, len(attempts))
         async for attempt in in_slices(attempts):
-            attempt.report(Acknowledged(ids[attempt.handle["task"] - 1], f"queued on {self._cluster.name}"))
+            native_id = ids[attempt.handle["task"] - 1]
+            attempt.report(
+                Acknowledged(native_id, f"queued on {name}", warnings=warnings * (attempt is attempts[0]))
+            )
         self._handed(attempts[0].job.submission)
 
     def _wait_for_room(self, attempts: list[ScheduledAttempt], said: str) -> bool:

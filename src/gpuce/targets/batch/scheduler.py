@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpuce.model.attempt import Order
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
 from gpuce.model.traits import Traits
 from gpuce.settings.values import Duration, Size
+from gpuce.targets.batch import launch
 from gpuce.targets.batch.shell import Shell
 
 _State = Literal["waiting", "held", "running", "suspended", "ended", "unknown"]
@@ -38,6 +39,8 @@ class BatchSettings(Struct, frozen=True, kw_only=True):
     device_wait: Duration = Duration(600)
     # The most jobs that are with the scheduler at once. The others wait in gpuce.
     max_queued: int = 5000
+    # The most tasks in one array, for a site whose limit the scheduler does not tell.
+    max_array: Annotated[int, Meta(ge=1)] = 1000
 
 
 class Card(Struct, frozen=True, kw_only=True):
@@ -114,13 +117,7 @@ class Batch(Struct, frozen=True, kw_only=True):
         `task` is shell text for the task's number. `folder` is shell text for the batch's folder, such
         as `$PBS_O_WORKDIR`, unless the script starts in it.
         """
-        lines = ["#!/bin/bash -l" if self.settings.setup else "#!/bin/sh", *directives]
-        lines.append(f'cd "{folder}" || exit 125' if folder else "")
-        launch = f'exec {self.settings.python} -I -S -X utf8 shepherd.pyz "{task}"'
-        if self.settings.setup:
-            lines += ["GPUCE_BEFORE_SETUP=$(env); gpuce_folder=$PWD", "set -e", *self.settings.setup]
-            lines.append('export GPUCE_BEFORE_SETUP; cd "$gpuce_folder"')
-        return "\n".join(line for line in [*lines, launch] if line) + "\n"
+        return launch.script(directives, task, folder, self.settings.python, self.settings.setup)
 
 
 class Handover(Struct, frozen=True):
@@ -154,6 +151,8 @@ class Status(Struct, frozen=True):
     cpus: int | None = None
     # The site's word, if all of its GPUs are of one model.
     gpu_model: str | None = None
+    # Its name, and any field that names its folder. A job whose label lacks the batch's tag is not gpuce's.
+    label: str | None = None
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:

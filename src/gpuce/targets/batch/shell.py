@@ -18,6 +18,7 @@ from gpuce.system import owners
 
 # A command that runs as a user can be made by that user to print without end.
 _MOST_OUTPUT = 256 << 20
+_MOST_SAID = 16_000
 
 
 class Unreadable(GpuceError):
@@ -49,6 +50,8 @@ class Shell:
     keep: tuple[int, ...] = ()
     # Whose jobs are meant, if the commands run as someone else.
     about: int | None = None
+    # Gets what commands that succeed write to their standard error, such as a site's warning.
+    remarks: list[str] | None = None
 
     @property
     def user(self) -> owners.Account:
@@ -100,6 +103,8 @@ class Shell:
         result = subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
         if result.returncode < 0 or (ok is not None and result.returncode not in ok):
             raise failure(result)
+        if self.remarks is not None and result.returncode == 0 and stderr.strip():
+            self.remarks.append(whole(stderr))
         return result
 
 
@@ -132,8 +137,15 @@ def _outputs(process: subprocess.Popen[bytes], name: str, timeout: float) -> lis
 
 
 def failure(result: subprocess.CompletedProcess[str]) -> CommandFailed:
-    lines = [line.strip() for line in (result.stderr.strip() or result.stdout).splitlines() if line.strip()]
-    # Where a command has logged at length, its last line says what matters.
-    lines = lines[-1:] if sum(map(len, lines)) > 600 else lines
-    message = "; ".join(lines)[:600] or f"{result.args[0]} exited with status {result.returncode}"
+    message = (
+        whole(result.stderr)
+        or whole(result.stdout)
+        or f"{result.args[0]} exited with status {result.returncode}"
+    )
     return CommandFailed(message, result.returncode if result.returncode >= 0 else None)
+
+
+def whole(said: str) -> str:
+    """A command's words, line for line. Past any length that a person would read, the middle is left out."""
+    text, half = "\n".join(line.rstrip() for line in said.splitlines() if line.strip()), _MOST_SAID // 2
+    return text if len(text) <= _MOST_SAID else f"{text[:half]}\n[…]\n{text[-half:]}"

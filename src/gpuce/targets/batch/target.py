@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import shlex
-import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from math import inf
 from typing import ClassVar
 
 from msgspec.structs import replace
 
-from gpuce.api.options import flag
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
@@ -19,38 +16,29 @@ from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
 from gpuce.model.traits import Traits
 from gpuce.model.units import counted
-from gpuce.system import export
 from gpuce.system.slices import in_slices
-from gpuce.targets.batch.attempts import BatchHandle, BatchTerms, ScheduledAttempt, by_cluster, terms_of
-from gpuce.targets.batch.cluster import Cluster, Session
+from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, by_cluster, terms_of
+from gpuce.targets.batch.checking import check, expressed_by
+from gpuce.targets.batch.cluster import Cluster
+from gpuce.targets.batch.diagnosis import diagnose
 from gpuce.targets.batch.follower import Followers
 from gpuce.targets.batch.handover import Submitter, array_limit, make_batch
-from gpuce.targets.batch.inventory import device_rows, models_for, node_findings
-from gpuce.targets.batch.scheduler import BatchSettings, Node, Scheduler
-from gpuce.targets.batch.shell import NotInstalled, Shell
+from gpuce.targets.batch.inventory import device_rows
+from gpuce.targets.batch.scheduler import BatchSettings, Scheduler
+from gpuce.targets.batch.shell import NotInstalled
 from gpuce.targets.target import (
-    BY_SHEPHERD,
-    EVERYWHERE,
     Approval,
     DeviceStatus,
     Finding,
     FoundAttempt,
     Site,
     Target,
-    unexpressed,
 )
 
 # How long after its grace a shepherd has to finish a cancel before the scheduler is told to.
 _CANCEL_MARGIN = 5.0
 # A cancel is sent again after this many poll intervals, in case it was lost.
 _CANCEL_INTERVALS = 6
-_INVENTORY_SECONDS = 60
-
-
-def expressed_by(scheduler: Scheduler) -> frozenset[str]:
-    shepherd = BY_SHEPHERD if scheduler.runs_shepherd else frozenset()
-    # A sandbox's files are in the state folder.
-    return scheduler.expresses | (shepherd if scheduler.shared_folder else shepherd - {"sandbox"})
 
 
 class BatchTarget(Target[BatchHandle]):
@@ -79,57 +67,16 @@ class BatchTarget(Target[BatchHandle]):
     async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         self.refuse_pretend(dry_run)
         try:
-            return await self._cluster.call(self._check, spec, context["environ"], dry_run)
+            approval, self._last_checked = await self._cluster.call(
+                check, self._cluster, spec, context["environ"], dry_run
+            )
+            return approval
         except NotInstalled as error:
             raise Refused(f"cannot use {self.name}: {error}") from None
         except Refused:
             raise
         except GpuceError as error:
             raise GpuceError(f"cannot reach {self.name}, so nothing was submitted: {error}") from None
-
-    def _check(self, spec: JobSpec, environ: Mapping[str, str], dry_run: bool) -> Approval:
-        cluster = self._cluster
-        scheduler, warnings = cluster.scheduler, []
-        shell: Shell | None
-        try:
-            scheduler, shell = session = cluster.session(environ)
-            nodes = cluster.inventory(session, _INVENTORY_SECONDS)
-        except GpuceError as error:
-            if not dry_run:
-                raise
-            shell = nodes = None
-            warnings.append(f"the request was not checked against {self.name}'s nodes: {error}")
-        if flags := ", ".join(map(flag, unexpressed(spec, EVERYWHERE | expressed_by(scheduler)))):
-            raise Refused(
-                f"the target {self.name} cannot honour {flags}; leave that out, or use another target"
-            )
-
-        def models(nodes: list[Node] | None) -> list[str] | None:
-            return models_for(spec, nodes, self.settings, scheduler.matches_gpu_memory, self.name)
-
-        try:
-            suitable = models(nodes)
-        except Refused as error:
-            if shell is None:
-                suitable = [spec.gpu_model] if spec.gpu_model else None
-                warnings.append(str(error))
-            else:
-                # A refusal must not rest on an old list.
-                suitable = models(cluster.inventory(Session(scheduler, shell), 0))
-        words = scheduler.resolve(shell, spec, suitable)
-        warnings += words.pop("warnings", [])
-        self._last_checked = scheduler
-        terms = BatchTerms(
-            words=words,
-            max_array=words.pop("max_array", scheduler.max_array),
-            throttles=scheduler.throttles_arrays,
-            runs_shepherd=scheduler.runs_shepherd,
-            shepherd_in_sight=scheduler.runs_shepherd and scheduler.shared_folder,
-        )
-        pool = cluster.which(environ)
-        return Approval(
-            terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd
-        )
 
     def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
         first = [replace(job, attempts=1, serial=1) for job in jobs[: array_limit(jobs[0])]]
@@ -229,7 +176,7 @@ class BatchTarget(Target[BatchHandle]):
         return []
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
-        nodes = await self._nodes(environ)
+        nodes = await self._cluster.nodes(environ)
         if nodes is None:
             raise GpuceError(f"{self.name} does not let you list its nodes")
         ours: dict[tuple[str | None, int | None], list[int]] = {}
@@ -244,49 +191,4 @@ class BatchTarget(Target[BatchHandle]):
         return await self._cluster.call(scheduler.traits, shell)
 
     async def diagnose(self, environ: Mapping[str, str]) -> list[Finding]:
-        scheduler = self._cluster.scheduler
-        with suppress(GpuceError):
-            scheduler, _ = await self._cluster.call(self._cluster.session, environ)
-        path = self.site.trusted(environ).get("PATH")
-        if missing := [name for name in scheduler.programs if not shutil.which(name, path=path)]:
-            complaint = (
-                "are not on your PATH; use a host that has them, or load their module"
-                if len(missing) > 1
-                else "is not on your PATH; use a host that has it, or load its module"
-            )
-            return [Finding(self.name, "fault", f"{', '.join(missing)} {complaint}")]
-        try:
-            nodes = await self._nodes(environ)
-        except GpuceError as error:
-            return [Finding(self.name, "fault", str(error))]
-        through = f", through {', '.join(scheduler.programs)}" if scheduler.programs else ""
-        findings = [Finding(self.name, "ok", f"it answers{through}")]
-        if nodes is None:
-            findings.append(
-                Finding("nodes", "warning", "you may not list them, so requests cannot be checked")
-            )
-        else:
-            remedy = f"if the site has its own name for them, set it in [targets.{self.name}]"
-            findings += node_findings(nodes, remedy)
-        return findings + (await self._folder_findings() if scheduler.shared_folder else [])
-
-    async def _folder_findings(self) -> list[Finding]:
-        home = self.site.home
-        if home.system and (shared := self.site.settings.system.shared_folder):
-            try:
-                await self._cluster.call(export.check, shared)
-            except GpuceError as error:
-                return [Finding("shared folder", "fault", str(error))]
-            return [Finding("shared folder", "ok", f"jobs' files go to {shared}, which nodes must see")]
-        if home.base.startswith(("/tmp/", "/var/tmp/", "/run/", "/var/lib/")):
-            remedy = "set shared_folder under [system]" if home.system else "set GPUCE_HOME"
-            detail = f"nodes must see {home.base}; if they do not, {remedy} to a shared folder"
-            return [Finding("state folder", "warning", detail)]
-        return []
-
-    async def _nodes(self, environ: Mapping[str, str]) -> list[Node] | None:
-        cluster = self._cluster
-        try:
-            return await cluster.call(lambda: cluster.inventory(cluster.session(environ), 0))
-        except GpuceError as error:
-            raise GpuceError(f"cannot reach {self.name}: {error}") from None
+        return await diagnose(self._cluster, environ)

@@ -1,0 +1,74 @@
+"""Whether a cluster can take a request, and in what words it is to be asked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from gpuce.api.options import flag
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import JobSpec
+from gpuce.targets.batch.attempts import BatchTerms
+from gpuce.targets.batch.cluster import Cluster, Session
+from gpuce.targets.batch.inventory import models_for
+from gpuce.targets.batch.scheduler import Node, Scheduler
+from gpuce.targets.batch.shell import Shell
+from gpuce.targets.target import (
+    BY_SHEPHERD,
+    EVERYWHERE,
+    Approval,
+    unexpressed,
+)
+
+_INVENTORY_SECONDS = 60
+
+
+def expressed_by(scheduler: Scheduler) -> frozenset[str]:
+    shepherd = BY_SHEPHERD if scheduler.runs_shepherd else frozenset()
+    # A sandbox's files are in the state folder.
+    return scheduler.expresses | (shepherd if scheduler.shared_folder else shepherd - {"sandbox"})
+
+
+def check(
+    cluster: Cluster, spec: JobSpec, environ: Mapping[str, str], dry_run: bool
+) -> tuple[Approval, Scheduler]:
+    """Also returns the scheduler that really is at the site. It blocks."""
+    scheduler, warnings = cluster.scheduler, []
+    shell: Shell | None
+    try:
+        scheduler, shell = session = cluster.session(environ)
+        nodes = cluster.inventory(session, _INVENTORY_SECONDS)
+    except GpuceError as error:
+        if not dry_run:
+            raise
+        shell = nodes = None
+        warnings.append(f"the request was not checked against {cluster.name}'s nodes: {error}")
+    if flags := ", ".join(map(flag, unexpressed(spec, EVERYWHERE | expressed_by(scheduler)))):
+        raise Refused(
+            f"the target {cluster.name} cannot honour {flags}; leave that out, or use another target"
+        )
+
+    def models(nodes: list[Node] | None) -> list[str] | None:
+        return models_for(spec, nodes, cluster.settings, scheduler.matches_gpu_memory, cluster.name)
+
+    try:
+        suitable = models(nodes)
+    except Refused as error:
+        if shell is None:
+            suitable = [spec.gpu_model] if spec.gpu_model else None
+            warnings.append(str(error))
+        else:
+            # A refusal must not rest on an old list.
+            suitable = models(cluster.inventory(Session(scheduler, shell), 0))
+    words = scheduler.resolve(shell, spec, suitable)
+    warnings += words.pop("warnings", [])
+    terms = BatchTerms(
+        words=words,
+        max_array=min(words.pop("max_array", scheduler.max_array), cluster.settings.max_array),
+        throttles=scheduler.throttles_arrays,
+        runs_shepherd=scheduler.runs_shepherd,
+        shepherd_in_sight=scheduler.runs_shepherd and scheduler.shared_folder,
+    )
+    pool = cluster.which(environ)
+    return Approval(
+        terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd
+    ), scheduler
