@@ -31,7 +31,7 @@ tell_caller: ContextVar[Callable[[str], None] | None] = ContextVar("tell_caller"
 # What the daemon sees to itself, wherever a job runs.
 EVERYWHERE = frozenset(
     {"command", "target", "name", "cwd", "stdout", "stderr", "clean_env"}
-    | {"retries", "max_running", "foreground"}
+    | {"retries", "max_running", "foreground", "script"}
 )
 # What the shepherd sees to, on every target that runs it.
 BY_SHEPHERD = frozenset(

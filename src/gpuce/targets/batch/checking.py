@@ -60,6 +60,8 @@ def check(
             # A refusal must not rest on an old list.
             suitable = models(cluster.inventory(Session(scheduler, shell), 0))
     words = scheduler.resolve(shell, spec, suitable)
+    if shell is not None:
+        cluster.require_witness(words)
     warnings += words.pop("warnings", [])
     terms = BatchTerms(
         words=words,

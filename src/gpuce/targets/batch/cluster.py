@@ -11,7 +11,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ from gpuce.shepherd import inner
 from gpuce.shepherd.allocation import is_outer
 from gpuce.system import disk, export, owners
 from gpuce.system.variables import FOR_SCHEDULERS
-from gpuce.targets.batch.attempts import ScheduledAttempt
+from gpuce.targets.batch.attempts import ScheduledAttempt, terms_of
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
 from gpuce.targets.batch.shell import Shell, Unreadable
@@ -35,6 +35,8 @@ from gpuce.targets.target import Site
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_MODELS_SECONDS = 600
 
 
 class Session(NamedTuple):
@@ -167,8 +169,27 @@ class Cluster:
             yield self.session_of(submission)
             return
         with owners.acting_as(os.geteuid()):
-            scheduler, shell = self.session(self.site.environ)
-            yield Session(scheduler, dataclasses.replace(shell, about=submission.owner.uid))
+            yield self._roots_session(submission.owner.uid, terms_of(submission)["words"])
+
+    def require_witness(self, words: Mapping[str, Any]) -> None:
+        """Raises Refused if the system daemon could not follow jobs that ask so."""
+        if self.site.home.system and self.scheduler.answers_root:
+            owner = owners.current_uid()
+            with owners.acting_as(os.geteuid()):
+                self._roots_session(owner, words)
+
+    def _roots_session(self, owner: int, words: Mapping[str, Any]) -> Session:
+        scheduler, shell = self.session(self.site.environ)
+        return Session(scheduler, scheduler.witness(dataclasses.replace(shell, about=owner), words))
+
+    def gpu_models(self, session: Session) -> dict[str, str]:
+        """The model of each node whose GPUs are all alike, by the node's short name."""
+        models: dict[str, set[str | None]] = {}
+        with suppress(GpuceError):
+            for node in self.inventory(session, _MODELS_SECONDS) or ():
+                gpus = (card.model for card in node.cards if card.kind == "gpu")
+                models.setdefault(node.name.partition(".")[0], set()).update(gpus)
+        return {node: model for node, kinds in models.items() if len(kinds) == 1 and (model := kinds.pop())}
 
     def inventory(self, session: Session, max_age: float) -> list[Node] | None:
         which = self.which(session.shell.environ)

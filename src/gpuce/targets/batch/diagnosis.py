@@ -29,6 +29,7 @@ async def diagnose(cluster: Cluster, environ: Mapping[str, str]) -> list[Finding
         return [Finding(cluster.name, "fault", f"{', '.join(missing)} {complaint}")]
     try:
         nodes = await cluster.nodes(environ)
+        await cluster.call(cluster.require_witness, {})
     except GpuceError as error:
         return [Finding(cluster.name, "fault", str(error))]
     through = f", through {', '.join(scheduler.programs)}" if scheduler.programs else ""

@@ -348,6 +348,15 @@ class Follower:
                 # Many sites keep no accounting that users may read.
                 with suppress(GpuceError):
                     statuses = {**scheduler.history(shell, [one.native_id for one in unlisted]), **statuses}
+            # The owner's files must not be what says which model was used.
+            unnamed = [
+                job for job in ids if job in statuses and statuses[job].node and not statuses[job].gpu_model
+            ]
+            if self._shared and unnamed:
+                models = self._cluster.gpu_models(Session(scheduler, shell))
+                for job in unnamed:
+                    model = models.get((statuses[job].node or "").partition(".")[0])
+                    statuses[job] = replace(statuses[job], gpu_model=model)
         return statuses
 
     async def _gather(

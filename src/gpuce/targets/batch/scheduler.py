@@ -215,6 +215,13 @@ class Scheduler(ABC):
         """The scheduler that really is at this site, for a name that may mean several."""
         return self
 
+    def witness(self, shell: Shell, words: Mapping[str, Any]) -> Shell:
+        """With `answers_root`: root's shell, made fit to see jobs for which `resolve` returned `words`.
+
+        Raises Refused, with what the site must change, if they would be hidden from it.
+        """
+        return shell
+
     @abstractmethod
     def inventory(self, shell: Shell) -> list[Node] | None:
         """All nodes, or None if this user may not know."""

@@ -50,6 +50,8 @@ class Shell:
     keep: tuple[int, ...] = ()
     # Whose jobs are meant, if the commands run as someone else.
     about: int | None = None
+    # The account that they run as, where a scheduler refuses root.
+    runs_as: int | None = None
     # Gets what commands that succeed write to their standard error, such as a site's warning.
     remarks: list[str] | None = None
 
@@ -84,7 +86,7 @@ class Shell:
                     stderr=subprocess.PIPE,
                     cwd=self.cwd,
                     env={**self.environ, "PWD": self.cwd},
-                    **owners.spawn_options(owners.current_uid()),
+                    **owners.spawn_options(owners.current_uid() if self.runs_as is None else self.runs_as),
                     pass_fds=self.keep,
                     start_new_session=True,
                 )
