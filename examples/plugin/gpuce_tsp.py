@@ -34,7 +34,10 @@ class TaskSpooler(Scheduler):
         return [row[0] for row in listing(shell) if f"[{name}]" in row[2]] or None
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return {job: Status(STATES.get(state, "unknown"), state) for job, state, _ in listing(shell)}
+        return {
+            job: Status(STATES.get(state, "unknown"), state, label=rest)
+            for job, state, rest in listing(shell)
+        }
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         for job, state, _ in listing(shell):

@@ -10,23 +10,6 @@ from tests.support import lab, needs
 from tests.support.service import serving
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
-FIRST_DRAFT = """
-from gpuce.targets.batch import Card
-from gpuce.targets.batch import Handover
-from gpuce.targets.batch import Node
-from gpuce.targets.batch import Scheduler
-from gpuce.targets.batch import Status
-
-CANCELLED = set()
-
-class Draft(Scheduler):
-    def inventory(self, shell): return [Node(name="n1", cards=[Card()])]
-    def render(self, batch): return Handover(batch.script([]), ["echo", "1"])
-    def parse_ids(self, reply, size): return reply.split()
-    def find(self, shell, name, size): return None
-    def status(self, shell, ids): return {{job: {status} for job in ids if job not in CANCELLED}}
-    def control(self, shell, verb, ids): CANCELLED.update(ids)
-"""
 
 
 @pytest.fixture
@@ -78,24 +61,6 @@ def test_doctor_says_which_loaded_and_why_others_did_not(make_driver, site_packa
     assert "no_such_module" in faults and "it lacks control" in faults and "of its own" in faults
     assert "did not load" in gpuce.refusal("submit", "--on", "absent", "--", "true")
     assert "did you mean tsp" in gpuce.refusal("submit", "--on", "tps", "--", "true")
-
-
-@pytest.fixture
-def draft(make_driver, folder):
-    """Installs the target `draft`, which runs nothing. Its arguments are source: a status, and more methods."""
-
-    def install(status='Status("waiting")', more=""):
-        package = folder / "site/draft-1.dist-info"
-        package.mkdir(parents=True)
-        (package / "METADATA").write_text("Name: draft\nVersion: 1\n")
-        (package / "entry_points.txt").write_text("[gpuce.schedulers]\ndraft = draft:Draft\n")
-        (folder / "site/draft.py").write_text(FIRST_DRAFT.format(status=status) + more)
-        path = os.pathsep.join([str(folder / "site"), *sys.path])
-        gpuce = make_driver({"PYTHONPATH": path})
-        gpuce.configure('[targets.draft]\npoll_interval = "0.2s"\npatience = "1s"\n')
-        return gpuce
-
-    return install
 
 
 def daemon_log(gpuce):

@@ -10,7 +10,7 @@ import logging
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ from gpuce.system.variables import FOR_SCHEDULERS
 from gpuce.targets.batch.attempts import ScheduledAttempt, terms_of
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
-from gpuce.targets.batch.shell import Shell, Unreadable
+from gpuce.targets.batch.shell import CommandFailed, Shell, Unreadable
 from gpuce.targets.jobfiles import nodes_see
 from gpuce.targets.target import Site
 
@@ -101,6 +101,15 @@ class Cluster:
         except GpuceError as error:
             raise GpuceError(f"cannot reach {self.name}: {error}") from None
 
+    async def ask_about(self, job: StoredJob, work: Callable[..., T], *arguments: Any) -> T:
+        """The same, for work with the `witness`. No one user's threads must hold up a poll for all."""
+        with owners.on_behalf_of(os.geteuid() if self.polls_for_all else job.submission.owner.uid):
+            return await self._call(self._asking_threads, work, *arguments)
+
+    @property
+    def polls_for_all(self) -> bool:
+        return self.site.home.system and self.scheduler.answers_root and self.scheduler.lists_many_users
+
     def which(self, environ: Mapping[str, str]) -> str:
         """Tells apart the clusters that one target's name may stand for in different environments."""
         own = self.site.trusted(environ)
@@ -163,24 +172,38 @@ class Cluster:
         )
 
     @contextmanager
-    def witness(self, submission: Submission) -> Iterator[Session]:
-        """For asking about its jobs. A user can tamper with a command that runs as that user."""
+    def witness(self, submissions: Sequence[Submission]) -> Iterator[Session]:
+        """For asking about their jobs. A user can tamper with a command that runs as that user."""
         if not (self.site.home.system and self.scheduler.answers_root):
-            yield self.session_of(submission)
+            yield self.session_of(submissions[-1])
             return
         with owners.acting_as(os.geteuid()):
-            yield self._roots_session(submission.owner.uid, terms_of(submission)["words"])
+            yield self._roots_session(
+                {one.owner.uid for one in submissions}, terms_of(submissions[-1])["words"]
+            )
+
+    def find(self, attempt: ScheduledAttempt) -> list[str] | None:
+        """The ids that the witness has for the attempt's batch, going by its name."""
+        name, size = attempt.handle["name"], attempt.handle["size"]
+        with self.witness([attempt.job.submission]) as (scheduler, shell):
+            if not shell.about:
+                shell = dataclasses.replace(shell, cwd=self.batch_folder(attempt))
+            ids = scheduler.find(shell, name, size)
+            if self.site.home.system and not ids:
+                with suppress(CommandFailed):  # Many sites keep no accounting.
+                    ids = scheduler.find_ended(shell, name, size)
+        return ids
 
     def require_witness(self, words: Mapping[str, Any]) -> None:
         """Raises Refused if the system daemon could not follow jobs that ask so."""
         if self.site.home.system and self.scheduler.answers_root:
             owner = owners.current_uid()
             with owners.acting_as(os.geteuid()):
-                self._roots_session(owner, words)
+                self._roots_session({owner}, words)
 
-    def _roots_session(self, owner: int, words: Mapping[str, Any]) -> Session:
+    def _roots_session(self, users: set[int], words: Mapping[str, Any]) -> Session:
         scheduler, shell = self.session(self.site.environ)
-        return Session(scheduler, scheduler.witness(dataclasses.replace(shell, about=owner), words))
+        return Session(scheduler, scheduler.witness(dataclasses.replace(shell, about=tuple(users)), words))
 
     def gpu_models(self, session: Session) -> dict[str, str]:
         """The model of each node whose GPUs are all alike, by the node's short name."""

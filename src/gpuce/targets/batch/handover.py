@@ -304,25 +304,15 @@ class Submitter:
 
     def _find(self, attempt: ScheduledAttempt) -> tuple[bool, list[str] | None]:
         """Whether the scheduler may yet act on a submit command for its batch, and the batch's ids if any."""
-        cluster, handle = self._cluster, attempt.handle
-        folder = cluster.batch_folder(attempt)
-        if not cluster.site.home.system:
-            if not _await_submit_command(folder, cluster.settings.command_timeout):
-                return False, None
-            scheduler, shell = cluster.session_of(attempt.job.submission)
-            return True, scheduler.find(
-                dataclasses.replace(shell, cwd=folder), handle["name"], handle["size"]
-            )
-        # The owner can make the folder look as if nothing had been submitted.
-        with suppress(OSError):
-            _await_submit_command(folder, cluster.settings.command_timeout)
-        with cluster.witness(attempt.job.submission) as (scheduler, shell):
-            if not scheduler.answers_root:
-                shell = dataclasses.replace(shell, cwd=folder)
-            ids = scheduler.find(shell, handle["name"], handle["size"])
-            with suppress(CommandFailed):  # Many sites keep no accounting.
-                ids = ids or scheduler.find_ended(shell, handle["name"], handle["size"])
-        return True, ids
+        cluster = self._cluster
+        folder, timeout = cluster.batch_folder(attempt), cluster.settings.command_timeout
+        if cluster.site.home.system:
+            # The owner can make the folder look as if nothing had been submitted.
+            with suppress(OSError):
+                _await_submit_command(folder, timeout)
+        elif not _await_submit_command(folder, timeout):
+            return False, None
+        return True, cluster.find(attempt)
 
     async def _give_up_on(self, attempts: list[ScheduledAttempt]) -> None:
         first = attempts[0].job

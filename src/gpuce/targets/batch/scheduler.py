@@ -199,14 +199,16 @@ class Scheduler(ABC):
     # False if nodes do not see the state folder. The job then gets only the variables that it named.
     shared_folder: bool = True
     assignment: Assignment = Assignment()
-    # A pattern for failures of the submit command that may pass, and so are not refusals.
-    transient: str = r"timed? ?out|unable to contact|cannot connect|connection refused|temporarily"
+    # A pattern for the submit command's words when it has not reached the scheduler. Any other failure is a refusal.
+    transient: str = r"(connection|operation) timed out|unable to contact|cannot connect|connection refused"
     # One for those that mean it has too many jobs. The runner offers fewer, and the others wait in gpuce.
     full: str | None = None
     # False if its accounting cannot overrule a program that exited by itself, and so need not be asked.
     history_overrules_exits: bool = True
     # Root may see the jobs of `shell.user`. The system daemon then asks for their status and history as root.
     answers_root: bool = False
+    # One call covers all of `shell.users`, and no user's job can spoil its answer for the others.
+    lists_many_users: bool = False
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

@@ -49,7 +49,7 @@ class Shell:
     # Descriptors that a command keeps open for as long as it lives.
     keep: tuple[int, ...] = ()
     # Whose jobs are meant, if the commands run as someone else.
-    about: int | None = None
+    about: tuple[int, ...] = ()
     # The account that they run as, where a scheduler refuses root.
     runs_as: int | None = None
     # Gets what commands that succeed write to their standard error, such as a site's warning.
@@ -58,7 +58,12 @@ class Shell:
     @property
     def user(self) -> owners.Account:
         """Whose jobs the commands are about. Under the system daemon, that is not this process's user."""
-        return owners.account(owners.current_uid() if self.about is None else self.about)
+        return self.users[0]
+
+    @property
+    def users(self) -> list[owners.Account]:
+        """There are several only in the `status` and `history` of a scheduler that `lists_many_users`."""
+        return list(map(owners.account, self.about or [owners.current_uid()]))
 
     def __call__(self, *command: str, stdin: str = os.devnull, text: str | None = None) -> str:
         """The standard output of a command that must succeed. It reads `text`, or else the file `stdin`."""

@@ -54,7 +54,7 @@ class BatchTarget(Target[BatchHandle]):
         super().__init__(name, site, settings)
         self._cluster = Cluster(name, site, self.kind(settings))
         self._followers = Followers(self, self._cluster)
-        self._submitter = Submitter(self, self._cluster, self._followers.handed)
+        self._submitter = Submitter(self, self._cluster, self._expect_news)
         site.spawn(self._followers.run())
         self.expresses = expressed_by(self._cluster.scheduler)
         self._last_checked = self._cluster.scheduler
@@ -129,7 +129,10 @@ class BatchTarget(Target[BatchHandle]):
         self._followers.of(attempt.job.submission).stop(attempt, force)
 
     def give_up(self, attempt: ScheduledAttempt) -> None:
-        self._followers.of(attempt.job.submission).hurry()  # The scheduler gets a last chance.
+        self._expect_news(attempt.job.submission)  # The scheduler gets a last chance.
+
+    def _expect_news(self, submission: Submission) -> None:
+        self._followers.poller(submission).expect_news()
 
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> None:
         if verb not in self._cluster.scheduler.verbs:
@@ -143,17 +146,19 @@ class BatchTarget(Target[BatchHandle]):
             "resume": Running(),
         }
         for group in by_cluster(attempts):
-            follower = self._followers.of(group[0].job.submission)
+            submission = group[0].job.submission
             try:
-                await follower.control(verb, group)
+                listed = await self._followers.of(submission).control(verb, group)
             except GpuceError as error:
-                follower.hurry()
                 raise GpuceError(f"{self.name} would not {verb} it: {error}") from None
-            follower.controlled(group)
-            async for attempt in in_slices(group):
+            finally:
+                self._followers.poller(submission).hurry()
+            async for attempt in in_slices(listed):
                 # A job may have started just before it was held, and then runs on.
                 if not (verb in ("hold", "release") and attempt.job.state is State.RUNNING):
                     attempt.report(reports[verb])
+            if gone := {one.job.id for one in group} - {one.job.id for one in listed}:
+                raise GpuceError(f"cannot {verb} job {min(gone)}, since {self.name} no longer lists it")
 
     async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         return await self._submitter.find_lost(submission)

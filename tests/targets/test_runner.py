@@ -1,0 +1,78 @@
+"""What the runner does for every scheduler, with one that runs nothing and says what the test tells it to."""
+
+import pytest
+
+from gpuce.testing.driver import eventually
+
+# The file `label` holds the name under which every job is listed, and `controls` gets what is done to them.
+LABELLED = """
+    verbs = {"cancel", "hold"}
+    def submit(self, shell, batch, handover):
+        open(shell.environ["HERE"] + "/label", "w").write(batch.name)
+        return ["1"]
+    def status(self, shell, ids):
+        return {job: Status("waiting", label=open(shell.environ["HERE"] + "/label").read()) for job in ids}
+    def control(self, shell, verb, ids): print(verb, *ids, file=open(shell.environ["HERE"] + "/controls", "a"))
+    def forget(self, shell, ids): ids and self.control(shell, "forget", ids)
+"""
+
+
+def submitting(script):
+    return f"    def render(self, batch): return Handover(batch.script([]), ['sh', '-c', {script!r}])"
+
+
+def test_a_strangers_job_under_the_same_id_is_never_touched(draft):
+    gpuce = draft(more=LABELLED)
+    gpuce.environ["HERE"] = str(gpuce.folder)
+    job = gpuce.submit("--on", "draft", "--", "true")
+    gpuce("hold", job)
+    gpuce("daemon", "stop")
+    gpuce.write("label", "thesis")
+    gpuce("cancel", job)
+    assert gpuce.finish(job)["state"] == "cancelled"
+    gpuce("daemon", "stop")
+    assert (gpuce.folder / "controls").read_text() == "hold 1\n"
+
+
+def test_a_hold_checks_whose_the_job_is_at_that_moment(draft):
+    gpuce = draft(more=LABELLED)
+    gpuce.configure('[targets.draft]\npoll_interval = "1h"\n')
+    gpuce.environ["HERE"] = str(gpuce.folder)
+    job = gpuce.submit("--on", "draft", "--", "true")
+    gpuce.write("label", "thesis")
+    assert "draft no longer lists it" in gpuce.refusal("hold", job)
+    assert not (gpuce.folder / "controls").exists()
+
+
+def test_a_long_refusal_arrives_whole_although_it_sounds_passing(draft):
+    lines = [f"rule {number}: " + "submissions are temporarily closed " * 4 + "here" for number in range(8)]
+    gpuce = draft(more=submitting("".join(f"echo {line} >&2; " for line in lines) + "exit 1"))
+    refusal = gpuce.refusal("submit", "--on", "draft", "--", "true")
+    assert all(line in refusal for line in lines)
+    assert gpuce.json("ls", "--all") == []
+
+
+def test_a_warning_reaches_the_submitter_and_stays_with_the_job(draft):
+    gpuce = draft(more=submitting("echo 1; echo your hours are nearly spent >&2"))
+    warning = "draft says: your hours are nearly spent"
+    submitted = gpuce("submit", "--on", "draft", "--", "true")
+    assert warning in submitted.stderr
+    job = int(submitted.stdout)
+    gpuce("daemon", "stop")
+    assert warning in gpuce.show(job)["warnings"]
+    gpuce("cancel", job)
+    assert warning in gpuce.finish(job)["warnings"]
+
+
+@pytest.mark.parametrize(("most", "sizes"), [(2, ["2", "2", "1"]), (1000, ["4", "1"])])
+def test_a_sweep_goes_in_arrays_no_larger_than_the_setting_or_the_scheduler_allows(draft, most, sizes):
+    arrays = """
+    max_array = 4
+    def submit(self, shell, batch, handover): return [f"{order['job']}/{batch.size}" for order in batch.orders]
+    """
+    gpuce = draft(more=arrays)
+    gpuce.configure(f'[targets.draft]\npoll_interval = "0.2s"\npatience = "1s"\nmax_array = {most}\n')
+    jobs = gpuce.sweep("--on", "draft", "--param", "n=1..5", "--", "echo", "{n}")
+    eventually(lambda: gpuce.show(jobs[-1])["native_id"])
+    expected = [size for size in sizes for _ in range(int(size))]
+    assert [gpuce.show(job)["native_id"].partition("/")[2] for job in jobs] == expected
