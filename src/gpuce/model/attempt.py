@@ -47,6 +47,7 @@ class SpecJson(TypedDict, total=False):
     mem: int
     time: float
     nodes: int
+    tasks_per_node: int
     isolate: bool
     image: str
     runtime: str
@@ -137,7 +138,7 @@ class OuterVariables(TypedDict):
     names: list[str]
 
 
-class BatchAllocation(TypedDict):
+class _AllocationFields(TypedDict):
     target: str
     assignment: AssignmentJson
     outer: OuterVariables
@@ -147,16 +148,34 @@ class BatchAllocation(TypedDict):
     device_wait: float
 
 
+class BatchAllocation(_AllocationFields, total=False):
+    # The `Scheduler`'s attributes of these names.
+    limit_command: str | None
+    starts_bare: bool
+
+
 class CgroupLimits(TypedDict):
     # Its weight when CPUs are short.
     cpus: int
     memory: int | None
 
 
+class ScriptOrder(TypedDict):
+    """What a job that is a batch script needs on its node."""
+
+    # Those of Slurm's variables that gpuce sets. There are none unless it has directives.
+    variables: dict[str, str]
+    # Slurm has read its directives, and sets the other variables.
+    on_slurm: bool
+    # It gets all the GPUs that the scheduler gave it on this node, since `gpus` is only an estimate.
+    all_gpus: bool
+
+
 class Order(TypedDict, total=False):
     """All that a shepherd needs to run one attempt."""
 
     job: int
+    name: str
     attempt: int
     token: str
     # The attempt's own files are this path with a suffix; see `shepherd.files`.
@@ -167,6 +186,7 @@ class Order(TypedDict, total=False):
     command: list[str]
     # The shell line that `command` runs, if it is from `--commands`.
     line: str
+    script: ScriptOrder
     cwd: str
     # None leaves the shepherd's own stream to the program.
     stdout: str | None

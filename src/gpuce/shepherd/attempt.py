@@ -16,7 +16,7 @@ from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order, Receipt
 from gpuce.model.context import Context
 from gpuce.model.device import Device
-from gpuce.shepherd import files, sampler, undo
+from gpuce.shepherd import files, probe, sampler, undo
 from gpuce.shepherd.background import Background
 from gpuce.shepherd.environment import Port, name_variables, own_variables
 from gpuce.shepherd.events import Events
@@ -102,6 +102,8 @@ class Attempt:
         self._guarded(self._run_program)
         for step in reversed(self._steps):
             self._guarded(step.end)
+        if probe.is_probe(self):
+            self._guarded(lambda: probe.report(self))
         self._report()
         self.receipt["ended_at"] = time.time()
         claims.release(self.claims)
@@ -222,6 +224,10 @@ class Attempt:
             self.after_program()
         if self.supervisor.cause is not None:
             raise Failure(self.supervisor.cause, self.supervisor.message or "")
+
+    def allowed_devices(self) -> list[Device]:
+        """Those that its target lets it choose from."""
+        return [Device(**fields) for fields in self.order["devices"]]
 
     def after_program(self) -> None:
         """The job still has its devices, and its steps have not ended."""

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from gpuce.devices import claims, mps, offering
@@ -15,8 +16,8 @@ from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order
 from gpuce.model.device import FREE, Device, Need
 from gpuce.model.units import format_duration
-from gpuce.shepherd import files, inner
-from gpuce.shepherd.allocation import assigned, is_outer, job_environment
+from gpuce.shepherd import exits, files, inner, probe, timelimit
+from gpuce.shepherd.allocation import as_the_user_gave, assigned, is_outer, job_environment
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.background import Background
 from gpuce.shepherd.events import Events
@@ -40,7 +41,13 @@ def main() -> None:
     tree.become_subreaper()
     # The program stays in the script's process group, where the scheduler's own signals reach it.
     shepherd = Shepherd(Events())
-    if not shepherd.take(order):
+    try:
+        taken = shepherd.take(order)
+    except OSError as error:
+        with suppress(OSError):
+            print(error.strerror, file=sys.stderr, flush=True)
+        os._exit(exits.UNWRITABLE)
+    if not taken:
         print("gpuce: this attempt was cancelled, or has run before", file=sys.stderr)
         os._exit(1)
     attempt = BatchAttempt(shepherd, order)
@@ -74,30 +81,42 @@ class BatchAttempt(Attempt):
         self._look_at = 0.0
         self._cancelled = False
         self._inner = inner.InnerQueues()
+        self._allowed: list[Device] = []
+        # The time limit that the daemon has last left word of, and the last that has been acted on.
+        self._told_limit: int | None = None
+        self._heeded_limit: int | None = None
 
     def prepare(self) -> None:
         allocation, node = self.order["allocation"], dict(os.environ)
+        # The script may have added to the node's libraries, for our Python alone.
+        if (libraries := node.pop("GPUCE_NODE_LIBRARIES", None)) is not None:
+            ours = node.pop("LD_LIBRARY_PATH")
+            node.update({"LD_LIBRARY_PATH": libraries} if libraries else {})
         super().prepare()
         # Limits and CPUs are the scheduler's to give.
         self.child_setup.clear()
-        folder = os.getcwd()
+        folder, outer, bare = os.getcwd(), allocation["outer"], allocation.get("starts_bare", False)
         self.inherited = {
-            # Such as SLURM_SUBMIT_DIR: scripts expect their own folder there.
-            name: self.cwd
-            if value.startswith("/")
-            and is_outer(name, allocation["outer"])
-            and os.path.realpath(value) == folder
+            name: as_the_user_gave(value, folder, self.cwd, self.order.get("name", ""))
+            if is_outer(name, outer)
             else value
-            for name, value in job_environment(self.inherited, node, allocation["outer"]).items()
+            for name, value in job_environment(self.inherited, node, outer, bare).items()
         }
         # Drivers and container runtimes may need the submitter's settings, such as LD_LIBRARY_PATH.
         self.context = {
             **self.context,
-            "environ": {**node, **job_environment(self.context["environ"], node, allocation["outer"])},
+            "environ": {**node, **job_environment(self.context["environ"], node, outer, bare)},
         }
         os.environ.update(self.context["environ"])
+        if libraries is not None:
+            os.environ["LD_LIBRARY_PATH"] = ours  # The readers run on our Python.
+        if (command := allocation.get("limit_command")) and "time" in self.order["spec"]:
+            self.supervisor.limit_stands = partial(self._has_asked, timelimit.Asker(command, node))
         self._find_devices(node)
         self.variables[inner.VARIABLE] = self._inner.value
+
+    def allowed_devices(self) -> list[Device]:
+        return self._allowed
 
     def after_program(self) -> None:
         self._inner.wait(self.supervisor, self.order["job"], self.order["grace"])
@@ -122,13 +141,28 @@ class BatchAttempt(Attempt):
             self.supervisor.obey({"do": "cancel"})
         elif (now := time.monotonic()) >= self._look_at:
             self._look_at = now + _CANCEL_CHECK_SECONDS
-            self._looking.start(self._look_for_cancel)
+            self._looking.start(self._look_for_word)
+        if (limit := self._told_limit) is not None and limit != self._heeded_limit:
+            self._heeded_limit = limit
+            self._follow(timelimit.Answer(limit, None))
         return min(super().tick(), _CANCEL_CHECK_SECONDS)
 
-    def _look_for_cancel(self) -> None:
+    def _has_asked(self, asker: timelimit.Asker) -> bool:
+        if (asked := asker.has_asked()) and (answer := asker.take_answer()):
+            self._follow(answer)
+        return asked
+
+    def _follow(self, answer: timelimit.Answer) -> None:
+        self.supervisor.change_limit(
+            timelimit.followed(self.order["spec"]["time"], answer.limit), answer.used
+        )
+
+    def _look_for_word(self) -> None:
         if files.is_asked_to_cancel(self.order["files"]):
             self._cancelled = True
             self.shepherd.events.wake()
+        if "time" in self.order["spec"]:
+            self._told_limit = files.read_limit(self.order["files"])
 
     def _find_devices(self, node: dict[str, str]) -> None:
         order, spec, allocation = self.order, self.order["spec"], self.order["allocation"]
@@ -162,6 +196,7 @@ class BatchAttempt(Attempt):
             named = [device for device in allowed if device.kind != "gpu" or _is_among(device, listed)]
             named = offering.assign(named, dict.fromkeys(machine.vendors, ",".join(listed)))
             allowed = named if len(named) >= need.gpus or len(listed) < need.gpus else allowed
+        self._allowed = allowed
         if need.choose([device for device in allowed if need.suits(device)]) is None:
             # The site's word for a model need not be the driver's, and the scheduler has matched it already.
             need = need._replace(gpu_model=None)
@@ -197,6 +232,7 @@ class BatchAttempt(Attempt):
     def _claim_idle(self, machine: Machine, need: Need, suitable: list[Device]) -> list[Device]:
         limits = Thresholds(**self.order["settings"]["idle"])
         patience = self.order["allocation"]["device_wait"]
+        patience = min(patience, probe.DEVICE_WAIT) if probe.is_probe(self) else patience
         deadline = time.monotonic() + patience
         while self.supervisor.cause is None:
             obstacles: dict[str, str] = {}

@@ -6,6 +6,7 @@
 .progress   The receipt so far, replaced as the attempt goes on.
 .status     A symbolic link whose text is the exit status, if there was no room for a receipt. It needs no block.
 .cancel     Asks a shepherd that has no connection to its daemon to stop the job.
+.limit      A symbolic link whose text is the time limit that the job's scheduler now lists, in seconds.
 
 A shepherd of 0.1.1 makes its mark as a symbolic link, writes a `.receipt`, and puts no token in anything.
 What is read here was written by the job's owner, so its shape is still to be checked.
@@ -25,11 +26,12 @@ from gpuce.model.attempt import Receipt
 from gpuce.system import disk
 
 MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT = ".taken", ".progress", ".cancel", ".status", ".receipt"
+_LIMIT = ".limit"
 # Targets that copy logs from a node note how far they are, when copying first failed, and the latest piece.
 COPIED, UNCOPIED, FETCHED = ".copied", ".uncopied", ".fetched"
 # Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
 SUFFIXES = (
-    *(MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
+    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 
@@ -148,7 +150,7 @@ def write_receipt(files: str, token: str, receipt: Receipt) -> None:
     tidy(files, (PROGRESS, CANCEL, COPIED, UNCOPIED))
 
 
-def tidy(files: str, suffixes: Iterable[str] = (PROGRESS, CANCEL)) -> None:
+def tidy(files: str, suffixes: Iterable[str] = (PROGRESS, CANCEL, _LIMIT)) -> None:
     """Removes what only a running attempt needs."""
     for suffix in suffixes:
         with suppress(OSError):
@@ -164,6 +166,18 @@ def is_asked_to_cancel(files: str) -> bool:
         # An NFS client remembers for a minute that a name was absent, unless its folder is opened.
         os.close(os.open(os.path.dirname(files), os.O_RDONLY | os.O_DIRECTORY))
     return os.path.lexists(files + CANCEL)
+
+
+def write_limit(files: str, seconds: float) -> None:
+    tidy(files, [_LIMIT])
+    os.symlink(str(round(seconds)), files + _LIMIT)
+
+
+def read_limit(files: str) -> int | None:
+    try:
+        return int(os.readlink(files + _LIMIT))
+    except (OSError, ValueError):
+        return None
 
 
 def open_making_folders(path: str, flags: int, mode: int) -> int:

@@ -26,6 +26,8 @@ _LINGER = 0.25
 _STOPPING_POLL = 0.05
 # A script's EXIT trap gets at least this part of the grace, even if its program does not stop.
 _CLEARING_SHARE = 0.1
+# A scheduler whose count of a job's time is this far behind ours has had the job suspended.
+_CLOCKS_APART = 5.0
 
 
 class Supervisor:
@@ -47,13 +49,16 @@ class Supervisor:
         # Finds the processes on the job's cards. It is set while the job's own program runs, whose leftovers
         # may be its work, and not for the likes of a prologue.
         self.on_cards: Callable[[], Collection[int]] | None = None
+        # Is asked before anything is done about the time limit, and again until it says yes. It may change it.
+        self.limit_stands: Callable[[], bool] = lambda: True
         self._events = events
         self._warn = warn
         self._tick = tick
         self._grace = order["grace"]
         self._limit: float = order["spec"].get("time") or inf
         warning, before = order["spec"].get("signal") or ("", 0)
-        self._warning: str | None = warning
+        self._warning: str = warning
+        self._warned = False
         self._deadline = time.monotonic() + self._limit
         self._warn_before: float = before
         self._stop: Stop | None = None
@@ -98,7 +103,7 @@ class Supervisor:
         """Waits for at most this long, and does what has fallen due."""
         due = self._kill_at
         if self._suspended_at is None and self.cause is None:
-            due = min(due, self._deadline - (self._warn_before if self._warning else 0))
+            due = min(due, self._next_due)
         if self._stop and not self._stop.finished:
             seconds = min(seconds, _STOPPING_POLL)
         timeout = min(seconds, self._tick(), max(due - time.monotonic(), 0.005))
@@ -135,6 +140,19 @@ class Supervisor:
             self.cause, self.message = cause, message
             self._terminate()
 
+    def change_limit(self, limit: float, used: float | None = None) -> None:
+        """`used` is how much of it a scheduler has counted. A job that was warned too early is warned again."""
+        now = time.monotonic()
+        began = self._deadline - self._limit
+        if used is not None and now - began - used > _CLOCKS_APART:
+            began = now - used
+        self._limit, self._deadline = limit, began + limit
+        self._warned = self._warned and now >= self._deadline - self._warn_before
+
+    @property
+    def _next_due(self) -> float:
+        return self._deadline - (self._warn_before if self._warning and not self._warned else 0)
+
     @property
     def _kept(self) -> bool:
         """Whether the program has exited in a container whose runtime still runs."""
@@ -165,10 +183,12 @@ class Supervisor:
         # Once the program has ended by itself, its leftovers cannot make it late.
         if self._suspended_at is not None or self._kept or (self._program and self._status is not None):
             return
-        if self._warning and self.cause is None and now >= self._deadline - self._warn_before:
-            name, self._warning = self._warning, None
-            if not self._signal_catchers(signal.Signals[name]):
-                self._warn(f"{name} was not sent, since none of its processes had a handler for it")
+        if self.cause is not None or now < self._next_due or not self.limit_stands():
+            return
+        if self._warning and not self._warned and now >= self._next_due:
+            self._warned = True
+            if not self._signal_catchers(signal.Signals[self._warning]):
+                self._warn(f"{self._warning} was not sent, since none of its processes had a handler for it")
         if now >= self._deadline:
             self.stop("timeout", f"reached its time limit of {format_duration(self._limit)}")
 

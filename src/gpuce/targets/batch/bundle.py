@@ -15,16 +15,8 @@ from gpuce.home import Home
 
 _PACKAGE = Path(__file__).parents[2]
 _TRAVELLING = "shepherd", "devices", "system", "model"
-# This much must run on any Python 3, in order to find a newer one.
 _MAIN = """\
 import os, sys
-if sys.version_info < (3, 9):
-    for minor in range(20, 8, -1):
-        try:
-            os.execvp("python3.%d" % minor, ["python3.%d" % minor, "-I", "-S", "-X", "utf8"] + sys.argv)
-        except OSError:
-            pass
-    sys.exit("gpuce needs Python 3.9 or later on the node; name one in the target's setting `python`")
 sys.path[0] = os.path.abspath(sys.path[0])
 from gpuce.shepherd.batch import main
 main()

@@ -1,0 +1,92 @@
+"""Following a batch job's time limit, which may be changed in its scheduler.
+
+The daemon leaves word of a change that it sees. Since it may be late or down, the shepherd also asks the
+scheduler before it acts on the limit.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from math import inf
+from typing import NamedTuple
+
+from gpuce.model.units import MAX_SECONDS
+from gpuce.shepherd.background import Background
+
+# Schedulers count whole minutes, so a job's own limit may be this much shorter than theirs.
+_ROUNDING = 60
+_ANSWER_SECONDS = 10
+# An answer stands for this long.
+_FRESH_SECONDS = 1.0
+# The name keeps the command from being taken for one of the job's processes.
+_AS_A_SERVICE = "printf gpuce-asker >/proc/$$/comm\n{}\nexit"
+
+
+class Answer(NamedTuple):
+    limit: float
+    # How much of it the scheduler has counted, if it says.
+    used: float | None
+
+
+def followed(asked: float, listed: float) -> float:
+    """The limit of a job that asked for one, and for which its scheduler lists another."""
+    return asked if 0 <= listed - asked < _ROUNDING else listed
+
+
+def seconds_in(word: str) -> float | None:
+    """From seconds, `[[DAYS-]HOURS:]MINUTES:SECONDS` or `UNLIMITED`."""
+    if word == "UNLIMITED":
+        return MAX_SECONDS
+    if not (clock := re.fullmatch(r"(?:(?:(?:(\d+)-)?(\d+):)?(\d+):)?(\d+)", word)):
+        return None
+    return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1)))
+
+
+class Asker:
+    """Runs a scheduler's `limit_command` without keeping the supervisor waiting."""
+
+    def __init__(self, command: str, environ: Mapping[str, str]) -> None:
+        self._command = ["/bin/sh", "-c", _AS_A_SERVICE.format(command)]
+        self._environ = environ
+        self._asking = Background()
+        self._answer: Answer | None = None
+        self._answered_at = -inf
+
+    def has_asked(self) -> bool:
+        """Whether it has just done so, with or without success. If not, it sets about it."""
+        if time.monotonic() - self._answered_at < _FRESH_SECONDS:
+            return True
+        self._asking.start(self._ask)
+        return False
+
+    def take_answer(self) -> Answer | None:
+        answer, self._answer = self._answer, None
+        return answer
+
+    def _ask(self) -> None:
+        try:
+            limit, used, *_ = *map(seconds_in, self._output().split()), None, None
+            self._answer = Answer(limit, used) if limit else None
+        finally:
+            self._answered_at = time.monotonic()
+
+    def _output(self) -> str:
+        with subprocess.Popen(
+            self._command,
+            env=self._environ,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as process:
+            try:
+                return process.communicate(timeout=_ANSWER_SECONDS)[0].decode(errors="replace")
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                return ""
