@@ -126,6 +126,8 @@ class AssignmentJson(TypedDict):
     variable: str | None
     file_variable: str | None
     required: bool
+    share_variable: str | None
+    node_variable: str | None
 
 
 class OuterVariables(TypedDict):
