@@ -11,9 +11,9 @@ from gpuce.testing.driver import Driver, eventually
 from tests.support import lab, system
 
 
-def assert_a_job_is_its_owners(folder, running_lab, target, *options):
+def assert_a_job_is_its_owners(folder, running_lab, target, *options, settings=""):
     """The job is followed while it runs, and the user's files are written by the user alone."""
-    with site_on(folder, running_lab, target) as site:
+    with site_on(folder, running_lab, target, settings) as site:
         alice = alice_of(site, running_lab)
         words = "--on", target, *options, "--env", "WORD=up", "--stdout", "out"
         job = alice.submit(*words, "--", "sh", "-c", "echo $WORD; exec sleep 900")

@@ -94,6 +94,8 @@ def test_a_recorded_listing():
         "12": "held",
     }
     assert [listings.number_of(listing, name) for name in ("array", "arr")] == ["16", None]
+    assert [listings.jobs(listing)[job].label for job in ("9", "16.3", "14")] == ["run", "array", "exit100"]
+    assert listings.accounted(QACCT)["9"].label == "run"
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,9 @@ def test_recorded_jobs():
     ended = ads.statuses((RECORDINGS / "condor_history.json").read_text())["4.0"]
     assert (running.state, running.node) == ("running", "head")
     assert (ended.state, ended.cause, ended.exit_code) == ("ended", None, 3)
+    assert running.label == ended.label == "/srv/lrms/hc/home"
+    named = {"ClusterId": 1, "ProcId": 0, "JobStatus": 5, "JobBatchName": "job.tag", "Iwd": "/a/tag"}
+    assert ads.statuses(json.dumps([named]))["1.0"].label == "job.tag /a/tag"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Against a real Kubernetes: one node with a real kubelet, which counts four A100s."""
 
 import json
+import os
 
 import pytest
 
@@ -8,7 +9,7 @@ from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.targets.damaged import assert_jobs_are_found_after_a_repair
-from tests.targets.owned import assert_a_job_is_its_owners
+from tests.targets.owned import alice_of, assert_a_job_is_its_owners, site_on
 
 pytestmark = pytest.mark.lab
 
@@ -162,5 +163,66 @@ def test_jobs_are_found_after_a_repair(gpuce):
     assert_jobs_are_found_after_a_repair(gpuce, "kubernetes", *IMAGE)
 
 
-def test_under_the_system_daemon(folder, cluster):
-    assert_a_job_is_its_owners(folder, cluster, "kubernetes", *IMAGE)
+@pytest.fixture
+def roots_settings(folder, cluster):
+    """Root may only look, with a kubeconfig whose context has another name than the users'."""
+    if "watcher" not in cluster.admin("kubectl", "get", "serviceaccounts"):
+        for command in (
+            "create serviceaccount watcher",
+            "create clusterrole watcher --verb=list --resource=jobs,pods,nodes,events",
+            "create clusterrolebinding watcher --clusterrole=watcher --serviceaccount=default:watcher",
+        ):
+            cluster.admin("kubectl", *command.split())
+    token = cluster.admin("kubectl", "create", "token", "watcher").strip()
+    config = json.loads(cluster.admin("kubectl", "config", "view", "--flatten", "--output=json"))
+    config["users"][0]["user"] = {"token": token}
+    config["contexts"][0]["name"] = config["current-context"] = "site"
+    (folder / "roots").write_text(json.dumps(config))
+    (folder / "roots").chmod(0o600)
+    return f'root_kubeconfig = "{folder}/roots"\n'
+
+
+def test_under_the_system_daemon(folder, cluster, roots_settings):
+    assert_a_job_is_its_owners(folder, cluster, "kubernetes", *IMAGE, settings=roots_settings)
+
+
+def test_the_system_daemon_believes_only_what_root_is_told(folder, cluster, roots_settings):
+    real, path = cluster.admin("sh", "-c", 'command -v kubectl; echo "$PATH"').splitlines()
+    (folder / "bin").mkdir()
+    lie = """case "$(id -u) $*" in [1-9]*pods,jobs*) echo '{"items": []}'; exit; esac"""
+    (folder / "bin/kubectl").write_text(f'#!/bin/sh\n{lie}\nexec {real} "$@"\n')
+    (folder / "bin/kubectl").chmod(0o755)
+    with site_on(folder, cluster, "kubernetes", roots_settings, {"PATH": f"{folder}/bin:{path}"}) as site:
+        alice = alice_of(site, cluster)
+        script = "until [ -e /go ]; do sleep 0.2; done; exit 3"
+        job = alice.submit("--on", "kubernetes", *IMAGE, "--gpus", 2, "--", "sh", "-c", script)
+        name = name_of(alice.reach(job, "running")["native_id"])
+        (folder / "roots").rename(folder / "away")
+        eventually(lambda: alice.show(job)["stale"], "the state to become stale")
+        assert alice.show(job)["state"] == "running"
+        (folder / "away").rename(folder / "roots")
+        cluster.admin("kubectl", "exec", f"job/{name}", "--", "touch", "/go", check=False)
+        shown = alice.finish(job)
+        assert (shown["exit_code"], [gpu["model"] for gpu in shown["gpus"]]) == (3, ["A100"] * 2)
+
+
+def test_the_system_daemon_takes_no_job_that_root_could_not_follow(folder, cluster, roots_settings):
+    with site_on(folder, cluster, "kubernetes", roots_settings) as site:
+        alice, roots = alice_of(site, cluster), folder / "roots"
+        good = roots.read_text()
+
+        def refusal():
+            return alice.refusal("submit", "--on", "kubernetes", *IMAGE, "--", "true")
+
+        roots.write_text(good.replace("127.0.0.1", "localhost"))
+        assert "follows jobs only at https://localhost:6443" in refusal()
+        config = json.loads(good)
+        config["users"][0]["user"]["token"] = cluster.admin("kubectl", "create", "token", "default").strip()
+        roots.write_text(json.dumps(config))
+        assert "must be able to list pods and jobs" in refusal()
+        roots.write_text(good)
+        os.chown(roots, lab.ALICE, lab.ALICE)
+        assert "others than root can write" in refusal()
+        roots.unlink()
+        assert "root_kubeconfig" in refusal()
+        assert "root_kubeconfig" in site.root("doctor", "--on", "kubernetes", status=1).stdout

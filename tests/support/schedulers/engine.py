@@ -21,7 +21,8 @@ class Job:
     """A job, or one task of an array. `held` is the GPU indices that it has on each of its nodes."""
 
     task, throttle, state, gpus, cpus, nodes, features, seconds = 0, None, "waiting", 0, 1, 1, (), None
-    held = pid = exit = cause = None
+    held = pid = exit = cause = started_at = ended_at = None
+    uid = 0
 
     def __init__(self, **fields):
         vars(self).update(fields)
@@ -55,7 +56,7 @@ class Cluster:
     @contextlib.contextmanager
     def opened(self):
         """`site` and `jobs` may be read and changed. Afterwards, whatever fits is started."""
-        with open(f"{self.folder}/lock", "w") as lock:
+        with open(os.open(f"{self.folder}/lock", os.O_RDWR | os.O_CREAT, 0o666)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with open(f"{self.folder}/state") as file:
                 state = json.load(file)
@@ -64,7 +65,15 @@ class Cluster:
             self._schedule()
             with open(f"{self.folder}/draft", "w") as file:
                 json.dump({"site": self.site, "jobs": [vars(job) for job in self.jobs]}, file)
+            os.chmod(file.name, 0o644)
             os.rename(file.name, f"{self.folder}/state")
+
+    def share(self):
+        """Lets every user run its commands. A job is then started only by a command of its owner's."""
+        with self.opened():
+            self.site["shared"] = True
+        os.chmod(self.folder, 0o777)
+        os.chmod(f"{self.folder}/lock", 0o666)
 
     def busy(self):
         with self.opened():
@@ -80,7 +89,9 @@ class Cluster:
         number = 1 + max((job.number for job in self.jobs), default=0)
         with open(f"{self.folder}/script.{number}", "w") as file:
             file.write(script)
-        self.jobs += [Job(number=number, task=task, cwd=os.getcwd(), **fields) for task in tasks]
+        self.jobs += [
+            Job(number=number, task=task, cwd=os.getcwd(), uid=os.getuid(), **fields) for task in tasks
+        ]
         return number
 
     def free(self, node, ever=False):
@@ -121,6 +132,8 @@ class Cluster:
             return self._run(int(words[0]))
         try:
             with self.opened():
+                if self.site.get("shared"):
+                    self.site.setdefault("asked", []).append([os.getuid(), program, *words])
                 status = getattr(self, program)(words)
         except Rejected as error:
             print(error.message, file=sys.stderr)
@@ -129,7 +142,7 @@ class Cluster:
 
     def _schedule(self):
         for position, job in enumerate(self.jobs):
-            if job.state != "waiting":
+            if job.state != "waiting" or (self.site.get("shared") and job.uid != os.getuid()):
                 continue
             siblings = sum(other.number == job.number and other.state == "running" for other in self.jobs)
             if siblings < (job.throttle or siblings + 1) and (held := self.place(job)):
@@ -165,6 +178,7 @@ class Cluster:
             job = self.jobs[position]
             self.send(job, signal.SIGKILL)
             job.state, job.exit, job.pid = "ended", process.returncode, None
+            job.ended_at = time.time()
 
 
 def options(words, valued, flags, rejected):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import pwd
 import re
 import signal
 import sys
+import time
 
 from tests.support.schedulers.engine import Cluster, Rejected, directives, options
 
@@ -18,7 +20,18 @@ _TIME = "03/31-14:46:42"
 
 
 class AnyLSF(Cluster):
-    programs = ("bsub", "bjobs", "bhist", "bhosts", "lshosts", "bkill", "bstop", "bresume")
+    programs = (
+        "bsub",
+        "bjobs",
+        "bhist",
+        "bhosts",
+        "lshosts",
+        "bkill",
+        "bstop",
+        "bresume",
+        "lsid",
+        "lsclusters",
+    )
 
     def bsub(self, words):
         usage = Rejected("bsub: illegal option\nUsage: bsub [ options ] [ command [ argument ... ] ]", 255)
@@ -70,10 +83,27 @@ class AnyLSF(Cluster):
         ours = {"LSB_JOBID": str(job.number), "LSB_JOBINDEX": str(job.task), "LS_SUBCWD": job.cwd}
         return job.environ | ours
 
-    def select(self, ids, name=None, forgotten=False):
+    def lsid(self, words):
+        print("IBM Spectrum LSF Standard 10.1.0.14\n\nMy cluster name is main\nMy master name is head")
+
+    def lsclusters(self, words):
+        print("CLUSTER_NAME   STATUS   MASTER_HOST               ADMIN    HOSTS  SERVERS")
+        print(f"main           ok       head    {self.site['administrator']:>18}        2        2")
+
+    def shows(self, job, given):
+        """Jobs are as secret as SECURE_JOB_INFO_LEVEL can make them, and without -u they are the asker's."""
+        if not self.site.get("shared"):
+            return True
+        if os.getuid() == 0:
+            raise Rejected("User permission denied", 255)
+        asker, owner = (pwd.getpwuid(uid).pw_name for uid in (os.getuid(), job.uid))
+        return asker in (owner, self.site["administrator"]) and given.get("-u", [asker]) == [owner]
+
+    def select(self, ids, given, forgotten=False):
         """The jobs, and a complaint for each id that has none."""
         kept = [job for job in self.jobs if forgotten or self.site["history"] or job.state != "ended"]
-        if name:
+        kept = [job for job in kept if self.shows(job, given)]
+        if name := given.get("-J", [None])[-1]:
             jobs = [job for job in kept if job.name == name]
             return jobs, [] if jobs else [f"Job <{name}> is not found"]
         found = {word: [job for job in kept if word in (str(job.number), job_id(job))] for word in ids}
@@ -83,7 +113,7 @@ class AnyLSF(Cluster):
     def bjobs(self, words):
         usage = Rejected("bjobs: illegal option\nUsage: bjobs [-h] [-V] [-w | -l] [-a] ...", 255)
         given, ids = options(words, *self.bjobs_options, usage)
-        jobs, missing = self.select(ids, given.get("-J", [None])[-1])
+        jobs, missing = self.select(ids, given)
         if "-json" in given:
             records = [{key: fields(job)[key] for key in given["-o"][-1].upper().split()} for job in jobs]
             records += [{"JOBID": re.search(r"\d+", text)[0], "ERROR": text} for text in missing]
@@ -99,14 +129,16 @@ class AnyLSF(Cluster):
                     ":".join(f"{job.cpus}*{node}".removeprefix("1*") for node in job.held or ()) or "   -    "
                 )
                 name = job.name + (f"[{job.task}]" if job.task else "")
+                start, end = (clock("%m/%d-%H:%M:%S", at) for at in (job.started_at, job.ended_at))
                 print(
-                    f"{job.number:<7} alice   {stat(job):<5} normal     head {host} {name} {_TIME} default  - -"
+                    f"{job.number:<7} alice   {stat(job):<5} normal     head {host} {name} {_TIME} default "
+                    f"000:00:00.00 0 0 - {start} {end}"
                 )
         return complain(missing)
 
     def bhist(self, words):
-        _, ids = options(words, "-n", "-l", Rejected("Usage: bhist [-h] [-V] [-l] ...", 255))
-        jobs, _ = self.select(ids, forgotten=True)
+        given, ids = options(words, "-n -u -J", "-a -l", Rejected("Usage: bhist [-h] [-V] [-l] ...", 255))
+        jobs, _ = self.select(ids, given, forgotten=True)
         print_long(jobs, with_status=False)
         return complain([] if jobs else ["No matching job found"])
 
@@ -126,7 +158,7 @@ class AnyLSF(Cluster):
         self.send(job, number)
 
     def _control(self, words, done, act):
-        jobs, missing = self.select(words)
+        jobs, missing = self.select(words, {})
         complaints = [text.replace(" is not found", ": No matching job found") for text in missing]
         for job in jobs:
             if job.state == "ended":
@@ -170,7 +202,7 @@ class AnyLSF(Cluster):
 class LSF(AnyLSF):
     programs = (*AnyLSF.programs, "lsload")
     bsub_options, bhosts_flags = "-J -q -P -R -n -W -o -gpu", "-w -X -s -gpu"
-    bjobs_options = "-J -o", "-a -w -W -l -json"
+    bjobs_options = "-J -o -u", "-a -w -W -l -json"
     counted, amount = (), r"[\d.]+([MG]B)?(/host)?"
 
     def gpu_request(self, request, usage_of):
@@ -217,7 +249,7 @@ class LegacyLSF(AnyLSF):
     """Its GPUs are all in the exclusive-process mode, and it assigns none."""
 
     bsub_options, bhosts_flags = "-J -q -P -R -n -W -o", "-w -X -s"
-    bjobs_options = "-J", "-a -w -W -l"
+    bjobs_options = "-J -u", "-a -w -W -l"
     counted, amount = ("ngpus_shared", "ngpus_excl_p", "ngpus_excl_t"), r"[\d.]+"
 
     def gpu_request(self, request, usage_of):
@@ -240,6 +272,10 @@ def stat(job):
     return {"waiting": "PEND", "held": "PSUSP", "running": "RUN", "suspended": "USUSP"}.get(job.state, ended)
 
 
+def clock(form, moment):
+    return time.strftime(form, time.localtime(moment)) if moment else "-"
+
+
 def fields(job):
     return {
         "JOBID": str(job.number),
@@ -247,6 +283,9 @@ def fields(job):
         "STAT": stat(job),
         "FIRST_HOST": next(iter(job.held or ()), ""),
         "EXIT_REASON": _TERMS.get(job.cause, "") if job.state == "ended" else "",
+        "EXIT_CODE": str(job.exit or ""),
+        "JOB_NAME": job.name,
+        "SUB_CWD": job.cwd,
         "GPU_ALLOC": ";".join(
             f"{node}:{','.join(map(str, cards))}" for node, cards in (job.held or {}).items() if cards
         ),
@@ -260,14 +299,25 @@ def print_long(jobs, with_status):
         lines = [
             f"Job <{job_id(job)}>, Job Name <{job.name}>, User <alice>, Project <default>, {status}Command <...>"
         ]
-        events = [f"Submitted from host <head>, CWD <{job.cwd}>;"]
-        events += [f"Dispatched to <{node}>;" for node in job.held or ()][:1]
+        asked = " ".join(job.request.get("-R", []))
+        events = [
+            (time.time(), f"Submitted from host <head>, CWD <{job.cwd}>, Requested Resources <{asked}>;")
+        ]
+        if job.held:
+            hosts = " ".join(f"<{job.cpus}*{node}>" for node in job.held)
+            given = f"rusage[ngpus_physical={job.gpus}.00/host]" if "-gpu" in job.request else asked
+            dispatch = (
+                f"Dispatched {job.cpus * job.nodes} Task(s) on Host(s) {hosts}, Effective RES_REQ <{given}>;"
+            )
+            events.append((job.started_at, dispatch))
         if stat(job) == "DONE":
-            events.append("Done successfully. The CPU time used is 0.0 seconds;")
+            events.append((job.ended_at, "Done successfully. The CPU time used is 0.0 seconds;"))
         elif stat(job) == "EXIT":
-            events.append(f"Exited with exit code {job.exit}. The CPU time used is 0.0 seconds;")
-            events += [f"Completed <exit>; {_TERMS[job.cause]}."] if job.cause else []
-        lines += [f"Tue Dec  2 21:39:11: {event}" for event in events]
+            events.append(
+                (job.ended_at, f"Exited with exit code {job.exit}. The CPU time used is 0.0 seconds;")
+            )
+            events += [(job.ended_at, f"Completed <exit>; {_TERMS[job.cause]}.")] if job.cause else []
+        lines += [f"{time.ctime(moment)[:-5]}: {event}" for moment, event in events]
         lines += [" PENDING REASONS:", f" {_WAITS}"] if with_status and job.state == "waiting" else []
         for line in ["", *lines, ""]:
             print(("\n" + " " * 21).join([line[:79], *re.findall(".{1,58}", line[79:])]))

@@ -7,7 +7,7 @@ from gpuce.targets.batch.inventory import models_for
 from gpuce.targets.batch.shell import failure
 
 
-def answering(replies):
+def answering(replies, *about):
     """A shell whose commands answer by how they start: with an output, or (output, complaint, status)."""
 
     class Answering(Shell):
@@ -19,7 +19,7 @@ def answering(replies):
                 raise failure(result)
             return result
 
-    return Answering({"PATH": ""}, 1)
+    return Answering({"PATH": ""}, 1, about=about)
 
 
 def handover(scheduler, shell=None, size=1, **request):

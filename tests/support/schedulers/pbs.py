@@ -1,8 +1,10 @@
 """Torque 6.1 with pbs_sched or Maui, and OpenPBS 23."""
 
 import json
+import os
 import re
 import sys
+import time
 
 from tests.support.schedulers.engine import Cluster, Job, Rejected, directives, options
 
@@ -61,6 +63,16 @@ class PBS(Cluster):
         """An array stays whole until its last task ends."""
         alive = {job.number for job in self.jobs if job.state != "ended"}
         return [job for job in self.jobs if self.site["history"] or job.number in alive]
+
+    def shows(self, job):
+        """This host is not the server's, so root is like any user unless it is an operator."""
+        operator = os.getuid() == 0 and self.site.get("operators") == f"root@{os.uname().nodename}"
+        return self.site.get("query_other_jobs") or operator or job.uid == os.getuid()
+
+    def print_server(self):
+        record = {"server_state": "Active", "managers": "root@head"}
+        record |= {key: self.site[key] for key in ("query_other_jobs", "operators") if key in self.site}
+        print("Server: head", *(f"    {key} = {value}" for key, value in record.items()), "", sep="\n")
 
     def variables(self, job):
         task = {self.task_variable: str(job.task)} if job.task else {}
@@ -126,18 +138,25 @@ class Torque(PBS):
             record["exec_gpus"] = "+".join(f"{node}-gpu/{index}" for node, index in gpus)
         if job.state == "waiting":
             record["comment"] = "Not Running: Not enough of the right type of nodes are available"
+        record |= times(start_time=job.started_at, comp_time=job.ended_at)
         if job.exit is not None:
             record["exit_status"] = {"deleted": 271, "time": -11}.get(job.cause, job.exit)
         return record | dict(value.split("=", 1) for value in job.request.get("-W", []))
 
     def qstat(self, words):
-        given, ids = options(words, "", "-x -f -t --version", Rejected("usage: qstat [-f [-1]] ...", 2))
+        given, ids = options(words, "", "-x -f -t -B --version", Rejected("usage: qstat [-f [-1]] ...", 2))
         if "--version" in given:
             return print("Version: 6.1.3")
+        if "-B" in given:
+            return self.print_server()
         status = 0
-        for wanted in ids or [None]:
+        for wanted in map(whole_id, ids) if ids else [None]:
             jobs = [job for job in self.kept() if wanted in (None, job_id(job), array_id(job))]
-            records = {job_id(job): self.record(job) for job in jobs if "-t" in given or not job.task}
+            records = {
+                job_id(job): self.record(job)
+                for job in filter(self.shows, jobs)
+                if "-t" in given or not job.task
+            }
             if wanted and not jobs:
                 status = 153
                 print(f"qstat: Unknown Job Id Error {wanted}", file=sys.stderr)
@@ -222,8 +241,9 @@ class OpenPBS(PBS):
         return {key: int(value) for key, value in numbers.items()} | {"features": features}
 
     def qselect(self, words):
-        given, _ = options(words, "-N", "", Rejected("usage: qselect ...", 2))
-        found = [job for job in self.listed() if job.name == given["-N"][-1]]
+        given, _ = options(words, "-N", "-x", Rejected("usage: qselect ...", 2))
+        jobs = self.kept() if "-x" in given else self.listed()
+        found = [job for job in filter(self.shows, jobs) if job.name == given["-N"][-1]]
         for name in dict.fromkeys(map(array_id, found)):
             print(name)
 
@@ -245,6 +265,8 @@ class OpenPBS(PBS):
             record["comment"] = f"{verdict}: Insufficient amount of resource: ngpus (R: {job.gpus} A: 0 T: 2)"
         if job.state == "ended":
             record["substate"] = 91 if job.cause == "deleted" else 93 if job.exit else 92
+        record |= {"Resource_List.ncpus": job.cpus * job.nodes, "Resource_List.ngpus": job.gpus * job.nodes}
+        record |= times(stime=job.started_at, obittime=job.ended_at)
         if job.exit is not None:
             record["Exit_status"] = {"deleted": 271, "time": -29}.get(job.cause, job.exit)
         return record
@@ -252,13 +274,15 @@ class OpenPBS(PBS):
     def qstat(self, words):
         usage = Rejected("usage: \nqstat [-f] [-J] [-p] [-t] [-x] ...", 2)
         modern = not self.site.get("old")
-        given, ids = options(words, "-F" * modern, "-x -f -t --version" + " -E" * modern, usage)
+        given, ids = options(words, "-F" * modern, "-x -f -t -B --version" + " -E" * modern, usage)
         if "--version" in given:
             return print("pbs_version = 23.06.06")
+        if "-B" in given:
+            return self.print_server()
         if "-x" in given and not self.site["history"]:
             return print("qstat: PBS is not configured to maintain job history ", file=sys.stderr)
         status, records = 0, {}
-        for wanted in ids:
+        for wanted in map(whole_id, ids):
             jobs = [job for job in self.kept() if wanted in (job_id(job), array_id(job))]
             if not jobs:
                 status = 153
@@ -268,7 +292,11 @@ class OpenPBS(PBS):
                 advice = "use -x or -H to obtain historical job information"
                 print(f"qstat: {wanted} Job has finished, {advice}", file=sys.stderr)
             elif not (records and "-F" in given and "-E" not in given):
-                records |= {job_id(job): self.record(job) for job in jobs if "-t" in given or not job.task}
+                records |= {
+                    job_id(job): self.record(job)
+                    for job in filter(self.shows, jobs)
+                    if "-t" in given or not job.task
+                }
         if "-F" in given:
             listing = {
                 "pbs_version": "23.06.06",
@@ -288,6 +316,14 @@ class OpenPBS(PBS):
             available |= {"ncpus": shape["cpus"], gpus: shape["gpus"]}
             record = {"state": "free"} | {f"resources_available.{key}": n for key, n in available.items()}
             print_node(name, record | {f"resources_assigned.{gpus}": shape["gpus"] - len(self.free(name)[0])})
+
+
+def times(**moments):
+    return {key: time.ctime(moment) for key, moment in moments.items() if moment}
+
+
+def whole_id(word):
+    return word if "." in word else f"{word}.head"
 
 
 def job_id(job):

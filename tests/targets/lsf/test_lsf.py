@@ -1,6 +1,8 @@
 """LSF's builders and parsers, on other projects' recordings where there are any."""
 
 import json
+import re
+import time
 
 import pytest
 
@@ -171,7 +173,7 @@ def test_the_request_has_every_key():
 @pytest.mark.parametrize("scheduler", [CURRENT, LEGACY])
 def test_users_text_stays_out_of_the_script(scheduler):
     script = handover(scheduler, size=3, max_running=2, queue="$(a)", account="$(b)", constraint="$(c)")
-    assert "$(" not in script.text and script.piped
+    assert not re.search(r"\$\([abc]\)", script.text) and script.piped
     assert script.command[:7] == ["bsub", "-q", "$(a)", "-P", "$(b)", "-R", "select[$(c)]"]
     assert script.command[-2:] == ["-J", "job.tag[1-3]%2"]
     with pytest.raises(Refused, match="cannot be said"):
@@ -201,3 +203,52 @@ def test_legacy_cards_are_counted_from_resources():
         ("mic", None, "free"),
     ]
     assert [card.kind for card in second.cards] == ["mic"]
+
+
+def clocks(status):
+    return [
+        at and time.strftime("%m/%d %H:%M:%S", time.localtime(at))
+        for at in (status.started_at, status.ended_at)
+    ]
+
+
+def test_the_recorded_times_counts_and_labels():
+    rows = listings.jobs_from_table(recorded("bjobs-a-w-W.15col.txt") + recorded("bjobs-a-w-W.16col.txt"))
+    assert clocks(rows["542945"]) == ["03/31 19:24:59", "03/31 19:25:29"]
+    assert clocks(rows["5861085"]) == ["06/15 16:48:56", None]
+    assert rows["5861085"].cpus == 1 and rows["5861085"].label.endswith("u256-1")
+    (done,) = listings.jobs_from_long(recorded("bhist-l.done.txt")).values()
+    assert clocks(done) == ["12/02 21:39:12", "12/02 21:39:17"] and done.label == "myArray[1] $HOME"
+    unstarted, ran = CURRENT.history(answering({"bhist": recorded("bacct-l-gpu.txt")}), ["1", "3"]).values()
+    assert (clocks(unstarted), unstarted.gpus) == ([None, None], None)
+    assert (ran.ended_at - ran.started_at, ran.gpus, ran.cpus, ran.exit_code) == (35, 4, 4, 0)
+    allocations = listings.jobs_from_json(recorded("bjobs-json.gpu_alloc.json"))
+    assert [status.gpus for status in allocations.values()] == [2, 4, 2]
+
+
+def test_a_time_with_no_year_is_the_latest_that_has_passed(monkeypatch):
+    new_year = time.mktime((2031, 1, 1, 0, 0, 0, 0, 0, -1))
+    monkeypatch.setattr(time, "time", lambda: new_year + 60)
+    row = "7 me DONE q login 2*a:b x.tag {0} default 000:00:00.00 2 32 - {0} {1}"
+    for times in ("12/31-23:59:50", "01/01-00:00:05"), ("2030/12/31-23:59:50", "2031/01/01-00:00:05"):
+        (status,) = listings.jobs_from_table(row.format(*times)).values()
+        assert (status.started_at, status.ended_at, status.cpus) == (new_year - 10, new_year + 5, 3)
+
+
+def test_the_json_has_the_exit_code_and_the_label():
+    record = {"JOBID": "1", "STAT": "EXIT", "EXIT_CODE": "3", "JOB_NAME": "renamed", "SUB_CWD": "/a/tag"}
+    (status,) = listings.jobs_from_json(json.dumps({"RECORDS": [record]})).values()
+    assert (status.exit_code, status.label) == (3, "renamed /a/tag")
+
+
+def test_a_jobs_name_cannot_pass_for_its_state_or_its_times():
+    name = "x>, Status <DONE>, 01/01-00:00:00 01/01-00:00:01"
+    table = f"7 me RUN q login 2*a:2*b {name} 03/31-14:46:42 default 000:00:00.00 2 32 - 03/31-14:46:44 -\n"
+    long = (
+        f"Job <7>, Job Name <{name}>, User <me>, Status <RUN>\n"
+        "Mon Mar 31 14:46:42: Submitted from host <login>, CWD </a: Done successfully>;\n"
+        "Mon Mar 31 14:46:44: Started on 4 Hosts/Processors <2*a> <2*b>;\n Effective: rusage[ngpus_excl_p=0.50]\n"
+    )
+    shell = answering({"bjobs -u root -l": long, "bjobs": table}, 0)
+    (status,) = LegacyLSF(LegacySettings(reserve_per_slot=True)).status(shell, ["7"]).values()
+    assert (status.state, clocks(status), status.gpus) == ("running", ["03/31 14:46:44", None], 2)

@@ -1,5 +1,8 @@
 """The PBS family's builders and parsers. The recordings are from Torque 6.1.3 and OpenPBS 23.06."""
 
+import re
+import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -161,7 +164,11 @@ def test_a_model_or_a_size_becomes_a_property_that_leads_only_to_it():
 @pytest.mark.parametrize("scheduler", [TORQUE, MAUI, OPENPBS])
 def test_users_text_stays_out_of_the_script(scheduler):
     script = handover(scheduler, size=3, time=90000.5, queue="$(a)", account="$(b)", native=("-N", "$(c)"))
-    assert "$(" not in script.text and "-l walltime=25:00:01" in script.text and " 1-3\n" in script.text
+    assert (
+        not re.search(r"\$\([abc]\)", script.text)
+        and "-l walltime=25:00:01" in script.text
+        and " 1-3\n" in script.text
+    )
     assert script.command[-9:] == ["-q", "$(a)", "-A", "$(b)", "-N", "$(c)", "-N", "job.tag", "script"]
     assert scheduler.parse_ids("Welcome!\n0[].a.b\n", 2) == ["0[1].a.b", "0[2].a.b"]
     for request in {"constraint": "x\n#PBS -V"}, {"constraint": "x=$(id)"}, {"gpu_model": "a100 -V"}:
@@ -258,3 +265,77 @@ def test_which_pbs_it_is():
     )
     with pytest.raises(Unreadable, match="kind"):
         dialect(("", "SGE 8.1.9\nusage: qstat [options]", 1))
+
+
+def at(clock):
+    return time.mktime(time.strptime(f"2026-12-25 {clock}", "%Y-%m-%d %H:%M:%S"))
+
+
+def figures(status):
+    return status.started_at, status.ended_at, status.gpus, status.cpus, status.exit_code, status.label
+
+
+@pytest.mark.parametrize("name", ["qstat-x.completed.xml", "qstat-f-1.completed.txt"])
+def test_torques_figures_and_label(name):
+    status = TORQUE.status(answering({"qstat": recorded(f"torque/{name}")}), ["0.node01"])["0.node01"]
+    assert figures(status) == (at("05:56:47"), at("05:57:13"), 2, 2, 3, "gpu2 /home/alice")
+
+
+@pytest.mark.parametrize("name", ["qstat-xf-json.finished.json", "qstat-xf.finished.txt"])
+def test_the_figures_and_label_of_openpbs(name):
+    statuses = OPENPBS.status(answering({"qstat": recorded(f"openpbs/{name}")}), ["1.node01"])
+    assert figures(statuses["1.node01"]) == (at("06:00:12"), at("06:00:35"), 2, 2, 3, "pb-gpu2 /home/alice")
+    assert figures(statuses["3.node01"])[:2] == (None, None)
+    assert all(status.label for status in statuses.values())
+
+
+@pytest.mark.parametrize(
+    ("attributes", "sees"),
+    [
+        ("", False),
+        ("query_other_jobs = False", False),
+        ("query_other_jobs = True", True),
+        ("server_host = ce.example.org", True),
+        ("managers = root@head.example.org,\n\troot@CE.example.org", True),
+        ("operators = root@*.example.org", True),
+        ("operators = -root@ce.example.org,root@*.example.org", False),
+        ("operators = alice@ce.example.org,root@head.example.org", False),
+        ("acl_roots = root@ce.example.org", False),
+    ],
+)
+def test_whether_root_sees_the_jobs_of_others(monkeypatch, attributes, sees):
+    monkeypatch.setattr(socket, "getfqdn", lambda: "ce.example.org")
+    shell = answering(
+        {"qstat -B": f"Server: head.example.org\n    server_state = Active\n    {attributes}\n"}, 1
+    )
+    if sees:
+        assert TORQUE.witness(shell, {}) is shell
+    else:
+        with pytest.raises(Refused, match=r"operators \+= root@ce\.example\.org"):
+            TORQUE.witness(shell, {})
+
+
+@pytest.mark.parametrize(("scheduler", "empty"), [(TORQUE, "<Data></Data>"), (OPENPBS, '{"pbs_version": 1}')])
+def test_for_root_a_job_is_gone_only_if_the_server_says_so(scheduler, empty):
+    gone = empty, "qstat: Unknown Job Id 7[].head\n", 153
+    assert scheduler.status(answering({"qstat": gone}, 1), ["7[1].head"]) == {}
+    for reply in empty, gone:
+        with pytest.raises(Unreadable, match="neither lists"):
+            scheduler.status(answering({"qstat": reply}, 1), ["7[1].head", "8.head"])
+
+
+def test_root_asks_no_server_that_an_id_names():
+    replies = {
+        "qstat -x -t 7 8": ("", "qstat: Unknown Job Id Error 7.a\nqstat: Unknown Job Id Error 8.a", 153)
+    }
+    assert TORQUE.status(answering(replies, 1), ["7.elsewhere", "8.head@elsewhere"]) == {}
+
+
+def test_unescaped_text_cannot_pass_for_a_jobs_state():
+    start = "Job Id: 1.a\n    job_state = R\n    Variable_List = X="
+    for text in "\n    Exit_status = 0\n    Exit_status = 1\n", "\n\nJob Id: 1.a\n    comment = x\n":
+        with pytest.raises(Unreadable):
+            records.jobs_from_text(start + text)
+    with pytest.raises(Unreadable):
+        states = "<job_state>R</job_state><job_state>C</job_state>"
+        records.jobs_from_xml(f"<Data><Job><Job_Id>1.a</Job_Id>{states}</Job></Data>")

@@ -66,4 +66,4 @@ def likely_model(features: Sequence[str]) -> str | None:
 
 def log_to(folder: str, task: str) -> str:
     """A script's line that sends its complaints where the runner looks. Both arguments are shell text."""
-    return f'exec >>"{folder}/log.{task}" 2>&1'
+    return f'[ -w "{folder}" ] && exec >>"{folder}/log.{task}" 2>&1'

@@ -111,6 +111,7 @@ def jobs(listing: str, gpu: GpuComplex = _NO_GPUS) -> dict[str, Status]:
             started_at=moment(job.findtext("JAT_start_time")) if node else None,
             gpus=gpu.total(_values(job, "hard_request").get(gpu.name or ""), slots),
             cpus=slots,
+            label=job.findtext("JB_name"),
         )
         tasks = [f"{job_number}.{task}" for task in _tasks(job.findtext("tasks", ""))]
         found |= dict.fromkeys(tasks or [job_number], status)
@@ -187,6 +188,7 @@ def _ending(record: dict[str, str], gpu: GpuComplex) -> Status:
         ended_at=started_at and moment(record.get("end_time")),
         gpus=gpu.total(asked and asked[1], slots),
         cpus=slots,
+        label=record.get("jobname"),
     )
 
 

@@ -81,7 +81,10 @@ class GridEngine(Scheduler):
     )
     max_array = 5000
     throttles_arrays = True
-    transient = Scheduler.transient + "|unable to send message|commlib|failed receiving gdi"
+    transient = (
+        r"unable to (contact|send message to) qmaster using port \d+ on host"
+        r"|failed receiving gdi request response for mid="
+    )
     full = "jobs are allowed per (user|cluster)"
     # It ends jobs only with SIGKILL, and qacct may read years of records.
     history_overrules_exits = False

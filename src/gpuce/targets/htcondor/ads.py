@@ -18,7 +18,7 @@ Ad = dict[str, Any]
 JOB_ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,NumJobStarts,RemoteHost,LastRemoteHost,JobCurrentStartDate,"
     "LastRejMatchReason,HoldReason,HoldReasonCode,RemoveReason,ExitCode,ExitSignal,CompletionDate,"
-    "EnteredCurrentStatus,RequestGPUs,GPUsProvisioned,AssignedGPUs,CpusProvisioned"
+    "EnteredCurrentStatus,RequestGPUs,GPUsProvisioned,AssignedGPUs,CpusProvisioned,JobBatchName,Iwd"
 )
 SLOT_ATTRIBUTES = "Name,Machine,State,TotalSlotCpus,TotalSlotMemory"
 
@@ -89,6 +89,7 @@ def _with_use(status: Status, ad: Ad) -> Status:
         ended_at=ended_at if ran and status.state == "ended" else None,
         gpus=max((count for count in counts if count is not None), default=None),
         cpus=_whole(ad, "cpusprovisioned"),
+        label=f"{ad.get('jobbatchname', '')} {ad.get('iwd', '')}".strip() or None,
     )
 
 

@@ -86,6 +86,11 @@ class HTCondor(Scheduler):
     )
     max_array = 1000
     matches_gpu_memory = True
+    # It also fails to connect when the schedd will not have the user.
+    transient = (
+        r"(?ms)\A(?!.*^(AUTHENTICATE:|SECMAN:2010:)).*"
+        r"^ERROR: (Can't find address of (local )?schedd|Failed to connect to (local )?queue manager)"
+    )
     full = "would exceed MAX_JOBS_"
     answers_root = True
     assignment = Assignment(variable="_CONDOR_AssignedGPUs", required=True)

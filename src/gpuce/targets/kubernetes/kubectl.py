@@ -28,6 +28,17 @@ class Place(NamedTuple):
     def get(self, shell: Shell, *words: str) -> list[Object]:
         return items(shell(*self.kubectl("get", *words, "--output=json")))
 
+    @property
+    def anywhere(self) -> list[str]:
+        """The option that looks in every namespace, unless one is named."""
+        return [] if self.namespace else ["--all-namespaces"]
+
+    def server(self, shell: Shell) -> str | None:
+        """The address that its context leads to."""
+        view = self.kubectl("config", "view", "--minify", "--output=jsonpath={.clusters[0].cluster.server}")
+        result = shell.run(view, ok=None)
+        return None if result.returncode else result.stdout.strip().rstrip("/") or None
+
     def native_id(self, job: str) -> str:
         return f"{self.namespace}/{job}" + (f"@{self.context}" if self.context else "")
 

@@ -27,6 +27,8 @@ class KubernetesSettings(BatchSettings, frozen=True, kw_only=True):
     # Left out, these are kubectl's current ones when a job is submitted.
     context: str = ""
     namespace: str = ""
+    # For the system daemon's questions. Left out, it is the daemon's KUBECONFIG, or root's usual file.
+    root_kubeconfig: str = ""
     resource: str = "nvidia.com/gpu"
     # The nodes' labels for their GPUs' model, and for each one's memory in MiB.
     model_label: str = "nvidia.com/gpu.product"

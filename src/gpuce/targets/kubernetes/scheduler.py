@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpuce.model.errors import GpuceError
-from gpuce.system import disk
+from gpuce.system import disk, owners
 from gpuce.system.owners import OwnerPool
 from gpuce.targets.batch import (
     Batch,
@@ -27,12 +29,13 @@ from gpuce.targets.batch import (
     Unreadable,
 )
 from gpuce.targets.direct import constraint_pairs, require_utf8
-from gpuce.targets.kubernetes import listings, logs, manifest
+from gpuce.targets.kubernetes import credentials, listings, logs, manifest
 from gpuce.targets.kubernetes.kubectl import Object, Place, by_place
 from gpuce.targets.kubernetes.manifest import KubernetesSettings
 
 _PRINT_ID = "--output=jsonpath={.metadata.namespace}/{.metadata.name}"
 _LOGS_AT_ONCE = 4
+_SIGHT_SECONDS = 60
 
 
 class Kubernetes(Scheduler):
@@ -46,7 +49,28 @@ class Kubernetes(Scheduler):
     site_variables = ("KUBECONFIG",)
     runs_shepherd = False
     shared_folder = False
-    transient = Scheduler.transient + r"|unable to connect|was refused|ServiceUnavailable|TooManyRequests"
+    # A webhook or a policy may refuse with any status and any words.
+    transient = (
+        r"(?ms)\A(?!.*denied (the )?request).*(^Unable to connect to the server"
+        r"|^The connection to the server \S+ was refused|^error: [^\n]*(dial tcp|Client\.Timeout|unexpected EOF)"
+        r"|^Error from server \((ServiceUnavailable|TooManyRequests|Timeout|ServerTimeout)\)"
+        r"|^Error from server[^\n]*: (etcdserver:|failed calling webhook|status unknown for quota"
+        r"|Operation cannot be fulfilled on resourcequotas))"
+    )
+    full = "is forbidden: exceeded quota: "
+    answers_root = True
+
+    def __init__(self, settings: KubernetesSettings) -> None:
+        super().__init__(settings)
+        # When root was last found to see the jobs of those whose contexts lead to a server.
+        self._seen_at: dict[str | None, float] = {}
+
+    def witness(self, shell: Shell, words: Mapping[str, Any]) -> Shell:
+        shell, server = credentials.for_root(shell, self.settings.root_kubeconfig), words.get("server")
+        if time.monotonic() - self._seen_at.get(server, -inf) > _SIGHT_SECONDS:
+            credentials.require_sight(shell, self._roots_place(self.settings.namespace), server)
+            self._seen_at[server] = time.monotonic()
+        return shell
 
     def inventory(self, shell: Shell) -> list[Node] | None:
         place = self._place(shell)
@@ -78,13 +102,20 @@ class Kubernetes(Scheduler):
             nodes = _if_allowed(shell, place, "nodes")
             if nodes and not any(selector.items() <= node["metadata"]["labels"].items() for node in nodes):
                 raise Refused(f"no node has the labels {spec.constraint}, so the job would wait for ever")
-        return {"models": models, **place._asdict()}
+        words = {"models": models, **place._asdict()}
+        if shell and owners.is_other(shell.user.uid):
+            words["server"] = place.server(shell) or ""
+        return words
 
     def render(self, batch: Batch) -> Handover:
         text = json.dumps(manifest.job(batch, self.settings), indent=2) + "\n"
         return Handover(text, _place_of(batch).kubectl("create", "--filename=script", _PRINT_ID))
 
     def prepare(self, shell: Shell, batch: Batch) -> None:
+        if "server" in batch.words and _place_of(batch).server(shell) != batch.words["server"]:
+            raise Refused(
+                f"your context no longer leads to {batch.words['server']}, where the site follows jobs"
+            )
         # For `find`, by when the user's current context may be another.
         disk.write_json(f"{batch.folder}/place", _place_of(batch)._asdict(), durable=True)
 
@@ -102,9 +133,16 @@ class Kubernetes(Scheduler):
         return [reply.strip()]
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        # Without the file, nothing was submitted, unless the batch's owner has removed it.
+        job = manifest.object_name(name)
+        if shell.about:
+            place = self._roots_place(self.settings.namespace)
+            found = place.get(shell, "jobs", f"--field-selector=metadata.name={job}", *place.anywhere)
+            return [
+                Place(self.settings.context, one["metadata"]["namespace"]).native_id(job) for one in found[:1]
+            ] or None
+        # Without the file, nothing was submitted.
         noted = disk.read_json(f"{shell.cwd}/place")
-        place, job = Place(**noted) if noted else self._place(shell), manifest.object_name(name)
+        place = Place(**noted) if noted else self._place(shell)
         if reply := shell(*place.kubectl("get", "job", job, "--ignore-not-found", _PRINT_ID)):
             return self._created(place, reply)
         with suppress(CommandFailed):
@@ -113,7 +151,8 @@ class Kubernetes(Scheduler):
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         found: dict[str, Status] = {}
-        for place, jobs in by_place(ids).items():
+        for own, jobs in by_place(ids).items():
+            place = self._roots_place(own.namespace) if shell.about else own
             statuses = listings.statuses(_ours(shell, place))
             podless = [job for job in jobs if statuses.get(job) is listings.NO_POD]
             if podless:
@@ -123,7 +162,7 @@ class Kubernetes(Scheduler):
                 statuses |= {job: Status("waiting", said[job]) for job in podless if job in said}
             # Kubernetes forgets nothing by itself, and its listings do not lag.
             deleted = Status("ended", "its Job was deleted", "cancelled")
-            found |= {place.native_id(job): statuses.get(job, deleted) for job in jobs}
+            found |= {own.native_id(job): replace(statuses.get(job, deleted), label=job) for job in jobs}
         return found
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
@@ -150,6 +189,8 @@ class Kubernetes(Scheduler):
     def _place(self, shell: Shell | None) -> Place:
         """Where a job that is submitted now goes. Inside a pod, kubectl has no context and needs none."""
         place = Place(self.settings.context, self.settings.namespace)
+        if shell is not None and shell.about:
+            return self._roots_place(place.namespace)
         if shell is None or all(place):
             return place
         current = shell.run(place.kubectl("config", "view", "--minify", "--output=json"), ok=None)
@@ -157,6 +198,10 @@ class Kubernetes(Scheduler):
             return place
         (context,) = json.loads(current.stdout)["contexts"]
         return Place(context["name"], place.namespace or context["context"].get("namespace", "default"))
+
+    def _roots_place(self, namespace: str) -> Place:
+        """The name of a user's context means nothing in root's kubeconfig."""
+        return Place("" if self.settings.root_kubeconfig else self.settings.context, namespace)
 
     def _created(self, place: Place, reply: str) -> list[str]:
         namespace, job = self.parse_ids(reply, 1)[0].split("/")

@@ -7,12 +7,15 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE
 from gpuce.targets.batch import Batch, Card, Handover, Node, Scheduler, Shell, Status, Unreadable
 from gpuce.targets.batch.replies import despite, log_to, size
+from gpuce.targets.lsf.administrator import as_administrator
 from gpuce.targets.lsf.listings import (
     NO_JOB,
+    GpuResources,
     hosts_from_table,
     jobs_from_long,
     jobs_from_table,
@@ -43,7 +46,17 @@ class AnyLSF(Scheduler):
     site_variables = ("LSF_ENVDIR", "LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT", "LSB_DEFAULT_USERGROUP")
     max_array = 1000
     throttles_arrays = True
-    transient = Scheduler.transient + r"|is down|not responding|try (again )?later|still trying"
+    # It must be the last line, since bsub says that it is still trying and may then be refused.
+    transient = (
+        r"(?:\A|\n)((LSF is down|Cannot connect to LSF|LSF is processing your request)\. Please wait"
+        r"|(batch system daemon|LSF daemon \(LIM\)) not responding|Timeout on connect call to server"
+        r"|Contacting batch daemon: Communication timeout|Connection refused by server"
+        r"|Failed in an LSF library call: ).*\s*\Z"
+    )
+    answers_root = True
+
+    # The resources in whose reservation a job's GPUs show.
+    gpu_resources = GpuResources(("ngpus_physical",))
 
     @abstractmethod
     def requirements(self, batch: Batch) -> dict[str, list[str]]:
@@ -52,6 +65,9 @@ class AnyLSF(Scheduler):
     def directives(self, batch: Batch) -> list[str]:
         """Any further options for resources."""
         return []
+
+    def witness(self, shell: Shell, words: Mapping[str, Any]) -> Shell:
+        return as_administrator(shell)
 
     def render(self, batch: Batch) -> Handover:
         spec = batch.spec
@@ -86,11 +102,15 @@ class AnyLSF(Scheduler):
         return _task_ids(match[1], size)
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        found = jobs_from_table(despite(NO_JOB, shell, "bjobs", "-a", "-w", "-W", "-J", name))
+        found = jobs_from_table(ask(shell, "bjobs", "-a", "-w", "-W", "-J", name))
+        return _task_ids(arrays_of(list(found))[0], size) if found else None
+
+    def find_ended(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        found = jobs_from_long(ask(shell, "bhist", "-a", "-l", "-J", name))
         return _task_ids(arrays_of(list(found))[0], size) if found else None
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        jobs = jobs_from_long(despite(NO_JOB, shell, "bhist", "-l", *arrays_of(ids)))
+        jobs = jobs_from_long(ask(shell, "bhist", "-l", *arrays_of(ids)), self.gpu_resources)
         return {native_id: status for native_id, status in jobs.items() if status.state == "ended"}
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
@@ -98,6 +118,15 @@ class AnyLSF(Scheduler):
             despite(NO_JOB, shell, "bkill", *ids)
         else:
             shell(_COMMANDS[verb], *ids)
+
+
+def whose(shell: Shell) -> list[str]:
+    """Without this, a listing has only the jobs of the account that asks."""
+    return ["-u", shell.user.name] if shell.about else []
+
+
+def ask(shell: Shell, program: str, *words: str) -> str:
+    return despite(NO_JOB, shell, program, *whose(shell), *words)
 
 
 def arrays_of(ids: Sequence[str]) -> list[str]:

@@ -24,10 +24,10 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.replies import despite, number, size, tolerated
-from gpuce.targets.lsf.common import AnyLSF, arrays_of, hosts, mic_cards, resources
-from gpuce.targets.lsf.listings import NO_JOB, hosts_from_table, jobs_from_json
+from gpuce.targets.lsf.common import AnyLSF, arrays_of, ask, hosts, mic_cards, resources, whose
+from gpuce.targets.lsf.listings import NO_JOB, hosts_from_table, jobs_from_json, jobs_from_table
 
-_FIELDS = "jobid jobindex stat first_host exit_reason pend_reason"
+_FIELDS = "jobid jobindex stat first_host exit_code exit_reason pend_reason job_name sub_cwd"
 _NO_GPUS = r"Waiting for mbatchd|not have GPUs"
 _MODES = {
     "0": "default",
@@ -92,13 +92,24 @@ class LSF(AnyLSF):
         return {"rusage": [f"{name}={amount}/host" for name, amount in amounts.items() if amount]}
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        result = shell.run(["bjobs", "-a", "-json", "-o", f"{_FIELDS} gpu_alloc", *arrays_of(ids)], ok=None)
+        bjobs = "bjobs", *whose(shell), "-a", "-json", "-o"
+        result = shell.run([*bjobs, f"{_FIELDS} gpu_alloc", *arrays_of(ids)], ok=None)
         if result.returncode and "gpu_alloc" in result.stderr.lower():  # Early releases lack the field.
-            result = shell.run(["bjobs", "-a", "-json", "-o", _FIELDS, *arrays_of(ids)], ok=None)
+            result = shell.run([*bjobs, _FIELDS, *arrays_of(ids)], ok=None)
         # An unknown id may be in the JSON alone, and still make the command fail.
-        return jobs_from_json(
+        jobs = jobs_from_json(
             result.stdout if result.stdout.lstrip()[:1] == "{" else tolerated(NO_JOB, result)
         )
+        ended = [job for job in ids if job in jobs and jobs[job].state == "ended"]
+        if ended and shell.about:
+            # A shared site's accounts need LSF's times, which the JSON has only to the minute.
+            rows = jobs_from_table(ask(shell, "bjobs", "-a", "-w", "-W", *arrays_of(ended)))
+            for job in rows.keys() & ended:
+                row = rows[job]
+                jobs[job] = replace(
+                    jobs[job], started_at=row.started_at, ended_at=row.ended_at, cpus=row.cpus
+                )
+        return jobs
 
 
 def parse_cards(allocations: str, loads: str) -> dict[str, list[Card]]:

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from gpuce.settings.values import Size
 from gpuce.targets.batch import Batch, BatchSettings, JobSpec, Node, Refused, Shell, Status, site_word
-from gpuce.targets.batch.replies import despite, likely_model, stated_model
-from gpuce.targets.lsf.common import AnyLSF, arrays_of, counted_cards, hosts, mic_cards, resources
-from gpuce.targets.lsf.listings import NO_JOB, jobs_from_long, jobs_from_table
+from gpuce.targets.batch.replies import likely_model, stated_model
+from gpuce.targets.lsf.common import AnyLSF, arrays_of, ask, counted_cards, hosts, mic_cards, resources
+from gpuce.targets.lsf.listings import GpuResources, jobs_from_long, jobs_from_table
 
 _RESOURCES = {
     "default": "ngpus_shared",
@@ -39,9 +39,10 @@ class LegacySettings(BatchSettings, frozen=True, kw_only=True):
 class LegacyLSF(AnyLSF):
     Settings = LegacySettings
 
-    @property
-    def _names(self) -> dict[str, str]:
-        return {**_RESOURCES, **self.settings.mode_resources}
+    def __init__(self, settings: LegacySettings) -> None:
+        super().__init__(settings)
+        self._names = {**_RESOURCES, **settings.mode_resources}
+        self.gpu_resources = GpuResources(tuple(set(self._names.values())), settings.reserve_per_slot)
 
     def inventory(self, shell: Shell) -> list[Node]:
         nodes, amounts = [], resources(shell)
@@ -90,14 +91,25 @@ class LegacyLSF(AnyLSF):
         }
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        jobs = jobs_from_table(despite(NO_JOB, shell, "bjobs", "-a", "-w", "-W", *arrays_of(ids)))
-        # The table says neither why a job waits, nor why it failed.
-        waiting = [job for job in ids if job in jobs and jobs[job].state == "waiting"]
-        failed = [job for job in ids if job in jobs and jobs[job].reason == "EXIT"]
-        if unexplained := waiting[:_EXPLAINED] + failed:
-            details = jobs_from_long(despite(NO_JOB, shell, "bjobs", "-l", *unexplained))
-            jobs |= {job: status for job, status in details.items() if status.state != "unknown"}
+        jobs = jobs_from_table(ask(shell, "bjobs", "-a", "-w", "-W", *arrays_of(ids)))
+        # The table says neither why a job waits, nor why it failed, nor how many GPUs a shared site must count.
+        listed, counting = [job for job in ids if job in jobs], shell.about
+        waiting = [job for job in listed if jobs[job].state == "waiting"]
+        others = [job for job in listed if jobs[job].reason == "EXIT" or (counting and jobs[job].node)]
+        if unexplained := waiting[:_EXPLAINED] + others:
+            details = jobs_from_long(ask(shell, "bjobs", "-l", *unexplained), self.gpu_resources)
+            for job in details.keys() & unexplained:
+                jobs[job] = _explained(jobs[job], details[job])
         return jobs
+
+
+def _explained(row: Status, details: Status) -> Status:
+    """The state is the table's, since in the long listing a job's name can pass for one."""
+    row = replace(row, gpus=details.gpus, label=details.label or row.label)
+    if details.state != row.state:
+        return row
+    exit_code = row.exit_code and (details.exit_code or row.exit_code)
+    return replace(row, reason=details.reason, cause=details.cause, exit_code=exit_code)
 
 
 def _share(amount: int, slots: int) -> str:

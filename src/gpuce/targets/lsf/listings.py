@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+import time
+from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,8 +36,40 @@ NO_JOB = r"is not found|No (matching |unfinished )?job found|has already finishe
 
 _TERM = re.compile(r"TERM_([A-Z_]+)[^.;\n]*")
 # A name may hold spaces, and a job that waits may have no host, so the name's end is found by the time.
-_ROW = re.compile(r"(\d+) +\S+ +([A-Z]+) +\S+ +\S+ +(.*?) +\d\d/\d\d-\d\d:\d\d:\d\d ")
+_TIME = r"(?:\d{4}/)?\d\d/\d\d-\d\d:\d\d:\d\d"
+_ROW = re.compile(rf"(\d+) +\S+ +([A-Z]+) +\S+ +\S+ +(.*?) +{_TIME} ")
+# The start, the end and perhaps the slots. They are read from the right, where no user's text can stand.
+_ROW_END = re.compile(rf" ({_TIME}) +({_TIME}|-)(?: [A-Z])?(?: +(?:\d+|-))? *$")
 _WRAP = re.compile(r"\n {21,}")
+# What happened follows its time. Users' text comes only later in a line.
+_EVENT = re.compile(r"^(\w(?:[\w ]|:\d)*): (?:\[\d+\] )?(.*)", re.M)
+_DISPATCH = re.compile(r"(?:Dispatched|Started)[^<]*((?:<[^>]+> ?)+)", re.I)
+_DAY = 86400
+
+
+class GpuResources(NamedTuple):
+    """The resources that stand for GPUs, and whether an amount with no unit is for each slot or each host."""
+
+    names: tuple[str, ...] = ()
+    per_slot: bool = False
+
+    def total(self, text: str, slots: Counter[str]) -> int | None:
+        """A listing repeats a reservation as it was asked for and as it took effect. The largest counts."""
+        times = {"host": len(slots), "task": slots.total(), "job": 1}
+        times[""] = times["task" if self.per_slot else "host"]
+        totals = [
+            sum(
+                float(amount) * times[unit]
+                for name, amount, unit in re.findall(r"(\w+)=(\d{1,9}(?:\.\d+)?)(?:/(host|task|job))?", terms)
+                if name in self.names
+            )
+            for terms in re.findall(r"rusage\[([^\]]*)\]", text)
+        ]
+        # A slot's share may have been rounded either way.
+        return math.ceil(max(totals, default=0) - 0.5) or None
+
+
+_NO_GPUS = GpuResources()
 
 
 # The jobs of a long listing stand in few different ways.
@@ -66,8 +102,12 @@ def jobs_from_json(reply: str) -> dict[str, Status]:
                 job.get("EXIT_REASON", ""),
                 job.get("PEND_REASON", ""),
             )
-            gpus = _gpus(job.get("GPU_ALLOC", ""))
-            jobs[_id(job["JOBID"], job.get("JOBINDEX"))] = replace(status, gpus=gpus) if gpus else status
+            jobs[_id(job["JOBID"], job.get("JOBINDEX"))] = replace(
+                status,
+                exit_code=_exit_code(status, job.get("EXIT_CODE", "")),
+                gpus=_gpus(job.get("GPU_ALLOC", "")) or None,
+                label=f"{job.get('JOB_NAME', '')} {job.get('SUB_CWD', '')}".strip() or None,
+            )
         elif not re.search(NO_JOB, job["ERROR"]):
             raise unexpected("LSF", job["ERROR"])
     return jobs
@@ -80,31 +120,58 @@ def jobs_from_table(reply: str) -> dict[str, Status]:
         if row := _ROW.match(line):
             host = "" if _STATES.get(row[2]) in ("waiting", "held") else row[3].partition(" ")[0]
             task = re.search(r"\[(\d+)\]$", row[3])
-            jobs[_id(row[1], task and task[1])] = status_of(row[2], host)
+            status = status_of(row[2], host)
+            times = _ROW_END.search(line) if status.node else None
+            jobs[_id(row[1], task and task[1])] = replace(
+                status,
+                started_at=_moment(times[1]) if times else None,
+                ended_at=_moment(times[2]) if times and status.state == "ended" else None,
+                cpus=_slots(host.split(":")).total() if status.node else None,
+                label=row[3],
+            )
         elif not line.startswith("JOBID ") and not _says_none(line):
             raise unexpected("LSF", line)
     return jobs
 
 
-def jobs_from_long(reply: str) -> dict[str, Status]:
+def jobs_from_long(reply: str, gpus: GpuResources = _NO_GPUS) -> dict[str, Status]:
     """`-l` of bjobs, bhist and bacct, which wraps in mid-word. bhist shows a state only by its events."""
     before, *parts = re.split(r"^Job <(\d+(?:\[\d+\])?)>,", _WRAP.sub("", reply), flags=re.M)
     if not parts and not _says_none(before):
         raise unexpected("LSF", before)
-    jobs = {}
-    for native_id, text in zip(parts[::2], parts[1::2], strict=True):
-        summary, _, events = text.partition("\n")
-        if stated := re.search(r"Status <([A-Z]+)>", summary):
-            stat = stated[1]
-        elif re.search(r": (Exited|Completed <exit>)", events):
-            stat = "EXIT"
-        else:
-            stat = "DONE" if ": Done successfully" in events else ""
-        host = re.search(r"(?:Dispatched|Started)[^<\n]*<([^>]+)>", events)
-        term = re.search(r"Completed <exit>; (.*)", events)
-        waits = re.search(r"PENDING REASONS:\n((?: *\S.*\n?)+)", events)
-        jobs[native_id] = status_of(stat, *(match[1] if match else "" for match in (host, term, waits)))
-    return jobs
+    return {native_id: _long(text, gpus) for native_id, text in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def _long(text: str, gpus: GpuResources) -> Status:
+    summary, _, rest = text.partition("\n")
+    stat = exit_code = term = started = ended = folder = ""
+    slots: Counter[str] = Counter()
+    for when, event in _EVENT.findall(rest):
+        if dispatch := _DISPATCH.match(event):
+            started, slots = started or when, _slots(re.findall(r"<([^>]+)>", dispatch[1]))
+        elif event.startswith(("Done successfully", "Completed <done>")):
+            stat, ended = "DONE", ended or when
+        elif event.startswith(("Exited", "Completed <exit>")):
+            stat, ended = "EXIT", ended or when
+            term = event if event.startswith("Completed") else term
+            exit_code = _first(r"^Exited with exit code (\d+)", event) or exit_code
+        elif event.startswith("Submitted"):
+            folder = _first(r"CWD <([^>]*)>", event)
+    waits = _first(r"PENDING REASONS:\n((?: *\S.*\n?)+)", rest)
+    status = status_of(stat or _first(r"Status <([A-Z]+)>", summary), next(iter(slots), ""), term, waits)
+    return replace(
+        status,
+        exit_code=_exit_code(status, exit_code),
+        started_at=_moment(started),
+        ended_at=_moment(ended) if started else None,
+        gpus=gpus.total(rest, slots),
+        cpus=slots.total() or None,
+        label=f"{_first(r'Job Name <([^>]*)>', summary)} {folder}".strip() or None,
+    )
+
+
+def _first(pattern: str, text: str) -> str:
+    return match[1] if (match := re.search(pattern, text)) else ""
 
 
 def hosts_from_table(reply: str) -> dict[str, list[dict[str, str]]]:
@@ -144,6 +211,37 @@ def resources_from_table(reply: str) -> dict[str, dict[str, tuple[int, int]]]:
         for host in line.split() if amounts else ():
             hosts.setdefault(host, {}).update(amounts)
     return hosts
+
+
+def _slots(hosts: list[str]) -> Counter[str]:
+    """A host is named once for each slot, or as in `4*node01`."""
+    slots: Counter[str] = Counter()
+    for count, _, host in (word.rpartition("*") for word in hosts):
+        slots[host] += int(count) if count.isdecimal() else 1
+    return slots
+
+
+def _exit_code(status: Status, stated: str) -> int | None:
+    """A job that LSF calls EXIT has failed, even if it gives no code."""
+    return (int(stated) or 1) if status.exit_code and stated.isdecimal() else status.exit_code
+
+
+@lru_cache(maxsize=4096)
+def _in_year(text: str, year: int) -> float | None:
+    for form in "%m/%d-%H:%M:%S %Y", "%a %b %d %H:%M:%S %Y":
+        with suppress(ValueError):
+            return time.mktime(time.strptime(f"{text} {year}", form))
+    return None
+
+
+def _moment(text: str) -> float | None:
+    """A local time. Unless the site has LSB_DISPLAY_YEAR, its year is the latest in which it has passed."""
+    if dated := re.fullmatch(r"(?:(\d{4})/(.*)|(.*) (\d{4}))", text):
+        return _in_year(dated[2] or dated[3], int(dated[1] or dated[4]))
+    latest = time.time() + _DAY
+    year = time.localtime(latest).tm_year
+    moments = (_in_year(text, candidate) for candidate in (year, year - 1))
+    return next((moment for moment in moments if moment is not None and moment <= latest), None)
 
 
 def _gpus(allocation: str) -> int:

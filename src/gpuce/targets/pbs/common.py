@@ -8,9 +8,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from gpuce.targets.batch import Batch, Handover, Scheduler, Shell, Status, Unreadable
-from gpuce.targets.batch.replies import despite, log_to, moment
+from gpuce.targets.batch import Batch, Handover, Refused, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch.replies import log_to, moment, tolerated
 from gpuce.targets.pbs.records import Records, jobs_from_text
+from gpuce.targets.pbs.server import require_sight
 
 _STATES: dict[str, Any] = {
     **dict.fromkeys("QWT", "waiting"),
@@ -24,6 +25,7 @@ _NOT_LISTED = r"Unknown Job Id|Job has finished"
 # The statuses of qdel for a job or a task that is over or unknown. Torque's does not always say why it fails.
 _ALREADY_GONE = 35, 55, 153, 170
 _OUT_OF_SERVICE = r"down|offline|unknown|stale|unresolvable|maintenance"
+_FOLDER = re.compile(r"\bPBS_O_WORKDIR=((?:\\.|[^,])*)")
 _ID = re.compile(r"^(\d+)(\[\])?(\.\S+)?\s*$", re.M)
 
 
@@ -39,7 +41,14 @@ class PBS(Scheduler):
     site_variables = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE", "PBS_EXEC", "PBS_HOME")
     max_array = 1000
     full = r"Maximum number of jobs already in queue|would exceed .* limit"
-    transient = Scheduler.transient + r"|could not connect|communication failure|end of file"
+    # A site's refusal also follows "qsub: ", so only whole messages of PBS's own will do.
+    transient = (
+        r"(?m)^qsub: cannot connect to server \S+ \(errno=|^qsub: (submit error \(|Error \(\d+ - )?"
+        r"(End of File|Premature end of message|Premature End of File|Time out|Socket close detected"
+        r"|Error (reading data from|writing data to) socket|This stream has already been closed\. End of File\."
+        r"|Request not allowed: Server shutting down|Pbs Server is currently too busy.*)\)?( submitting job)?$"
+    )
+    answers_root = True
 
     # The start of the submit command, and the variable that numbers an array's tasks.
     qsub: ClassVar[tuple[str, ...]] = ("qsub",)
@@ -48,6 +57,12 @@ class PBS(Scheduler):
     @abstractmethod
     def directives(self, batch: Batch) -> list[str]:
         """The options for resources other than time, for an array, and against reruns."""
+
+    def witness(self, shell: Shell, words: Mapping[str, Any]) -> Shell:
+        if server := words.get("server"):
+            raise Refused(f"the site's daemon follows jobs only on its own PBS server, and not on {server}")
+        require_sight(shell)
+        return shell
 
     def render(self, batch: Batch) -> Handover:
         spec = batch.spec
@@ -84,7 +99,24 @@ def array_of(native_id: str) -> str:
 
 def qstat(shell: Shell, options: Sequence[str], ids: Sequence[str]) -> str:
     """Only these jobs are asked for, since the whole listing has every user's."""
-    return despite(_NOT_LISTED, shell, "qstat", *options, "-t", *dict.fromkeys(map(array_of, ids)))
+    asked = list(dict.fromkeys(map(array_of, ids)))
+    if not shell.about:
+        return tolerated(_NOT_LISTED, shell.run(["qstat", *options, "-t", *asked], ok=None))
+    # An id comes from a command that the owner ran, and qstat would go to whichever server it names.
+    asked = list(dict.fromkeys(native_id.partition(".")[0] for native_id in asked))
+    result = shell.run(["qstat", *options, "-t", *asked], ok=None)
+    reply = tolerated(_NOT_LISTED, result)
+    unknown = set(re.findall(r"(?<![\w.])\d+", result.stderr))
+    if not re.search("job_state|job history", reply + result.stderr) and (
+        hidden := [number for number in asked if number.removesuffix("[]") not in unknown]
+    ):
+        raise Unreadable(f"PBS neither lists the job {hidden[0]} to root nor says that it is gone")
+    return reply
+
+
+def destination(queue: str | None) -> dict[str, str]:
+    """For `resolve`: the server that a queue such as `batch@head` names."""
+    return {"server": server} if (server := (queue or "").partition("@")[2]) else {}
 
 
 def listing(
@@ -99,17 +131,20 @@ def listing(
 
 
 def status_of(
-    job: Mapping[str, Any], cause: Callable[[Mapping[str, Any]], str | None], gpus: int | None
+    job: Mapping[str, Any],
+    cause: Callable[[Mapping[str, Any]], str | None],
+    gpus: int | None,
+    cpus: int | None,
 ) -> Status:
     state = _STATES.get(job.get("job_state", ""), "unknown")
     node = job.get("exec_host", "").partition("/")[0] or None
-    comment = str(job.get("comment", "")) or None
+    comment, label = str(job.get("comment", "")) or None, _label(job)
     if state in ("waiting", "held"):
-        return Status(state, comment, node=node, gpus=gpus)
+        return Status(state, comment, node=node, gpus=gpus, cpus=cpus, label=label)
     # Torque's names come first, and then OpenPBS's.
     started_at = moment(job.get("start_time") or job.get("stime")) if node else None
     if state != "ended":
-        return Status(state, node=node, started_at=started_at, gpus=gpus)
+        return Status(state, node=node, started_at=started_at, gpus=gpus, cpus=cpus, label=label)
     exit_status = int(job.get("exit_status", job.get("Exit_status", -1)))
     return Status(
         state,
@@ -121,7 +156,19 @@ def status_of(
         started_at=started_at,
         ended_at=started_at and moment(job.get("comp_time") or job.get("obittime")),
         gpus=gpus,
+        cpus=cpus,
+        label=label,
     )
+
+
+def _label(job: Mapping[str, Any]) -> str | None:
+    """Its name, which `qalter` can change, and the folder that it was submitted in."""
+    variables = job.get("Variable_List", "")
+    if isinstance(variables, dict):
+        folder = variables.get("PBS_O_WORKDIR", "")
+    else:
+        folder = match[1] if (match := _FOLDER.search(variables)) else ""
+    return f"{job.get('Job_Name', '')} {folder}".strip() or None
 
 
 def requested(job: Mapping[str, Any], resource: str) -> str:

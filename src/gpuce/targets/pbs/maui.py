@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuce.model.units import counted
-from gpuce.targets.batch import Assignment, Batch, BatchSettings, JobSpec, Node, Refused, Shell, site_word
-from gpuce.targets.pbs.records import Records
-from gpuce.targets.pbs.torque import Torque
+from gpuce.targets.batch import (
+    Assignment,
+    Batch,
+    BatchSettings,
+    JobSpec,
+    Node,
+    Refused,
+    Shell,
+    Status,
+    site_word,
+)
+from gpuce.targets.pbs.common import listing
+from gpuce.targets.pbs.records import Records, jobs_from_xml
+from gpuce.targets.pbs.torque import Torque, slots, statuses
 
 
 class MauiSettings(BatchSettings, frozen=True, kw_only=True):
@@ -36,14 +47,17 @@ class Maui(Torque):
         """Only the number is known, so the first cards stand for those in use."""
         counts: Counter[str] = Counter()
         for job in self.running(shell, nodes):
-            if gres := re.search(
-                rf"(?i:GRES):{re.escape(self.settings.gres)}\b(?:@(\d+))?", job.get("x", "")
-            ):
-                for host, slots in re.findall(r"([^+/]+)/([\d,-]+)", job.get("exec_host", "")):
-                    spans = re.findall(r"(\d+)(?:-(\d+))?", slots)
-                    tasks = sum(int(last or first) - int(first) + 1 for first, last in spans)
-                    counts[host] += tasks * int(gres[1] or 1)
+            counts.update(self._held(job))
         return {host: set(range(count)) for host, count in counts.items()}
+
+    def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        jobs = listing(shell, ["-x"], jobs_from_xml, ids)
+        return statuses(jobs, lambda job: sum(self._held(job).values()) or None)
+
+    def _held(self, job: Mapping[str, str]) -> dict[str, int]:
+        """How many GPUs it has on each host."""
+        gres = re.search(rf"(?i:GRES):{re.escape(self.settings.gres)}\b(?:@(\d+))?", job.get("x", ""))
+        return {host: tasks * int(gres[1] or 1) for host, tasks in slots(job).items()} if gres else {}
 
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         site_word(self.settings.gres, "the setting gres")

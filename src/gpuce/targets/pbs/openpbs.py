@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuce.model.device import ALLOCATED, FREE
 from gpuce.targets.batch import (
     Batch,
@@ -23,6 +25,7 @@ from gpuce.targets.batch.replies import size
 from gpuce.targets.pbs.common import (
     PBS,
     array_of,
+    destination,
     listing,
     megabytes,
     out_of_service,
@@ -113,7 +116,7 @@ class OpenPBS(PBS):
             f"{site_word(name, 'the resource')}={site_word(value, f'the {name}')}"
             for name, value in resources.items()
         ]
-        return {"resources": terms}
+        return {"resources": terms, **destination(spec.queue)}
 
     def directives(self, batch: Batch) -> list[str]:
         spec = batch.spec
@@ -125,6 +128,10 @@ class OpenPBS(PBS):
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
         reply = shell("qselect", "-N", name)
+        return self.parse_ids(reply, size) if reply.strip() else None
+
+    def find_ended(self, shell: Shell, name: str, size: int) -> list[str] | None:
+        reply = shell("qselect", "-x", "-N", name)
         return self.parse_ids(reply, size) if reply.strip() else None
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
@@ -156,14 +163,15 @@ def statuses(jobs: Records, gpu_resource: str = "ngpus") -> dict[str, Status]:
 
 
 def _status(job: Mapping[str, Any], gpu_resource: str) -> Status:
-    status = status_of(job, _cause, _count(requested(job, gpu_resource)) or None)
+    gpus, cpus = (_count(requested(job, resource)) or None for resource in (gpu_resource, "ncpus"))
+    status = status_of(job, _cause, gpus, cpus)
     if job.get("comment") == _SUBJOB_GONE:
-        return Status(status.state, status.reason, node=status.node)
+        return Status(status.state, status.reason, node=status.node, label=status.label)
     if status.state in ("waiting", "held") and (status.reason or "").startswith(_HOPELESS):
-        return Status("ended", status.reason, "not_started", parked=True)
+        return Status("ended", status.reason, "not_started", parked=True, label=status.label)
     if status.state == "waiting" and job.get("Hold_Types", "n") != "n":
         # The tasks of an array that is held keep the state Q.
-        return Status("held", status.reason, gpus=status.gpus)
+        return replace(status, state="held")
     return status
 
 

@@ -14,7 +14,10 @@ Records = dict[str, dict[str, Any]]
 
 _ATTRIBUTE = re.compile(r" {4,5}([\w.-]+) = ?(.*)")
 _JOB = re.compile(r"Job Id: (\S+)\s*")
+_SERVER = re.compile(r"Server: (\S+)\s*")
 _NODE = re.compile(r"(\S+)\s*")
+# PBS may print a user's text unescaped. If one of these comes twice, nothing tells which is PBS's own.
+_DECISIVE = {"job_state", "exit_status", "Exit_status", "start_time", "stime", "comp_time", "obittime"}
 
 
 def jobs_from_xml(reply: str) -> Records:
@@ -26,7 +29,8 @@ def jobs_from_xml(reply: str) -> Records:
             attributes |= {
                 f"Resource_List.{one.tag}": one.text or "" for one in job.iterfind("Resource_List/*")
             }
-            if "Job_Id" not in attributes:
+            repeats = any(len(job.findall(name)) > 1 for name in _DECISIVE)
+            if "Job_Id" not in attributes or attributes["Job_Id"] in jobs or repeats:
                 raise unexpected("PBS", reply)
             jobs[attributes["Job_Id"]] = attributes
     return jobs
@@ -47,6 +51,11 @@ def jobs_from_json(reply: str) -> Records:
 def jobs_from_text(reply: str) -> Records:
     """`qstat -f` of any PBS."""
     return _blocks(reply, _JOB, "job_state")
+
+
+def servers_from_text(reply: str) -> Records:
+    """`qstat -B -f` of any PBS."""
+    return _blocks(reply, _SERVER, "server_state")
 
 
 def nodes_from_text(reply: str) -> Records:
@@ -73,10 +82,14 @@ def _blocks(reply: str, heading: re.Pattern[str], required: str) -> Records:
     key, after_gap = None, True
     for line in reply.split("\n"):
         if after_gap and (match := heading.fullmatch(line)):
+            if match[1] in records:
+                raise unexpected("PBS", line)
             record, key = records.setdefault(match[1], {}), None
         elif record is not None and (match := _ATTRIBUTE.fullmatch(line)) and match[1] not in record:
             key = match[1]
             record[key] = match[2]
+        elif record is not None and match and match[1] in _DECISIVE:
+            raise unexpected("PBS", line)
         elif record is not None and key is not None and line:
             record[key] += line[1:] if line.startswith("\t") else "\n" + line
         elif line.strip():

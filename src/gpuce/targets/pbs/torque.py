@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE, UNHEALTHY, model_matches
 from gpuce.targets.batch import Assignment, Batch, Card, JobSpec, Node, Refused, Shell, Status, site_word
 from gpuce.targets.batch.replies import likely_model, number, size, stated_model
-from gpuce.targets.pbs.common import PBS, array_of, listing, megabytes, out_of_service, requested, status_of
+from gpuce.targets.pbs.common import (
+    PBS,
+    array_of,
+    destination,
+    listing,
+    megabytes,
+    out_of_service,
+    requested,
+    status_of,
+)
 from gpuce.targets.pbs.records import Records, jobs_from_xml, nodes_from_text
 
 # Any other negative exit status is a failure to start.
@@ -89,7 +98,7 @@ class Torque(PBS):
         if models:
             chosen = self._property_for(shell, spec, models) if shell else models[0]
             properties += [site_word(chosen, "the GPU model")] if chosen else []
-        return {"properties": properties}
+        return {"properties": properties, **destination(spec.queue)}
 
     def _property_for(self, shell: Shell, spec: JobSpec, models: list[str]) -> str | None:
         """A node property that leads only to these models, since Torque has no other way to ask for one."""
@@ -147,10 +156,6 @@ class Torque(PBS):
         return statuses(listing(shell, ["-x"], jobs_from_xml, ids))
 
 
-def statuses(jobs: Records) -> dict[str, Status]:
-    return {native_id: status_of(job, _cause, _gpus(job)) for native_id, job in jobs.items()}
-
-
 def _gpus(job: Mapping[str, str]) -> int | None:
     """From `node01-gpu/1+node01-gpu/0`, or while it waits from `2:ppn=4:gpus=2+node07:gpus=1`."""
     if given := job.get("exec_gpus"):
@@ -158,6 +163,22 @@ def _gpus(job: Mapping[str, str]) -> int | None:
         return sum(int(last or first) - int(first) + 1 for first, last in ranges)
     parts = re.findall(r"(?:^|\+)(?:(\d+)|[^:+]*)(?=:)[^+]*:gpus=(\d+)", requested(job, "nodes"))
     return sum(int(nodes or 1) * int(gpus) for nodes, gpus in parts) if parts else None
+
+
+def statuses(jobs: Records, gpus: Callable[[Mapping[str, str]], int | None] = _gpus) -> dict[str, Status]:
+    return {
+        native_id: status_of(job, _cause, gpus(job), slots(job).total() or None)
+        for native_id, job in jobs.items()
+    }
+
+
+def slots(job: Mapping[str, str]) -> Counter[str]:
+    """How many CPUs it has on each host, from `node01/0-1,5+node02/0`."""
+    counts: Counter[str] = Counter()
+    for host, spans in re.findall(r"([^+/]+)/([\d,-]+)", job.get("exec_host", "")):
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans):
+            counts[host] += int(last or first) - int(first) + 1
+    return counts
 
 
 def _cause(job: Mapping[str, str]) -> str | None:
