@@ -165,6 +165,10 @@ class CgroupLimits(TypedDict):
 class ScriptOrder(TypedDict):
     """What a job that is a batch script needs on its node."""
 
+    # What runs the copy in its context. It is empty if the command needs no such copy.
+    interpreter: list[str]
+    # It starts from the variables of a login.
+    login: bool
     # Those of Slurm's variables that gpuce sets. There are none unless it has directives.
     variables: dict[str, str]
     # Slurm has read its directives, and sets the other variables.

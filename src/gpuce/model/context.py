@@ -13,6 +13,8 @@ class Context(TypedDict, total=False):
     named: dict[str, str]
     # Those of them that refer to variables which only the node knows.
     referring: list[FileVariable]
+    # The copy of a batch script.
+    script: str
     umask: int
     nice: int
     affinity: list[int]

@@ -31,7 +31,7 @@ def job_environment(
     """
     environ = {name: value for name, value in submitted.items() if not is_outer(name, outer)}
     for name, value in node.items():
-        if is_outer(name, outer) or name in _OF_THE_NODE:
+        if f"{name}=".startswith(tuple(outer["prefixes"])) or is_outer(name, outer) or name in _OF_THE_NODE:
             environ[name] = value
         elif name in outer["kept"]:
             environ.setdefault(name, value)

@@ -14,7 +14,7 @@ from gpuce.devices import claims, mps, offering
 from gpuce.devices.idle import Thresholds, judge
 from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order
-from gpuce.model.device import FREE, Device, Need
+from gpuce.model.device import FREE, UNHEALTHY, Device, Need
 from gpuce.model.units import format_duration
 from gpuce.shepherd import exits, files, inner, probe, timelimit
 from gpuce.shepherd.allocation import as_the_user_gave, assigned, is_outer, job_environment
@@ -181,6 +181,9 @@ class BatchAttempt(Attempt):
         machine = self.shepherd.machine(order)
         machine.discover()
         listed = assigned(allocation["assignment"], node)
+        if "script" in order and order["script"]["all_gpus"]:
+            need = need._replace(gpus=_count_given(machine, node, need.gpus))
+            spec["gpus"] = need.gpus
         if not need.gpus and not need.mics:
             order["grant"] = machine.grant([]).to_json()
             return
@@ -197,13 +200,19 @@ class BatchAttempt(Attempt):
             named = offering.assign(named, dict.fromkeys(machine.vendors, ",".join(listed)))
             allowed = named if len(named) >= need.gpus or len(listed) < need.gpus else allowed
         self._allowed = allowed
-        if need.choose([device for device in allowed if need.suits(device)]) is None:
+        # Several slices are of no use to one process, but a job that was given them may have several.
+        was_given = listed is not None or any(name in node for name in allocation["outer"]["devices"])
+        each = need._replace(gpus=min(need.gpus, 1)) if was_given else need
+        if need.choose(list(filter(each.suits, allowed))) is None:
             # The site's word for a model need not be the driver's, and the scheduler has matched it already.
-            need = need._replace(gpu_model=None)
-        suitable = [device for device in allowed if need.suits(device)]
+            each = each._replace(gpu_model=None)
+        suitable = sorted(filter(each.suits, allowed), key=lambda one: (one.by_model, one.rank))
         if need.choose(suitable) is None:
             raise self._too_few(sum(device.kind == "gpu" for device in suitable), need)
-        devices = self._claim_idle(machine, need, sorted(suitable, key=lambda one: (one.by_model, one.rank)))
+        if spec.get("share") or allocation["assignment"].get("share_variable") in node:
+            devices = self._join_others(machine, need.choose(suitable) or [])
+        else:
+            devices = self._claim_idle(machine, need, suitable)
         if mps.is_named_in({**self.inherited, **self.context.get("named", {})}) or mps.is_at_default(node):
             devices = mps.through_it(devices)
         order["devices"] = [device.to_json() for device in devices]
@@ -228,6 +237,19 @@ class BatchAttempt(Attempt):
         self.warn(
             f"no GPU driver is visible on {self.shepherd.node}, so the job has the scheduler's variables unchecked"
         )
+
+    def _join_others(self, machine: Machine, devices: list[Device]) -> list[Device]:
+        """The scheduler shares these out, so they need only be healthy."""
+        self.order["spec"]["share"] = True
+        for device in devices:
+            reading = machine.read(device)
+            unused = reading._replace(processes=[], memory_used=None, utilization=None)
+            if (verdict := judge(unused, Thresholds(**self.order["settings"]["idle"]))).state == UNHEALTHY:
+                raise Failure(
+                    "devices_busy", f"on {self.shepherd.node}, {device.label} is unhealthy: {verdict.reason}"
+                )
+            self.order["readings"].append(reading.counters())
+        return devices
 
     def _claim_idle(self, machine: Machine, need: Need, suitable: list[Device]) -> list[Device]:
         limits = Thresholds(**self.order["settings"]["idle"])
@@ -276,6 +298,14 @@ class BatchAttempt(Attempt):
             "unassigned",
             f"{target} gave it {count} of the {need.gpus} GPUs that it needs on {self.shepherd.node}",
         )
+
+
+def _count_given(machine: Machine, node: dict[str, str], estimate: int) -> int:
+    """The GPUs that the scheduler's variables leave to the job, which are all of the node's if it sets none."""
+    if machine.devices:
+        return sum(device.kind == "gpu" for device in machine.visible(node))
+    mask = node.get("CUDA_VISIBLE_DEVICES")
+    return estimate if mask is None else len(list(filter(None, mask.split(","))))
 
 
 def _is_among(device: Device, names: list[str]) -> bool:

@@ -29,9 +29,11 @@ MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT = ".taken", ".progress", ".cancel"
 _LIMIT = ".limit"
 # Targets that copy logs from a node note how far they are, when copying first failed, and the latest piece.
 COPIED, UNCOPIED, FETCHED = ".copied", ".uncopied", ".fetched"
+# A batch script, while it runs.
+SCRIPT = ".script"
 # Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
 SUFFIXES = (
-    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
+    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED, SCRIPT),
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 

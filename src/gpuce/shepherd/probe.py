@@ -7,6 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, TypedDict
 
+from gpuce.model.attempt import Order
 from gpuce.model.device import DeviceJson
 
 if TYPE_CHECKING:
@@ -21,10 +22,12 @@ DEVICE_WAIT = 10
 
 
 class NodeReport(TypedDict):
+    # Its scheduler's name for it, if that is known, or else the host's.
     node: str
     python: str
     python_version: str
-    # Why the job's folder is not there, and why it cannot be written.
+    # The job's folder, why that is not there, and why it cannot be written.
+    folder: str
     unseen: str | None
     unwritable: str | None
     # The faults of drivers that are installed.
@@ -47,9 +50,10 @@ def report(attempt: Attempt) -> None:
         machine.close()
     unseen = _why_unseen(attempt.cwd, attempt.context["named"][VARIABLE])
     found: NodeReport = {
-        "node": attempt.shepherd.node,
+        "node": os.environ.get(_node_variable(attempt.order) or "", attempt.shepherd.node),
         "python": sys.executable,
         "python_version": sys.version.split()[0],
+        "folder": attempt.cwd,
         "unseen": unseen,
         "unwritable": unseen or _why_unwritable(attempt.cwd, attempt.order["token"]),
         "driver_faults": [str(error) for error in machine.missing.values() if error.installed],
@@ -59,6 +63,10 @@ def report(attempt: Attempt) -> None:
     output = 1 if attempt.streams[1] is None else attempt.streams[1]
     with open(output, "w", closefd=False) as file:
         file.write(f"\n{PREFIX}{json.dumps(found)}\n")
+
+
+def _node_variable(order: Order) -> str | None:
+    return order["allocation"]["assignment"].get("node_variable") if "allocation" in order else None
 
 
 def _why_unseen(folder: str, marker: str) -> str | None:
