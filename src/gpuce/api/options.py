@@ -17,10 +17,10 @@ GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
 
 OptionName = Literal[
     "gpus", "gpu_model", "gpu_mem", "share", "gpu_vendor", "gpu_mode", "mics", "isolate", "cpus", "mem", "time",
-    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env",
+    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env", "no_directives",
     "image", "runtime", "mount", "entrypoint",
     "priority", "after", "after_any", "retries", "max_running", "grace", "signal", "key",
-    "target", "queue", "nodes", "account", "qos", "constraint", "native",
+    "target", "queue", "nodes", "tasks_per_node", "account", "qos", "constraint", "native",
     "input", "output",
 ]  # fmt: skip
 # Options under their own names. Each value is as it was typed, or else as its row has parsed it.
@@ -148,6 +148,7 @@ GROUPS = {
         Option("env", variable, "K[=V]", "set a variable, or copy yours", many=True, remote="always"),
         Option("env_file", text, "FILE", "read variables from a file of K=V lines", many=True),
         Option("clean_env", switch, None, "inherit no other variables", remote="always"),
+        Option("no_directives", switch, None, "ignore a script's #SBATCH lines", remote="always"),
     ],
     "containers": [
         Option("image", image, "REF", "run in this image; the command is then optional", remote="always"),
@@ -210,6 +211,13 @@ GROUPS = {
             "N",
             "resources are per node, and the program starts on the first",
             placement=True,
+            remote="always",
+        ),
+        Option(
+            "tasks_per_node",
+            whole(1),
+            "N",
+            "for srun and mpirun; the tasks share the node's --cpus",
             remote="always",
         ),
         Option("account", word, "A", "the account or project to charge", remote="if_allowed"),
@@ -285,6 +293,7 @@ class JobOptions(TypedDict, total=False):
     env: Mapping[str, Value] | Sequence[str]
     env_file: Path | Sequence[Path]
     clean_env: bool
+    no_directives: bool
     input: Path | Sequence[Path]
     output: str | Sequence[str]
     image: str
@@ -302,6 +311,7 @@ class JobOptions(TypedDict, total=False):
     on: str
     queue: str
     nodes: int
+    tasks_per_node: int
     account: str
     qos: str
     constraint: str

@@ -1,6 +1,6 @@
 """A job as a client asks for it: on the daemon's machine, or over REST."""
 
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 from gpuce.api.options import Options
 from gpuce.api.parameters import Parameter
@@ -36,6 +36,23 @@ class GridIdentity(TypedDict):
     vo: str | None
 
 
+class ScriptText(TypedDict):
+    """A batch script, whose `#SBATCH` lines are options. The command's first word stands for it."""
+
+    name: str
+    text: str
+    # A `copy` runs in the place of that word, and a `program` runs where it is. An `argument`, as of bash, is
+    # only looked at.
+    role: Literal["copy", "program", "argument"]
+
+
+class ScriptFile(ScriptText):
+    # The submitter's `SBATCH_*` variables, which override its directives on Slurm.
+    variables: dict[str, str]
+    # The caller cannot take a sweep.
+    one_job: bool
+
+
 class JobRequest(TypedDict):
     """All that the daemon takes from a client, which under the system daemon may be anyone."""
 
@@ -47,6 +64,7 @@ class JobRequest(TypedDict):
     # The lines of `--env-file`, which come before the option `env`.
     file_variables: list[FileVariable]
     sandbox: SandboxRequest | None
+    script: Annotated[ScriptFile | None, Parameter(None)]
     identity: GridIdentity
     # A grid job's own word for each option and part of the sandbox, for messages.
     spelling: dict[str, str]
@@ -90,5 +108,6 @@ class RemoteJob(TypedDict):
     commands: Annotated[list[str] | None, Parameter(None, "Shell lines in place of the command")]
     file_variables: Annotated[list[FileVariable], Parameter(list, "The lines of an --env-file")]
     sandbox: Annotated[SandboxRequest, Parameter(dict)]
+    script: Annotated[ScriptText | None, Parameter(None, "A script with #SBATCH lines")]
     upload: Annotated[str | None, Parameter(None, pattern=UPLOAD_ID)]
     vo: Annotated[str | None, Parameter(None)]

@@ -1,6 +1,6 @@
 """The JSON that the daemon answers with. Later releases only add keys. None is unknown, and times are ISO 8601."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 StateName = Literal["waiting", "held", "running", "suspended", "succeeded", "failed", "cancelled", "lost"]
 
@@ -252,6 +252,8 @@ class FindingView(TypedDict):
     check: str
     status: str
     detail: str
+    # From `--probe`: the settings that the site needs.
+    toml: NotRequired[str]
 
 
 class DaemonStatus(TypedDict):

@@ -5,12 +5,17 @@ from __future__ import annotations
 import argparse
 
 from gpuce.api.options import ALIASES, GROUPS, OPTIONS, Option, Options, flag
+from gpuce.cli.output import note
 from gpuce.cli.parsing import Parser
 from gpuce.model.errors import Refused
+from gpuce.submitting.scripts import is_script
 
 
 def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str], Options]:
-    """The command's own arguments, the job's command, and the job options that were given."""
+    """The command's own arguments, the job's command, and the job options that were given.
+
+    Of the first, `words` may have a job file, and `script` says whether the command starts with a script to copy.
+    """
     split = arguments.index("--") if "--" in arguments else len(arguments)
     ours, command = arguments[:split], arguments[split + 1 :]
     for title, options in GROUPS.items():
@@ -25,13 +30,22 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
                 group.add_argument(
                     *_flags(option), dest=option.name, help=option.help, action=action, metavar=option.metavar
                 )
-    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    if split == len(arguments):
-        # The flags of a command that lacks its `--` must not be reported as unknown to us.
-        words = parser.parse_known_args(ours)[0].words
-        if words and not is_job_file(words[0]):
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    # What follows a script, or a command that lacks its `--`, must not be taken for options of ours.
+    parsed, unknown = parser.parse_known_args(ours)
+    words: list[str] = parsed.words
+    before = ours[: len(ours) - len(words)]
+    if words and is_job_file(words[0]):
+        parsed = parser.parse(before + words[1:])
+        parsed.words = [words[0], *parsed.words]
+    elif unknown:
+        parser.parse(before)
+    parsed.script = bool(words) and not is_job_file(words[0])
+    if parsed.script:
+        if not is_script(words[0]):
             raise needs_dashes(parser, words)
-    parsed = parser.parse(ours)
+        command, parsed.words = arguments[len(before) :], []
+        _note_own_options(words)
     given = {option.name: getattr(parsed, option.name) for option in OPTIONS.values()}
     return parsed, command, {name: value for name, value in given.items() if value is not None}
 
@@ -42,6 +56,20 @@ def is_job_file(word: str) -> bool:
 
 def needs_dashes(parser: Parser, words: list[str]) -> Refused:
     return Refused(f"put -- before the command, as in `{parser.prog} [options] -- {words[0]} ...`")
+
+
+def _note_own_options(words: list[str]) -> None:
+    own = {
+        "--wait",
+        "--dry-run",
+        "--json",
+        "--param",
+        *(one for row in OPTIONS.values() for one in _flags(row)),
+    }
+    if found := next((word for word in words[1:] if word.partition("=")[0] in own), None):
+        note(
+            f"{found.partition('=')[0]} goes to {words[0]}; if it is meant for gpuce, put it before the script"
+        )
 
 
 def _flags(option: Option) -> list[str]:

@@ -23,6 +23,7 @@ from gpuce.formats.sweep import MAX_JOBS, as_text
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import to_ranges
 from gpuce.submitting import submission
+from gpuce.submitting.scripts import ScriptUse
 from gpuce.system.context import outside_job
 from gpuce.system.localtext import for_daemon
 
@@ -59,7 +60,13 @@ class Client:
 
     def submit(self, command: Sequence[Value | Path], **options: Unpack[JobOptions]) -> Job:
         """Queues a command, given as its words. No shell comes between."""
-        return self.sweep(command, {}, **options)[0]
+        return self._queue(command, {}, options, "one_job")[0]
+
+    def submit_script(
+        self, script: Path, *arguments: Value | Path, **options: Unpack[JobOptions]
+    ) -> list[Job]:
+        """Queues a copy of a script, with its `#SBATCH` lines as options. An array has several jobs."""
+        return self._queue([script, *arguments], {}, options, "copy")
 
     def sweep(
         self,
@@ -68,23 +75,7 @@ class Client:
         **options: Unpack[JobOptions],
     ) -> list[Job]:
         """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
-        if not isinstance(words := _plain(command), list):
-            raise Refused('the command is a list of words, such as ["python", "train.py"]')
-        if not hasattr(params, "items"):
-            raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}')
-        given = canonical(_plain(options), "job option")
-        for name in given:
-            if name in ("input", "output"):
-                given[name] = list(map(as_text, given[name]))
-        request = submission(
-            self._environ(),
-            command=[as_text(word) for word in words],
-            options=given,
-            params={name: _plain(_bounded(values)) for name, values in params.items()},
-        )
-        with self._connect() as connection:
-            first = connection.call(calls.SUBMIT, request)["id"]
-            return list(map(job_from, connection.every_job(job_filter([f"sweep:{first}"]))))
+        return self._queue(command, params, options, "program")
 
     def job(self, job: Job | int) -> Job:
         """The job as it stands now, with its `events`."""
@@ -197,6 +188,32 @@ class Client:
                 calls.USAGE,
                 {"by": columns, "since": start, "until": end, "month": month, "timezone": timezone},
             )
+
+    def _queue(
+        self,
+        command: Sequence[Value | Path],
+        params: Mapping[str, Iterable[Value]],
+        options: JobOptions,
+        script: ScriptUse,
+    ) -> list[Job]:
+        if not isinstance(words := _plain(command), list):
+            raise Refused('the command is a list of words, such as ["python", "train.py"]')
+        if not hasattr(params, "items"):
+            raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}')
+        given = canonical(_plain(options), "job option")
+        for name in given:
+            if name in ("input", "output"):
+                given[name] = list(map(as_text, given[name]))
+        request = submission(
+            self._environ(),
+            command=[as_text(word) for word in words],
+            options=given,
+            params={name: _plain(_bounded(values)) for name, values in params.items()},
+            script=script,
+        )
+        with self._connect() as connection:
+            first = connection.call(calls.SUBMIT, request)["id"]
+            return list(map(job_from, connection.every_job(job_filter([f"sweep:{first}"]))))
 
     def _environ(self) -> dict[str, str]:
         return {**os.environ, **self._overrides}

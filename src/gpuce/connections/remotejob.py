@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from gpuce.api.options import Options
-from gpuce.api.requests import JobRequest, RemoteJob, SandboxRequest
+from gpuce.api.requests import JobRequest, RemoteJob, SandboxRequest, ScriptText
 from gpuce.model.errors import Refused
 from gpuce.model.sandbox import scheme_of
 from gpuce.system.inputs import check_input
@@ -35,6 +35,7 @@ def remote_job(request: JobRequest, upload: str) -> RemoteJob:
             for one in request["file_variables"]
         ],
         "sandbox": {**sandbox, "inputs": inputs},
+        "script": _script(request),
         "upload": upload if local else None,
         "vo": request["identity"]["vo"],
     }
@@ -56,6 +57,16 @@ def local_inputs(request: JobRequest) -> dict[str, str]:
     for path in paths.values():
         check_input(path)
     return paths
+
+
+def _script(request: JobRequest) -> ScriptText | None:
+    """Unless it was found on this machine only, where the job will not look for it."""
+    script = request["script"]
+    if script is None or (
+        script["role"] != "copy" and (not request["sandbox"] or os.path.isabs(script["name"]))
+    ):
+        return None
+    return {"name": script["name"], "text": script["text"], "role": script["role"]}
 
 
 def _with_value(variable: object, environ: Mapping[str, str]) -> object:

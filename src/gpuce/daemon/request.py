@@ -2,19 +2,19 @@
 
 import os
 from itertools import chain
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import msgspec
 
 from gpuce.api.options import OptionName, Options, flag
 from gpuce.api.requests import JobRequest
-from gpuce.daemon import named
+from gpuce.daemon import named, scripts
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec, Principal
-from gpuce.model.placeholders import expand, names_in
+from gpuce.model.placeholders import ARRAY_INDEX, expand, names_in, names_in_log
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
 from gpuce.system import owners
@@ -34,23 +34,32 @@ class Request:
         self.context = params["context"]
         self.lines = params["lines"]
         self.typed_parameters = params["params"]
+        typed = parse_options(canonical(params["options"], "job"))
+        forced = settings.forced()
+        target = {**typed, **forced}.get("target") or params["default_target"] or settings.default_target
+        defaults = settings.defaults_for(target)
+        self.context.pop("script", None)
+        self.script = script = _script_of(params, typed | forced, target, settings)
+        given = script.beneath(typed, defaults, self.context) if script else typed
         self.parameters = sweep.parse_parameters(self.typed_parameters)
+        if script:
+            self.parameters = script.parameters | self.parameters
         self.first_params = next(sweep.combinations(self.parameters))
         self.is_sweep = bool(self.parameters) or self.lines is not None
         self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
         sweep.check_size(self.count)
         self.warnings = params["warnings"] + sweep.range_warnings(self.typed_parameters)
+        self.warnings += script.warnings if script else []
         self.mounts = params["mounts"]
         # Whether its checks may look at this machine's programs, and so tell the submitter about them.
         self.may_see_machine = True
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {name: value for name, value in params["identity"].items() if value}
-        self._spelling = params["spelling"]
+        by_script = script.job.spelling if script and script.job else {}
+        self._spelling = params["spelling"] | {
+            name: word for name, word in by_script.items() if name not in typed
+        }
 
-        given = parse_options(canonical(params["options"], "job"))
-        forced = settings.forced()
-        target = {**given, **forced}.get("target") or params["default_target"] or settings.default_target
-        defaults = settings.defaults_for(target)
         values: Options = {**defaults, **given, **forced, "target": target}
         self.warnings += [
             f"the site sets {flag(name)} for every job, so yours was not used"
@@ -74,7 +83,8 @@ class Request:
             self.context,
         )
         if from_files:
-            given["env"] = (*map(named.as_typed, from_files), *given.get("env", ()))
+            typed["env"] = (*map(named.as_typed, from_files), *typed.get("env", ()))
+        values.pop("no_directives", None)
         self.key: str | None = values.pop("key", None)
         self.after: list[str] = _split(values.pop("after", ()))
         self.after_any: list[str] = _split(values.pop("after_any", ()))
@@ -86,6 +96,8 @@ class Request:
         for name, each in settings.per_gpu_for(target).items():
             if name not in values:
                 values[name] = each * values.get("gpus", 1) or None
+        if (tasks := values.get("tasks_per_node") or 1) > 1:
+            values["cpus"] = _cpus_for(tasks, values.get("cpus"), is_typed="cpus" in typed)
         if "image" not in values:
             for name in _NEED_IMAGE - given.keys():
                 values.pop(name, None)
@@ -98,10 +110,13 @@ class Request:
         self.spec = JobSpec(
             command=tuple(params["command"]), foreground=params["foreground"], sandbox=sandbox, **values
         )
+        if script:
+            folder = os.path.abspath(os.path.join(params["cwd"], {**defaults, **typed}.get("cwd", "")))
+            self.spec = script.complete(self.spec, self.context, folder)
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
         self.identity = {
             "command": params["command"],
-            "options": given,
+            "options": typed,
             "target": self.spec.target,
             "cwd": self.spec.cwd,
             "parameters": self.parameters,
@@ -110,6 +125,8 @@ class Request:
         if params["sandbox"] is not None:
             files = {name: value for name, value in params["sandbox"].items() if name != "keep_paths"}
             self.identity |= {"sandbox": files, "claims": self._claims}
+        if script and self.spec.script:
+            self.identity |= {"script": script.text}
         self._check()
 
     def owner(self, caller: Principal) -> Principal:
@@ -137,7 +154,8 @@ class Request:
                 folder = os.path.dirname(
                     expand(path, dict.fromkeys(["id", "name", *self.parameters], "\0")).split("\0")[0]
                 )
-                if not os.path.isdir(folder):
+                # So are those that a script names, as Slurm does.
+                if not os.path.isdir(folder) and not (self.spec.script and name in self._spelling):
                     raise Refused(f"{name}: there is no folder {folder}; create it first")
                 if os.path.isdir(path):
                     raise Refused(f"{name}: {path} is a folder; name a file, such as {{id}}.out in it")
@@ -147,16 +165,17 @@ class Request:
         varying = {name for name, values in self.parameters.items() if len(values) > 1}
         several_lines = len(self.lines or ()) > 1
         warnings = []
-        for stream in "stdout", "stderr":
+        for stream in ("stdout", "stderr") if self.spec.stderr != self.spec.stdout else ("stdout",):
             path = getattr(self.spec, stream)
             if path is None or path.startswith("/dev/") or (self.spec.sandbox and not os.path.isabs(path)):
                 continue
-            used = names_in(path)
+            used = names_in_log(path)
             if "name" in used:
                 used |= names_in(self.spec.name or "".join(self.spec.command[:1])) - {"id"}
             if "id" not in used and (several_lines or varying - used):
+                mark = "%j" if self.spec.script and stream in self._spelling else "{id}"
                 warnings.append(
-                    f"{stream}: several jobs will write to {path}; put {{id}} in it for a file each"
+                    f"{stream}: several jobs will write to {path}; put {mark} in it for a file each"
                 )
         return warnings
 
@@ -173,6 +192,9 @@ class Request:
                 name for name in ("stdout", "stderr") if not os.path.isabs(getattr(self.spec, name) or "/")
             ]
             self.spec = msgspec.structs.replace(self.spec, sandbox=None)
+        if self.spec.tasks_per_node == 1 and "tasks_per_node" not in expressed:
+            self.spec = msgspec.structs.replace(self.spec, tasks_per_node=None)
+        self.spec = scripts.carried_if_unseen(self.spec, self.context, "sandbox" in expressed)
         asked += unexpressed(self.spec, expressed)
         return [self._spelling.get(name) or flag(name) for name in asked]
 
@@ -190,7 +212,8 @@ class Request:
             raise Refused("an argument or variable holds a NUL or is longer than Linux's limit of 128 KiB")
         if self.parameters:
             texts += [spec.name or "", spec.stdout or "", spec.stderr or ""]
-            for name in self.parameters.keys() - set().union(*map(names_in, texts)):
+            by_script = {ARRAY_INDEX} if "array" in self._spelling else set()
+            for name in self.parameters.keys() - by_script.union(*map(names_in, texts)):
                 raise Refused(
                     f"param: {name} is not used; write {{{name}}} in an argument, the name or a variable"
                 )
@@ -203,6 +226,8 @@ class Request:
                 os.fsencode(text)
         except UnicodeEncodeError as error:
             raise Refused(f"{error.object[:60]!r} is not text that a program can be given") from None
+        if spec.foreground and "array" in self._spelling:
+            raise Refused(f"`run` runs one job, and not {self._spelling['array']}; use `gpuce submit --wait`")
         if spec.foreground and self.is_sweep:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
         if not spec.gpus and any(getattr(spec, name) for name in _DESCRIBE_GPUS):
@@ -215,6 +240,22 @@ class Request:
             )
         if spec.signal and spec.signal[1] >= (spec.time or 0):
             raise Refused("signal: the warning comes before the time limit, so it needs a longer --time")
+
+
+def _script_of(
+    params: JobRequest, typed: Options, target: str, settings: Settings
+) -> scripts.SubmittedScript | None:
+    file = params["script"]
+    return scripts.SubmittedScript(file, params, typed, target, settings) if file else None
+
+
+def _cpus_for(tasks: int, cpus: int | None, is_typed: bool) -> int:
+    """Each task has as many as the others."""
+    if cpus and cpus % tasks and is_typed:
+        raise Refused(
+            f"--cpus is for each node, and {tasks} tasks cannot share {cpus}; give a multiple of {tasks}"
+        )
+    return ceil((cpus or 1) / tasks) * tasks
 
 
 def _split(words: tuple[str, ...]) -> list[str]:

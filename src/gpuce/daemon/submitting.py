@@ -24,18 +24,20 @@ from gpuce.daemon.hosts import presence
 from gpuce.daemon.identities import vo_members, without_unproven_subject
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.logout import logout_warning
+from gpuce.daemon.remote import policy
 from gpuce.daemon.request import Request
 from gpuce.daemon.selection import select
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import planned_view
 from gpuce.model.context import Context
-from gpuce.model.errors import Refused, TooLarge
+from gpuce.model.errors import NoProgram, Refused, TooLarge
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.states import UNFINISHED
 from gpuce.model.units import format_duration
 from gpuce.queue.dependencies import After
 from gpuce.queue.queue import Queue
 from gpuce.queue.records import SubmissionRecord
+from gpuce.shepherd.program import script_hint
 from gpuce.store.footprints import DEPENDENCY_BYTES, Footprint
 from gpuce.store.jobs import Whose
 from gpuce.store.submissions import LARGE_BYTES, Key, size_of
@@ -84,7 +86,7 @@ class Submitting:
         """A single job with a short command never waits behind large submissions."""
         words = params["command"]
         is_large = len(words) > _FEW_WORDS or sum(map(len, words)) > LARGE_BYTES
-        if self._site.home.system and (is_large or params["params"] or params["lines"]):
+        if self._site.home.system and (is_large or params["params"] or params["lines"] or params["script"]):
             return self._large[caller.principal.uid]
         return nullcontext()
 
@@ -172,6 +174,8 @@ class Submitting:
         # In a thread, since default options may name files.
         async with self._parsing[caller.principal.uid] if self._site.home.system else nullcontext():
             request = await asyncio.to_thread(bounds.bounded_request, params, settings)
+        if caller.scopes is not None:
+            policy.check_directives(request, settings.serve)
         # A site may let remote callers use its other targets, and keep them off this machine.
         request.may_see_machine = caller.scopes is None or request.spec.target == "local"
         if self._site.home.system:
@@ -219,14 +223,13 @@ class Submitting:
         request.check_folders()
         if request.spec.sandbox is not None:
             inputs.check(request.spec, self._site.settings.transfer)
-        checks = (
-            Request.log_warnings,
-            variables.check_masks,
-            variables.check_size,
-            missingfiles.check,
-            program.script_warnings,
+        checks = Request.log_warnings, variables.check_masks, variables.check_size
+        warnings = [warning for check in checks for warning in check(request)]
+        if request.spec.script and request.spec.script.interpreter:
+            return warnings, _interpreter_fault(request, request.spec.script.interpreter)
+        return warnings + missingfiles.check(request) + program.script_warnings(request), program.fault_of(
+            request
         )
-        return [warning for check in checks for warning in check(request)], program.fault_of(request)
 
     def _is_certain(self, fault: program.Fault, request: Request, owner: Principal, dry_run: bool) -> bool:
         if not fault.of_the_machine:
@@ -293,6 +296,18 @@ class Submitting:
         return [
             f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
         ]
+
+
+def _interpreter_fault(request: Request, interpreter: Sequence[str]) -> program.Fault | None:
+    """The copy of a script needs nothing else in order to start."""
+    if request.spec.image or not request.may_see_machine:
+        return None
+    hint = script_hint(os.fsencode(f"#!{interpreter[0]}\n"))
+    return (
+        program.Fault(NoProgram(f"cannot run {request.spec.command[0]}: {hint}"), may_be_made=True)
+        if hint
+        else None
+    )
 
 
 def _footprint(submission: Submission, request: Request, awaited: int) -> Footprint:

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from gpuce.model.life import Life
 from gpuce.model.sandbox import Sandbox
+from gpuce.model.script import Script
 from gpuce.model.states import State
 from gpuce.model.users import user_name
 
@@ -56,6 +57,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mem: int | None = None
     time: float | None = None
     nodes: int = 1
+    tasks_per_node: int | None = None
     isolate: bool = False
 
     image: str | None = None
@@ -63,6 +65,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mount: tuple[str, ...] = ()
     entrypoint: str | None = None
     sandbox: Sandbox | None = None
+    script: Script | None = None
 
     queue: str | None = None
     account: str | None = None
@@ -78,6 +81,16 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Set by `run`: the job has its submitter's terminal, and does not outwait the submitter.
     foreground: bool = False
+
+    @property
+    def shaped_by_script(self) -> bool:
+        """Slurm gets a script's own words for its nodes, tasks, CPUs and memory. Those fields are then estimates."""
+        return self.script is not None and self.script.on_slurm
+
+    @property
+    def gpus_by_script(self) -> bool:
+        """Likewise for its GPUs."""
+        return self.script is not None and self.script.all_gpus
 
 
 RESOURCES = (

@@ -6,6 +6,11 @@ import re
 
 _PLACEHOLDER = r"(?<!\$)\{([A-Za-z_][\w.-]*)\}"
 
+# The parameter of a sweep that is a script's `--array`, and that sweep's id.
+ARRAY_INDEX, ARRAY_JOB = "SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_JOB_ID"
+# A number with zeros before it, which only the name of a script's log can have.
+_PADDED = rf"\{{(id|{ARRAY_INDEX}|{ARRAY_JOB}):0([0-9]{{1,2}})\}}"
+
 
 def expand(template: str, values: dict[str, str]) -> str:
     if not values or "{" not in template:
@@ -19,6 +24,22 @@ def expand_with_id(template: str, values: dict[str, str], job_id: int) -> str:
         return expand(template, values)
     values = {**values, "id": str(job_id)}
     return "{id}".join(expand(piece, values) for piece in template.split("{{id}}"))
+
+
+def padded(name: str, width: int) -> str:
+    return f"{{{name}:0{width}}}"
+
+
+def expand_padded(template: str, values: dict[str, str]) -> str:
+    def number(match: re.Match[str]) -> str:
+        value = values.get(match[1], "")
+        return value.zfill(int(match[2])) if value.isdecimal() else match[0]
+
+    return re.sub(_PADDED, number, template)
+
+
+def names_in_log(template: str) -> set[str]:
+    return names_in(template) | {name for name, _ in re.findall(_PADDED, template)}
 
 
 def names_in(template: str) -> set[str]:

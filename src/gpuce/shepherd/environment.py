@@ -14,7 +14,7 @@ from gpuce.devices.machine import UnknownFiles
 from gpuce.model.attempt import Order
 from gpuce.model.context import Context
 from gpuce.model.device import Device
-from gpuce.model.placeholders import expand
+from gpuce.model.placeholders import ARRAY_JOB, expand
 from gpuce.model.users import user_name
 from gpuce.model.variables import referred_to, unset_warning
 from gpuce.shepherd.steps import Failure
@@ -32,6 +32,9 @@ OWN_NAMES = (
     *("GPUCE_GPU_COUNT", "GPUCE_GPU_UUIDS", "GPUCE_GPU_INDICES"),
     *("MASTER_PORT", "PET_MASTER_PORT", "PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "PWD"),
 )
+
+# From these, libraries conclude that Slurm has started their processes.
+_SIGNS_OF_SLURM = "SLURM_JOB_ID", "SLURM_JOBID", "SLURM_NTASKS", "SLURM_NPROCS"
 
 
 class Port:
@@ -110,7 +113,10 @@ def _login_variables(submitters: dict[str, str]) -> dict[str, str]:
 
 def job_facts(order: Order) -> dict[str, str]:
     """Those that are known before the job has a node."""
+    script = order["script"]["variables"] if "script" in order else {}
     return {
+        # In a sandbox, a script's files are in the job's own folder.
+        **({"SLURM_SUBMIT_DIR": order["cwd"] or ".", **script} if script else {}),
         "GPUCE_JOB_ID": str(order["job"]),
         "GPUCE_ATTEMPT": str(order["attempt"]),
         "GPUCE_GPU_COUNT": str(order["spec"].get("gpus", 1)),
@@ -124,8 +130,11 @@ def job_defaults(order: Order, base: Mapping[str, str], port: int | None = None)
         # The only name by which an older torchrun takes its port.
         "PET_MASTER_PORT": base.get("MASTER_PORT", port),
         "PYTHONUNBUFFERED": 1,
-        "OMP_NUM_THREADS": order["spec"].get("cpus"),
+        "OMP_NUM_THREADS": order["spec"].get("cpus", 0) // order["spec"].get("tasks_per_node", 1),
     }
+    if "script" in order and order["script"]["on_slurm"]:
+        # Its count of CPUs is only an estimate.
+        del wanted["OMP_NUM_THREADS"]
     return {name: str(value) for name, value in wanted.items() if value and name not in base}
 
 
@@ -139,6 +148,9 @@ def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[
         "GPUCE_PORT": str(port or ""),
         MARK: order["token"],
     }
+    if "script" in order and order["script"]["on_slurm"] and ARRAY_JOB in facts:
+        # Here the script may hand it to Slurm's commands, which would take gpuce's id for another's job.
+        facts[ARRAY_JOB] = base.get(ARRAY_JOB) or base.get("SLURM_JOB_ID", "")
     defaults = job_defaults(order, base, port)
     binding = order["grant"]["variables"]
     changes: dict[str, tuple[str | None, str | None]] = dict.fromkeys(facts, (None, None))
@@ -146,7 +158,10 @@ def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[
     if "allocation" not in order:
         # Jobs that this one submits are bound by its submitter's mask. In an allocation, they share its own.
         changes.update({name: (base.get(name), None) for name in binding})
-    return {**facts, **defaults, **binding, CHANGES: json.dumps(changes, separators=(",", ":"))}
+    off_slurm = "script" in order and order["script"]["variables"] and not order["script"]["on_slurm"]
+    hidden = dict.fromkeys(_SIGNS_OF_SLURM if off_slurm else ())
+    changes.update({name: (base[name], None) for name in hidden if name in base})
+    return {**hidden, **facts, **defaults, **binding, CHANGES: json.dumps(changes, separators=(",", ":"))}
 
 
 def confine(attempt: Attempt) -> None:

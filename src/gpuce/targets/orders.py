@@ -10,9 +10,11 @@ from gpuce.formats.shell import ends_in_background
 from gpuce.home import Home
 from gpuce.model.attempt import Order
 from gpuce.model.job import StoredJob
-from gpuce.model.placeholders import expand, expand_with_id, names_in
+from gpuce.model.placeholders import ARRAY_JOB, expand, expand_padded, expand_with_id, names_in_log
+from gpuce.model.script import Script
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
+from gpuce.shepherd.script import from_variable
 from gpuce.targets.jobfiles import files_of, prefix_of
 
 # Only the node or the image knows whether it has bash.
@@ -43,6 +45,9 @@ def log_paths(job: StoredJob, home: Home) -> tuple[str, str]:
         if template is None:
             return prefix_of(job, home) + default
         values = {**job.params, "id": str(job.id), "name": job.name.replace("/", "_")}
+        if job.spec.script:
+            values[ARRAY_JOB] = str(job.submission.id)
+            template = expand_padded(template, values)
         return os.path.join(folder_of(job, home), expand(template, values))
 
     return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stderr")
@@ -55,6 +60,7 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
     shared = [path for path, template in templates.items() if template and _may_be_shared(template, job)]
     order: Order = {
         "job": job.id,
+        "name": job.name,
         "attempt": job.attempts,
         "token": job.token,
         "files": files_of(job, home),
@@ -73,13 +79,30 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
         line = order["command"][-1]
         order["line"] = line + _WAIT if ends_in_background(line) else line
         order["command"] = ["sh", "-c", _BASH_OR_SH, order["line"]]
-    if shared and job.submission.edition > 1:
+    if script := job.spec.script:
+        _add_script(order, script, job)
+    if shared and job.submission.edition > 1 and not (script and script.append):
         # The other log is appended to as well, so it too must start empty.
         order["shared_logs"] = [path for path, template in templates.items() if template]
     return order
 
 
+def _add_script(order: Order, script: Script, job: StoredJob) -> None:
+    values = {**job.params, ARRAY_JOB: str(job.submission.id)}
+    variables = {name: expand(value, values) for name, value in script.variables.items()}
+    if script.in_variable:
+        order["command"] = from_variable(script.interpreter, order["command"][1:])
+    order["append"] |= script.append
+    order["script"] = {
+        "interpreter": [] if script.in_variable else list(script.interpreter),
+        "login": script.login and not job.spec.image,
+        "variables": variables,
+        "on_slurm": script.on_slurm,
+        "all_gpus": script.all_gpus,
+    }
+
+
 def _may_be_shared(template: str, job: StoredJob) -> bool:
     """Whether other jobs of its sweep may write to the same file."""
-    used = names_in(template)
+    used = names_in_log(template)
     return "id" not in used and (job.line is not None or not used >= job.params.keys())

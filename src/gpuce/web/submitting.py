@@ -64,6 +64,7 @@ def _from_jdl(text: str) -> tuple[RemoteJob, list[str]]:
         "commands": None,
         "file_variables": [],
         "sandbox": {**parts["sandbox"], "inputs": inputs},
+        "script": None,
         "upload": None,
         "vo": parts["identity"]["vo"],
     }

@@ -46,7 +46,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if sys.getfilesystemencoding() != "utf-8":
         # Our shepherd is a fork of us, and an order's text stands for its bytes only in UTF-8.
         os.execv(sys.executable, [*python_command("gpuce.cli"), "run", *arguments])
-    parser.usage = "%(prog)s [options] -- COMMAND..."
+    parser.usage = "%(prog)s [options] (-- COMMAND... | SCRIPT [ARG...])"
     parser.description = (
         "Wait for idle GPUs, and run a command on this terminal. Exits with the command's status, 128 plus\n"
         "a signal's number, 126 or 127 if it cannot be started, and 125 if gpuce itself fails."
@@ -61,7 +61,13 @@ def main(parser: Parser, arguments: list[str]) -> int:
     limit = inf if parsed.wait_limit is None else duration("--wait-limit", parsed.wait_limit)
 
     connection = open_connection()
-    request = submission(connection.environ, command=program, options=options, foreground=True)
+    request = submission(
+        connection.environ,
+        command=program,
+        options=options,
+        foreground=True,
+        script="copy" if parsed.script else "program",
+    )
     connection.send_inputs(request)
     # From here on a signal must not leave a job behind, so each is taken at a time of our choosing.
     awaited = {number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN} | _WAKING

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from gpuce.api.calls import RemoteSubmission
-from gpuce.api.options import OPTIONS, Options, flag
+from gpuce.api.options import OPTIONS, OptionName, Options, flag
 from gpuce.api.requests import JobRequest
+from gpuce.daemon.request import Request
 from gpuce.formats.options import canonical
 from gpuce.formats.sweep import parse_parameters
 from gpuce.model.errors import Forbidden, Refused
@@ -34,12 +35,7 @@ def request_for(
     """`uploads` is the folder of the files that came with it, and `environ` is for the site's own tools."""
     options, settings = canonical(job["options"], "options"), site.serve
     for name in options:
-        if OPTIONS[name].remote == "never":
-            raise Refused(
-                f"{flag(name)} is only for jobs from this machine; a remote job has only its sandbox"
-            )
-        if OPTIONS[name].remote == "if_allowed" and name not in settings.allow_options:
-            raise Forbidden(f"this site does not let remote jobs use {flag(name)}")
+        _check_option(name, flag(name), settings)
     try:
         options["target"] = allowed_target(word(options["target"]) if "target" in options else None, site)
         copied = [variable for variable in options.get("env", ()) if "=" not in text(variable)]
@@ -58,6 +54,7 @@ def request_for(
         "lines": job["commands"],
         "file_variables": job["file_variables"],
         "sandbox": msgspec.to_builtins(sandbox),
+        "script": {**job["script"], "variables": {}, "one_job": False} if job["script"] else None,
         "identity": {"subject": None, "vo": job["vo"]},
         "spelling": {},
         "warnings": [],
@@ -68,6 +65,33 @@ def request_for(
         "mounts": None,
         "nonce": job["nonce"],
     }
+
+
+def check_directives(request: Request, settings: ServeSettings) -> None:
+    """A script may ask for no more than could have been typed."""
+    if request.script is None or (job := request.script.job) is None:
+        return
+    for name, value in job.options.items():
+        if value is not None:
+            _check_option(name, job.spelling.get(name) or f"the script's {flag(name)}", settings)
+    for variable, value in job.options.get("env", ()):
+        if value is None:
+            raise Refused(f"{job.spelling['env']}: the variable {variable} needs a value, as NAME=VALUE")
+    streams: Options = {
+        name: getattr(request.spec, name) for name in job.options if name in ("stdout", "stderr")
+    }
+    try:
+        _confine_streams(streams, request.parameters)
+    except ValueError as error:
+        raise Refused(f"the script's --output or --error: {error}") from None
+    request.spec = msgspec.structs.replace(request.spec, **streams)
+
+
+def _check_option(name: OptionName, spelt: str, settings: ServeSettings) -> None:
+    if OPTIONS[name].remote == "never":
+        raise Refused(f"{spelt} is only for jobs from this machine; a remote job has only its sandbox")
+    if OPTIONS[name].remote == "if_allowed" and name not in settings.allow_options:
+        raise Forbidden(f"this site does not let remote jobs use {spelt}")
 
 
 def _confine_streams(options: Options, parameters: Mapping[str, list[str]]) -> None:

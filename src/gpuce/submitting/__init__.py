@@ -9,6 +9,7 @@ from gpuce.api.options import Options
 from gpuce.api.requests import GridIdentity, GridJob, JobRequest, SandboxRequest, SweepParams
 from gpuce.connections.delays import waiting_for
 from gpuce.model.errors import Refused
+from gpuce.submitting.scripts import ScriptUse, script_of
 from gpuce.system import context
 from gpuce.system.localtext import for_daemon
 
@@ -25,8 +26,12 @@ def submission(
     spelling: dict[str, str] | None = None,
     warnings: list[str] | None = None,
     foreground: bool = False,
+    script: ScriptUse | None = None,
 ) -> JobRequest:
-    """A job as the daemon takes it, with this process's context and the files that the options name."""
+    """A job as the daemon takes it, with this process's context and the files that the options name.
+
+    Without `script`, the program is not searched for directives.
+    """
     options = dict(options)
     file_variables = []
     if paths := options.pop("env_file", None):
@@ -49,6 +54,7 @@ def submission(
         "lines": lines,
         "file_variables": file_variables,
         "sandbox": sandbox,
+        "script": None,
         "identity": identity or {"subject": None, "vo": None},
         "spelling": spelling or {},
         "warnings": warnings or [],
@@ -59,6 +65,9 @@ def submission(
         "mounts": os.readlink("/proc/self/ns/mnt") if foreground else None,
         "nonce": os.urandom(16).hex(),
     }
+    if script and command:
+        with waiting_for(f"the file system of {command[0]}"):
+            request["script"] = script_of(request, script)
     return for_daemon(request)
 
 

@@ -1,0 +1,177 @@
+"""`#SBATCH` scripts on this machine's queue: through the command, Python and a server."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from gpuce import Client, Refused
+from gpuce.shepherd import script as on_node
+from tests.support.service import serving
+
+
+def script(driver, directives, body="true", name="job.sbatch", mode=0o644):
+    driver.write(name, f"#!/bin/bash\n#SBATCH {directives}\n{body}\n", mode)
+    return name
+
+
+def request(driver, *words):
+    return driver.json("submit", "--dry-run", *words)[0]["request"]
+
+
+def test_directives_are_options_and_typed_ones_override_them(gpuce):
+    gpuce.configure('[defaults]\nmem = "50M"\ntime = "1d"\n')
+    name = script(gpuce, "--gres=gpu:2 -c 1 -t 90", mode=0o755)
+    gpuce.write("job.toml", f'command = ["./{name}"]\n')
+    for words in [name], ["--", f"./{name}"], ["job.toml"]:
+        asked = request(gpuce, "--gpus", 3, *words)
+        assert (asked["gpus"], asked["cpus"], asked["time"], asked["mem"]) == (3, 1, 5400, 50 << 20)
+        assert request(gpuce, "--no-directives", *words)["time"] == 86400
+    gpuce.configure("[defaults]\nno_directives = true\n")
+    assert request(gpuce, name)["gpus"] == 1
+
+
+def test_a_script_is_copied_unless_it_follows_the_dashes(gpuce):
+    gate = gpuce.submit("--", "sh", "-c", "until [ -e go ]; do sleep 0.05; done")
+    name = script(gpuce, "-G1", 'echo old "$@"', mode=0o755)
+    copied = gpuce("submit", "--after", gate, name, "a b", "--time", "--", "-h")
+    assert "--time goes to job.sbatch" in copied.stderr
+    in_place = gpuce.submit("--after", gate, "--", f"./{name}")
+    script(gpuce, "-G1", "echo new $0", mode=0o755)
+    gpuce.write("go", "")
+    assert gpuce.output(int(copied.stdout)) == "old a b --time -- -h\n"
+    assert gpuce.output(in_place) == "new ./job.sbatch\n"
+    assert not list(gpuce.home.rglob("*.script"))
+
+
+def test_an_array_is_a_sweep_with_slurms_variables_and_log_names(gpuce):
+    gpuce.submit("--", "true")
+    body = "env | grep ^SLURM_ | sort; echo '{id} {SLURM_ARRAY_TASK_ID}' >&2"
+    name = script(gpuce, "-J fit -a 0-10:5%1 -G1 -o logs/%x_%A_%3a_%j.out", body)
+    assert gpuce.sweep(name, env={"SLURM_NTASKS": "4"}) == [2, 3, 4]
+    jobs = [gpuce.finish(job) for job in (2, 3, 4)]
+    assert jobs[0]["ended_at"] <= jobs[1]["started_at"]
+    assert (gpuce.folder / "logs/fit_2_005_3.out").read_text().splitlines() == [
+        "SLURM_ARRAY_JOB_ID=2",
+        "SLURM_ARRAY_TASK_COUNT=3",
+        "SLURM_ARRAY_TASK_ID=5",
+        "SLURM_ARRAY_TASK_MAX=10",
+        "SLURM_ARRAY_TASK_MIN=0",
+        "SLURM_ARRAY_TASK_STEP=5",
+        "SLURM_CPUS_PER_TASK=1",
+        "SLURM_JOB_NAME=fit",
+        f"SLURM_SUBMIT_DIR={gpuce.folder}",
+        "{id} {SLURM_ARRAY_TASK_ID}",
+    ]
+    assert "not --array=0-10:5%1 (job.sbatch, line 2)" in gpuce("run", name, status=125).stderr
+
+
+def test_a_script_changes_its_folder_and_appends_to_its_log(gpuce):
+    (gpuce.folder / "sub").mkdir()
+    gpuce.write("sub/log", "earlier\n")
+    name = script(gpuce, "-D sub -o log --open-mode=append", "echo $PWD $SLURM_SUBMIT_DIR", mode=0o755)
+    assert gpuce.output(gpuce.submit("--", f"./{name}")) == f"earlier\n{gpuce.folder}/sub {gpuce.folder}\n"
+
+
+def test_a_script_without_directives_is_an_ordinary_program(gpuce):
+    gpuce.write("plain", "#!/bin/sh\necho $GPUCE_GPU_COUNT ${SLURM_JOB_NAME-none}; exit 3\n")
+    ran = gpuce("run", "plain", status=3)
+    assert (ran.stdout, ran.stderr) == ("1 none\n", "")
+
+
+def test_scripts_run_however_they_were_saved(gpuce):
+    text = "#!/bin/bash\n#SBATCH -G 2 # für zwei\nif true; then echo $GPUCE_GPU_COUNT; fi\n"
+    saved = {
+        "windows.sh": text.replace("\n", "\r\n").encode("utf-8-sig"),
+        "wide": text.replace("\n", "\r\n").encode("utf-16"),
+        "latin one.job": text.encode("latin-1"),
+        "train.py": f"#!{sys.executable} -u\n#SBATCH -G2\nimport os\nprint(os.environ['GPUCE_GPU_COUNT'])",
+    }
+    for name, content in saved.items():
+        gpuce.write(name, content, 0o755 if name == "windows.sh" else 0o644)
+        assert gpuce.output(gpuce.submit(name)) == "2\n", name
+    assert "Windows line ends or a byte-order mark" in gpuce.refusal("submit", "--", "./windows.sh")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("#SBATCH -t 5\ntrue\n", "has no #! line"),
+        ("", "has no #! line"),
+        ("#!/no/shell\ntrue\n", "/no/shell, is missing"),
+        ("#!/bin/sh\n\0", "NUL"),
+        ("#!/bin/sh\n#SBATCH -N 2\n", r"cannot honour --nodes=2 (job.sbatch, line 2)"),
+        ("#!/bin/sh\n#SBATCH -n 2\n", r"cannot honour --ntasks=2 (job.sbatch, line 2)"),
+    ],
+)
+def test_a_script_that_cannot_run_here_is_refused(gpuce, content, message):
+    gpuce.write("job.sbatch", content)
+    assert message in gpuce.refusal("submit", "job.sbatch")
+
+
+def test_what_has_no_effect_is_warned_of(gpuce):
+    name = script(gpuce, "-N1 -n1 -p gpu -A x --mail-type=END\n#PBS -l walltime=1", "srun echo $SLURM_JOB_ID")
+    said = gpuce("submit", "--dry-run", name).stderr
+    for words in "--partition, --account, --mail-type", "#PBS", "SLURM_JOB_ID and srun", "gets the usual 1":
+        assert words in said
+    assert (
+        "#SBATCH lines of job.sbatch are not read" in gpuce("submit", "--dry-run", "--", "bash", name).stderr
+    )
+    assert gpuce("submit", "--dry-run", "--no-directives", "--", "bash", name).stderr == ""
+
+
+def test_only_one_task_on_a_node_suits_this_machine(gpuce):
+    assert "cannot honour --tasks-per-node" in gpuce.refusal("submit", "--tasks-per-node", 2, "--", "true")
+    assert "multiple of 2" in gpuce.refusal("submit", "--tasks-per-node", 2, "--cpus", 3, "--", "true")
+    assert request(gpuce, "--tasks-per-node", 1, script(gpuce, "-n 4 -c 1"))["cpus"] == 1
+
+
+def test_a_key_belongs_to_the_scripts_text(gpuce):
+    first = gpuce.submit("--key", "k", script(gpuce, "-G1"))
+    assert gpuce.submit("--key", "k", "job.sbatch") == first
+    assert "is different" in gpuce.refusal("submit", "--key", "k", script(gpuce, "-G1", "false"))
+
+
+@pytest.mark.parametrize("interpreter", [["/bin/cat"], ["/usr/bin/env", "cat"]])
+def test_a_script_comes_out_of_a_variable_as_it_went_in(interpreter, tmp_path):
+    text = "#!x\n\\c %s {id} $HOME `x` '\"\tü\udcff\x017\n\n"
+    environ = {on_node.VARIABLE: on_node.as_variable(text), "TMPDIR": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    printed = subprocess.check_output(on_node.from_variable(interpreter, ["-"]), env=environ, input=b"end")
+    assert printed.decode(errors="surrogateescape") == text + "end"
+
+
+def test_python_reads_directives_as_the_command_does(gpuce, monkeypatch):
+    for name, value in gpuce.environ.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(gpuce.folder)
+    client = Client()
+    assert client.submit(["./" + script(gpuce, "-G2", mode=0o755)]).request["gpus"] == 2
+    name = script(gpuce, "-a 3,4", "echo $SLURM_ARRAY_TASK_ID $1", mode=0o755)
+    assert [client.logs(job).stdout for job in client.wait(client.submit_script(name, 1))] == [
+        "3 1\n",
+        "4 1\n",
+    ]
+    with pytest.raises(Refused, match="submit_script"):
+        client.submit([f"./{name}"])
+
+
+def test_a_remote_script_may_ask_for_no_more_than_could_be_typed(gpuce, folder):
+    (folder / "far").mkdir()
+    with serving(gpuce) as url:
+        far = type(gpuce)(
+            folder / "far", {"GPUCE_SERVER": url, "BEARER_TOKEN": gpuce("token", "create").stdout}
+        )
+        name = script(
+            far, "-G2 -o out/%j", 'echo $GPUCE_GPU_COUNT; [ "$SLURM_SUBMIT_DIR" = "$(pwd)" ]', mode=0o755
+        )
+        for words in [name], ["--input", name, "--", f"./{name}"]:
+            (job,) = json.loads(far("submit", "--wait", "--json", *words).stdout)
+            assert far("logs", job["id"]).stdout == "2\n"
+        for directives, message in {
+            "-D /": "--chdir=/ (job.sbatch, line 2) is only for jobs from this machine",
+            "-o /tmp/log": "not a file in the job's folder",
+            "-J ../up -o %x": "not a file in the job's folder",
+            "--export=ALL,PATH": "PATH needs a value",
+        }.items():
+            assert message in far.refusal("submit", script(far, directives))

@@ -1,0 +1,130 @@
+"""`#SBATCH` scripts on the real Slurm, beside the real sbatch."""
+
+import re
+
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import lab
+
+pytestmark = pytest.mark.lab
+
+FIELDS = {
+    *("Partition", "Account", "Features", "TimeLimit", "ArrayTaskThrottle", "NumNodes", "NumTasks", "NtasksPerN:B:S:C"),
+    *("NumCPUs", "CPUs/Task", "MinCPUsNode", "CpusPerTres", "MinMemoryNode", "MinMemoryCPU", "MemPerTres"),
+    *("TRES", "ReqTRES", "TresPerJob", "TresPerNode", "TresPerTask", "TresPerSocket"),
+    *("OverSubscribe", "ReqNodeList", "ExcNodeList", "MailType", "Comment", "Nice"),
+}  # fmt: skip
+FORMS = [
+    "--job-name=plain",
+    "-N2 -n 4 -c2 -t 90 -p gpu -C kepler -A physics",
+    "--nodes 2 --ntasks-per-node 2 --cpus-per-task 3 --gres gpu:a100:2 --mem 2gb --time 1:30",
+    "--ntasks=12 --mem-per-cpu=500 --time=0-3",
+    "--ntasks=12 --mem=1G --gres=gpu",
+    "--ntasks=6 --tasks-per-node=4",
+    "--gpus=6 --cpus-per-gpu=2 --mem-per-gpu=1G",
+    "-G k20m:3 -N 2",
+    "-n 4 --gpus-per-task=1",
+    "--gpus-per-node=2 --ntasks-per-gpu=2",
+    "--gres=gpu:k20m:1,gpu:a100:1",
+    "--nodes=1-2 --mem=0 --exclusive",
+    "--time=0 --nice=5",
+    "--nodelist=n1,n2",
+    "-x n1 --mail-type=BEGIN\n#SBATCH --mail-type END --comment='a # b' # --mem=1G",
+    "--time=10 --gres=gpu:2\n\n# then\n#SBATCH --time-m=5 --part gpu --gres=gpu:1 --time=20\ntrue\n#SBATCH -c 4",
+    "--array=0-20:5%2 --gres=gpu:1",
+]
+
+
+@pytest.fixture(scope="module", params=lab.SLURM_RELEASES)
+def slurm(request):
+    with lab.slurm(request.param) as running:
+        yield running
+
+
+@pytest.fixture
+def gpuce(make_driver, slurm):
+    driver = make_driver({"GPUCE_TARGET": "slurm"}, prefix=slurm.user)
+    driver.configure('[targets.slurm]\npoll_interval = "0.5s"\n')
+    return driver
+
+
+def shapes(gpuce):
+    """What Slurm has of each waiting job."""
+    found = []
+    for job in gpuce.execute("scontrol", "--oneliner", "show", "job").stdout.splitlines():
+        if "JobState=PENDING" in job:
+            fields = dict(re.findall(r"(\S+?)=(\S*)", job))
+            tasks = gpuce.execute("squeue", "--noheader", "--array", "--jobs", fields["JobId"]).stdout
+            found += [{name: fields[name] for name in FIELDS & fields.keys()}] * len(tasks.splitlines())
+    return found
+
+
+def through_sbatch(gpuce, *words, **options):
+    job = gpuce.execute("sbatch", "--parsable", "--hold", *words, **options).stdout.strip()
+    found = shapes(gpuce)
+    gpuce.execute("scancel", job)
+    assert found
+    return found
+
+
+def through_gpuce(gpuce, *words, **options):
+    jobs = gpuce.sweep("--native=--hold", *words, **options)
+    found = shapes(gpuce)
+    gpuce("cancel", *jobs)
+    eventually(lambda: not shapes(gpuce))
+    return found
+
+
+def script(gpuce, directives, body="true"):
+    return gpuce.write("job.sbatch", f"#!/bin/bash\n#SBATCH {directives}\n{body}\n")
+
+
+def test_each_form_of_directive_gives_the_job_that_sbatch_gives(gpuce):
+    for form in FORMS:
+        path = script(gpuce, form)
+        assert through_gpuce(gpuce, path) == through_sbatch(gpuce, path), form
+
+
+def test_typed_options_and_sbatchs_variables_override_a_script(gpuce):
+    path = script(gpuce, "-N2 --ntasks-per-node=2 -c1 --gres=gpu:k20m:1 --mem-per-cpu=100 -t 10 -C kepler")
+    ours = "--nodes", 1, "--cpus", 6, "--gpus", 2, "--mem", "1G", "--time", "1h"
+    theirs = "-N1", "-c3", "--gres=gpu:k20m:2", "--mem=1G", "-t60"
+    assert through_gpuce(gpuce, *ours, path) == through_sbatch(gpuce, *theirs, path)
+    env = {"SBATCH_TIMELIMIT": "7", "SBATCH_CONSTRAINT": "ampere", "SBATCH_GRES": "gpu:a100:2"}
+    assert through_gpuce(gpuce, path, env=env) == through_sbatch(gpuce, path, env=env)
+
+
+@pytest.mark.parametrize("tasks", ["--tasks-per-node=2", "--native=--ntasks-per-node=2", "--native=-n2"])
+def test_a_nodes_tasks_share_its_cpus(gpuce, tasks):
+    (job,) = through_gpuce(gpuce, "--cpus", 4, tasks, "--", "true")
+    assert (job["NumCPUs"], job["NumTasks"], job["CPUs/Task"]) == ("4", "2", "2")
+
+
+def test_an_arrays_steps_see_the_indices_that_it_asked_for(gpuce):
+    body = "srun sh -c 'echo $SLURM_JOB_NAME $SLURM_ARRAY_TASK_ID $SLURM_ARRAY_TASK_MAX ${OMP_NUM_THREADS-unset}'"
+    first, second = gpuce.sweep(script(gpuce, "-J fit -a 0,7 -N2 -o %x-%a.out --gres=gpu:1", body))
+    assert [gpuce.output(first), gpuce.output(second)] == ["fit 0 7 unset\n" * 2, "fit 7 7 unset\n" * 2]
+    assert gpuce.show(second)["stdout_path"] == str(gpuce.folder / "fit-7.out")
+
+
+def test_a_script_has_the_cards_that_slurm_gave_it_on_its_node(gpuce, standin):
+    gpuce.environ |= standin.environ
+    body = "echo $GPUCE_GPU_COUNT $CUDA_VISIBLE_DEVICES"
+    # Six are spread over two nodes of four.
+    count, mask = gpuce.output(gpuce.submit(script(gpuce, "--gpus=6", body))).split()
+    assert 2 <= int(count) == len(mask.split(",")) <= 4
+    submitted = gpuce("submit", script(gpuce, "-t 5", body))
+    assert "asks for no GPU, so it gets none" in submitted.stderr
+    assert gpuce.output(int(submitted.stdout)) == "0\n"
+
+
+def test_a_script_gets_its_input_file_and_only_the_variables_that_it_exports(gpuce):
+    gpuce.write("in", "typed\n")
+    path = script(gpuce, "--input=in --export=KEPT,NEW=3", "srun -n1 cat; echo $KEPT $NEW ${LOST-lost}")
+    assert gpuce.output(gpuce.submit(path, env={"KEPT": "1", "LOST": "2"})) == "typed\n1 3 lost\n"
+
+
+def test_slurms_refusal_of_a_directive_reaches_the_user(gpuce):
+    assert "unrecognized option '--no-such=1'" in gpuce.refusal("submit", script(gpuce, "--no-such 1"))
+    assert gpuce.json("ls", "--all") == []
