@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from math import inf
 from typing import Any, NotRequired, TypedDict, cast
 
-from gpuce.model.job import Submission
+from gpuce.model.job import StoredJob, Submission
+from gpuce.shepherd.timelimit import followed
 from gpuce.targets.target import OpenAttempt
 
 
@@ -29,6 +31,10 @@ class BatchHandle(TypedDict):
     # Under the system daemon, once the scheduler has listed it as running: since when, and on how many GPUs.
     started_at: NotRequired[float | None]
     gpus: NotRequired[int | None]
+    # The time limit that it was first listed as running with, under the system daemon too.
+    first_limit: NotRequired[float]
+    # Once the scheduler has listed another limit than it asked for, the latest.
+    limit: NotRequired[float]
 
 
 ScheduledAttempt = OpenAttempt[BatchHandle]
@@ -36,6 +42,22 @@ ScheduledAttempt = OpenAttempt[BatchHandle]
 
 def terms_of(submission: Submission) -> BatchTerms:
     return cast(BatchTerms, submission.terms)
+
+
+def changed_limit(attempt: ScheduledAttempt, listed: float | None) -> float | None:
+    """Its time limit, if the scheduler lists a new one."""
+    if (asked := attempt.job.spec.time) is None or listed is None:
+        return None
+    limit = followed(asked, listed)
+    return None if limit == attempt.handle.get("limit", asked) else limit
+
+
+def allowed_time(job: StoredJob) -> float | None:
+    """Its `--time`, or what an operator has raised that to. An owner can raise it too, but only before it starts."""
+    handle = cast(BatchHandle, job.life.handle) if job.life else None
+    if handle and handle.get("limit", 0) > handle.get("first_limit", inf):
+        return max(handle["limit"], job.spec.time or 0)
+    return job.spec.time
 
 
 def by_owner(attempts: Iterable[ScheduledAttempt]) -> dict[int, list[ScheduledAttempt]]:

@@ -27,7 +27,7 @@ class Evidence(Struct, kw_only=True):
     receipt_came_first: bool = False
     # No shepherd has taken the attempt. None where that cannot be seen.
     untaken: bool | None = None
-    # What the batch script itself printed.
+    # Why the batch script did not start a shepherd, as far as its log and its exit status tell.
     log: str = ""
     # Its files could not be read.
     unread: bool = False
@@ -51,6 +51,8 @@ def ending(
     if gpus is not None and status is not None:
         receipt = {**receipt, **_made_from(status, receipt, gpus)}
         finished = status.exit_code is not None or status.signal is not None
+    if status is not None and status.cause == "not_started" and evidence.untaken and evidence.log:
+        return {"cause": "not_started", "message": f"{evidence.log} ({target} says: {status.reason})"}
     if status is not None and status.cause is not None:
         # The shepherd's own reason came first, unless it merely passed on the scheduler's signal.
         return (
@@ -70,7 +72,7 @@ def ending(
         return {"cause": "cancelled", "message": f"it left {target} before it started, removed outside gpuce"}
     if evidence.untaken:
         message = (
-            f"{target} ended it before its shepherd ran; do the nodes see the state folder (GPUCE_HOME)?"
+            f"{target} ended it before its shepherd ran; `gpuce doctor --on {target} --probe` may tell why"
         )
         return {"cause": "not_started", "message": message}
     said = f"{target} no longer knows it" if status is None else f"it ended in {target} ({status.reason})"

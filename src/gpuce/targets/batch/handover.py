@@ -40,6 +40,7 @@ from gpuce.targets import jobfiles, keepers
 from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, terms_of
 from gpuce.targets.batch.bundle import bundle
 from gpuce.targets.batch.cluster import Cluster
+from gpuce.targets.batch.launch import provide_pythons
 from gpuce.targets.batch.pacing import Pacing
 from gpuce.targets.batch.scheduler import Batch, Scheduler
 from gpuce.targets.batch.shell import CommandFailed
@@ -88,6 +89,8 @@ def make_batch(
         "outer": cluster.outer(scheduler),
         "inbox": cluster.inbox(first.submission.owner.uid) if scheduler.shared_folder else None,
         "device_wait": float(cluster.settings.device_wait),
+        "limit_command": scheduler.limit_command,
+        "starts_bare": scheduler.starts_bare,
     }
     orders = [order_for(job, site.home, site.settings) for job in jobs]
     folder = f"{site.home.submission_folder(first.submission.id)}/{tag}"
@@ -258,6 +261,7 @@ class Submitter:
         shell = dataclasses.replace(shell, cwd=batch.folder)
         if shepherd is not None:
             os.symlink(os.path.relpath(shepherd, batch.folder), f"{batch.folder}/shepherd.pyz")
+            provide_pythons(batch.folder, cluster.settings.python, context["environ"], cluster.site.environ)
         scheduler.prepare(shell, batch)
         handover = scheduler.render(batch)
         _write(f"{batch.folder}/orders", "".join(json.dumps(order) + "\n" for order in batch.orders), 0o600)

@@ -84,6 +84,10 @@ class Assignment(Struct, frozen=True, kw_only=True):
     file_variable: str | None = None
     # The scheduler always assigns, so a job that was given nothing must fail rather than pick.
     required: bool = False
+    # A variable that is set if the job has only a part of its card, so that other jobs are on it by right.
+    share_variable: str | None = None
+    # One with the scheduler's name for the node, which need not be the host's.
+    node_variable: str | None = None
 
 
 class Batch(Struct, frozen=True, kw_only=True):
@@ -151,6 +155,8 @@ class Status(Struct, frozen=True):
     cpus: int | None = None
     # The site's word, if all of its GPUs are of one model.
     gpu_model: str | None = None
+    # Its time limit in seconds, where that is `--time` rounded up to minutes until somebody changes it.
+    time_limit: float | None = None
     # Its name, and any field that names its folder. A job whose label lacks the batch's tag is not gpuce's.
     label: str | None = None
 
@@ -199,6 +205,12 @@ class Scheduler(ABC):
     # False if nodes do not see the state folder. The job then gets only the variables that it named.
     shared_folder: bool = True
     assignment: Assignment = Assignment()
+    # Shell text by which a job asks for its own `Status.time_limit`, on its node. It prints that, and may add
+    # the time used, each as seconds or `[[DAYS-]HOURS:]MINUTES:SECONDS`. The limit may be `UNLIMITED`.
+    limit_command: str | None = None
+    # The script starts with no login shell, and with only PATH, HOME, USER and LOGNAME of the submitter's.
+    # Its other variables are then from the site's prologs and plug-ins, and all reach the program.
+    starts_bare: bool = False
     # A pattern for the submit command's words when it has not reached the scheduler. Any other failure is a refusal.
     transient: str = r"(connection|operation) timed out|unable to contact|cannot connect|connection refused"
     # One for those that mean it has too many jobs. The runner offers fewer, and the others wait in gpuce.

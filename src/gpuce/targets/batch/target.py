@@ -17,7 +17,7 @@ from gpuce.model.states import State
 from gpuce.model.traits import Traits
 from gpuce.model.units import counted
 from gpuce.system.slices import in_slices
-from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, by_cluster, terms_of
+from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, allowed_time, by_cluster, terms_of
 from gpuce.targets.batch.checking import check, expressed_by
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.diagnosis import diagnose
@@ -119,7 +119,7 @@ class BatchTarget(Target[BatchHandle]):
         """The shepherd and the scheduler keep to the time limit, unless the owner has got round both."""
         slack = job.spec.grace + self.settings.device_wait + self.site.settings.system.max_overrun
         return Timing(
-            max_run=(job.spec.time or inf) + slack if self.site.home.system else inf,
+            max_run=(allowed_time(job) or inf) + slack if self.site.home.system else inf,
             force_after=job.spec.grace + _CANCEL_MARGIN,
             force_every=_CANCEL_INTERVALS * self.settings.poll_interval,
             patience=self.settings.patience,

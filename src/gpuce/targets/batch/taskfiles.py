@@ -15,9 +15,10 @@ from gpuce.model.receipts import checked
 from gpuce.model.states import State
 from gpuce.shepherd import files
 from gpuce.shepherd.batch import UNCOUNTED
-from gpuce.targets.batch.attempts import ScheduledAttempt, terms_of
+from gpuce.targets.batch.attempts import ScheduledAttempt, changed_limit, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import Evidence
+from gpuce.targets.batch.nonstarters import complaint
 from gpuce.targets.batch.scheduler import Status, Tracked
 from gpuce.targets.batch.watch import Answer
 from gpuce.targets.orders import order_for
@@ -72,24 +73,33 @@ def _evidence(cluster: Cluster, answer: Answer) -> Evidence:
     over = status is None or status.state == "ended"
     queued = status is not None and status.state in ("waiting", "held")
     unheard_of = cluster.site.home.system and not queued and not question.has_progress
+    if status and not over and _in_sight(attempt) and (limit := changed_limit(attempt, status.time_limit)):
+        with suppress(OSError):  # The shepherd asks for itself before it acts on its limit.
+            files.write_limit(path, limit)
     if over or question.has_receipt or question.started == queued or unheard_of:
         progress = files.read_progress(path, attempt.token)
         evidence.receipt = checked(files.read_receipt(path, attempt.token) or progress) or {}
         if over and not evidence.receipt:
-            evidence.log = _tail(f"{glob.escape(cluster.batch_folder(attempt))}/log.{attempt.handle['task']}")
+            log = _tail(f"{glob.escape(cluster.batch_folder(attempt))}/log.{attempt.handle['task']}")
             if _in_sight(attempt):
+                home = cluster.site.home
+                shared = home.system and cluster.site.settings.system.shared_folder
+                evidence.log = complaint(log, status, shared or home.base, home.system)
                 # Once it is given up, it must not start after all.
                 giving_up = evidence.log or status is not None or question.given_up
                 evidence.untaken = files.void(path) if giving_up else files.taker(path) is None
     return evidence
 
 
-def _tail(pattern: str) -> str:
+def _tail(pattern: str) -> str | None:
+    """None if there is no such log."""
+    if not (paths := list(filter(os.path.isfile, sorted(glob.glob(pattern) + glob.glob(pattern + ".*"))))):
+        return None
     text = ""
-    for path in filter(os.path.isfile, sorted(glob.glob(pattern) + glob.glob(pattern + ".*"))):
+    for path in paths:
         with open(path, errors="replace") as file:
             text += file.read(1 << 16)
-    return "; ".join(text.strip().splitlines()[-3:])[-600:]
+    return "; ".join(text.strip().splitlines()[-3:])[-1200:]
 
 
 def exited_by_itself(attempt: ScheduledAttempt) -> bool:

@@ -27,7 +27,7 @@ from gpuce.model.life import (
     Suspended,
 )
 from gpuce.model.states import State
-from gpuce.targets.batch.attempts import ScheduledAttempt, terms_of
+from gpuce.targets.batch.attempts import ScheduledAttempt, changed_limit, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import REQUEUED, Evidence, ending
 from gpuce.targets.batch.scheduler import Status
@@ -129,6 +129,7 @@ class Watch:
         if attempt.life is None:
             return None
         self._note_sighting(evidence.status, question.listed_at)
+        self._note_limit(evidence.status)
         self._notice_requeueing(evidence, question.asked_at)
         status = evidence.status
         self.has_receipt |= "ended_at" in evidence.receipt
@@ -202,6 +203,15 @@ class Watch:
         if seen.gpus is not None and seen.gpus != told:
             self._granted = seen.gpus
             attempt.report(Granted(seen.gpus))
+
+    def _note_limit(self, status: Status | None) -> None:
+        attempt = self.attempt
+        if status is None or status.time_limit is None:
+            return
+        if self._shared and status.state == "running" and "first_limit" not in attempt.handle:
+            attempt.keep({**attempt.handle, "first_limit": status.time_limit})
+        if limit := changed_limit(attempt, status.time_limit):
+            attempt.keep({**attempt.handle, "limit": limit})
 
     def _notice_requeueing(self, evidence: Evidence, asked_at: float) -> None:
         status = evidence.status
