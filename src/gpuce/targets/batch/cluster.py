@@ -116,12 +116,12 @@ class Cluster:
         values = [owners.current_uid(), *(own.get(name) for name in self.scheduler.site_variables)]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
 
-    def outer(self, scheduler: Scheduler) -> OuterVariables:
+    def outer(self, scheduler: Scheduler, environ: Mapping[str, str]) -> OuterVariables:
         """The variables that belong to a job in which the submitter runs, and not to the one submitted."""
         devices = sorted({*mask_variables(), "CUDA_DEVICE_ORDER"})
         return {
             "prefixes": list(scheduler.job_variables),
-            "kept": list(scheduler.site_variables),
+            "kept": [*scheduler.site_variables, *scheduler.users_variables(environ)],
             "devices": devices,
             "names": [SCOPE_VARIABLE, inner.VARIABLE, "HOSTNAME"],
         }
@@ -155,7 +155,7 @@ class Cluster:
             # With a user's PATH, the user would choose what the daemon takes for the scheduler's answers.
             needed = *FOR_SCHEDULERS, *self.scheduler.site_variables
             environ = owners.login_environment(owners.current_uid(), self.site.environ, needed)
-        outer = self.outer(self.scheduler)
+        outer = self.outer(self.scheduler, environ)
         kept = {name: value for name, value in environ.items() if not is_outer(name, outer)}
         shell = Shell(kept, self.settings.command_timeout)
         if (which := self.which(environ)) not in self._dialects:

@@ -53,6 +53,9 @@ def ending(
         finished = status.exit_code is not None or status.signal is not None
     if status is not None and status.cause == "not_started" and evidence.untaken and evidence.log:
         return {"cause": "not_started", "message": f"{evidence.log} ({target} says: {status.reason})"}
+    if status is not None and status.cancelled_by_site and evidence.untaken and not cancelling:
+        said = f"{status.node} did not start it, as when a prolog fails"
+        return because(receipt, Status("ended", said, "node_failure"), target)
     if status is not None and status.cause is not None:
         # The shepherd's own reason came first, unless it merely passed on the scheduler's signal.
         return (

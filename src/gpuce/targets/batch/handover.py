@@ -86,7 +86,7 @@ def make_batch(
     allocation: BatchAllocation = {
         "target": cluster.name,
         "assignment": msgspec.to_builtins(scheduler.assignment),
-        "outer": cluster.outer(scheduler),
+        "outer": cluster.outer(scheduler, context.get("environ", {})),
         "inbox": cluster.inbox(first.submission.owner.uid) if scheduler.shared_folder else None,
         "device_wait": float(cluster.settings.device_wait),
         "limit_command": scheduler.limit_command,

@@ -159,6 +159,8 @@ class Status(Struct, frozen=True):
     time_limit: float | None = None
     # Its name, and any field that names its folder. A job whose label lacks the batch's tag is not gpuce's.
     label: str | None = None
+    # The scheduler cancelled it on its node, and not for its owner. If no shepherd ran, that node has failed.
+    cancelled_by_site: bool = False
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:
@@ -200,6 +202,8 @@ class Scheduler(ABC):
     throttles_arrays: bool = False
     # It can ask for an amount of GPU memory. Otherwise the runner turns the amount into models.
     matches_gpu_memory: bool = False
+    # False if it gives whole nodes, and knows nothing of their cards.
+    counts_gpus: bool = True
     # False if the command runs directly, as in a pod. `Status` and `collect` then give the receipt and logs.
     runs_shepherd: bool = True
     # False if nodes do not see the state folder. The job then gets only the variables that it named.
@@ -243,6 +247,17 @@ class Scheduler(ABC):
     def traits(self, shell: Shell) -> Traits:
         """What GLUE publishes of it besides its nodes, as far as it can be asked."""
         return {}
+
+    def judge(self, shell: Shell | None, spec: JobSpec, target: str) -> dict[str, Any] | None:
+        """In place of `resolve`, for a scheduler that finds the models and nodes for a request by itself.
+
+        `target` is its name in the settings. None leaves the request to the runner and `resolve`.
+        """
+        return None
+
+    def users_variables(self, environ: Mapping[str, str]) -> list[str]:
+        """Those that begin like `job_variables`, but that the submitter has set, and no job around the submitter."""
+        return []
 
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         """The request in the site's words, as JSON data. Raises Refused for one that would never run.
