@@ -142,6 +142,8 @@ class Ended(Struct, frozen=True):
     """None of its processes is left."""
 
     receipt: Receipt
+    # A scheduler itself says that it ran, so it counts even if it was known only from files.
+    confirmed: bool = False
 
 
 class NeverStarted(Struct, frozen=True):

@@ -68,9 +68,12 @@ class Watch:
         self.attempt, self._job, self._cluster = attempt, attempt.job, cluster
         self._terms = terms_of(attempt.job.submission)
         self._shared = cluster.site.home.system
+        # One that the store had lost may have been handed over at any time since it was submitted.
+        was_lost = attempt.life is not None and attempt.life.from_files
+        opened_at = attempt.job.submission.submitted_at if was_lost else attempt.opened_at
         self._seen = Sightings(
-            opened_at=attempt.opened_at,
-            queued_at=attempt.opened_at,
+            opened_at=opened_at,
+            queued_at=opened_at,
             started_at=attempt.handle.get("started_at"),
             gpus=attempt.handle.get("gpus"),
         )
@@ -137,7 +140,8 @@ class Watch:
             evidence.receipt = {}
         judge = self._as_vouched if self._shared else self._as_told
         if (receipt := judge(evidence, question.given_up)) is not None:
-            attempt.report(Ended(receipt))
+            ran_from = self._seen.started_at or (status and status.started_at)
+            attempt.report(Ended(receipt, confirmed=ran_from is not None))
         elif status is None or status.state == "ended":
             attempt.report(Missing(stale=status is None))
         elif status.state == "unknown":
