@@ -58,7 +58,12 @@ def check(
             warnings.append(str(error))
         else:
             # A refusal must not rest on an old list.
-            suitable = models(cluster.inventory(Session(scheduler, shell), 0))
+            nodes = cluster.inventory(Session(scheduler, shell), 0)
+            if spec.gpus and nodes is not None and not any(node.cards for node in nodes):
+                raise Refused(
+                    f"{cluster.name} has no GPU on any node; under [targets.{cluster.name}], {scheduler.without_gpus}"
+                ) from None
+            suitable = models(nodes)
     words = scheduler.resolve(shell, spec, suitable)
     if shell is not None:
         cluster.require_witness(words)
@@ -68,7 +73,7 @@ def check(
         max_array=min(words.pop("max_array", scheduler.max_array), cluster.settings.max_array),
         throttles=scheduler.throttles_arrays,
         runs_shepherd=scheduler.runs_shepherd,
-        shepherd_in_sight=scheduler.runs_shepherd and scheduler.shared_folder,
+        shepherd_in_sight=scheduler.runs_shepherd and words.get("shared_folder", scheduler.shared_folder),
     )
     pool = cluster.which(environ)
     return Approval(

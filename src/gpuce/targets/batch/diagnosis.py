@@ -37,7 +37,7 @@ async def diagnose(cluster: Cluster, environ: Mapping[str, str]) -> list[Finding
     if nodes is None:
         findings.append(Finding("nodes", "warning", "you may not list them, so requests cannot be checked"))
     else:
-        remedy = f"if the site has its own name for them, set it in [targets.{cluster.name}]"
+        remedy = f"under [targets.{cluster.name}], {scheduler.without_gpus}"
         findings += node_findings(nodes, remedy)
     return findings + (await _folder_findings(cluster) if scheduler.shared_folder else [])
 

@@ -207,6 +207,7 @@ class Scheduler(ABC):
     # False if the command runs directly, as in a pod. `Status` and `collect` then give the receipt and logs.
     runs_shepherd: bool = True
     # False if nodes do not see the state folder. The job then gets only the variables that it named.
+    # `resolve` may say so for one submission, as `shared_folder`.
     shared_folder: bool = True
     assignment: Assignment = Assignment()
     # Shell text by which a job asks for its own `Status.time_limit`, on its node. It prints that, and may add
@@ -219,6 +220,8 @@ class Scheduler(ABC):
     transient: str = r"(connection|operation) timed out|unable to contact|cannot connect|connection refused"
     # One for those that mean it has too many jobs. The runner offers fewer, and the others wait in gpuce.
     full: str | None = None
+    # Which of its settings to try where no node is seen to have a GPU.
+    without_gpus: str = "name them, if the site has its own word for them"
     # False if its accounting cannot overrule a program that exited by itself, and so need not be asked.
     history_overrules_exits: bool = True
     # Root may see the jobs of `shell.user`. The system daemon then asks for their status and history as root.
