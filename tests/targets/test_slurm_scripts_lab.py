@@ -6,6 +6,7 @@ import pytest
 
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.support.service import serving
 
 pytestmark = pytest.mark.lab
 
@@ -128,3 +129,13 @@ def test_a_script_gets_its_input_file_and_only_the_variables_that_it_exports(gpu
 def test_slurms_refusal_of_a_directive_reaches_the_user(gpuce):
     assert "unrecognized option '--no-such=1'" in gpuce.refusal("submit", script(gpuce, "--no-such 1"))
     assert gpuce.json("ls", "--all") == []
+
+
+def test_a_remote_script_needs_the_sites_leave_for_what_a_typed_option_would(gpuce):
+    with serving(gpuce) as url:
+        far = {"GPUCE_SERVER": url, "BEARER_TOKEN": gpuce("token", "create").stdout.strip()}
+        path = script(gpuce, "-N2 -n4 --gres=gpu:1 --mem=1G -t 5")
+        assert "#SBATCH --ntasks=4" in gpuce("submit", "--dry-run", path, env=far).stdout
+        for first, rest in ("--account=physics", ""), ("--exclusive", ""), ("--ntasks=8", "--gres=gpu:4"):
+            refused = gpuce("submit", script(gpuce, f"{first} {rest}"), env=far, status=None)
+            assert refused.returncode and f"does not let remote jobs use {first}" in refused.stderr

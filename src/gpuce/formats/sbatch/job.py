@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuce.api.options import OPTIONS, OptionName, Options
 from gpuce.formats.sbatch import shape, values
 from gpuce.formats.sbatch.directives import Directive
-from gpuce.formats.sbatch.shape import Shape
+from gpuce.formats.sbatch.shape import AskedShape
 from gpuce.formats.sbatch.values import Array, read
 from gpuce.model.errors import Refused
 from gpuce.model.placeholders import ARRAY_INDEX, ARRAY_JOB
@@ -104,7 +104,7 @@ class ScriptJob:
 
     def _read_shape(self) -> None:
         around = self._around
-        asked = Shape(self._said, around.typed, around.gres or "gpu")
+        asked = AskedShape(self._said, around.typed, around.gres or "gpu")
         gpus = self._read_gpus_for_slurm(asked) if around.on_slurm else self._read_gpus(asked)
         for option, value, directive in asked.options(gpus):
             self._set(option, value, directive)
@@ -117,7 +117,7 @@ class ScriptJob:
             self.shape = {name: directive.value or "" for name, directive in asked.said.items()}
         self._said = {name: one for name, one in self._said.items() if name not in shape.NAMES}
 
-    def _read_gpus(self, asked: Shape) -> int:
+    def _read_gpus(self, asked: AskedShape) -> int:
         """Returns how many the job has on each node."""
         around = self._around
         if asked.other_gres:
@@ -135,7 +135,7 @@ class ScriptJob:
             )
         return gpus
 
-    def _read_gpus_for_slurm(self, asked: Shape) -> int:
+    def _read_gpus_for_slurm(self, asked: AskedShape) -> int:
         around = self._around
         # A default model is for a script that asks for GPUs of any model.
         described = around.typed | (around.defaults if asked.gpus and asked.gpu_models <= {None} else {})

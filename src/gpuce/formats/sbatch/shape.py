@@ -27,7 +27,7 @@ _OVERRIDDEN: dict[OptionName, tuple[str, ...]] = {
 NAMES = frozenset({"gres"}.union(*_OVERRIDDEN.values()))
 
 
-class Shape:
+class AskedShape:
     """`typed` has the checked options that override the script, and `gres` is the site's word for GPUs."""
 
     def __init__(self, directives: Mapping[str, Directive], typed: Options, gres: str) -> None:
