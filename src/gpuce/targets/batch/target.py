@@ -18,11 +18,12 @@ from gpuce.model.traits import Traits
 from gpuce.model.units import counted
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, allowed_time, by_cluster, terms_of
+from gpuce.targets.batch.batches import array_limit, make_batch
 from gpuce.targets.batch.checking import check, expressed_by
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.diagnosis import diagnose
 from gpuce.targets.batch.follower import Followers
-from gpuce.targets.batch.handover import Submitter, array_limit, make_batch
+from gpuce.targets.batch.handover import Submitter
 from gpuce.targets.batch.inventory import device_rows
 from gpuce.targets.batch.scheduler import BatchSettings, Scheduler
 from gpuce.targets.batch.shell import NotInstalled
