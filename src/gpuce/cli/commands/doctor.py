@@ -6,6 +6,8 @@ import json
 import os
 
 from gpuce.api import calls
+from gpuce.api.types import FindingView
+from gpuce.cli import probing
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser, command
 from gpuce.connections.local import SocketConnection
@@ -19,27 +21,39 @@ def main(parser: Parser, arguments: list[str]) -> int:
         "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one.\n"
         "For root at a site, it also checks what `gpuce site init` set up."
     )
-    parser.examples("gpuce doctor", "gpuce doctor --record machine.json")
+    parser.examples(
+        "gpuce doctor", "gpuce doctor --on slurm --probe --queue gpu", "gpuce doctor --record machine.json"
+    )
     parser.add_target()
     parser.add_argument(
         "--record",
         metavar="FILE",
         help="also write down what this machine's drivers answer, for a bug report",
     )
+    parser.add_argument(
+        "--probe",
+        action="store_true",
+        help="also send one short job, and check its node's Python, folders and devices",
+    )
     parser.add_json()
+    probing.add_options(parser)
     parsed = parser.parse(arguments)
+    request = probing.request_from(parsed)
     connection = SocketConnection()
     if parsed.record is not None:
         _record(parsed.record, connection.environ)
     environ = outside_job(connection.environ)
+    findings: list[FindingView] = []
     try:
         findings = connection.call(
             calls.DOCTOR, {"target": parsed.on or environ.get("GPUCE_TARGET"), "environ": environ}
         )
+        if request is not None:
+            findings = probing.probe(connection, request, findings)
     except Refused:
         raise
     except GpuceError as error:
-        findings = [{"check": "daemon", "status": "fault", "detail": str(error)}]
+        findings.append({"check": "daemon", "status": "fault", "detail": str(error)})
     # They are made here, and not by the daemon, since they matter most when that is down.
     if connection.home.system and os.geteuid() == 0 and not environ.get("GPUCE_SYSTEM"):
         from gpuce.daemon.setup.checks import check_site
@@ -51,6 +65,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
         print_table(
             None, [[one["status"], one["check"], one["detail"].replace("\n", " ")] for one in findings], 0
         )
+        for finding in findings:
+            if "toml" in finding:
+                print(f"\n{finding['toml']}", end="")
     return 1 if any(finding["status"] == "fault" for finding in findings) else 0
 
 
