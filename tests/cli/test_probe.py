@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from gpuce.testing.driver import eventually
 from tests.support import system
 
 
@@ -11,8 +12,13 @@ def checks(findings):
     return {one["check"]: one for one in findings}
 
 
+def assert_nothing_is_left(gpuce):
+    assert gpuce.json("ls", "--all") == [] and not list(gpuce.folder.glob(".gpuce-probe*"))
+    eventually(lambda: not list(gpuce.home.glob("submissions/*/*")), "the job's files to go")
+
+
 def test_a_sound_machine_passes_and_needs_no_settings(gpuce):
-    gpuce.configure('[defaults]\nretries = 3\ntime = "2d"\nstdout = "all.log"\n')
+    gpuce.configure('[defaults]\ncwd = "/"\n')
     findings = gpuce.json("doctor", "--probe", "--gpus", 2)
     found = checks(findings)
     assert "8 x NVIDIA A100-SXM4-40GB (40G)" in found["driver"]["detail"]
@@ -20,22 +26,33 @@ def test_a_sound_machine_passes_and_needs_no_settings(gpuce):
         "GPU 0, GPU 1" in found["devices"]["detail"]
         and str(gpuce.folder) in found["current folder"]["detail"]
     )
-    assert not any("toml" in one for one in findings) and not list(gpuce.folder.glob(".gpuce-probe*"))
-    (job,) = gpuce.json("ls", "--all")
-    assert (job["state"], job["request"]["time"]) == ("succeeded", 300)
+    assert not any("toml" in one for one in findings)
+    assert_nothing_is_left(gpuce)
+
+
+def test_a_job_that_fails_is_not_retried_and_its_last_words_are_shown(gpuce):
+    gpuce.configure("[defaults]\nretries = 3\n")
+    shell = gpuce.write(
+        "sh", f"#!/bin/sh\necho ran >>{gpuce.folder}/runs; echo no licence >&2; exit 3\n", 0o755
+    )
+    found = checks(gpuce.json("doctor", "--probe", env={"PATH": str(shell.parent)}, status=1))
+    assert "status 3; it said: no licence" in found["probe"]["detail"]
+    assert (gpuce.folder / "runs").read_text() == "ran\n"
+    assert_nothing_is_left(gpuce)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_it_says_why_it_waits_and_a_signal_cancels_its_job(gpuce, standin, number):
     standin.resize(1)
     standin.occupy(0)
+    gpuce.configure('[defaults]\ntime = "2d"\n')
     with gpuce.start("doctor", "--probe") as doctor:
         while "busy" not in (line := doctor.stderr.readline()):
             assert line
+        assert gpuce.show(1)["request"]["time"] == 300
         doctor.send_signal(number)
         assert doctor.wait() == 128 + number
-    assert [job["state"] for job in gpuce.json("ls", "--all")] == ["cancelled"]
-    assert not list(gpuce.folder.glob(".gpuce-probe*"))
+    assert_nothing_is_left(gpuce)
 
 
 def test_it_gives_up_at_its_wait_limit(gpuce, standin):
@@ -43,7 +60,7 @@ def test_it_gives_up_at_its_wait_limit(gpuce, standin):
     standin.occupy(0)
     found = checks(gpuce.json("doctor", "--probe", "--wait-limit", "1s", status=1))
     assert "gave up after 1s, when job 1 is waiting" in found["probe"]["detail"]
-    assert gpuce.show(1)["state"] == "cancelled"
+    assert_nothing_is_left(gpuce)
 
 
 def test_what_cannot_be_probed_is_named(gpuce):

@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
     # Those that the user gave.
     options: Options
     output: str
+    errors: str
     # As the target lists them.
     cards: list[DeviceView]
     writable_here: bool
@@ -56,7 +57,9 @@ def added_to(before: list[FindingView], outcome: Outcome) -> list[FindingView]:
     else:
         # Its reason is given once, under the check that it belongs to.
         explained = any(reason in one["detail"] for one in found)
-        words = f"job {job['id']} did not succeed" if explained else state_in_words(job)
+        words = (
+            f"job {job['id']} did not succeed" if explained else state_in_words(job) + _last_words(outcome)
+        )
         found.insert(0, finding("probe", "fault", words))
     if toml := _needed_settings(outcome, named):
         found.append(
@@ -68,8 +71,16 @@ def added_to(before: list[FindingView], outcome: Outcome) -> list[FindingView]:
     return [one for one in before if not answered or (one["check"], one["status"]) != asked] + found
 
 
+def _last_words(outcome: Outcome) -> str:
+    """The job's logs go with it."""
+    lines = f"{outcome.output}\n{outcome.errors}".splitlines()
+    said = [line.strip() for line in lines if line.strip() and not line.startswith(PREFIX)]
+    new = [line for line in said if (outcome.job["reason"] or "\0") not in line]
+    return f"; it said: {'; '.join(new[-3:])[-600:]}" if new else ""
+
+
 def _report_in(output: str) -> NodeReport | None:
-    """The last, since a default option may have all jobs add to one file."""
+    """The last, since a site may have all jobs add to one file."""
     lines = [line.removeprefix(PREFIX) for line in output.splitlines() if line.startswith(PREFIX)]
     try:
         return msgspec.convert(json.loads(lines[-1]), NodeReport) if lines else None

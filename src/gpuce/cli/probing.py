@@ -13,7 +13,7 @@ from math import inf
 from typing import NamedTuple
 
 from gpuce.api import calls
-from gpuce.api.calls import job_filter
+from gpuce.api.calls import Stream, job_filter
 from gpuce.api.options import ALIASES, OPTIONS, OptionName, Options, flag
 from gpuce.api.types import DeviceView, FindingView, JobView
 from gpuce.cli import probefindings
@@ -81,7 +81,7 @@ def probe(
 ) -> list[FindingView]:
     """The findings from `before` that still stand, and those of the job."""
     # A short job is let in sooner than one with the user's usual time.
-    options: Options = {"name": "probe", "time": "5m", "retries": 0, **request.options}
+    options: Options = {"name": "probe", "time": "5m", "retries": 0, "cwd": ".", **request.options}
     # A signal must not leave the job behind, so each is taken at a time of our choosing.
     with _signals_held() as signals, _marker() as marker:
         options["env"] = [f"{VARIABLE}={marker}"]
@@ -91,24 +91,23 @@ def probe(
             )
         except Refused as error:
             return [*before, probefindings.finding("probe", "fault", f"its job was refused: {error}")]
-        warn(accepted["warnings"])
         job_id = str(accepted["id"])
         try:
+            warn(accepted["warnings"])
             job = _await(connection, job_id, request.wait_limit, signals)
-        except BaseException:
-            _withdraw(connection, job_id, signals)
-            raise
-        if job["state"] not in FINAL:
-            _withdraw(connection, job_id, signals)
-            gave_up = f"gave up after {format_duration(request.wait_limit)}, when {state_in_words(job)}"
-            return [*before, probefindings.finding("probe", "fault", gave_up)]
-    connection.copy_log(job, "stdout", 0, output := io.BytesIO())
+            if job["state"] not in FINAL:
+                gave_up = f"gave up after {format_duration(request.wait_limit)}, when {state_in_words(job)}"
+                return [*before, probefindings.finding("probe", "fault", gave_up)]
+            output, errors = _log(connection, job, "stdout"), _log(connection, job, "stderr")
+        finally:
+            _remove(connection, job_id, signals)
     (target,) = connection.call(calls.TARGETS, {"names": [job["target"]]})
     outcome = probefindings.Outcome(
         job=job,
         kind=target["kind"],
         options=request.options,
-        output=output.getvalue().decode(errors="replace"),
+        output=output,
+        errors=errors,
         cards=_cards(connection, job["target"]),
         writable_here=bool(marker),
         settings_file=SITE_FILE if connection.home.system else user_settings_file(connection.environ),
@@ -134,15 +133,20 @@ def _await(connection: Connection, job_id: str, wait_limit: float, signals: set[
     return connection.show(job_id)
 
 
-def _withdraw(connection: Connection, job_id: str, signals: set[signal.Signals]) -> None:
+def _remove(connection: Connection, job_id: str, signals: set[signal.Signals]) -> None:
     """The daemon sees the cancel through, even if a second signal cuts our wait short."""
     connection.control("cancel", job_filter([job_id]))
     deadline = time.monotonic() + _LEAVING_SECONDS
     while not connection.wait([job_id], timeout=0.3)["done"]:
         if signal.sigtimedwait(signals, 0) or time.monotonic() > deadline:
-            note(f"job {job_id} is being cancelled")
+            note(f"job {job_id} is still being cancelled; after that, `gpuce purge {job_id}` deletes it")
             return
-    note(state_in_words(connection.show(job_id)))
+    connection.control("purge", job_filter([job_id]))
+
+
+def _log(connection: Connection, job: JobView, stream: Stream) -> str:
+    connection.copy_log(job, stream, 0, text := io.BytesIO())
+    return text.getvalue().decode(errors="replace")
 
 
 def _cards(connection: Connection, target: str) -> list[DeviceView]:
