@@ -251,6 +251,10 @@ def test_openpbs_hosts_and_requests():
         "-r n",
     ]
     assert directives(OPENPBS, nodes=2, gpus=0)[:2] == ["-l select=2:ncpus=1", "-l place=scatter"]
+    assert (
+        directives(OPENPBS, gpus=0, cpus=6, tasks_per_node=2)[0]
+        == "-l select=1:ncpus=6:mpiprocs=2:ompthreads=3"
+    )
     with pytest.raises(Refused, match="ngpus"):
         directives(OPENPBS, constraint="ngpus=0")
 

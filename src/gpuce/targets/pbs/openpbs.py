@@ -57,6 +57,7 @@ class OpenPBSSettings(BatchSettings, frozen=True, kw_only=True):
 
 class OpenPBS(PBS):
     Settings = OpenPBSSettings
+    expresses = PBS.expresses | {"tasks_per_node"}
     programs = (*PBS.programs, "qselect")
     # Without -f, qsub leaves a copy of itself in the background.
     qsub = ("qsub", "-f")
@@ -121,7 +122,9 @@ class OpenPBS(PBS):
     def directives(self, batch: Batch) -> list[str]:
         spec = batch.spec
         memory = [f"mem={megabytes(spec.mem)}"] if spec.mem else []
-        chunk = [str(spec.nodes), f"ncpus={spec.cpus or 1}", *memory, *batch.words["resources"]]
+        cpus, tasks = spec.cpus or 1, spec.tasks_per_node
+        processes = [f"mpiprocs={tasks}", f"ompthreads={cpus // tasks}"] if tasks else []
+        chunk = [str(spec.nodes), f"ncpus={cpus}", *processes, *memory, *batch.words["resources"]]
         options = [f"-l select={':'.join(chunk)}"] + ["-l place=scatter"] * (spec.nodes > 1)
         # An array must be rerunnable. A task that is rerun finds its attempt taken, and does nothing.
         return options + ([f"-J 1-{batch.size}", "-r y"] if batch.size > 1 else ["-r n"])
