@@ -175,3 +175,19 @@ def test_a_remote_script_may_ask_for_no_more_than_could_be_typed(gpuce, folder):
             "--export=ALL,PATH": "PATH needs a value",
         }.items():
             assert message in far.refusal("submit", script(far, directives))
+
+
+def test_a_retry_runs_the_same_copy(gpuce):
+    job = gpuce.submit(script(gpuce, "-G1", "echo first; [ -e mended ]"))
+    gpuce.reach(job, "failed")
+    script(gpuce, "-G1", "echo second")
+    gpuce.write("mended", "")
+    gpuce("retry", job)
+    assert gpuce.output(job) == "first\nfirst\n"
+
+
+def test_a_long_script_is_taken_up_to_the_limit(gpuce):
+    name = script(gpuce, "-G2", "# äöüäöü\n" * 270_000 + "echo $GPUCE_GPU_COUNT", mode=0o755)
+    for words in [name], ["--", f"./{name}"]:
+        assert gpuce.output(gpuce.submit(*words)) == "2\n"
+    assert "limit of 4 MiB" in gpuce.refusal("submit", script(gpuce, "-G1", "#" * (5 << 20)))
