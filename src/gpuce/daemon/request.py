@@ -61,10 +61,13 @@ class Request:
         }
 
         values: Options = {**defaults, **given, **forced, "target": target}
+        unused = {name for name, value in given.items() if forced.get(name, value) != value}
+        if script and script.job:
+            unused |= (script.job.overridden & forced.keys()) - typed.keys()
         self.warnings += [
             f"the site sets {flag(name)} for every job, so yours was not used"
-            for name, value in given.items()
-            if name != "env" and forced.get(name, value) != value
+            for name in sorted(unused)
+            if name != "env"
         ]
         for name in values:
             if name in ("input", "output"):
@@ -107,6 +110,8 @@ class Request:
             sandbox = msgspec.convert({"keep_paths": True, **params["sandbox"]}, Sandbox).seen_from(
                 values["cwd"]
             )
+        # A script's None has kept a default out.
+        values = {name: value for name, value in values.items() if value is not None}
         self.spec = JobSpec(
             command=tuple(params["command"]), foreground=params["foreground"], sandbox=sandbox, **values
         )

@@ -95,7 +95,11 @@ class SubmittedScript:
         options = {**own, **typed}
         if "native" in own:
             options["native"] = own["native"] + typed.get("native", defaults.get("native", ()))
-        copied = [(name, None) for name in _LOGIN_VARIABLES if own.get("clean_env")]
+        copied = [
+            (name, None)
+            for name in _LOGIN_VARIABLES
+            if own.get("clean_env") and "image" not in defaults | typed
+        ]
         # sbatch passes over a variable that is not set.
         exported = [
             pair for pair in (*copied, *own.get("env", ())) if pair[1] is not None or pair[0] in environ

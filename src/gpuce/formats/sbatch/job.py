@@ -76,6 +76,8 @@ class ScriptJob:
         # The directive behind each option, for messages.
         self.spelling: dict[str, str] = {}
         self.warnings: list[str] = []
+        # The typed options for whose sake a directive was left unread.
+        self.overridden: set[OptionName] = set()
         self.array: Array | None = None
         self.append = False
         # For Slurm: the directives that give the job its shape, and whether they ask for its GPUs.
@@ -105,6 +107,7 @@ class ScriptJob:
     def _read_shape(self) -> None:
         around = self._around
         asked = AskedShape(self._said, around.typed, around.gres or "gpu")
+        self.overridden |= asked.overridden
         gpus = self._read_gpus_for_slurm(asked) if around.on_slurm else self._read_gpus(asked)
         for option, value, directive in asked.options(gpus):
             self._set(option, value, directive)
@@ -222,9 +225,9 @@ class ScriptJob:
         if directive := self._said.pop("signal", None):
             for_script, warning = read(directive, values.warning_signal)
             if "signal" in self._around.typed:
-                return
+                self.overridden.add("signal")
             # Only Slurm reaches the steps on other nodes. For the script, it would signal the shepherd.
-            if self._around.on_slurm and not for_script:
+            elif self._around.on_slurm and not for_script:
                 self._pass_on(directive)
             else:
                 self._set("signal", warning, directive)
@@ -235,9 +238,11 @@ class ScriptJob:
             option = "priority" if name == "nice" else _SLURMS_NAMES.get(name)
             if name in _IMPOSSIBLE:
                 raise directive.refusal(_IMPOSSIBLE[name])
-            if name in _WITHOUT_EFFECT or option in around.typed or directive.value == "":
+            if name in _WITHOUT_EFFECT or directive.value == "":
                 continue
-            if name == "requeue":
+            if option and option in around.typed:
+                self.overridden.add(option)
+            elif name == "requeue":
                 self.warnings.append(
                     f"{directive} is not used, since gpuce reruns jobs itself; give --retries"
                 )

@@ -42,6 +42,8 @@ class AskedShape:
         if len(listed) > len(self.other_gres):
             self._gpus["gres"] = [one for one in listed if one.name == gres]
         self.gpu_models = {one.model for entries in self._gpus.values() for one in entries}
+        # The typed options that have taken the place of a directive.
+        self.overridden: set[OptionName] = set()
         self._override(typed)
 
         self.nodes, self._most_nodes = self._nodes()
@@ -86,12 +88,14 @@ class AskedShape:
 
     def forget_gpus(self) -> None:
         """For a job whose GPUs gpuce asks for in its own words."""
-        for name in self._gpus:
-            del self.said[name]
+        for name in "gres", *_GPU_COUNTS:
+            self.said.pop(name, None)
         self._gpus = {}
 
     def _override(self, typed: Options) -> None:
         for option in _OVERRIDDEN.keys() & typed.keys():
+            if self._first_of(*_OVERRIDDEN[option]) or (option == "gpus" and self._gpus):
+                self.overridden.add(option)
             for name in _OVERRIDDEN[option]:
                 self.said.pop(name, None)
         said = {"nodes": typed.get("nodes"), "ntasks-per-node": typed.get("tasks_per_node")}
