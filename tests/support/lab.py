@@ -50,7 +50,7 @@ class SlurmLab(Lab):
         """Becomes the usual lab with these lines of slurm.conf, and forgets all jobs.
 
         A line replaces the one that sets the same thing, but adds to that of the same node or partition.
-        `gres` has the lines of gres.conf for each node, in which `{dev}` is the folder of its four device files.
+        `gres` has the lines of gres.conf for all nodes, or by node, with a node's four devices in `{dev}`.
         `plugin` is a job_submit.lua. `other` has further lines for a second cluster, `other`, with the one node m1.
         """
         self._restarts += 1
@@ -65,7 +65,7 @@ class SlurmLab(Lab):
         devices = [
             f"NodeName={node} {line.format(dev=self.folder / 'dev' / node)}\n"
             for node in ("n1", "n2", "m1")
-            for line in gres or ()
+            for line in (gres.get(node, ()) if isinstance(gres, dict) else gres or ())
         ]
         (self.etc / "gres.conf").write_text(self._usual["gres.conf"] if gres is None else "".join(devices))
         (self.etc / "other.conf").unlink(missing_ok=True)

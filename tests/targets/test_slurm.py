@@ -1,5 +1,6 @@
 """Slurm's builders and parsers, and the runner's pure parts."""
 
+import re
 import tomllib
 
 import pytest
@@ -8,6 +9,7 @@ from gpuce.model.errors import Refused
 from gpuce.targets.batch import BatchSettings, Card, JobSpec, Node, Shell, Status, Unreadable
 from gpuce.targets.batch.endings import Evidence, ending
 from gpuce.targets.batch.inventory import models_for
+from gpuce.targets.slurm import nodes
 from gpuce.targets.slurm.scheduler import Slurm
 from gpuce.targets.slurm.settings import SlurmSettings
 
@@ -15,11 +17,23 @@ SLURM = Slurm(SlurmSettings())
 
 
 def answering(text):
+    """Every command prints this. In a listing of jobs, `|` and a line's end stand for the end of a field."""
+
     class Answering(Shell):
         def __call__(self, *command, **options):
-            return text
+            end = re.search(r"\|\w+\|", f"{self.environ.get('SQUEUE_FORMAT2')} {command}")
+            if not end or "|" not in text:
+                return text
+            return text.replace("\n", "|\n").replace("|", end[0])
 
     return Answering({}, 1)
+
+
+def shown_node(gres, used, state="MIXED", memory=8000, more=""):
+    return (
+        f"NodeName=n1 Arch=x86_64 CoresPerSocket=1  CPUTot=8 AvailableFeatures=(null) Gres={gres} GresDrain=N/A "
+        f"GresUsed={used} OS=Linux #1 SMP RealMemory={memory} Sockets=8 State={state} Partitions=short,long {more}\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,23 +51,37 @@ def answering(text):
             ["v100 allocated", "v100 free", "v100 allocated"],
         ),
         ("gpu:2080:1,gpumem:no_consume:11G", "gpu:2080:0", ["2080 free"]),
+        ("gpu:a30:2,shard:a30:8", "gpu:a30:0(IDX:N/A),shard:a30:1(IDX:1)", ["a30 free", "a30 allocated"]),
+        ("gpu:2,shard:8", "gpu:(null):0(IDX:N/A),shard:(null):3(3/4,0/4)", ["None allocated", "None free"]),
         ("(null)", "gpu:0", []),
     ],
 )
 def test_generic_resources_become_cards(gres, used, expected):
-    (node,) = SLURM.inventory(answering(f"n1|mixed|gpu*|8|8000|{gres}|{used}|none\n"))
+    (record,) = nodes.node_records(answering(shown_node(gres, used)), "")
+    node = nodes.node(record, SLURM.settings)
     assert [f"{card.model} {card.state}" for card in node.cards] == expected
 
 
 def test_a_node_in_two_partitions_with_sizes_in_its_types():
-    row = "n1|drained*|{}|8|1|gpu:a100_80gb:1,gpu:3g.20gb:1|gpu:0|bad fan | ask ops\n"
-    (node,) = SLURM.inventory(answering(row.format("short*") + row.format("long")))
+    reason = "Reason=bad fan | ask ops Gres=x [root@1000000] Comment=CPUTot=1"
+    (node,) = SLURM.inventory(
+        answering(shown_node("gpu:a100_80gb:1,gpu:3g.20gb:1", "", "IDLE+DRAIN", 1, reason))
+    )
     assert [card.memory_bytes >> 30 for card in node.cards] == [80, 20]
     assert node.queues == ["short", "long"] and node.memory_bytes is None and "bad fan | ask ops" in node.down
 
 
+@pytest.mark.parametrize(
+    ("state", "down"),
+    [("IDLE+CLOUD+POWERED_DOWN", False), ("MIXED+PLANNED", False), ("IDLE+NOT_RESPONDING", True)],
+)
+def test_a_node_that_only_saves_power_is_in_service(state, down):
+    (node,) = SLURM.inventory(answering(shown_node("gpu:1", "", state)))
+    assert bool(node.down) == down
+
+
 def listed(job, state, node="", reason="None", ended="0", tres="cpu=1", request="N/A|N/A|N/A|N/A|1|1|*"):
-    return f"{job}|{state}|{node}|1000000|1000044|{ended}|{tres}|{request}|{reason}\n"
+    return f"{job}|{state}|{node}|1000000|1000044|{ended}|{tres}|{request}|5:00|{reason}|name|script\n"
 
 
 def test_states_and_a_new_one():
@@ -64,7 +92,7 @@ def test_states_and_a_new_one():
     assert (statuses["24"].reason, statuses["28_0"].cause) == ("Resources", "timeout")
     assert (statuses["24"].started_at, statuses["28_0"].started_at) == (None, 1000000)
     with pytest.raises(Unreadable):
-        SLURM.status(answering("Maintenance tonight\n"), [])
+        SLURM.status(answering("Maintenance tonight\n"), ["24"])
 
 
 @pytest.mark.parametrize(("ended", "expected"), [("768", (3, None)), ("9", (None, 9)), ("0", (1, None))])
@@ -92,13 +120,25 @@ def test_gpus_are_counted_however_they_were_asked_for(tres, asked, expected):
 
 
 def test_history_expands_tasks_that_never_started():
-    listing = "28_[2-3%2]|CANCELLED by 4242|None assigned|1000000|1000000|0:0|\n"
-    listing += "7|RUNNING|n1|1000000|Unknown|0:0|cpu=1\n"
+    listing = "28_[2-3%2]|CANCELLED by 4242|None assigned|1000000|1000000|0:0||4242|name|/\n"
+    listing += "7|RUNNING|n1|1000000|Unknown|0:0|cpu=1|4242|name|/\n"
     history = SLURM.history(answering(listing), ["28_2", "7"])
     assert {job: (status.cause, status.started_at) for job, status in history.items()} == {
         "28_2": ("cancelled", None),
         "28_3": ("cancelled", None),
     }
+
+
+def test_history_covers_more_jobs_than_fit_in_one_argument():
+    class Accounting(Shell):
+        def __call__(self, *command, **options):
+            assert max(map(len, command)) < 128 << 10
+            jobs = command[-1].removeprefix("--jobs=").split(",")
+            rows = "".join(f"{job}|COMPLETED|n1|1000000|1000044|0:0|cpu=1|4242|name|/\n" for job in jobs)
+            return answering(rows)(*command)
+
+    ids = [str(10_000_000 + number) for number in range(20_001)]
+    assert list(SLURM.history(Accounting({}, 1), ids)) == ids
 
 
 def test_dry_run_needs_no_slurm_and_keeps_users_text_out_of_the_script(make_driver):
@@ -174,11 +214,52 @@ def test_no_one_node_has_it_all(asked):
 
 
 def test_the_setting_that_a_refusal_suggests_names_the_sites_own_model():
-    nodes = [Node(name="a", cards=[Card(model="k20m"), Card(model="v100.s")])]
+    listed = [Node(name="a", cards=[Card(model="k20m"), Card(model="v100.s")])]
     spec = JobSpec(gpu_model="v100.s", gpu_mem=16 << 30)
     with pytest.raises(Refused, match=r"under \[targets.site\]") as refusal:
-        models_for(spec, nodes, BatchSettings(), False, "site")
+        models_for(spec, listed, BatchSettings(), False, "site")
     assert tomllib.loads(str(refusal.value).rpartition(": ")[2]) == {"gpu_memory": {"v100.s": "SIZE"}}
+
+
+SLICED = [
+    Node(name="a", cards=[Card(model="h100_80gb", memory_bytes=80 << 30)] * 2),
+    Node(name="b", cards=[Card(model="h100_80gb_1g.10gb", memory_bytes=10 << 30)] * 7),
+]
+
+
+@pytest.mark.parametrize(
+    ("asked", "models"),
+    [
+        ({}, ["h100_80gb"]),
+        ({"gpu_model": "h100"}, ["h100_80gb"]),
+        ({"gpu_model": "h100", "gpu_mem": 8 << 30}, ["h100_80gb"]),
+        ({"gpu_mem": 8 << 30, "gpus": 2}, ["h100_80gb"]),
+        ({"gpu_mem": 8 << 30}, None),
+        ({"gpu_model": "1g.10gb"}, ["h100_80gb_1g.10gb"]),
+        ({"gpus": 0}, None),
+    ],
+)
+def test_a_slice_is_only_for_a_job_that_names_it_or_asks_for_one_by_memory(asked, models):
+    assert models_for(JobSpec(**asked), SLICED, BatchSettings(), False, "site") == models
+
+
+@pytest.mark.parametrize(
+    ("said", "waits"),
+    [
+        ("Batch job submission failed: Unable to contact slurm controller (connect failure)", True),
+        ("Batch job submission failed: Socket timed out on send/recv operation", True),
+        (
+            "Your project is temporarily closed\nsbatch: error: Batch job submission failed: Unspecified error",
+            False,
+        ),
+        (
+            "Socket timed out on send/recv operation\nsbatch: error: Batch job submission failed: Invalid qos",
+            False,
+        ),
+    ],
+)
+def test_only_a_controller_that_was_not_reached_leaves_a_job_waiting(said, waits):
+    assert bool(re.search(SLURM.transient, f"sbatch: error: {said}", re.IGNORECASE)) == waits
 
 
 DONE = {"ended_at": 2.0, "exit_code": 0}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from gpuce.api.options import flag
 from gpuce.model.errors import GpuceError, Refused
@@ -10,7 +11,7 @@ from gpuce.model.job import JobSpec
 from gpuce.targets.batch.attempts import BatchTerms
 from gpuce.targets.batch.cluster import Cluster, Session
 from gpuce.targets.batch.inventory import models_for
-from gpuce.targets.batch.scheduler import Node, Scheduler
+from gpuce.targets.batch.scheduler import Scheduler
 from gpuce.targets.batch.shell import Shell
 from gpuce.targets.target import (
     BY_SHEPHERD,
@@ -33,40 +34,15 @@ def check(
 ) -> tuple[Approval, Scheduler]:
     """Also returns the scheduler that really is at the site. It blocks."""
     scheduler, warnings = cluster.scheduler, []
-    shell: Shell | None
     try:
-        scheduler, shell = session = cluster.session(environ)
-        nodes = cluster.inventory(session, _INVENTORY_SECONDS)
-    except GpuceError as error:
-        if not dry_run:
-            raise
-        shell = nodes = None
-        warnings.append(f"the request was not checked against {cluster.name}'s nodes: {error}")
-    if flags := ", ".join(map(flag, unexpressed(spec, EVERYWHERE | expressed_by(scheduler)))):
-        raise Refused(
-            f"the target {cluster.name} cannot honour {flags}; leave that out, or use another target"
-        )
-
-    def models(nodes: list[Node] | None) -> list[str] | None:
-        return models_for(spec, nodes, cluster.settings, scheduler.matches_gpu_memory, cluster.name)
-
-    try:
-        suitable = models(nodes)
-    except Refused as error:
-        if shell is None:
-            suitable = [spec.gpu_model] if spec.gpu_model else None
-            warnings.append(str(error))
-        else:
-            # A refusal must not rest on an old list.
-            nodes = cluster.inventory(Session(scheduler, shell), 0)
-            if spec.gpus and nodes is not None and not any(node.cards for node in nodes):
-                raise Refused(
-                    f"{cluster.name} has no GPU on any node; under [targets.{cluster.name}], {scheduler.without_gpus}"
-                ) from None
-            suitable = models(nodes)
-    words = scheduler.resolve(shell, spec, suitable)
-    if shell is not None:
+        scheduler, shell = cluster.session(environ)
+        words = _words(cluster, scheduler, shell, spec)
         cluster.require_witness(words)
+    except GpuceError as error:
+        if not dry_run or isinstance(error, Refused):
+            raise
+        warnings.append(f"the request was not checked against {cluster.name}'s nodes: {error}")
+        words = _words(cluster, scheduler, None, spec)
     warnings += words.pop("warnings", [])
     terms = BatchTerms(
         words=words,
@@ -79,3 +55,30 @@ def check(
     return Approval(
         terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd
     ), scheduler
+
+
+def _words(cluster: Cluster, scheduler: Scheduler, shell: Shell | None, spec: JobSpec) -> dict[str, Any]:
+    if flags := ", ".join(map(flag, unexpressed(spec, EVERYWHERE | expressed_by(scheduler)))):
+        raise Refused(
+            f"the target {cluster.name} cannot honour {flags}; leave that out, or use another target"
+        )
+    if (words := scheduler.judge(shell, spec, cluster.name)) is not None:
+        return words
+
+    def models(max_age: float) -> list[str] | None:
+        nodes = cluster.inventory(Session(scheduler, shell), max_age) if shell else None
+        if spec.gpus and nodes is not None and not any(node.cards for node in nodes):
+            raise Refused(
+                f"{cluster.name} has no GPU on any node; under [targets.{cluster.name}], {scheduler.without_gpus}"
+            )
+        return models_for(spec, nodes, cluster.settings, scheduler.matches_gpu_memory, cluster.name)
+
+    try:
+        suitable = models(_INVENTORY_SECONDS)
+    except Refused as error:
+        if shell is None:
+            words = scheduler.resolve(None, spec, [spec.gpu_model] if spec.gpu_model else None)
+            return {**words, "warnings": [str(error), *words.get("warnings", [])]}
+        # A refusal must not rest on an old list.
+        suitable = models(0)
+    return scheduler.resolve(shell, spec, suitable)

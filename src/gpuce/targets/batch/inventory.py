@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -23,6 +25,9 @@ _JUDGED_HERE = {"index", "state", "reason"}
 def with_site_memory(nodes: Sequence[Node], settings: BatchSettings) -> list[Node]:
     """Fills in the GPU memory that the scheduler does not know and the settings do."""
 
+    if not settings.gpu_memory:
+        return list(nodes)
+
     def complete(card: Card) -> Card:
         stated = settings.gpu_memory.get(card.model or "")
         return replace(card, memory_bytes=int(stated)) if stated else card
@@ -30,45 +35,78 @@ def with_site_memory(nodes: Sequence[Node], settings: BatchSettings) -> list[Nod
     return [replace(node, cards=[complete(card) for card in node.cards]) for node in nodes]
 
 
-def models_for(
-    spec: JobSpec, nodes: Sequence[Node] | None, settings: BatchSettings, matches_memory: bool, target: str
-) -> list[str] | None:
-    """None if the request needs no particular model. Without an inventory, only the settings can tell."""
+def site_model(spec: JobSpec, settings: BatchSettings) -> str | None:
     aliases = {alias.lower(): name for alias, name in settings.gpu_models.items()}
-    model = spec.gpu_model and aliases.get(spec.gpu_model.lower(), spec.gpu_model)
+    return spec.gpu_model and aliases.get(spec.gpu_model.lower(), spec.gpu_model)
+
+
+@lru_cache(maxsize=1024)
+def is_slice(model: str | None) -> bool:
+    """Whether it is a MIG profile, such as `nvidia_h100_80gb_hbm3_1g.10gb`, and no whole card."""
+    return bool(re.search(r"\dg[._-]?\d+gb|(?<![a-z])mig(?![a-z])", model or "", re.IGNORECASE))
+
+
+def models_for(
+    spec: JobSpec,
+    nodes: Sequence[Node] | None,
+    settings: BatchSettings,
+    matches_memory: bool,
+    target: str,
+    where: str | None = None,
+) -> list[str] | None:
+    """None if the request needs no particular model. Without an inventory, only the settings can tell.
+
+    `where` is for messages, if the nodes are only a part of the target.
+    """
+    model = site_model(spec, settings)
     by_memory = bool(spec.gpu_mem) and not matches_memory
     if nodes is None and not by_memory:
         return [model] if model else None
+    if nodes is not None:
+        nodes = _in_queue(spec, nodes, target)
+    every = {
+        card for cards in {tuple(node.cards) for node in nodes or ()} for card in cards if card.kind == "gpu"
+    }
+    # A process can use only one slice, and a card's name is a part of its slices' names.
+    only_slices = all(is_slice(card.model) for card in every)
+    takes_slices = is_slice(model) if model else spec.gpus == 1 and (bool(spec.gpu_mem) or only_slices)
 
     def suits(card: Card) -> bool:
         unjudged = matches_memory and card.memory_bytes is None
         return (
             card.kind == "gpu"
+            and (takes_slices or not is_slice(card.model))
             and model_matches(model, card.model)
             and (unjudged or memory_suffices(spec.gpu_mem, card.memory_bytes))
         )
 
+    counts: Counter[str | None] = Counter()
     if nodes is None:
         stated = [Card(model=name, memory_bytes=size) for name, size in settings.gpu_memory.items()]
         cards = [card for card in stated if suits(card)]
         if not cards:
             raise Refused(_memory_unknown(spec, (), target))
     else:
-        nodes = _in_queue(spec, nodes, target)
+        # Thousands of nodes are of a few kinds.
+        alike = Counter(tuple(node.cards) for node in nodes if _has_room(spec, node))
         groups = [
-            group for node in nodes if _has_room(spec, node) for group in [list(filter(suits, node.cards))]
+            (group, n) for cards, n in alike.items() if len(group := list(filter(suits, cards))) >= spec.gpus
         ]
-        if sum(len(group) >= spec.gpus for group in groups) < spec.nodes:
-            raise Refused(_shortfall(spec, nodes, by_memory, target))
-        # A model of which one node has enough comes before those that would have to be mixed.
-        cards = [card for group in groups if len(group) >= spec.gpus for card in group]
-        enough = {
-            name for group in groups for name, n in Counter(c.model for c in group).items() if n >= spec.gpus
-        }
-        cards = [card for card in cards if card.model in enough] or cards
-        if not model and (not by_memory or all(suits(card) for node in nodes for card in node.cards)):
+        if sum(n for _, n in groups) < spec.nodes:
+            raise Refused(_shortfall(spec, nodes, by_memory, target, where or target))
+        judged = [card for card in every if by_memory or is_slice(card.model)]
+        if not model and (not spec.gpus or all(map(suits, judged))):
             return None
-    counts = Counter(card.model for card in cards)
+        enough = set()
+        for group, n in groups:
+            for name, each in Counter(card.model for card in group).items():
+                counts[name] += each * n
+                enough |= {name} if each >= spec.gpus else set()
+        # A model of which one node has enough comes before those that would have to be mixed.
+        cards = [card for group, _ in groups for card in group]
+        cards = [card for card in cards if card.model in enough] or cards
+        if not (model or by_memory or any(card.model for card in cards)):
+            return None
     cards.sort(
         key=lambda card: (
             (card.model or "").lower() != (model or "").lower(),
@@ -99,12 +137,12 @@ def _has_room(spec: JobSpec, node: Node) -> bool:
     return (
         (node.cpus is None or (spec.cpus or 0) <= node.cpus)
         and (node.memory_bytes is None or (spec.mem or 0) <= node.memory_bytes)
-        and spec.mics <= sum(card.kind == "mic" for card in node.cards)
+        and (not spec.mics or spec.mics <= sum(card.kind == "mic" for card in node.cards))
     )
 
 
-def _shortfall(spec: JobSpec, nodes: Sequence[Node], by_memory: bool, target: str) -> str:
-    if by_memory and not any(card.memory_bytes for node in nodes for card in node.cards):
+def _shortfall(spec: JobSpec, nodes: Sequence[Node], by_memory: bool, target: str, where: str) -> str:
+    if by_memory and _lacks_memory(nodes):
         return _memory_unknown(spec, nodes, target)
     needs = [
         wanted(spec),
@@ -115,18 +153,29 @@ def _shortfall(spec: JobSpec, nodes: Sequence[Node], by_memory: bool, target: st
     has = "; ".join(
         f"{counted(n, 'node')} with {kind}" for kind, n in Counter(map(describe, nodes)).most_common(5)
     )
-    return f"the job needs {', '.join(need for need in needs if need)}{each}, and {target} has {has or 'no nodes'}"
+    return f"the job needs {', '.join(need for need in needs if need)}{each}, and {where} has {has or 'no nodes'}"
+
+
+def _lacks_memory(nodes: Sequence[Node]) -> bool:
+    """Whether a card's memory is unknown that might have done. Only a slice's name is sure to tell it."""
+    cards = [card for node in nodes for card in node.cards if not is_slice(card.model)]
+    return bool(cards) and not any(card.memory_bytes for card in cards)
 
 
 def describe(node: Node) -> str:
+    return _described(tuple(node.cards), node.cpus, node.memory_bytes)
+
+
+@lru_cache(maxsize=1024)
+def _described(own: tuple[Card, ...], cpus: int | None, memory: int | None) -> str:
     cards = Counter(
         (card.model or card.kind.upper())
         + (f" ({format_size(card.memory_bytes)})" if card.memory_bytes else "")
-        for card in node.cards
+        for card in own
     )
     parts = [f"{count} x {kind}" for kind, count in cards.items()] or ["no GPU"]
-    parts += [counted(node.cpus, "CPU")] if node.cpus else []
-    return ", ".join(parts + ([format_size(node.memory_bytes)] if node.memory_bytes else []))
+    parts += [counted(cpus, "CPU")] if cpus else []
+    return ", ".join(parts + ([format_size(memory)] if memory else []))
 
 
 def device_rows(
@@ -164,7 +213,12 @@ def node_findings(nodes: Sequence[Node], remedy: str) -> list[Finding]:
 
 
 def _memory_unknown(spec: JobSpec, nodes: Sequence[Node], target: str) -> str:
-    models = [card.model for node in nodes for card in node.cards if card.model and card.kind == "gpu"]
+    models = [
+        card.model
+        for node in nodes
+        for card in node.cards
+        if card.model and card.kind == "gpu" and not card.memory_bytes
+    ]
     asked = [model for model in models if model_matches(spec.gpu_model, model)]
     example = json.dumps((asked or models or [spec.gpu_model or "a100"])[0])
     return (

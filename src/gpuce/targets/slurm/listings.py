@@ -1,34 +1,30 @@
-"""How jobs stand, from `squeue` and `sacct`."""
+"""Asking `squeue` and `sacct` about jobs.
+
+A job that was sent to a cluster by name has that name in its id, as sbatch prints it: `123;other`, or `123_4;other`.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from gpuce.targets.batch import (
-    Shell,
-    Status,
-)
-from gpuce.targets.batch.replies import moment
-from gpuce.targets.slurm.settings import SlurmSettings
-from gpuce.targets.slurm.tables import columns, numbers, plain, rows
+from msgspec.structs import replace
 
-_LIVE = {
-    **dict.fromkeys(["PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESV_DEL_HOLD"], "waiting"),
-    **dict.fromkeys(["RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"], "running"),
-    **dict.fromkeys(["SUSPENDED", "STOPPED"], "suspended"),
-    **dict.fromkeys(["REQUEUE_HOLD", "SPECIAL_EXIT"], "held"),
-}
-_ENDED = {
-    **dict.fromkeys(["COMPLETED", "FAILED"]),
-    **dict.fromkeys(["TIMEOUT", "DEADLINE"], "timeout"),
-    **dict.fromkeys(["NODE_FAIL", "BOOT_FAIL"], "node_failure"),
-    **dict.fromkeys(["CANCELLED", "REVOKED"], "cancelled"),
-    "OUT_OF_MEMORY": "oom",
-    "PREEMPTED": "preempted",
-}
-# squeue's fields, by the names that `_status` uses. The reason is last, since it may hold any character.
+from gpuce.targets.batch import CommandFailed, Shell, Status
+from gpuce.targets.batch.shell import unexpected
+from gpuce.targets.slurm.commands import numbers, on, plain
+from gpuce.targets.slurm.nodes import reason_of
+from gpuce.targets.slurm.states import node_of, status_of
+
+_Row = dict[str, str]
+# How long the accounting may take to hear of a job's end.
+_ACCOUNTING_LAG = 20
+# A command's argument has a limited length.
+_IDS_AT_ONCE = 2000
+# Each command's fields, by the names that `status_of` uses.
 _LISTED = {
     "job": "JobArrayID",
     "state": "State",
@@ -44,7 +40,10 @@ _LISTED = {
     "nodes": "NumNodes",
     "tasks": "NumTasks",
     "sockets": "Sockets",
+    "limit": "TimeLimit",
     "reason": "Reason",
+    "name": "Name",
+    "command": "Command",
 }
 _ACCOUNTED = {
     "job": "JobID",
@@ -54,143 +53,170 @@ _ACCOUNTED = {
     "end": "End",
     "exit": "ExitCode",
     "tres": "AllocTRES",
+    "uid": "UID",
+    "name": "JobName",
+    "folder": "WorkDir",
 }
 
 
-def find(shell: Shell, name: str, size: int) -> list[str] | None:
-    fields = "ArrayJobID", "State", "NodeList"
-    listing = plain(shell)(
-        "squeue",
-        "--noheader",
-        "--all",
-        "--states=all",
-        f"--user={shell.user.uid}",
-        f"--name={name}",
-        columns(fields),
-    )
-    # A request that Slurm refuses may still use up an id, and show as a job that failed on no node.
-    found = [job for job, state, node in rows(listing, len(fields)) if state != "FAILED" or node]
-    return task_ids(found[0], size) if found else None
+def native_id(job: str, cluster: str) -> str:
+    return f"{job};{cluster}" if cluster else job
 
 
-def find_ended(shell: Shell, name: str, size: int) -> list[str] | None:
-    wanted = f"--user={shell.user.uid}", f"--name={name}", "--starttime=now-30days"
-    ran = [row["job"] for row in _accounted(shell, *wanted) if _node(row)]
-    return task_ids(ran[0].partition("_")[0], size) if ran else None
+def task_ids(job: str, size: int, cluster: str) -> list[str]:
+    tasks = [job] if size == 1 else [f"{job}_{task}" for task in range(1, size + 1)]
+    return [native_id(task, cluster) for task in tasks]
 
 
-def status(shell: Shell, ids: Sequence[str], settings: SlurmSettings) -> dict[str, Status]:
-    command = ["squeue", "--noheader", "--all", "--array", "--states=all", f"--user={shell.user.uid}"]
-    listing = plain(shell)(*command, columns(list(_LISTED.values())))
-    wanted = set(ids)
-    jobs = (dict(zip(_LISTED, row, strict=True)) for row in rows(listing, len(_LISTED)))
-    return {row["job"]: _status(row, settings.gres) for row in jobs if row["job"] in wanted}
+def by_cluster(ids: Iterable[str]) -> dict[str, list[str]]:
+    """The jobs as each cluster knows them."""
+    jobs: dict[str, list[str]] = {}
+    for job, _, cluster in (one.partition(";") for one in ids):
+        jobs.setdefault(cluster, []).append(job)
+    return jobs
 
 
-def history(shell: Shell, ids: Sequence[str], settings: SlurmSettings) -> dict[str, Status]:
-    jobs = ",".join(sorted({native_id.partition("_")[0] for native_id in ids})[:2000])
-    statuses = {
-        job: _status(row, settings.gres)
-        for row in _accounted(shell, f"--jobs={jobs}")
-        for job in _expand(row["job"])
+def find(shell: Shell, name: str, size: int, clusters: str) -> list[str] | None:
+    fields = {"job": "ArrayJobID", "state": "State", "node": "NodeList", "cluster": "Cluster"}
+    for row in _listed(shell, fields, *on(clusters), f"--user={shell.user.uid}", f"--name={name}"):
+        # A request that Slurm refuses may still use up an id, and show as a job that failed on no node.
+        if row["state"] != "FAILED" or row["node"]:
+            return task_ids(row["job"], size, clusters and row["cluster"])
+    return None
+
+
+def find_ended(shell: Shell, name: str, size: int, own_cluster: str) -> list[str] | None:
+    fields = {"job": "JobID", "node": "NodeList", "cluster": "Cluster"}
+    wanted = "--allclusters", f"--user={shell.user.uid}", f"--name={name}", "--starttime=now-30days"
+    for row in filter(node_of, _accounted(shell, fields, *wanted)):
+        cluster = "" if row["cluster"] == own_cluster else row["cluster"]
+        return task_ids(row["job"].partition("_")[0], size, cluster)
+    return None
+
+
+def status(shell: Shell, ids: Sequence[str], resource: str) -> dict[str, Status]:
+    statuses: dict[str, Status] = {}
+    groups, failures = by_cluster(ids), []
+    users = ",".join(str(user.uid) for user in shell.users)
+    for cluster, jobs in groups.items():
+        try:
+            rows = _listed(shell, _LISTED, *on(cluster), "--array", f"--user={users}")
+        except CommandFailed as error:
+            # One cluster that is down must not hide the others' jobs.
+            failures.append(error)
+            found = dict.fromkeys(jobs, Status("unknown"))
+        else:
+            wanted = set(jobs)
+            found = {row["job"]: status_of(row, resource) for row in rows if row["job"] in wanted}
+            found |= _cancelled_on_a_node(shell, cluster, found)
+        statuses |= {native_id(job, cluster): one for job, one in found.items()}
+    if failures and len(failures) == len(groups):
+        raise failures[0]
+    return statuses
+
+
+def history(shell: Shell, ids: Sequence[str], resource: str) -> dict[str, Status]:
+    statuses = {}
+    for cluster, jobs in by_cluster(ids).items():
+        for job, row in _accounts_of(shell, cluster, jobs).items():
+            # The database may go on calling a job running that the controller has lost.
+            if (one := status_of(row, resource)).state == "ended":
+                statuses[native_id(job, cluster)] = replace(one, cancelled_by_site=_by_another(row))
+    return statuses
+
+
+def _cancelled_on_a_node(shell: Shell, cluster: str, statuses: Mapping[str, Status]) -> dict[str, Status]:
+    """When a prolog fails, Slurm cancels the job in root's name. Its accounting or the node's reason shows that."""
+    # A script that had started would have failed, or died of SIGKILL or SIGTERM.
+    suspects = {
+        job: one
+        for job, one in statuses.items()
+        if one.cause == "cancelled" and one.node and not one.exit_code and one.signal not in (9, 15)
     }
-    # The database may go on calling a job running that the controller has lost.
-    return {job: status for job, status in statuses.items() if status.state == "ended"}
+    accounts = None
+    with suppress(CommandFailed):
+        accounts = suspects and _accounts_of(shell, cluster, suspects)
+    judged, reasons = {}, {}
+    for job, one in suspects.items():
+        row = (accounts or {}).get(job, {"state": ""})
+        if row["state"].startswith("CANCELLED") and row["uid"] != "0":
+            judged[job] = replace(one, cancelled_by_site=_by_another(row))
+        elif (
+            accounts is not None
+            and row.get("uid") != "0"
+            and time.time() < (one.ended_at or 0) + _ACCOUNTING_LAG
+        ):
+            judged[job] = replace(
+                one, state="running", reason=None, cause=None, exit_code=None, signal=None, ended_at=None
+            )
+        else:
+            if one.node not in reasons:
+                reasons[one.node] = _prolog_failed(shell, cluster, one.node or "")
+            judged[job] = replace(one, cancelled_by_site=reasons[one.node])
+    return judged
 
 
-def _accounted(shell: Shell, *wanted: str) -> Iterator[dict[str, str]]:
-    command = [
-        "sacct",
-        "--allocations",
-        "--noheader",
-        "--parsable2",
-        f"--format={','.join(_ACCOUNTED.values())}",
-    ]
-    for row in rows(plain(shell)(*command, *wanted), len(_ACCOUNTED)):
-        yield dict(zip(_ACCOUNTED, row, strict=True))
+def _by_another(row: _Row) -> bool:
+    canceller = re.fullmatch(r"CANCELLED by (\d+)", row["state"])
+    return bool(canceller and canceller[1] != row["uid"] and node_of(row))
 
 
-def _status(row: Mapping[str, str], gres: str) -> Status:
-    word, node, reason = row["state"].split()[0], _node(row), row.get("reason", "")
-    state: Any = "held" if word == "PENDING" and "held" in reason.lower() else _LIVE.get(word, "unknown")
-    ended = word in _ENDED
-    # The start of a job that waits is a forecast, and that of one cancelled meanwhile is its end.
-    ran = node is not None and (ended or state in ("running", "suspended"))
-    exit_code, signal = _exit(row) if ended and ran else (None, None)
-    gpus, model = _gpus(row, gres)
-    cpus = re.search(r"\bcpu=(\d+)", row["tres"])
-    return Status(
-        "ended" if ended else state,
-        word if ended else None if reason in ("None", "") else reason,
-        _ENDED.get(word),
-        node,
-        exit_code=exit_code,
-        signal=signal,
-        started_at=moment(row["start"]) if ran else None,
-        ended_at=moment(row["end"]) if ran and ended else None,
-        gpus=gpus,
-        cpus=int(cpus[1]) if cpus else None,
-        gpu_model=model,
-    )
+def _prolog_failed(shell: Shell, cluster: str, nodes: str) -> bool:
+    with suppress(CommandFailed):
+        listing = plain(shell)("scontrol", *on(cluster), "--all", "--oneliner", "show", "nodes", nodes)
+        return any("prolog" in reason_of(line).lower() for line in listing.splitlines())
+    return False
 
 
-def _node(row: Mapping[str, str]) -> str | None:
-    return None if row["node"] in ("", "None assigned") else row["node"]
-
-
-def _exit(row: Mapping[str, str]) -> tuple[int | None, int | None]:
-    """The script's exit code or signal. sacct writes `CODE:SIGNAL`, and squeue the number that `wait` gave."""
-    code, colon, signal = row.get("exit", row.get("wait_status", "")).partition(":")
-    if not code.isdecimal():
-        return None, None
-    exit_code, number = (int(code), int(signal)) if colon else (int(code) >> 8 & 255, int(code) & 127)
-    if number:
-        return None, number
-    # Slurm may fail a job whose script did not, as for its prolog.
-    return exit_code or int(row["state"] == "FAILED"), None
-
-
-def _gpus(row: Mapping[str, str], gres: str) -> tuple[int | None, str | None]:
-    """How many on all nodes, and their model. Not every site has them in `tres`, so the request counts too."""
-
-    def times(name: str) -> int:
-        # A job that waits may have a range, or `*` for any.
-        return int(match[0]) if (match := re.match(r"\d+", row.get(name, ""))) else 1
-
-    factors = {
-        "tres": 1,
-        "per_job": 1,
-        "per_node": times("nodes"),
-        "per_task": times("tasks"),
-        "per_socket": times("nodes") * times("sockets"),
-    }
-    most, model = None, None
-    for field, factor in factors.items():
-        if counts := _counts(row.get(field, ""), gres):
-            typed = {name: count for name, count in counts.items() if name}
-            # `tres` has the total beside the count of each model, whereas a request's parts add up.
-            total = max(counts.get("", 0), sum(typed.values())) if field == "tres" else sum(counts.values())
-            if most is None or total * factor > most:
-                most, model = total * factor, None
-            if total * factor == most:
-                model = model or next((name for name, count in typed.items() if count == total), None)
-    return most, model
-
-
-def _counts(text: str, gres: str) -> dict[str, int]:
-    """By model, from `gres:gpu:a100:2`, `gres/gpu:2`, `gpu`, or `cpu=1,gres/gpu=2,gres/gpu:a100=2`."""
-    entry = rf"(?:^|,)(?:gres[:/])?{re.escape(gres)}(?::([^:,=]+))??(?:[:=](\d+))?(?=,|$)"
-    counts: dict[str, int] = {}
-    for model, count in re.findall(entry, text):
-        counts[model] = counts.get(model, 0) + int(count or 1)
-    return counts
-
-
-def task_ids(job: str, size: int) -> list[str]:
-    return [job] if size == 1 else [f"{job}_{task}" for task in range(1, size + 1)]
+def _accounts_of(shell: Shell, cluster: str, jobs: Iterable[str]) -> dict[str, _Row]:
+    arrays = sorted({job.partition("_")[0] for job in jobs})
+    accounts: dict[str, _Row] = {}
+    for first in range(0, len(arrays), _IDS_AT_ONCE):
+        wanted = f"--jobs={','.join(arrays[first : first + _IDS_AT_ONCE])}"
+        rows = _accounted(shell, _ACCOUNTED, *on(cluster), wanted)
+        accounts |= {job: row for row in rows for job in _expand(row["job"])}
+    return accounts
 
 
 def _expand(listed: str) -> list[str]:
     """sacct has one row, such as `28_[2-3%2]`, for the tasks that never started."""
     match = re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", listed)
     return [f"{match[1]}_{task}" for task in numbers(match[2])] if match else [listed]
+
+
+def _listed(shell: Shell, fields: Mapping[str, str], *wanted: str) -> list[_Row]:
+    end = _field_end()
+    asking = plain(shell, SQUEUE_FORMAT2=",".join(f"{field}:{end}" for field in fields.values()))
+    return list(_rows(asking("squeue", "--noheader", "--all", "--states=all", *wanted), fields, end))
+
+
+def _accounted(shell: Shell, fields: Mapping[str, str], *wanted: str) -> list[_Row]:
+    end = _field_end()
+    shape = (
+        "--allocations",
+        "--noheader",
+        "--parsable",
+        f"--delimiter={end}",
+        f"--format={','.join(fields.values())}",
+    )
+    return list(_rows(plain(shell)("sacct", *shape, *wanted), fields, end))
+
+
+def _field_end() -> str:
+    """A job's name can hold any text, and so could pass for further fields and rows if this were known."""
+    return f"|{secrets.token_hex(6)}|"
+
+
+def _rows(listing: str, names: Mapping[str, str], end: str) -> Iterator[_Row]:
+    *fields, rest = listing.split(end)
+    if len(fields) % len(names) or _without_headings(rest):
+        raise unexpected("Slurm", listing.replace(end, "|"))
+    for start in range(0, len(fields), len(names)):
+        first, *others = fields[start : start + len(names)]
+        if len((job := _without_headings(first)).split()) != 1:
+            raise unexpected("Slurm", first)
+        yield dict(zip(names, [job, *map(str.strip, others)], strict=True))
+
+
+def _without_headings(text: str) -> str:
+    return re.sub(r"^CLUSTER: .*", "", text, flags=re.M).strip()

@@ -1,87 +1,148 @@
-"""The cluster's nodes and partitions."""
+"""A cluster's nodes and partitions. They come from `scontrol`, since `sinfo --Node` takes quadratic time."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from gpuce.model.traits import QueueTraits, Traits
-from gpuce.targets.batch import (
-    Card,
-    Node,
-    Shell,
-)
+from gpuce.model.traits import Traits
+from gpuce.targets.batch import Node, Shell
+from gpuce.targets.slurm import gres
+from gpuce.targets.slurm.commands import config, items, records, show
 from gpuce.targets.slurm.settings import SlurmSettings
-from gpuce.targets.slurm.tables import columns, numbers, plain, rows, seconds_of
 
-_OUT_OF_SERVICE = r"down|drain|fail|maint|future|inval|unknown|reserved|\*"
+_NODE_FIELDS = (
+    *("NodeName", "CPUTot", "RealMemory", "Sockets", "AvailableFeatures"),
+    *("Gres", "GresUsed", "State", "Partitions"),
+)
+_PARTITION_FIELDS = (
+    *("PartitionName", "Default", "State", "RootOnly", "ReqResv", "TotalNodes", "TRES"),
+    *("DefaultTime", "MaxTime", "MaxNodes", "AllowAccounts", "DenyAccounts", "AllowQos", "DenyQos"),
+)
+_OUT_OF_SERVICE = {
+    *("down", "drain", "fail", "maint", "maintenance", "reserved"),
+    *("future", "inval", "invalid_reg", "unknown", "not_responding"),
+}
 
 
-def inventory(shell: Shell, settings: SlurmSettings) -> list[Node]:
-    fields = "NodeList", "StateLong", "Partition", "CPUs", "Memory", "Gres", "GresUsed", "Reason"
-    listing = plain(shell)("sinfo", "--Node", "--noheader", "--all", columns(fields))
-    queues: dict[str, list[str]] = {}
-    nodes = {}
-    for name, state, partition, cpus, megabytes, gres, used, reason in rows(listing, len(fields)):
-        queues.setdefault(name, []).append(partition.rstrip("*"))
-        nodes[name] = Node(
-            name=name,
-            cards=[
-                *_cards(gres, used, settings.gres, "gpu"),
-                *_cards(gres, used, settings.mic_gres, "mic"),
-            ],
-            cpus=int(cpus.rstrip("+")),
-            # A site that does not schedule memory leaves it at 1.
-            memory_bytes=int(megabytes.rstrip("+")) << 20 if megabytes != "1" else None,
-            queues=queues[name],
-            down=f"its node is {state}: {reason}" if re.search(_OUT_OF_SERVICE, state) else None,
-        )
-    return list(nodes.values())
+class Partition(NamedTuple):
+    name: str
+    is_default: bool
+    # It is up, and needs neither root nor a reservation.
+    is_open: bool
+    nodes: int
+    # All that its nodes have, as far as the site accounts for it.
+    tres: str
+    # None is no limit.
+    default_seconds: int | None
+    most_seconds: int | None
+    most_nodes: int | None
+    # By `Accounts` and `Qos`.
+    allowed: Mapping[str, list[str]]
+    denied: Mapping[str, list[str]]
+
+
+def node_records(shell: Shell, cluster: str) -> list[dict[str, str]] | None:
+    """Those that are in a partition, or None if the site does not tell."""
+    if (listing := show(shell, cluster, "nodes", "--all", "--details", "--oneliner")) is None:
+        return None
+    return [record for record in records(listing, _NODE_FIELDS) if record["Partitions"]]
+
+
+def node(record: Mapping[str, str], settings: SlurmSettings) -> Node:
+    has, used, megabytes = record["Gres"], record["GresUsed"], int(record["RealMemory"])
+    return Node(
+        name=record["NodeName"],
+        cards=gres.cards(has, used, settings.gres, "gpu") + gres.cards(has, used, settings.mic_gres, "mic"),
+        cpus=int(record["CPUTot"]),
+        # A site that does not schedule memory leaves it at 1.
+        memory_bytes=megabytes << 20 if megabytes > 1 else None,
+        queues=items(record["Partitions"]),
+        down=_why_down(record),
+    )
+
+
+def _why_down(record: Mapping[str, str]) -> str | None:
+    states = record["State"].lower().replace("*", "+not_responding").split("+")
+    if not (bad := [state for state in states if state in _OUT_OF_SERVICE]):
+        return None
+    state = "drained" if "drain" in bad else bad[0].replace("_", " ")
+    return f"its node is {state}: {reason_of(record['line']) or 'no reason is given'}"
+
+
+def reason_of(line: str) -> str:
+    """Why a node was taken out of service, without who did it and when."""
+    reason = re.search(r" Reason=(.*?)(?: \[\S+@\S+\]|$)", line, re.M)
+    return reason[1] if reason else ""
+
+
+def partitions(shell: Shell, cluster: str, hidden: bool = True) -> dict[str, Partition] | None:
+    """None if the site does not tell. Slurm also hides those that the user's groups may not use."""
+    if (listing := show(shell, cluster, "partitions", "--oneliner", *["--all"] * hidden)) is None:
+        return None
+    return {one["PartitionName"]: _partition(one) for one in records(listing, _PARTITION_FIELDS)}
+
+
+def _partition(record: Mapping[str, str]) -> Partition:
+    most = _seconds(record["MaxTime"])
+    return Partition(
+        name=record["PartitionName"],
+        is_default=record["Default"] == "YES",
+        is_open=record["State"] == "UP" and "YES" not in (record["RootOnly"], record["ReqResv"]),
+        nodes=int(record["TotalNodes"]),
+        tres=record["TRES"],
+        # A job that names no time gets the most, unless the partition has a default.
+        default_seconds=most if record["DefaultTime"] == "NONE" else _seconds(record["DefaultTime"]),
+        most_seconds=most,
+        most_nodes=int(record["MaxNodes"]) if record["MaxNodes"].isdecimal() else None,
+        allowed={what: items(record[f"Allow{what}"] or "ALL") for what in ("Accounts", "Qos")},
+        denied={what: items(record[f"Deny{what}"]) for what in ("Accounts", "Qos")},
+    )
+
+
+def _seconds(limit: str) -> int | None:
+    if not (clock := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)):
+        return None
+    return sum(int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def clusters_in(environ: Mapping[str, str]) -> str:
+    """Where `sbatch` sends a job that names no cluster."""
+    return environ.get("SBATCH_CLUSTERS") or environ.get("SLURM_CLUSTERS", "")
+
+
+def inventory(shell: Shell, settings: SlurmSettings) -> list[Node] | None:
+    nodes: list[Node] = []
+    for cluster in clusters_in(shell.environ).split(","):
+        if (listed := node_records(shell, cluster)) is None:
+            return None
+        own = [node(record, settings) for record in listed]
+        # Slurm 22.05 hides the cloud nodes that are powered down, and those may be all that have GPUs.
+        if not any(one.cards for one in own) and any(
+            gres.counts(one.tres, settings.gres) for one in (partitions(shell, cluster) or {}).values()
+        ):
+            return None
+        nodes += own
+    return nodes
 
 
 def traits(shell: Shell) -> Traits:
-    shell = plain(shell)
-    config = dict(re.findall(r"^(\w+)\s*= (\S+)", shell("scontrol", "show", "config"), re.M))
-    queues: dict[str, QueueTraits] = {}
-    traits: Traits = {"queues": queues, "nodes": {}, "limits_cpu_time": False, "scales_time": False}
-    fields = "NodeList", "Sockets", "Partition", "DefaultTime", "Time"
-    listing = shell("sinfo", "--Node", "--noheader", "--all", columns(fields))
-    for node, sockets, partition, usual, most in rows(listing, len(fields)):
-        traits["nodes"][node] = {"sockets": int(sockets.rstrip("+"))}
-        # A job that names no time gets the most, unless the partition has a default.
-        default = seconds_of(most if usual == "n/a" else usual)
-        queues[partition.rstrip("*")] = {"default_seconds": default, "most_seconds": seconds_of(most)}
-    if "SLURM_VERSION" in config:
-        traits["version"] = config["SLURM_VERSION"]
-    if "VSizeFactor" in config:
-        traits["limits_virtual_memory"] = config["VSizeFactor"] != "0"
-    return traits
-
-
-def _cards(gres: str, used: str, name: str, kind: str) -> list[Card]:
-    """From `gpu:k20m:2(S:0),gpu:a100:2` and `gpu:k20m:1(IDX:0),gpu:a100:0(IDX:N/A)`."""
-    entry = (
-        rf"(?:^|,){re.escape(name)}(?::([^:,()]+|\(null\)))??(?::no_consume)?:(\d+)(?:\(([^)]*)\))?(?=,|$)"
-    )
-    taken = {
-        model.replace("(null)", ""): (int(count), detail) for model, count, detail in re.findall(entry, used)
+    cluster = clusters_in(shell.environ).split(",")[0]
+    settings = config(shell, cluster)
+    found: Traits = {
+        "queues": {
+            name: {"default_seconds": one.default_seconds, "most_seconds": one.most_seconds}
+            for name, one in (partitions(shell, cluster) or {}).items()
+        },
+        "nodes": {
+            one["NodeName"]: {"sockets": int(one["Sockets"])} for one in node_records(shell, cluster) or ()
+        },
+        "limits_cpu_time": False,
+        "scales_time": False,
     }
-    cards: list[Card] = []
-    for model, count, _ in re.findall(entry, gres):
-        in_use, detail = taken.get(model, (0, ""))
-        indices = range(len(cards), len(cards) + int(count))
-        busy = [index for index in numbers(detail) if index in indices]
-        busy = busy if len(busy) == in_use else list(indices[:in_use])
-        # Sites and NVML's detection often put the size in the name: a100_80gb, 3g.20gb.
-        size = re.search(r".*(?<![\d])(\d+)gb\b", model.lower().replace("_", " "))
-        cards += [
-            Card(
-                model=model or None,
-                memory_bytes=int(size[1]) << 30 if size else None,
-                state="allocated" if index in busy else "free",
-                reason="held by a Slurm job" if index in busy else None,
-                index=index,
-                kind=kind,
-            )
-            for index in indices
-        ]
-    return cards
+    if "SLURM_VERSION" in settings:
+        found["version"] = settings["SLURM_VERSION"]
+    if "VSizeFactor" in settings:
+        found["limits_virtual_memory"] = settings["VSizeFactor"] != "0"
+    return found

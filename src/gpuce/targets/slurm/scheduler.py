@@ -2,87 +2,148 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from gpuce.model.traits import Traits
 from gpuce.targets.batch import (
+    Assignment,
     Batch,
+    CommandFailed,
     Handover,
     JobSpec,
     Node,
+    Refused,
     Scheduler,
     Shell,
     Status,
     Unreadable,
 )
-from gpuce.targets.slurm import listings, nodes, request
+from gpuce.targets.slurm import judging, listings, nodes, request, site
+from gpuce.targets.slurm.commands import UNREACHED, config, on, plain
+from gpuce.targets.slurm.exported import write_exported
 from gpuce.targets.slurm.settings import SlurmSettings
-from gpuce.targets.slurm.tables import plain
+
+_SITE_SECONDS = 60
+# In a batch's folder, if it was sent to clusters by name.
+_CLUSTERS = "clusters"
+# Options of srun that modules and users export. They say nothing of the job around a submitter.
+_PREFERENCES = (
+    *(
+        "SLURM_MPI_TYPE",
+        "SLURM_HINT",
+        "SLURM_EXACT",
+        "SLURM_OVERLAP",
+        "SLURM_KILL_BAD_EXIT",
+        "SLURM_EXPORT_ENV",
+    ),
+    *("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_TIME_FORMAT", "SLURM_PMIX_DIRECT_", "SLURM_PMIX_TIMEOUT"),
+)
 
 
 class Slurm(Scheduler):
     Settings = SlurmSettings
     expresses = frozenset(
-        {"gpus", "gpu_model", "gpu_mem", "mics", "cpus", "mem", "time", "nodes", "priority"}
-        | {"queue", "account", "qos", "constraint", "native"}
+        {"gpus", "gpu_model", "gpu_mem", "share", "mics", "cpus", "mem", "time", "nodes", "tasks_per_node"}
+        | {"priority", "queue", "account", "qos", "constraint", "native"}
     )
     verbs = frozenset({"cancel", "hold", "release", "suspend", "resume"})
-    programs = ("sbatch", "squeue", "sinfo", "scancel", "scontrol")
+    programs = ("sbatch", "squeue", "scancel", "scontrol")
     job_variables = ("SLURM_", "SLURMD_", "SRUN_CPUS_PER_TASK")
     site_variables = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
     max_array = 1000
     throttles_arrays = True
+    transient = f"Batch job submission failed: {UNREACHED}"
     full = r"(Max|Grp)SubmitJob"
+    without_gpus = 'set `gres` to the site\'s name for them, or to "" if it gives whole nodes'
     answers_root = True
+    lists_many_users = True
+    assignment = Assignment(share_variable="SLURM_SHARDS_ON_NODE", node_variable="SLURMD_NODENAME")
+    starts_bare = True
+    # The number of an array's last task is also that of the whole array.
+    limit_command = (
+        "squeue --noheader --all --format='%l %M' "
+        '--jobs="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"'
+    )
 
-    def inventory(self, shell: Shell) -> list[Node]:
+    def __init__(self, settings: SlurmSettings) -> None:
+        super().__init__(settings)
+        self.counts_gpus = bool(settings.gres)
+        # What each cluster last told each user, and when.
+        self._sites: dict[tuple[object, ...], tuple[float, site.Site]] = {}
+
+    def inventory(self, shell: Shell) -> list[Node] | None:
         return nodes.inventory(shell, self.settings)
 
     def traits(self, shell: Shell) -> Traits:
         return nodes.traits(shell)
 
-    def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
-        return request.resolve(shell, spec, models)
+    def users_variables(self, environ: Mapping[str, str]) -> list[str]:
+        in_a_job = "SLURM_JOB_ID" in environ or "SLURM_JOBID" in environ
+        return [name for name in environ if name.startswith(_PREFERENCES if in_a_job else self.job_variables)]
+
+    def judge(self, shell: Shell | None, spec: JobSpec, target: str) -> dict[str, Any]:
+        if spec.priority > 0:
+            raise Refused("Slurm lets users only lower a priority; give the other jobs a negative one")
+        if spec.share and spec.gpus != 1:
+            raise Refused("Slurm gives a job shards of one card, so --share needs --gpus 1")
+        if shell is None:
+            return dict(judging.unchecked(spec, self.settings, target))
+        clusters = request.options(spec, shell.environ).get("clusters", "")
+        key = shell.user.uid, clusters, *map(shell.environ.get, self.site_variables)
+        self._sites = {
+            key: one for key, one in list(self._sites.items()) if time.monotonic() < one[0] + _SITE_SECONDS
+        }
+        if known := self._sites.get(key):
+            # A refusal must not rest on an old list.
+            with suppress(Refused):
+                return dict(judging.Judge(shell, known[1], spec, self.settings, target).words())
+        fresh = site.read(shell, clusters, self.settings)
+        self._sites[key] = time.monotonic(), fresh
+        return dict(judging.Judge(shell, fresh, spec, self.settings, target).words())
 
     def render(self, batch: Batch) -> Handover:
         return request.render(batch, self.settings)
 
     def prepare(self, shell: Shell, batch: Batch) -> None:
-        # Slurm stores what is exported. `--export=NONE` would also make every `srun` in the job lose its variables.
-        names = [name for name in ("PATH", "HOME", "USER", "LOGNAME", "SLURM_CONF") if name in shell.environ]
-        with open(f"{batch.folder}/exported", "wb") as file:
-            file.write(b"".join(os.fsencode(f"{name}={shell.environ[name]}\0") for name in names))
+        write_exported(shell, batch)
+        if clusters := batch.words.get("clusters"):
+            Path(batch.folder, _CLUSTERS).write_text(clusters)
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
-        # sbatch lets its variables override a script's directives, which would drop part of the request.
-        overriding = tuple(
-            f"SBATCH_{name}" for name in ("GRES", "GPUS", "ARRAY", "OUTPUT", "REQUEUE", "WAIT")
-        )
-        overriding += ("SBATCH_TIMELIMIT",) * bool(batch.spec.time) + ("SBATCH_MEM",) * bool(batch.spec.mem)
-        return super().submit(shell.without(*overriding), batch, handover)
+        return super().submit(request.for_sbatch(shell, batch.spec), batch, handover)
 
     def parse_ids(self, reply: str, size: int) -> list[str]:
-        if not (match := re.search(r"^(\d+)(;\S+)?\s*$", reply, re.M)):
+        if not (match := re.search(r"^(\d+)(?:;(\S+))?\s*$", reply, re.M)):
             raise Unreadable(f"sbatch printed no job id: {reply.strip()!r}")
-        return listings.task_ids(match[1], size)
+        return listings.task_ids(match[1], size, match[2] or "")
 
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        return listings.find(shell, name, size)
+        if not shell.about:
+            file = Path(shell.cwd, _CLUSTERS)
+            return listings.find(shell, name, size, file.read_text() if file.is_file() else "")
+        # The system daemon does not go by the owner's files. Only a site with accounting has other clusters.
+        found = listings.find(shell, name, size, "")
+        with suppress(CommandFailed):
+            found = found or listings.find(shell, name, size, "all")
+        return found
 
     def find_ended(self, shell: Shell, name: str, size: int) -> list[str] | None:
-        return listings.find_ended(shell, name, size)
+        return listings.find_ended(shell, name, size, config(shell, "").get("ClusterName", ""))
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return listings.status(shell, ids, self.settings)
+        return listings.status(shell, ids, self.settings.gres)
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return listings.history(shell, ids, self.settings)
+        return listings.history(shell, ids, self.settings.gres)
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
-        if verb == "cancel":
-            plain(shell)("scancel", "--quiet", *ids)
-        else:
-            shell("scontrol", "uhold" if verb == "hold" else verb, ",".join(ids))
+        for cluster, jobs in listings.by_cluster(ids).items():
+            if verb == "cancel":
+                plain(shell)("scancel", *on(cluster), "--quiet", *jobs)
+            else:
+                plain(shell)("scontrol", *on(cluster), "uhold" if verb == "hold" else verb, ",".join(jobs))

@@ -8,6 +8,6 @@ from gpuce.targets.batch import (
 
 
 class SlurmSettings(BatchSettings, frozen=True, kw_only=True):
-    # The generic resources that stand for GPUs and for Xeon Phi cards.
+    # The generic resources that stand for GPUs and for Xeon Phi cards. With no `gres`, a job gets whole nodes.
     gres: str = "gpu"
     mic_gres: str = "mic"
