@@ -41,6 +41,12 @@ def test_a_job_that_fails_is_not_retried_and_its_last_words_are_shown(gpuce):
     assert_nothing_is_left(gpuce)
 
 
+def test_the_users_usual_log_files_are_left_alone(gpuce):
+    gpuce.configure('[defaults]\nstdout = "all.log"\nstderr = "{id}.log"\n')
+    assert checks(gpuce.json("doctor", "--probe"))["python"]["status"] == "ok"
+    assert not list(gpuce.folder.glob("*.log"))
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_it_says_why_it_waits_and_a_signal_cancels_its_job(gpuce, standin, number):
     standin.resize(1)

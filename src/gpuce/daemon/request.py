@@ -17,6 +17,7 @@ from gpuce.model.job import JobSpec, Principal
 from gpuce.model.placeholders import ARRAY_INDEX, expand, names_in, names_in_log
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
+from gpuce.shepherd import probe
 from gpuce.system import owners
 from gpuce.targets.target import unexpressed
 from gpuce.textfile import read_env_files
@@ -24,6 +25,7 @@ from gpuce.textfile import read_env_files
 # The kernel's limit on one argument or variable.
 _MAX_WORD_BYTES = 128 * 1024 - 1
 _DESCRIBE_GPUS: set[OptionName] = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
+_LOGS: set[OptionName] = {"stdout", "stderr"}
 _NEED_IMAGE: set[OptionName] = {"runtime", "mount"}
 
 
@@ -85,6 +87,10 @@ class Request:
             ],
             self.context,
         )
+        if probe.VARIABLE in self.context["named"]:
+            # A probe leaves nothing behind, so it has no use for the user's usual log files.
+            for name in _LOGS - given.keys() - forced.keys():
+                values.pop(name, None)
         if from_files:
             typed["env"] = (*map(named.as_typed, from_files), *typed.get("env", ()))
         values.pop("no_directives", None)

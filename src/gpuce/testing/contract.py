@@ -196,6 +196,12 @@ class TargetContract:
         assert not [one for one in gpuce.json("doctor", "--on", self.target) if one["status"] == "fault"]
         assert gpuce.json("ls", "--all") == []
 
+    def test_a_probe_runs_and_leaves_nothing(self, gpuce: Driver) -> None:
+        findings = gpuce.json("doctor", "--on", self.target, "--probe", *self.options)
+        statuses = {one["check"]: one["status"] for one in findings}
+        assert statuses["probe"] == "ok" and (statuses.get("python") == "ok") == self.runs_shepherd
+        assert gpuce.json("ls", "--all") == [] and not list(gpuce.folder.glob(".gpuce-probe*"))
+
 
 class SchedulerContract(TargetContract):
     """More for a `Scheduler`: its commands are made to fail, by wrappers on the PATH."""

@@ -69,6 +69,7 @@ REQUEST = [
     StandinContract.test_a_waiting_job_has_a_reason_and_can_be_held_and_cancelled,
     StandinContract.test_several_nodes_and_a_job_that_has_left_the_listing,
     StandinContract.test_dry_run_and_doctor_start_nothing,
+    StandinContract.test_a_probe_runs_and_leaves_nothing,
 ]
 STATUS = [
     StandinContract.test_a_sweep_and_what_depends_on_it,
