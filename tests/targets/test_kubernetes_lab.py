@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -157,6 +159,235 @@ class TestKubernetes(SchedulerContract):
         gpuce("cancel", job)
         assert gpuce.finish(job)["state"] == "cancelled"
         eventually(lambda: not cluster.admin("kubectl", "get", "jobs,pods", "--namespace=team"))
+
+
+def create(cluster, folder, api, kind, name, metadata=(), **fields):
+    path = folder / "object.json"
+    named = {"name": name, **dict(metadata)}
+    path.write_text(json.dumps({"apiVersion": api, "kind": kind, "metadata": named, **fields}))
+    cluster.admin("kubectl", "create", f"--filename={path}")
+
+
+def submit(gpuce, *words):
+    return gpuce.submit("--on", "kubernetes", *IMAGE, *words)
+
+
+def await_reason(gpuce, job, state, words):
+    def explained():
+        shown = gpuce.show(job)
+        return shown["state"] == state and words in (shown["reason"] or "")
+
+    eventually(explained, f"the reason {words!r}")
+
+
+@pytest.fixture
+def namespace(gpuce, cluster, folder):
+    """One of the test's own, to which its jobs go."""
+    name = f"test-{os.urandom(4).hex()}"
+    cluster.admin("kubectl", "create", "namespace", name)
+    eventually(lambda: "default" in cluster.admin("kubectl", "get", "serviceaccounts", f"--namespace={name}"))
+    gpuce.configure(f'{SETTINGS}namespace = "{name}"')
+    return name
+
+
+def mutate(gpuce, change):
+    """Python that alters each Job, `job`, and its pod's spec, `pod`, on their way in, as a site's webhook does."""
+    program = (
+        "import json; job = json.load(open('script')); pod = job['spec']['template']['spec']; "
+        f"{change}; json.dump(job, open('script', 'w'))"
+    )
+    script = f'{sys.executable} -c "{program}"; real "$@"'
+    gpuce.environ |= TestKubernetes().wrap(gpuce, TestKubernetes.submit_command, script)
+
+
+def test_the_rest_of_a_sweep_waits_for_a_quota_of_jobs(gpuce, cluster, namespace):
+    cluster.admin(
+        "kubectl", "create", "quota", "few", "--hard=count/jobs.batch=2", f"--namespace={namespace}"
+    )
+    words = "--on", "kubernetes", *IMAGE, "--gpus", 0, "--env", "A=b", "--param", "n=1..4"
+    jobs = gpuce.sweep(*words, "--", "sh", "-c", "sleep 2; echo {n}")
+    assert [gpuce.output(job) for job in jobs] == ["1\n", "2\n", "3\n", "4\n"]
+    eventually(lambda: not cluster.admin("kubectl", "get", "jobs,secrets", f"--namespace={namespace}"))
+
+
+def test_a_job_waits_while_a_webhook_does_not_answer(gpuce, cluster, namespace, folder):
+    listen = "import socket, sys; s = socket.create_server(('127.0.0.1', 8443)); print(flush=True); sys.stdin.read()"
+    hook = {
+        "name": "silent.example.org",
+        "clientConfig": {"url": "https://127.0.0.1:8443/"},
+        "rules": [
+            {"apiGroups": ["batch"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["jobs"]}
+        ],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "timeoutSeconds": 1,
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    }
+    kind = "ValidatingWebhookConfiguration"
+    trial = (
+        "kubectl",
+        "create",
+        "job",
+        "trial",
+        "--image=none",
+        "--dry-run=server",
+        f"--namespace={namespace}",
+    )
+    with subprocess.Popen(
+        [*cluster.user, sys.executable, "-c", listen], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as silent:
+        silent.stdout.readline()
+        create(cluster, folder, "admissionregistration.k8s.io/v1", kind, namespace, webhooks=[hook])
+        eventually(lambda: not cluster.admin(*trial, check=False), "the webhook to be in force")
+        job = submit(gpuce, "--env", "A=b", "--", "echo", "ran")
+        await_reason(gpuce, job, "waiting", "failed calling webhook")
+        cluster.admin("kubectl", "delete", kind, namespace)
+        assert gpuce.output(job) == "ran\n"
+    eventually(lambda: not cluster.admin("kubectl", "get", "secrets", f"--namespace={namespace}"))
+
+
+def test_a_mig_slice_is_scheduled_on_a_tainted_node_and_has_its_own_memory(gpuce, cluster):
+    resource = "nvidia.com/mig-1g.5gb"
+    amounts = json.dumps({"status": {"capacity": {resource: "2"}, "allocatable": {resource: "2"}}})
+    cluster.admin("kubectl", "patch", "node", "head", "--subresource=status", "--type=merge", "-p", amounts)
+    cluster.admin("kubectl", "taint", "node", "head", "nvidia.com/gpu=present:NoSchedule")
+    try:
+        gpuce.configure(f'{SETTINGS}resource = "{resource}"')
+        assert [card["memory_bytes"] for card in gpuce.json("gpus", "--on", "kubernetes")] == [5 << 30] * 2
+        assert "5G" in gpuce.refusal("submit", "--on", "kubernetes", *IMAGE, "--gpu-mem", "20G", "--", "true")
+        assert gpuce.output(submit(gpuce, "--gpu-mem", "4G", "--", "echo", "ran")) == "ran\n"
+    finally:
+        cluster.admin("kubectl", "taint", "node", "head", "nvidia.com/gpu-")
+
+
+def test_a_job_that_kueue_suspends_waits_for_its_quota(gpuce, cluster, namespace, folder):
+    """The test does Kueue's part."""
+    mutate(
+        gpuce,
+        "job['spec']['suspend'] = True; job['metadata']['labels']['kueue.x-k8s.io/queue-name'] = 'team'",
+    )
+    job = submit(gpuce, "--", "echo", "ran")
+    await_reason(gpuce, job, "waiting", "quota in Kueue's queue team")
+    assert "no Workload" in gpuce("hold", job, status=None).stderr
+
+    def kubectl(*words):
+        return cluster.admin("kubectl", *words, f"--namespace={namespace}")
+
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    definition = {
+        "group": "kueue.x-k8s.io",
+        "scope": "Namespaced",
+        "names": {"plural": "workloads", "kind": "Workload"},
+        "versions": [{"name": "v1beta1", "served": True, "storage": True, "schema": schema}],
+    }
+    workloads, name = "workloads.kueue.x-k8s.io", name_of(gpuce.show(job)["native_id"])
+    approved = {"annotations": {"api-approved.kubernetes.io": "unapproved"}}
+    create(
+        cluster,
+        folder,
+        "apiextensions.k8s.io/v1",
+        "CustomResourceDefinition",
+        workloads,
+        approved,
+        spec=definition,
+    )
+    kubectl("wait", "--for=condition=Established", f"crd/{workloads}")
+    uid = kubectl("get", "job", name, "--output=jsonpath={.metadata.uid}")
+    owned = {
+        "namespace": namespace,
+        "ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}],
+    }
+    short = "insufficient unused quota for nvidia.com/gpu in flavor a100, 1 more needed"
+    status = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": short}]}
+    create(
+        cluster,
+        folder,
+        "kueue.x-k8s.io/v1beta1",
+        "Workload",
+        "w",
+        owned,
+        spec={"active": True},
+        status=status,
+    )
+    await_reason(gpuce, job, "waiting", short)
+
+    gpuce("hold", job)
+    await_reason(gpuce, job, "held", "deactivated")
+    gpuce("release", job)
+    await_reason(gpuce, job, "waiting", short)
+    assert kubectl("get", "job", name, "--output=jsonpath={.spec.suspend}") == "true"
+    kubectl("patch", "job", name, "--patch", '{"spec": {"suspend": false}}')
+    assert gpuce.output(job) == "ran\n"
+
+
+def test_a_job_that_is_removed_as_it_finishes_has_its_programs_result(gpuce, cluster, namespace):
+    gpuce.configure(f'{SETTINGS}namespace = "{namespace}"\npatience = "3s"')
+    mutate(gpuce, "job['spec']['ttlSecondsAfterFinished'] = 0")
+    script = "until [ -e /go ]; do sleep 0.2; done; exit $0"
+    jobs = [submit(gpuce, "--", "sh", "-c", script, code) for code in (0, 3, 0, 0)]
+    names = [name_of(gpuce.reach(job, "running")["native_id"]) for job in jobs]
+    gpuce("daemon", "stop")
+
+    def kubectl(*words, **options):
+        return cluster.admin("kubectl", f"--namespace={namespace}", *words, **options)
+
+    for name in names[:3]:
+        kubectl("exec", f"job/{name}", "--", "touch", "/go", check=False)
+    kubectl("delete", "job", names[3])
+    eventually(lambda: not kubectl("get", "jobs,pods"), "all to be removed")
+    eventually(lambda: kubectl("get", "events").count("Job completed") == 2)
+    kubectl("delete", "events", f"--field-selector=involvedObject.name={names[2]}")
+    shown = [gpuce.finish(job) for job in jobs]
+    assert [one["state"] for one in shown] == ["succeeded", "failed", "lost", "cancelled"]
+    assert shown[1]["exit_code"] == 3 and "may be missing" in gpuce("logs", jobs[0]).stderr
+
+
+def test_a_sidecar_does_not_keep_a_finished_job_running(gpuce, cluster, namespace):
+    mutate(gpuce, f"pod['containers'].append({{'name': 'proxy', 'image': '{IMAGE[1]}'}})")
+    job = submit(gpuce, "--", "sh", "-c", "echo ran; exit 3")
+    assert (gpuce.finish(job)["exit_code"], gpuce("logs", job).stdout) == (3, "ran\n")
+    eventually(lambda: not cluster.admin("kubectl", "get", "jobs,pods", f"--namespace={namespace}"))
+
+
+def test_gpus_are_claimed_from_a_device_class(gpuce, cluster, namespace, folder):
+    """No driver prepares the devices, so the pod gets its node and its devices, and never starts."""
+    settings = f'{SETTINGS}namespace = "{namespace}"\nresource = "absent.example.org/gpu"\n'
+    gpuce.configure(settings)
+    refusal = gpuce.refusal("submit", "--on", "kubernetes", *IMAGE, "--", "true")
+    assert "device_class" in refusal and "check_nodes = false" in refusal
+    assert "device_class" in gpuce("doctor", "--on", "kubernetes", status=1).stdout
+
+    api, driver = "resource.k8s.io/v1", "gpu.example.org"
+    cards = [("NVIDIA A10", "80Gi"), ("NVIDIA A100-SXM4", "40Gi"), *[("NVIDIA A100-SXM4", "80Gi")] * 2]
+    devices = [{"name": "nameless"}] + [
+        {
+            "name": f"gpu-{n}",
+            "attributes": {"productName": {"string": model}},
+            "capacity": {"memory": {"value": size}},
+        }
+        for n, (model, size) in enumerate(cards)
+    ]
+    pool = {"name": "head", "generation": 1, "resourceSliceCount": 1}
+    create(cluster, folder, api, "DeviceClass", driver, spec={})
+    create(
+        cluster,
+        folder,
+        api,
+        "ResourceSlice",
+        "head",
+        spec={"driver": driver, "nodeName": "head", "pool": pool, "devices": devices},
+    )
+    gpuce.configure(f'{settings}device_class = "{driver}"')
+    job = submit(gpuce, "--gpus", 2, "--gpu-model", "a100", "--gpu-mem", "80G", "--", "true")
+    given = "--output=jsonpath={.items[*].status.allocation.devices.results[*].device}"
+    claimed = eventually(
+        lambda: cluster.admin("kubectl", "get", "resourceclaims", given, f"--namespace={namespace}")
+    )
+    assert sorted(claimed.split()) == ["gpu-2", "gpu-3"]
+    gpuce("cancel", job)
+    assert gpuce.finish(job)["state"] == "cancelled"
+    left = "kubectl", "get", "jobs,resourceclaimtemplates", f"--namespace={namespace}"
+    eventually(lambda: not cluster.admin(*left), "all to be removed")
 
 
 def test_jobs_are_found_after_a_repair(gpuce):

@@ -54,6 +54,7 @@ class CopiedLogs:
         self._path = order["files"] + files.COPIED
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         self._streams: dict[str, dict[str, Any]] = disk.read_json(self._path) or {}
+        self._bound_broken_writes()
 
     @property
     def begun(self) -> bool:
@@ -72,20 +73,36 @@ class CopiedLogs:
                 with suppress(OSError), self._open(each) as file:
                     if not self._order["append"] and os.path.isfile(file.name):
                         file.truncate(0)
-        state = self._streams.setdefault(stream, {})
         if text:
-            with self._open(stream) as file:
-                if "writing_at" in state:
-                    with open(file.name, "rb") as written:
-                        written.seek(state["writing_at"])
-                        text = text.removeprefix(written.read(len(text)))
-                elif os.path.isfile(file.name):
-                    state["writing_at"] = file.tell()
-                    disk.write_json(self._path, self._streams)
-                file.write(text)
-        if state != {"position": position}:
+            self._write(stream, text)
+        if self._streams.get(stream) != {"position": position}:
             self._streams[stream] = {"position": position}
             disk.write_json(self._path, self._streams)
+
+    def _write(self, stream: Stream, text: bytes) -> None:
+        state = self._streams.setdefault(stream, {})
+        with self._open(stream) as file:
+            copied = state.get("copied", 0)
+            if "writing_at" in state:
+                with open(file.name, "rb") as log:
+                    log.seek(state["writing_at"])
+                    found = log.read(state["writing"])
+                # Another job may share the log, and have written there instead.
+                copied += len(found) if text.startswith(found, copied) else 0
+            if os.path.isfile(file.name):
+                state |= {"copied": copied, "writing_at": file.tell(), "writing": len(text[copied:])}
+                disk.write_json(self._path, self._streams)
+            file.write(text[copied:])
+
+    def _bound_broken_writes(self) -> None:
+        """Both streams may go to one log, so what is written from now on is no part of a write that broke off."""
+        for stream in STREAMS:
+            if "writing_at" in (state := self._streams.get(stream, {})):
+                try:
+                    arrived = max(os.path.getsize(self._order[stream] or os.devnull) - state["writing_at"], 0)
+                except OSError:
+                    arrived = 0
+                state["writing"] = min(state.get("writing", arrived), arrived)
 
     def remark(self, message: str) -> None:
         """Tells the logs' reader that they are not whole."""

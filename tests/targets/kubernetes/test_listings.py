@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuce.targets.batch import Shell, Status, Tracked, Unreadable
-from gpuce.targets.kubernetes import listings, logs
+from gpuce.targets.kubernetes import events, listings, logs
 from gpuce.targets.kubernetes.kubectl import Place, items, locate
 from gpuce.targets.kubernetes.logs import Bookmark, piece_after
 from gpuce.targets.kubernetes.manifest import KubernetesSettings
@@ -143,8 +143,39 @@ def test_a_log_that_cannot_be_written_holds_up_the_ending_only_for_a_while(tmp_p
     shell = Shell({"PATH": f"{tmp_path}:/usr/bin:/bin"}, 60)
     paths = {"files": "job/1", "stdout": "kubectl/out", "stderr": "job/stderr"}
     order = {"append": False, **{key: str(tmp_path / path) for key, path in paths.items()}}
-    attempt = Tracked("default/job", "/", 1, order, Status("ended", started_at=1))
+    attempt = Tracked("default/job", "/", 1, order, Status("ended", node="head", started_at=1))
     with pytest.raises(OSError):
         logs.copy(shell, attempt, patience=3600)
     logs.copy(shell, attempt, patience=0)
     assert "could not be copied" in (tmp_path / "job/stderr").read_text()
+
+
+def test_a_mig_slices_label_comes_before_the_size_in_its_name():
+    (listed,) = recorded("Node")
+    resource = "nvidia.com/mig-1g.10gb"
+    listed["status"]["allocatable"][resource] = "1"
+    listed["metadata"]["labels"][f"{resource}.memory"] = "9728"
+    (node,) = listings.nodes([listed], [], KubernetesSettings(resource=resource))
+    assert [card.memory_bytes for card in node.cards] == [9728 << 20]
+
+
+@pytest.mark.parametrize("phase", ["Pending", "Running", "Failed"])
+@pytest.mark.parametrize(("deadline", "cause"), [(3600, None), (1, "timeout")])
+def test_beside_a_sidecar_the_program_decides(phase, deadline, cause):
+    pod = named("Pod", "ok")
+    pod["spec"]["containers"].append({"name": "proxy"})
+    pod["spec"]["activeDeadlineSeconds"] = deadline
+    pod["status"] |= {"phase": phase, "startTime": "2027-01-01T00:00:00Z"}
+    pod["status"]["reason"] = "DeadlineExceeded" if phase == "Failed" else ""
+    pod["status"]["containerStatuses"][0]["state"]["terminated"]["finishedAt"] = "2027-01-01T00:00:09Z"
+    status = listings.statuses([pod])["ok"]
+    assert (status.state, status.exit_code, status.cause) == ("ended", 0, cause)
+
+
+@pytest.mark.parametrize(
+    ("reasons", "cause"),
+    [([], None), (["Started"], None), (["Started", "Killing"], "cancelled"), (["Suspended"], "cancelled")],
+)
+def test_a_removed_job_was_cancelled_only_if_its_events_show_that(reasons, cause):
+    status = events.of_removed({reason: {} for reason in reasons})
+    assert (status.state, status.exit_code, status.cause) == ("ended", None, cause)

@@ -146,12 +146,16 @@ def test_a_model_is_found_in_lsfs_spelling(name, wanted, other):
     assert directives(CURRENT, shell, gpu_mem=40 << 30)[1].endswith('gmem=38G"')
 
 
-def test_hosts_without_gpus():
-    sentence = "bhosts: Waiting for mbatchd to update host GPU information\n"
+def test_cards_are_unknown_just_after_a_restart():
+    sentence = "bhosts: Waiting for mbatchd to update host GPU information or the hosts do not have GPUs.\n"
     for reply in sentence, ("", sentence, 255):
-        full, gone = CURRENT.inventory(answering({"bhosts -gpu": reply, "bhosts -s": "", **HOSTS}))
-        assert (full.cards, full.cpus, full.down) == ([], 8, None)
-        assert (gone.cpus, gone.memory_bytes, gone.down) == (None, None, "its host is unavail")
+        assert CURRENT.inventory(answering({"bhosts -gpu": reply, "bhosts -s": "", **HOSTS})) is None
+
+
+def test_hosts_without_gpus():
+    full, gone = CURRENT.inventory(answering({"bhosts -gpu": "", "bhosts -s": "", **HOSTS}))
+    assert (full.cards, full.cpus, full.down) == ([], 8, None)
+    assert (gone.cpus, gone.memory_bytes, gone.down) == (None, None, "its host is unavail")
 
 
 def test_the_request_has_every_key():

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from subprocess import CompletedProcess
+from typing import TypeVar
 
 from gpuce.model.units import parse_size
-from gpuce.targets.batch.scheduler import BatchSettings
-from gpuce.targets.batch.shell import Shell, failure
+from gpuce.targets.batch.scheduler import BatchSettings, Handover, Scheduler
+from gpuce.targets.batch.shell import CommandFailed, Shell, failure, whole
+
+T = TypeVar("T")
 
 _LOOKS_LIKE_A_MODEL = re.compile(
     r"((gpu|nvidia|tesla)[_-]?)?([abhklmptv]\d{2,3}[a-z]{0,2}|[lt]4|[gr]tx\w+|mi\d{2,3}x?)([_-]\w+)?", re.I
@@ -27,6 +30,29 @@ def tolerated(harmless: str, result: CompletedProcess[str]) -> str:
     if result.returncode and not (complaints and all(re.search(harmless, line) for line in complaints)):
         raise failure(result)
     return result.stdout
+
+
+def if_told(scheduler: Scheduler, shell: Shell, ask: Callable[[Shell], T]) -> T | None:
+    """What `ask` learns of the site, or None if its commands fail although the scheduler answers others."""
+    try:
+        return ask(shell)
+    except CommandFailed as error:
+        if error.status is None:
+            raise
+    scheduler.find(shell, "gpuce.g" + "0" * 13, 1)
+    # It may have come back only just now.
+    with suppress(CommandFailed):
+        return ask(shell)
+    return None
+
+
+def submitted(shell: Shell, handover: Handover, id_line: str) -> str:
+    """The submit command's output. Any line but the id's is a word from the site, and goes to the user."""
+    reply = shell(*handover.command, stdin="script") if handover.piped else shell(*handover.command)
+    said = whole("\n".join(line for line in reply.splitlines() if not re.search(id_line, line)))
+    if said and shell.remarks is not None:
+        shell.remarks.append(said)
+    return reply
 
 
 def size(text: str | None) -> int | None:

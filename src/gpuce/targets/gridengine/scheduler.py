@@ -27,6 +27,7 @@ from gpuce.targets.batch import (
     Unreadable,
     site_word,
 )
+from gpuce.targets.batch.replies import if_told, submitted
 from gpuce.targets.batch.shell import failure
 from gpuce.targets.gridengine import listings
 from gpuce.targets.gridengine.listings import Complex, GpuComplex
@@ -44,6 +45,7 @@ _USUAL_ENVIRONMENTS = "smp", "sharedmem", "threaded", "openmp"
 _MARGIN_SECONDS = 30
 # Asking why jobs wait is costly, so it is done for the oldest few.
 _EXPLAINED = 50
+_ID_LINE = r"^(\d+)(\.\d+-\d+:\d+)?\s*$"
 _COMMANDS = {
     "cancel": ["qdel"],
     "hold": ["qhold"],
@@ -89,24 +91,28 @@ class GridEngine(Scheduler):
     # It ends jobs only with SIGKILL, and qacct may read years of records.
     history_overrules_exits = False
     answers_root = True
+    without_gpus = "set gpu_complex if the site has its own name for them"
 
     def __init__(self, settings: GridEngineSettings, known: Mapping[str, Complex] | None = None) -> None:
-        """`known` are the site's complexes. A dry run may have to do without."""
+        """`known` are the site's complexes. A site need not tell them, and a dry run may not reach it."""
         super().__init__(settings)
         self.gpu, self.model, self.gpu_mem = (
             getattr(settings, key) or next((name for name in usual if known is None or name in known), None)
             for key, usual in _USUAL.items()
         )
-        self._counts_gpus = _consumable(known or {}, self.gpu or "") != "NO"
+        self._counts_gpus = known is None or _consumable(known, self.gpu or "") != "NO"
         self._gpu_complex = GpuComplex(self.gpu, _consumable(known or {}, self.gpu or "") == "YES")
         self.matches_gpu_memory = bool(self.gpu_mem)
         # Only an RSMAP sets it. Any other complex just counts, and the shepherd then picks idle cards.
         self.assignment = Assignment(variable=f"SGE_HGR_{self.gpu}")
 
     def dialect(self, shell: Shell) -> GridEngine:
-        return GridEngine(self.settings, listings.complexes(shell("qconf", "-sc")))
+        return GridEngine(self.settings, if_told(self, shell, _complexes))
 
     def inventory(self, shell: Shell) -> list[Node] | None:
+        return if_told(self, shell, self._nodes)
+
+    def _nodes(self, shell: Shell) -> list[Node] | None:
         names = ",".join(filter(None, [self.gpu, self.model, self.gpu_mem, "slots"]))
         nodes = [
             self._node(shell, host) for host in listings.hosts(shell("qhost", "-xml", "-q", "-F", names))
@@ -139,7 +145,7 @@ class GridEngine(Scheduler):
         if not -1023 <= spec.priority <= 0:
             raise Refused("Grid Engine lets users only lower a priority; use one from -1023 to 0")
         # Read anew, since a change from JOB to YES would multiply every request.
-        known = listings.complexes(shell("qconf", "-sc")) if shell else {}
+        known = (if_told(self, shell, _complexes) if shell else None) or {}
         resources = self._devices(spec, models, known) if spec.gpus else {}
         words: dict[str, Any] = {"resources": resources, "verify": "e"}
         if spec.mem:
@@ -158,8 +164,11 @@ class GridEngine(Scheduler):
             if tight:
                 words["warnings"] = ["--time is at a queue's limit, where Grid Engine kills with no grace"]
         if (spec.cpus or 1) > 1:
-            words["environment"] = self.settings.parallel_environment or _one_host_environment(shell)
-        if shell and (most := int(listings.fields(shell("qconf", "-sconf")).get("max_aj_tasks", 0))):
+            words["environment"] = self.settings.parallel_environment or _one_host_environment(
+                shell if known else None
+            )
+        configuration = if_told(self, shell, lambda shell: shell("qconf", "-sconf")) if shell else None
+        if most := int(listings.fields(configuration or "").get("max_aj_tasks", 0)):
             words["max_array"] = min(most, self.max_array)
         return words
 
@@ -209,8 +218,11 @@ class GridEngine(Scheduler):
         # The name goes last, so that no native argument can make the job unfindable.
         return Handover(text, ["qsub", "-terse", *options, *spec.native, "-cwd", "-N", batch.name, "script"])
 
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        return self.parse_ids(submitted(shell, handover, _ID_LINE), batch.size)
+
     def parse_ids(self, reply: str, size: int) -> list[str]:
-        if not (match := re.search(r"^(\d+)(\.\d+-\d+:\d+)?\s*$", reply, re.M)):
+        if not (match := re.search(_ID_LINE, reply, re.M)):
             raise Unreadable(f"qsub printed no job id: {reply.strip()!r}")
         return _task_ids(match[1], size)
 
@@ -252,6 +264,10 @@ class GridEngine(Scheduler):
         gone = said and all(re.search("does not exist|has deleted|deletion", line) for line in said)
         if result.returncode and not (verb == "cancel" and gone):
             raise failure(result)
+
+
+def _complexes(shell: Shell) -> dict[str, Complex]:
+    return listings.complexes(shell("qconf", "-sc"))
 
 
 def _consumable(known: Mapping[str, Complex], name: str) -> str:

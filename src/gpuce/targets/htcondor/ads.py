@@ -18,7 +18,8 @@ Ad = dict[str, Any]
 JOB_ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,NumJobStarts,RemoteHost,LastRemoteHost,JobCurrentStartDate,"
     "LastRejMatchReason,HoldReason,HoldReasonCode,RemoveReason,ExitCode,ExitSignal,CompletionDate,"
-    "EnteredCurrentStatus,RequestGPUs,GPUsProvisioned,AssignedGPUs,CpusProvisioned,JobBatchName,Iwd"
+    "EnteredCurrentStatus,RequestGPUs,GPUsProvisioned,AssignedGPUs,CpusProvisioned,JobBatchName,Iwd,"
+    "NumShadowStarts,ShouldTransferFiles"
 )
 SLOT_ATTRIBUTES = "Name,Machine,State,TotalSlotCpus,TotalSlotMemory"
 
@@ -45,7 +46,9 @@ def statuses(listing: str) -> dict[str, Status]:
 
 
 def _status(ad: Ad) -> Status:
-    state, started = ad["jobstatus"], ad.get("numjobstarts") or ad.get("numshadowstarts")
+    # With no shared folder, a job that was sent to a slot counts as started.
+    sent = ad.get("shouldtransferfiles") != "NO" and ad.get("numshadowstarts")
+    state, started = ad["jobstatus"], ad.get("numjobstarts") or sent
     node = (ad.get("remotehost") or ad.get("lastremotehost") or "").rpartition("@")[2] or None
     # A job that was removed or held keeps its slot until its processes are gone.
     leaving = state in (_REMOVED, _HELD) and "remotehost" in ad

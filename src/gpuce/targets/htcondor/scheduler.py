@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import pwd
@@ -11,7 +12,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any
+
+from msgspec.structs import replace as with_fields
 
 from gpuce.model.device import USABLE_MEMORY
 from gpuce.targets.batch import (
@@ -31,6 +35,7 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.inventory import models_for
+from gpuce.targets.batch.replies import if_told
 from gpuce.targets.batch.shell import failure
 from gpuce.targets.htcondor import ads, transfer
 
@@ -62,8 +67,8 @@ _RESERVED = {
 
 
 class HTCondorSettings(BatchSettings, frozen=True, kw_only=True):
-    # Whether the execute nodes see the state folder.
-    shared_folder: bool = True
+    # Whether the execute nodes see the state folder. Left out, they do if they are in this host's file system domain.
+    shared_folder: bool | None = None
 
 
 class HTCondor(Scheduler):
@@ -91,40 +96,71 @@ class HTCondor(Scheduler):
         r"(?ms)\A(?!.*^(AUTHENTICATE:|SECMAN:2010:)).*"
         r"^ERROR: (Can't find address of (local )?schedd|Failed to connect to (local )?queue manager)"
     )
-    full = "would exceed MAX_JOBS_"
+    full: str = "would exceed MAX_JOBS_"
     answers_root = True
     assignment = Assignment(variable="_CONDOR_AssignedGPUs", required=True)
 
     def __init__(self, settings: HTCondorSettings) -> None:
         super().__init__(settings)
-        self.shared_folder = settings.shared_folder
+        # Where the settings leave it open, `resolve` decides for each submission.
+        self.shared_folder = settings.shared_folder is not False
 
-    def inventory(self, shell: Shell) -> list[Node]:
-        return [ads.node(slot) for slot in _slots(shell)]
+    def inventory(self, shell: Shell) -> list[Node] | None:
+        # A pool whose slots come on demand, or that flocks to others, may list none.
+        if not (slots := if_told(self, shell, _slots)):
+            return None
+        nodes = [ads.node(slot) for slot in slots]
+        if self.settings.shared_folder and (near := if_told(self, shell, _in_own_domain)) is not None:
+            apart = "its FileSystemDomain is not this host's, so with shared_folder = true it takes no job"
+            return [node if node.name in near else with_fields(node, down=apart) for node in nodes]
+        return nodes
 
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         if spec.account:
             site_word(spec.account, "the account")
         _native(spec.native)
         _check_parentheses(spec.constraint or "")
-        if shell is not None and spec.constraint:
-            nodes = _meeting(shell, spec.constraint)
+        constraint = spec.constraint
+        if (
+            shell
+            and constraint
+            and (nodes := if_told(self, shell, lambda shell: _meeting(shell, constraint))) is not None
+        ):
             models = models_for(
                 spec, nodes, self.settings, True, "the part of the pool that meets --constraint"
             )
         words: dict[str, Any] = {"require_gpus": _require_gpus(models, spec.gpu_mem) if spec.gpus else None}
-        # A folder other than the submitter's own was asked for by name.
-        if (
-            shell
-            and not self.shared_folder
-            and os.path.realpath(shell.environ.get("PWD", "")) != os.path.realpath(spec.cwd)
-        ):
-            words["warnings"] = [f"the job runs in HTCondor's scratch folder, not in {spec.cwd}"]
+        if self.settings.shared_folder is not False and shell:
+            words["shared_folder"] = self._shares_files(shell, spec)
+        if not words.get("shared_folder", self.shared_folder) and shell:
+            words["warnings"] = self._transfer_warnings(shell, spec)
         return words
 
+    def _shares_files(self, shell: Shell, spec: JobSpec) -> bool:
+        near = if_told(self, shell, lambda shell: _in_own_domain(shell, spec.gpus))
+        if near is None or near or (self.settings.shared_folder and not _slots(shell)):
+            return True
+        apart = "no slot that could run the job is in this host's FileSystemDomain"
+        if self.settings.shared_folder:
+            raise Refused(f"{apart}, so it would wait for ever; leave out the setting shared_folder")
+        if spec.sandbox:
+            raise Refused(f"{apart}, and a sandbox needs a shared file system")
+        return False
+
+    def _transfer_warnings(self, shell: Shell, spec: JobSpec) -> list[str]:
+        if self.settings.shared_folder is None:
+            return [
+                "the pool does not share this host's files, so the job runs in HTCondor's scratch folder, with "
+                "only the variables of --env; set shared_folder = false to say that you expect this"
+            ]
+        # A folder other than the submitter's own was asked for by name.
+        if os.path.realpath(shell.environ.get("PWD", "")) != os.path.realpath(spec.cwd):
+            return [f"the job runs in HTCondor's scratch folder, not in {spec.cwd}"]
+        return []
+
     def render(self, batch: Batch) -> Handover:
-        spec = batch.spec
-        once = _ONLY_ONCE if self.shared_folder else transfer.ONLY_ONCE
+        spec, shared = batch.spec, self._is_shared(batch)
+        once = _ONLY_ONCE if shared else transfer.ONLY_ONCE
         limit = spec.time and math.ceil(spec.time + spec.grace) + _MARGIN_SECONDS
         commands = {
             "executable": "launch",
@@ -145,7 +181,7 @@ class HTCondor(Scheduler):
             "output": "log.$(task)",
             "error": "log.$(task)",
             "should_transfer_files": "NO",
-            **({} if self.shared_folder else transfer.COMMANDS),
+            **({} if shared else transfer.COMMANDS),
         }
         lines = [f"{name} = {value}" for name, value in commands.items() if value]
         options = _native(spec.native)
@@ -158,7 +194,7 @@ class HTCondor(Scheduler):
 
     def prepare(self, shell: Shell, batch: Batch) -> None:
         lines = [f'export PATH="${{PATH:-{_PATH}}}"']
-        if not self.shared_folder:
+        if not self._is_shared(batch):
             transfer.pack(batch, {"PATH": _PATH})
             lines.append(transfer.FIRST_LINE)
         launch = Path(batch.folder, "launch")
@@ -167,6 +203,11 @@ class HTCondor(Scheduler):
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         result = shell.run(handover.command, ok=None)
+        if self._may_be_for_streaming(shell, batch, result):
+            program, *options = handover.command
+            result = shell.run([program, *transfer.WITHOUT_STREAMING, *options], ok=None)
+            if not result.returncode and shell.remarks is not None:
+                shell.remarks.append("the pool does not stream output, so the logs arrive when the job ends")
         if not result.returncode:
             return self.parse_ids(result.stdout, batch.size)
         # For an option that it lacks, it prints pages of usage and no complaint.
@@ -177,6 +218,17 @@ class HTCondor(Scheduler):
             )
         raise failure(result)
 
+    def _may_be_for_streaming(self, shell: Shell, batch: Batch, result: CompletedProcess[str]) -> bool:
+        """A schedd refuses a job in its site's own words, which need not name the command that it dislikes."""
+        said = result.stderr + result.stdout
+        refused = result.returncode and re.search("(?i)Failed to commit job submission|stream", said)
+        if not refused or self._is_shared(batch) or re.search(self.full, said):
+            return False
+        return not self._jobs(shell, "condor_q", f'JobBatchName == "{batch.name}"')
+
+    def _is_shared(self, batch: Batch) -> bool:
+        return bool(batch.words.get("shared_folder", self.shared_folder))
+
     def parse_ids(self, reply: str, size: int) -> list[str]:
         if not (match := re.search(r"^(\d+)\.0 - \1\.\d+\s*$", reply, re.M)):
             raise Unreadable(f"condor_submit printed no job id: {reply.strip()!r}")
@@ -185,7 +237,7 @@ class HTCondor(Scheduler):
     def find(self, shell: Shell, name: str, size: int) -> list[str] | None:
         found = self._jobs(shell, "condor_q", f'JobBatchName == "{name}"')
         # Searching the history is slow. In a shared folder, the job's own files show that it has run.
-        if not found and not self.shared_folder:
+        if not found and (not self.shared_folder or transfer.is_packed(shell.cwd)):
             return self.find_ended(shell, name, size)
         return _task_ids(min(found).partition(".")[0], size) if found else None
 
@@ -215,12 +267,11 @@ class HTCondor(Scheduler):
             transfer.unpack(attempt)
 
     def _jobs(self, shell: Shell, program: str, constraint: str, *options: str) -> dict[str, Status]:
-        attributes = ads.JOB_ATTRIBUTES + ("" if self.shared_folder else ",NumShadowStarts")
-        if shell.about is not None:
+        if shell.about:
             shell = _for_root(shell)
             options = ("-allusers",) * (program == "condor_q") + options
         return ads.statuses(
-            shell(program, "-json", "-attributes", attributes, "-constraint", constraint, *options)
+            shell(program, "-json", "-attributes", ads.JOB_ATTRIBUTES, "-constraint", constraint, *options)
         )
 
 
@@ -243,7 +294,15 @@ def _slots(shell: Shell) -> list[ads.Ad]:
     return ads.parse(with_gpus) + ads.parse(others)
 
 
-def _meeting(shell: Shell, constraint: str) -> list[Node]:
+def _in_own_domain(shell: Shell, gpus: int = 0) -> set[str]:
+    """The machines that share this host's files. HTCondor starts a job that transfers nothing only there."""
+    domain = shell("condor_config_val", "FILESYSTEM_DOMAIN").strip()
+    wanted = f"FileSystemDomain == {json.dumps(domain)}" + f" && TotalGPUs >= {gpus}" * bool(gpus)
+    listing = shell("condor_status", "-json", "-attributes", "Machine", "-constraint", wanted)
+    return {slot["machine"] for slot in ads.parse(listing)}
+
+
+def _meeting(shell: Shell, constraint: str) -> list[Node] | None:
     """The nodes that a constraint allows. One that speaks of the job cannot be judged, and allows all."""
     expression = re.sub(r"\bTARGET\.", "MY.", constraint, flags=re.I)
     try:
@@ -253,8 +312,10 @@ def _meeting(shell: Shell, constraint: str) -> list[Node]:
             raise Refused(f"--constraint must be a ClassAd expression: {error}") from None
         raise
     machines = {slot["machine"] for slot in ads.parse(listing)}
+    if not (slots := _slots(shell)):
+        return None
     of_the_job = re.search(r"\b(MY\.|Request[A-Z])", constraint, re.I)
-    return [ads.node(slot) for slot in _slots(shell) if of_the_job or slot["machine"] in machines]
+    return [ads.node(slot) for slot in slots if of_the_job or slot["machine"] in machines]
 
 
 def _check_parentheses(constraint: str) -> None:

@@ -27,6 +27,7 @@ COMMANDS = {
     "stream_output": "true",
     "stream_error": "true",
 }
+WITHOUT_STREAMING = "-append", "stream_output = false", "-append", "stream_error = false"
 # Here no file in the state folder prevents a second start, and a crash may lose the count of starts.
 # The count of shadows is stored before the job is sent to its slot, by when the job counts as running.
 ONLY_ONCE = "(isUndefined(NumShadowStarts) || JobStatus == 2)"
@@ -42,6 +43,12 @@ def pack(batch: Batch, environ: dict[str, str]) -> None:
     for task, order in enumerate(batch.orders, 1):
         order.update({"files": f"{_RETURNED}/{task}", "context": "context.json", "cwd": ""})
         order.update({"stdout": None, "stderr": None, "shared_logs": []})
+        if allocation := order.get("allocation"):
+            allocation["inbox"] = None
+
+
+def is_packed(folder: str) -> bool:
+    return os.path.exists(f"{folder}/context.json")
 
 
 def unpack(attempt: Tracked) -> None:

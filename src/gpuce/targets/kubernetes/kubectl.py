@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gpuce.targets.batch import Shell
+from gpuce.targets.batch import CommandFailed, Shell
 from gpuce.targets.batch.shell import unexpected
 
 Object = dict[str, Any]
@@ -27,6 +27,14 @@ class Place(NamedTuple):
 
     def get(self, shell: Shell, *words: str) -> list[Object]:
         return items(shell(*self.kubectl("get", *words, "--output=json")))
+
+    def get_if_allowed(self, shell: Shell, *words: str) -> list[Object] | None:
+        try:
+            return self.get(shell, *words)
+        except CommandFailed as error:
+            if "(Forbidden)" not in str(error):
+                raise
+            return None
 
     @property
     def anywhere(self) -> list[str]:

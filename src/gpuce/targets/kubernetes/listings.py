@@ -15,6 +15,7 @@ from gpuce.targets.kubernetes.kubectl import Object
 from gpuce.targets.kubernetes.manifest import CONTAINER, KubernetesSettings
 
 NO_POD = Status("waiting", "its Job has no pod yet")
+SUSPENDED = Status("held", "its Job is suspended")
 _POD_DELETED = "its pod was deleted"
 # By the reason that a pod, its container or its disruption gives.
 _CAUSES = {
@@ -60,22 +61,31 @@ def statuses(objects: Sequence[Object]) -> dict[str, Status]:
 def _of_job(job: Object) -> Status:
     """All that is known of a Job without its pod."""
     status = job.get("status", {})
-    if done := _condition(job, "Complete"):
-        return Status("ended", "Completed", exit_code=0, ended_at=_time(done.get("lastTransitionTime")))
-    if failed := _condition(job, "Failed"):
-        ended = Status("ended", _words(failed), ended_at=_time(failed.get("lastTransitionTime")))
-        match = re.search(r"failed with exit code (\d+)", failed.get("message", ""))
-        code = match and int(match[1])
-        if "DisruptionTarget" in failed.get("message", ""):
-            return replace(ended, reason="its pod was evicted", cause="preempted")
-        if failed.get("reason") in _CAUSES:
-            return replace(ended, cause=_CAUSES[failed["reason"]])
-        if code in (None, 128 + 9, 128 + 15):
-            return replace(ended, reason=_POD_DELETED, cause="cancelled", exit_code=code)
-        return replace(ended, exit_code=code)
+    if done := condition(job, "Complete"):
+        return completed(moment(done.get("lastTransitionTime")))
+    if failure := condition(job, "Failed"):
+        return failed(failure, moment(failure.get("lastTransitionTime")))
     if any(status.get(key) for key in ("failed", "succeeded", "uncountedTerminatedPods")):
         return Status("unknown")  # Its pod has ended, and the verdict is about to follow.
-    return Status("held", "its Job is suspended") if job["spec"].get("suspend") else NO_POD
+    return SUSPENDED if job["spec"].get("suspend") else NO_POD
+
+
+def completed(ended_at: float | None) -> Status:
+    return Status("ended", "Completed", exit_code=0, ended_at=ended_at)
+
+
+def failed(verdict: Object, ended_at: float | None) -> Status:
+    """From the reason and the message of a Job's condition, or of the event that repeats them."""
+    ended, message = Status("ended", _words(verdict), ended_at=ended_at), verdict.get("message", "")
+    match = re.search(r"failed with exit code (\d+)", message)
+    code = int(match[1]) if match else None
+    if "DisruptionTarget" in message:
+        return replace(ended, reason="its pod was evicted", cause="preempted")
+    if verdict.get("reason") in _CAUSES:
+        return replace(ended, cause=_CAUSES[verdict["reason"]])
+    if code in (None, 128 + 9, 128 + 15):
+        return replace(ended, reason=_POD_DELETED, cause="cancelled", exit_code=code)
+    return replace(ended, exit_code=code)
 
 
 def _of_pod(pod: Object) -> Status:
@@ -83,45 +93,63 @@ def _of_pod(pod: Object) -> Status:
     states = (one["state"] for one in status.get("containerStatuses", ()) if one["name"] == CONTAINER)
     state: Object = next(states, {})
     exited = state.get("terminated", {})
-    started_at = _time((exited or state.get("running", {})).get("startedAt"))
-    if status["phase"] == "Pending":
-        reason = _words(state.get("waiting") or _condition(pod, "PodScheduled", "False"))
+    started_at = moment((exited or state.get("running", {})).get("startedAt"))
+    # A container that the cluster has added may run on, or fail, long after the program has ended.
+    has_sidecar = len(pod["spec"]["containers"]) > 1
+    if exited and has_sidecar:
+        return _beside_sidecar(pod, exited)
+    if status["phase"] == "Pending" and not (started_at and has_sidecar):
+        reason = _words(state.get("waiting") or condition(pod, "PodScheduled", "False"))
         return Status("waiting", reason or "its pod is starting", node=node)
-    if status["phase"] == "Running":
+    if status["phase"] in ("Pending", "Running"):
         return Status("running", node=node, started_at=started_at)
     if status["phase"] not in ("Succeeded", "Failed"):
         return Status("unknown", node=node)
-    ended = Status(
-        "ended",
-        _words(exited) or _words(status),
-        node=node,
-        exit_code=exited.get("exitCode"),
-        started_at=started_at,
-        ended_at=_time(exited.get("finishedAt")),
-    )
+    ended = _ending(pod, exited)
     # A pod that finished first may still be marked for a disruption, or be cleared away.
-    if not (status["phase"] == "Succeeded" and _finished_untroubled(pod, ended.ended_at)):
-        for source in status, _condition(pod, "DisruptionTarget"), exited:
-            if cause := _CAUSES.get(source.get("reason", "")):
-                return replace(ended, reason=_words(source), cause=cause)
-        if _deleted(pod) and not _finished_untroubled(pod, ended.ended_at):
-            return replace(ended, reason=_POD_DELETED, cause="cancelled")
+    if status["phase"] == "Succeeded" and _finished_untroubled(pod, ended.ended_at):
+        return ended
+    return _with_cause(ended, pod, exited)
+
+
+def _beside_sidecar(pod: Object, exited: Object) -> Status:
+    """Until its last container ends, the pod does not say that its deadline has passed."""
+    ended, seconds = _ending(pod, exited), pod["spec"].get("activeDeadlineSeconds")
+    began = moment(pod["status"].get("startTime"))
+    if seconds and began and (ended.ended_at or 0) >= began + seconds:
+        return replace(ended, reason="DeadlineExceeded", cause="timeout")
+    if _finished_untroubled(pod, ended.ended_at):
+        return replace(ended, cause=_CAUSES.get(exited.get("reason", "")))
+    return _with_cause(ended, pod, exited)
+
+
+def _ending(pod: Object, exited: Object) -> Status:
+    return Status(
+        "ended",
+        _words(exited) or _words(pod["status"]),
+        node=pod["spec"].get("nodeName"),
+        exit_code=exited.get("exitCode"),
+        started_at=moment(exited.get("startedAt")),
+        ended_at=moment(exited.get("finishedAt")),
+    )
+
+
+def _with_cause(ended: Status, pod: Object, exited: Object) -> Status:
+    for source in pod["status"], condition(pod, "DisruptionTarget"), exited:
+        if cause := _CAUSES.get(source.get("reason", "")):
+            return replace(ended, reason=_words(source), cause=cause)
+    if _deleted(pod) and not _finished_untroubled(pod, ended.ended_at):
+        return replace(ended, reason=_POD_DELETED, cause="cancelled")
     return ended if exited else replace(ended, cause="not_started")
 
 
 def _finished_untroubled(pod: Object, ended_at: float | None) -> bool:
     """Whether its program had ended before anyone set out to remove it."""
     metadata = pod["metadata"]
-    troubles = [_time(_condition(pod, "DisruptionTarget").get("lastTransitionTime"))]
-    if deleted_at := _time(metadata.get("deletionTimestamp")):
+    troubles = [moment(condition(pod, "DisruptionTarget").get("lastTransitionTime"))]
+    if deleted_at := moment(metadata.get("deletionTimestamp")):
         troubles.append(deleted_at - metadata.get("deletionGracePeriodSeconds", 0))
     return ended_at is not None and all(ended_at < trouble for trouble in troubles if trouble)
-
-
-def complaints(events: Sequence[Object]) -> dict[str, str]:
-    """The latest event's message, by the name of the object that it is about."""
-    ordered = sorted(events, key=lambda event: event.get("lastTimestamp") or "")
-    return {event["involvedObject"]["name"]: event["message"] for event in ordered}
 
 
 def nodes(listed: Sequence[Object], pods: Sequence[Object], settings: KubernetesSettings) -> list[Node]:
@@ -139,10 +167,9 @@ def _node(node: Object, in_use: int, settings: KubernetesSettings) -> Node:
     labels, usable = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
     healthy = int(quantity(usable.get(settings.resource, "0")))
     fitted = max(healthy, int(quantity(node["status"].get("capacity", {}).get(settings.resource, "0"))))
-    mebibytes = labels.get(settings.memory_label, "")
     card = Card(
         model=labels.get(settings.model_label),
-        memory_bytes=int(mebibytes) << 20 if mebibytes.isdecimal() else None,
+        memory_bytes=_memory(labels, settings),
     )
     cards = [replace(card, state="allocated", reason="held by a pod")] * min(in_use, healthy)
     cards += [card] * (healthy - len(cards))
@@ -153,8 +180,17 @@ def _node(node: Object, in_use: int, settings: KubernetesSettings) -> Node:
         cards=cards,
         cpus=int(quantity(usable["cpu"])) if "cpu" in usable else None,
         memory_bytes=int(quantity(usable["memory"])) if "memory" in usable else None,
-        down=cordoned if _condition(node, "Ready") else "its node is not ready",
+        down=cordoned if condition(node, "Ready") else "its node is not ready",
     )
+
+
+def _memory(labels: dict[str, str], settings: KubernetesSettings) -> int | None:
+    """A MIG slice has a label of its own, and its size in its name. The usual label is the whole card's."""
+    mig = re.search(r"/mig-.*?(\d+)gb", settings.resource)
+    mebibytes = labels.get(f"{settings.resource}.memory" if mig else settings.memory_label, "")
+    if mebibytes.isdecimal():
+        return int(mebibytes) << 20
+    return int(mig[1]) << 30 if mig else None
 
 
 def quantity(text: str) -> float:
@@ -164,7 +200,7 @@ def quantity(text: str) -> float:
     return float(match[1]) * _FACTORS[match[2]]
 
 
-def _condition(of: Object, kind: str, value: str = "True") -> Object:
+def condition(of: Object, kind: str, value: str = "True") -> Object:
     conditions = of.get("status", {}).get("conditions", ())
     return next((one for one in conditions if (one["type"], one["status"]) == (kind, value)), {})
 
@@ -177,6 +213,6 @@ def _words(source: Object) -> str:
     return ": ".join(source[key].strip() for key in ("reason", "message") if source.get(key))
 
 
-def _time(stamp: Any) -> float | None:
+def moment(stamp: Any) -> float | None:
     """A container that never ran is said to have started in 1970."""
     return (datetime.fromisoformat(stamp).timestamp() or None) if stamp else None

@@ -59,9 +59,9 @@ def copy(shell: Shell, attempt: Tracked, patience: float) -> None:
     if status.started_at is None and status.state != "ended":
         return
     logs = CopiedLogs(attempt.order)
-    if status.started_at is None:
-        if (logs.begun or status.exit_code is not None) and not status.node:
-            logs.remark("the pod was removed, so the end of its log may be missing")
+    if not status.node and (logs.begun or status.started_at or status.exit_code is not None):
+        logs.remark("the pod was removed, so the end of its log may be missing")
+    if not status.node or status.started_at is None:
         return
     bookmark = Bookmark(*logs.position("stdout", Bookmark()))
     try:

@@ -10,11 +10,13 @@ from typing import Any
 
 from msgspec import field
 
+from gpuce.model.device import USABLE_MEMORY
 from gpuce.targets.batch import Batch, BatchSettings
 from gpuce.targets.direct import constraint_pairs, own_variables, require_utf8
 from gpuce.targets.kubernetes.kubectl import Object
 
 CONTAINER = "main"
+_CLAIM = "gpus"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 # These make the Job itself record how its pod failed, which matters once the pod is gone.
 _FAILURE_RULES = [
@@ -30,6 +32,8 @@ class KubernetesSettings(BatchSettings, frozen=True, kw_only=True):
     # For the system daemon's questions. Left out, it is the daemon's KUBECONFIG, or root's usual file.
     root_kubeconfig: str = ""
     resource: str = "nvidia.com/gpu"
+    # With Dynamic Resource Allocation, GPUs are claimed from this class in place of the resource.
+    device_class: str = ""
     # The nodes' labels for their GPUs' model, and for each one's memory in MiB.
     model_label: str = "nvidia.com/gpu.product"
     memory_label: str = "nvidia.com/gpu.memory"
@@ -72,6 +76,35 @@ def secret(batch: Batch, settings: KubernetesSettings) -> Object:
     }
 
 
+def claim_template(batch: Batch, settings: KubernetesSettings) -> Object:
+    """Drivers name a device's model `productName`. A device that does not state what is asked for will not do."""
+    attributes, capacity = "device.attributes[device.driver]", "device.capacity[device.driver]"
+    wishes = []
+    if models := batch.words["models"]:
+        # As elsewhere, a100 is found in NVIDIA A100-SXM4-40GB, and a10 is not.
+        names = "|".join("[^a-z0-9]*".join(re.findall("[a-z0-9]+", model.lower())) for model in models)
+        pattern = f"(?i)(^|[^a-z0-9])({names})($|[^a-z0-9])"
+        wishes.append(f'has({attributes}.productName) && {attributes}.productName.matches("{pattern}")')
+    if batch.spec.gpu_mem:
+        least = _quantity(int(batch.spec.gpu_mem * USABLE_MEMORY))
+        wishes.append(f'has({capacity}.memory) && {capacity}.memory.compareTo(quantity("{least}")) >= 0')
+    devices = _given(
+        deviceClassName=settings.device_class,
+        count=batch.spec.gpus,
+        selectors=[{"cel": {"expression": wish}} for wish in wishes],
+    )
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaimTemplate",
+        "metadata": _metadata(batch, settings),
+        "spec": {"spec": {"devices": {"requests": [{"name": _CLAIM, "exactly": devices}]}}},
+    }
+
+
+def claims_devices(batch: Batch, settings: KubernetesSettings) -> bool:
+    return bool(settings.device_class and batch.spec.gpus)
+
+
 def _metadata(batch: Batch, settings: KubernetesSettings) -> Object:
     labels = {**settings.labels, MANAGED_BY: "gpuce"}
     return _given(name=object_name(batch.name), namespace=batch.words["namespace"], labels=labels)
@@ -79,19 +112,23 @@ def _metadata(batch: Batch, settings: KubernetesSettings) -> Object:
 
 def _pod(batch: Batch, settings: KubernetesSettings) -> Object:
     spec, models = batch.spec, batch.words["models"]
-    toleration = {"key": settings.resource, "operator": "Exists", "effect": "NoSchedule"}
+    claims = claims_devices(batch, settings)
+    # A node with slices or shares of cards has the taint of its vendor's whole ones.
+    taints = dict.fromkeys([settings.resource, settings.resource.partition("/")[0] + "/gpu"])
+    tolerations = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
     ours = _given(
         restartPolicy="Never",
         # The Job's own deadline would count the time in the queue, and delete the pod with its log.
         activeDeadlineSeconds=spec.time and math.ceil(spec.time),
         nodeSelector=constraint_pairs(spec.constraint),
-        tolerations=[toleration] if spec.gpus else None,
+        tolerations=tolerations if spec.gpus else None,
+        resourceClaims=claims and [{"name": _CLAIM, "resourceClaimTemplateName": object_name(batch.name)}],
         containers=[_container(batch, settings)],
     )
     ours["terminationGracePeriodSeconds"] = math.ceil(spec.grace)
     # As process 1, a program with no handler for SIGTERM would ignore it.
     pod = _merged({"shareProcessNamespace": True, **settings.pod}, ours)
-    if models:
+    if models and not claims:
         affinity: Object = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {}}}
         pod = _merged(pod, {"affinity": affinity})
         required = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
@@ -115,7 +152,12 @@ def _container(batch: Batch, settings: KubernetesSettings) -> Object:
         for number, name in enumerate(named)
         if name not in own
     ]
-    amounts = {settings.resource: spec.gpus, "cpu": spec.cpus, "memory": spec.mem and _quantity(spec.mem)}
+    claims = [{"name": _CLAIM}] if claims_devices(batch, settings) else []
+    amounts = {
+        settings.resource: 0 if claims else spec.gpus,
+        "cpu": spec.cpus,
+        "memory": spec.mem and _quantity(spec.mem),
+    }
     # Kubernetes would expand $(NAME), and turns $$ into $.
     words = [word.replace("$", "$$") for word in [*filter(None, [spec.entrypoint]), *order["command"]]]
     ours = _given(
@@ -123,7 +165,7 @@ def _container(batch: Batch, settings: KubernetesSettings) -> Object:
         image=spec.image,
         **{"args" if spec.entrypoint is None else "command": words},
         env=variables + [{"name": name, "value": value} for name, value in own.items()],
-        resources=_given(requests=_given(**amounts), limits=_given(**amounts)),
+        resources=_given(requests=_given(**amounts), limits=_given(**amounts), claims=claims),
     )
     return _merged(settings.container, ours)
 

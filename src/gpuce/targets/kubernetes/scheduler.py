@@ -29,7 +29,7 @@ from gpuce.targets.batch import (
     Unreadable,
 )
 from gpuce.targets.direct import constraint_pairs, require_utf8
-from gpuce.targets.kubernetes import credentials, listings, logs, manifest
+from gpuce.targets.kubernetes import credentials, events, kueue, listings, logs, manifest
 from gpuce.targets.kubernetes.kubectl import Object, Place, by_place
 from gpuce.targets.kubernetes.manifest import KubernetesSettings
 
@@ -59,9 +59,16 @@ class Kubernetes(Scheduler):
     )
     full = "is forbidden: exceeded quota: "
     answers_root = True
+    without_gpus = (
+        'set resource if they go by another name, device_class = "gpu.nvidia.com" or the like if they come by '
+        "Dynamic Resource Allocation, or check_nodes = false if their nodes start on demand"
+    )
 
     def __init__(self, settings: KubernetesSettings) -> None:
         super().__init__(settings)
+        self.matches_gpu_memory = bool(settings.device_class)
+        # What a Job may have beside it, under its own name.
+        self._companions = ["secret", *["resourceclaimtemplate"] * bool(settings.device_class)]
         # When root was last found to see the jobs of those whose contexts lead to a server.
         self._seen_at: dict[str | None, float] = {}
 
@@ -74,13 +81,14 @@ class Kubernetes(Scheduler):
 
     def inventory(self, shell: Shell) -> list[Node] | None:
         place = self._place(shell)
-        if not self.settings.check_nodes:
+        # Only Kubernetes can tell which devices a class selects.
+        if self.settings.device_class or not self.settings.check_nodes:
             place.get(shell, "jobs", "--field-selector=metadata.name=gpuce")  # Only to see that it answers.
             return None
-        if (nodes := _if_allowed(shell, place, "nodes")) is None:
+        if (nodes := place.get_if_allowed(shell, "nodes")) is None:
             return None
         unfinished = "pods", "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
-        if (pods := _if_allowed(shell, place, *unfinished, "--all-namespaces")) is not None:
+        if (pods := place.get_if_allowed(shell, *unfinished, "--all-namespaces")) is not None:
             return listings.nodes(nodes, pods, self.settings)
         doubt = "unless another namespace holds it, which you may not see"
         return [
@@ -99,7 +107,7 @@ class Kubernetes(Scheduler):
         selector = constraint_pairs(spec.constraint)
         place = self._place(shell)
         if shell and selector and self.settings.check_nodes:
-            nodes = _if_allowed(shell, place, "nodes")
+            nodes = place.get_if_allowed(shell, "nodes")
             if nodes and not any(selector.items() <= node["metadata"]["labels"].items() for node in nodes):
                 raise Refused(f"no node has the labels {spec.constraint}, so the job would wait for ever")
         words = {"models": models, **place._asdict()}
@@ -121,11 +129,20 @@ class Kubernetes(Scheduler):
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         place = _place_of(batch)
-        if batch.variables[0]:
-            # On its input, so that the values are on no disk and no command line.
-            secret = json.dumps(manifest.secret(batch, self.settings))
-            shell(*place.kubectl("create", "--filename=-"), text=secret)
-        return self._created(place, shell(*handover.command))
+        companions = [manifest.secret(batch, self.settings)] if batch.variables[0] else []
+        if manifest.claims_devices(batch, self.settings):
+            companions.append(manifest.claim_template(batch, self.settings))
+        try:
+            for companion in companions:
+                # On its input, so that a Secret's values are on no disk and no command line.
+                shell(*place.kubectl("create", "--filename=-"), text=json.dumps(companion))
+            return self._created(place, shell(*handover.command))
+        except CommandFailed as error:
+            if companions and error.status is not None and re.search(self.transient, str(error)):
+                # The next try makes its own. On a shared site it is root who looks next, and may not delete these.
+                with suppress(CommandFailed):
+                    self.find(shell, batch.name, 1)
+            raise
 
     def parse_ids(self, reply: str, size: int) -> list[str]:
         if not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", reply.strip()):
@@ -146,28 +163,21 @@ class Kubernetes(Scheduler):
         if reply := shell(*place.kubectl("get", "job", job, "--ignore-not-found", _PRINT_ID)):
             return self._created(place, reply)
         with suppress(CommandFailed):
-            _delete(shell, place, f"secret/{job}")
+            _delete(shell, place, *(f"{kind}/{job}" for kind in self._companions))
         return None
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         found: dict[str, Status] = {}
         for own, jobs in by_place(ids).items():
             place = self._roots_place(own.namespace) if shell.about else own
-            statuses = listings.statuses(_ours(shell, place))
-            podless = [job for job in jobs if statuses.get(job) is listings.NO_POD]
-            if podless:
-                # Only an event says that a quota or a policy keeps the pod from being made.
-                events = _if_allowed(shell, place, "events", "--field-selector=reason=FailedCreate")
-                said = listings.complaints(events or ())
-                statuses |= {job: Status("waiting", said[job]) for job in podless if job in said}
-            # Kubernetes forgets nothing by itself, and its listings do not lag.
-            deleted = Status("ended", "its Job was deleted", "cancelled")
-            found |= {own.native_id(job): replace(statuses.get(job, deleted), label=job) for job in jobs}
+            statuses = _statuses(shell, place, jobs)
+            found |= {own.native_id(job): replace(statuses[job], label=job) for job in jobs}
         return found
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         for place, jobs in by_place(ids).items():
-            pods = listings.pods_by_job(_ours(shell, place))
+            objects = _ours(shell, place)
+            pods = listings.pods_by_job(objects)
             placed = {job: pods[job] for job in jobs if job in pods and pods[job]["spec"].get("nodeName")}
             if verb == "cancel":
                 stopping = {job for job, pod in placed.items() if _stop(shell, place, pod)}
@@ -176,7 +186,7 @@ class Kubernetes(Scheduler):
                 # Suspending a Job kills its pod, and releasing it would run the program again.
                 raise GpuceError(f"the pod of {next(iter(placed))} is on a node already")
             else:
-                _patch(shell, place, [f"job/{job}" for job in jobs], suspend=verb == "hold")
+                _set_held(shell, place, jobs, objects, verb == "hold")
 
     def collect(self, shell: Shell, attempts: Sequence[Tracked]) -> None:
         with OwnerPool(_LOGS_AT_ONCE) as threads:
@@ -184,7 +194,7 @@ class Kubernetes(Scheduler):
 
     def forget(self, shell: Shell, ids: Sequence[str]) -> None:
         for place, jobs in by_place(ids).items():
-            _delete(shell, place, *(f"{kind}/{job}" for kind in ("job", "secret") for job in jobs))
+            _delete(shell, place, *(f"{kind}/{job}" for kind in ("job", *self._companions) for job in jobs))
 
     def _place(self, shell: Shell | None) -> Place:
         """Where a job that is submitted now goes. Inside a pod, kubectl has no context and needs none."""
@@ -217,13 +227,34 @@ def _ours(shell: Shell, place: Place) -> list[Object]:
     return place.get(shell, "pods,jobs", f"--selector={manifest.MANAGED_BY}=gpuce")
 
 
-def _if_allowed(shell: Shell, place: Place, *words: str) -> list[Object] | None:
-    try:
-        return place.get(shell, *words)
-    except CommandFailed as error:
-        if "(Forbidden)" not in str(error):
-            raise
-        return None
+def _jobs(objects: Sequence[Object]) -> dict[str, Object]:
+    return {one["metadata"]["name"]: one for one in objects if one["kind"] == "Job"}
+
+
+def _statuses(shell: Shell, place: Place, jobs: Sequence[str]) -> dict[str, Status]:
+    """Events and Kueue are asked only about what the Jobs and their pods leave open."""
+    objects = _ours(shell, place)
+    listed = listings.statuses(objects)
+    found = {job: listed[job] for job in jobs if job in listed}
+    if unexplained := [job for job in jobs if job not in found or found[job] is listings.NO_POD]:
+        said = events.by_job(place.get_if_allowed(shell, "events") or ())
+        for job in unexplained:
+            told = said.get(job, {})
+            found[job] = events.of_podless(told, found[job]) if job in found else events.of_removed(told)
+    if suspended := [job for job in jobs if found[job] is listings.SUSPENDED]:
+        workloads, manifests = kueue.workloads(shell, place), _jobs(objects)
+        found |= {job: kueue.status(manifests[job], workloads.get(job)) or found[job] for job in suspended}
+    return found
+
+
+def _set_held(shell: Shell, place: Place, jobs: Sequence[str], objects: Sequence[Object], held: bool) -> None:
+    workloads, manifests = kueue.workloads(shell, place), _jobs(objects)
+    plain = [job for job in jobs if job not in workloads]
+    if hidden := [job for job in plain if job in manifests and kueue.queue_of(manifests[job])]:
+        raise GpuceError(f"Kueue queues {hidden[0]}, and has no Workload for it that you may see")
+    queued = [f"{kueue.WORKLOADS}/{workloads[job]['metadata']['name']}" for job in jobs if job in workloads]
+    _patch(shell, place, queued, active=not held)
+    _patch(shell, place, [f"job/{job}" for job in plain], suspend=held)
 
 
 def _stop(shell: Shell, place: Place, pod: Object) -> bool:
@@ -238,7 +269,8 @@ def _stop(shell: Shell, place: Place, pod: Object) -> bool:
 
 
 def _patch(shell: Shell, place: Place, objects: Sequence[str], **spec: object) -> None:
-    shell(*place.kubectl("patch", *objects, "--type=merge", f"--patch={json.dumps({'spec': spec})}"))
+    if objects:
+        shell(*place.kubectl("patch", *objects, "--type=merge", f"--patch={json.dumps({'spec': spec})}"))
 
 
 def _delete(shell: Shell, place: Place, *objects: str) -> None:

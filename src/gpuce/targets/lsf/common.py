@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE
 from gpuce.targets.batch import Batch, Card, Handover, Node, Scheduler, Shell, Status, Unreadable
-from gpuce.targets.batch.replies import despite, log_to, size
+from gpuce.targets.batch.replies import despite, if_told, log_to, size, submitted
 from gpuce.targets.lsf.administrator import as_administrator
 from gpuce.targets.lsf.listings import (
     NO_JOB,
@@ -29,6 +29,7 @@ _COMMANDS = {
     "suspend": "bstop",
     "resume": "bresume",
 }
+_SUBMITTED = r"Job <(\d+)> is submitted"
 # A host that is closed only because it is full still takes jobs in time.
 _IN_SERVICE = "ok", "closed", "closed_Full", "closed_Busy", "closed_Excl"
 # LSF stores all that bsub has in its environment, so bsub gets only what it and a login need.
@@ -62,6 +63,13 @@ class AnyLSF(Scheduler):
     def requirements(self, batch: Batch) -> dict[str, list[str]]:
         """The terms of `select` and `rusage`."""
 
+    @abstractmethod
+    def nodes(self, shell: Shell) -> list[Node] | None:
+        """None while LSF does not know their cards."""
+
+    def inventory(self, shell: Shell) -> list[Node] | None:
+        return if_told(self, shell, self.nodes)
+
     def directives(self, batch: Batch) -> list[str]:
         """Any further options for resources."""
         return []
@@ -94,10 +102,11 @@ class AnyLSF(Scheduler):
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         environ = {name: value for name, value in shell.environ.items() if re.fullmatch(_FOR_BSUB, name)}
-        return super().submit(dataclasses.replace(shell, environ=environ), batch, handover)
+        reply = submitted(dataclasses.replace(shell, environ=environ), handover, _SUBMITTED)
+        return self.parse_ids(reply, batch.size)
 
     def parse_ids(self, reply: str, size: int) -> list[str]:
-        if not (match := re.search(r"Job <(\d+)> is submitted", reply)):
+        if not (match := re.search(_SUBMITTED, reply)):
             raise Unreadable(f"bsub printed no job id: {reply.strip()!r}")
         return _task_ids(match[1], size)
 

@@ -23,12 +23,13 @@ from gpuce.targets.batch import (
     Unreadable,
     site_word,
 )
-from gpuce.targets.batch.replies import despite, number, size, tolerated
+from gpuce.targets.batch.replies import if_told, number, size, tolerated
 from gpuce.targets.lsf.common import AnyLSF, arrays_of, ask, hosts, mic_cards, resources, whose
 from gpuce.targets.lsf.listings import NO_JOB, hosts_from_table, jobs_from_json, jobs_from_table
 
 _FIELDS = "jobid jobindex stat first_host exit_code exit_reason pend_reason job_name sub_cwd"
-_NO_GPUS = r"Waiting for mbatchd|not have GPUs"
+# LSF has one sentence for a cluster with no GPUs and for one that has just restarted.
+_NOT_KNOWN = "Waiting for mbatchd|not have GPUs"
 _MODES = {
     "0": "default",
     "shared": "default",
@@ -49,11 +50,13 @@ class LSF(AnyLSF):
     # Where a cgroup renumbers the devices, this variable follows it, as the driver does.
     assignment = Assignment(variable="CUDA_VISIBLE_DEVICES", required=True)
 
-    def inventory(self, shell: Shell) -> list[Node]:
+    def nodes(self, shell: Shell) -> list[Node] | None:
         nodes, cards, amounts = hosts(shell), _cards(shell), {}
         # Only Xeon Phi cards are counted there, and a cluster need have no such resources at all.
         with suppress(CommandFailed, Unreadable):
             amounts = resources(shell)
+        if cards is None:
+            return None
         return [
             replace(node, cards=cards.get(node.name, []) + mic_cards(amounts.get(node.name, {})))
             for node, _ in nodes
@@ -65,7 +68,7 @@ class LSF(AnyLSF):
             # A card sold as 40G never has that much free, so the job would wait for ever.
             sizes = [
                 card.memory_bytes or 0
-                for cards in _cards(shell).values()
+                for cards in (if_told(self, shell, _cards) or {}).values()
                 for card in cards
                 if (not models or card.model in models) and memory_suffices(memory, card.memory_bytes)
             ]
@@ -123,9 +126,11 @@ def parse_cards(allocations: str, loads: str) -> dict[str, list[Card]]:
     }
 
 
-def _cards(shell: Shell) -> dict[str, list[Card]]:
-    allocations = despite(_NO_GPUS, shell, "bhosts", "-gpu", "-w")
-    if not allocations.strip() or re.search(_NO_GPUS, allocations):
+def _cards(shell: Shell) -> dict[str, list[Card]] | None:
+    result = shell.run(["bhosts", "-gpu", "-w"], ok=None)
+    if re.search(_NOT_KNOWN, result.stdout + result.stderr):
+        return None
+    if not (allocations := tolerated(_NOT_KNOWN, result)).strip():
         return {}
     return parse_cards(allocations, shell("lsload", "-gpuload", "-w"))
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuce.settings.values import Size
 from gpuce.targets.batch import Batch, BatchSettings, JobSpec, Node, Refused, Shell, Status, site_word
-from gpuce.targets.batch.replies import likely_model, stated_model
+from gpuce.targets.batch.replies import if_told, likely_model, stated_model
 from gpuce.targets.lsf.common import AnyLSF, arrays_of, ask, counted_cards, hosts, mic_cards, resources
 from gpuce.targets.lsf.listings import GpuResources, jobs_from_long, jobs_from_table
 
@@ -44,7 +44,7 @@ class LegacyLSF(AnyLSF):
         self._names = {**_RESOURCES, **settings.mode_resources}
         self.gpu_resources = GpuResources(tuple(set(self._names.values())), settings.reserve_per_slot)
 
-    def inventory(self, shell: Shell) -> list[Node]:
+    def nodes(self, shell: Shell) -> list[Node]:
         nodes, amounts = [], resources(shell)
         for node, features in hosts(shell):
             here = amounts.get(node.name, {})
@@ -60,8 +60,8 @@ class LegacyLSF(AnyLSF):
         names = self._names
         # A job that names no mode takes GPUs in whichever the site keeps them.
         choices = [names[spec.gpu_mode]] if spec.gpu_mode in names else list(names.values())
-        if shell is not None and spec.gpus:
-            amounts = resources(shell).values()
+        if shell is not None and spec.gpus and (told := if_told(self, shell, resources)) is not None:
+            amounts = told.values()
             wanted, choices = (
                 choices[0],
                 [

@@ -8,8 +8,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from gpuce.targets.batch import Batch, Handover, Refused, Scheduler, Shell, Status, Unreadable
-from gpuce.targets.batch.replies import log_to, moment, tolerated
+from gpuce.targets.batch import Batch, Handover, Node, Refused, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch.replies import if_told, log_to, moment, submitted, tolerated
 from gpuce.targets.pbs.records import Records, jobs_from_text
 from gpuce.targets.pbs.server import require_sight
 
@@ -58,6 +58,14 @@ class PBS(Scheduler):
     def directives(self, batch: Batch) -> list[str]:
         """The options for resources other than time, for an array, and against reruns."""
 
+    @abstractmethod
+    def nodes(self, shell: Shell) -> list[Node]:
+        """All that `pbsnodes` lists."""
+
+    def inventory(self, shell: Shell) -> list[Node] | None:
+        # A server that only routes jobs has no nodes.
+        return if_told(self, shell, self.nodes) or None
+
     def witness(self, shell: Shell, words: Mapping[str, Any]) -> Shell:
         if server := words.get("server"):
             raise Refused(f"the site's daemon follows jobs only on its own PBS server, and not on {server}")
@@ -78,6 +86,9 @@ class PBS(Scheduler):
         words = [word for flag, value in named.items() if value for word in (flag, value)]
         # The name goes last, so that no native argument can make the job unfindable.
         return Handover(text, [*self.qsub, *words, *spec.native, "-N", batch.name, "script"])
+
+    def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
+        return self.parse_ids(submitted(shell, handover, _ID.pattern), batch.size)
 
     def parse_ids(self, reply: str, size: int) -> list[str]:
         if not (match := _ID.search(reply)):

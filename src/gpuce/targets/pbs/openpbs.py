@@ -64,8 +64,9 @@ class OpenPBS(PBS):
     # The most jobs that `control` is given at once, since an array can be held only as a whole.
     max_array = 500
     task_variable = "PBS_ARRAY_INDEX"
+    without_gpus = "set gpu_resource if the site counts them in another resource than ngpus"
 
-    def inventory(self, shell: Shell) -> list[Node]:
+    def nodes(self, shell: Shell) -> list[Node]:
         # A site may split a host into several vnodes, and a chunk may span them.
         hosts: dict[str, list[dict[str, str]]] = {}
         for name, vnode in nodes_from_text(shell("pbsnodes", "-av")).items():

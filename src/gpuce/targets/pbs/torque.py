@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE, UNHEALTHY, model_matches
 from gpuce.targets.batch import Assignment, Batch, Card, JobSpec, Node, Refused, Shell, Status, site_word
-from gpuce.targets.batch.replies import likely_model, number, size, stated_model
+from gpuce.targets.batch.replies import if_told, likely_model, number, size, stated_model
 from gpuce.targets.pbs.common import (
     PBS,
     array_of,
@@ -32,7 +32,7 @@ class Torque(PBS):
     assignment = Assignment(file_variable="PBS_GPUFILE", required=True)
     task_variable = "PBS_ARRAYID"
 
-    def inventory(self, shell: Shell) -> list[Node] | None:
+    def nodes(self, shell: Shell) -> list[Node]:
         records = nodes_from_text(shell("pbsnodes", "-a"))
         taken = self.taken(shell, records)
         return [
@@ -105,7 +105,8 @@ class Torque(PBS):
         suitable: Counter[str] = Counter()
         misleading: set[str] = set()
         known, all_suit = False, True
-        for name, node in nodes_from_text(shell("pbsnodes", "-a")).items():
+        reply = if_told(self, shell, lambda shell: shell("pbsnodes", "-a"))
+        for name, node in nodes_from_text(reply or "").items():
             cards = self.cards(name, node, set())
             if cards and len(cards) >= spec.gpus:
                 known = True
