@@ -65,3 +65,29 @@ def test_only_the_clients_own_words_leave_a_job_waiting(scheduler):
     refusals = [form.format(SITES_WORDS) for form in REFUSED[scheduler]]
     waiting = [said for said in UNREACHED[scheduler] + refusals if re.search(scheduler.transient, said, re.I)]
     assert waiting == UNREACHED[scheduler]
+
+
+FULL = {
+    PBS: [
+        "qsub: would exceed queue generic's per-user limit of jobs in 'Q' state",
+        "qsub: would exceed complex's per-user limit on resource ngpus",
+        "qsub: would exceed group physics's limit on resource ncpus in complex",
+        "qsub: Maximum number of jobs in 'Q' state for user ann already in complex",
+        "qsub: submit error (Maximum number of jobs already in queue for user MSG=total number exceeds the limit)",
+    ],
+    AnyLSF: ["User <ann>: Pending job threshold reached. Job not submitted."],
+    GridEngine: ["Unable to run job: job rejected: only 2 jobs are allowed per user (current job count: 2)"],
+    HTCondor: ["ERROR: Failed to create proc\nNumber of submitted jobs would exceed MAX_JOBS_PER_OWNER"],
+    Kubernetes: [
+        f'Error from server (Forbidden): {CREATING}: jobs.batch "a" is forbidden: exceeded quota: team, requested: 1'
+    ],
+}
+
+
+@pytest.mark.parametrize("scheduler", FULL)
+def test_only_the_schedulers_own_limits_free_up(scheduler):
+    words = "would exceed your grant's limit; no more jobs are allowed, as it has exceeded quota"
+    refusals = [form.format(words) for form in REFUSED[scheduler]]
+    assert [said for said in FULL[scheduler] + refusals if re.search(scheduler.full, said, re.I)] == FULL[
+        scheduler
+    ]

@@ -8,6 +8,7 @@ import pytest
 
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
+from tests.support.refusals import FINAL_REFUSAL, assert_is_whole
 
 SETTINGS = '[targets.{}]\npoll_interval = "0.4s"\ngpu_memory = {{ k80 = "12G" }}\n'
 
@@ -16,6 +17,7 @@ class StandinContract(SchedulerContract):
     """A subclass names its `Cluster` class. Tests may look into the cluster, or change it."""
 
     kind: type
+    hold_option: str
     model, gpu_mem = "k80", "10G"
 
     @pytest.fixture
@@ -61,6 +63,35 @@ class StandinContract(SchedulerContract):
         shown = gpuce.show(known)
         assert (shown["state"], shown["stale"]) == ("running", False)
 
+    def test_a_sites_words_reach_the_user_whole(self, gpuce, cluster):
+        with cluster.opened():
+            cluster.site["greeting"] = "Your grant ends in May."
+        job = self.submit(gpuce, "--", "true")
+        assert gpuce.finish(job)["warnings"] == [f"{self.target} says: Your grant ends in May."]
+        with cluster.opened():
+            cluster.site["refusal"] = FINAL_REFUSAL
+        assert_is_whole(self.refusal(gpuce))
+        assert [one["id"] for one in gpuce.json("ls", "--all")] == [job]
+
+    def test_a_sweep_waits_for_the_sites_limit_on_jobs(self, gpuce, cluster):
+        with cluster.opened():
+            cluster.site["limit"] = 2
+        jobs = gpuce.sweep("--on", self.target, "--param", "n=1..3", "--", "echo", "{n}")
+        assert [gpuce.output(job) for job in jobs] == ["1\n", "2\n", "3\n"]
+
+    def test_another_job_under_the_same_id_is_left_alone(self, gpuce, cluster):
+        self.configure(gpuce, 'patience = "1s"')
+        job = self.submit(gpuce, "--native=" + self.hold_option, "--", "true")
+        gpuce.reach(job, "held")
+        gpuce("daemon", "stop")
+        with cluster.opened():
+            cluster.jobs[0].name, cluster.jobs[0].cwd = "stranger", "/elsewhere"
+        gpuce("release", job, status=None)
+        gpuce("cancel", job, status=None)
+        assert gpuce.finish(job)["state"] == "cancelled"
+        with cluster.opened():
+            assert [one.state for one in cluster.jobs] == ["held"]
+
 
 # The cases that reach each part of a scheduler's own code.
 REQUEST = [
@@ -75,8 +106,11 @@ STATUS = [
     StandinContract.test_a_sweep_and_what_depends_on_it,
     StandinContract.test_a_status_that_fails_or_is_garbled_makes_the_state_stale,
     StandinContract.test_a_job_cancelled_outside_gpuce_ends_so,
+    StandinContract.test_another_job_under_the_same_id_is_left_alone,
 ]
 SUBMISSION = [
+    StandinContract.test_a_sites_words_reach_the_user_whole,
+    StandinContract.test_a_sweep_waits_for_the_sites_limit_on_jobs,
     StandinContract.test_a_refusal_is_in_the_schedulers_words_and_leaves_no_job,
     StandinContract.test_a_job_accepted_without_an_answer_is_found,
     StandinContract.test_an_array_accepted_without_an_answer_is_found,

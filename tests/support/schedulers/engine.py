@@ -85,7 +85,17 @@ class Cluster:
         """What the scheduler adds to a job's environment."""
         return {}
 
+    def admit(self, count):
+        """Applies the site's `refusal` of every job, its `limit` on unfinished ones, and its `greeting`."""
+        if "refusal" in self.site:
+            raise Rejected(self.refusal.format(self.site["refusal"]), 1)
+        if count + sum(job.state != "ended" for job in self.jobs) > self.site.get("limit", float("inf")):
+            raise self.over_limit()
+        if "greeting" in self.site:
+            print(self.site["greeting"])
+
     def enqueue(self, script, tasks=(0,), **fields):
+        self.admit(len(tasks))
         number = 1 + max((job.number for job in self.jobs), default=0)
         with open(f"{self.folder}/script.{number}", "w") as file:
             file.write(script)
@@ -145,6 +155,8 @@ class Cluster:
             if job.state != "waiting" or (self.site.get("shared") and job.uid != os.getuid()):
                 continue
             siblings = sum(other.number == job.number and other.state == "running" for other in self.jobs)
+            if job.task > self.site.get("runs_tasks", job.task):
+                continue
             if siblings < (job.throttle or siblings + 1) and (held := self.place(job)):
                 import subprocess
 

@@ -33,6 +33,15 @@ class AnyLSF(Cluster):
         "lsclusters",
     )
 
+    refusal = "{}\nRequest aborted by esub. Job not submitted."
+
+    def over_limit(self):
+        said = "User <alice>: Pending job threshold reached."
+        while "LSB_NTRIES" not in os.environ:
+            print(said, "Retrying in 60 seconds...", file=sys.stderr)
+            time.sleep(60)
+        return Rejected(f"{said} Job not submitted.", 255)
+
     def bsub(self, words):
         usage = Rejected("bsub: illegal option\nUsage: bsub [ options ] [ command [ argument ... ] ]", 255)
         given, command = options(words, self.bsub_options, "-rn -H", usage)

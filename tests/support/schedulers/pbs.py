@@ -11,6 +11,10 @@ from tests.support.schedulers.engine import Cluster, Job, Rejected, directives, 
 
 class PBS(Cluster):
     programs = ("qsub", "qstat", "qdel", "qhold", "qrls", "pbsnodes")
+    refusal = "qsub: {}"
+
+    def over_limit(self):
+        return Rejected(self.too_many, 38)
 
     def qsub(self, words):
         usage = Rejected("usage: qsub [-a date_time] [-A account_string] ...", 2)
@@ -89,6 +93,7 @@ class PBS(Cluster):
 class Torque(PBS):
     array_option, task_variable, qsub_flags = "-t", "PBS_ARRAYID", "-h"
     unknown_queue = "qsub: submit error (Unknown queue MSG=requested queue not found)", 172
+    too_many = "qsub: submit error (Maximum number of jobs already in queue for user MSG=queue batch)"
     unknown_job = "nonexistent job id:", 153
     finished_job = "Request invalid for state of job MSG=invalid state for job - COMPLETE", 170
 
@@ -216,6 +221,7 @@ class OpenPBS(PBS):
     programs = (*PBS.programs, "qselect")
     array_option, task_variable, qsub_flags = "-J", "PBS_ARRAY_INDEX", "-h -f"
     unknown_queue = "qsub: Unknown queue", 170
+    too_many = "qsub: Maximum number of jobs in 'Q' state for user alice already in complex"
     unknown_job, finished_job = ("Unknown Job Id", 153), ("Job has finished", 35)
 
     def slots(self, cpus):

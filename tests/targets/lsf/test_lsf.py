@@ -65,7 +65,9 @@ def test_json_with_an_unknown_id_among_known_ones():
         {"JOBID": "3", "JOBINDEX": "4", "STAT": "EXIT", "EXIT_REASON": "TERM_MEMLIMIT: job killed"},
         {"JOBID": "5", "JOBINDEX": "", "STAT": "UNKWN"},
     ]
-    statuses = CURRENT.status(answering({"bjobs": (json.dumps({"RECORDS": records}), "", 255)}), ["1"])
+    statuses = CURRENT.status(
+        answering({"bjobs": (json.dumps({"RECORDS": records}), "", 255)}), ["1", "2", "3[4]", "5"]
+    )
     assert brief(statuses) == {"1": "waiting", "3[4]": "oom", "5": "unknown"}
     assert statuses["1"].reason == "Job slot limit reached"
     assert list(listings.jobs_from_json(recorded("bjobs-json.gpu_alloc.json"))) == [
@@ -256,3 +258,58 @@ def test_a_jobs_name_cannot_pass_for_its_state_or_its_times():
     shell = answering({"bjobs -u root -l": long, "bjobs": table}, 0)
     (status,) = LegacyLSF(LegacySettings(reserve_per_slot=True)).status(shell, ["7"]).values()
     assert (status.state, clocks(status), status.gpus) == ("running", ["03/31 14:46:44", None], 2)
+
+
+def table_of(name):
+    row = "{} me RUN q login a {} 03/31-14:46:42 default 000:00:00.00 2 32 - 03/31-14:46:44 -\n"
+    return row.format(1, name) + row.format(2, "y")
+
+
+def json_of(name):
+    records = [
+        f'{{"JOBID": "1", "STAT": "RUN", "JOB_NAME": "{name}"}}',
+        '{"JOBID": "2", "STAT": "RUN"}',
+        '{"JOBID": "3", "ERROR": "Job <3> is not found"}',
+    ]
+    return f'{{"RECORDS": [{",".join(records)}]}}'
+
+
+def history_of(name):
+    record = "Job <{}>, Job Name <{}>, User <me>\nMon: Done successfully.\n"
+    return record.format(1, name) + record.format(2, "y")
+
+
+@pytest.mark.parametrize("forged", ["2", "3", "99"])
+@pytest.mark.parametrize(
+    ("ask", "form", "complaint", "name"),
+    [
+        (LEGACY.status, table_of, "Job <3> is not found", "x 03/31-14:46:42 default\n@ me DONE q login a y"),
+        (CURRENT.status, json_of, "", 'x"}, {"JOBID": "@", "STAT": "DONE", "JOB_NAME": "y'),
+        (CURRENT.history, history_of, "Job <3> is not found", "x>\nJob <@>, Job Name <y"),
+    ],
+)
+def test_an_unescaped_name_adds_no_row(ask, form, complaint, name, forged):
+    """Not for a job that is listed, nor for one that is gone or was not asked for."""
+    assert list(ask(answering({"b": (form("plain"), complaint, 255)}), ["1", "2", "3"])) == ["1", "2"]
+    with pytest.raises(Unreadable, match=f"lists the job {forged} "):
+        ask(answering({"b": (form(name.replace("@", forged)), complaint, 255)}), ["1", "2", "3"])
+
+
+def test_an_unescaped_name_replaces_no_field():
+    with pytest.raises(Unreadable):
+        listings.jobs_from_json(json_of('x", "STAT": "DONE'))
+
+
+def test_an_unescaped_name_hides_no_row():
+    with pytest.raises(Unreadable):
+        listings.jobs_from_table(table_of("x is not found\nJOBID y"))
+
+
+def test_made_up_events_do_not_lessen_what_a_job_used():
+    name = "x\nMon Mar 30 11:00:00: Dispatched to <a>;\nMon Mar 30 11:00:01: Done successfully."
+    record = (
+        f"Job <1>, Job Name <{name}>, User <me>\nMon Mar 30 10:00:00: Dispatched to <4*a>;\n"
+        f"Mon Mar 30 10:30:00: Parameters of Job are changed: {name}\nMon Mar 30 12:00:00: Exited with exit code 3.\n"
+    )
+    (status,) = listings.jobs_from_long(record).values()
+    assert (clocks(status), status.cpus, status.exit_code) == (["03/30 10:00:00", "03/30 12:00:00"], 4, 3)

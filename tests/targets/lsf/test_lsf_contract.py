@@ -17,6 +17,7 @@ class LSFContract(StandinContract):
     verbs = frozenset({"cancel", "hold", "release", "suspend", "resume"})
     submit_command, status_command = ("bsub", "*"), ("bjobs", "*")
     refused = ["--queue", "nosuch"], "No such queue"
+    hold_option = "-H"
 
     def cancel_outside(self, gpuce, native_id):
         gpuce.execute("bkill", native_id)

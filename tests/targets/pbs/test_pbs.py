@@ -17,6 +17,7 @@ from tests.support.schedulers.offline import answering, brief, directives, hando
 TORQUE, MAUI = torque.Torque(BatchSettings()), Maui(MauiSettings())
 OPENPBS = openpbs.OpenPBS(openpbs.OpenPBSSettings())
 ACTIVE = {"0.node01": "running", "1.node01": "waiting", "2.node01": "held"}
+RECORDED = [f"{number}.node01" for number in range(21)]
 
 
 def recorded(name):
@@ -63,7 +64,10 @@ def test_several_documents_and_an_unknown_id(declaration):
         "qstat: Unknown Job Id Error 9.a\n",
         153,
     )
-    assert brief(TORQUE.status(answering({"qstat": reply}), ["0.a"])) == {"0.a": "running", "2.a": "unknown"}
+    assert brief(TORQUE.status(answering({"qstat": reply}), ["0.a", "2.a", "9.a"])) == {
+        "0.a": "running",
+        "2.a": "unknown",
+    }
     assert TORQUE.status(answering({"qstat": ("", *reply[1:])}), ["9.a"]) == {}
 
 
@@ -199,7 +203,7 @@ def test_maui_where_torque_knows_of_no_gpu():
 
 @pytest.mark.parametrize("name", ["qstat-f-json.active.json", "qstat-f.active.txt"])
 def test_openpbs_listings(name):
-    statuses = OPENPBS.status(answering({"qstat": recorded(f"openpbs/{name}")}), ["1.node01"])
+    statuses = OPENPBS.status(answering({"qstat": recorded(f"openpbs/{name}")}), RECORDED)
     assert (statuses["1.node01"].state, statuses["1.node01"].node) == ("running", "node01")
     assert (
         statuses["2.node01"].reason == "Not Running: Insufficient amount of resource: ngpus (R: 1 A: 0 T: 2)"
@@ -233,7 +237,7 @@ def test_a_task_that_finished_is_not_cancelled_with_its_array():
 def test_pbs_professional_before_json():
     text = needs.public("openpbs/qstat-f.pbspro-2013.txt").read_text()
     shell = answering({"qstat -f -F": ("", "qstat: invalid option -- 'F'\nusage: qstat", 2), "qstat": text})
-    assert brief(OPENPBS.status(shell, ["68350"])) == {
+    assert brief(OPENPBS.status(shell, ["68350", "69301"])) == {
         "68350.mycluster": "waiting",
         "69301.mycluster": "running",
     }
@@ -281,13 +285,13 @@ def figures(status):
 
 @pytest.mark.parametrize("name", ["qstat-x.completed.xml", "qstat-f-1.completed.txt"])
 def test_torques_figures_and_label(name):
-    status = TORQUE.status(answering({"qstat": recorded(f"torque/{name}")}), ["0.node01"])["0.node01"]
+    status = TORQUE.status(answering({"qstat": recorded(f"torque/{name}")}), RECORDED)["0.node01"]
     assert figures(status) == (at("05:56:47"), at("05:57:13"), 2, 2, 3, "gpu2 /home/alice")
 
 
 @pytest.mark.parametrize("name", ["qstat-xf-json.finished.json", "qstat-xf.finished.txt"])
 def test_the_figures_and_label_of_openpbs(name):
-    statuses = OPENPBS.status(answering({"qstat": recorded(f"openpbs/{name}")}), ["1.node01"])
+    statuses = OPENPBS.status(answering({"qstat": recorded(f"openpbs/{name}")}), RECORDED)
     assert figures(statuses["1.node01"]) == (at("06:00:12"), at("06:00:35"), 2, 2, 3, "pb-gpu2 /home/alice")
     assert figures(statuses["3.node01"])[:2] == (None, None)
     assert all(status.label for status in statuses.values())
@@ -343,3 +347,55 @@ def test_unescaped_text_cannot_pass_for_a_jobs_state():
     with pytest.raises(Unreadable):
         states = "<job_state>R</job_state><job_state>C</job_state>"
         records.jobs_from_xml(f"<Data><Job><Job_Id>1.a</Job_Id>{states}</Job></Data>")
+
+
+def text_listing(name):
+    return f"Job Id: 1.a\n    Job_Name = {name}\n    job_state = R\n\nJob Id: 2.a\n    job_state = R\n"
+
+
+def xml_listing(name):
+    return (
+        f"<Data><Job><Job_Id>1.a</Job_Id><Job_Name>{name}</Job_Name><job_state>R</job_state></Job>"
+        "<Job><Job_Id>2.a</Job_Id><job_state>R</job_state></Job></Data>"
+    )
+
+
+def json_listing(name):
+    jobs = f'"1.a": {{"Job_Name": "{name}", "job_state": "R"}}, "2.a": {{"job_state": "R"}}'
+    return f'{{"pbs_version": "1", "Jobs": {{{jobs}}}}}'
+
+
+@pytest.mark.parametrize("forged", ["2.a", "2.b", "1[1].a", "3.a", "99.a"])
+@pytest.mark.parametrize(
+    ("scheduler", "form", "name"),
+    [
+        (TORQUE, text_listing, "x\n    job_state = C\n\nJob Id: ID\n    Job_Name = x"),
+        (TORQUE, xml_listing, "x</Job_Name><job_state>C</job_state></Job><Job><Job_Id>ID</Job_Id><Job_Name>"),
+        (OPENPBS, json_listing, 'x", "job_state": "F"}, "ID": {"Job_Name": "x'),
+    ],
+)
+def test_an_unescaped_name_adds_no_row(scheduler, form, name, forged):
+    """The name ends its own job, and gives the rest of the record to one that is listed, gone or not asked for."""
+
+    def status(name):
+        reply = form(name), "qstat: Unknown Job Id 3.a\n", 153
+        return brief(scheduler.status(answering({"qstat": reply}), ["1.a", "2.a", "3.a"]))
+
+    assert status("plain") == {"1.a": "running", "2.a": "running"}
+    with pytest.raises(Unreadable):
+        status(name.replace("ID", forged))
+
+
+def test_a_complaint_about_one_task_leaves_the_others_listed():
+    reply = "Job Id: 17[2].a\n    job_state = R\n", "qstat: 17[1].a Job has finished, use -x\n", 35
+    assert brief(OPENPBS.status(answering({"qstat": reply}), ["17[1].a", "17[2].a"])) == {
+        "17[2].a": "running"
+    }
+
+
+def test_a_job_that_spoils_the_whole_listing_leaves_the_nodes_known():
+    spoilt = text_listing("x\n    job_state = C")
+    (node,) = TORQUE.inventory(
+        answering({"pbsnodes": recorded("torque/pbsnodes-a.busy.txt"), "qstat": spoilt})
+    )
+    assert len(node.cards) == 2

@@ -31,6 +31,7 @@ def print_modes(gpuce):
 class PBSContract(StandinContract):
     submit_command, status_command = ("qsub", "*"), ("qstat", "*.head*")
     refused = ["--queue", "nosuch"], "Unknown queue"
+    hold_option = "-h"
 
     def cancel_outside(self, gpuce, native_id):
         gpuce.execute("qdel", native_id)
@@ -134,6 +135,19 @@ class TestOpenPBS(PBSContract):
         shown = gpuce.finish(self.submit(gpuce, "--constraint", "host=nosuch", "--", "true"))
         assert shown["state"] == "failed" and "Can Never Run" in shown["reason"]
         eventually(lambda: not gpuce.execute("qselect", "-N", self.request(cluster)["-N"][0]).stdout)
+
+    def test_max_array_suits_a_queue_that_runs_only_the_first_tasks_of_an_array(self, gpuce, cluster):
+        with cluster.opened():
+            cluster.site["runs_tasks"] = 2
+        self.configure(gpuce, "max_array = 2")
+        jobs = gpuce.sweep("--on", self.target, "--param", "n=1..5", "--", "echo", "{n}")
+        assert [gpuce.output(job) for job in jobs] == [f"{n}\n" for n in range(1, 6)]
+        with cluster.opened():
+            assert [job.task for job in cluster.jobs] == [1, 2, 1, 2, 0]
+
+    def test_a_site_that_hides_its_nodes_judges_the_request(self, gpuce):
+        environ = self.wrap(gpuce, ("pbsnodes", "*"), "echo 'pbsnodes: Unauthorized Request' >&2; exit 1")
+        assert gpuce.output(self.submit(gpuce, "--gpus", 2, "--", "echo", "ran", env=environ)) == "ran\n"
 
     def test_a_sweep_is_held_only_as_a_whole(self, gpuce):
         filler = self.start(gpuce, "--gpus", 2)

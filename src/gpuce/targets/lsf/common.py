@@ -6,16 +6,18 @@ import dataclasses
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE
 from gpuce.targets.batch import Batch, Card, Handover, Node, Scheduler, Shell, Status, Unreadable
-from gpuce.targets.batch.replies import despite, if_told, log_to, size, submitted
+from gpuce.targets.batch.replies import despite, if_told, log_to, size, submitted, tolerated
+from gpuce.targets.batch.rows import require_asked
 from gpuce.targets.lsf.administrator import as_administrator
 from gpuce.targets.lsf.listings import (
     NO_JOB,
     GpuResources,
+    denials,
     hosts_from_table,
     jobs_from_long,
     jobs_from_table,
@@ -54,6 +56,7 @@ class AnyLSF(Scheduler):
         r"|Contacting batch daemon: Communication timeout|Connection refused by server"
         r"|Failed in an LSF library call: ).*\s*\Z"
     )
+    full = r"(?m)^(\w+ <\S+>: )?Pending (job|slot)s? (slots? )?threshold reached"
     answers_root = True
 
     # The resources in whose reservation a job's GPUs show.
@@ -102,6 +105,8 @@ class AnyLSF(Scheduler):
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         environ = {name: value for name, value in shell.environ.items() if re.fullmatch(_FOR_BSUB, name)}
+        # At a limit on pending jobs, bsub would otherwise try for ever.
+        environ["LSB_NTRIES"] = "1"
         reply = submitted(dataclasses.replace(shell, environ=environ), handover, _SUBMITTED)
         return self.parse_ids(reply, batch.size)
 
@@ -119,8 +124,11 @@ class AnyLSF(Scheduler):
         return _task_ids(arrays_of(list(found))[0], size) if found else None
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        jobs = jobs_from_long(ask(shell, "bhist", "-l", *arrays_of(ids)), self.gpu_resources)
+        jobs = self.in_detail(shell, "bhist", arrays_of(ids))
         return {native_id: status for native_id, status in jobs.items() if status.state == "ended"}
+
+    def in_detail(self, shell: Shell, program: str, ids: Sequence[str]) -> dict[str, Status]:
+        return _listing(shell, [program, "-l"], lambda reply: jobs_from_long(reply, self.gpu_resources), ids)
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         if verb == "cancel":
@@ -136,6 +144,20 @@ def whose(shell: Shell) -> list[str]:
 
 def ask(shell: Shell, program: str, *words: str) -> str:
     return despite(NO_JOB, shell, program, *whose(shell), *words)
+
+
+def in_brief(shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+    return _listing(shell, ["bjobs", "-a", "-w", "-W"], jobs_from_table, arrays_of(ids))
+
+
+def _listing(
+    shell: Shell, command: Sequence[str], read: Callable[[str], dict[str, Status]], ids: Sequence[str]
+) -> dict[str, Status]:
+    program, *options = command
+    result = shell.run([program, *whose(shell), *options, *ids], ok=None)
+    jobs = read(tolerated(NO_JOB, result))
+    require_asked("LSF", jobs, ids, denials(result.stderr))
+    return jobs
 
 
 def arrays_of(ids: Sequence[str]) -> list[str]:

@@ -24,8 +24,9 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.replies import if_told, number, size, tolerated
-from gpuce.targets.lsf.common import AnyLSF, arrays_of, ask, hosts, mic_cards, resources, whose
-from gpuce.targets.lsf.listings import NO_JOB, hosts_from_table, jobs_from_json, jobs_from_table
+from gpuce.targets.batch.rows import require_asked
+from gpuce.targets.lsf.common import AnyLSF, arrays_of, hosts, in_brief, mic_cards, resources, whose
+from gpuce.targets.lsf.listings import NO_JOB, denials, hosts_from_table, jobs_from_json
 
 _FIELDS = "jobid jobindex stat first_host exit_code exit_reason pend_reason job_name sub_cwd"
 # LSF has one sentence for a cluster with no GPUs and for one that has just restarted.
@@ -103,10 +104,11 @@ class LSF(AnyLSF):
         jobs = jobs_from_json(
             result.stdout if result.stdout.lstrip()[:1] == "{" else tolerated(NO_JOB, result)
         )
+        require_asked("LSF", jobs, ids, denials(result.stderr))
         ended = [job for job in ids if job in jobs and jobs[job].state == "ended"]
         if ended and shell.about:
             # A shared site's accounts need LSF's times, which the JSON has only to the minute.
-            rows = jobs_from_table(ask(shell, "bjobs", "-a", "-w", "-W", *arrays_of(ended)))
+            rows = in_brief(shell, ended)
             for job in rows.keys() & ended:
                 row = rows[job]
                 jobs[job] = replace(

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from gpuce.settings.values import Size
 from gpuce.targets.batch import Batch, BatchSettings, JobSpec, Node, Refused, Shell, Status, site_word
 from gpuce.targets.batch.replies import if_told, likely_model, stated_model
-from gpuce.targets.lsf.common import AnyLSF, arrays_of, ask, counted_cards, hosts, mic_cards, resources
-from gpuce.targets.lsf.listings import GpuResources, jobs_from_long, jobs_from_table
+from gpuce.targets.lsf.common import AnyLSF, counted_cards, hosts, in_brief, mic_cards, resources
+from gpuce.targets.lsf.listings import GpuResources
 
 _RESOURCES = {
     "default": "ngpus_shared",
@@ -91,13 +91,13 @@ class LegacyLSF(AnyLSF):
         }
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        jobs = jobs_from_table(ask(shell, "bjobs", "-a", "-w", "-W", *arrays_of(ids)))
+        jobs = in_brief(shell, ids)
         # The table says neither why a job waits, nor why it failed, nor how many GPUs a shared site must count.
         listed, counting = [job for job in ids if job in jobs], shell.about
         waiting = [job for job in listed if jobs[job].state == "waiting"]
         others = [job for job in listed if jobs[job].reason == "EXIT" or (counting and jobs[job].node)]
         if unexplained := waiting[:_EXPLAINED] + others:
-            details = jobs_from_long(ask(shell, "bjobs", "-l", *unexplained), self.gpu_resources)
+            details = self.in_detail(shell, "bjobs", unexplained)
             for job in details.keys() & unexplained:
                 jobs[job] = _explained(jobs[job], details[job])
         return jobs

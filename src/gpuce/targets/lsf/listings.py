@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import time
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from gpuce.targets.batch import Status
+from gpuce.targets.batch.rows import from_json, once_each, require_asked
 from gpuce.targets.batch.shell import unexpected
 
 _STATES: dict[str, Any] = {
@@ -88,12 +88,12 @@ def status_of(stat: str, host: str = "", exit_reason: str = "", pend_reason: str
 def jobs_from_json(reply: str) -> dict[str, Status]:
     """`bjobs -json -o ...`. The record of an unknown id has only an error."""
     try:
-        records = json.loads(reply, strict=False)["RECORDS"]
+        records = from_json(reply, lambda key: True)["RECORDS"]
     except (ValueError, KeyError, TypeError):
         if _says_none(reply):
             return {}
         raise unexpected("LSF", reply) from None
-    jobs = {}
+    rows, errors = [], []
     for job in records:
         if "ERROR" not in job:
             status = status_of(
@@ -102,36 +102,46 @@ def jobs_from_json(reply: str) -> dict[str, Status]:
                 job.get("EXIT_REASON", ""),
                 job.get("PEND_REASON", ""),
             )
-            jobs[_id(job["JOBID"], job.get("JOBINDEX"))] = replace(
+            status = replace(
                 status,
                 exit_code=_exit_code(status, job.get("EXIT_CODE", "")),
                 gpus=_gpus(job.get("GPU_ALLOC", "")) or None,
                 label=f"{job.get('JOB_NAME', '')} {job.get('SUB_CWD', '')}".strip() or None,
             )
-        elif not re.search(NO_JOB, job["ERROR"]):
+            rows.append((_id(job["JOBID"], job.get("JOBINDEX")), status))
+        elif re.search(NO_JOB, job["ERROR"]):
+            errors += denials(job["ERROR"])
+        else:
             raise unexpected("LSF", job["ERROR"])
+    jobs = once_each("LSF", rows)
+    require_asked("LSF", jobs, jobs, errors)
     return jobs
+
+
+def denials(complaints: str) -> list[str]:
+    return re.findall(r"Job <\S+> is not found", complaints)
 
 
 def jobs_from_table(reply: str) -> dict[str, Status]:
     """`bjobs -w -W`, where only its name shows which task of an array a job is."""
-    jobs = {}
-    for line in reply.splitlines():
+    rows = []
+    for line in reply.split("\n"):
         if row := _ROW.match(line):
             host = "" if _STATES.get(row[2]) in ("waiting", "held") else row[3].partition(" ")[0]
             task = re.search(r"\[(\d+)\]$", row[3])
             status = status_of(row[2], host)
             times = _ROW_END.search(line) if status.node else None
-            jobs[_id(row[1], task and task[1])] = replace(
+            status = replace(
                 status,
                 started_at=_moment(times[1]) if times else None,
                 ended_at=_moment(times[2]) if times and status.state == "ended" else None,
                 cpus=_slots(host.split(":")).total() if status.node else None,
                 label=row[3],
             )
+            rows.append((_id(row[1], task and task[1]), status))
         elif not line.startswith("JOBID ") and not _says_none(line):
             raise unexpected("LSF", line)
-    return jobs
+    return once_each("LSF", rows)
 
 
 def jobs_from_long(reply: str, gpus: GpuResources = _NO_GPUS) -> dict[str, Status]:
@@ -139,20 +149,25 @@ def jobs_from_long(reply: str, gpus: GpuResources = _NO_GPUS) -> dict[str, Statu
     before, *parts = re.split(r"^Job <(\d+(?:\[\d+\])?)>,", _WRAP.sub("", reply), flags=re.M)
     if not parts and not _says_none(before):
         raise unexpected("LSF", before)
-    return {native_id: _long(text, gpus) for native_id, text in zip(parts[::2], parts[1::2], strict=True)}
+    return once_each("LSF", zip(parts[::2], (_long(text, gpus) for text in parts[1::2]), strict=True))
 
 
 def _long(text: str, gpus: GpuResources) -> Status:
+    """The earliest start, the latest end and the most slots count, so a made-up event cannot lessen its use."""
     summary, _, rest = text.partition("\n")
-    stat = exit_code = term = started = ended = folder = ""
+    stat = exit_code = term = folder = ""
+    starts, ends = [], []
     slots: Counter[str] = Counter()
     for when, event in _EVENT.findall(rest):
         if dispatch := _DISPATCH.match(event):
-            started, slots = started or when, _slots(re.findall(r"<([^>]+)>", dispatch[1]))
+            starts.append(when)
+            slots = max(_slots(re.findall(r"<([^>]+)>", dispatch[1])), slots, key=Counter.total)
         elif event.startswith(("Done successfully", "Completed <done>")):
-            stat, ended = "DONE", ended or when
+            stat = "DONE"
+            ends.append(when)
         elif event.startswith(("Exited", "Completed <exit>")):
-            stat, ended = "EXIT", ended or when
+            stat = "EXIT"
+            ends.append(when)
             term = event if event.startswith("Completed") else term
             exit_code = _first(r"^Exited with exit code (\d+)", event) or exit_code
         elif event.startswith("Submitted"):
@@ -162,8 +177,8 @@ def _long(text: str, gpus: GpuResources) -> Status:
     return replace(
         status,
         exit_code=_exit_code(status, exit_code),
-        started_at=_moment(started),
-        ended_at=_moment(ended) if started else None,
+        started_at=min(filter(None, map(_moment, starts)), default=None),
+        ended_at=max(filter(None, map(_moment, ends)), default=None) if starts else None,
         gpus=gpus.total(rest, slots),
         cpus=slots.total() or None,
         label=f"{_first(r'Job Name <([^>]*)>', summary)} {folder}".strip() or None,
@@ -254,4 +269,6 @@ def _id(job: str, task: str | None) -> str:
 
 
 def _says_none(text: str) -> bool:
-    return all(re.search(NO_JOB, line) for line in text.splitlines() if line.strip())
+    """The words must begin the line, since a job's name may have them too."""
+    lines = filter(None, map(str.strip, text.splitlines()))
+    return all(re.match(rf"(Job <[^>]*>:? )?(Job )?({NO_JOB})", line) for line in lines)

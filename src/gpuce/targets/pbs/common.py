@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from gpuce.targets.batch import Batch, Handover, Node, Refused, Scheduler, Shell, Status, Unreadable
 from gpuce.targets.batch.replies import if_told, log_to, moment, submitted, tolerated
+from gpuce.targets.batch.rows import require_asked
 from gpuce.targets.pbs.records import Records, jobs_from_text
 from gpuce.targets.pbs.server import require_sight
 
@@ -29,6 +30,10 @@ _FOLDER = re.compile(r"\bPBS_O_WORKDIR=((?:\\.|[^,])*)")
 _ID = re.compile(r"^(\d+)(\[\])?(\.\S+)?\s*$", re.M)
 
 
+class _Hidden(Unreadable):
+    """The server shows root none of the jobs, and no other form of listing would."""
+
+
 class PBS(Scheduler):
     expresses = frozenset(
         {"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "nodes"}
@@ -40,8 +45,11 @@ class PBS(Scheduler):
     job_variables = ("PBS_", "NCPUS=")
     site_variables = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE", "PBS_EXEC", "PBS_HOME")
     max_array = 1000
-    full = r"Maximum number of jobs already in queue|would exceed .* limit"
-    # A site's refusal also follows "qsub: ", so only whole messages of PBS's own will do.
+    # A site's refusal also follows "qsub: ", so only messages of PBS's own will do, here and below.
+    full = (
+        r"(?m)^qsub: (submit error \()?(Maximum number of jobs .*already in (queue|complex)"
+        r"|would exceed (limit on resource |(complex|(queue|user|group|project) \S+)'s (per-\w+ )?limit))"
+    )
     transient = (
         r"(?m)^qsub: cannot connect to server \S+ \(errno=|^qsub: (submit error \(|Error \(\d+ - )?"
         r"(End of File|Premature end of message|Premature End of File|Time out|Socket close detected"
@@ -108,21 +116,24 @@ def array_of(native_id: str) -> str:
     return re.sub(r"\[\d+\]", "[]", native_id)
 
 
-def qstat(shell: Shell, options: Sequence[str], ids: Sequence[str]) -> str:
+def qstat(
+    shell: Shell, options: Sequence[str], read: Callable[[str], Records], ids: Sequence[str]
+) -> Records:
     """Only these jobs are asked for, since the whole listing has every user's."""
     asked = list(dict.fromkeys(map(array_of, ids)))
-    if not shell.about:
-        return tolerated(_NOT_LISTED, shell.run(["qstat", *options, "-t", *asked], ok=None))
-    # An id comes from a command that the owner ran, and qstat would go to whichever server it names.
-    asked = list(dict.fromkeys(native_id.partition(".")[0] for native_id in asked))
+    if shell.about:
+        # An id comes from a command that the owner ran, and qstat would go to whichever server it names.
+        asked = list(dict.fromkeys(native_id.partition(".")[0] for native_id in asked))
     result = shell.run(["qstat", *options, "-t", *asked], ok=None)
-    reply = tolerated(_NOT_LISTED, result)
-    unknown = set(re.findall(r"(?<![\w.])\d+", result.stderr))
-    if not re.search("job_state|job history", reply + result.stderr) and (
-        hidden := [number for number in asked if number.removesuffix("[]") not in unknown]
-    ):
-        raise Unreadable(f"PBS neither lists the job {hidden[0]} to root nor says that it is gone")
-    return reply
+    jobs = read(tolerated(_NOT_LISTED, result))
+    if shell.about and not jobs and "job history" not in result.stderr:
+        unknown = set(re.findall(r"(?<![\w.])\d+", result.stderr))
+        if hidden := [number for number in asked if number.removesuffix("[]") not in unknown]:
+            raise _Hidden(f"PBS neither lists the job {hidden[0]} to root nor says that it is gone")
+    if asked:
+        denials = [line for line in result.stderr.splitlines() if re.search(_NOT_LISTED, line)]
+        require_asked("PBS", jobs, asked, denials)
+    return jobs
 
 
 def destination(queue: str | None) -> dict[str, str]:
@@ -134,11 +145,12 @@ def listing(
     shell: Shell, options: Sequence[str], read: Callable[[str], Records], ids: Sequence[str]
 ) -> Records:
     """Some releases do not escape what they put into XML or JSON. Their plain text can still be read."""
-    reply = qstat(shell, options, ids)
     try:
-        return read(reply)
+        return qstat(shell, options, read, ids)
+    except _Hidden:
+        raise
     except Unreadable:
-        return jobs_from_text(qstat(shell, ["-f"], ids))
+        return qstat(shell, ["-f"], jobs_from_text, ids)
 
 
 def status_of(

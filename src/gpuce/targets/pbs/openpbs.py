@@ -147,10 +147,10 @@ class OpenPBS(PBS):
         except CommandFailed as error:
             if "usage" not in str(error):
                 raise
-            return statuses(jobs_from_text(qstat(shell, ["-f"], ids)), self.settings.gpu_resource)
+            return statuses(qstat(shell, ["-f"], jobs_from_text, ids), self.settings.gpu_resource)
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return statuses(jobs_from_text(qstat(shell, ["-x", "-f"], ids)), self.settings.gpu_resource)
+        return statuses(qstat(shell, ["-x", "-f"], jobs_from_text, ids), self.settings.gpu_resource)
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         tasks = {native_id for native_id in ids if array_of(native_id) != native_id}

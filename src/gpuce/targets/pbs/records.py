@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+from gpuce.targets.batch.rows import from_json
 from gpuce.targets.batch.shell import unexpected
 
 Records = dict[str, dict[str, Any]]
@@ -29,7 +29,7 @@ def jobs_from_xml(reply: str) -> Records:
             attributes |= {
                 f"Resource_List.{one.tag}": one.text or "" for one in job.iterfind("Resource_List/*")
             }
-            repeats = any(len(job.findall(name)) > 1 for name in _DECISIVE)
+            repeats = any(len(job.findall(name)) > 1 for name in ("Job_Id", *_DECISIVE))
             if "Job_Id" not in attributes or attributes["Job_Id"] in jobs or repeats:
                 raise unexpected("PBS", reply)
             jobs[attributes["Job_Id"]] = attributes
@@ -39,7 +39,7 @@ def jobs_from_xml(reply: str) -> Records:
 def jobs_from_json(reply: str) -> Records:
     """OpenPBS's `qstat -f -F json`, which has no key `Jobs` if there are none."""
     try:
-        document = json.loads(reply, strict=False)
+        document = from_json(reply, lambda key: key in _DECISIVE or key == "Jobs" or key[:1].isdecimal())
     except ValueError:
         raise unexpected("PBS", reply) from None
     if not isinstance(document, dict) or "pbs_version" not in document:

@@ -8,7 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE, UNHEALTHY, model_matches
-from gpuce.targets.batch import Assignment, Batch, Card, JobSpec, Node, Refused, Shell, Status, site_word
+from gpuce.targets.batch import (
+    Assignment,
+    Batch,
+    Card,
+    JobSpec,
+    Node,
+    Refused,
+    Shell,
+    Status,
+    Unreadable,
+    site_word,
+)
 from gpuce.targets.batch.replies import if_told, likely_model, number, size, stated_model
 from gpuce.targets.pbs.common import (
     PBS,
@@ -61,7 +72,10 @@ class Torque(PBS):
         """The jobs on nodes with GPUs, as far as this user may see them."""
         if not any(node.get("jobs") and self.gpu_count(name, node) for name, node in nodes.items()):
             return []
-        jobs = listing(shell, ["-x"], jobs_from_xml, []).values()
+        try:
+            jobs = listing(shell, ["-x"], jobs_from_xml, []).values()
+        except Unreadable:
+            return []  # Anybody's job can spoil this listing, and that must not stop every submission.
         return [job for job in jobs if job.get("job_state") in ("R", "E", "S")]
 
     def cards(self, name: str, node: Mapping[str, str], taken: set[int]) -> list[Card]:
