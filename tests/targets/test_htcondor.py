@@ -89,6 +89,7 @@ def test_recorded_jobs():
         ({"JobStatus": 5, "HoldReasonCode": 1, "NumJobStarts": 1}, ("ended", "preempted", True)),
         ({"JobStatus": 5, "HoldReasonCode": 14}, ("ended", "not_started", True)),
         ({"JobStatus": 5, "HoldReasonCode": 34, "NumJobStarts": 1}, ("ended", "oom", True)),
+        ({"JobStatus": 5, "HoldReasonCode": [], "HoldReason": 1, "LastRemoteHost": 2}, ("held", None, False)),
         ({"JobStatus": 6}, ("running", None, False)),
         ({"JobStatus": 7}, ("suspended", None, False)),
         ({"JobStatus": 9}, ("unknown", None, False)),

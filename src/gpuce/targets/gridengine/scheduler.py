@@ -255,7 +255,8 @@ class GridEngine(Scheduler):
         for number in _numbers(ids):
             # It fails for a job whose record has not been written yet.
             if (result := shell.run(["qacct", "-j", number], ok=(0, 1))).returncode == 0:
-                statuses |= listings.accounted(result.stdout, self._gpu_complex)
+                records = listings.accounted(result.stdout, self._gpu_complex)
+                statuses |= {job: one for job, one in records.items() if _numbers([job]) == [number]}
         return statuses
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:

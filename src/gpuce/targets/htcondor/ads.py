@@ -49,7 +49,7 @@ def _status(ad: Ad) -> Status:
     # With no shared folder, a job that was sent to a slot counts as started.
     sent = ad.get("shouldtransferfiles") != "NO" and ad.get("numshadowstarts")
     state, started = ad["jobstatus"], ad.get("numjobstarts") or sent
-    node = (ad.get("remotehost") or ad.get("lastremotehost") or "").rpartition("@")[2] or None
+    node = (_text(ad, "remotehost") or _text(ad, "lastremotehost")).rpartition("@")[2] or None
     # A job that was removed or held keeps its slot until its processes are gone.
     leaving = state in (_REMOVED, _HELD) and "remotehost" in ad
     if state in (_RUNNING, _TRANSFERRING) or leaving:
@@ -61,10 +61,10 @@ def _status(ad: Ad) -> Status:
             "ended", "completed", node=node, exit_code=_whole(ad, "exitcode"), signal=_whole(ad, "exitsignal")
         )
     if state == _REMOVED:
-        reason = ad.get("removereason", "removed")
+        reason = _text(ad, "removereason") or "removed"
         return Status("ended", reason, "timeout" if "PeriodicRemove" in reason else "cancelled", node)
     if state == _HELD:
-        reason, code = ad.get("holdreason", "held"), ad.get("holdreasoncode", 0)
+        reason, code = _text(ad, "holdreason") or "held", _whole(ad, "holdreasoncode") or 0
         if code in _CANNOT_START:
             return Status("ended", reason, "not_started", node, parked=True)
         if started:
@@ -75,7 +75,7 @@ def _status(ad: Ad) -> Status:
     if state == _IDLE and started:
         return Status("ended", "evicted from its slot", "preempted", node, parked=True)
     if state == _IDLE:
-        return Status("waiting", ad.get("lastrejmatchreason", "").strip() or None)
+        return Status("waiting", _text(ad, "lastrejmatchreason").strip() or None)
     return Status("unknown")
 
 
@@ -92,7 +92,7 @@ def _with_use(status: Status, ad: Ad) -> Status:
         ended_at=ended_at if ran and status.state == "ended" else None,
         gpus=max((count for count in counts if count is not None), default=None),
         cpus=_whole(ad, "cpusprovisioned"),
-        label=f"{ad.get('jobbatchname', '')} {ad.get('iwd', '')}".strip() or None,
+        label=f"{_text(ad, 'jobbatchname')} {_text(ad, 'iwd')}".strip(),
     )
 
 
@@ -100,6 +100,10 @@ def _whole(ad: Ad, name: str) -> int | None:
     """An attribute may be an expression, or anything else that the job's owner has put there."""
     value = ad.get(name)
     return int(value) if isinstance(value, int | float) and 0 <= value < 1 << 32 else None
+
+
+def _text(ad: Ad, name: str) -> str:
+    return value if isinstance(value := ad.get(name), str) else ""
 
 
 def node(slot: Ad) -> Node:

@@ -36,10 +36,13 @@ _FACTORS: dict[str, float] = {
 
 
 def pods_by_job(objects: Sequence[Object]) -> dict[str, Object]:
-    """The newest pod of each Job. One that was held and released may have had another."""
+    """The newest pod of each Job. One that was held and released may have had another.
+
+    A Job's labels prove nothing, since a pod that is made from a copy has them too.
+    """
     pods = [one for one in objects if one["kind"] == "Pod"]
     pods.sort(key=lambda pod: (pod["metadata"]["creationTimestamp"], not _deleted(pod)))
-    return {pod["metadata"]["labels"].get("job-name", ""): pod for pod in pods}
+    return {pod["metadata"].get("generateName", "").removesuffix("-"): pod for pod in pods}
 
 
 def statuses(objects: Sequence[Object]) -> dict[str, Status]:
