@@ -12,8 +12,9 @@ from gpuce.shepherd.steps import Failure, Step
 
 VARIABLE = "GPUCE_SCRIPT"
 # Its `$0` is the number of words in the interpreter's command, after which the file's name goes.
+# An image may have no /tmp, or a read-only one.
 _FROM_VARIABLE = f"""\
-file=$(mktemp) && printf %b "${VARIABLE}" >"$file" || exit 126
+file=$(mktemp 2>/dev/null || mktemp -p /dev/shm) && printf %b "${VARIABLE}" >"$file" || exit 126
 unset {VARIABLE}
 first=$1 second=$2
 shift "$0"
