@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +86,7 @@ def test_scripts_run_however_they_were_saved(gpuce):
     saved = {
         "windows.sh": text.replace("\n", "\r\n").encode("utf-8-sig"),
         "wide": text.replace("\n", "\r\n").encode("utf-16"),
+        "mac.SBATCH": text.replace("\n", " \r").encode(),
         "latin one.job": text.encode("latin-1"),
         "train.py": f"#!{sys.executable} -u\n#SBATCH -G2\nimport os\nprint(os.environ['GPUCE_GPU_COUNT'])",
     }
@@ -101,6 +103,9 @@ def test_scripts_run_however_they_were_saved(gpuce):
         ("", "has no #! line"),
         ("#!/no/shell\ntrue\n", "/no/shell, is missing"),
         ("#!/bin/sh\n\0", "NUL"),
+        ("#!/bin/sh\n#SBATCH -D gone\n", "--chdir=gone (job.sbatch, line 2): there is no folder"),
+        ("#!/bin/sh\n#SBATCH -o .\n", "is a folder; name a file, such as %j.out"),
+        ("#!/bin/sh\n#SBATCH -t1 --signal=USR1@90\n", "--signal=USR1@90 (job.sbatch, line 2): the warning"),
         ("#!/bin/sh\n#SBATCH -N 2\n", r"cannot honour --nodes=2 (job.sbatch, line 2)"),
         ("#!/bin/sh\n#SBATCH -n 2\n", r"cannot honour --ntasks=2 (job.sbatch, line 2)"),
     ],
@@ -115,10 +120,30 @@ def test_what_has_no_effect_is_warned_of(gpuce):
     said = gpuce("submit", "--dry-run", name).stderr
     for words in "--partition, --account, --mail-type", "#PBS", "SLURM_JOB_ID and srun", "gets the usual 1":
         assert words in said
-    assert (
-        "#SBATCH lines of job.sbatch are not read" in gpuce("submit", "--dry-run", "--", "bash", name).stderr
-    )
+    for before in "bash", "bash -o pipefail", "env A=1 /bin/sh":
+        said = gpuce("submit", "--dry-run", "--", *before.split(), name).stderr
+        assert "#SBATCH lines of job.sbatch are not read" in said
+    gpuce.write("count.sh", "wc $1")
+    assert gpuce("submit", "--dry-run", "--", "bash", "count.sh", name).stderr == ""
     assert gpuce("submit", "--dry-run", "--no-directives", "--", "bash", name).stderr == ""
+
+
+@pytest.mark.parametrize("line", ["#PBS -l walltime=1", "#$ -cwd", "#BSUB -n 2"])
+def test_another_systems_directives_are_warned_of(gpuce, line):
+    gpuce.write("job", f"#!/bin/sh\n{line}\n", 0o755)
+    for words in ["job"], ["--", "./job"], ["--", "sh", "job"]:
+        assert f"its {line.split()[0]} lines are not read" in gpuce("submit", "--dry-run", *words).stderr
+
+
+def test_a_script_without_gpus_gets_the_usual_ones_and_no_sign_of_slurm(gpuce):
+    gpuce.configure("[defaults]\ngpus = 2\n")
+    gpuce.environ |= {"SLURM_JOB_ID": "9", "SLURM_NTASKS": "4"}
+    name = script(gpuce, "-c 2", "echo $GPUCE_GPU_COUNT $SLURM_CPUS_PER_TASK $SLURM_JOB_ID $SLURM_NTASKS")
+    submitted = gpuce("submit", name)
+    assert "gets the usual 2" in submitted.stderr and "uses SLURM_JOB_ID and SLURM_NTASKS" in submitted.stderr
+    assert gpuce.output(int(submitted.stdout)) == "2 2\n"
+    assert Path(gpuce.show(int(submitted.stdout))["stdout_path"]).is_relative_to(gpuce.home)
+    assert "asks for no GPU" not in gpuce("submit", "--dry-run", "--gpus", 0, name).stderr
 
 
 def test_only_one_task_on_a_node_suits_this_machine(gpuce):

@@ -64,6 +64,15 @@ def test_lines_are_split_as_sbatch_splits_them(lines, words):
         ("--array=0-999999999", "at most 1,000,000 jobs"),
         ("--gres=gpu:a:b:c", "NAME:TYPE:COUNT"),
         ("--signal=B:KILL@5", "can be caught"),
+        ("--signal=B:99@5", "can be caught"),
+        ("--nodes='1: --exclusive'", "whole number"),
+        ("-c1 --cpus-per-gpu='1 --qos=high'", "whole number"),
+        ("-n1 --ntasks-per-gpu='1 --qos=high'", "whole number"),
+        ("\u2013-nodes=1", "EN DASH"),
+        ("-\u2212nodes=1", "MINUS SIGN"),
+        ("--nodes\u00a02", "NO-BREAK SPACE"),
+        ("--gres=gpu:2\u00a0", "NO-BREAK SPACE"),
+        ("-J \u201cmy job\u201d", "RIGHT DOUBLE QUOTATION MARK"),
         ("--wrap=ls", "--wrap"),
         ("-W", "submit --wait"),
         pytest.param("--comment=" + "x" * 70_000, "limit of 64 KiB", id="long"),
@@ -105,7 +114,7 @@ def test_an_array_has_each_index_once_and_in_order():
         ),
         ("-t 5 --gres=gpu:2 -t 7 --gres=gpu:1", {"time": 420, "gpus": 1}),
         ("--mem=0 -t0", {"mem": None, "time": None}),
-        ("--signal=10@90", {"signal": ("SIGUSR1", 90)}),
+        ("--signal=10@90 -t5", {"signal": ("SIGUSR1", 90)}),
         ("--export=ALL,A=1,B", {"env": (("A", "1"), ("B", None))}),
         ("-o %x.%u.%N.%j.%%j.%4j.%a", {"stdout": "job.ann.box.{id}.%j.{id:04}.4294967294"}),
         ("-o a\\\\%j", {"stdout": "a%j", "stderr": "a%j"}),
@@ -114,6 +123,13 @@ def test_an_array_has_each_index_once_and_in_order():
 )
 def test_directives_become_options_for_each_node(lines, options):
     assert job(lines).options.items() >= options.items()
+
+
+def test_a_warning_without_a_time_limit_is_left_to_slurm_or_is_not_used():
+    assert job("--signal=B:10@90", SLURM).options["native"] == ("--signal=B:10@90",)
+    assert job("--signal=B:10@90", SLURM, typed={"time": 600}).options["signal"] == ("SIGUSR1", 90)
+    here = job("-G1 --signal=B:USR1@90")
+    assert "signal" not in here.options and "has no --time" in here.warnings[0]
 
 
 def test_amounts_follow_a_typed_count():

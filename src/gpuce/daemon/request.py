@@ -58,9 +58,8 @@ class Request:
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {name: value for name, value in params["identity"].items() if value}
         by_script = script.job.spelling if script and script.job else {}
-        self._spelling = params["spelling"] | {
-            name: word for name, word in by_script.items() if name not in typed
-        }
+        self._directives = {name: word for name, word in by_script.items() if name not in typed}
+        self._spelling = params["spelling"] | self._directives
 
         values: Options = {**defaults, **given, **forced, "target": target}
         unused = {name for name, value in given.items() if forced.get(name, value) != value}
@@ -155,7 +154,7 @@ class Request:
     def check_folders(self) -> None:
         """May block, as on a network file system."""
         if not os.path.isdir(self.spec.cwd):
-            raise Refused(f"cwd: there is no folder {self.spec.cwd}")
+            raise Refused(f"{self._named('cwd')}: there is no folder {self.spec.cwd}")
         for name in "stdout", "stderr":
             path = getattr(self.spec, name)
             # A sandbox's own folder is made when the job starts.
@@ -166,10 +165,19 @@ class Request:
                     expand(path, dict.fromkeys(["id", "name", *self.parameters], "\0")).split("\0")[0]
                 )
                 # So are those that a script names, as Slurm does.
-                if not os.path.isdir(folder) and not (self.spec.script and name in self._spelling):
+                if not os.path.isdir(folder) and name not in self._directives:
                     raise Refused(f"{name}: there is no folder {folder}; create it first")
                 if os.path.isdir(path):
-                    raise Refused(f"{name}: {path} is a folder; name a file, such as {{id}}.out in it")
+                    file = f"{self._id_mark(name)}.out"
+                    raise Refused(
+                        f"{self._named(name)}: {path} is a folder; name a file, such as {file} in it"
+                    )
+
+    def _named(self, option: str) -> str:
+        return self._directives.get(option, option)
+
+    def _id_mark(self, log: str) -> str:
+        return "%j" if log in self._directives else "{id}"
 
     def log_warnings(self) -> list[str]:
         """For each log that several jobs of the sweep will write to."""
@@ -184,7 +192,7 @@ class Request:
             if "name" in used:
                 used |= names_in(self.spec.name or "".join(self.spec.command[:1])) - {"id"}
             if "id" not in used and (several_lines or varying - used):
-                mark = "%j" if self.spec.script and stream in self._spelling else "{id}"
+                mark = self._id_mark(stream)
                 warnings.append(
                     f"{stream}: several jobs will write to {path}; put {mark} in it for a file each"
                 )
@@ -250,7 +258,9 @@ class Request:
                 "--share needs --gpu-mem, which is the job's part, and cannot set a --gpu-mode for all"
             )
         if spec.signal and spec.signal[1] >= (spec.time or 0):
-            raise Refused("signal: the warning comes before the time limit, so it needs a longer --time")
+            raise Refused(
+                f"{self._named('signal')}: the warning comes before the time limit, so it needs a longer --time"
+            )
 
 
 def _script_of(

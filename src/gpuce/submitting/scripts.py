@@ -17,6 +17,9 @@ _MOST_COPIED = (4 << 20) + 1
 _MOST_SEARCHED = 256 << 10
 _MARKS = b"#SBATCH", b"#SLURM", b"#PBS", b"#BSUB", b"\n#$"
 _INTERPRETERS = "sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "python", "perl", "Rscript", "julia"
+# These too run a file that is among their first arguments.
+_LAUNCHERS = "env", "nice", "nohup", "time", "timeout", "stdbuf", "srun"
+_MOST_ARGUMENTS_SEARCHED = 8
 _SUFFIXES = ".sbatch", ".slurm", ".sh"
 
 
@@ -34,12 +37,12 @@ def script_of(request: JobRequest, use: ScriptUse) -> ScriptFile | None:
     role: Literal["copy", "program", "argument"] = "program"
     if use == "copy":
         role, data = "copy", _whole(name)
+    elif os.path.basename(name).rstrip("0123456789.") in _INTERPRETERS + _LAUNCHERS:
+        role, (name, data) = "argument", _first_file(arguments, request)
     else:
-        if os.path.basename(name).rstrip("0123456789.") in _INTERPRETERS:
-            role, name = "argument", next((word for word in arguments if not word.startswith("-")), "")
-        data = _head(_place_of(name, request, on_path=role == "program"))
-        if not any(mark in data for mark in _MARKS):
-            return None
+        data = _head(_place_of(name, request, on_path=True))
+    if role != "copy" and not any(mark in data for mark in _MARKS):
+        return None
     environ = request["context"]["environ"]
     return {
         "name": name,
@@ -48,6 +51,13 @@ def script_of(request: JobRequest, use: ScriptUse) -> ScriptFile | None:
         "variables": {key: value for key, value in environ.items() if key.startswith("SBATCH_")},
         "one_job": use == "one_job",
     }
+
+
+def _first_file(arguments: list[str], request: JobRequest) -> tuple[str, bytes]:
+    """With its head. What comes before it may be options, their values and further programs."""
+    words = (word for word in arguments[:_MOST_ARGUMENTS_SEARCHED] if not word.startswith("-"))
+    heads = ((word, _head(_place_of(word, request, on_path=False))) for word in words)
+    return next(((word, head) for word, head in heads if head), ("", b""))
 
 
 def _place_of(name: str, request: JobRequest, on_path: bool) -> str:

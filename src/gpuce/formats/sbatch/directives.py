@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -62,6 +63,8 @@ _DIRECTIVE = re.compile(r"^(?:#SBATCH|#SLURM(?=[ \t]+-))(.*)", re.M)
 _WORD = re.compile(r"""\s*((?:\\.?|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^\s"'#\\])+)""", re.A)
 _QUOTING = re.compile(r"""\\(.?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
 _MISPLACED = re.compile(r"^[ \t]*#SBATCH[ \t]+-", re.M)
+# What web pages and word processors make of a space, a hyphen or a quote.
+_LOOK_ALIKE = re.compile("[\u00a0\u2000-\u2015\u2018-\u201f\u202f\u2212\ufeff]")
 _FOREIGN = re.compile(r"^(#PBS|#BSUB|#\$)[ \t]+-", re.M)
 
 
@@ -81,7 +84,7 @@ class Directive(NamedTuple):
         return f"{self.word[:80]} ({self.where})"
 
     def refusal(self, why: object) -> Refused:
-        return Refused(f"{self.where}: {self.word[:80]}: {why}")
+        return Refused(f"{self.where}: {self.word[:80]}: {_look_alike(self.word) or why}")
 
 
 def has_directives(text: str) -> bool:
@@ -121,6 +124,8 @@ def parse_words(words: Iterable[tuple[str, str]]) -> Iterator[Directive]:
     rest = list(words)[::-1]
     while rest:
         word, where = rest.pop()
+        if fault := _look_alike(word.partition("=")[0] if word.startswith("--") else word[:2]):
+            raise Refused(f"{where}: {word[:60]!r} is not an option; {fault}")
         if word.startswith("--") and word != "--":
             typed, equals, value = word[2:].partition("=")
             name = _long_name(typed, where)
@@ -137,9 +142,13 @@ def parse_words(words: Iterable[tuple[str, str]]) -> Iterator[Directive]:
         elif word.lower() in ("hetjob", "packjob", ":"):
             raise Refused(f"{where}: gpuce cannot run a heterogeneous job ({word}); submit it with sbatch")
         else:
-            raise Refused(
-                f"{where}: {word[:60]!r} is not an option; put a value with spaces in quotes, and # before a comment"
-            )
+            advice = _look_alike(word) or "put a value with spaces in quotes, and # before a comment"
+            raise Refused(f"{where}: {word[:60]!r} is not an option; {advice}")
+
+
+def _look_alike(word: str) -> str | None:
+    found = _LOOK_ALIKE.search(word)
+    return found and f"it holds the character {unicodedata.name(found[0])}, as pasted text may; retype it"
 
 
 def _header(text: str) -> str:

@@ -224,13 +224,20 @@ class ScriptJob:
     def _read_signal(self) -> None:
         if directive := self._said.pop("signal", None):
             for_script, warning = read(directive, values.warning_signal)
-            if "signal" in self._around.typed:
+            around = self._around
+            limited = {**around.defaults, **self.options, **around.typed}.get("time")
+            # Only Slurm reaches the steps on other nodes, and knows the partition's time limit.
+            # What it sends to the script goes to the shepherd, which hands on just two signals.
+            by_slurm = not for_script or (not limited and re.match("(SIG)?USR[12]@", warning))
+            if "signal" in around.typed:
                 self.overridden.add("signal")
-            # Only Slurm reaches the steps on other nodes. For the script, it would signal the shepherd.
-            elif self._around.on_slurm and not for_script:
+            elif around.on_slurm and by_slurm:
                 self._pass_on(directive)
             else:
                 self._set("signal", warning, directive)
+                if not limited and not around.on_slurm:
+                    del self.options["signal"]
+                    self.warnings.append(f"{directive} is not used, since the job has no --time")
 
     def _read_the_rest(self) -> None:
         around, unused = self._around, []

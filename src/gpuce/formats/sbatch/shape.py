@@ -15,6 +15,7 @@ from gpuce.formats.sbatch.directives import Directive
 from gpuce.formats.sbatch.values import Gres, read
 
 MEMORY = "mem", "mem-per-cpu", "mem-per-gpu"
+_COUNTS = "ntasks", "ntasks-per-gpu", "ntasks-per-node", "cpus-per-task", "cpus-per-gpu"
 _GPU_COUNTS = "gpus", "gpus-per-task", "gpus-per-node"
 # The directives that each option takes the place of, when it is typed.
 _OVERRIDDEN: dict[OptionName, tuple[str, ...]] = {
@@ -45,6 +46,8 @@ class AskedShape:
         # The typed options that have taken the place of a directive.
         self.overridden: set[OptionName] = set()
         self._override(typed)
+        # Even those that go unused here are checked, since Slurm gets them as lines of a script.
+        self._counts = {name: read(self.said[name], values.count) for name in _COUNTS if name in self.said}
 
         self.nodes, self._most_nodes = self._nodes()
         self.tasks = self._tasks()
@@ -131,7 +134,7 @@ class AskedShape:
         return sum(map(int, amounts))
 
     def _count(self, name: str) -> int:
-        return read(self.said[name], values.count) if name in self.said else 0
+        return self._counts.get(name, 0)
 
     def _first_of(self, *names: str) -> Directive | None:
         return next((self.said[name] for name in names if name in self.said), None)

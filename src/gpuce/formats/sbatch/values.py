@@ -56,7 +56,10 @@ def count(text: str) -> int:
 
 def node_range(text: str) -> tuple[int, int]:
     """The least and the most, from `2`, `2-4`, `2-8:2` or `2,4,8`."""
-    counts = [count(part) for part in re.split("[-,]", text.partition(":")[0])]
+    listed, colon, step = text.partition(":")
+    if colon:
+        count(step)
+    counts = [count(part) for part in re.split("[-,]", listed)]
     return min(counts), max(counts)
 
 
@@ -114,7 +117,7 @@ def warning_signal(text: str) -> tuple[bool, str]:
     """Whether it is for the script itself and not for its steps, and the same as gpuce's `--signal`."""
     if not (match := re.fullmatch(r"(?:([RB]{0,2}):)?(\w{1,12})(?:@([0-9]{1,5}))?", text.upper(), re.A)):
         raise ValueError("write it as SIGNAL@SECONDS or B:SIGNAL@SECONDS")
-    name = signal.Signals(int(match[2])).name if match[2].isdecimal() else match[2]
+    name = {str(int(one)): one.name for one in signal.Signals}.get(match[2], match[2])
     return "B" in (match[1] or ""), f"{name}@{match[3] or 60}s"
 
 
