@@ -98,7 +98,8 @@ def _directives(spec: JobSpec, words: Words, settings: SlurmSettings) -> list[st
         **shape.directives(spec),
         # With other resources, it has text of the user's, and so is an argument.
         "gres": not words.get("gres") and ",".join(_own_gres(spec, words, settings)),
-        "time": spec.time and _clock(spec.time),
+        # Without one, a script's own word for no limit stands.
+        **({"time": _clock(spec.time)} if spec.time else {}),
         "nice": -spec.priority,
     }
     directives = [f"--{name}={value}" for name, value in values.items() if value]
