@@ -132,23 +132,10 @@ def test_a_job_is_charged_for_the_largest_part_that_it_takes():
     assert [host.in_gpus(spec) for spec in specs] == [2, 4, 2]
 
 
-@contextlib.contextmanager
-def small_disk(folder, inodes=100_000):
-    """The prefix that enters a mount namespace in which the system's state folder has 96 MiB."""
-    needs.as_user(1)
-    (folder / "system").mkdir()
-    script = f"mount -t tmpfs -o size=96m,nr_inodes={inodes},mode=711 tmpfs {folder}/system; echo; read _"
-    with subprocess.Popen(
-        ["unshare", "--mount", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        holder.stdout.readline()
-        yield "sh", "-c", f'exec nsenter --target={holder.pid} --mount env -C "$PWD" "$@"', "-"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("writer", ["yes", STEADY])
 def test_a_log_that_fills_the_disk_holds_up_only_its_owner(folder, standin, writer):
-    with small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+    with systems.small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
         ann, bob = system.user("daemon"), system.user("bin")
         innocent = ann.submit(*SLEEPER)
         later = ann.submit("--after-any", innocent, "--", "true")
@@ -169,7 +156,7 @@ def test_a_log_that_fills_the_disk_holds_up_only_its_owner(folder, standin, writ
 
 @pytest.mark.slow
 def test_only_the_job_that_fills_the_disk_is_cancelled(folder, standin):
-    with small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+    with systems.small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
         ann = system.user("daemon")
         script = f"[ {{n}} = 1 ] || exec sleep 900; {STEADY}"
         filler, sibling = ann.sweep("--param", "n=1..2", "--", "sh", "-c", script)
@@ -179,7 +166,7 @@ def test_only_the_job_that_fills_the_disk_is_cancelled(folder, standin):
 
 @pytest.mark.slow
 def test_a_quiet_job_is_not_cancelled_when_something_else_fills_the_disk(folder, standin):
-    with small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+    with systems.small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
         ann, other = system.user("daemon"), system.state / "other"
         script = "head -c 20M /dev/zero; find $(dirname $(readlink /proc/$$/fd/1)) | xargs touch -d yesterday"
         quiet = ann.submit("--gpus", 0, "--", "sh", "-c", f"{script}; touch written; exec sleep 900")
@@ -201,7 +188,10 @@ def test_a_quiet_job_is_not_cancelled_when_something_else_fills_the_disk(folder,
     ids=["a deleted log", "inodes"],
 )
 def test_others_go_on_however_the_disk_was_filled(folder, standin, script):
-    with small_disk(folder, 3000) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+    with (
+        systems.small_disk(folder, 3000) as prefix,
+        systems.running(folder, "", standin.environ, prefix) as system,
+    ):
         ann, bob = system.user("daemon"), system.user("bin")
         ann.submit("--stderr", "/dev/null", "--", "sh", "-c", script)
         eventually(lambda: "daemon's jobs take" in (folder / "system.log").read_text())
@@ -210,7 +200,7 @@ def test_others_go_on_however_the_disk_was_filled(folder, standin, script):
 
 @pytest.mark.slow
 def test_the_daemon_outlives_a_disk_that_it_cannot_measure(folder, standin):
-    with small_disk(folder) as prefix:
+    with systems.small_disk(folder) as prefix:
         subprocess.run([*prefix, "mount", "--bind", "/dev/null", shutil.which("du")], check=True)
         with systems.running(folder, "", standin.environ, prefix) as system:
             system.root.execute("sh", "-c", f"head -c 60M /dev/zero >{system.state}/other", status=None)

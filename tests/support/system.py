@@ -105,3 +105,16 @@ def running(folder, settings="", environ=None, prefix=()):
             for cgroup in cgroups:
                 with contextlib.suppress(OSError):
                     cgroup.rmdir()
+
+
+@contextlib.contextmanager
+def small_disk(folder, inodes=100_000):
+    """The prefix that enters a mount namespace in which the system's state folder has 96 MiB."""
+    needs.as_user(1)
+    (folder / "system").mkdir()
+    script = f"mount -t tmpfs -o size=96m,nr_inodes={inodes},mode=711 tmpfs {folder}/system; echo; read _"
+    with subprocess.Popen(
+        ["unshare", "--mount", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        holder.stdout.readline()
+        yield "sh", "-c", f'exec nsenter --target={holder.pid} --mount env -C "$PWD" "$@"', "-"

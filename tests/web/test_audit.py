@@ -1,5 +1,7 @@
 """The audit log."""
 
+import contextlib
+import sys
 from datetime import date
 
 import pytest
@@ -8,7 +10,9 @@ from gpuce.api import calls
 from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import Refused
 from gpuce.store import audit
+from gpuce.testing.driver import eventually
 from tests.support import site as sites
+from tests.support import system as systems
 from tests.support.terminal import lines_on_terminal
 
 
@@ -73,7 +77,7 @@ def test_a_flood_is_bounded_and_pushes_out_only_its_senders_refusals(site):
         for _ in range(1500):
             with pytest.raises(Refused):
                 connection.call(calls.SHOW, {"job": "\U0001f600" * 1000})
-    size = sum(path.stat().st_size for path in site.system.state.glob("hosts/*/audit/*"))
+    size = sum(path.stat().st_size for path in site.system.state.glob("hosts/*/audit/*.*"))
     assert audit.FILE_BYTES["refusals"] < size < 2.1 * audit.FILE_BYTES["refusals"]
     kept = {(one["user"], one["action"]) for one in site.root.json("audit", "-n", 10_000)}
     assert kept == {("alice", "submit"), ("alice", "add_token"), ("alice", "show"), ("bob", "drain")}
@@ -136,3 +140,73 @@ def test_a_terminal_gets_a_line_for_an_entry_and_a_token_that_can_be_looked_up(s
 def test_a_misspelt_user_gets_a_hint(site):
     assert "did you mean alice?" in site.root("audit", "--user", "alcie").stderr
     assert site.root("audit", "--user", "alice").stderr == ""
+
+
+@contextlib.contextmanager
+def full_disk(system):
+    def fill():
+        """The daemon gives up its reserve, and a writer that goes on takes that too."""
+        had_reserve = system.root.execute("find", system.state, "-name", "reserve").stdout
+        system.root.execute("sh", "-c", f"cat /dev/zero >>{system.state}/filler", status=1)
+        return not had_reserve
+
+    eventually(fill)
+    try:
+        yield
+    finally:
+        system.root.execute("rm", f"{system.state}/filler")
+
+
+def actions(system):
+    return [(one["user"], one["action"], bool(one["refused"])) for one in system.root.json("audit")]
+
+
+def test_what_is_done_on_a_full_disk_is_recorded(folder, standin):
+    with systems.small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+        root, ann, bob = system.root, system.user("daemon"), system.user("bin")
+        hers, his = (user.submit("--gpus", 0, "--", "sleep", 900) for user in (ann, bob))
+        ann.reach(hers, "running")
+        with full_disk(system):
+            bob.refusal("cancel", hers)
+            root("cancel", hers)
+            ann.finish(hers)
+            root("purge", hers)
+            root("ban", "bin")
+            assert root.finish(his)["state"] == "cancelled"
+            done = [("bin", "cancel", True), *(("root", verb, False) for verb in ("cancel", "purge", "ban"))]
+            assert actions(system)[2:] == done
+        system.stop()
+        system.start()
+        root("unban", "bin")
+        assert actions(system)[2:] == [*done, ("root", "unban", False)]
+
+
+# Each makes a long entry. It prints how many were carried out before the first refusal.
+MANY_CALLS = """
+from gpuce.api import calls
+from gpuce.connections.local import SocketConnection
+from gpuce.model.errors import GpuceError
+
+with SocketConnection() as connection:
+    for done in range(200):
+        try:
+            connection.call(calls.CONTROL, {"verb": "hold", "asked_at": 0, **calls.job_filter(name="x" * 300)})
+        except GpuceError as error:
+            print(done, error)
+            break
+"""
+
+
+def test_a_call_that_a_full_disk_has_no_room_to_record_is_refused_and_others_go_on(folder, standin):
+    with systems.small_disk(folder) as prefix, systems.running(folder, "", standin.environ, prefix) as system:
+        root, ann, bob = system.root, system.user("daemon"), system.user("bin")
+        with full_disk(system):
+            for user, name in (ann, "daemon"), (root, "root"):
+                done, _, refusal = user.execute(sys.executable, "-c", MANY_CALLS).stdout.partition(" ")
+                assert "audit log" in refusal and "is full" in refusal
+                refused = [bool(one["refused"]) for one in root.json("audit", "--user", name, "-n", 1000)]
+                assert int(done) > 0 and refused == [False] * int(done) + [True]
+            bob("purge", "--all")
+            root("ban", "sys")
+            assert actions(system)[-2:] == [("bin", "purge", False), ("root", "ban", False)]
+        eventually(lambda: ann("hold", "--all", status=None).returncode == 0)

@@ -6,8 +6,10 @@ import asyncio
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +27,7 @@ from gpuce.model.tokens import digest
 from gpuce.model.users import user_name
 from gpuce.store import audit
 from gpuce.system import owners
+from gpuce.system.reserve import DiskReserve
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,8 @@ _DETAILS = (
 _MAX_CHARACTERS = 300
 _REPEAT_SECONDS = 3600
 _MOST_REMEMBERED = 100_000
+_FREEING = "cancel", "purge", "ban"
+_SPARE_BYTES_EACH = 16 << 10
 
 
 @dataclass
@@ -61,19 +66,32 @@ class Visit:
 
 
 class AuditLog:
-    def __init__(self, home: Home) -> None:
-        self._folder, self._system = f"{home.local}/audit", home.system
+    """On a full disk, entries go into a spare file, and a call that there is no room to record is refused."""
+
+    def __init__(self, home: Home, reserve: DiskReserve) -> None:
+        self._folder, self._system, self._reserve = f"{home.local}/audit", home.system, reserve
         self._writer = ThreadPoolExecutor(1, "audit")
         self._read_at: dict[int, float] = {}
-        self._failing = False
+        self._spare = audit.Spare(self._folder)
+        # The bytes that the spare file has taken in place of each other file, since it was last refilled.
+        self._spared = Counter[tuple[str, audit.Kind]]()
+        if home.system:
+            self._writer.submit(self._refill, True)
 
     def bindings(self) -> list[Binding]:
         return [bind(calls.AUDIT, self.entries)]
 
+    async def make_room(self, visit: Visit, caller: Caller) -> None:
+        """For before a call is carried out. Nothing keeps an administrator from what frees a disk."""
+        if not self._is_kept(visit, kind := _kind(visit)) or self._spare.room >= audit.SPARE_BYTES:
+            return
+        await asyncio.wrap_future(self._writer.submit(self._refill, self._reserve.enough()))
+        if not (self._has_room(_file_of(visit), kind) or (caller.admin and _action(visit) in _FREEING)):
+            raise GpuceError(f"the audit log has no room to record that, since {self._reserve.complaint}")
+
     async def record(self, visit: Visit, result: object = None, refusal: GpuceError | None = None) -> None:
-        """Of a private queue's owner nothing is kept, and of a local user's reading only what is refused."""
         kind = "refusals" if refusal else _kind(visit)
-        if visit.token is None and (kind == "reads" or not self._system):
+        if not self._is_kept(visit, kind):
             return
         params = visit.params or {}
         action = _action(visit)
@@ -94,16 +112,36 @@ class AuditLog:
             "details": details,
             "refused": None if refusal is None else _reason(visit, refusal),
         }
+        await asyncio.wrap_future(self._writer.submit(self._write, _file_of(visit), kind, entry))
+
+    def _is_kept(self, visit: Visit, kind: audit.Kind) -> bool:
+        """Of a private queue's owner nothing is kept, and of a local user's reading only what is refused."""
+        return visit.token is not None or (self._system and kind != "reads")
+
+    def _has_room(self, file: str, kind: audit.Kind) -> bool:
+        """Half of the spare file is kept for administrators, and nobody gets much of the rest."""
+        return self._spare.room > audit.SPARE_BYTES // 2 and self._spared[file, kind] < _SPARE_BYTES_EACH
+
+    def _refill(self, may_grow: bool) -> None:
+        """In the writer's thread."""
+        if may_grow or not self._spared:
+            self._spare.refill(may_grow)
+        if self._spare.room >= audit.SPARE_BYTES:
+            self._spared.clear()
+
+    def _write(self, file: str, kind: audit.Kind, entry: AuditEntry) -> None:
+        """In the writer's thread."""
+        with suppress(OSError):
+            audit.append(self._folder, file, kind, entry)
+            return
+        # Nothing has happened, and a flood of these must not use up the room.
+        if kind == "refusals" and not self._has_room(file, kind):
+            return
+        self._spared[file, kind] += len(line := audit.line_of(entry))
         try:
-            await asyncio.wrap_future(
-                self._writer.submit(audit.append, self._folder, _file_of(visit), kind, entry)
-            )
-            self._failing = False
+            self._spare.add(line)
         except OSError as error:
-            # Refusing the call would keep people from the cancel or purge that frees the disk.
-            if not self._failing:
-                log.error("cannot write the audit log in %s: %s", self._folder, error.strerror)
-            self._failing = True
+            log.error("the audit log cannot take this entry (%s): %s", error.strerror, line.decode().strip())
 
     def _is_repeat(self, reading: int) -> bool:
         now = time.monotonic()

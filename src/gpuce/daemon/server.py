@@ -60,7 +60,7 @@ class SocketServer:
         self.unheard: set[Channel] = set()
         self._queue, self._site, self._home = queue, queue.site, queue.site.home
         self._settings, self._stop = settings, stop
-        self._gate, self._audit = Gate(queue, settings), AuditLog(self._home)
+        self._gate, self._audit = Gate(queue, settings), AuditLog(self._home, self._site.reserve)
         own = *self._gate.bindings(), *self._audit.bindings()
         self._bindings = {one.call.name: one for one in (*own, *bindings)}
         self._connections: Counter[int] = Counter()
@@ -165,6 +165,7 @@ class SocketServer:
             if self._home.system and caller.admin and self._settings.fault and request.get("notes"):
                 # In the words of a command that reads the settings itself, which then says it only once.
                 _tell(channel, self._settings.fault)
+            await self._audit.make_room(visit, caller)
             with owners.on_behalf_of(caller.principal.uid):
                 result = await self._gate.escort(caller, visit, binding)
             await self._audit.record(visit, result)
@@ -182,6 +183,7 @@ class SocketServer:
         except Exception as error:
             log.exception("a request failed")
             message = f"the daemon failed ({error!r}); the details are in {self._home.log}"
+            await self._audit.record(visit, refusal=GpuceError("the daemon failed, perhaps part of the way"))
             return {"error": message, "version": __version__}
 
     def _is_outdated_by(self, request: Envelope) -> bool:

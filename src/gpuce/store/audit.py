@@ -21,6 +21,7 @@ from gpuce.api.identity import AuditEntry
 Kind = Literal["jobs", "site", "reads", "refusals"]
 # An entry takes about 300 bytes.
 FILE_BYTES: dict[Kind, int] = {"jobs": 32 << 20, "site": 2 << 20, "reads": 2 << 20, "refusals": 2 << 20}
+SPARE_BYTES = 1 << 20
 
 
 def append(folder: str, caller: str, kind: Kind, entry: AuditEntry) -> None:
@@ -34,7 +35,42 @@ def append(folder: str, caller: str, kind: Kind, entry: AuditEntry) -> None:
     with open(path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         # A full disk may have cut the last line short.
         is_cut = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(b"\n" * is_cut + json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+        file.write(b"\n" * is_cut + line_of(entry))
+
+
+def line_of(entry: AuditEntry) -> bytes:
+    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+
+
+class Spare:
+    """A file for the entries that a full disk keeps out of their own. They overwrite the zeros at its end."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._path = folder, f"{folder}/spare"
+        self._used = 0
+        # In bytes. It is not known before the first `refill`.
+        self.room = 0
+
+    def refill(self, may_grow: bool) -> None:
+        """Finds how much room it has, after making that `SPARE_BYTES` if it can."""
+        if may_grow and self._used >= FILE_BYTES["jobs"]:
+            with suppress(OSError):
+                os.replace(self._path, self._path + ".old")
+        with suppress(OSError):
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+                self._used = len(file.read().rstrip(b"\0"))
+                with suppress(OSError):
+                    if may_grow:
+                        os.posix_fallocate(file.fileno(), self._used, SPARE_BYTES)
+                self.room = os.fstat(file.fileno()).st_size - self._used
+
+    def add(self, line: bytes) -> None:
+        room, self.room = self.room, 0
+        with open(self._path, "r+b") as file:
+            file.seek(self._used)
+            file.write(line)
+        self._used, self.room = self._used + len(line), max(room - len(line), 0)
 
 
 def latest(
