@@ -109,6 +109,27 @@ def test_the_sites_limits(system, ann, bob):
     ann.reach(jobs[2], "running")
 
 
+def test_a_job_that_waits_for_a_limit_gives_its_number(system, ann):
+    system.root.configure('[limits]\ngpus = 2\nmem = "300M"')
+    ann.reach(ann.submit("--gpus", 2, "--mem", "200M", "--", "sleep", 900), "running")
+    assert (
+        "its owner past the site's limit of 2 GPUs"
+        in ann.show(ann.submit("--mem", "50M", "--", "true"))["reason"]
+    )
+    greedy = ann.submit("--gpus", 0, "--mem", "200M", "--", "true")
+    assert "limit of 300M of memory" in ann.show(greedy)["reason"]
+
+
+def test_a_job_tells_its_owner_who_else_cancelled_it(system, ann):
+    ann.reach(running := ann.submit("--", "sleep", 900), "running")
+    waiting, own = (ann.submit("--after-any", running, "--", "true") for _ in range(2))
+    ann("cancel", own)
+    for job in waiting, running:
+        system.root("cancel", job)
+    reasons = [ann.finish(job)["reason"] for job in (running, waiting, own)]
+    assert reasons == ["cancelled by root", "cancelled by root", "cancelled on request"]
+
+
 @pytest.mark.slow
 def test_a_job_that_stops_its_shepherd_still_ends_after_the_sites_limit(system, ann):
     system.root.configure('[limits]\ntime = "2s"\n[system]\nmax_overrun = "1s"')

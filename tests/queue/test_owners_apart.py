@@ -5,13 +5,21 @@ import contextlib
 import os
 import threading
 
+import pytest
+
+from gpuce.daemon.access import Caller
+from gpuce.daemon.remote.sandboxes import SandboxHandlers
+from gpuce.model.errors import GpuceError
+from gpuce.model.job import Principal
 from gpuce.model.life import Ended
-from gpuce.queue import cleaning, recovery
+from gpuce.queue import recovery
 from gpuce.settings import Settings, convert
-from gpuce.system import owners
+from gpuce.system import export, owners, ownertasks
+from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import system as systems
 from tests.support.queues import on_a_bench
+from tests.support.schedulers import pbs
 
 ANN, BEN = 1, 2
 
@@ -52,13 +60,33 @@ def test_variables_are_deleted_beside_a_user_whose_threads_hang(tmp_path):
 
 
 def test_old_jobs_are_purged_beside_a_user_whose_threads_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr(cleaning, "_PATIENCE_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr(ownertasks, "PATIENCE_SECONDS", 0.1, raising=False)
 
     async def test(bench):
         with with_threads_hung(bench, ANN):
             hung, _ = await succeeded(bench, ANN), await succeeded(bench, BEN)
             bench.queue.targets.configure(convert({"daemon": {"purge_after": "1d"}}, Settings, ""))
             await until(lambda: [job.id for job in bench.jobs()] == [hung])
+
+    on_a_bench(tmp_path, test)
+
+
+def test_an_administrator_does_not_wait_for_a_user_whose_threads_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(ownertasks, "PATIENCE_SECONDS", 0.1, raising=False)
+
+    async def test(bench):
+        async def find(caller, word):
+            return bench.queue.job(int(word))
+
+        with with_threads_hung(bench, ANN):
+            hung, _ = await succeeded(bench, ANN), await succeeded(bench, BEN)
+            admin, handlers = Caller(Principal(0), 0, None, True), SandboxHandlers(bench.queue.site, find)
+            async with asyncio.timeout(20):
+                with pytest.raises(GpuceError, match="daemon's files do not answer"):
+                    await handlers.open_log(admin, {"job": str(hung), "stream": "stdout"})
+                assert "daemon's files do not answer" in (await bench.control("purge")).problems[0]
+            await until(lambda: [job.id for job in bench.jobs()] == [hung])
+        await until(lambda: not bench.jobs())
 
     on_a_bench(tmp_path, test)
 
@@ -105,3 +133,24 @@ def test_the_daemon_starts_whatever_a_purged_folder_holds(folder):
         system.stop()
         system.start()
         assert ann.finish(ann.submit("--gpus", 0, "--", "true"))["state"] == "succeeded"
+
+
+def test_a_job_is_not_purged_while_the_export_with_its_files_is_away(folder):
+    cluster, shared = pbs.Torque(folder / "cluster"), folder / "export"
+    settings = f'[system]\nshared_folder = "{shared}"\n[targets.torque]\npoll_interval = "0.4s"\n'
+    with systems.running(
+        folder, settings, cluster.install(operators=f"root@{os.uname().nodename}")
+    ) as system:
+        root = system.root
+        export.prepare(str(shared))
+        root.finish(job := root.submit("--on", "torque", "--gpus", 0, "--", "true"))
+        local = root.finish(root.submit("--gpus", 0, "--", "true"))["id"]
+        # An empty mount point is left.
+        shared.rename(folder / "unmounted")
+        shared.mkdir()
+        assert "shared_folder" in root("purge", job, local, status=None).stderr
+        assert [one["id"] for one in root.json("ls", "--all")] == [job]
+        (folder / "unmounted").replace(shared)
+        root("purge", job)
+        assert list(shared.glob("*/submissions/*/*")) == []
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")

@@ -45,7 +45,7 @@ def test_a_job_that_another_purge_has_removed_meanwhile_is_passed_over(tmp_path)
         await bench.control("cancel")
         chosen = bench.jobs()
         await bench.control("purge")
-        assert await bench.queue.cleaner.purge(chosen) == []
+        assert (await bench.queue.cleaner.purge(chosen)).jobs == []
 
     on_a_bench(tmp_path, test)
 

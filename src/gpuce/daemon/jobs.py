@@ -212,7 +212,7 @@ class JobHandlers:
 
     async def control_own(self, caller: Caller, params: ControlParams) -> Changed:
         selection = await select(self._queue.store, caller, params, looking=False)
-        command = Control(self._queue, params["verb"], selection, params["asked_at"])
+        command = Control(self._queue, params["verb"], selection, params["asked_at"], by=caller.principal)
         await command.carry_out()
         self._queue.targets.local.shepherding.pool.guard()
         changed = command.changed

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from math import inf
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from gpuce.model.job import StoredJob, Wait
-from gpuce.model.units import counted
+from gpuce.model.units import counted, format_size
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.diskguard import DiskGuard
 from gpuce.queue.fairshare import FairShare
@@ -28,6 +28,25 @@ from gpuce.targets.target import Site, Target
 _LANES_OFFERED = 16
 _LANES_LOOKED_AT = 1000
 _NOTHING = Load()
+
+
+class _SiteLimit(NamedTuple):
+    on: Literal["owner", "VO"]
+    resource: Resource
+    most: int
+    left: int
+    # The GPUs that count against it, and are not the queue's.
+    outside: int = 0
+
+    def reason(self) -> str:
+        if self.resource == "mem":
+            most = f"{format_size(self.most)} of memory"
+        else:
+            most = counted(self.most, RESOURCES[self.resource].removesuffix("s"))
+        reason = f"it would take its {self.on} past the site's limit of {most} at once"
+        if self.outside:
+            reason += f", with the {counted(self.outside, 'GPU')} that its owner holds outside the queue"
+        return reason
 
 
 class Admission:
@@ -81,7 +100,7 @@ class Admission:
 
     def is_over_limit(self, job: StoredJob) -> bool:
         """Whether its owner or its VO has more GPUs than the site allows."""
-        return self._left(job, _NOTHING).get("gpus", 0) < 0
+        return any(one.resource == "gpus" and one.left < 0 for one in self._site_limits(job, _NOTHING))
 
     @contextmanager
     def keeping_back(self, selection: Selection) -> Iterator[None]:
@@ -126,30 +145,22 @@ class Admission:
             if running or not target.throttles(job):
                 reason = f"its sweep may run {counted(spec.max_running, 'job')} at once"
                 tightest = spec.max_running - running, Wait("throttled", reason)
-        for resource, left in self._left(job, planned).items():
-            if (amount := asked_for(spec)[resource]) and (room := left // amount) <= tightest[0]:
-                reason = (
-                    f"it would take its owner or VO past the site's limit on {RESOURCES[resource]} at once"
-                )
-                if resource == "gpus" and (outside := self._site.held_outside[job.submission.owner.uid]):
-                    reason += f", with the {counted(outside, 'GPU')} that its owner holds outside the queue"
-                tightest = room, Wait("limit", reason)
+        for limit in self._site_limits(job, planned):
+            if (amount := asked_for(spec)[limit.resource]) and (room := limit.left // amount) <= tightest[0]:
+                tightest = room, Wait("limit", limit.reason())
         return max(tightest[0], 0), tightest[1]
 
-    def _left(self, job: StoredJob, planned: Load) -> dict[Resource, int]:
-        """Of each resource that the site limits, how much more the job's owner and its VO may both have."""
+    def _site_limits(self, job: StoredJob, planned: Load) -> Iterator[_SiteLimit]:
+        """Those on the job's owner and on its VO."""
         limits, owner, held = self._site.settings.limits, job.submission.owner, self._ledger.load
         if limits == NO_LIMITS:
-            return {}
+            return
         of_user, of_vo = limits.of_user(owner), limits.of_vo(owner)
-        left: dict[Resource, int] = {}
         for resource in RESOURCES:
             user, vo = (owner.uid, resource), (owner.vo, resource)
-            outside = self._site.held_outside[owner.uid] if resource == "gpus" else 0
-            for most, used in (
-                (getattr(of_user, resource), held.of_user[user] + planned.of_user[user] + outside),
-                (getattr(of_vo, resource), held.of_vo[vo] + planned.of_vo[vo]),
-            ):
-                if most is not None:
-                    left[resource] = min(most - used, left.get(resource, most))
-        return left
+            if (most := getattr(of_user, resource)) is not None:
+                outside = self._site.held_outside[owner.uid] if resource == "gpus" else 0
+                left = most - held.of_user[user] - planned.of_user[user] - outside
+                yield _SiteLimit("owner", resource, most, left, outside)
+            if (most := getattr(of_vo, resource)) is not None:
+                yield _SiteLimit("VO", resource, most, most - held.of_vo[vo] - planned.of_vo[vo])

@@ -14,9 +14,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import ParamSpec
+from typing import NamedTuple, ParamSpec
 
 from gpuce.home import Home
+from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
 from gpuce.queue import records
@@ -27,7 +28,7 @@ from gpuce.store.jobs import Criteria
 from gpuce.store.selection import Selection
 from gpuce.store.store import Store
 from gpuce.store.tallies import EVERY_ID
-from gpuce.system import export, owners
+from gpuce.system import export, owners, ownertasks
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
 from gpuce.targets import jobfiles
@@ -38,10 +39,15 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 
 _PURGE_EVERY_SECONDS = 3600
-# On a shared site, purging by age goes on without a user whose files take longer than this to delete.
-_PATIENCE_SECONDS = 5
+# So many jobs' files are deleted in one step, which shows that they still answer.
+_JOBS_IN_A_STEP = 100
 # What the deletion of a page of jobs may add to the store's log.
 _BYTES_TO_DELETE = 1 << 20
+
+
+class Purged(NamedTuple):
+    jobs: list[StoredJob]
+    problems: list[str]
 
 
 class Cleaner:
@@ -51,7 +57,9 @@ class Cleaner:
         self._site, self._store, self._ledger = site, store, ledger
         self._arriving = arriving
         self._unneeded: dict[int, deque[Chore]] = defaultdict(deque)
-        self._forgetting, self._purging_by_age = OwnerTasks(site.spawn), OwnerTasks(site.spawn)
+        self._forgetting = OwnerTasks(site.spawn)
+        # The users for whom a purge has stopped waiting, while it goes on.
+        self._hung: set[int] = set()
         self._woken = asyncio.Event()
         for chore in store.chores.pending():
             if chore.kind == "forget_variables":
@@ -68,8 +76,45 @@ class Cleaner:
                 self._forgetting.start(uid, self._forget_variables, uid)
             await self._woken.wait()
 
-    async def purge(self, jobs: Sequence[StoredJob]) -> list[StoredJob]:
-        """Takes jobs in the order of their ids. Returns them, less any retried or purged since they were chosen."""
+    async def purge(self, jobs: Sequence[StoredJob]) -> Purged:
+        """Takes jobs in the order of their ids, and passes over any retried or purged since they were chosen."""
+        purged, owned = Purged([], []), defaultdict(list)
+        for job in jobs:
+            owned[job.submission.owner.uid].append(job)
+        if self._site.home.system:
+            await asyncio.gather(*(self._purge_on_site(uid, own, purged) for uid, own in owned.items()))
+        else:
+            purged.jobs.extend(await self._purge(jobs))
+        return purged
+
+    async def _purge_on_site(self, uid: int, jobs: list[StoredJob], purged: Purged) -> None:
+        """Only their owner waits for files that hang."""
+        home, shared = self._site.home, self._site.settings.system.shared_folder
+        patience = None if uid == owners.current_uid() else ownertasks.PATIENCE_SECONDS
+        steps = asyncio.Queue[Purged | None]()
+
+        async def work() -> None:
+            for start in range(0, len(jobs), _JOBS_IN_A_STEP):
+                step = Purged(jobs[start : start + _JOBS_IN_A_STEP], [])
+                if shared:
+                    with owners.on_behalf_of(uid):
+                        step = await asyncio.to_thread(_within_reach, step.jobs, home, shared)
+                steps.put_nowait(Purged(await self._purge(step.jobs), step.problems))
+            self._hung.discard(uid)
+            steps.put_nowait(None)
+
+        with suppress(TimeoutError):
+            if patience is None or uid not in self._hung:
+                self._site.spawn(work())
+                while step := await asyncio.wait_for(steps.get(), patience):
+                    purged.jobs.extend(step.jobs)
+                    purged.problems.extend(step.problems)
+                return
+        if steps.empty():
+            self._hung.add(uid)
+        purged.problems.append(f"not all jobs are purged yet, since {ownertasks.hung_files(uid)}")
+
+    async def _purge(self, jobs: Sequence[StoredJob]) -> list[StoredJob]:
         jobs = [
             job
             for job in jobs
@@ -112,7 +157,7 @@ class Cleaner:
             async for job in in_slices(page):
                 if job.state not in FINAL:
                     self._ledger.discard(job, "its submission was withdrawn")
-            await self.purge(page)
+            await self._purge(page)
         await self._room_to_delete()
         await self._remove(submission)
         self._arriving.remove(submission.id)
@@ -146,16 +191,8 @@ class Cleaner:
                 purged_for = due
                 old = Criteria(ended_before=time.time() - age)
                 async for page in Selection(self._store, [EVERY_ID], old).pages():
-                    await self._purge_apart(page)
+                    await self.purge(page)
             await asyncio.sleep(1)
-
-    async def _purge_apart(self, jobs: Sequence[StoredJob]) -> None:
-        """The jobs of a user who is passed over are still there the next time."""
-        owned: dict[int, list[StoredJob]] = defaultdict(list)
-        for job in jobs:
-            owned[job.submission.owner.uid].append(job)
-        begun = [uid for uid, own in owned.items() if self._purging_by_age.start(uid, self.purge, own)]
-        await self._purging_by_age.wait(begun, _PATIENCE_SECONDS if self._site.home.system else None)
 
     def _changed(self, job: StoredJob) -> None:
         if job.state is State.SUCCEEDED or (job.spec.foreground and job.state in FINAL):
@@ -186,6 +223,18 @@ def remove_files(home: Home, first_id: int, uid: int, key: str | None) -> None:
         records.forget_purges(home, first_id)
         if key is not None:
             names.release_key(home, key)
+
+
+def _within_reach(jobs: list[StoredJob], home: Home, shared: str) -> Purged:
+    """While the site's export is away, a purge would forget the files that are on it. It blocks."""
+    links = {job: export.target_of(home.submission_folder(job.submission.id)) or "" for job in jobs}
+    others = [job for job, link in links.items() if not link.startswith(f"{shared}/")]
+    try:
+        if len(others) < len(jobs):
+            export.check(shared)
+    except GpuceError as error:
+        return Purged(others, [f"jobs whose files are on the export cannot be purged now: {error}"])
+    return Purged(jobs, [])
 
 
 def _has_room(folder: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import IdRanges
-from gpuce.model.job import StoredJob
+from gpuce.model.job import Principal, StoredJob
 from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, VERBS, State
 from gpuce.queue.dependencies import Needs
 from gpuce.queue.queue import Queue
@@ -33,16 +33,22 @@ class Control:
     """One command. It acts on the jobs that its verb applies to; one that was named, and is not such, is a problem.
 
     `asked_at` is when it was first given, since it is given again if the daemon dies before it answers.
-    `reason` is for a cancel.
+    `reason` is for a cancel. A job that is cancelled `by` someone other than its owner names them instead.
     """
 
     def __init__(
-        self, queue: Queue, verb: str, selection: Selection, asked_at: float, reason: str = ON_REQUEST
+        self,
+        queue: Queue,
+        verb: str,
+        selection: Selection,
+        asked_at: float,
+        reason: str = ON_REQUEST,
+        by: Principal | None = None,
     ) -> None:
         self.changed = IdRanges()
         self.problems: list[str] = []
         self._queue, self._verb, self._selection, self._asked_at = queue, verb, selection, asked_at
-        self._reason = reason
+        self._reason, self._by = reason, by
         # Of the submission that is being retried.
         self._needs = Needs(0)
 
@@ -61,7 +67,7 @@ class Control:
         by_target: dict[str, list[StoredJob]] = defaultdict(list)
         async for job in in_slices(job for job in jobs if job.state in VERBS[self._verb]):
             if self._verb == "cancel":
-                self._queue.cancel(job, self._reason)
+                self._queue.cancel(job, self._reason_for(job))
                 self.changed.update([job.id])
             elif job.life is not None:
                 by_target[job.life.target].append(job)
@@ -84,7 +90,9 @@ class Control:
             except Refused as error:
                 self._problem(error)
         if self._verb == "purge":
-            acted = await self._queue.cleaner.purge(acted)
+            acted, problems = await self._queue.cleaner.purge(acted)
+            for problem in problems:
+                self._problem(problem)
         self.changed.update(job.id for job in acted)
 
     async def _act(self, job: StoredJob) -> bool:
@@ -103,7 +111,7 @@ class Control:
         if job.life is not None:
             return False  # It has started since the command was given.
         if verb == "cancel":
-            ledger.cancel(job, self._reason)
+            ledger.cancel(job, self._reason_for(job))
         elif verb == "hold":
             ledger.hold(job)
         elif verb == "release":
@@ -128,9 +136,14 @@ class Control:
         if (upon := self._needs.unmet) is not None:
             raise Refused(f"job {job.id} needs job {upon} to succeed; retry that one too")
 
-    def _problem(self, error: GpuceError) -> None:
-        if len(self.problems) < _MAX_PROBLEMS:
-            self.problems.append(str(error))
+    def _problem(self, problem: GpuceError | str) -> None:
+        if len(self.problems) < _MAX_PROBLEMS and str(problem) not in self.problems:
+            self.problems.append(str(problem))
+
+    def _reason_for(self, job: StoredJob) -> str:
+        if self._by is not None and self._by.uid != job.submission.owner.uid:
+            return f"cancelled by {self._by.user}"
+        return self._reason
 
 
 def _wrong_state(verb: str, job: StoredJob) -> str:

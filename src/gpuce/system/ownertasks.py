@@ -7,6 +7,15 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
+from gpuce.model.users import user_name
+
+# Others wait this long for a user's files to answer.
+PATIENCE_SECONDS = 10.0
+
+
+def hung_files(uid: int) -> str:
+    return f"{user_name(uid)}'s files do not answer; is their file server down?"
+
 
 class OwnerTasks:
     """Each user has at most one at a time. `spawn` runs a coroutine beside the daemon's other work."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import BinaryIO
 
 from gpuce.api import calls
@@ -17,7 +18,7 @@ from gpuce.model.errors import Forbidden, GpuceError, Refused
 from gpuce.model.job import StoredJob
 from gpuce.model.states import FINAL
 from gpuce.shepherd.sandbox import OUTPUT
-from gpuce.system import owners
+from gpuce.system import owners, ownertasks
 from gpuce.targets.orders import log_paths
 from gpuce.targets.target import Site
 
@@ -53,20 +54,20 @@ class SandboxHandlers:
         stdout, stderr = log_paths(job, self._site.home)
         # Subjects may share an account, so for them the account's rights are not enough.
         within = None if caller.principal.subject is None else self._site.home.job_folder(job.id)
-        with owners.on_behalf_of(job.submission.owner.uid):
+        async with _as_owner(caller, job):
             path = await asyncio.to_thread(log_file, params["stream"], stdout, stderr)
             return None if path is None else await asyncio.to_thread(files.open_plain, path, within)
 
     async def outputs(self, caller: Caller, params: OneJob) -> list[SandboxFile]:
         job = await self._ended(caller, params["job"])
-        with owners.on_behalf_of(job.submission.owner.uid):
+        async with _as_owner(caller, job):
             return await files.on_disk(files.list_plain, f"{self._site.home.job_folder(job.id)}/{OUTPUT}")
 
     async def open_output(self, caller: Caller, params: OutputParams) -> BinaryIO:
         job = await self._ended(caller, params["job"])
         folder = self._site.home.job_folder(job.id)
         path = files.output_path(f"{folder}/{OUTPUT}", params["name"])
-        with owners.on_behalf_of(job.submission.owner.uid):
+        async with _as_owner(caller, job):
             return await asyncio.to_thread(files.open_plain, path, folder)
 
     async def _own(self, caller: Caller, word: str) -> StoredJob:
@@ -82,3 +83,15 @@ class SandboxHandlers:
                 f"job {job.id} " + ("has no sandbox" if job.spec.sandbox is None else f"is still {job.state}")
             )
         return job
+
+
+@asynccontextmanager
+async def _as_owner(caller: Caller, job: StoredJob) -> AsyncIterator[None]:
+    """Only their owner waits for files that hang."""
+    uid = job.submission.owner.uid
+    try:
+        async with asyncio.timeout(None if caller.owns(job) else ownertasks.PATIENCE_SECONDS):
+            with owners.on_behalf_of(uid):
+                yield
+    except TimeoutError:
+        raise GpuceError(ownertasks.hung_files(uid)) from None
