@@ -118,18 +118,98 @@ def test_jobs_whose_purge_the_store_has_lost_do_not_run_again(gpuce, on):
     assert (gpuce.finish(purged)["state"], starts(gpuce, purged)) == ("succeeded", 2)
 
 
-def test_under_the_system_daemon_such_files_give_only_the_exit_status(folder, standin):
+def test_a_private_queue_counts_once_the_attempts_that_its_store_has_lost(gpuce):
+    gpuce("ls")
+    gpuce("daemon", "stop")
+    job = gpuce.submit(
+        "--retries",
+        1,
+        "--",
+        "sh",
+        "-c",
+        '[ -e tried ] || { touch tried; exit 3; }; exec "$@"',
+        "-",
+        *gated()[1:],
+    )
+    started(gpuce, job)
+    gpuce("run", "--", "true")
+    lose_commits(gpuce)
+    open_gate(gpuce)
+    gpuce("wait", job, job + 1)
+    assert (gpuce.show(job)["attempts"], gpuce.json("usage")["total"]["jobs"]) == (2, 3)
+
+
+def restart_without_its_commits(system, *also_lost):
+    lose_commits(system.root, host := next(system.state.glob("hosts/*")))
+    system.daemon.wait()
+    system.root.execute("rm", "-rf", *(host / name for name in also_lost))
+    system.start()
+
+
+def test_a_site_counts_once_the_attempts_that_its_store_has_lost(folder, standin):
+    with systems.running(folder, "[limits]\ngpus = 2", standin.environ) as system:
+        root, ann = system.root, system.user("daemon")
+        system.stop()
+        system.start()
+        ended = ann.submit("--retries", 1, "--", "sh", "-c", "exit 3")
+        ann.finish(ended)
+        used = root.json("usage")["total"]
+        before = ann.reach(running := ann.submit(*gated()), "running")
+        started(ann, running)
+        restart_without_its_commits(system)
+
+        assert (ann.finish(ended)["exit_code"], root.json("usage")["total"]) == (3, used)
+        assert ann.reach(running, "running")["gpus"] == before["gpus"]
+        # Its card does not count against her limit a second time, as one that she holds outside the queue.
+        ann("run", "--", "true")
+        open_gate(ann)
+        assert (ann.finish(running)["started_at"], starts(ann, running)) == (before["started_at"], 1)
+        assert root.json("usage")["total"]["jobs"] == 4
+        eventually(lambda: not list(system.state.glob("hosts/*/open/*")), "the notes of open attempts to go")
+
+
+def test_bans_outlast_the_commits_that_a_store_has_lost(folder, standin):
+    with systems.running(folder, environ=standin.environ) as system:
+        system.root("ban", "bin")
+        system.stop()
+        system.start()
+        system.root("unban", "bin")
+        system.root("ban", "daemon")
+        banned = system.root.json("ban")
+        restart_without_its_commits(system)
+        assert system.root.json("ban") == banned
+
+
+def test_on_a_site_a_jobs_own_files_give_only_the_exit_status(folder, standin):
     with systems.running(folder, environ=standin.environ) as system:
         ann = system.user("daemon")
         system.stop()
         system.start()
         job = ann.submit("--", "sh", "-c", "exit 3")
         assert ann.finish(job)["usage"]["gpu_seconds"] is not None
-        lose_commits(system.root, next(system.state.glob("hosts/*")))
-        system.daemon.wait()
-        system.start()
+        restart_without_its_commits(system, "journal", "open")
         shown = ann.finish(job)
         assert (shown["exit_code"], shown["usage"]["gpu_seconds"], shown["gpus"]) == (3, None, [])
+        assert system.root.json("usage")["total"]["jobs"] == 0
+
+
+@pytest.mark.parametrize("also_lost", [(), ("journal", "open")], ids=["root's word", "the scheduler's word"])
+def test_a_site_counts_once_the_batch_jobs_that_its_store_has_lost(folder, also_lost):
+    cluster = pbs.Torque(folder / "cluster")
+    settings = '[targets.torque]\npoll_interval = "0.4s"\n'
+    with systems.running(
+        folder, settings, cluster.install(operators=f"root@{os.uname().nodename}")
+    ) as system:
+        root, on = system.root, ("--on", "torque", "--gpus", 0)
+        system.stop()
+        system.start()
+        root.finish(ended := root.submit(*on, "--", "true"))
+        started(root, running := root.submit(*on, *gated()))
+        restart_without_its_commits(system, *also_lost)
+        open_gate(root)
+        root("wait", ended, running)
+        assert (root.json("usage")["total"]["jobs"], starts(root, running)) == (2, 1)
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
 
 
 def test_a_receipt_counts_only_for_the_attempt_that_it_names(gpuce):

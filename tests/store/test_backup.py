@@ -15,6 +15,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import site as sites
 from tests.support import system as systems
+from tests.support.apelserver import ApelServer
 from tests.support.jobs import cards, gated, host_folder, open_gate, started, starts, states
 from tests.support.schedulers import pbs
 
@@ -226,7 +227,9 @@ def test_a_site_moves_to_a_new_machine(system):
 def test_a_site_that_has_moved_follows_the_batch_jobs_on_its_export(folder):
     cluster = pbs.Torque(folder / "cluster")
     settings = f'[system]\nshared_folder = "{folder}/export"\n[targets.torque]\npoll_interval = "0.4s"\n'
-    with systems.running(folder, settings, cluster.install()) as system:
+    with systems.running(
+        folder, settings, cluster.install(operators=f"root@{os.uname().nodename}")
+    ) as system:
         root, on = system.root, ("--on", "torque", "--gpus", 0)
         # As while it is not mounted.
         assert "shared_folder" in root("submit", *on, "--", "true", status=1).stderr
@@ -277,3 +280,97 @@ def test_a_private_queue_moves_to_a_host_with_another_name(gpuce, make_driver, s
     assert (states(other), jobs_in_accounts(other)) == (["succeeded"], 1)
     assert other.submit("--key", "once", "--cwd", "/", "--", "true") == job
     assert [path.name for path in (other.home / "hosts").iterdir()] == ["elsewhere"]
+
+
+def restore(system, unreadable):
+    system.stop()
+    if unreadable:
+        os.truncate(next(system.state.glob("hosts/*/store.db")), 9000)
+    system.root("restore", "backup.zip")
+
+
+def summed(driver, server, *words):
+    """The jobs in the server's summaries, once it has been sent what is new."""
+    driver("apel", "--records", "summaries", "--out", driver.folder / "outgoing", *words)
+    server.receive(driver.folder / "outgoing")
+    return sum(jobs for (jobs,) in server.used("NumberOfJobs"))
+
+
+def test_an_unreadable_store_takes_no_run_out_of_the_accounts_or_a_summary(system):
+    root, ann, server = system.root, system.user("daemon"), ApelServer()
+    ann("run", "--", "true")
+    running, waiting = (ann.submit(*gated()) for _ in range(2))
+    started(ann, running)
+    root("backup", "backup.zip")
+    open_gate(ann)
+    ann("wait", running, waiting, purged := ann.submit("--", "true"))
+    ann("purge", purged)
+    assert (summed(root, server), published(root)) == (4, 4)
+    used = root.json("usage")["total"]
+
+    restore(system, unreadable=True)
+    assert summed(root, server) == 4
+    system.start()
+    eventually(lambda: states(ann) == ["succeeded"] * 3, "the jobs' true states")
+    assert (root.json("usage")["total"], published(root)) == (used, 0)
+
+
+def test_a_job_that_still_runs_when_an_unreadable_store_is_replaced_is_counted_in_full(system):
+    root, ann = system.root, system.user("daemon")
+    root("backup", "backup.zip")
+    before = ann.reach(job := ann.submit(*gated()), "running")
+    started(ann, job)
+    restore(system, unreadable=True)
+    system.start()
+    assert cards(ann.reach(job, "running")) == cards(before)
+    open_gate(ann)
+    assert (ann.finish(job)["started_at"], jobs_in_accounts(root)) == (before["started_at"], 1)
+
+
+def test_a_restored_job_that_has_ended_since_leaves_its_shepherds_next_job_alone(system):
+    root, ann = system.root, system.user("daemon")
+    _, shepherd = started(ann, first := ann.submit(*gated(3, "first")))
+    second = ann.submit("--after-any", first, *gated())
+    root("backup", "backup.zip")
+    open_gate(ann, "first")
+    assert started(ann, second)[1] == shepherd
+    restore(system, unreadable=False)
+    system.start()
+    assert (ann.finish(first)["exit_code"], ann.show(second)["state"]) == (3, "running")
+    open_gate(ann)
+    assert (ann.finish(second)["state"], jobs_in_accounts(root)) == ("succeeded", 2)
+
+
+def test_a_site_that_has_moved_replaces_no_summary_until_it_is_told_to(system):
+    root, ann, server = system.root, system.user("daemon"), ApelServer()
+    ann("run", "--", "true")
+    root("backup", "backup.zip")
+    ann("run", "--", "true")
+    assert summed(root, server) == 2
+    system.stop()
+    shutil.rmtree(system.state)
+    system.start()
+    restore(system, unreadable=False)
+    system.start()
+    assert summed(root, server) == 2
+    assert "--republish --month" in root("apel", "--records", "summaries", "--out", "outgoing").stderr
+    assert summed(root, server, "--republish", "--since", "1d") == 1
+    ann("run", "--", "true")
+    assert summed(root, server) == 2
+
+
+@pytest.mark.parametrize("unreadable", [False, True], ids=["readable", "unreadable"])
+def test_bans_leases_and_holds_are_as_they_were_before_a_restore(folder, standin, unreadable):
+    with sites.running(folder, standin.environ) as site:
+        root = site.root
+        root("drain", "local")
+        root("hold", held := root.submit("--", "true"))
+        root("ban", "alice")
+        root("backup", "backup.zip")
+        root("unban", "alice")
+        root("ban", "bob", "--reason", "since")
+        site.account_of("ann")
+        before = root.json("ban"), root.json("leases"), root.show(held)["reason"]
+        restore(site.system, unreadable)
+        site.system.start()
+        assert (root.json("ban"), root.json("leases"), root.show(held)["reason"]) == before

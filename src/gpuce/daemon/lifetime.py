@@ -73,6 +73,7 @@ class Daemon:
             self._reserve.give_up()
             self._store = Store(home.store, self._fail)
         self._store_file = os.stat(home.store)
+        self._store.journal.catch_up()
         self._queue = queue = Queue(home, self._store, self._reserve, self._spawn)
         self._outer_job = OuterJob(queue, self._stop)
         self._settings = SettingsFollower(queue)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob, Submission
-from gpuce.model.life import Acknowledged, Ended, Event, Life, Started, Timing
+from gpuce.model.life import Acknowledged, Ended, Event, Life, Phase, Started, Timing
 from gpuce.model.receipts import checked, within_holdings
 from gpuce.model.states import FINAL, State
 from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance
 from gpuce.queue.load import Load
+from gpuce.store import usage
 from gpuce.store.jobs import Criteria
+from gpuce.store.opennotes import OpenNote
 from gpuce.store.store import Store
-from gpuce.store.usage import record_usage
 
 
 class Ledger:
@@ -31,6 +32,8 @@ class Ledger:
         self.listeners: list[Callable[[StoredJob], None]] = []
         for job in store.jobs.with_open_attempts():
             self._opened(job)
+        # Those whose attempts another daemon opened, and may have counted in commits that are lost.
+        self._inherited = set(self.open)
 
     # For a job with no open attempt.
 
@@ -71,6 +74,32 @@ class Ledger:
         self._opened(job)
         self._store.history.keep_receipt(job, serial, {})
         self._store.jobs.save(job)
+        self._note(job, None)
+
+    def reopen(self, job: StoredJob, life: Life, serial: int) -> None:
+        """Opens an attempt that the store had lost."""
+        if job.state is State.HELD:
+            # It is past holding, and `release` would ask a target that has not found it yet.
+            self.release(job)
+        if job.blocked:
+            # Its wait was over when it started, and must not begin again if it is tried again.
+            self.unblock(job)
+        if life.from_files:
+            # Each serial that was passed over may have been a retry, which must not be had again.
+            retries = min(serial - job.serial - 1, job.retries_left)
+            job.attempts, job.retries_left = job.attempts + retries, job.retries_left - retries
+        self.begin(job, life, serial)
+        self._inherited.add(job.id)
+
+    def reopen_as_noted(self, job: StoredJob, note: OpenNote) -> None:
+        if job.state in FINAL:
+            self.retry(job, blocked=False)
+        job.attempts, job.retries_left = note.attempts - 1, note.retries_left
+        self.reopen(job, note.life, note.serial)
+        if note.native_id is not None:
+            self.apply(job, Acknowledged(note.native_id, f"queued on {note.life.target}"), Timing())
+        if note.progress is not None:
+            self.apply(job, Started(note.progress), Timing())
 
     # For a submission that moves between hosts.
 
@@ -114,6 +143,8 @@ class Ledger:
         job.life = life
         if isinstance(event, Acknowledged):
             job.native_id, changed = event.native_id, True
+            if before.phase is Phase.OFFERED:
+                self._note(job, None)
         if job.cancelling and life.stop != before.stop:
             self._store.history.log(job, time.time(), "cancelling")
         for_target: list[TellToStop | GiveUp] = []
@@ -121,6 +152,7 @@ class Ledger:
             match instruction:
                 case Note(progress):
                     self._store.history.keep_receipt(job, job.serial, progress)
+                    self._note(job, progress)
                 case Show(state, code, reason):
                     if (state, code, reason) != (job.state, job.reason_code, job.reason):
                         self._show(job, instruction)
@@ -145,7 +177,7 @@ class Ledger:
         if not isinstance(event, Ended):
             return event
         receipt = self._checked(event.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
-        if not self._may_count(life):
+        if not (self._may_count(life) or event.confirmed):
             receipt = {
                 "exit_code": receipt.get("exit_code"),
                 "signal": receipt.get("signal"),
@@ -156,8 +188,12 @@ class Ledger:
         return Ended(receipt)
 
     def _may_count(self, life: Life) -> bool:
-        """Where the store has lost an attempt, nothing shows that its owner did not make it up."""
+        """Of an attempt that is known only from files, nothing shows that its owner did not make it up."""
         return not (self._shared and life.from_files)
+
+    def _note(self, job: StoredJob, progress: Receipt | None) -> None:
+        if self._shared and job.life is not None and not job.life.from_files:
+            self._store.open_notes.keep(job, progress)
 
     def _opened(self, job: StoredJob) -> None:
         self.open[job.id] = job
@@ -167,15 +203,21 @@ class Ledger:
         self.load.add(job, -1)
         job.life = None
         del self.open[job.id]
+        is_inherited = job.id in self._inherited
+        self._inherited.discard(job.id)
+        if self._shared:
+            self._store.open_notes.drop(job.id)
         if receipt is None:
             job.attempts -= 1
             self._store.history.drop_receipt(job)
             self._show(job, outcome)
             return
         self._store.history.keep_receipt(job, job.serial, receipt)
-        record_usage(
-            self._store.database, job, life.target, self._kind_of(life.target), receipt, life.from_files
-        )
+        rows = usage.rows_of(job, life.target, self._kind_of(life.target), receipt)
+        # Files do not say which attempt it was, but in a private queue they give the very times that were counted.
+        is_counted = usage.has_times if life.from_files and not self._shared else usage.has_run
+        if rows and not (is_inherited and is_counted(self._store.database, rows[0])):
+            self._store.journal.add_usage(rows)
         if outcome.state is State.FAILED and job.retries_left:
             job.retries_left -= 1
             self._store.history.log(job, time.time(), "failed")

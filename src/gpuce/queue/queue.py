@@ -29,6 +29,7 @@ from gpuce.queue.life import TellToStop
 from gpuce.queue.load import held_by
 from gpuce.queue.targets import Targets
 from gpuce.settings import Settings
+from gpuce.store.opennotes import OpenNote
 from gpuce.store.store import Store
 from gpuce.store.values import StoredValue
 from gpuce.system.reserve import DiskReserve
@@ -118,16 +119,18 @@ class Queue:
         """An older attempt that the store has as open has ended in a way that nothing records any more."""
         if found.job.life is not None:
             self.report(found.job, NeverStarted())
-        if found.job.state is State.HELD:
-            # It is past holding, and `release` would ask a target that has not found it yet.
-            self.ledger.release(found.job)
         if found.job.state not in FINAL:
-            if found.job.blocked:
-                # Its wait was over when it started, and must not begin again if it is tried again.
-                self.ledger.unblock(found.job)
             life = Life(target=target.name, handle=found.handle, opened_at=time.time(), from_files=True)
-            self.ledger.begin(found.job, life, found.serial)
+            self.ledger.reopen(found.job, life, found.serial)
             self.follow(found.job, target)
+
+    def adopt_as_noted(self, job: StoredJob, note: OpenNote) -> None:
+        """The same for an attempt that the daemon had noted, which counts as if it had never been lost."""
+        target = self.targets.get(note.life.target)
+        if job.life is not None:
+            self.report(job, NeverStarted())
+        self.ledger.reopen_as_noted(job, note)
+        self.follow(job, target)
 
     def follow(self, job: StoredJob, target: Target[Any]) -> None:
         """For an open attempt that this daemon did not open."""

@@ -26,6 +26,7 @@ from gpuce.queue.records import SubmissionRecord
 from gpuce.shepherd.sandbox import INPUTS
 from gpuce.store import names
 from gpuce.store.jobs import Whose
+from gpuce.store.opennotes import OpenNote
 from gpuce.system import owners
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
@@ -44,15 +45,28 @@ _Step = Callable[[], Awaitable[None]]
 
 async def recover(queue: Queue) -> None:
     await _compare_submissions(queue)
-    steps = []
-    for first_id in queue.store.tallies.submissions(UNFINISHED):
+    steps, noted = [], await _notes_of_lost_attempts(queue)
+    for first_id in sorted({*queue.store.tallies.submissions(UNFINISHED), *noted}):
         submission = queue.store.submissions.get(first_id)
         if submission.count > 1:
             await _cancel_purged(queue, submission)
         with suppress(GpuceError):  # Its open attempts are followed from now on, however long its files take.
             queue.targets.get(submission.spec.target)
-        steps.append((submission.owner.uid, partial(_compare_attempts, queue, submission)))
+        steps.append((submission.owner.uid, partial(_compare_attempts, queue, submission, noted[first_id])))
     await _as_owners(queue, steps)
+
+
+async def _notes_of_lost_attempts(queue: Queue) -> defaultdict[int, list[OpenNote]]:
+    """By submission. The notes of attempts that have ended are dropped."""
+    lost, store = defaultdict(list), queue.store
+    async for note in in_slices(await asyncio.to_thread(store.open_notes.read)):
+        job = queue.job(note.job)
+        is_its_own = job and job.submission.tag == note.tag and store.submissions.is_whole(job.submission.id)
+        if job and is_its_own and note.serial > job.serial:
+            lost[job.submission.id].append(note)
+        elif job is None or job.life is None:
+            store.open_notes.drop(note.job)
+    return lost
 
 
 async def _cancel_purged(queue: Queue, submission: Submission) -> None:
@@ -91,14 +105,14 @@ async def _as_owners(queue: Queue, steps: Sequence[tuple[int, _Step]]) -> None:
     await tasks.wait(owned, _PATIENCE_SECONDS)
 
 
-async def _compare_attempts(queue: Queue, submission: Submission) -> None:
+async def _compare_attempts(queue: Queue, submission: Submission, notes: list[OpenNote]) -> None:
     # Its jobs may have ended, or it may have been withdrawn, while the earlier ones were compared.
-    if not queue.store.tallies.any(UNFINISHED, submission.id):
+    if not (notes or queue.store.tallies.any(UNFINISHED, submission.id)):
         return
     try:
-        first = next(queue.store.jobs.unfinished(submission.ids))
+        first_id = next((job.id for job in queue.store.jobs.unfinished(submission.ids)), submission.id)
         target = queue.targets.get(submission.spec.target)
-        marks = await asyncio.to_thread(jobfiles.marks, submission, queue.site.home, first.id)
+        marks = await asyncio.to_thread(jobfiles.marks, submission, queue.site.home, first_id)
         marked = {
             job: serial
             async for job_id, serial in in_slices(marks.items())
@@ -109,6 +123,10 @@ async def _compare_attempts(queue: Queue, submission: Submission) -> None:
         log.warning("cannot follow the jobs of submission %d: %s", submission.id, error)
         queue.targets.missed.add(submission.spec.target)
         return
+    async for note in in_slices(notes):
+        if (job := queue.job(note.job)) and note.serial > job.serial:
+            log.warning("job %d has an attempt that the store had lost", job.id)
+            queue.adopt_as_noted(job, note)
     async for found in in_slices(lost):
         if queue.site.home.system and found.job.life is not None:
             # Its owner may have made it up, to be rid of the open one. If not, its mark stops a second run.

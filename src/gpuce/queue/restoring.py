@@ -22,13 +22,14 @@ from gpuce.model.users import user_name
 from gpuce.queue import records
 from gpuce.queue.backup import Manifest, unpacked
 from gpuce.shepherd import files
-from gpuce.store import copies, names
-from gpuce.store.rewinding import Rewound, leaseholders, rewind
-from gpuce.system import disk, owners
+from gpuce.store import copies, journal, names
+from gpuce.store.accounts.published import doubt_months
+from gpuce.store.rewinding import Rewound, Since, leaseholders, rewind
+from gpuce.system import disk, export, owners
 from gpuce.targets.jobfiles import files_of
 
-# Where nothing shows which ids were given out after the backup, this many are passed over.
-_SKIPPED_IDS = 10_000_000
+# Where nothing shows which ids were given out after the backup, a link with this text passes over ten million.
+_SKIPPED = "10000000 skipped-by-a-restore"
 _BESIDE_A_DATABASE = "-wal", "-shm", "-journal"
 
 
@@ -45,6 +46,11 @@ def restore(home: Home, path: str) -> Restored:
     """The queue must be locked. It may be run again after an interruption."""
     with unpacked(path, home.root) as (manifest, folder):
         return _Restorer(home, manifest, folder).run()
+
+
+def _months_since(moment: float) -> set[str]:
+    days = *range(int(moment), int(time.time()), 24 * 3600), time.time()
+    return {time.strftime("%Y-%m", time.gmtime(day)) for day in days}
 
 
 class _Restorer:
@@ -69,13 +75,16 @@ class _Restorer:
         self._restore_links()
         # Another host may be using its store, so only one that is absent is restored.
         others = [name for name in manifest.files if name.endswith("/store.db") and name != own]
-        rewound = [self._rewind(own, self._sound_copy(), same_queue=not is_another)]
+        later = self._sound_copy()
+        rewound = [self._rewind(own, later, same_queue=not is_another)]
         rewound += [self._rewind(name, None) for name in others if not os.path.exists(self._place_of(name))]
 
         withheld = self._of_former_leaseholders(f"{self._folder}/{own}")
         for name, uid in sorted(manifest.files.items(), key=lambda item: item[0] == own):
             if self._place_of(name) not in withheld:
                 self._restore_file(name, uid, replace=name == own)
+        if self._has_moved() or not (later or os.path.exists(journal.path_beside(home.store))):
+            doubt_months(home, _months_since(manifest.made_at))
         if manifest.instance != home.instance:
             os.makedirs(former := f"{home.local}/{FORMER_NAMES}", exist_ok=True)
             open(f"{former}/{manifest.instance}", "w").close()
@@ -127,7 +136,8 @@ class _Restorer:
         return None
 
     def _rewind(self, name: str, later: str | None, same_queue: bool = False) -> Rewound:
-        return rewind(f"{self._folder}/{name}", later, same_queue, self._has_evidence)
+        since = Since(self._manifest.made_at, journal.path_beside(self._place_of(name)), later, same_queue)
+        return rewind(f"{self._folder}/{name}", since, self._has_evidence)
 
     def _has_evidence(self, job: StoredJob, is_open: bool) -> bool:
         """Before it deletes any mark, a purge removes the submission's record and notes the jobs of a sweep."""
@@ -150,16 +160,25 @@ class _Restorer:
             if one.owner.subject and holders.get(one.owner.uid) not in (None, one.owner.subject)
         }
 
-    def _restore_links(self) -> None:
-        home, links = self._home, self._manifest.links
+    def _last_ids(self) -> range | None:
+        """The last that had been given out when the backup was made."""
         chain = [
-            (int(name[4:]), int(text.split()[0]))
-            for name, (text, _) in links.items()
+            (int(name.removeprefix("ids/")), int(text.split()[0]))
+            for name, (text, _) in self._manifest.links.items()
             if name.startswith("ids/")
         ]
+        return range(max(chain)[0], sum(max(chain))) if chain else None
+
+    def _has_moved(self) -> bool:
+        """Whether the queue went on in another folder after the backup. The links must have been restored."""
+        last = self._last_ids()
+        return last is not None and export.target_of(f"{self._home.root}/ids/{last.stop}") == _SKIPPED
+
+    def _restore_links(self) -> None:
+        home, links, last = self._home, self._manifest.links, self._last_ids()
         # First, so that an interruption cannot make the chain look whole.
-        if chain and not os.path.lexists(f"{home.root}/ids/{max(chain)[0]}"):
-            links = {f"ids/{sum(max(chain))}": (f"{_SKIPPED_IDS} skipped-by-a-restore", os.geteuid())} | links
+        if last and not os.path.lexists(f"{home.root}/ids/{last.start}"):
+            links = {f"ids/{last.stop}": (_SKIPPED, os.geteuid())} | links
         for name, (text, uid) in links.items():
             os.makedirs(os.path.dirname(path := f"{home.root}/{name}"), exist_ok=True)
             with suppress(FileExistsError):

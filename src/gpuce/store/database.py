@@ -116,6 +116,8 @@ class Database:
         # What waits for the next commit, and what waits for the one that is on its way to the disk.
         self._after_next: list[Callable[[], object]] = []
         self._after_this: list[Callable[[], object]] = []
+        self._beside: dict[object, Callable[[], object]] = {}
+        self._file_writer = ThreadPoolExecutor(1, "beside")
         try:
             self._connection = connect(path)
             self._connection.execute("PRAGMA synchronous = NORMAL")
@@ -154,6 +156,13 @@ class Database:
         except sqlite3.Error as error:
             self._fail(explain(error, self.path))
 
+    def write_beside(self, key: object, work: Callable[[], object]) -> None:
+        """Has a thread do this file work after the next commit, in place of any other that has the same key.
+
+        Nothing waits for it, and an error in it is ignored.
+        """
+        self._beside[key] = work
+
     def after_commit(self, action: Callable[[], object]) -> None:
         """Acts once all that has been written is on the disk. Actions keep their order."""
         if self._next_is_awaited:
@@ -182,6 +191,8 @@ class Database:
         self._act()
         if self._scheduled is not None:
             self._scheduled.cancel()
+        self._start_file_work()
+        self._file_writer.shutdown()
         self._syncer.shutdown()
         os.close(self._log)
         self._log = -1
@@ -199,9 +210,15 @@ class Database:
         self._syncing, self._after_this, self._after_next = True, self._after_next, []
         self._this_is_awaited, self._next_is_awaited = self._next_is_awaited, False
         self._syncer.submit(self._sync, asyncio.get_running_loop())
+        self._start_file_work()
         if not self._is_alone and self._connection.total_changes > self._copied_at_rows + _COPY_AFTER_ROWS:
             self._copied_at_rows = self._connection.total_changes
             self._syncer.submit(self._copy_log)
+
+    def _start_file_work(self) -> None:
+        for work in self._beside.values():
+            self._file_writer.submit(work)
+        self._beside = {}
 
     def _copy_log(self) -> None:
         """The log can start anew only between two writes, so the loop still makes its own checkpoints."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from gpuce.home import Home
 from gpuce.model.errors import Refused
+from gpuce.store import journal
 from gpuce.store.database import FORMAT, create_tables
 from gpuce.store.migration import convert
 
@@ -73,6 +74,7 @@ def repair(home: Home) -> Repaired | None:
             os.rename(saved, new)
         with closing(sqlite3.connect(new)) as store, store:
             held = _make_consistent(store)
+            journal.replay(store, journal.path_beside(home.store))
             jobs = store.execute("SELECT count(*) FROM jobs").fetchone()[0]
         kept = f"{home.store}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
         os.link(home.store, kept)
@@ -160,26 +162,26 @@ def _scan(damaged: sqlite3.Connection, query: str, start: int) -> Iterator[Any]:
 def _make_consistent(store: sqlite3.Connection) -> int:
     """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
     store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
+    store.execute("DELETE FROM identities WHERE NOT json_valid(document)")
     store.execute("UPDATE submissions SET outline = NULL WHERE NOT json_valid(coalesce(outline, '0'))")
     return hold_waiting_jobs(store, "held when the store was repaired; `gpuce release` lets it start")
 
 
 def hold_waiting_jobs(store: sqlite3.Connection, why: str) -> int:
-    """Returns how many. Those that would wait for ever are cancelled."""
+    """Returns how many. One that is held keeps its reason, and one that would wait for ever is cancelled."""
     held = 0
     can_be_freed = lru_cache(maxsize=1)(partial(_can_be_freed, store))
     query = """
-        SELECT id, submission, details FROM jobs WHERE state IN ('waiting', 'held') AND life IS NULL ORDER BY id
+        SELECT id, submission, state, details FROM jobs WHERE state IN ('waiting', 'held') AND life IS NULL ORDER BY id
     """
-    for job, submission, text in store.execute(query).fetchall():
+    for job, submission, state, text in store.execute(query).fetchall():
         details = json.loads(text)
-        state, reason = "held", why
         if details.get("blocked") and not can_be_freed(submission):
-            state, reason = (
-                "cancelled",
-                "it waited for a job whose ending the store has lost",
-            )
-        held += state == "held"
+            state, reason = "cancelled", "it waited for a job whose ending the store has lost"
+        elif state == "held":
+            continue
+        else:
+            state, reason, held = "held", why, held + 1
         details |= {"reason": reason, "reason_code": state}
         values = state, None if state == "held" else time.time(), json.dumps(details), job
         store.execute(

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpuce.model.job import StoredJob, Submission
-from gpuce.store.identities import Lease
+from gpuce.store import journal
+from gpuce.store.identities import OF_KIND, Lease
 from gpuce.store.repair import hold_waiting_jobs
 
 _HELD = "held when a backup was restored, since it may have been cancelled; `gpuce release` lets it start"
 _LOST = "it may have run since the backup that was restored, and nothing shows; `gpuce retry` runs it"
-# Lists in `meta`, whose rows are told apart by their first value.
-_JOINED = "bans", "leases"
 _CARRY_OVER_JOBS = """
     CREATE TEMP TABLE newer AS SELECT id FROM later.submissions
         WHERE whole AND id >= coalesce((SELECT value + 0 FROM main.meta WHERE name = 'next_id'), 1);
@@ -48,18 +47,33 @@ class Rewound(NamedTuple):
     lost: int
 
 
-def rewind(path: str, later: str | None, same_queue: bool, has_evidence: HasEvidence) -> Rewound:
-    """`later` is a sound copy of the store that this one replaces, which may be of another queue."""
+class Since(NamedTuple):
+    """What there is to show for the time since a backup was made."""
+
+    made_at: float
+    journal_path: str
+    # A sound copy of the store that is being replaced, which may be of another queue.
+    store: str | None = None
+    same_queue: bool = False
+
+    def is_repeated(self, change: journal.Change) -> bool:
+        """A lease that has ended comes back, since its holder's variables may be restored to its account."""
+        if change.kind == "usage":
+            return True
+        return change.at >= self.made_at and not (change.kind == "lease" and change.value[1] is None)
+
+
+def rewind(path: str, since: Since, has_evidence: HasEvidence) -> Rewound:
     with closing(sqlite3.connect(path)) as store:
-        store.execute("ATTACH ? AS later", [later or ":memory:"])
+        store.execute("ATTACH ? AS later", [since.store or ":memory:"])
         with store:
             # A token may have been revoked since.
             store.execute("DELETE FROM main.tokens")
-            if later is not None:
+            journal.replay(store, since.journal_path, since.is_repeated)
+            if since.store is not None:
                 _carry_over(store)
-                if same_queue:
+                if since.same_queue:
                     _carry_over_jobs(store)
-            _count_no_attempt_twice(store, later is not None)
             lost = _lose_unwitnessed(store, has_evidence)
             return Rewound(hold_waiting_jobs(store, _HELD), lost)
 
@@ -67,8 +81,7 @@ def rewind(path: str, later: str | None, same_queue: bool, has_evidence: HasEvid
 def leaseholders(path: str) -> dict[int, str]:
     """The subject that holds each leased uid."""
     with closing(sqlite3.connect(path)) as store:
-        values = store.execute("SELECT value FROM meta WHERE name = 'leases'").fetchall()
-    leases = [Lease(*row) for (value,) in values for row in json.loads(value)]
+        leases = [Lease(*json.loads(document)) for (document,) in store.execute(OF_KIND, ["lease"])]
     return {lease.uid: lease.subject for lease in leases}
 
 
@@ -84,30 +97,13 @@ def _carry_over(store: sqlite3.Connection) -> None:
         ) ORDER BY rowid
     """)
     store.execute("INSERT OR REPLACE INTO main.meta SELECT * FROM later.meta WHERE name = 'site_files'")
-    for name in _JOINED:
-        query = "SELECT value FROM main.meta WHERE name = ?1 UNION ALL SELECT value FROM later.meta WHERE name = ?1"
-        rows = {row[0]: row for (value,) in store.execute(query, [name]) for row in json.loads(value)}
-        store.execute(
-            "INSERT OR REPLACE INTO main.meta VALUES (?, ?)", (name, json.dumps(list(rows.values())))
-        )
+    store.execute("INSERT OR REPLACE INTO main.identities SELECT * FROM later.identities ORDER BY rowid")
 
 
 def _carry_over_jobs(store: sqlite3.Connection) -> None:
     """Newer submissions and open attempts. A site would not believe the times and devices in their files."""
     for statement in _CARRY_OVER_JOBS.split(";"):
         store.execute(statement)
-
-
-def _count_no_attempt_twice(store: sqlite3.Connection, has_later: bool) -> None:
-    """One that has ended since may be in the accounts, or have been published, with the daemon's own times."""
-    still_open = """AND NOT EXISTS (
-        SELECT 1 FROM later.jobs AS now WHERE now.id = jobs.id
-        AND json_extract(now.life, '$.opened_at') = json_extract(jobs.life, '$.opened_at')
-    )"""
-    store.execute(
-        "UPDATE main.jobs SET life = json_set(life, '$.from_files', json('true')) WHERE life IS NOT NULL "
-        + still_open * has_later
-    )
 
 
 def _lose_unwitnessed(store: sqlite3.Connection, has_evidence: HasEvidence) -> int:

@@ -11,7 +11,9 @@ from gpuce.store.dependencies import Dependencies
 from gpuce.store.footprints import Footprints
 from gpuce.store.history import History
 from gpuce.store.jobs import Jobs
+from gpuce.store.journal import Journal
 from gpuce.store.migration import migrate
+from gpuce.store.opennotes import OpenNotes
 from gpuce.store.submissions import Submissions
 from gpuce.store.tallies import Tallies
 from gpuce.store.tokens import TokenTable
@@ -32,6 +34,8 @@ class Store:
         self.dependencies = Dependencies(database)
         self.chores = Chores(database)
         self.tokens = TokenTable(database)
+        self.journal = Journal(database)
+        self.open_notes = OpenNotes(database)
 
         # An id at which the search for a free one may begin.
         self.next_id = StoredValue(database, "next_id", 1)

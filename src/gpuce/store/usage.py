@@ -19,18 +19,26 @@ _COLUMNS = *RunUsage._fields[:_OF_RUN], "part", *HeldDevices._fields
 EXTRAS = RunUsage._fields[_OF_RUN + 1 :]
 _TEXT_COLUMNS = "system", "native_id", "target", "user", "queue", "vo", "subject", "model", "kind"
 _texts = itemgetter(*map(_COLUMNS.index, _TEXT_COLUMNS))
+# Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
+SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
+_RUN = "system", "native_id", "started_at", "ended_at", "target", "user"
 _GROUP_AND_TIMES = "user", "vo", "model", "target", "ended_at", "started_at"
-_group_and_times = itemgetter(*map(_COLUMNS.index, _GROUP_AND_TIMES))
-_SAME_RUN = "SELECT 1 FROM usage WHERE " + " AND ".join(f"{column} IS ?" for column in _GROUP_AND_TIMES)
+_KEY = "native_id", "system", "target", "started_at", "part"
+# For a row of `rows_of`.
+INSERT_IF_MISSING = (
+    "INSERT INTO usage ({}, verified) SELECT {} WHERE NOT EXISTS (SELECT 1 FROM usage WHERE {})".format(
+        ", ".join(_COLUMNS),
+        ", ".join(f"?{number + 1}" for number in range(len(_COLUMNS) + 1)),
+        " AND ".join(f"{column} = ?{_COLUMNS.index(column) + 1}" for column in _KEY),
+    )
+)
 
 
-def record_usage(
-    database: Database, job: StoredJob, target: str, kind: str, receipt: Receipt, maybe_known: bool
-) -> None:
-    """`maybe_known` is for an attempt that the store had lost, since its usage may have been spared."""
+def rows_of(job: StoredJob, target: str, kind: str, receipt: Receipt) -> list[tuple[Any, ...]]:
+    """Of an attempt that has ended. One that never started has none."""
     started_at = receipt.get("started_at")
     if started_at is None:
-        return
+        return []
     spec, owner = job.spec, job.submission.owner
     usage = RunUsage(
         system=kind,
@@ -50,9 +58,19 @@ def record_usage(
         holdings=holdings_of(job, receipt),
     )
     # A job that was submitted to 0.1.1 has whichever subject it named.
-    rows = to_rows(usage, owner.subject is not None and job.submission.edition > 1)
-    if not (maybe_known and database.value(_SAME_RUN, *_group_and_times(rows[0]))):
-        database.write_many(insert("verified"), rows)
+    return to_rows(usage, owner.subject is not None and job.submission.edition > 1)
+
+
+def has_run(database: Database, row: tuple[Any, ...]) -> bool:
+    """Under the same id, and at about the same time."""
+    query = f"SELECT 1 FROM usage WHERE {SAME_RUN} AND target = ?5 AND user = ?6"
+    return bool(database.value(query, *(row[_COLUMNS.index(column)] for column in _RUN)))
+
+
+def has_times(database: Database, row: tuple[Any, ...]) -> bool:
+    """Under any id, and to the microsecond."""
+    query = "SELECT 1 FROM usage WHERE " + " AND ".join(f"{column} IS ?" for column in _GROUP_AND_TIMES)
+    return bool(database.value(query, *(row[_COLUMNS.index(column)] for column in _GROUP_AND_TIMES)))
 
 
 def holdings_of(job: StoredJob, receipt: Receipt) -> tuple[HeldDevices, ...]:

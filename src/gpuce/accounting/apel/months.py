@@ -28,6 +28,9 @@ class MonthSender:
             kind: published.record_sets(kind) for kind in request.kinds if kind in ("summaries", "sync")
         }
         self.are_wanted = bool(self._sent)
+        self._doubted = published.doubted_months()
+        # The months whose summaries were not sent for that.
+        self.held_back: list[str] = []
         self._summaries = _Summaries()
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         # As 0.1.1 made them, for the months whose summaries it sent and did not keep.
@@ -62,6 +65,12 @@ class MonthSender:
                 self._send(kind, month)
 
     def _send(self, kind: str, month: str) -> None:
+        if kind == "summaries" and month in self._doubted:
+            since, until = self.periods[0]
+            if not (self._request.republish and _month(since) <= month <= _month(until - 1)):
+                self.held_back.append(month)
+                return
+            self._published.trust_month(month)
         new = self._summaries.records(month) if kind == "summaries" else self._sync(month)
         kept = self._sent[kind].get(month, RecordSet("", []))
         old, others = kept.records or [], []

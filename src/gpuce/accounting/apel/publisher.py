@@ -78,6 +78,11 @@ class _Pass:
 
     def warnings(self) -> list[str]:
         warnings = complaints(self.held_back, "held back")
+        warnings += [
+            f"the summaries of {month} are held back, since the server's may count jobs that the restored backup "
+            f"lacks; import any that a batch system has logged, then add `--republish --month {month}`"
+            for month in self.months.held_back
+        ]
         if self.found_lost_message:
             warnings.append(
                 "APEL may have rejected a message of gpuce 0.1.1, so that release's jobs are sent again"

@@ -42,7 +42,8 @@ class Gate:
         self._cleared_in: dict[int, object] = {}
         # For each uid, its calls in progress.
         self._calling = Counter[int]()
-        leases, bans = LeaseTable(queue.store.database), BanTable(queue.store.database)
+        database, journal = queue.store.database, queue.store.journal
+        leases, bans = LeaseTable(database, journal), BanTable(database, journal)
         self._bans = Bans(queue, bans, leases)
         self._pools = Pools(queue, leases, bans, lambda uid: self._calling[uid] > 0)
 

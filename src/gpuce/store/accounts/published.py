@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.files import open_accounts, transaction
 from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.store.accounts.records import UsageRecords
-from gpuce.store.accounts.sources import SAME_RUN
+from gpuce.store.usage import SAME_RUN
 
 _FORMAT_1 = (
     "CREATE TABLE pending (staged BLOB PRIMARY KEY, layout TEXT NOT NULL)",
@@ -34,6 +34,8 @@ _FORMAT_2 = (
     "ALTER TABLE record_sets RENAME COLUMN month TO name",
     "ALTER TABLE record_sets ADD COLUMN records TEXT",
 )
+# In `record_sets`, the kind of a month whose summaries are held back, under whatever name the site publishes.
+_DOUBTED = "doubted"
 # A run may have been published from its batch system's log before gpuce's own record of it was made.
 _OF_RUN = f"{SAME_RUN} AND site = ?5 AND kind = ?6 AND (ended_at = ?4 OR origin != ?7)"
 # Published runs that may be this one, as it was read in another time zone.
@@ -69,6 +71,13 @@ class RecordSet(NamedTuple):
 def open_published(home: Home, site: str) -> Iterator[Published]:
     with open_accounts(home, "published", _FORMAT_1, _FORMAT_2) as connection:
         yield Published(connection, site)
+
+
+def doubt_months(home: Home, months: Iterable[str]) -> None:
+    """The server's summaries of these may count runs that the accounts have lost."""
+    with open_published(home, "") as published, published.transaction():
+        for month in months:
+            published.keep_record_set(_DOUBTED, month, RecordSet("", []))
 
 
 class Published:
@@ -122,6 +131,13 @@ class Published:
     def keep_record_set(self, kind: str, name: str, kept: RecordSet) -> None:
         row = self._site, kind, name, kept.digest, json.dumps(kept.records)
         self._connection.execute("INSERT OR REPLACE INTO record_sets VALUES (?, ?, ?, ?, ?)", row)
+
+    def doubted_months(self) -> set[str]:
+        query = "SELECT name FROM record_sets WHERE kind = ?"
+        return {month for (month,) in self._connection.execute(query, [_DOUBTED])}
+
+    def trust_month(self, month: str) -> None:
+        self._connection.execute("DELETE FROM record_sets WHERE kind = ? AND name = ?", (_DOUBTED, month))
 
     def add_pending(self, path: str, layout: str) -> None:
         self._connection.execute("INSERT INTO pending VALUES (?, ?)", (os.fsencode(path), layout))

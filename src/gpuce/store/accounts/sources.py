@@ -23,12 +23,10 @@ from gpuce.store.accounts.files import accounts_path
 from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.store.accounts.records import FaultyRun, Origin, UsageRecords
 from gpuce.store.database import explain, open_read_only
-from gpuce.store.usage import storable
+from gpuce.store.usage import SAME_RUN, storable
 from gpuce.system.disk import on_network
 
-# Two records with one id are of one run if their times overlap, give or take what clocks may differ by.
-SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_at >= ?3 - 60"
-# Failing such a record, one that was read in an assumed zone and that would have the same times in another.
+# Failing a record of the same run, one that was read in an assumed zone and that would have the same times in another.
 _SAME_RUN_IN_ANOTHER_ZONE = f"""
     system = ?1 AND native_id = ?2 AND utc_offset IS NOT NULL
     AND abs(ended_at - ?4) <= {ZONE_RANGE} + 60 AND (abs(ended_at - ?4) + 60) % {ZONE_STEP} <= 120

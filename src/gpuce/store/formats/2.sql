@@ -96,6 +96,13 @@ CREATE TABLE events (
     PRIMARY KEY (job, number)
 ) WITHOUT ROWID;
 
+CREATE TABLE identities (
+    kind TEXT NOT NULL,  -- ban or lease
+    key TEXT NOT NULL,  -- as JSON: who is banned, or the leased uid
+    document TEXT NOT NULL,
+    UNIQUE (kind, key)
+);
+
 CREATE TABLE tokens (
     hash TEXT PRIMARY KEY,
     uid INTEGER NOT NULL,
@@ -131,6 +138,7 @@ CREATE TABLE usage (
     energy_joules REAL,
     verified INTEGER  -- 1 if the subject was proven or vouched for. Format 1 took anyone's word
 );
+CREATE INDEX usage_by_id ON usage (native_id);
 CREATE INDEX usage_in_batch ON usage (system) WHERE system != 'local';
 -- Holds all that reports read, in the order in which they sum it, so that they never sort.
 CREATE INDEX usage_by_group ON usage (

@@ -155,7 +155,7 @@ class LocalAttempts:
         shepherd.job, self.shepherds[job.id] = job.id, shepherd
         if attempt is not None and runs_it:
             if self._warden:
-                self._warden.welcome_back(attempt, shepherd)
+                self._warden.welcome_back(attempt, shepherd, list(self._target.attempts.values()))
             self.instruct(attempt)
         elif attempt is not None:
             self._site.spawn(self._settle(attempt, just_died=False))

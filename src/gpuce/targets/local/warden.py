@@ -74,9 +74,17 @@ class Warden:
         if await asyncio.to_thread(confinement.has_processes, attempt):
             self._witness.unwatched.discard(attempt.job.id)
 
-    def welcome_back(self, attempt: LocalAttempt, shepherd: ShepherdProcess) -> None:
+    def welcome_back(
+        self, attempt: LocalAttempt, shepherd: ShepherdProcess, attempts: list[LocalAttempt]
+    ) -> None:
+        """A store that lost the end of the shepherd's earlier jobs must not take this one's processes for theirs."""
         self._witness.unwatched.discard(attempt.job.id)
         shepherd.cgroup = confinement.cgroup_of(attempt)
+        for other in attempts:
+            handle = other.handle
+            if other is not attempt and handle["pid"] == shepherd.pid and orphans.is_alive(handle):
+                self._witness.unwatched.add(other.job.id)
+                other.keep({**handle, "pid": -1, "birth": None, "cgroup": {}, "memory": None})
 
     async def force(self, attempt: LocalAttempt) -> bool:
         """Returns whether it is time to give the attempt up.
