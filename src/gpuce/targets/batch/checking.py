@@ -62,8 +62,8 @@ def _words(cluster: Cluster, scheduler: Scheduler, shell: Shell | None, spec: Jo
         raise Refused(
             f"the target {cluster.name} cannot honour {flags}; leave that out, or use another target"
         )
-    if (words := scheduler.judge(shell, spec, cluster.name)) is not None:
-        return words
+    if scheduler.matches_nodes:
+        return scheduler.resolve(shell, spec, None)
 
     def models(max_age: float) -> list[str] | None:
         nodes = cluster.inventory(Session(scheduler, shell), max_age) if shell else None

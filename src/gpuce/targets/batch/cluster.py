@@ -57,7 +57,7 @@ class Cluster:
         self.use(scheduler)
 
     def use(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+        self.scheduler, scheduler.target = scheduler, self.name
         self.settings = scheduler.settings
         self._dialects: dict[str, Scheduler] = {}
         self._inventories: dict[str, tuple[float, list[Node] | None]] = {}

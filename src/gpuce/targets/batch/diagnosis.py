@@ -36,6 +36,10 @@ async def diagnose(cluster: Cluster, environ: Mapping[str, str]) -> list[Finding
     findings = [Finding(cluster.name, "ok", f"it answers{through}")]
     if nodes is None:
         findings.append(Finding("nodes", "warning", "you may not list them, so requests cannot be checked"))
+    elif not scheduler.counts_gpus:
+        findings.append(
+            Finding("nodes", "ok", f"{len(nodes):,}, each given whole with whatever cards it has")
+        )
     else:
         remedy = f"under [targets.{cluster.name}], {scheduler.without_gpus}"
         findings += node_findings(nodes, remedy)

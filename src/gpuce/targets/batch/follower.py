@@ -116,11 +116,13 @@ class Follower:
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
         """Acts on those that the scheduler lists at this moment as gpuce's own, and returns them."""
         answers = await polling.ask(self._cluster, list(map(self.watch, attempts)))
-        if listed := [answer.question for answer in answers if answer.status is not None]:
+        if listed := [one.question for one in answers if one.status and not one.status.unanswered]:
             await self._send(verb, listed[-1].attempt.job, [question.native_id for question in listed])
         for question in listed:
             # A poll that is under way may not know of this.
             question.watch.controlled_at = time.monotonic()
+        if errors := [one.status.unanswered for one in answers if one.status and one.status.unanswered]:
+            raise GpuceError(errors[0])
         return [question.attempt for question in listed]
 
     async def _send(self, verb: str, job: StoredJob, native_ids: list[str]) -> None:

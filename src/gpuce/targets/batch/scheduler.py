@@ -161,6 +161,8 @@ class Status(Struct, frozen=True):
     label: str | None = None
     # The scheduler cancelled it on its node, and not for its owner. If no shepherd ran, that node has failed.
     cancelled_by_site: bool = False
+    # Why its part of the scheduler gave no answer, when others did. Its state is `unknown`, and it gets no control.
+    unanswered: str | None = None
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:
@@ -202,6 +204,10 @@ class Scheduler(ABC):
     throttles_arrays: bool = False
     # It can ask for an amount of GPU memory. Otherwise the runner turns the amount into models.
     matches_gpu_memory: bool = False
+    # Its `resolve` finds the nodes and models for a request. The runner then makes no check, and passes no `models`.
+    matches_nodes: bool = False
+    # The target's name in the settings, for messages. The runner sets it.
+    target: str = "the cluster"
     # False if it gives whole nodes, and knows nothing of their cards.
     counts_gpus: bool = True
     # False if the command runs directly, as in a pod. `Status` and `collect` then give the receipt and logs.
@@ -250,13 +256,6 @@ class Scheduler(ABC):
     def traits(self, shell: Shell) -> Traits:
         """What GLUE publishes of it besides its nodes, as far as it can be asked."""
         return {}
-
-    def judge(self, shell: Shell | None, spec: JobSpec, target: str) -> dict[str, Any] | None:
-        """In place of `resolve`, for a scheduler that finds the models and nodes for a request by itself.
-
-        `target` is its name in the settings. None leaves the request to the runner and `resolve`.
-        """
-        return None
 
     def users_variables(self, environ: Mapping[str, str]) -> list[str]:
         """Those that begin like `job_variables`, but that the submitter has set, and no job around the submitter."""

@@ -104,7 +104,7 @@ def status(shell: Shell, ids: Sequence[str], resource: str) -> dict[str, Status]
         except CommandFailed as error:
             # One cluster that is down must not hide the others' jobs.
             failures.append(error)
-            found = dict.fromkeys(jobs, Status("unknown"))
+            found = dict.fromkeys(jobs, Status("unknown", unanswered=str(error)))
         else:
             wanted = set(jobs)
             found = {row["job"]: status_of(row, resource) for row in rows if row["job"] in wanted}

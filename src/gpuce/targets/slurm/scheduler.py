@@ -33,15 +33,9 @@ _SITE_SECONDS = 60
 _CLUSTERS = "clusters"
 # Options of srun that modules and users export. They say nothing of the job around a submitter.
 _PREFERENCES = (
-    *(
-        "SLURM_MPI_TYPE",
-        "SLURM_HINT",
-        "SLURM_EXACT",
-        "SLURM_OVERLAP",
-        "SLURM_KILL_BAD_EXIT",
-        "SLURM_EXPORT_ENV",
-    ),
-    *("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_TIME_FORMAT", "SLURM_PMIX_DIRECT_", "SLURM_PMIX_TIMEOUT"),
+    *("SLURM_MPI_TYPE", "SLURM_HINT", "SLURM_EXACT", "SLURM_OVERLAP", "SLURM_KILL_BAD_EXIT"),
+    *("SLURM_EXPORT_ENV", "SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_TIME_FORMAT"),
+    *("SLURM_PMIX_DIRECT_", "SLURM_PMIX_TIMEOUT"),
 )
 
 
@@ -57,6 +51,7 @@ class Slurm(Scheduler):
     site_variables = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
     max_array = 1000
     throttles_arrays = True
+    matches_nodes = True
     transient = f"Batch job submission failed: {UNREACHED}"
     full = r"(Max|Grp)SubmitJob"
     without_gpus = 'set `gres` to the site\'s name for them, or to "" if it gives whole nodes'
@@ -86,13 +81,13 @@ class Slurm(Scheduler):
         in_a_job = "SLURM_JOB_ID" in environ or "SLURM_JOBID" in environ
         return [name for name in environ if name.startswith(_PREFERENCES if in_a_job else self.job_variables)]
 
-    def judge(self, shell: Shell | None, spec: JobSpec, target: str) -> dict[str, Any]:
+    def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         if spec.priority > 0:
             raise Refused("Slurm lets users only lower a priority; give the other jobs a negative one")
         if spec.share and spec.gpus != 1:
             raise Refused("Slurm gives a job shards of one card, so --share needs --gpus 1")
         if shell is None:
-            return dict(judging.unchecked(spec, self.settings, target))
+            return dict(judging.unchecked(spec, self.settings, self.target))
         clusters = request.options(spec, shell.environ).get("clusters", "")
         key = shell.user.uid, clusters, *map(shell.environ.get, self.site_variables)
         self._sites = {
@@ -101,10 +96,10 @@ class Slurm(Scheduler):
         if known := self._sites.get(key):
             # A refusal must not rest on an old list.
             with suppress(Refused):
-                return dict(judging.Judge(shell, known[1], spec, self.settings, target).words())
+                return dict(judging.Judge(shell, known[1], spec, self.settings, self.target).words())
         fresh = site.read(shell, clusters, self.settings)
         self._sites[key] = time.monotonic(), fresh
-        return dict(judging.Judge(shell, fresh, spec, self.settings, target).words())
+        return dict(judging.Judge(shell, fresh, spec, self.settings, self.target).words())
 
     def render(self, batch: Batch) -> Handover:
         return request.render(batch, self.settings)
