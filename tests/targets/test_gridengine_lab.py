@@ -9,6 +9,7 @@ import pytest
 from gpuce.testing.contract import FOREVER, SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.support.refusals import FINAL_REFUSAL, assert_is_whole
 from tests.targets.owned import (
     alice_of,
     assert_a_job_is_its_owners,
@@ -185,6 +186,67 @@ def test_a_job_that_an_administrator_reschedules_is_preempted(gpuce, cell):
     assert gpuce("logs", job).stdout == "up\n"
 
 
+def verifier(gpuce, *answers):
+    """The options for a job submission verifier that gives these answers."""
+    lines = "; ".join(f'echo "{answer}"' for answer in answers)
+    cases = f"START) echo STARTED ;; BEGIN) {lines} ;; QUIT) exit ;;"
+    script = gpuce.write(
+        "jsv", f"#!/bin/sh\nwhile read -r word rest; do case $word in {cases} esac; done\n", 0o755
+    )
+    return "--native=-jsv", f"--native={script}"
+
+
+def test_a_verifiers_words_reach_the_user_whole(gpuce):
+    refusing = verifier(gpuce, f"RESULT STATE REJECT {FINAL_REFUSAL}")
+    assert_is_whole(gpuce.refusal("submit", *ON, *refusing, "--", "true"))
+    assert gpuce.json("ls", "--all") == []
+    warning = verifier(gpuce, "LOG INFO Your grant ends in May.", "RESULT STATE ACCEPT")
+    shown = gpuce.finish(gpuce.submit(*ON, *warning, "--", "true"))
+    assert "gridengine says: Your grant ends in May." in shown["warnings"]
+
+
+def test_a_sweep_waits_for_the_limit_on_a_users_jobs(gpuce, cell):
+    def limit(jobs):
+        edit = f"/^global:/d; /^#/d; s/^max_u_jobs.*/max_u_jobs {jobs}/"
+        cell.admin("sh", "-c", f"qconf -sconf | sed '{edit}' >global && qconf -Mconf global")
+
+    gpuce.configure(SETTINGS + "max_array = 1")
+    limit(1)
+    try:
+        script = "until [ -e go ]; do sleep 0.1; done; echo {n}"
+        jobs = gpuce.sweep(*ON, "--param", "n=1..2", "--", "sh", "-c", script)
+        eventually(lambda: "allowed per user" in (gpuce.show(jobs[1])["reason"] or ""), "the limit")
+        gpuce.write("go", "")
+        assert [gpuce.output(job) for job in jobs] == ["1\n", "2\n"]
+    finally:
+        limit(0)
+
+
+def test_another_job_under_the_same_id_is_left_alone_and_its_name_adds_no_row(gpuce):
+    gpuce.configure(SETTINGS + 'patience = "1s"')
+    jobs = [gpuce.submit(*ON, "--native=-h", "--", "echo", "ran") for _ in range(2)]
+    stranger, ours = (gpuce.reach(job, "held")["native_id"] for job in jobs)
+    gpuce("daemon", "stop")
+    assert gpuce.execute("qalter", "-N", "x\ny", stranger, status=None).returncode
+    gpuce.execute("qalter", "-N", f"<job_list><JB_job_number>{ours}<state>Eqw&", stranger)
+    gpuce("release", jobs[0], status=None)
+    gpuce("cancel", jobs[0], status=None)
+    assert gpuce.finish(jobs[0])["state"] == "cancelled"
+    gpuce("release", jobs[1])
+    assert gpuce.output(jobs[1]) == "ran\n"
+    assert "hqw" in gpuce.execute("qstat").stdout
+    gpuce.execute("qdel", stranger)
+
+
+def test_a_site_that_hides_its_configuration_judges_the_request(gpuce):
+    for program in "qconf", "qhost":
+        environ = TestGridEngine().wrap(gpuce, (program, "*"), "echo denied >&2; exit 1")
+    assert (
+        gpuce.output(gpuce.submit(*ON, "--gpus", 2, "--cpus", 2, "--", "echo", "ran", env=environ)) == "ran\n"
+    )
+    assert "no suitable queues" in gpuce.refusal("submit", *ON, "--gpus", 5, "--", "true", env=environ)
+
+
 def test_under_the_system_daemon(folder, cell):
     assert_a_job_is_its_owners(folder, cell, "gridengine")
 
@@ -203,3 +265,21 @@ def test_under_the_system_daemon_the_figures_are_qaccts(folder, cell):
             int(cell.admin("date", "+%s", "-d", record[key])) for key in ("start_time", "end_time")
         )
         assert found == ("failed", began, ended - began, 3)
+
+
+def test_a_job_waits_while_the_master_is_down(gpuce, cell):
+    stop = 'touch "$here/asked"; until [ -e "$here/down" ]; do sleep 0.1; done; real "$@"'
+    environ = TestGridEngine().wrap(gpuce, ("qsub", "*"), stop)
+    with gpuce.start("submit", *ON, "--native=-h", "--", "true", env=environ) as submit:
+        eventually((gpuce.folder / "asked").exists, "qsub to be run")
+        pid = (cell.folder / "spool/qmaster/qmaster.pid").read_text().strip()
+        cell.admin("qconf", "-km")
+        try:
+            eventually(lambda: not cell.admin("ls", f"/proc/{pid}/fd", check=False), "the master to stop")
+            gpuce.write("down", "")
+            assert submit.wait() == 0
+            (job,) = gpuce.json("ls")
+            assert job["state"] == "waiting" and "qmaster" in job["reason"], job
+        finally:
+            cell.admin("sge_qmaster")
+    gpuce.reach(job["id"], "held")

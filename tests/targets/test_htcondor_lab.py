@@ -1,5 +1,6 @@
 """Against the real HTCondor: one partitionable slot with four simulated V100s."""
 
+import contextlib
 import json
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.support.refusals import FINAL_REFUSAL, assert_is_whole
 from tests.targets.owned import (
     alice_of,
     assert_a_job_is_its_owners,
@@ -189,6 +191,93 @@ def test_what_no_slot_can_match_is_refused(gpuce):
     assert [card["uuid"] for card in gpuce.json("gpus", "--on", "htcondor")] == UUIDS
 
 
+@contextlib.contextmanager
+def schedd_with(gpuce, pool, **settings):
+    path = pool.folder / "condor/condor_config"
+    usual = path.read_text()
+
+    def reconfigure(text, mark):
+        path.write_text(f"{text}MARK = {mark}\n")
+        gpuce.execute("condor_reconfig", "-schedd")
+        ask = "condor_config_val", "-schedd", "MARK"
+        eventually(lambda: gpuce.execute(*ask, status=None).stdout == f"{mark}\n", "the new settings")
+
+    try:
+        reconfigure(usual + "".join(f"{name} = {value}\n" for name, value in settings.items()), "changed")
+        yield
+    finally:
+        reconfigure(usual, "usual")
+
+
+def requirement(expression, reason):
+    return {
+        "SUBMIT_REQUIREMENT_NAMES": "Site",
+        "SUBMIT_REQUIREMENT_Site": expression,
+        "SUBMIT_REQUIREMENT_Site_REASON": json.dumps(reason),
+    }
+
+
+def test_the_pools_domain_decides_whether_files_travel(gpuce):
+    words = "--on", "htcondor", "--", "sh", "-c", '[ "$PWD" = "$_CONDOR_SCRATCH_DIR" ] && echo scratch || pwd'
+    assert gpuce.output(gpuce.submit(*words)) == f"{gpuce.folder}\n"
+    gpuce.environ["_CONDOR_FILESYSTEM_DOMAIN"] = "elsewhere.example.org"
+    job = gpuce.submit(*words)
+    assert gpuce.output(job) == "scratch\n"
+    assert any("does not share this host's files" in warning for warning in gpuce.show(job)["warnings"])
+    script = gpuce.write("job.sbatch", "#!/bin/sh\n#SBATCH -J fit\necho $SLURM_JOB_NAME\n")
+    assert gpuce.output(gpuce.submit("--on", "htcondor", script)) == "fit\n"
+    gpuce.configure(SETTINGS + "shared_folder = true")
+    assert "leave out the setting shared_folder" in gpuce.refusal("submit", *words)
+    assert "FileSystemDomain" in gpuce("doctor", "--on", "htcondor", status=None).stdout
+
+
+def test_streaming_is_given_up_where_it_is_refused(gpuce, pool):
+    gpuce.configure(SETTINGS + "shared_folder = false")
+    with schedd_with(gpuce, pool, **requirement("StreamOut =!= true && StreamErr =!= true", "Not here.")):
+        job = gpuce.submit("--on", "htcondor", "--", "sh", "-c", "echo out; echo err >&2")
+    assert gpuce.output(job) == "out\n" and gpuce("logs", job).stderr == "err\n"
+    assert any("does not stream" in warning for warning in gpuce.show(job)["warnings"])
+
+
+@pytest.mark.parametrize("shared", ["true", "false"])
+def test_a_schedds_refusal_is_final_and_whole(gpuce, pool, shared):
+    gpuce.configure(f"{SETTINGS}shared_folder = {shared}")
+    with schedd_with(gpuce, pool, **requirement("false", FINAL_REFUSAL)):
+        assert_is_whole(gpuce.refusal("submit", "--on", "htcondor", "--", "true"))
+    assert gpuce.json("ls", "--all") == []
+
+
+def test_a_schedds_warning_reaches_the_user(gpuce, pool):
+    warning = requirement("false", "Your grant ends in May.") | {"SUBMIT_REQUIREMENT_Site_IS_WARNING": "true"}
+    with schedd_with(gpuce, pool, **warning):
+        job = gpuce.submit("--on", "htcondor", "--", "true")
+    assert any("Your grant ends in May." in warning for warning in gpuce.finish(job)["warnings"])
+
+
+def test_a_sweep_waits_for_the_schedds_limit_on_jobs(gpuce, pool):
+    with schedd_with(gpuce, pool, MAX_JOBS_PER_OWNER=2):
+        jobs = gpuce.sweep("--on", "htcondor", "--param", "n=1..3", "--", "echo", "{n}")
+        assert [gpuce.output(job) for job in jobs] == ["1\n", "2\n", "3\n"]
+    assert len({gpuce.show(job)["native_id"].partition(".")[0] for job in jobs}) > 1
+
+
+def test_another_job_under_the_same_id_is_left_alone_and_its_name_adds_no_row(gpuce):
+    gpuce.configure(SETTINGS + 'patience = "1s"')
+    jobs = [gpuce.submit("--on", "htcondor", "--native=hold=true", "--", "echo", "ran") for _ in range(2)]
+    stranger, ours = (gpuce.reach(job, "held")["native_id"] for job in jobs)
+    row = {"ClusterId": int(ours.partition(".")[0]), "ProcId": 0, "JobStatus": 3, "JobBatchName": ""}
+    gpuce("daemon", "stop")
+    gpuce.execute("condor_qedit", stranger, "JobBatchName", json.dumps('x"\n},\n' + json.dumps(row)[:-2]))
+    gpuce.execute("condor_qedit", stranger, "Iwd", '"/usr"')
+    gpuce("release", jobs[0], status=None)
+    gpuce("cancel", jobs[0], status=None)
+    assert gpuce.finish(jobs[0])["state"] == "cancelled"
+    gpuce("release", jobs[1])
+    assert gpuce.output(jobs[1]) == "ran\n"
+    assert gpuce.execute("condor_q", stranger, "-af", "JobStatus").stdout == "5\n"
+    gpuce.execute("condor_rm", stranger)
+
+
 def test_under_the_system_daemon(folder, pool):
     assert_a_job_is_its_owners(folder, pool, "htcondor")
 
@@ -207,3 +296,14 @@ def test_under_the_system_daemon_the_figures_are_the_historys(folder, pool):
         found = figures(alice, job)
         ended = int(eventually(lambda: attribute(alice, "condor_history", job, "CompletionDate")))
         assert found == ("failed", began, ended - began, 3)
+
+
+def test_a_job_waits_while_the_schedd_is_down(gpuce):
+    gpuce.execute("condor_off", "-fast", "-schedd")
+    try:
+        eventually(lambda: gpuce.execute("condor_q", status=None).returncode, "the schedd to stop")
+        job = gpuce.submit("--on", "htcondor", "--", "echo", "ran")
+        assert "cannot hand it to htcondor yet" in gpuce.show(job)["reason"]
+    finally:
+        gpuce.execute("condor_on", "-schedd")
+    assert gpuce.output(job) == "ran\n"

@@ -38,7 +38,7 @@ FIRST_LINE = f"mkdir {_RETURNED}"
 def pack(batch: Batch, environ: dict[str, str]) -> None:
     """Turns the orders' paths into those on the node. `environ` stands in for the submitter's."""
     submitted = disk.read_json(batch.orders[0]["context"]) or {}
-    kept = {key: submitted[key] for key in ("named", "referring", "umask") if key in submitted}
+    kept = {key: submitted[key] for key in ("named", "referring", "umask", "script") if key in submitted}
     disk.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
     for task, order in enumerate(batch.orders, 1):
         order.update({"files": f"{_RETURNED}/{task}", "context": "context.json", "cwd": ""})
