@@ -6,13 +6,14 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+
+import msgspec
 
 from gpuce.home import SITE_LINK, SYSTEM_LINK, Home
 from gpuce.system import disk
 
-# What each file held, by its path.
-Files = dict[str, dict[str, Any]]
+# What each file held, by its path. Whoever uses a table checks it, as they would the file.
+Files = dict[str, dict[str, object]]
 
 _NAME = "good-settings.json"
 
@@ -36,9 +37,9 @@ def publish(home: Home, files: Files) -> None:
 def published(environ: Mapping[str, str]) -> Files | None:
     """None if this machine has no system daemon, or its settings are not for this user to read. It blocks."""
     for folder in filter(None, (environ.get("GPUCE_SYSTEM"), SYSTEM_LINK, SITE_LINK)):
-        with suppress(OSError):
+        with suppress(OSError, msgspec.ValidationError):
             if files := disk.read_json(f"{folder}/{_NAME}"):
-                return dict(files)
+                return msgspec.convert(files, Files)
     return None
 
 

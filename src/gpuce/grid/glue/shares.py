@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypedDict
 
 from gpuce.api.publishing import RecentWaits, ShareLimits
 from gpuce.model.traits import Traits
@@ -11,9 +11,26 @@ from gpuce.model.traits import Traits
 _NO_LIMIT = 999_999_999
 
 
+class LimitAttributes(TypedDict):
+    """In seconds and megabytes."""
+
+    DefaultWallTime: int | None
+    MaxWallTime: int | None
+    DefaultCPUTime: int | None
+    MaxMainMemory: int | None
+    GuaranteedMainMemory: int | None
+    MaxVirtualMemory: int | None
+    GuaranteedVirtualMemory: int | None
+
+
+class WaitingTimes(TypedDict):
+    EstimatedAverageWaitingTime: int | None
+    EstimatedWorstWaitingTime: int | None
+
+
 def share_limits(
     site: ShareLimits, traits: Traits, queue: str | None, node_memory: int | None
-) -> dict[str, Any]:
+) -> LimitAttributes:
     """The site's limits and the queue's own together. `node_memory` is that of its largest node."""
     own = traits.get("queues", {}).get(queue or "")
     most = _least(site["most_seconds"], (own and own["most_seconds"]) or None)
@@ -22,7 +39,7 @@ def share_limits(
     # A job is sure only of what it asks for.
     guaranteed = megabytes(_least(site["default_memory_bytes"] or 0, most_memory))
     return {
-        "DefaultWallTime": default and _least(default, most),
+        "DefaultWallTime": _least(default, most) if default else None,
         "MaxWallTime": most,
         "DefaultCPUTime": _NO_LIMIT if traits.get("limits_cpu_time") is False else None,
         "MaxMainMemory": megabytes(most_memory),
@@ -32,7 +49,7 @@ def share_limits(
     }
 
 
-def waiting_times(recent: list[RecentWaits], starts_at_once: bool) -> dict[str, Any]:
+def waiting_times(recent: list[RecentWaits], starts_at_once: bool) -> WaitingTimes:
     """With nothing free and no recent job to go by, there is no estimate."""
     jobs = sum(one["jobs"] for one in recent)
     average = worst = 0 if starts_at_once else None
