@@ -77,13 +77,15 @@ class _Restorer:
         others = [name for name in manifest.files if name.endswith("/store.db") and name != own]
         later = self._sound_copy()
         rewound = [self._rewind(own, later, same_queue=not is_another)]
-        rewound += [self._rewind(name, None) for name in others if not os.path.exists(self._place_of(name))]
+        absent = [name for name in others if not os.path.exists(self._place_of(name))]
+        rewound += [self._rewind(name, None) for name in absent]
 
         withheld = self._of_former_leaseholders(f"{self._folder}/{own}")
         for name, uid in sorted(manifest.files.items(), key=lambda item: item[0] == own):
             if self._place_of(name) not in withheld:
                 self._restore_file(name, uid, replace=name == own)
-        if self._has_moved() or not (later or os.path.exists(journal.path_beside(home.store))):
+        unread = absent if later else [own, *absent]
+        if self._has_moved() or not all(os.path.exists(self._journal_of(name)) for name in unread):
             doubt_months(home, _months_since(manifest.made_at))
         if manifest.instance != home.instance:
             os.makedirs(former := f"{home.local}/{FORMER_NAMES}", exist_ok=True)
@@ -136,8 +138,11 @@ class _Restorer:
         return None
 
     def _rewind(self, name: str, later: str | None, same_queue: bool = False) -> Rewound:
-        since = Since(self._manifest.made_at, journal.path_beside(self._place_of(name)), later, same_queue)
+        since = Since(self._manifest.made_at, self._journal_of(name), later, same_queue)
         return rewind(f"{self._folder}/{name}", since, self._has_evidence)
+
+    def _journal_of(self, store: str) -> str:
+        return journal.path_beside(self._place_of(store))
 
     def _has_evidence(self, job: StoredJob, is_open: bool) -> bool:
         """Before it deletes any mark, a purge removes the submission's record and notes the jobs of a sweep."""
