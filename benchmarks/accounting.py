@@ -1,6 +1,6 @@
 """What metering costs, and how fast usage is reported.
 
-    python benchmarks/accounting.py [meter] [sweep] [report] [--jobs N] [--seconds N]
+    python benchmarks/accounting.py [meter] [sweep] [report] [corrections] [--jobs N] [--seconds N]
 
 The cards are the tests' stand-in behind the real NVML binding, so a real driver's own time is not included.
 """
@@ -134,6 +134,23 @@ def report(folder, options):
         )
 
 
+def corrections(folder, options):
+    """The same commands over 60,000 runs, before and after half of them are corrected."""
+    user = driver(folder, "corrections")
+    add_records(Home(user.environ), made_up(60_000))
+    apel = f"apel --site SITE --out {folder}/outgoing"
+    user(*apel.split(), "--since", "2025-01")
+    for corrected in 0, 30_000:
+        if corrected:
+            change = "--set", "vo=moved", "--reason", "a benchmark", "--all"
+            done = user.json("usage", "correct", "--until", "2025-07-02T11:59:59Z", *change)
+            assert done["changed"] == corrected
+            user(*apel.split())
+        for words in "usage", "usage --month 2025-12", apel:
+            seconds = fastest([*user.program, *words.split()], user)
+            print(f"{words.partition(' --site')[0]} with {corrected:,} corrections: {seconds:.2f} s")
+
+
 def fastest(command, user):
     times = []
     for _ in range(2):
@@ -144,7 +161,7 @@ def fastest(command, user):
 
 
 def main():
-    parts = {part.__name__: part for part in (meter, sweep, report)}
+    parts = {part.__name__: part for part in (meter, sweep, report, corrections)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument(

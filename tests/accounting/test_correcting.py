@@ -51,6 +51,19 @@ def test_a_users_report_needs_only_the_corrections_of_runs_that_were_ever_theirs
     assert [one.original.native_id for one in read_corrections(accounts.home, "bob")] == ["1"]
 
 
+def test_a_report_needs_only_the_corrections_of_runs_that_ever_reached_its_period(accounts, correct):
+    june = "2025-06-15T10:00Z"
+    accounts.own(
+        accounts.run(1), accounts.run(2, hours=2), accounts.run(3, june, 4), accounts.run(4, june, 8)
+    )
+    correct(1, "--set=gpus=2")
+    correct(2, f"--set=ended={june}", "--set=time=2h")
+    correct(3, "--set=ended=2025-01-20T10:00Z", "--set=time=4h")
+    assert accounts.json("usage", "--month", "2025-06")["total"]["gpu_hours"] == 10
+    read = read_corrections(accounts.home, since=datetime(2025, 6, 1, tzinfo=UTC).timestamp())
+    assert [one.original.native_id for one in read] == ["2", "3"]
+
+
 def test_a_withdrawn_run_does_not_come_back_from_a_log(accounts, correct):
     accounts.own(accounts.run(1))
     accounts.imported(accounts.run(1, hours=1.01), accounts.run(2, utc_offset=0))

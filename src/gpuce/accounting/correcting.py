@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from math import isfinite
-from typing import NamedTuple
 
 from gpuce.accounting.changes import Change, parse_change
 from gpuce.accounting.complaints import name_of
@@ -14,26 +13,13 @@ from gpuce.api.publishing import AccountedRun, CorrectionParams, CorrectionResul
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.usage import RunUsage
-from gpuce.store.accounts.corrections import Correction, correcting
+from gpuce.store.accounts.corrections import Corrected, Correction, correcting, read_corrections
 from gpuce.store.accounts.records import UsageRecords
 from gpuce.store.accounts.sources import faults_among, visit_sources
 
 _MOST_SHOWN = 200
 _MOST_CHANGED = 100_000
 _LONGEST_REASON = 1000
-
-
-class _Entry(NamedTuple):
-    original: RunUsage
-    corrections: list[Correction]
-
-    @property
-    def run(self) -> RunUsage:
-        return self.corrections[-1].run if self.corrections else self.original
-
-    @property
-    def withdrawn(self) -> bool:
-        return bool(self.corrections) and self.corrections[-1].withdrawn
 
 
 def correct(home: Home, params: CorrectionParams, by: str) -> CorrectionResult:
@@ -65,7 +51,7 @@ def correct(home: Home, params: CorrectionParams, by: str) -> CorrectionResult:
     return {"found": count, "changed": len(made), "runs": list(map(_view, entries[:_MOST_SHOWN]))}
 
 
-def _check_ids(chosen: RunFilter, entries: list[_Entry]) -> None:
+def _check_ids(chosen: RunFilter, entries: list[Corrected]) -> None:
     """A batch system numbers jobs as gpuce does, so a bare id may have been meant for quite another job."""
     if chosen["ids"] and chosen["target"] is None:
         for run in (entry.run for entry in entries if entry.run.system != "local"):
@@ -92,7 +78,7 @@ def _check_count(count: int, several: bool) -> None:
         raise Refused(f"{count:,} runs match; change up to {_MOST_CHANGED:,} at a time, as with --month")
 
 
-def _corrected(entry: _Entry, action: str, change: Change | None) -> tuple[RunUsage, bool]:
+def _corrected(entry: Corrected, action: str, change: Change | None) -> tuple[RunUsage, bool]:
     """The run, and whether it is withdrawn."""
     if change:
         return (entry.run, True) if entry.withdrawn else (change(entry.run), False)
@@ -101,10 +87,10 @@ def _corrected(entry: _Entry, action: str, change: Change | None) -> tuple[RunUs
     return (entry.run, True) if action == "withdraw" else (entry.original, False)
 
 
-def _find(home: Home, chosen: RunFilter, most: int) -> tuple[int, list[_Entry]]:
+def _find(home: Home, chosen: RunFilter, most: int) -> tuple[int, list[Corrected]]:
     """How many there are, and the first of them."""
     count = 0
-    entries: list[_Entry] = []
+    entries: list[Corrected] = []
 
     def visit(source: UsageRecords) -> None:
         nonlocal count
@@ -113,21 +99,21 @@ def _find(home: Home, chosen: RunFilter, most: int) -> tuple[int, list[_Entry]]:
                 count += 1
                 entries.extend([entry] if count <= most else [])
 
-    if left_out := visit_sources(home, visit):
+    if left_out := visit_sources(home, visit, read_corrections(home)):
         raise GpuceError(left_out[0])
     return count, entries
 
 
-def _candidates(source: UsageRecords, chosen: RunFilter) -> Iterator[_Entry]:
+def _candidates(source: UsageRecords, chosen: RunFilter) -> Iterator[Corrected]:
     if source.corrected:
         faulty = {run for run, _ in source.leave_out_faulty()}
         for one in source.corrected:
-            if chosen["only"] != "faulty" or one.latest.run._replace(utc_offset=None) in faulty:
-                yield _Entry(*one)
+            if chosen["only"] != "faulty" or one.run._replace(utc_offset=None) in faulty:
+                yield one
     elif chosen["only"] == "faulty":
-        yield from (_Entry(run, []) for run, _ in source.leave_out_faulty())
+        yield from (Corrected(run, []) for run, _ in source.leave_out_faulty())
     elif chosen["only"] is None:
-        yield from (_Entry(run, []) for run in source.runs_of(chosen["ids"], chosen["user"]))
+        yield from (Corrected(run, []) for run in source.runs_of(chosen["ids"], chosen["user"]))
 
 
 def _matches(run: RunUsage, chosen: RunFilter) -> bool:
@@ -141,7 +127,7 @@ def _matches(run: RunUsage, chosen: RunFilter) -> bool:
     )
 
 
-def _view(entry: _Entry) -> AccountedRun:
+def _view(entry: Corrected) -> AccountedRun:
     return {
         "run": run_view(entry.run),
         "withdrawn": entry.withdrawn,

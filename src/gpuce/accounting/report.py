@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gpuce.accounting.complaints import complaints
 from gpuce.accounting.periods import Period, Unit, around
 from gpuce.home import Home
+from gpuce.store.accounts.corrections import read_corrections
 from gpuce.store.accounts.records import Amounts, FaultyRun, UsageGroup, UsageRecords
 from gpuce.store.accounts.sources import visit_sources
 
@@ -77,7 +78,8 @@ def gather(
             for when, sums in reversed(list(_sums(source, stored, period, unit, zone))):
                 parts.append(((*names, when), sums))
 
-    return parts, visit_sources(home, visit, user) + complaints(faulty, "left out")
+    corrected = read_corrections(home, user, period.since)
+    return parts, visit_sources(home, visit, corrected) + complaints(faulty, "left out")
 
 
 def _sums(

@@ -25,6 +25,7 @@ from gpuce.home import Home
 from gpuce.model.device import FREE, model_matches
 from gpuce.model.errors import Refused
 from gpuce.model.usage import RunUsage
+from gpuce.store.accounts.corrections import read_corrections
 from gpuce.store.accounts.sources import visit_sources
 
 _MASKS = 'echo "${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-$ZE_AFFINITY_MASK}}"'
@@ -158,7 +159,8 @@ class Probes:
             return f"job {job.id} is in the accounts that APEL records are made from"
         job, _ = self._succeed("sleep 1")
         runs: list[RunUsage] = []
-        visit_sources(home, lambda source: runs.extend(source.runs_ending(began, ALWAYS.until)))
+        corrected = read_corrections(home, since=began)
+        visit_sources(home, lambda source: runs.extend(source.runs_ending(began, ALWAYS.until)), corrected)
         found = [
             run for run in runs if (run.native_id, run.target) == (job.native_id or str(job.id), job.target)
         ]

@@ -26,7 +26,7 @@ from gpuce.home import FORMER_NAMES, Home
 from gpuce.model.errors import Refused
 from gpuce.model.job import Submission
 from gpuce.model.users import user_name
-from gpuce.store import copies, database, names
+from gpuce.store import copies, database, names, snapshots
 from gpuce.system import disk, owners
 
 FORMAT = 1
@@ -113,7 +113,7 @@ class _Maker:
         for name in self._found("hosts/*/store.db"):
             path = f"{home.root}/{name}"
             copies.copy_store(
-                path, copy := self._scratch_file(), path == home.store and _opens_in_place(home)
+                path, copy := self._scratch_file(), path == home.store and snapshots.opens_in_place(path)
             )
             self._add_file(name, copy)
             self._manifest.jobs += copies.count_jobs(copy)
@@ -181,10 +181,6 @@ def _is_backup(path: str) -> bool:
     ):
         return _MANIFEST in zipped.namelist()
     return False
-
-
-def _opens_in_place(home: Home) -> bool:
-    return not disk.on_network(home.local) and os.access(home.local, os.W_OK)
 
 
 def _private(path: str, flags: int) -> int:

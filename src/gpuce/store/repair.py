@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from gpuce.home import Home
 from gpuce.model.errors import Refused
-from gpuce.store import journal
+from gpuce.store import journal, names
 from gpuce.store.database import FORMAT, create_tables
 from gpuce.store.migration import convert
 
@@ -200,7 +200,4 @@ def _can_be_freed(store: sqlite3.Connection, submission: int) -> bool:
 
 
 def _ids_given_out(home: Home) -> int:
-    with suppress(OSError):
-        links = [os.readlink(entry.path).split(" ", 1) for entry in os.scandir(f"{home.root}/ids")]
-        return sum(int(size) for size, instance in links if home.is_own(instance))
-    return 0
+    return sum(len(ids) for ids, instance in names.given_out(home, 1) if home.is_own(instance))

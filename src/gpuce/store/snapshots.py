@@ -6,7 +6,15 @@ import os
 import shutil
 from contextlib import suppress
 
+from gpuce.system.disk import on_network
+
 _COPY_TRIES = 5
+
+
+def opens_in_place(path: str) -> bool:
+    """For a store of this host. Even a reader writes beside it, and shares memory with its daemon."""
+    folder = os.path.dirname(path)
+    return not on_network(folder) and os.access(folder, os.W_OK)
 
 
 def version(path: str) -> object:

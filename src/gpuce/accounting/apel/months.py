@@ -6,11 +6,21 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC
+from typing import cast
 
 from gpuce.accounting.apel.outbox import Outbox
 from gpuce.accounting.apel.records import is_dated, job_record, keys_only
 from gpuce.accounting.apel.request import ApelRequest
-from gpuce.accounting.apel.server import SUMMARY_KEY, Record, key_of, replacing
+from gpuce.accounting.apel.server import (
+    SUMMARY_KEY,
+    JobRecord,
+    Record,
+    SummaryKey,
+    SummaryRecord,
+    SyncRecord,
+    key_of,
+    replacing,
+)
 from gpuce.accounting.periods import Period, around
 from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.corrections import Corrected
@@ -39,15 +49,15 @@ class MonthSender:
             month for month, one in self._sent.get("summaries", {}).items() if one.records is None
         }
         since, until = request.period
-        self._revised = self._changed_by(corrected)
+        self._revised = self._changed_by(corrected) if self.are_wanted else {}
         asked = Period(around(since, "month", UTC)[1].since, around(until - 0.001, "month", UTC)[1].until)
         self.periods = [asked, *self._revised.values()]
 
-    def add(self, job: Record) -> None:
+    def add(self, job: JobRecord) -> None:
         if "summaries" in self._sent and self._is_whole(job):
             self._summaries.add(job)
 
-    def count(self, job: Record) -> None:
+    def count(self, job: JobRecord) -> None:
         """A job that the server should have, even if its record was emptied."""
         if "sync" in self._sent and self._is_whole(job):
             self._counts[_month(job["EndTime"])][job["SubmitHost"]] += 1
@@ -57,7 +67,8 @@ class MonthSender:
         if self._unkept and is_dated(run) and _month(run.ended_at) in self._unkept:
             job = job_record(keys_only(run), self._request.policy.site)
             if self._is_whole(job):
-                self._former.add(job | {"InfrastructureType": "grid" if run.subject or run.vo else "local"})
+                job["InfrastructureType"] = "grid" if run.subject or run.vo else "local"
+                self._former.add(job)
 
     def send(self) -> None:
         for month in sorted({*self._summaries.months, *self._former.months, *self._counts, *self._revised}):
@@ -73,12 +84,13 @@ class MonthSender:
             self._published.trust_month(month)
         new = self._summaries.records(month) if kind == "summaries" else self._sync(month)
         kept = self._sent[kind].get(month, RecordSet("", []))
-        old, others = kept.records or [], []
+        old: Sequence[Record] = kept.records or []
+        others = []
         if kind == "summaries":
             old = self._former.records(month) if kept.records is None else old
             # A VO that is no longer published keeps what the server has of it.
-            others = [one for one in old if not self._request.policy.publishes(one["VO"])]
-            old = [one for one in old if self._request.policy.publishes(one["VO"])]
+            others = [one for one in old if not self._request.policy.publishes(str(one["VO"]))]
+            old = [one for one in old if self._request.policy.publishes(str(one["VO"]))]
         digest = hashlib.sha256(repr(new).encode()).hexdigest()
         records = replacing(kind, old, new)
         if self._request.republish or digest != kept.digest:
@@ -86,10 +98,16 @@ class MonthSender:
         if records or others:
             self._published.keep_record_set(kind, month, RecordSet(digest, [*others, *records]))
 
-    def _sync(self, month: str) -> list[Record]:
+    def _sync(self, month: str) -> list[SyncRecord]:
         site = self._request.policy.site.name
         return [
-            {"Site": site, "SubmitHost": host, **_dated(month), "NumberOfJobs": count}
+            {
+                "Site": site,
+                "SubmitHost": host,
+                "Month": int(month[5:]),
+                "Year": int(month[:4]),
+                "NumberOfJobs": count,
+            }
             for host, count in sorted(self._counts[month].items())
         ]
 
@@ -103,31 +121,37 @@ class MonthSender:
             changed |= months if months.keys() & sent else {}
         return changed
 
-    def _is_whole(self, job: Record) -> bool:
+    def _is_whole(self, job: JobRecord) -> bool:
         return any(since <= job["EndTime"] < until for since, until in self.periods)
 
 
 class _Summaries:
     def __init__(self) -> None:
-        self.months: dict[str, dict[tuple[object, ...], Record]] = defaultdict(dict)
+        self.months: dict[str, dict[tuple[object, ...], SummaryRecord]] = defaultdict(dict)
 
-    def add(self, job: Record) -> None:
-        ended: int = job["EndTime"]
+    def add(self, job: JobRecord) -> None:
+        ended = job["EndTime"]
         month = _month(ended)
-        first = {name: job[name] for name in SUMMARY_KEY} | _dated(month)
-        summary = self.months[month].setdefault(key_of("summaries", first), first)
-        summary["EarliestEndTime"] = min(summary.get("EarliestEndTime", ended), ended)
-        summary["LatestEndTime"] = max(summary.get("LatestEndTime", ended), ended)
-        for name in "WallDuration", "CpuDuration", "NumberOfJobs":
-            summary[name] = summary.get(name, 0) + job.get(name, 1)
+        empty: SummaryRecord = {
+            **cast(SummaryKey, {name: cast(Record, job)[name] for name in SUMMARY_KEY}),
+            "Month": int(month[5:]),
+            "Year": int(month[:4]),
+            "EarliestEndTime": ended,
+            "LatestEndTime": ended,
+            "WallDuration": 0,
+            "CpuDuration": 0,
+            "NumberOfJobs": 0,
+        }
+        summary = self.months[month].setdefault(key_of("summaries", empty), empty)
+        summary["EarliestEndTime"] = min(summary["EarliestEndTime"], ended)
+        summary["LatestEndTime"] = max(summary["LatestEndTime"], ended)
+        summary["WallDuration"] += job["WallDuration"]
+        summary["CpuDuration"] += job["CpuDuration"]
+        summary["NumberOfJobs"] += 1
 
-    def records(self, month: str) -> list[Record]:
+    def records(self, month: str) -> list[SummaryRecord]:
         return sorted(self.months[month].values(), key=str)
 
 
 def _month(moment: float) -> str:
     return around(moment, "month", UTC)[0]
-
-
-def _dated(month: str) -> Record:
-    return {"Month": int(month[5:]), "Year": int(month[:4])}

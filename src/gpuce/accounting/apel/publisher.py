@@ -65,7 +65,8 @@ class _Pass:
         self.other_vos: Counter[str] = Counter()
         # 0.1.1 sent a record that the server rejects, and does not say which others were in its message.
         self.found_lost_message = False
-        self.months = MonthSender(published, box, request, read_corrections(home))
+        self._corrected = read_corrections(home)
+        self.months = MonthSender(published, box, request, self._corrected)
         self._runs = RunSender(published, box, request)
         self._home, self._published, self._request = home, published, request
         self._policy, self._site = request.policy, request.policy.site
@@ -73,7 +74,7 @@ class _Pass:
         self._unverified: Counter[str] = Counter()
 
     def run(self) -> None:
-        if left_out := visit_sources(self._home, self._visit):
+        if left_out := visit_sources(self._home, self._visit, self._corrected):
             raise GpuceError(f"nothing was published: {left_out[0]}")
 
     def warnings(self) -> list[str]:
@@ -102,7 +103,7 @@ class _Pass:
             were_faulty = {_name(run) for run, _ in faults_among(one.original for one in source.corrected)}
             for one in (one for one in source.corrected if _is_accounted(one.original, source)):
                 self._note_stored(one.original, source, is_faulty=_name(one.original) in were_faulty)
-                self._take_corrected(one, faults.get(_name(one.latest.run)), source)
+                self._take_corrected(one, faults.get(_name(one.run)), source)
             return
         for run, fault in (one for one in faulty if _is_accounted(one.run, source)):
             self._note_stored(run, source, is_faulty=True)
@@ -119,21 +120,24 @@ class _Pass:
         if self._policy.publishes(run.vo):
             self._sum(run, self._runs.send(run, source))
         elif "sync" in self._request.kinds:
-            for record in self._runs.at_server("jobs", run, source):
+            for record in self._runs.jobs_at_server(run, source):
                 self.months.count(record)
 
     def _take_corrected(self, corrected: Corrected, fault: str | None, source: UsageRecords) -> None:
-        latest, run, summed = corrected.latest, None, None
-        if not latest.withdrawn:
-            if fault := fault or (_FUTURE if latest.run.ended_at > time.time() else None):
-                self._hold_back(latest.run, fault)
+        run, summed = None, None
+        if not corrected.withdrawn:
+            if fault := fault or (_FUTURE if corrected.run.ended_at > time.time() else None):
+                self._hold_back(corrected.run, fault)
             else:
-                run = self._as_published(latest.run, source)
+                run = self._as_published(corrected.run, source)
         refused = self._runs.send_corrected(corrected, run, source)
         if run and self._policy.publishes(run.vo):
             self._sum(run, refused)
-            summed = None if refused else key_of("jobs", job_record(run, self._site))
-        for record in self._runs.at_server("jobs", corrected.original, source):
+        if "sync" not in self._request.kinds:
+            return
+        if run and self._policy.publishes(run.vo) and not refused:
+            summed = key_of("jobs", job_record(run, self._site))
+        for record in self._runs.jobs_at_server(corrected.original, source):
             if key_of("jobs", record) != summed:
                 self.months.count(record)
 

@@ -7,8 +7,16 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC
+from functools import lru_cache
 
-from gpuce.accounting.apel.server import LARGEST_NUMBER, LONGEST_QUEUE, LONGEST_TEXT, Record
+from gpuce.accounting.apel.server import (
+    LARGEST_NUMBER,
+    LONGEST_QUEUE,
+    LONGEST_TEXT,
+    AcceleratorRecord,
+    JobRecord,
+    Record,
+)
 from gpuce.accounting.periods import Period, split
 from gpuce.model.usage import HeldDevices, RunUsage
 from gpuce.settings.site import SiteSettings
@@ -35,7 +43,7 @@ def message(kind: str, records: Sequence[Record]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def job_record(usage: RunUsage, site: SiteSettings) -> Record:
+def job_record(usage: RunUsage, site: SiteSettings) -> JobRecord:
     """Of a run without faults. Its subject is taken to be true, and is what makes it a grid job."""
     vo, memory = _vo(usage, site), int(usage.host_memory_bytes or 0) >> 10
     return {
@@ -66,7 +74,7 @@ def job_record(usage: RunUsage, site: SiteSettings) -> Record:
     }
 
 
-def accelerator_records(usage: RunUsage, site: SiteSettings) -> Iterator[Record]:
+def accelerator_records(usage: RunUsage, site: SiteSettings) -> Iterator[AcceleratorRecord]:
     """One for each month and model."""
     seconds = usage.ended_at - usage.started_at
     for month, part in split(Period(usage.started_at, usage.ended_at), "month", UTC):
@@ -128,6 +136,7 @@ def _fqan(vo: str) -> str:
     return f"/{vo}/Role=NULL/Capability=NULL"
 
 
+@lru_cache(maxsize=4096)
 def _text(value: str | None, longest: int = LONGEST_TEXT) -> str:
     """Other bytes are spelt out as OpenSSL does in subjects. APEL has no escapes, and SSM takes only ASCII."""
     raw = (value or "").strip().encode(errors="backslashreplace")

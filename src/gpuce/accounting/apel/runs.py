@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
+from typing import cast
 
 from gpuce.accounting.apel.outbox import Outbox
 from gpuce.accounting.apel.records import accelerator_records, is_dated, job_record, keys_only
 from gpuce.accounting.apel.request import ApelRequest
-from gpuce.accounting.apel.server import Record, key_of, refusal, replacing
+from gpuce.accounting.apel.server import JobRecord, Record, key_of, refusal, replacing
 from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.corrections import Corrected
 from gpuce.store.accounts.published import Published, RecordSet
@@ -32,7 +34,7 @@ class RunSender:
             if sent and sent.state != "doubtful" and not self._request.republish:
                 continue
             records = self._records(kind, run)
-            if kind == "jobs" and (fault := self._refusal(records[0], replaces_its_own=bool(sent))):
+            if kind == "jobs" and (fault := self._refusal(_job(records[0]), replaces_its_own=bool(sent))):
                 continue
             self._published.add_run(kind, run, source, sent)
             self._box.add(kind, records)
@@ -40,27 +42,33 @@ class RunSender:
 
     def send_corrected(self, corrected: Corrected, run: RunUsage | None, source: UsageRecords) -> str | None:
         """Replaces what the server has of it with `run`, or with nothing, even if it is outside the period."""
-        fault, original = None, corrected.original
+        fault, original, name = None, corrected.original, _name(corrected.original)
+        again = self._request.republish and run is not None and self._request.covers(run)
         for kind in self._kinds:
-            old = self.at_server(kind, original, source)
-            new = self._records(kind, run) if run and self._is_due(run, original, bool(old)) else []
+            old, kept = self._at_server(kind, original, source), self._corrected[kind].get(name)
+            is_due = run is not None and self._is_due(run, original, bool(old))
+            was_sent = kept is not None and kept.digest == f"{len(corrected.corrections)} 1"
+            if kind == "jobs" and is_due and was_sent and not again:
+                continue
+            new = self._records(kind, run) if run and is_due else []
             if kind == "jobs" and new:
                 own = key_of(kind, new[0]) in [key_of(kind, record) for record in old]
-                new = [] if (fault := self._refusal(new[0], replaces_its_own=own)) else new
+                new = [] if (fault := self._refusal(_job(new[0]), replaces_its_own=own)) else new
             digest = f"{len(corrected.corrections)} {len(new)}"
-            kept = self._corrected[kind].get(_name(original))
-            again = self._request.republish and run is not None and self._request.covers(run)
             if (old or new) and (again or not kept or kept.digest != digest):
                 records = replacing(kind, old, new)
                 self._box.add(kind, records)
-                self._corrected[kind][_name(original)] = kept = RecordSet(digest, records)
-                self._published.keep_record_set(kind, _name(original), kept)
+                self._corrected[kind][name] = kept = RecordSet(digest, records)
+                self._published.keep_record_set(kind, name, kept)
                 self._published.add_run(
                     kind, original, source, self._published.sent_run(kind, original, source)
                 )
         return fault
 
-    def at_server(self, kind: str, original: RunUsage, source: UsageRecords) -> list[Record]:
+    def jobs_at_server(self, original: RunUsage, source: UsageRecords) -> list[JobRecord]:
+        return list(map(_job, self._at_server("jobs", original, source)))
+
+    def _at_server(self, kind: str, original: RunUsage, source: UsageRecords) -> Sequence[Record]:
         """The records that it has of a run. Only their keys are sure to be right."""
         if kept := self._corrected[kind].get(_name(original)):
             return kept.records or []
@@ -70,7 +78,7 @@ class RunSender:
         started_at = original.started_at + sent.ended_at - original.ended_at
         run = keys_only(original)._replace(started_at=started_at, ended_at=sent.ended_at)
         records = self._records(kind, self._request.policy.as_published(run, source.origin))
-        return [record for record in records if kind != "jobs" or not refusal(record)]
+        return [record for record in records if kind != "jobs" or not refusal(_job(record))]
 
     def _is_due(self, run: RunUsage, original: RunUsage, was_sent: bool) -> bool:
         if self._request.policy.publishes(run.vo):
@@ -82,10 +90,15 @@ class RunSender:
         site = self._request.policy.site
         return [job_record(run, site)] if kind == "jobs" else list(accelerator_records(run, site))
 
-    def _refusal(self, job: Record, replaces_its_own: bool) -> str | None:
+    def _refusal(self, job: JobRecord, replaces_its_own: bool) -> str | None:
         if not replaces_its_own and self._published.has_job(job["LocalJobId"], job["EndTime"]):
             return "APEL would store it in place of another job with the same id and end"
         return refusal(job)
+
+
+def _job(record: Record) -> JobRecord:
+    """For one of the kind `jobs`."""
+    return cast(JobRecord, record)
 
 
 def _name(original: RunUsage) -> str:

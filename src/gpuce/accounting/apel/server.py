@@ -5,18 +5,81 @@ It stores a message whole or not at all. A record replaces the one with the same
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
-Record = dict[str, Any]
+# A record of any kind.
+Record = Mapping[str, object]
 # The procedure that stores a job takes signed 32-bit numbers, although its columns are wider.
 LARGEST_NUMBER = 2**31 - 1
 LONGEST_TEXT = 255
 LONGEST_QUEUE = 100
-SUMMARY_KEY = (
-    *("Site", "SubmitHost", "GlobalUserName", "VO", "VOGroup", "VORole", "InfrastructureType"),
-    *("ServiceLevelType", "ServiceLevel", "NodeCount", "Processors"),
-)
+
+
+class SummaryKey(TypedDict):
+    """What the jobs in one summary have in common, besides their month."""
+
+    Site: str | None
+    SubmitHost: str
+    GlobalUserName: str
+    VO: str
+    VOGroup: str
+    VORole: str
+    InfrastructureType: str
+    ServiceLevelType: str
+    ServiceLevel: float
+    NodeCount: int
+    Processors: int
+
+
+class JobRecord(SummaryKey):
+    MachineName: str
+    Queue: str
+    LocalJobId: str
+    LocalUserId: str
+    FQAN: str
+    WallDuration: int
+    CpuDuration: int
+    StartTime: int
+    EndTime: int
+    InfrastructureDescription: str
+    MemoryReal: int | None
+
+
+class SummaryRecord(SummaryKey):
+    Month: int
+    Year: int
+    EarliestEndTime: int
+    LatestEndTime: int
+    WallDuration: int
+    CpuDuration: int
+    NumberOfJobs: int
+
+
+class SyncRecord(TypedDict):
+    Site: str | None
+    SubmitHost: str
+    Month: int
+    Year: int
+    NumberOfJobs: int
+
+
+class AcceleratorRecord(TypedDict):
+    MeasurementMonth: int
+    MeasurementYear: int
+    AssociatedRecordType: str
+    AssociatedRecord: str
+    GlobalUserName: str | None
+    FQAN: str
+    SiteName: str | None
+    Count: float
+    AvailableDuration: int
+    ActiveDuration: int | None
+    Type: str
+    Model: str
+
+
+SUMMARY_KEY = tuple(SummaryKey.__annotations__)
 _KEYS = {
     "jobs": ("LocalJobId", "EndTime"),
     "summaries": (*SUMMARY_KEY, "Year", "Month"),
@@ -38,10 +101,10 @@ def replacing(kind: str, old: Sequence[Record], new: Sequence[Record]) -> list[R
     """The records to send so that only `new` count. An old one that none of them replaces is sent with no amounts."""
     keys = {key_of(kind, record) for record in new}
     gone = (record for record in old if key_of(kind, record) not in keys)
-    return [*(record | dict.fromkeys(record.keys() & _AMOUNTS, 0) for record in gone), *new]
+    return [*({**record, **dict.fromkeys(record.keys() & _AMOUNTS, 0)} for record in gone), *new]
 
 
-def refusal(job: Record) -> str | None:
+def refusal(job: JobRecord) -> str | None:
     """Why the server would reject a job's record, although its figures may be true."""
     if job["LocalJobId"].lower() in _ABSENT:
         return "APEL takes its id for a missing one"

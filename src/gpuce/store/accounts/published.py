@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuce.home import Home
 from gpuce.model.usage import RunUsage
@@ -64,7 +64,7 @@ class RecordSet(NamedTuple):
     # Changes when they are to be sent again.
     digest: str
     # As the server has them. 0.1.1 did not keep them.
-    records: list[dict[str, Any]] | None
+    records: Sequence[Mapping[str, object]] | None
 
 
 @contextmanager

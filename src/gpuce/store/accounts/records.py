@@ -41,6 +41,7 @@ _LAST_END = f"""
 _ROWS_OF_RUN = """
     rowid >= ?1 AND rowid < ifnull((SELECT rowid FROM usage WHERE rowid > ?1 AND part = 0 ORDER BY rowid LIMIT 1), 9e18)
 """
+_LEAVE_OUT_RUN = f"INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE {_ROWS_OF_RUN}"
 
 
 class UsageGroup(NamedTuple):
@@ -79,10 +80,12 @@ class UsageRecords:
         found = self._connection.execute(_LAST_END, (*group, by)).fetchone()
         return found[0] if found else None
 
-    def leave_out(self, condition: str, *values: object) -> list[RunUsage]:
-        """The whole of each run that has such a row. Returns those that were not left out already."""
-        query = f"SELECT DISTINCT rowid - part FROM usage WHERE {condition} AND {_ONCE}"
-        return [self._leave_out(first) for (first,) in self._connection.execute(query, values).fetchall()]
+    def leave_out(self, condition: str, *values: object) -> bool:
+        """The whole of each run that has such a row. Returns whether any was not left out already."""
+        firsts = self._first_rows(condition, values)
+        for first in firsts:
+            self._connection.execute(_LEAVE_OUT_RUN, first)
+        return bool(firsts)
 
     def leave_out_faulty(self) -> list[FaultyRun]:
         return self._leave_out_faulty("TRUE", ())
@@ -94,8 +97,8 @@ class UsageRecords:
 
     def leave_out_future(self, group: UsageGroup) -> list[FaultyRun]:
         """The one fault of that kind that no index can hold."""
-        runs = self.leave_out(f"{_IN_GROUP} AND ended_at > ?", *group, latest_end())
-        return [FaultyRun(run, MISDATED) for run in runs]
+        firsts = self._first_rows(f"{_IN_GROUP} AND ended_at > ?", (*group, latest_end()))
+        return [FaultyRun(self._leave_out(first), MISDATED) for (first,) in firsts]
 
     def leave_out_other_subjects(self, user: str, subject: str) -> None:
         query = "INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE user = ? AND subject IS NOT ?"
@@ -137,10 +140,12 @@ class UsageRecords:
         found = dict(self._connection.execute(query, values))
         return [FaultyRun(self._leave_out(first), fault) for first, fault in found.items()]
 
+    def _first_rows(self, condition: str, values: Sequence[object]) -> list[tuple[int]]:
+        query = f"SELECT DISTINCT rowid - part FROM usage WHERE {condition} AND {_ONCE}"
+        return self._connection.execute(query, values).fetchall()
+
     def _leave_out(self, first: int) -> RunUsage:
-        self._connection.execute(
-            f"INSERT OR IGNORE INTO left_out SELECT rowid FROM usage WHERE {_ROWS_OF_RUN}", [first]
-        )
+        self._connection.execute(_LEAVE_OUT_RUN, [first])
         return next(from_rows(self._connection.execute(f"{self._select} WHERE {_ROWS_OF_RUN}", [first])))
 
     def _groups(self, known: tuple[str | None, ...]) -> Iterator[UsageGroup]:

@@ -18,13 +18,12 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.usage import RunUsage
 from gpuce.store import snapshots
 from gpuce.store.accounts import imported
-from gpuce.store.accounts.corrections import Corrected, read_corrections
+from gpuce.store.accounts.corrections import Corrected
 from gpuce.store.accounts.files import accounts_path
 from gpuce.store.accounts.merging import ZONE_RANGE, ZONE_STEP
 from gpuce.store.accounts.records import FaultyRun, Origin, UsageRecords
 from gpuce.store.database import explain, open_read_only
-from gpuce.store.usage import SAME_RUN, storable
-from gpuce.system.disk import on_network
+from gpuce.store.usage import SAME_RUN
 
 # Failing a record of the same run, one that was read in an assumed zone and that would have the same times in another.
 _SAME_RUN_IN_ANOTHER_ZONE = f"""
@@ -47,9 +46,11 @@ _NATIVE_ID = re.compile(r"([0-9]{1,18})(?:[-_.\[]([0-9]+)\b)?")
 _ID_IN_INSTANCE = re.compile(r"\+(?:.*active-jobs-)?([0-9]{1,18})\b(?:-([0-9]+)\b)?")
 
 
-def visit_sources(home: Home, visit: Callable[[UsageRecords], None], user: str | None = None) -> list[str]:
-    """Returns a complaint for each store that had to be left out. With `user`, `visit` must read only their runs."""
-    left_out, corrected = [], read_corrections(home, storable(user))
+def visit_sources(
+    home: Home, visit: Callable[[UsageRecords], None], corrected: Sequence[Corrected]
+) -> list[str]:
+    """Returns a complaint for each store that had to be left out. `corrected` has all that `visit` might read."""
+    left_out = []
     with ExitStack() as stack:
         imports = None
         if os.path.exists(accounts_path(home, imported.NAME)):
@@ -65,7 +66,8 @@ def visit_sources(home: Home, visit: Callable[[UsageRecords], None], user: str |
             if not os.path.exists(path):
                 continue
             with tempfile.TemporaryDirectory(prefix="gpuce-") as scratch:
-                readable = path if _opens_in_place(host, path) else snapshots.copy(path, scratch)
+                in_place = host == os.uname().nodename and snapshots.opens_in_place(path)
+                readable = path if in_place else snapshots.copy(path, scratch)
                 if readable is None:
                     left_out.append(
                         f"the jobs of {host} are left out, since its daemon is too busy; try again"
@@ -105,13 +107,13 @@ def _visit(
     here = [one for one in corrected if _leave_out_original(stored, one.original)]
     visit(stored)
     if here:
-        standing = (one.latest.run for one in here if not one.latest.withdrawn)
+        standing = (one.run for one in here if not one.withdrawn)
         with closing(_begin(imported.table_of(standing))) as memory:
             visit(UsageRecords(memory, origin, here))
 
 
-def _leave_out_original(stored: UsageRecords, run: RunUsage) -> list[RunUsage]:
-    """A store has no index by id. A log may have been imported again, with more detail or in another zone."""
+def _leave_out_original(stored: UsageRecords, run: RunUsage) -> bool:
+    """Format 1 has no index by id. A log may have been imported again, with more detail or in another zone."""
     values = run.system, run.native_id, run.started_at, run.ended_at
     exact = "system = ?1 AND native_id = ?2 AND ended_at = ?4"
     if stored.origin == "imported":
@@ -120,11 +122,6 @@ def _leave_out_original(stored: UsageRecords, run: RunUsage) -> list[RunUsage]:
     return stored.leave_out(
         f"{exact} AND {in_group}", *values, run.user, run.vo, run.holdings[0].model, run.target
     )
-
-
-def _opens_in_place(host: str, path: str) -> bool:
-    """Even a reader of a store writes beside it, and shares memory with its daemon."""
-    return host == os.uname().nodename and not on_network(path) and os.access(os.path.dirname(path), os.W_OK)
 
 
 class _OuterJobs:
