@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     # As the target lists them.
     cards: list[DeviceView]
     writable_here: bool
+    # The target's table as it is now.
+    settings: Mapping[str, Any]
     settings_file: str
 
 
@@ -222,28 +224,38 @@ def _of_models(named: Mapping[str, DeviceJson], outcome: Outcome) -> list[Findin
 
 def _needed_settings(outcome: Outcome, named: Mapping[str, DeviceJson]) -> str:
     job = outcome.job
-    table: dict[str, object] = {
-        "gpu_memory": _memory(named, outcome.cards),
-        "gpu_models": _aliases(named, outcome.cards),
-    }
+    table: dict[str, object] = {}
+    for key, needed in ("gpu_memory", _memory), ("gpu_models", _aliases):
+        # A key can stand only once, so its line has the entries that are there already.
+        had = outcome.settings.get(key, {})
+        if (whole := had | needed(named, outcome.cards)) != had:
+            table[key] = whole
     if outcome.kind == "htcondor" and STATE_FOLDER in (job["reason"] or ""):
         table["shared_folder"] = False
     defaults: dict[str, object] = {
-        name: outcome.options[name] for name in outcome.options if name in _OF_THE_SITE
+        name: value
+        for name, value in outcome.options.items()
+        if name in _OF_THE_SITE and outcome.settings.get("defaults", {}).get(name) != value
     }
     name = f"targets.{_key(job['target'])}"
     return "\n".join(filter(None, [_table(name, table), _table(f"{name}.defaults", defaults)]))
 
 
 def _memory(named: Mapping[str, DeviceJson], cards: list[DeviceView]) -> dict[str, str]:
-    """The sizes that gpuce lacks or has wrong. A card is sold as a little more than it reports."""
+    """The sizes that gpuce lacks or has wrong."""
     known = {card["model"]: card["memory_bytes"] for card in cards}
     return {
-        name: f"{math.ceil(size / (1 << 30))}G"
+        name: _as_sold(size)
         for name, gpu in named.items()
         if (size := gpu["memory_bytes"])
         and not (memory_suffices(known.get(name), size) and memory_suffices(size, known.get(name)))
     }
+
+
+def _as_sold(size: int) -> str:
+    """A card is sold as a little more than it reports, and meets a request for that much."""
+    whole = math.ceil(size / (1 << 30))
+    return f"{whole}G" if memory_suffices(whole << 30, size) else f"{size >> 20}M"
 
 
 def _aliases(named: Mapping[str, DeviceJson], cards: list[DeviceView]) -> dict[str, str]:
@@ -257,7 +269,7 @@ def _aliases(named: Mapping[str, DeviceJson], cards: list[DeviceView]) -> dict[s
 
 
 def _table(name: str, values: Mapping[str, object]) -> str:
-    lines = [f"{key} = {_value(value)}\n" for key, value in values.items() if value != {}]
+    lines = [f"{key} = {_value(value)}\n" for key, value in values.items()]
     return f"[{name}]\n{''.join(lines)}" if lines else ""
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuce.api import calls
 from gpuce.api.calls import Stream, job_filter
@@ -26,7 +26,7 @@ from gpuce.home import user_settings_file
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
-from gpuce.settings import SITE_FILE
+from gpuce.settings import SITE_FILE, read_for_command
 from gpuce.shepherd.probe import VARIABLE
 from gpuce.submitting import submission
 from gpuce.system.context import outside_job
@@ -110,6 +110,7 @@ def probe(
         errors=errors,
         cards=_cards(connection, job["target"]),
         writable_here=bool(marker),
+        settings=_settings(job["target"]),
         settings_file=SITE_FILE if connection.home.system else user_settings_file(connection.environ),
     )
     return probefindings.added_to(before, outcome)
@@ -156,6 +157,14 @@ def _cards(connection: Connection, target: str) -> list[DeviceView]:
         return connection.call(calls.GPUS, {"target": target, "environ": environ, "required": False})
     except GpuceError:
         return []
+
+
+def _settings(target: str) -> dict[str, Any]:
+    """Empty if only the daemon may read them."""
+    try:
+        return read_for_command().targets.get(target, {})
+    except GpuceError:
+        return {}
 
 
 @contextmanager
