@@ -537,3 +537,11 @@ def test_under_the_system_daemon_the_end_of_one_podman_job_does_not_spoil_anothe
         assert alice.output(jobs[2]) == "whole\n"
         assert alice.execute("podman", "ps", "-aq").stdout == ""
         alice.execute("podman", "system", "migrate")  # It ends what that listing started.
+
+
+def test_a_copied_script_runs_in_the_container(box):
+    script = box.gpuce.write(
+        "job.sbatch", f"#!/bin/sh\n#SBATCH -J fit -G 2\n{OPENABLE}; echo $SLURM_JOB_NAME $1"
+    )
+    job = box.gpuce.submit(*box.options, script, "arg")
+    assert box.gpuce.output(job).split() == ["/dev/nvidia0", "/dev/nvidia1", "fit", "arg"]

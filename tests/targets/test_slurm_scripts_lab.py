@@ -7,6 +7,7 @@ import pytest
 from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.support.service import serving
+from tests.targets.owned import site_on
 
 pytestmark = pytest.mark.lab
 
@@ -88,12 +89,21 @@ def test_each_form_of_directive_gives_the_job_that_sbatch_gives(gpuce):
 
 
 def test_typed_options_and_sbatchs_variables_override_a_script(gpuce):
-    path = script(gpuce, "-N2 --ntasks-per-node=2 -c1 --gres=gpu:k20m:1 --mem-per-cpu=100 -t 10 -C kepler")
+    directives = "-N2 --ntasks-per-node=2 -c1 --gres=gpu:k20m:1 -t 10 -C kepler"
     ours = "--nodes", 1, "--cpus", 6, "--gpus", 2, "--mem", "1G", "--time", "1h"
     theirs = "-N1", "-c3", "--gres=gpu:k20m:2", "--mem=1G", "-t60"
-    assert through_gpuce(gpuce, *ours, path) == through_sbatch(gpuce, *theirs, path)
+    wanted = through_sbatch(gpuce, *theirs, script(gpuce, f"{directives} --mem=100"))
+    # The first is more than the sbatch of 22.05 allows.
+    for memory in "--mem-per-cpu=100", "--mem=100":
+        path = script(gpuce, f"{directives} {memory}")
+        assert through_gpuce(gpuce, *ours, path) == wanted
     env = {"SBATCH_TIMELIMIT": "7", "SBATCH_CONSTRAINT": "ampere", "SBATCH_GRES": "gpu:a100:2"}
     assert through_gpuce(gpuce, path, env=env) == through_sbatch(gpuce, path, env=env)
+
+
+def test_a_script_with_no_time_limit_does_not_get_the_partitions_default(gpuce, slurm):
+    with slurm.changed("PartitionName=gpu DefaultTime=10 MaxTime=UNLIMITED"):
+        assert through_gpuce(gpuce, script(gpuce, "--time=0"))[0]["TimeLimit"] == "UNLIMITED"
 
 
 @pytest.mark.parametrize("tasks", ["--tasks-per-node=2", "--native=--ntasks-per-node=2", "--native=-n2"])
@@ -120,10 +130,32 @@ def test_a_script_has_the_cards_that_slurm_gave_it_on_its_node(gpuce, standin):
     assert gpuce.output(int(submitted.stdout)) == "0\n"
 
 
+def test_where_gpus_are_not_counted_a_script_has_all_of_its_nodes(gpuce, slurm, standin):
+    standin.resize(4)
+    gpuce.environ |= standin.environ
+    gpuce.configure('[targets.slurm]\npoll_interval = "0.5s"\ngres = ""\n')
+    with slurm.changed("GresTypes=", "AccountingStorageTRES=", "NodeName=DEFAULT Gres=", gres=[]):
+        path = script(gpuce, "-N1 -t 5", "echo $GPUCE_GPU_COUNT")
+        assert through_gpuce(gpuce, path) == through_sbatch(gpuce, path)
+        submitted = gpuce("submit", path)
+        assert "asks for no GPU, so it gets those of its node" in submitted.stderr
+        assert gpuce.output(int(submitted.stdout)) == "4\n"
+
+
 def test_a_script_gets_its_input_file_and_only_the_variables_that_it_exports(gpuce):
     gpuce.write("in", "typed\n")
     path = script(gpuce, "--input=in --export=KEPT,NEW=3", "srun -n1 cat; echo $KEPT $NEW ${LOST-lost}")
     assert gpuce.output(gpuce.submit(path, env={"KEPT": "1", "LOST": "2"})) == "typed\n1 3 lost\n"
+
+
+def test_a_script_without_a_time_limit_gets_the_warning_from_slurm(gpuce):
+    body = "trap 'echo warned; exit' USR1; echo $SLURM_JOB_ID; while :; do sleep 0.1; done"
+    path = script(gpuce, "--signal=B:USR1@60", body)
+    assert "--signal=B:USR1@60" in gpuce("submit", "--dry-run", path).stdout
+    job = gpuce.submit(path)
+    number = eventually(lambda: gpuce("logs", job).stdout.strip())
+    gpuce.execute("scancel", "--batch", "--signal=USR1", number)
+    assert gpuce.output(job) == f"{number}\nwarned\n"
 
 
 def test_slurms_refusal_of_a_directive_reaches_the_user(gpuce):
@@ -139,3 +171,13 @@ def test_a_remote_script_needs_the_sites_leave_for_what_a_typed_option_would(gpu
         for first, rest in ("--account=physics", ""), ("--exclusive", ""), ("--ntasks=8", "--gres=gpu:4"):
             refused = gpuce("submit", script(gpuce, f"{first} {rest}"), env=far, status=None)
             assert refused.returncode and f"does not let remote jobs use {first}" in refused.stderr
+
+
+def test_a_shared_site_counts_a_scripts_whole_shape_and_runs_its_copy(folder, slurm):
+    with site_on(folder, slurm, "slurm", "[limits]\ngpus = 3\ncpus = 6\n") as site:
+        ann = site.user("daemon")
+        for form in "-N2 --gres=gpu:2", "-n4 --gpus-per-task=1", "-n4 -c2":
+            assert "at once" in ann.refusal("submit", "--on", "slurm", script(ann, form))
+        assert (
+            ann.output(ann.submit("--on", "slurm", script(ann, "-n2 -G1", "srun id -un"))) == "daemon\n" * 2
+        )

@@ -56,6 +56,15 @@ class TargetContract:
         eventually(lambda: gpuce("logs", job).stdout.startswith("up\n"), "a live log")
         return job
 
+    def test_a_script_for_slurm_runs_with_its_directives(self, gpuce: Driver) -> None:
+        body = "echo $SLURM_JOB_NAME $SLURM_ARRAY_TASK_ID $GPUCE_GPU_COUNT \"$1\" '{id} $(HOME) é'"
+        script = gpuce.write(
+            "job.sbatch", f"#!/bin/sh\n#SBATCH -J fit -a 0,7 -n 1 --gres=gpu:2 -t 5\n{body}\n"
+        )
+        jobs = gpuce.sweep("--on", self.target, *self.options, script, "a b")
+        script.unlink()
+        assert [gpuce.output(job) for job in jobs] == [f"fit {n} 2 a b {{id}} $(HOME) é\n" for n in (0, 7)]
+
     def test_a_job_leaves_its_streams_its_status_and_a_receipt(self, gpuce: Driver) -> None:
         script = "echo out $GPUCE_JOB_ID $GPUCE_GPU_COUNT; echo err >&2; sleep 1; exit 3"
         job = self.submit(gpuce, "--gpus", 2, *self.resources, "--time", "5m", "--", "sh", "-c", script)
