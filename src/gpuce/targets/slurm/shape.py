@@ -21,6 +21,8 @@ def directives(spec: JobSpec) -> dict[str, int | str | None]:
     ours: dict[str, int | str | None] = {}
     if not spec.shaped_by_script:
         ours |= {"nodes": spec.nodes, "ntasks-per-node": spec.tasks_per_node}
+    # It is worked out elsewhere, but this is its place among the lines that a dry run shows.
+    ours["gres"] = None
     if spec.cpus and not said.keys() & {"cpus-per-task", "cpus-per-gpu"}:
         tasks = _tasks_per_node(spec, said)
         # A script that only counts its tasks leaves their CPUs to the site.
