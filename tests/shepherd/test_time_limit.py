@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gpuce.shepherd.supervisor import Supervisor
-from gpuce.shepherd.timelimit import Answer, Asker, followed
+from gpuce.shepherd.timelimit import Asker, LimitReport, followed
 from gpuce.testing.driver import eventually
 
 
@@ -72,8 +72,8 @@ def test_rounding_to_minutes_is_no_change():
 @pytest.mark.parametrize(
     ("command", "answer"),
     [
-        ("echo 1-02:00:00 4:05", Answer(93600, 245)),
-        ("echo $LIMIT INVALID", Answer(600, None)),
+        ("echo 1-02:00:00 4:05", LimitReport(93600, 245)),
+        ("echo $LIMIT INVALID", LimitReport(600, None)),
         ("echo INVALID 1:00", None),
         ("no-such-command", None),
     ],

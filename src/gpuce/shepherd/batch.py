@@ -144,7 +144,7 @@ class BatchAttempt(Attempt):
             self._looking.start(self._look_for_word)
         if (limit := self._told_limit) is not None and limit != self._heeded_limit:
             self._heeded_limit = limit
-            self._follow(timelimit.Answer(limit, None))
+            self._follow(timelimit.LimitReport(limit, None))
         return min(super().tick(), _CANCEL_CHECK_SECONDS)
 
     def _has_asked(self, asker: timelimit.Asker) -> bool:
@@ -152,7 +152,7 @@ class BatchAttempt(Attempt):
             self._follow(answer)
         return asked
 
-    def _follow(self, answer: timelimit.Answer) -> None:
+    def _follow(self, answer: timelimit.LimitReport) -> None:
         self.supervisor.change_limit(
             timelimit.followed(self.order["spec"]["time"], answer.limit), answer.used
         )

@@ -27,7 +27,7 @@ _FRESH_SECONDS = 1.0
 _AS_A_SERVICE = "printf gpuce-asker >/proc/$$/comm\n{}\nexit"
 
 
-class Answer(NamedTuple):
+class LimitReport(NamedTuple):
     limit: float
     # How much of it the scheduler has counted, if it says.
     used: float | None
@@ -54,7 +54,7 @@ class Asker:
         self._command = ["/bin/sh", "-c", _AS_A_SERVICE.format(command)]
         self._environ = environ
         self._asking = Background()
-        self._answer: Answer | None = None
+        self._answer: LimitReport | None = None
         self._answered_at = -inf
 
     def has_asked(self) -> bool:
@@ -64,14 +64,14 @@ class Asker:
         self._asking.start(self._ask)
         return False
 
-    def take_answer(self) -> Answer | None:
+    def take_answer(self) -> LimitReport | None:
         answer, self._answer = self._answer, None
         return answer
 
     def _ask(self) -> None:
         try:
             limit, used, *_ = *map(seconds_in, self._output().split()), None, None
-            self._answer = Answer(limit, used) if limit else None
+            self._answer = LimitReport(limit, used) if limit else None
         finally:
             self._answered_at = time.monotonic()
 
