@@ -7,6 +7,7 @@ The cards are the tests' stand-in behind the real NVML binding, so a real driver
 
 import argparse
 import compileall
+import json
 import random
 import shutil
 import statistics
@@ -143,8 +144,8 @@ def corrections(folder, options):
     for corrected in 0, 30_000:
         if corrected:
             change = "--set", "vo=moved", "--reason", "a benchmark", "--all"
-            done = user.json("usage", "correct", "--until", "2025-07-02T11:59:59Z", *change)
-            assert done["changed"] == corrected
+            done = user("usage", "correct", "--json", "--until", "2025-07-02T11:59:59Z", *change)
+            assert json.loads(done.stdout)["changed"] == corrected
             user(*apel.split())
         for words in "usage", "usage --month 2025-12", apel:
             seconds = fastest([*user.program, *words.split()], user)
