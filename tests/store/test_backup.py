@@ -315,6 +315,24 @@ def test_an_unreadable_store_takes_no_run_out_of_the_accounts_or_a_summary(syste
     assert (root.json("usage")["total"], published(root)) == (used, 0)
 
 
+def test_a_repair_takes_the_accounts_and_bans_from_what_is_sound_in_the_journal(system):
+    root, ann = system.root, system.user("daemon")
+    ann("run", "--", "true")
+    root("ban", "bin")
+    system.stop()
+    (host,) = system.state.glob("hosts/*")
+    with open(host / "journal", "a") as journal:
+        journal.write('\n["usage",1,[["local"]]]\n["usagf",1,[]]\n["ban",1,')
+    system.start()
+    ann("purge", ann.finish(ann.submit("--", "true"))["id"])
+    before = root.json("usage")["total"], root.json("ban")
+    system.stop()
+    os.truncate(host / "store.db", 9000)
+    root("repair")
+    system.start()
+    assert (root.json("usage")["total"], root.json("ban")) == before
+
+
 def test_a_job_that_still_runs_when_an_unreadable_store_is_replaced_is_counted_in_full(system):
     root, ann = system.root, system.user("daemon")
     root("backup", "backup.zip")

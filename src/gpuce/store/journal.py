@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from gpuce.store import usage
 from gpuce.store.database import Database, to_json
@@ -37,6 +37,11 @@ class Change(NamedTuple):
     at: float
     # A run's rows. Otherwise a key and its ban or lease, which is None if that has ended.
     value: Any
+
+    def is_sound(self) -> bool:
+        if self.kind == "usage":
+            return all(len(row) == usage.ROW_LENGTH for row in self.value)
+        return self.kind in get_args(Identity) and len(self.value) == 2
 
     def statements(self) -> list[tuple[str, Sequence[object]]]:
         if self.kind == "usage":
@@ -111,7 +116,8 @@ def _changes(path: str, start: int) -> Iterator[Change]:
         file.seek(start)
         for line in file:
             with suppress(ValueError, TypeError):
-                yield Change(*json.loads(line))
+                if (change := Change(*json.loads(line))).is_sound():
+                    yield change
 
 
 def _length_of(path: str) -> int:

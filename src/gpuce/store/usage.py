@@ -24,14 +24,14 @@ SAME_RUN = "system = ?1 AND native_id = ?2 AND started_at <= ?4 + 60 AND ended_a
 _RUN = "system", "native_id", "started_at", "ended_at", "target", "user"
 _GROUP_AND_TIMES = "user", "vo", "model", "target", "ended_at", "started_at"
 _KEY = "native_id", "system", "target", "started_at", "part"
-# For a row of `rows_of`.
-INSERT_IF_MISSING = (
-    "INSERT INTO usage ({}, verified) SELECT {} WHERE NOT EXISTS (SELECT 1 FROM usage WHERE {})".format(
-        ", ".join(_COLUMNS),
-        ", ".join(f"?{number + 1}" for number in range(len(_COLUMNS) + 1)),
-        " AND ".join(f"{column} = ?{_COLUMNS.index(column) + 1}" for column in _KEY),
+# These are for a row of `rows_of`.
+ROW_LENGTH = len(_COLUMNS) + 1
+INSERT_IF_MISSING = f"""
+    INSERT OR IGNORE INTO usage ({", ".join(_COLUMNS)}, verified)
+    SELECT {", ".join(f"?{number + 1}" for number in range(ROW_LENGTH))} WHERE NOT EXISTS (
+        SELECT 1 FROM usage WHERE {" AND ".join(f"{name} = ?{_COLUMNS.index(name) + 1}" for name in _KEY)}
     )
-)
+"""
 
 
 def rows_of(job: StoredJob, target: str, kind: str, receipt: Receipt) -> list[tuple[Any, ...]]:
