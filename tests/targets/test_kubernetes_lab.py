@@ -10,6 +10,7 @@ import pytest
 from gpuce.testing.contract import SchedulerContract
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.support.refusals import FINAL_REFUSAL, assert_is_whole
 from tests.targets.damaged import assert_jobs_are_found_after_a_repair
 from tests.targets.owned import alice_of, assert_a_job_is_its_owners, site_on
 
@@ -180,6 +181,11 @@ def await_reason(gpuce, job, state, words):
     eventually(explained, f"the reason {words!r}")
 
 
+def await_refusals(cluster, namespace):
+    trial = f"kubectl create job trial --image=none --dry-run=server --namespace={namespace}"
+    eventually(lambda: not cluster.admin(*trial.split(), check=False), "the rule to be in force")
+
+
 @pytest.fixture
 def namespace(gpuce, cluster, folder):
     """One of the test's own, to which its jobs go."""
@@ -224,26 +230,51 @@ def test_a_job_waits_while_a_webhook_does_not_answer(gpuce, cluster, namespace, 
         "admissionReviewVersions": ["v1"],
     }
     kind = "ValidatingWebhookConfiguration"
-    trial = (
-        "kubectl",
-        "create",
-        "job",
-        "trial",
-        "--image=none",
-        "--dry-run=server",
-        f"--namespace={namespace}",
-    )
     with subprocess.Popen(
         [*cluster.user, sys.executable, "-c", listen], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as silent:
         silent.stdout.readline()
         create(cluster, folder, "admissionregistration.k8s.io/v1", kind, namespace, webhooks=[hook])
-        eventually(lambda: not cluster.admin(*trial, check=False), "the webhook to be in force")
+        await_refusals(cluster, namespace)
         job = submit(gpuce, "--env", "A=b", "--", "echo", "ran")
         await_reason(gpuce, job, "waiting", "failed calling webhook")
         cluster.admin("kubectl", "delete", kind, namespace)
         assert gpuce.output(job) == "ran\n"
     eventually(lambda: not cluster.admin("kubectl", "get", "secrets", f"--namespace={namespace}"))
+
+
+def test_a_policys_refusal_is_final_and_whole(gpuce, cluster, namespace, folder):
+    api = "admissionregistration.k8s.io/v1"
+    rule = {"apiGroups": ["batch"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["jobs"]}
+    here = {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+        "validations": [{"expression": "false", "message": FINAL_REFUSAL}],
+    }
+    binding = {"policyName": namespace, "validationActions": ["Deny"]}
+    create(cluster, folder, api, "ValidatingAdmissionPolicy", namespace, spec=policy)
+    create(cluster, folder, api, "ValidatingAdmissionPolicyBinding", namespace, spec=binding)
+    await_refusals(cluster, namespace)
+    assert_is_whole(gpuce.refusal("submit", "--on", "kubernetes", *IMAGE, "--env", "A=b", "--", "true"))
+    assert gpuce.json("ls", "--all") == []
+    assert not cluster.admin("kubectl", "get", "secrets", f"--namespace={namespace}")
+
+
+def test_a_pod_with_a_jobs_labels_is_neither_believed_nor_stopped(gpuce, cluster, namespace, folder):
+    job = submit(gpuce, "--", "sleep", "900")
+    name = name_of(gpuce.reach(job, "running")["native_id"])
+    labels = {"job-name": name, "app.kubernetes.io/managed-by": "gpuce"}
+    container = {"name": "main", "image": IMAGE[1], "command": ["true"]}
+    spec = {"restartPolicy": "Never", "containers": [container]}
+    create(cluster, folder, "v1", "Pod", "stranger", {"namespace": namespace, "labels": labels}, spec=spec)
+    stranger = "pod/stranger", f"--namespace={namespace}"
+    cluster.admin("kubectl", "wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=90s", *stranger)
+    assert gpuce.output(submit(gpuce, "--", "true")) == ""
+    assert gpuce.show(job)["state"] == "running"
+    gpuce("cancel", job)
+    assert gpuce.finish(job)["state"] == "cancelled"
+    assert "activeDeadlineSeconds" not in cluster.admin("kubectl", "get", "--output=json", *stranger)
+    cluster.admin("kubectl", "delete", *stranger)
 
 
 def test_a_mig_slice_is_scheduled_on_a_tainted_node_and_has_its_own_memory(gpuce, cluster):
