@@ -76,3 +76,15 @@ def test_a_sweep_goes_in_arrays_no_larger_than_the_setting_or_the_scheduler_allo
     eventually(lambda: gpuce.show(jobs[-1])["native_id"])
     expected = [size for size in sizes for _ in range(int(size))]
     assert [gpuce.show(job)["native_id"].partition("/")[2] for job in jobs] == expected
+
+
+def test_an_ended_job_is_removed_although_the_first_try_fails(draft):
+    forgetful = """
+    def forget(self, shell, ids):
+        shell("sh", "-c", 'cd "$HERE"; echo "$0" >>tries; [ $(wc -l <tries) -gt 1 ]', *ids)
+    """
+    gpuce = draft('Status("ended", cause="timeout")', forgetful)
+    gpuce.environ["HERE"] = str(gpuce.folder)
+    tries = gpuce.write("tries", "")
+    assert gpuce.finish(gpuce.submit("--on", "draft", "--", "true"))["reason_code"] == "timeout"
+    eventually(lambda: tries.read_text() == "1\n1\n")

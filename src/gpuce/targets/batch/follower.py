@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
 from gpuce.model.attempt import Receipt
@@ -35,6 +36,7 @@ T = TypeVar("T")
 _GLANCE_SECONDS = 0.2
 _REFRESH_SECONDS = 3.0
 _IDS_AT_ONCE = 500
+_MAX_CLEARING_INTERVALS = 60
 
 
 class Followers:
@@ -177,16 +179,16 @@ class Follower:
             watch = self.watch(attempt)
             watch.has_receipt |= event == "ended"
             if watch.has_receipt or self._shared:
-                self._expect_news(attempt.job)
+                self._expect_news(attempt.job, imminent=True)
             elif not watch.started and (
                 progress := await self._with_files(any_job, files.read_progress, attempt.files, attempt.token)
             ):
                 attempt.report(Started(progress))
 
-    def _expect_news(self, job: StoredJob) -> None:
+    def _expect_news(self, job: StoredJob, imminent: bool) -> None:
         """A person waits for the end of a job that they have cancelled, or that they `run`."""
         poller = self._poller(job.submission)
-        poller.hurry() if job.cancelling or job.spec.foreground else poller.expect_news()
+        poller.hurry() if imminent and (job.cancelling or job.spec.foreground) else poller.expect_news()
 
     async def _stop_those_due(self) -> None:
         """A running shepherd is asked first, since it keeps to the job's grace and schedulers do not."""
@@ -201,7 +203,8 @@ class Follower:
                     await self.control("cancel", unheard)
             except GpuceError as error:
                 log.warning("cannot cancel on %s yet: %s", self._cluster.name, error)
-            self._expect_news(group[0].job)
+            # A shepherd that has heard leaves a note when it has finished.
+            self._expect_news(group[0].job, imminent=bool(set(gently) - heard))
 
     async def _let_start(self, watches: list[Watch]) -> None:
         """Their GPUs have been counted, and any that were too many have been stopped."""
@@ -242,13 +245,31 @@ class Follower:
             elif self._shared and evidence.status is not None and evidence.status.parked:
                 self.stop(attempt, force=True)
             if watch.expects_news or (attempt.job.state, attempt.job.reason) != before:
-                self._poller(first.submission).expect_news()
+                self._expect_news(attempt.job, imminent=watch.has_receipt)
         if over:
             await self._target.queue.durable()
             with suppress(GpuceError):
                 await self._cancel_strays([one.question.attempt for one, _ in over if one.status is None])
+            if not await self._clear_away(over):
+                self._target.site.spawn(self._keep_clearing(over))
+
+    async def _clear_away(self, over: list[tuple[Answer, Receipt]]) -> bool:
+        try:
+            await self._with_files(over[0][0].question.attempt.job, taskfiles.clear_away, self._cluster, over)
+        except GpuceError as error:
+            log.warning("cannot remove ended jobs from %s yet: %s", self._cluster.name, error)
+            return False
+        return True
+
+    async def _keep_clearing(self, over: list[tuple[Answer, Receipt]]) -> None:
+        """What is left may hold GPUs, as a pod with a sidecar does. Whose it is by then is checked anew."""
+        questions, receipts = [answer.question for answer, _ in over], [receipt for _, receipt in over]
+        for tries in count(1):
+            await asyncio.sleep(min(tries, _MAX_CLEARING_INTERVALS) * self._cluster.settings.poll_interval)
             with suppress(GpuceError):
-                await self._with_files(first, taskfiles.clear_away, self._cluster, over)
+                answers = await polling.put(self._cluster, questions)
+                if await self._clear_away(list(zip(answers, receipts, strict=True))):
+                    return
 
     async def _cancel_strays(self, unlisted: list[ScheduledAttempt]) -> None:
         """Native words can make a job go by other ids, as an array does. On a shared site it must not run unseen."""

@@ -37,6 +37,8 @@ class Poller:
         self._asking = self._failing = False
         self._polled_at = self._due_at = -inf
         self._gap = self._interval
+        # How many polls in a row have been brought forward, and whether the next one has.
+        self._hurries, self._hurried = 0, False
 
     @property
     def _interval(self) -> float:
@@ -52,36 +54,44 @@ class Poller:
 
     def expect_news(self) -> None:
         """Ends the back-off."""
-        self._narrow(self._interval, time.monotonic() + min(_NEWS_SECONDS, self._interval))
+        self._gap = self._gap if self._failing else self._interval
+        self._advance(self._interval, time.monotonic() + min(_NEWS_SECONDS, self._interval))
 
     def hurry(self) -> None:
-        """For a person who waits."""
-        self._narrow(min(_HURRIED_GAP, self._interval), -inf)
+        """Brings one poll forward, for a person who waits. The more often that is done, the less it gains."""
+        self.expect_news()
+        self._hurried = True
+        self._advance(min(_HURRIED_GAP * (1 + self._hurries), self._interval), -inf)
 
-    def _narrow(self, gap: float, earliest: float) -> None:
+    def _advance(self, gap: float, earliest: float) -> None:
         if not self._failing:
-            self._gap = min(self._gap, gap)
-            self._due_at = min(self._due_at, max(self._polled_at + self._gap, earliest))
+            self._due_at = min(self._due_at, max(self._polled_at + gap, earliest))
 
     async def poll(self, watches: Sequence[Watch]) -> list[Answer]:
         """If the scheduler does not answer, the jobs are marked stale."""
         self._asking, self._gap = True, min(1.5 * self._gap, _MAX_INTERVALS * self._interval)
+        self._hurries, self._hurried = (self._hurries + 1) * self._hurried, False
         try:
             answers = await ask(self._cluster, watches, with_history=True)
             self._failing = False
         except GpuceError as error:
             log.warning("no status from %s: %s", self._cluster.name, error)
-            answers, self._failing, self._gap = [], True, max(self._gap, self._interval)
+            answers, self._failing = [], True
             async for watch in in_slices(watches):
                 watch.attempt.report(OutOfTouch())
         self._asking, self._polled_at = False, time.monotonic()
         self._due_at = self._polled_at + self._gap
+        if self._hurried:
+            self.hurry()  # This poll may have been too early for whoever asked.
         return answers
 
 
 async def ask(cluster: Cluster, watches: Sequence[Watch], with_history: bool = False) -> list[Answer]:
     """A job that the scheduler lists under an attempt's id counts only if it is that attempt's own."""
-    questions = [watch.question() async for watch in in_slices(watches)]
+    return await put(cluster, [watch.question() async for watch in in_slices(watches)], with_history)
+
+
+async def put(cluster: Cluster, questions: list[Question], with_history: bool = False) -> list[Answer]:
     return await cluster.ask_about(questions[-1].attempt.job, _answers, cluster, questions, with_history)
 
 
