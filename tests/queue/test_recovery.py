@@ -318,3 +318,13 @@ def test_a_new_daemon_does_not_take_cards_that_it_has_yet_to_list_for_missing(gp
     gpuce("daemon", "stop")
     reason = gpuce.show(waiting)["reason"]
     assert "yet to list" in reason or "8 allocated" in reason
+
+
+def test_a_store_that_is_too_damaged_to_catch_up_with_its_journal_names_the_remedy(gpuce):
+    gpuce("run", "--", "true")
+    gpuce("daemon", "stop")
+    store = damage.store_of(gpuce)
+    damage.zero_page(store, damage.root_page(store, "usage_by_id"))
+    assert "`gpuce repair`" in gpuce("ls", status=1).stderr
+    gpuce("repair")
+    assert gpuce.json("usage")["total"]["jobs"] == 1

@@ -65,6 +65,7 @@ class Daemon:
         self._home, self._listeners = home, listeners
         self._ready_at = time.monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._has_begun = False
         # Each allocation would leave its reserve behind, since it is seldom given the time to stop.
         self._reserve = DiskReserve(home.local, home.base, keep_file=not home.in_allocation)
         try:
@@ -84,6 +85,7 @@ class Daemon:
         )
 
     async def run(self, ready: Callable[[], None]) -> NoReturn:
+        self._has_begun = True
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, self._stop, "signalled")
         note_outer_job(self._home, os.environ)
@@ -166,6 +168,9 @@ class Daemon:
     def _fail(self, message: str) -> NoReturn:
         """The store has failed. Nothing uncommitted was acknowledged or started, so the next daemon can go on."""
         self._reserve.give_up()
+        if not self._has_begun:
+            # Whoever started us is told, as of a store that does not open.
+            raise GpuceError(message)
         log.error("%s", message)
         # The client that started us may have yet to ask.
         time.sleep(max(self._ready_at + _PAUSE_SECONDS - time.monotonic(), 0))
