@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from dataclasses import replace
 
 import pytest
 
@@ -127,6 +128,25 @@ def test_history_expands_tasks_that_never_started():
         "28_2": ("cancelled", None),
         "28_3": ("cancelled", None),
     }
+
+
+def test_one_listing_of_each_cluster_covers_all_users():
+    asked = []
+
+    class Listing(Shell):
+        def __call__(self, *command, **options):
+            asked.append(command)
+            state = "RUNNING" if "--clusters=b" in command else "PENDING"
+            rows = replace(answering(listed(1, state) + listed("2_1", state)), environ=self.environ)
+            return "CLUSTER: b\n" * (state == "RUNNING") + rows(*command)
+
+    statuses = SLURM.status(Listing({}, 1, about=(1, 2)), ["1", "1;b", "2_1;b", "3"])
+    assert {job: one.state for job, one in statuses.items()} == {
+        "1": "waiting",
+        "1;b": "running",
+        "2_1;b": "running",
+    }
+    assert [(command[0], command[-1]) for command in asked] == [("squeue", "--user=1,2")] * 2
 
 
 def test_history_covers_more_jobs_than_fit_in_one_argument():

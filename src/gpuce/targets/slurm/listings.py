@@ -45,6 +45,8 @@ _LISTED = {
     "name": "Name",
     "command": "Command",
 }
+# These are cut short, since each task of an array repeats its owner's text, which may be of any length.
+_WIDTHS = {"Name": 64, "Command": 512}
 _ACCOUNTED = {
     "job": "JobID",
     "state": "State",
@@ -186,7 +188,8 @@ def _expand(listed: str) -> list[str]:
 
 def _listed(shell: Shell, fields: Mapping[str, str], *wanted: str) -> list[_Row]:
     end = _field_end()
-    asking = plain(shell, SQUEUE_FORMAT2=",".join(f"{field}:{end}" for field in fields.values()))
+    columns = ",".join(f"{field}:{_WIDTHS.get(field, '')}{end}" for field in fields.values())
+    asking = plain(shell, SQUEUE_FORMAT2=columns)
     return list(_rows(asking("squeue", "--noheader", "--all", "--states=all", *wanted), fields, end))
 
 
