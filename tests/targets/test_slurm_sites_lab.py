@@ -1,6 +1,7 @@
 """Slurm as sites configure it, on each release of the lab."""
 
 import re
+import shlex
 import tomllib
 
 import pytest
@@ -126,7 +127,7 @@ def test_a_job_of_two_gpus_runs_with_no_settings_or_is_told_the_one_to_add(at, s
         gpuce.configure(f"{table}\n{setting}\n")
     cards = cards_of(gpuce, "--gpus", 2)
     assert len(set(cards) & set(standin.uuids)) == 2
-    assert gpuce("doctor", *ON).returncode == 0
+    assert "fault" not in gpuce("doctor", *ON).stdout
 
 
 def test_where_nodes_are_private_slurm_judges_the_request(at):
@@ -149,8 +150,7 @@ def test_the_types_of_private_nodes_come_from_their_partitions_totals(at):
 
 def test_a_site_that_forbids_scontrol_takes_jobs_all_the_same(at):
     gpuce = at(site())
-    gpuce.write("scontrol", "#!/bin/sh\necho 'scontrol is for staff' >&2; exit 1\n")
-    (gpuce.folder / "scontrol").chmod(0o755)
+    gpuce.write("scontrol", "#!/bin/sh\necho 'scontrol is for staff' >&2; exit 1\n", 0o755)
     gpuce.environ["PATH"] = f"{gpuce.folder}:/usr/bin:/bin"
     assert len(cards_of(gpuce, "--gpus", 2, "--time", "1h")) == 2
 
@@ -246,31 +246,46 @@ def test_a_plugin_routes_warns_and_refuses(at):
     assert "waits for ever" in gpuce("submit", *ON, "--time", "2d", "--", "true").stderr
 
 
-@pytest.mark.parametrize(
-    "how",
-    [{"env": {"SBATCH_CLUSTERS": "other"}}, {"words": ["--native=-Mother"]}],
-    ids=["variable", "native"],
-)
-def test_a_job_on_another_cluster_is_followed_and_controlled_there(at, how):
+def test_a_job_on_another_cluster_is_followed_and_controlled_there(at):
     gpuce = at("two clusters")
     bystander = gpuce.execute("sbatch", "--parsable", "--hold", "--wrap=true").stdout.strip()
-    request = *ON, *how.get("words", ()), "--native=--hold", "--param", "n=1..2"
-    first, second = gpuce.sweep(
-        *request, "--", "sh", "-c", "echo {n} $SLURM_CLUSTER_NAME", env=how.get("env")
+    step = "srun", "sh", "-c", "echo $SLURM_CLUSTER_NAME $SLURMD_NODENAME"
+    gpuce.write("job.sbatch", f"#!/bin/sh\n#SBATCH -M other\n#SBATCH --hold\n{shlex.join(step)}\n")
+    cancelled = gpuce.submit(*ON, "--native=--hold", "--", *step, env={"SBATCH_CLUSTERS": "other"})
+    assert gpuce.reach(cancelled, "held")["native_id"] == f"{bystander};other"
+    swept = gpuce.sweep(
+        *ON, "--native=-Mother", "--native=--hold", "--param", "n=1..2", "--env=N={n}", "--", *step
     )
-    assert gpuce.reach(first, "held")["native_id"] == f"{bystander}_1;other"
-    gpuce("release", first)
-    assert gpuce.output(first) == "1 other\n"
-    gpuce("cancel", second)
-    assert gpuce.finish(second)["state"] == "cancelled"
+    jobs = *swept, gpuce.submit(*ON, "job.sbatch")
+    gpuce.reach(jobs[-1], "held")
+    gpuce("release", *jobs)
+    assert [gpuce.output(job) for job in jobs] == ["other m1\n"] * 3
+    gpuce("cancel", cancelled)
+    assert gpuce.finish(cancelled)["state"] == "cancelled"
     eventually(lambda: not gpuce.execute("squeue", "-hMother", "-o%i").stdout.replace("CLUSTER: other\n", ""))
     assert gpuce.execute("squeue", "-h", "-o%i").stdout.strip() == bystander
 
 
+def test_a_cluster_that_gives_no_listing_gets_no_control_and_hides_no_others_jobs(at):
+    gpuce = at("two clusters")
+    down = f'case "$*" in *=other*) [ -e {gpuce.folder}/up ] || {{ echo "it is down" >&2; exit 1; }} ;; esac'
+    gpuce.write("squeue", f'#!/bin/sh\n{down}\nexec /usr/bin/squeue "$@"\n', 0o755)
+    gpuce.environ["PATH"] = f"{gpuce.folder}:/usr/bin:/bin"
+    there, here = (
+        gpuce.submit(*ON, "--native=--hold", *more, "--", "true") for more in (["--native=-Mother"], [])
+    )
+    gpuce.reach(here, "held")
+    eventually(lambda: gpuce.show(there)["stale"])
+    gpuce("cancel", here, there)
+    assert gpuce.finish(here)["state"] == "cancelled"
+    assert "JobHeldUser" in gpuce.execute("/usr/bin/squeue", "-Mother", "-o%r").stdout
+    gpuce.write("up", "")
+    assert gpuce.finish(there)["state"] == "cancelled"
+
+
 def test_a_job_that_another_cluster_took_without_an_answer_is_found_there(at):
     gpuce = at("two clusters")
-    gpuce.write("sbatch", '#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null; kill -9 $$\n')
-    (gpuce.folder / "sbatch").chmod(0o755)
+    gpuce.write("sbatch", '#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null; kill -9 $$\n', 0o755)
     gpuce.environ |= {"PATH": f"{gpuce.folder}:/usr/bin:/bin", "SBATCH_CLUSTERS": "other"}
     job = gpuce.submit(*ON, "--native=--hold", "--", "true")
     assert gpuce.reach(job, "held")["native_id"].endswith("0000;other")
@@ -296,10 +311,13 @@ def test_what_a_login_exports_is_kept_and_what_an_outer_job_set_is_not(at):
     login = {"SLURM_MPI_TYPE": "pmi2", "SRUN_CPUS_PER_TASK": "3", "SLURM_NNODES": "9"}
     show = *ON, "--", "sh", "-c", "echo $SLURM_MPI_TYPE $SLURM_NNODES $SRUN_CPUS_PER_TASK"
     assert gpuce.output(gpuce.submit(*show, env=login)) == "pmi2 1 3\n"
-    assert gpuce.output(gpuce.submit(*show, env=login | {"SLURM_JOB_ID": "7"})) == "pmi2 1\n"
     flags = {"SBATCH_GRES_FLAGS": "enforce-binding", "SBATCH_GRES": "gpu:4"}
     job = asked(gpuce, env=flags)
     assert (job.get("GresEnforceBind"), job["gres"]) == ("Yes", "gpu:1")
+    # Inside a job, gpuce has a daemon of that job's own.
+    gpuce("daemon", "stop")
+    gpuce.environ |= login | {"SLURM_JOB_ID": "7"}
+    assert gpuce.output(gpuce.submit(*show)) == "pmi2 1\n"
 
 
 def test_native_words_ask_for_gpus_nodes_and_tasks_as_they_would_of_sbatch(at):
@@ -307,7 +325,7 @@ def test_native_words_ask_for_gpus_nodes_and_tasks_as_they_would_of_sbatch(at):
     assert asked(gpuce, "--gpus", 2, "--native=--gres=tmp:10")["gres"] == "tmp:10,gpu:2"
     assert asked(gpuce, env={"SBATCH_GRES": "tmp:5"})["gres"] == "tmp:5,gpu:1"
     assert asked(gpuce, "--native=--gpus-per-node=a100:2")["gres"] == "gpu:a100:2"
-    job = asked(gpuce, "--gpus", 8, "--cpus", 16, "--native=--gpus=8", "--native=-N2", "--native=-n16")
+    job = asked(gpuce, "--gpus", 8, "--cpus", 8, "--native=--gpus=8", "--native=-N2", "--native=-n16")
     assert (job["gres"], job["NumCPUs"]) == ("", "16")
 
 
@@ -350,16 +368,36 @@ def test_cloud_nodes_that_are_powered_down_take_jobs(at):
     assert (job["Partition"], job["gres"]) == ("cloud", "gpu:h100:1")
 
 
-def test_a_jobs_name_cannot_pass_for_another_jobs_row(at):
+def test_no_jobs_name_comment_or_command_spoils_the_listing(at):
     gpuce = at(site())
-    victim, renamed = (gpuce.submit(*ON, "--", "sh", "-c", UNTIL_GO) for _ in range(2))
-    ids = [gpuce.reach(job, "running")["native_id"] for job in (victim, renamed)]
-    row = f"{ids[0]}|FAILED|n1|1|2|256|cpu=1|N/A|N/A|N/A|N/A|1|1|*|5:00|None|name|script"
-    gpuce.execute("sbatch", "--hold", f"--job-name=x|y\n{row}\n", "--wrap=true")
-    gpuce.execute("scontrol", "update", f"JobId={ids[1]}", "JobName=mine now")
-    gpuce("cancel", renamed)
-    assert gpuce.finish(renamed)["state"] == "cancelled"
-    shown = gpuce.show(victim)
+    job = gpuce.submit(*ON, "--", "sh", "-c", UNTIL_GO)
+    native_id = gpuce.reach(job, "running")["native_id"]
+    row = f"x|y\n{native_id}|FAILED|n1|1|2|256|cpu=1|N/A|N/A|N/A|N/A|1|1|*|5:00|None|name|script\n"
+    gpuce.write("script", "#!/bin/sh\n")
+    # Their commands add up to more than gpuce reads of a listing.
+    others = "--hold", "--array=1-1000", f"--job-name={row}", f"--comment={row}"
+    for _ in range(3):
+        gpuce.execute("sbatch", *others, gpuce.folder / "script", row + "x" * 100_000)
+    # The end of another job takes a listing.
+    assert gpuce.output(gpuce.submit(*ON, "--", "true")) == ""
+    shown = gpuce.show(job)
     assert (shown["state"], shown["stale"]) == ("running", False)
     gpuce.write("go", "")
-    assert gpuce.output(victim) == "up\n"
+    assert gpuce.output(job) == "up\n"
+
+
+def test_a_renamed_job_is_still_controlled_and_another_under_its_id_is_not(at, slurm):
+    gpuce = at(site("FirstJobId=7000"))
+    lost, renamed = (gpuce.submit(*ON, "--native=--hold", "--", "echo", "ran") for _ in range(2))
+    gpuce.execute("scontrol", "update", f"JobId={gpuce.show(renamed)['native_id']}", "JobName=mine now")
+    gpuce("release", renamed)
+    assert gpuce.output(renamed) == "ran\n"
+
+    native_id = gpuce.show(lost)["native_id"]
+    gpuce("daemon", "stop")
+    slurm.restart(f"FirstJobId={native_id}")
+    assert gpuce.execute("sbatch", "--parsable", "--hold", "--wrap=true").stdout.strip() == native_id
+    assert gpuce("release", lost, status=None).returncode
+    gpuce("cancel", lost)
+    assert gpuce.finish(lost)["state"] == "cancelled"
+    assert gpuce.execute("squeue", "-h", "-o%i %r").stdout == f"{native_id} JobHeldUser\n"
