@@ -167,3 +167,13 @@ def test_an_option_that_condor_submit_lacks_is_named():
     with pytest.raises(CommandFailed, match="ERROR: no schedd"):
         scheduler.submit(answering({"condor_submit": ("", "ERROR: no schedd", 1)}), batch, handover)
     assert scheduler.submit(answering({"condor_submit": "7.0 - 7.0\n"}), batch, handover) == ["7.0"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "shared", "words"), [(True, False, "does not share"), (False, True, "no slot")]
+)
+def test_files_travel_only_if_the_slots_are_seen_to_be_elsewhere(listed, shared, words):
+    slots = (RECORDINGS / "condor_status.json").read_text() * listed
+    replies = {"condor_config_val": "here", "condor_status -json -attributes": "", "condor_status": slots}
+    resolved = HTCondor(HTCondor.Settings()).resolve(answering(replies), JobSpec(), None)
+    assert resolved["shared_folder"] is shared and words in resolved["warnings"][0]

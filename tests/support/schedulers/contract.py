@@ -92,6 +92,26 @@ class StandinContract(SchedulerContract):
         with cluster.opened():
             assert [one.state for one in cluster.jobs] == ["held"]
 
+    def test_a_job_whose_name_spoils_the_listing_hides_no_other_and_can_be_cancelled(self, gpuce, cluster):
+        plain = self.start(gpuce, "--gpus", 0)
+        held = self.submit(gpuce, "--native=" + self.hold_option, "--", "true")
+        with cluster.opened():
+            cluster.site |= {"careless": True, "old": True}
+            cluster.jobs[1].name += "<\n    job_state = C\nx"
+        if self.target != "lsf":  # Its stand-in escapes the JSON.
+            eventually(lambda: gpuce.show(held)["stale"], "the state to become stale")
+        assert gpuce.output(self.submit(gpuce, "--", "echo", "ran")) == "ran\n"
+        assert not gpuce.show(plain)["stale"]
+        gpuce("cancel", held)
+
+        def ended():
+            with cluster.opened():
+                return cluster.jobs[1].state == "ended"
+
+        eventually(ended, "the scheduler to be told")
+        with cluster.opened():
+            cluster.jobs[1].name = cluster.jobs[1].name.partition("<")[0]
+
 
 # The cases that reach each part of a scheduler's own code.
 REQUEST = [
@@ -103,6 +123,7 @@ REQUEST = [
     StandinContract.test_a_probe_runs_and_leaves_nothing,
 ]
 STATUS = [
+    StandinContract.test_a_job_whose_name_spoils_the_listing_hides_no_other_and_can_be_cancelled,
     StandinContract.test_a_sweep_and_what_depends_on_it,
     StandinContract.test_a_status_that_fails_or_is_garbled_makes_the_state_stale,
     StandinContract.test_a_job_cancelled_outside_gpuce_ends_so,

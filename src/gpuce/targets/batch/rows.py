@@ -1,23 +1,68 @@
-"""Telling a scheduler's rows from text that looks like them. Pure.
+"""Telling a scheduler's rows from text that looks like them.
 
 Some schedulers print a job's name and variables unescaped. A row that such text adds is for a job that is listed
 already, or that was not asked for, or that the scheduler says it does not have. Nothing then tells which lines are
-the scheduler's own, so the whole listing is unreadable.
+the scheduler's own, so the whole listing is unreadable, and its jobs are asked about apart.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from gpuce.targets.batch.shell import Unreadable
+from gpuce.targets.batch.scheduler import Status
+from gpuce.targets.batch.shell import Shell, Unreadable
 
 T = TypeVar("T")
 
 # A job's number in a complaint, unless that is about only one of its tasks.
 _NUMBER = re.compile(r"(?<![\w.\[-])\d+(?!\d*\[\d)")
+_TAG = re.compile(r"g[0-9a-f]{13}")
+_Ask = Callable[[T, Shell, Sequence[str]], dict[str, Status]]
+
+
+class _Spoilt(Unreadable):
+    """The reply does list jobs of gpuce's, which have these tags."""
+
+    def __init__(self, message: str, tags: list[str]) -> None:
+        super().__init__(message)
+        self.tags = tags
+
+
+@contextmanager
+def reading(reply: str) -> Iterator[None]:
+    """Around the parsing of a listing, for `around_spoilt`."""
+    try:
+        yield
+    except Unreadable as error:
+        if tags := _TAG.findall(re.sub(r"\n\s+", "", reply)):
+            raise _Spoilt(str(error), tags) from None
+        raise
+
+
+def around_spoilt(status: _Ask[T]) -> _Ask[T]:
+    """Halves a spoilt listing until the job that spoils it is alone. That one can still be cancelled by its tag."""
+
+    def whole(scheduler: T, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        try:
+            return status(scheduler, shell, ids)
+        except _Spoilt as error:
+            if len(numbers := sorted(set(map(_number, ids)))) == 1:
+                return dict.fromkeys(ids, Status("unknown", label=" ".join(set(error.tags))))
+        first = set(numbers[: len(numbers) // 2])
+        found: dict[str, Status] = {}
+        for side in True, False:
+            half = [native_id for native_id in ids if (_number(native_id) in first) is side]
+            try:
+                found |= whole(scheduler, shell, half)
+            except Unreadable as error:
+                found |= dict.fromkeys(half, Status("unknown", unanswered=str(error)))
+        return found
+
+    return whole
 
 
 def once_each(source: str, rows: Iterable[tuple[str, T]]) -> dict[str, T]:

@@ -131,15 +131,23 @@ class HTCondor(Scheduler):
             )
         words: dict[str, Any] = {"require_gpus": _require_gpus(models, spec.gpu_mem) if spec.gpus else None}
         if self.settings.shared_folder is not False and shell:
-            words["shared_folder"] = self._shares_files(shell, spec)
+            shares = self._shares_files(shell, spec)
+            words["shared_folder"] = shares is not False
+            if shares is None and self.settings.shared_folder is None:
+                words["warnings"] = [
+                    "the pool lists no slot for the job, so it is taken to share this host's files; "
+                    "if it does not, the job will never start, and you must set shared_folder = false"
+                ]
         if not words.get("shared_folder", self.shared_folder) and shell:
             words["warnings"] = self._transfer_warnings(shell, spec)
         return words
 
-    def _shares_files(self, shell: Shell, spec: JobSpec) -> bool:
-        near = if_told(self, shell, lambda shell: _in_own_domain(shell, spec.gpus))
-        if near is None or near or (self.settings.shared_folder and not _slots(shell)):
+    def _shares_files(self, shell: Shell, spec: JobSpec) -> bool | None:
+        """None if no slot shows it, as just after the collector's restart."""
+        if near := if_told(self, shell, lambda shell: _in_own_domain(shell, spec.gpus)):
             return True
+        if near is None or not any(len(ads.node(slot).cards) >= spec.gpus for slot in _slots(shell)):
+            return None
         apart = "no slot that could run the job is in this host's FileSystemDomain"
         if self.settings.shared_folder:
             raise Refused(f"{apart}, so it would wait for ever; leave out the setting shared_folder")

@@ -12,7 +12,7 @@ from typing import Any
 from gpuce.model.device import ALLOCATED, FREE
 from gpuce.targets.batch import Batch, Card, Handover, Node, Scheduler, Shell, Status, Unreadable
 from gpuce.targets.batch.replies import despite, if_told, log_to, size, submitted, tolerated
-from gpuce.targets.batch.rows import require_asked
+from gpuce.targets.batch.rows import reading, require_asked
 from gpuce.targets.lsf.administrator import as_administrator
 from gpuce.targets.lsf.listings import (
     NO_JOB,
@@ -155,8 +155,9 @@ def _listing(
 ) -> dict[str, Status]:
     program, *options = command
     result = shell.run([program, *whose(shell), *options, *ids], ok=None)
-    jobs = read(tolerated(NO_JOB, result))
-    require_asked("LSF", jobs, ids, denials(result.stderr))
+    with reading(result.stdout):
+        jobs = read(tolerated(NO_JOB, result))
+        require_asked("LSF", jobs, ids, denials(result.stderr))
     return jobs
 
 

@@ -24,7 +24,7 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.replies import if_told, number, size, tolerated
-from gpuce.targets.batch.rows import require_asked
+from gpuce.targets.batch.rows import around_spoilt, reading, require_asked
 from gpuce.targets.lsf.common import AnyLSF, arrays_of, hosts, in_brief, mic_cards, resources, whose
 from gpuce.targets.lsf.listings import NO_JOB, denials, hosts_from_table, jobs_from_json
 
@@ -95,16 +95,17 @@ class LSF(AnyLSF):
         amounts = {"mem": spec.mem and _amount(spec.mem) + "B", "nmics": spec.mics}
         return {"rusage": [f"{name}={amount}/host" for name, amount in amounts.items() if amount]}
 
+    @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         bjobs = "bjobs", *whose(shell), "-a", "-json", "-o"
         result = shell.run([*bjobs, f"{_FIELDS} gpu_alloc", *arrays_of(ids)], ok=None)
         if result.returncode and "gpu_alloc" in result.stderr.lower():  # Early releases lack the field.
             result = shell.run([*bjobs, _FIELDS, *arrays_of(ids)], ok=None)
         # An unknown id may be in the JSON alone, and still make the command fail.
-        jobs = jobs_from_json(
-            result.stdout if result.stdout.lstrip()[:1] == "{" else tolerated(NO_JOB, result)
-        )
-        require_asked("LSF", jobs, ids, denials(result.stderr))
+        reply = result.stdout if result.stdout.lstrip()[:1] == "{" else tolerated(NO_JOB, result)
+        with reading(reply):
+            jobs = jobs_from_json(reply)
+            require_asked("LSF", jobs, ids, denials(result.stderr))
         ended = [job for job in ids if job in jobs and jobs[job].state == "ended"]
         if ended and shell.about:
             # A shared site's accounts need LSF's times, which the JSON has only to the minute.

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpuce.settings.values import Size
 from gpuce.targets.batch import Batch, BatchSettings, JobSpec, Node, Refused, Shell, Status, site_word
 from gpuce.targets.batch.replies import if_told, likely_model, stated_model
+from gpuce.targets.batch.rows import around_spoilt
 from gpuce.targets.lsf.common import AnyLSF, counted_cards, hosts, in_brief, mic_cards, resources
 from gpuce.targets.lsf.listings import GpuResources
 
@@ -90,6 +91,7 @@ class LegacyLSF(AnyLSF):
             "rusage": [f"{name}={_share(amount, slots)}" for name, amount in amounts.items() if amount],
         }
 
+    @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         jobs = in_brief(shell, ids)
         # The table says neither why a job waits, nor why it failed, nor how many GPUs a shared site must count.

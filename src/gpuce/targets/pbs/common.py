@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from gpuce.targets.batch import Batch, Handover, Node, Refused, Scheduler, Shell, Status, Unreadable
 from gpuce.targets.batch.replies import if_told, log_to, moment, submitted, tolerated
-from gpuce.targets.batch.rows import require_asked
+from gpuce.targets.batch.rows import reading, require_asked
 from gpuce.targets.pbs.records import Records, jobs_from_text
 from gpuce.targets.pbs.server import require_sight
 
@@ -125,14 +125,15 @@ def qstat(
         # An id comes from a command that the owner ran, and qstat would go to whichever server it names.
         asked = list(dict.fromkeys(native_id.partition(".")[0] for native_id in asked))
     result = shell.run(["qstat", *options, "-t", *asked], ok=None)
-    jobs = read(tolerated(_NOT_LISTED, result))
+    with reading(result.stdout):
+        jobs = read(tolerated(_NOT_LISTED, result))
+        if asked:
+            denials = [line for line in result.stderr.splitlines() if re.search(_NOT_LISTED, line)]
+            require_asked("PBS", jobs, asked, denials)
     if shell.about and not jobs and "job history" not in result.stderr:
         unknown = set(re.findall(r"(?<![\w.])\d+", result.stderr))
         if hidden := [number for number in asked if number.removesuffix("[]") not in unknown]:
             raise _Hidden(f"PBS neither lists the job {hidden[0]} to root nor says that it is gone")
-    if asked:
-        denials = [line for line in result.stderr.splitlines() if re.search(_NOT_LISTED, line)]
-        require_asked("PBS", jobs, asked, denials)
     return jobs
 
 

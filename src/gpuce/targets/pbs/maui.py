@@ -19,6 +19,7 @@ from gpuce.targets.batch import (
     Status,
     site_word,
 )
+from gpuce.targets.batch.rows import around_spoilt
 from gpuce.targets.pbs.common import listing
 from gpuce.targets.pbs.records import Records, jobs_from_xml
 from gpuce.targets.pbs.torque import Torque, slots, statuses
@@ -50,6 +51,7 @@ class Maui(Torque):
             counts.update(self._held(job))
         return {host: set(range(count)) for host, count in counts.items()}
 
+    @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         jobs = listing(shell, ["-x"], jobs_from_xml, ids)
         return statuses(jobs, lambda job: sum(self._held(job).values()) or None)

@@ -22,6 +22,7 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.replies import size
+from gpuce.targets.batch.rows import around_spoilt
 from gpuce.targets.pbs.common import (
     PBS,
     array_of,
@@ -138,6 +139,7 @@ class OpenPBS(PBS):
         reply = shell("qselect", "-x", "-N", name)
         return self.parse_ids(reply, size) if reply.strip() else None
 
+    @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         try:
             # Without -E, the JSON has only the first of the jobs.

@@ -21,6 +21,7 @@ from gpuce.targets.batch import (
     site_word,
 )
 from gpuce.targets.batch.replies import if_told, likely_model, number, size, stated_model
+from gpuce.targets.batch.rows import around_spoilt
 from gpuce.targets.pbs.common import (
     PBS,
     array_of,
@@ -167,6 +168,7 @@ class Torque(PBS):
                 return self.parse_ids(array_of(native_id), size)
         return None
 
+    @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         return statuses(listing(shell, ["-x"], jobs_from_xml, ids))
 
