@@ -1,8 +1,8 @@
 """Commands on a Slurm of 4,800 nodes in 12 partitions, and on a quarter of that.
 
 As root: GPUCE_TEST_LAB=1 python -m benchmarks.slurm_large [RELEASE]
-The nodes are declared and never started, so jobs are submitted held. Each gpuce command meets a daemon that has
-not yet looked at the cluster.
+The nodes are declared and never started, so jobs are submitted held. Each gpuce command but the last meets a
+daemon that has not yet looked at the cluster. All times include entering the lab.
 """
 
 import statistics
@@ -62,12 +62,14 @@ def measure(slurm, size):
 
         def cold(command):
             gpuce("daemon", "stop")
-            gpuce("daemon", "start")
+            gpuce("run", "--on", "local", "--gpus", "0", "--", "true")
             return seconds(gpuce, *command)
 
         plain = "sbatch", "--hold", "--partition=p1", "--gres=gpu:a100:2", "--wrap=true"
         times = {"plain sbatch": [seconds(gpuce.execute, *plain) for _ in range(ROUNDS)]}
         times |= {name: [cold(command) for _ in range(ROUNDS)] for name, command in COMMANDS.items()}
+        gpuce(*COMMANDS["submit"])
+        times["submit, once more"] = [seconds(gpuce, *COMMANDS["submit"]) for _ in range(ROUNDS)]
         gpuce("daemon", "stop")
     return {name: statistics.median(each) for name, each in times.items()}
 
@@ -76,9 +78,9 @@ def main():
     with lab.slurm(sys.argv[1] if sys.argv[1:] else lab.SLURM_RELEASES[0]) as slurm:
         small, large = (measure(slurm, size) for size in SIZES)
     for name, took in large.items():
-        print(
-            f"{name}: {took:.2f} s on {SIZES[1]:,} nodes, {took / small[name]:.1f} times that on {SIZES[0]:,}"
-        )
+        growth = f"{took / small[name]:.1f} times that on {SIZES[0]:,}"
+        ratio = f", and {took / large['plain sbatch']:.0f} times sbatch's" * name.startswith("submit")
+        print(f"{name}: {took:.3f} s on {SIZES[1]:,} nodes, {growth}{ratio}")
 
 
 if __name__ == "__main__":
