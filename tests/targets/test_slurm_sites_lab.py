@@ -185,6 +185,21 @@ def test_the_one_partition_that_fits_is_used_and_several_are_listed(at, slurm):
     assert asked(gpuce, "--gpus", 2)["Partition"] == tomllib.loads(setting)["queue"]
 
 
+def test_a_reservation_brings_its_partition(at, slurm):
+    gpuce = at(with_cpu_default("PartitionName=class Nodes=n2 ReqResv=YES"))
+    when = "StartTime=now", "Duration=60", "Users=alice", "Nodes=n2"
+    slurm.admin("scontrol", "create", "ReservationName=course", "PartitionName=class", *when)
+    assert asked(gpuce, "--gpu-model", "a100", "--native=--reservation=course")["Partition"] == "class"
+    assert asked(gpuce, env={"SBATCH_RESERVATION": "course"})["Partition"] == "class"
+
+
+def test_a_time_beyond_the_partitions_is_refused_unless_the_jobs_own_words_may_lift_it(at):
+    gpuce = at(site())
+    gpuce.write("plain.sh", "#!/bin/sh\n", 0o755)
+    assert "at most 1d" in gpuce.refusal("submit", *ON, "--time", "2d", "plain.sh")
+    assert "waits for ever" in gpuce("submit", *ON, "--time", "2d", "--qos", "normal", "plain.sh").stderr
+
+
 @pytest.mark.parametrize("closed", ["Hidden=YES", "AllowGroups=root", "AllowAccounts=rich"])
 def test_a_type_comes_from_where_the_job_may_go(at, closed):
     partitions = (
@@ -253,6 +268,9 @@ def test_a_job_on_another_cluster_is_followed_and_controlled_there(at):
     gpuce.write("job.sbatch", f"#!/bin/sh\n#SBATCH -M other\n#SBATCH --hold\n{shlex.join(step)}\n")
     cancelled = gpuce.submit(*ON, "--native=--hold", "--", *step, env={"SBATCH_CLUSTERS": "other"})
     assert gpuce.reach(cancelled, "held")["native_id"] == f"{bystander};other"
+    both = {"SBATCH_CLUSTERS": "test", "SLURM_CLUSTERS": "other"}
+    assert gpuce.execute("sbatch", "--parsable", "--wrap=true", env=both).stdout.endswith(";other\n")
+    assert "--clusters=other" in gpuce("submit", *ON, "--dry-run", "--", "true", env=both).stdout
     swept = gpuce.sweep(
         *ON, "--native=-Mother", "--native=--hold", "--param", "n=1..2", "--env=N={n}", "--", *step
     )

@@ -24,7 +24,7 @@ from gpuce.targets.slurm.matching import Matcher, has_whole_card
 from gpuce.targets.slurm.nodes import Partition
 from gpuce.targets.slurm.request import Words
 from gpuce.targets.slurm.settings import SlurmSettings
-from gpuce.targets.slurm.site import NodeKind, Site, a_qos_lifts_limits, usual_account_and_qos
+from gpuce.targets.slurm.site import NodeKind, SlurmSite, a_qos_lifts_limits, usual_account_and_qos
 
 # Each is a question to the controller.
 _MOST_TRIALS = 24
@@ -55,7 +55,9 @@ def _as_judged(spec: JobSpec, settings: SlurmSettings) -> JobSpec:
 
 
 class Judge:
-    def __init__(self, shell: Shell, site: Site, spec: JobSpec, settings: SlurmSettings, target: str) -> None:
+    def __init__(
+        self, shell: Shell, site: SlurmSite, spec: JobSpec, settings: SlurmSettings, target: str
+    ) -> None:
         self._shell, self._site, self._spec = shell, site, spec
         self._settings, self._target = settings, target
         self._options = request.options(spec, shell.environ)
@@ -63,8 +65,9 @@ class Judge:
         self._matcher = Matcher(self._judged, self._options.get("constraint", ""), settings, target)
         self._common = request.common_words(spec, shell.environ, settings)
         self._named = items(self._options.get("partition", ""))
+        self._reservations = items(self._options.get("reservation", ""))
         # Where the job goes as it stands.
-        self._here = self._named or site.default
+        self._here = self._named or self._reserved() or site.default
         self._trials = 0
         self._slurms_refusal = ""
 
@@ -77,6 +80,13 @@ class Judge:
         warnings = [*words.get("warnings", []), *self._check_limits(words)]
         limit: Words = {"max_array": most} if (most := self._site.max_array) else {}
         return self._common | words | limit | {"warnings": warnings}
+
+    def _reserved(self) -> list[str]:
+        """A reservation brings its own partition, which may be any if the site does not tell."""
+        if not self._reservations:
+            return []
+        told = nodes.reserved(self._shell, self._site.cluster, self._reservations)
+        return list(self._site.partitions or ()) if told is None else told
 
     def _kinds(self, partitions: Sequence[str]) -> list[NodeKind]:
         return [kind for kind in self._site.kinds if not set(partitions).isdisjoint(kind.node.queues or ())]
@@ -127,7 +137,7 @@ class Judge:
     @cached_property
     def _others(self) -> list[Partition]:
         """Those to which gpuce may send a job that names none."""
-        if self._named or self._spec.shaped_by_script or self._site.partitions is None:
+        if self._named or self._reservations or self._spec.shaped_by_script or self._site.partitions is None:
             return []
         shown = nodes.partitions(self._shell, self._site.cluster, hidden=False) or {}
         others = [one for one in shown.values() if one.is_open and not one.is_default]
@@ -236,9 +246,12 @@ class Judge:
     def _check_limits(self, words: Words) -> list[str]:
         """Slurm accepts too much time or too many nodes, and lets the job wait for ever. Returns warnings."""
         complaint = self._past_limits([words["partition"]] if "partition" in words else self._here)
-        if not complaint or "qos" in self._options or self._spec.native or self._spec.script:
+        if not complaint or self._options.keys() & {"time", "time-min"}:
             return []
-        if self._site.may_rewrite_jobs or a_qos_lifts_limits(self._shell):
+        own_words = (
+            self._spec.native or self._spec.shaped_by_script or self._options.keys() & {"qos", "reservation"}
+        )
+        if own_words or self._site.may_rewrite_jobs or a_qos_lifts_limits(self._shell):
             complaint = self._past_limits([self._lands_in(words) or ""])
             return [f"{complaint}, so the job waits for ever unless the site lifts that"] if complaint else []
         raise Refused(

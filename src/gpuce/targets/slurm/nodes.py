@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gpuce.model.traits import Traits
@@ -84,6 +84,17 @@ def partitions(shell: Shell, cluster: str, hidden: bool = True) -> dict[str, Par
     return {one["PartitionName"]: _partition(one) for one in records(listing, _PARTITION_FIELDS)}
 
 
+def reserved(shell: Shell, cluster: str, names: Collection[str]) -> list[str] | None:
+    """The partitions that these reservations name, or None if the site does not tell of them."""
+    listing = show(shell, cluster, "reservations", "--oneliner") or ""
+    found = [
+        one
+        for one in records(listing, ("ReservationName", "PartitionName"))
+        if one["ReservationName"] in names
+    ]
+    return [one["PartitionName"] for one in found if one["PartitionName"]] if found else None
+
+
 def _partition(record: Mapping[str, str]) -> Partition:
     most = _seconds(record["MaxTime"])
     return Partition(
@@ -109,7 +120,7 @@ def _seconds(limit: str) -> int | None:
 
 def clusters_in(environ: Mapping[str, str]) -> str:
     """Where `sbatch` sends a job that names no cluster."""
-    return environ.get("SBATCH_CLUSTERS") or environ.get("SLURM_CLUSTERS", "")
+    return environ.get("SLURM_CLUSTERS") or environ.get("SBATCH_CLUSTERS", "")
 
 
 def inventory(shell: Shell, settings: SlurmSettings) -> list[Node] | None:

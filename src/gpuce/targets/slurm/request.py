@@ -36,7 +36,7 @@ class Words(TypedDict, total=False):
 
 def options(spec: JobSpec, environ: Mapping[str, str]) -> dict[str, str]:
     """What the job says by sbatch's long options, each from the place that sbatch lets win."""
-    exported = {name: environ.get(f"SBATCH_{name.upper()}") for name in _fields(spec)}
+    exported = {name: environ.get(f"SBATCH_{name.upper()}") for name in (*_fields(spec), "reservation")}
     exported["clusters"] = clusters_in(environ)
     said = {name: value for part in (exported, _fields(spec)) for name, value in part.items() if value}
     return {**(spec.script.shape if spec.script else {}), **said, **shape.native_options(spec)}
@@ -134,7 +134,8 @@ def _own_gres(spec: JobSpec, words: Words, settings: SlurmSettings) -> list[str]
 
 def for_sbatch(shell: Shell, spec: JobSpec) -> Shell:
     """Without the variables by which sbatch would override a part of the request."""
-    names = ["GRES", "ARRAY_INX", "OUTPUT", "REQUEUE", "WAIT", *_GPU_OPTIONS]
+    names = ["GRES", "ARRAY_INX", "OUTPUT", "ERROR", "REQUEUE", "WAIT", *_GPU_OPTIONS]
+    names += ["SIGNAL"] * bool(spec.signal)
     names += ["TIMELIMIT"] * bool(spec.time) + ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"] * bool(spec.mem)
     overriding = {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
     return replace(

@@ -69,7 +69,7 @@ class Slurm(Scheduler):
         super().__init__(settings)
         self.counts_gpus = bool(settings.gres)
         # What each cluster last told each user, and when.
-        self._sites: dict[tuple[object, ...], tuple[float, site.Site]] = {}
+        self._sites: dict[tuple[object, ...], tuple[float, site.SlurmSite]] = {}
 
     def inventory(self, shell: Shell) -> list[Node] | None:
         return nodes.inventory(shell, self.settings)

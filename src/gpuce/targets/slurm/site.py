@@ -29,7 +29,7 @@ class NodeKind(NamedTuple):
     gres: str = ""
 
 
-class Site(NamedTuple):
+class SlurmSite(NamedTuple):
     cluster: str = ""
     config: dict[str, str] = {}  # noqa: RUF012
     # None is unknown.
@@ -70,12 +70,12 @@ class Site(NamedTuple):
         )
 
 
-def read(shell: Shell, cluster: str, settings: SlurmSettings) -> Site:
+def read(shell: Shell, cluster: str, settings: SlurmSettings) -> SlurmSite:
     """Raises CommandFailed if it cannot be reached."""
     if "," in cluster or cluster == "all":
         # Slurm picks one of them. This only checks that they exist.
         plain(shell)("squeue", *on(cluster), "--noheader", f"--user={shell.user.uid}")
-        return Site(cluster)
+        return SlurmSite(cluster)
     partitions = nodes.partitions(shell, cluster)
     alike: dict[tuple[str, ...], list[dict[str, str]]] = {}
     for record in nodes.node_records(shell, cluster) or ():
@@ -96,7 +96,7 @@ def read(shell: Shell, cluster: str, settings: SlurmSettings) -> Site:
     kinds += [
         _at_best(one, unseen[name], settings) for name, one in (partitions or {}).items() if unseen[name] > 0
     ]
-    return Site(
+    return SlurmSite(
         cluster,
         config(shell, cluster),
         partitions,
@@ -117,7 +117,7 @@ def _at_best(partition: Partition, size: int, settings: SlurmSettings) -> NodeKi
     return NodeKind(Node(name=partition.name, cards=cards, queues=[partition.name]), size)
 
 
-def usual_account_and_qos(shell: Shell, site: Site, account: str | None) -> tuple[str, str]:
+def usual_account_and_qos(shell: Shell, site: SlurmSite, account: str | None) -> tuple[str, str]:
     """What a job of this user's gets unless it names others. The account is empty if it is unknown."""
     user = f"name={shell.user.name}"
     for cluster, default, own, qos, permitted in _sacctmgr(
