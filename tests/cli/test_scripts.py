@@ -146,6 +146,27 @@ def test_a_script_without_gpus_gets_the_usual_ones_and_no_sign_of_slurm(gpuce):
     assert "asks for no GPU" not in gpuce("submit", "--dry-run", "--gpus", 0, name).stderr
 
 
+def test_memory_for_each_cpu_follows_the_jobs_own_cpus(gpuce):
+    name = script(gpuce, "--mem-per-cpu=100")
+    assert request(gpuce, "--cpus", 2, name)["mem"] == 200 << 20
+    gpuce.configure("[defaults]\ncpus_per_gpu = 2\n")
+    assert request(gpuce, name)["mem"] == 200 << 20
+
+
+def test_a_script_that_asks_for_all_memory_keeps_the_default(gpuce):
+    gpuce.configure('[defaults]\nmem_per_gpu = "50M"\n')
+    assert request(gpuce, script(gpuce, "-G2 --mem=0"))["mem"] == 100 << 20
+
+
+def test_a_logins_profile_adds_variables_and_overrides_none_of_the_jobs(gpuce):
+    gpuce.write(".profile", "export GPUCE_GPU_COUNT=9 A=profile B=profile PATH=/profile:$PATH; cd /")
+    body = 'echo $GPUCE_GPU_COUNT "$A" $B ${PATH%%:*} $PWD "$@"'
+    for exported, first in ("", "/profile"), (",PATH=/mine:/bin", "/mine"):
+        name = script(gpuce, f"-G2 --export='A=a $b{exported}'", body)
+        job = gpuce.submit(name, "x  y", env={"HOME": str(gpuce.folder)})
+        assert gpuce.output(job) == f"2 a $b profile {first} {gpuce.folder} x  y\n"
+
+
 def test_only_one_task_on_a_node_suits_this_machine(gpuce):
     assert "cannot honour --tasks-per-node" in gpuce.refusal("submit", "--tasks-per-node", 2, "--", "true")
     assert "multiple of 2" in gpuce.refusal("submit", "--tasks-per-node", 2, "--cpus", 3, "--", "true")

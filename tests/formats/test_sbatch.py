@@ -113,7 +113,8 @@ def test_an_array_has_each_index_once_and_in_order():
             {"nodes": 2, "tasks_per_node": 4, "cpus": 8, "gpus": 4},
         ),
         ("-t 5 --gres=gpu:2 -t 7 --gres=gpu:1", {"time": 420, "gpus": 1}),
-        ("--mem=0 -t0", {"mem": None, "time": None}),
+        ("-t0", {"time": None}),
+        ("-N2 -n8 --ntasks-per-gpu=2", {"gpus": 2, "tasks_per_node": 4}),
         ("--signal=10@90 -t5", {"signal": ("SIGUSR1", 90)}),
         ("--export=ALL,A=1,B", {"env": (("A", "1"), ("B", None))}),
         ("-o %x.%u.%N.%j.%%j.%4j.%a", {"stdout": "job.ann.box.{id}.%j.{id:04}.4294967294"}),
@@ -130,6 +131,21 @@ def test_a_warning_without_a_time_limit_is_left_to_slurm_or_is_not_used():
     assert job("--signal=B:10@90", SLURM, typed={"time": 600}).options["signal"] == ("SIGUSR1", 90)
     here = job("-G1 --signal=B:USR1@90")
     assert "signal" not in here.options and "has no --time" in here.warnings[0]
+
+
+def test_gpus_that_slurm_will_give_are_not_hidden():
+    implied = job("-n8 --ntasks-per-gpu=1", SLURM)
+    assert (implied.options["gpus"], implied.all_gpus, implied.warnings) == (8, True, [])
+    assert "ntasks-per-gpu" not in job("-n8 --ntasks-per-gpu=1", SLURM, typed={"gpus": 2}).shape
+    for native in ["--gres=tmp:1,gpu:4"], ["--gres", "gpu:4"], ["-G2"], ["--gpus-per-node=1"]:
+        assert job("-t5", SLURM, typed={"native": tuple(native)}).all_gpus
+    for native in ["--partition", "gpu"], ["--gres=gpumem:5"]:
+        assert not job("-t5", SLURM, typed={"native": tuple(native)}).all_gpus
+
+
+def test_lines_for_a_burst_buffer_are_warned_of():
+    (warning,) = unread_warnings("#!/bin/sh\n#DW jobdw capacity=1GB\n#BB was here\n", "job")
+    assert "#DW" in warning
 
 
 def test_amounts_follow_a_typed_count():

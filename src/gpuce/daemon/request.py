@@ -106,6 +106,8 @@ class Request:
                 values[name] = each * values.get("gpus", 1) or None
         if (tasks := values.get("tasks_per_node") or 1) > 1:
             values["cpus"] = _cpus_for(tasks, values.get("cpus"), is_typed="cpus" in typed)
+        if script and script.job and script.job.mem_per_cpu:
+            values["mem"] = script.job.mem_per_cpu * (values.get("cpus") or 1)
         if "image" not in values:
             for name in _NEED_IMAGE - given.keys():
                 values.pop(name, None)

@@ -21,6 +21,18 @@ shift "$0"
 [ "$0" = 1 ] && exec "$first" "$file" "$@"
 exec "$first" "$second" "$file" "$@"
 """
+# The profiles are read as a login reads them, but what the job was given, such as its GPU mask, is then put back.
+# Its `$0` is the job's folder, and `$1` names the variable that is left to the profiles, if any.
+_AFTER_LOGIN = """\
+_gpuce_given=$(unset $1 PWD OLDPWD SHLVL; export -p) _gpuce_command=("${@:2}")
+set --
+[ -r /etc/profile ] && . /etc/profile
+for _gpuce_file in ~/.bash_profile ~/.bash_login ~/.profile; do
+    [ -r "$_gpuce_file" ] && { . "$_gpuce_file"; break; }
+done
+eval "$_gpuce_given" 2>/dev/null
+cd -- "$0" && exec "${_gpuce_command[@]}"
+"""
 
 
 def as_variable(text: str) -> str:
@@ -50,14 +62,9 @@ class ScriptStart(Step):
             # Naming the interpreter works where the state folder allows no programs, too.
             attempt.command = [*script["interpreter"], self._copy, *attempt.command[1:]]
         if script["login"]:
-            attempt.command = [
-                "/bin/bash",
-                "--login",
-                "-c",
-                'cd -- "$0" && exec "$@"',
-                attempt.cwd,
-                *attempt.command,
-            ]
+            left = "" if "PATH" in attempt.context.get("named", {}) else "PATH"
+            login = "/bin/bash", "--login", "--noprofile", "-c", _AFTER_LOGIN
+            attempt.command = [*login, attempt.cwd, left, *attempt.command]
 
     def end(self) -> None:
         if self._copy:

@@ -65,7 +65,7 @@ _QUOTING = re.compile(r"""\\(.?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
 _MISPLACED = re.compile(r"^[ \t]*#SBATCH[ \t]+-", re.M)
 # What web pages and word processors make of a space, a hyphen or a quote.
 _LOOK_ALIKE = re.compile("[\u00a0\u2000-\u2015\u2018-\u201f\u202f\u2212\ufeff]")
-_FOREIGN = re.compile(r"^(#PBS|#BSUB|#\$)[ \t]+-", re.M)
+_FOREIGN = re.compile(r"^((?:#PBS|#BSUB|#\$)(?=[ \t]+-)|(?:#DW|#BB|#BB_LUA)(?=[ \t]+\w+[ =].*=))", re.M)
 
 
 class Directive(NamedTuple):

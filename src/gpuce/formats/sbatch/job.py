@@ -46,6 +46,7 @@ _INSTEAD = {"dependency": "--after", "constraint": "--gpu-model", "hold": "`gpuc
 _FILES = {"input", "nodefile", "bbf"}
 _LISTS_OR_FILES = {"nodelist", "exclude"}
 _DESCRIBE_GPUS: tuple[OptionName, ...] = "gpu_model", "gpu_mem", "share", "mics"
+_ASKS_FOR_GPUS = re.compile(r"^(-G|--gpus)|(^--gres=|^--gres=.*,|^(?=.*:))(gpu|shard|mps)\b")
 # What Slurm writes for `%a` in a job that is no array.
 _NO_INDEX = "4294967294"
 
@@ -80,6 +81,8 @@ class ScriptJob:
         self.overridden: set[OptionName] = set()
         self.array: Array | None = None
         self.append = False
+        # In bytes. The option `mem` is then an estimate, since other options bear on the job's CPUs.
+        self.mem_per_cpu = 0
         # For Slurm: the directives that give the job its shape, and whether they ask for its GPUs.
         self.shape: dict[str, str] = {}
         self.all_gpus = False
@@ -110,9 +113,11 @@ class ScriptJob:
         self.overridden |= asked.overridden
         gpus = self._read_gpus_for_slurm(asked) if around.on_slurm else self._read_gpus(asked)
         for option, value, directive in asked.options(gpus):
-            self._set(option, value, directive)
             if value is None and directive and not around.on_slurm:
-                self.warnings.append(f"{directive} reserves no memory on {around.target}")
+                self.warnings.append(f"{directive} is not used on {around.target}; give --mem for an amount")
+            else:
+                self._set(option, value, directive)
+        self.mem_per_cpu = asked.mem_per_cpu
         if around.on_slurm:
             # As for a typed --native, a site may forbid these, and it counts the GPUs that they bring.
             for name in asked.unbounded():
@@ -152,6 +157,7 @@ class ScriptJob:
             return gpus
         uncounted = (
             "gpus-per-socket" in self._said
+            or any(map(_ASKS_FOR_GPUS.search, (around.defaults | around.typed).get("native", ())))
             or any(one.name in ("shard", "mps") for one in asked.other_gres)
             or ("tres-per-task" in self._said and "gpu" in self._said["tres-per-task"].word)
         )

@@ -54,10 +54,23 @@ class AskedShape:
         self.gpus = self._gpus_per_node()
         if "ntasks-per-gpu" in self.said and "ntasks" not in self.said:
             self.tasks = max(self._count("ntasks-per-gpu") * (self.gpus or 0), 1)
+        elif self._tasks_imply_gpus:
+            self.gpus = math.ceil(self.tasks / self._count("ntasks-per-gpu"))
+
+    @property
+    def _tasks_imply_gpus(self) -> bool:
+        return not self._gpus and self.said.keys() >= {"ntasks", "ntasks-per-gpu"}
+
+    @property
+    def mem_per_cpu(self) -> int:
+        """In bytes, or 0."""
+        return read(self.said["mem-per-cpu"], values.megabytes) << 20 if "mem-per-cpu" in self.said else 0
 
     @property
     def gpu_directive(self) -> Directive | None:
         """The one that says most directly how many GPUs a node has."""
+        if self._tasks_imply_gpus:
+            return self.said["ntasks-per-gpu"]
         return self.said[list(self._gpus)[-1]] if self._gpus else None
 
     def options(self, gpus: int) -> list[tuple[OptionName, object, Directive | None]]:
@@ -104,6 +117,8 @@ class AskedShape:
         said = {"nodes": typed.get("nodes"), "ntasks-per-node": typed.get("tasks_per_node")}
         self.said |= {name: Directive(name, str(value), "as typed") for name, value in said.items() if value}
         if "gpus" in typed:
+            if self._tasks_imply_gpus:
+                del self.said["ntasks-per-gpu"]
             model = min(self.gpu_models, key=str) if len(self.gpu_models) == 1 else None
             cards = [Gres(self._gres, model, str(typed["gpus"]))] if typed["gpus"] else []
             self._gpus = {"gres": cards} if cards else {}
