@@ -8,6 +8,7 @@ import pytest
 from gpuce.shepherd.environment import OWN_NAMES
 from gpuce.testing.driver import eventually
 from tests.support import lab
+from tests.targets.owned import alice_of, site_on
 from tests.targets.test_slurm_sites_lab import SITES
 
 pytestmark = pytest.mark.lab
@@ -101,6 +102,23 @@ def test_a_lowered_limit_brings_the_warning_forward_and_ends_the_job(gpuce, slur
     # Slurm has no limit shorter than a minute.
     eventually(lambda: gpuce.show(job)["ended_at"], "the job to end", timeout=240)
     assert gpuce.finish(job)["reason_code"] == "timeout" and gpuce("logs", job).stdout == "up\nwarned\n"
+
+
+def test_the_system_daemon_follows_an_operators_raise_and_not_an_owners(folder, slurm):
+    with site_on(folder, slurm, "slurm", 'device_wait = "1s"\n[system]\nmax_overrun = "1s"\n') as site:
+        alice, words = (
+            alice_of(site, slurm),
+            (*ON, "--time", "20s", "--grace", "1s", HELD, "--", "sleep", 900),
+        )
+        extended, sly = alice.submit(*words), alice.submit(*words)
+        alice("release", extended)
+        alice.reach(extended, "running")
+        set_limit(slurm, alice, extended, 30)
+        # It starts later with the same limit, so the first job has outlived its own once this has been stopped.
+        alice.execute("scontrol", "update", f"JobId={alice.show(sly)['native_id']}", "TimeLimit=30")
+        alice("release", sly)
+        assert alice.finish(sly)["reason_code"] == "timeout"
+        assert alice.show(extended)["state"] == "running"
 
 
 def test_a_probe_prints_the_settings_that_make_requests_by_memory_and_model_work(gpuce, slurm, standin):

@@ -190,7 +190,9 @@ class Watch:
         else:
             evidence.receipt = evidence.receipt or self._cluster.site.queue.receipt(job)
         target, runs_shepherd = self._cluster.name, self._terms["runs_shepherd"]
-        return vouched_ending(evidence, seen, job.spec, target, runs_shepherd, job.cancelling, given_up, now)
+        # To its shepherd, the daemon's stop at a time limit is a cancel like any other.
+        stopping = job.life is not None and job.life.stop is not None
+        return vouched_ending(evidence, seen, job.spec, target, runs_shepherd, stopping, given_up, now)
 
     def _note_sighting(self, status: Status | None, listed_at: float) -> None:
         attempt, seen, spec = self.attempt, self._seen, self._job.spec
