@@ -328,3 +328,17 @@ def test_a_store_that_is_too_damaged_to_catch_up_with_its_journal_names_the_reme
     assert "`gpuce repair`" in gpuce("ls", status=1).stderr
     gpuce("repair")
     assert gpuce.json("usage")["total"]["jobs"] == 1
+
+
+def test_a_journal_that_has_lost_its_end_lifts_no_ban(folder, standin):
+    with systems.running(folder, environ=standin.environ) as system:
+        for verb, user in ("ban", "bin"), ("unban", "bin"), ("ban", "bin"), ("ban", "daemon"):
+            system.root(verb, user)
+            system.stop()
+            system.start()
+        banned = system.root.json("ban")
+        system.stop()
+        (journal,) = system.state.glob("hosts/*/journal")
+        journal.write_text("\n".join(journal.read_text().split("\n")[:-2]))
+        system.start()
+        assert system.root.json("ban") == banned

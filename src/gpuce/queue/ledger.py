@@ -32,8 +32,6 @@ class Ledger:
         self.listeners: list[Callable[[StoredJob], None]] = []
         for job in store.jobs.with_open_attempts():
             self._opened(job)
-        # Those whose attempts another daemon opened, and may have counted in commits that are lost.
-        self._inherited = set(self.open)
 
     # For a job with no open attempt.
 
@@ -89,7 +87,6 @@ class Ledger:
             retries = min(serial - job.serial - 1, job.retries_left)
             job.attempts, job.retries_left = job.attempts + retries, job.retries_left - retries
         self.begin(job, life, serial)
-        self._inherited.add(job.id)
 
     def reopen_as_noted(self, job: StoredJob, note: OpenNote) -> None:
         if job.state in FINAL:
@@ -203,8 +200,6 @@ class Ledger:
         self.load.add(job, -1)
         job.life = None
         del self.open[job.id]
-        is_inherited = job.id in self._inherited
-        self._inherited.discard(job.id)
         if self._shared:
             self._store.open_notes.drop(job.id)
         if receipt is None:
@@ -216,7 +211,7 @@ class Ledger:
         rows = usage.rows_of(job, life.target, self._kind_of(life.target), receipt)
         # Files do not say which attempt it was, but in a private queue they give the very times that were counted.
         is_counted = usage.has_times if life.from_files and not self._shared else usage.has_run
-        if rows and not (is_inherited and is_counted(self._store.database, rows[0])):
+        if rows and not is_counted(self._store.database, rows[0]):
             self._store.journal.add_usage(rows)
         if outcome.state is State.FAILED and job.retries_left:
             job.retries_left -= 1

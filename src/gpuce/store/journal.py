@@ -73,8 +73,13 @@ class Journal:
     def catch_up(self) -> None:
         """For a daemon that is starting. It blocks."""
         length = _length_of(self._path)
-        for change in _changes(self._path, self._length if self._length <= length else 0):
-            self._make(change)
+        # If it has lost its end, the store's bans and leases are the newer.
+        is_cut = length < self._length
+        for change in _changes(self._path, 0 if is_cut else self._length):
+            if change.kind == "usage" or not is_cut:
+                self._make(change)
+        if is_cut:
+            self._read_up_to.set(length)
         self._length = length
 
     def _make(self, change: Change) -> None:
@@ -91,6 +96,8 @@ class Journal:
         try:
             with open(self._path, "ab", opener=partial(os.open, mode=0o600)) as file:
                 file.write(self._unwritten)
+                file.flush()
+                os.fdatasync(file.fileno())
                 length = file.tell()
         except OSError as error:
             log.warning("cannot write %s yet: %s", self._path, error.strerror)
