@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 
 import pytest
@@ -251,20 +252,22 @@ def test_under_the_system_daemon(folder, cell):
     assert_a_job_is_its_owners(folder, cell, "gridengine")
 
 
-def test_under_the_system_daemon_the_figures_are_qaccts(folder, cell):
+def test_under_the_system_daemon_the_figures_are_grid_engines(folder, cell):
     with site_on(folder, cell, "gridengine") as site:
         alice = alice_of(site, cell)
         job = start_gated(alice, "gridengine", "--gpus", 0, "--constraint", "gpu=3")
         forge_receipt(alice, job)
         outlast_a_poll(alice, "gridengine")
+        row = rf"(?s)<JB_job_number>{alice.show(job)['native_id']}<.*?<JAT_start_time>(.*?)<"
+        dispatched = re.search(row, alice.execute("qstat", "-xml").stdout)[1]
         end(alice, job, 3)
         found = figures(alice, job)
         lines = cell.admin("qacct", "-j", alice.show(job)["native_id"]).splitlines()
         record = dict(line.split(None, 1) for line in lines[1:])
-        began, ended = (
-            int(cell.admin("date", "+%s", "-d", record[key])) for key in ("start_time", "end_time")
-        )
-        assert found == ("failed", began, ended - began, 3)
+        times = dispatched, record["start_time"], record["end_time"]
+        *starts, ended = (int(cell.admin("date", "+%s", "-d", time)) for time in times)
+        # The master's start may fall in the second before the node's, and the earlier one counts.
+        assert found == ("failed", min(starts), ended - min(starts), 3)
 
 
 def test_a_job_waits_while_the_master_is_down(gpuce, cell):
