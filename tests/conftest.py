@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.all:
         os.environ["GPUCE_TEST_LAB"] = "1"
+    # Under nohup or in the background these are ignored, and commands would inherit that, but not a handler.
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def is_quick(config):

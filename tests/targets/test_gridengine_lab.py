@@ -270,6 +270,19 @@ def test_under_the_system_daemon_the_figures_are_grid_engines(folder, cell):
         assert found == ("failed", min(starts), ended - min(starts), 3)
 
 
+def test_under_the_system_daemon_a_job_that_is_renamed_is_still_followed_and_cancelled(folder, cell):
+    with site_on(folder, cell, "gridengine") as site:
+        alice = alice_of(site, cell)
+        job = alice.submit("--on", "gridengine", "--native=-h", "--", "sleep", 900)
+        native_id = alice.reach(job, "held")["native_id"]
+        alice.execute("qalter", "-N", "renamed", native_id)
+        alice("release", job)
+        alice.reach(job, "running")
+        site.root("cancel", job)
+        assert alice.finish(job)["state"] == "cancelled"
+        eventually(lambda: "renamed" not in alice.execute("qstat").stdout)
+
+
 def test_a_job_waits_while_the_master_is_down(gpuce, cell):
     stop = 'touch "$here/asked"; until [ -e "$here/down" ]; do sleep 0.1; done; real "$@"'
     environ = TestGridEngine().wrap(gpuce, ("qsub", "*"), stop)

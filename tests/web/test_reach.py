@@ -170,7 +170,7 @@ socket.send_fds(out, [b"x"], [channel.socket.fileno()])
 
 
 def test_a_remote_job_in_a_batch_system_gets_no_token_on_the_daemons_host(folder, standin):
-    environ = LSF(cluster := folder / "lsf").install()
+    environ = LSF(cluster := folder / "lsf").install(administrator="root")
     for path in cluster, cluster / "state":
         path.chmod(0o777)
     with sites.running(folder, standin.environ | environ) as site:

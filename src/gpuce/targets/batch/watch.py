@@ -37,6 +37,8 @@ from gpuce.targets.batch.vouching import Sightings, as_granted, vouched_ending, 
 _RECEIPT_SECONDS = 3.0
 # On a shared site, a job that is listed as running for this long has started, whatever its files say.
 _SILENT_SECONDS = 30
+# Twice the longest gap between polls. An id that was a job's own so lately has not gone to another.
+_UNBROKEN_INTERVALS = 24
 
 
 class Question(NamedTuple):
@@ -124,7 +126,15 @@ class Watch:
             status.label is None
             or self.attempt.handle["batch"] in status.label
             or (status.started_at is not None and status.started_at == self._seen.started_at)
+            or (self._shared and self._never_out_of_sight())
         )
+
+    def _never_out_of_sight(self) -> bool:
+        """On a shared site, its owner must not be able to hide it from the accounts and limits by a new name."""
+        seen, settings = self._seen, self._cluster.settings
+        unseen_for = time.time() - max(seen.queued_at, seen.running_at or 0)
+        longest = _UNBROKEN_INTERVALS * settings.poll_interval + settings.command_timeout
+        return seen.gone_at is None and unseen_for < longest
 
     def interpret(self, question: Question, evidence: Evidence) -> Receipt | None:
         """Reports what the evidence shows. Returns the receipt if the attempt has ended."""
