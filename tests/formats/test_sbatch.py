@@ -189,6 +189,11 @@ def test_a_variable_overrides_another_way_of_asking_for_memory():
     assert ScriptJob(said, SLURM).shape == {"mem-per-cpu": "5"}
 
 
+def test_of_three_ways_to_name_a_cluster_the_one_that_sbatch_obeys_wins():
+    said = directives("-M a") + from_variables({"SLURM_CLUSTERS": "c", "SBATCH_CLUSTERS": "b"})
+    assert ScriptJob(said, SLURM).options["native"] == ("--clusters=c",)
+
+
 def test_a_script_without_gpus_gets_a_whole_nodes_where_they_are_not_counted():
     whole = job("-t 5", SLURM, gres="")
     assert whole.all_gpus and whole.shape == {} and "those of its node" in whole.warnings[0]

@@ -55,6 +55,7 @@ _VARIABLES = {
     "SBATCH_MEM_PER_NODE": "mem",
     "SBATCH_TIMELIMIT": "time",
     **{"SBATCH_" + name.upper().replace("-", "_"): name for name in _NAMED_ALIKE},
+    "SLURM_CLUSTERS": "clusters",
 }
 
 _FIRST_COMMAND = re.compile(r"^[^\S\n]*[^#\s]", re.M | re.A)
