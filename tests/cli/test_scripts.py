@@ -106,6 +106,8 @@ def test_scripts_run_however_they_were_saved(gpuce):
         ("#!/bin/sh\n#SBATCH -D gone\n", "--chdir=gone (job.sbatch, line 2): there is no folder"),
         ("#!/bin/sh\n#SBATCH -o .\n", "is a folder; name a file, such as %j.out"),
         ("#!/bin/sh\n#SBATCH -t1 --signal=USR1@90\n", "--signal=USR1@90 (job.sbatch, line 2): the warning"),
+        ("#!/bin/sh\n#SBATCH -o ~/%j.out\n", "~ and variables are not expanded"),
+        ("#!/bin/sh\n#SBATCH -e $HOME/%j.err\n", "~ and variables are not expanded"),
         ("#!/bin/sh\n#SBATCH -N 2\n", r"cannot honour --nodes=2 (job.sbatch, line 2)"),
         ("#!/bin/sh\n#SBATCH -n 2\n", r"cannot honour --ntasks=2 (job.sbatch, line 2)"),
     ],
@@ -113,6 +115,18 @@ def test_scripts_run_however_they_were_saved(gpuce):
 def test_a_script_that_cannot_run_here_is_refused(gpuce, content, message):
     gpuce.write("job.sbatch", content)
     assert message in gpuce.refusal("submit", "job.sbatch")
+
+
+def test_sbatchs_options_that_mean_something_else_here_are_not_misread(gpuce):
+    name = script(gpuce, "-G1", "true")
+    assert "use --stdout" in gpuce.refusal("submit", "--output", "my.log", name)
+    assert "did you mean --gpus?" in gpuce.refusal("submit", "--gres=gpu:1", name)
+
+
+def test_each_of_slurms_variables_that_a_script_will_lack_is_named(gpuce):
+    body = "SLURM_MINE=1; echo $SLURM_MINE $SLURM_JOB_NAME $SLURM_NNODES ${SLURM_TMPDIR}/data"
+    said = gpuce("submit", "--dry-run", script(gpuce, "-G1", body)).stderr
+    assert "uses SLURM_NNODES and SLURM_TMPDIR, which local does not have" in said
 
 
 def test_what_has_no_effect_is_warned_of(gpuce):

@@ -138,9 +138,9 @@ def test_gpus_that_slurm_will_give_are_not_hidden():
     assert (implied.options["gpus"], implied.all_gpus, implied.warnings) == (8, True, [])
     assert "ntasks-per-gpu" not in job("-n8 --ntasks-per-gpu=1", SLURM, typed={"gpus": 2}).shape
     for native in ["--gres=tmp:1,gpu:4"], ["--gres", "gpu:4"], ["-G2"], ["--gpus-per-node=1"]:
-        assert job("-t5", SLURM, typed={"native": tuple(native)}).all_gpus
+        assert job("-t5", SLURM, typed={"native": tuple(native)}).options["gpus"] == 1
     for native in ["--partition", "gpu"], ["--gres=gpumem:5"]:
-        assert not job("-t5", SLURM, typed={"native": tuple(native)}).all_gpus
+        assert job("-t5", SLURM, typed={"native": tuple(native)}).options["gpus"] == 0
 
 
 def test_lines_for_a_burst_buffer_are_warned_of():

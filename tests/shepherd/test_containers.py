@@ -537,6 +537,8 @@ def test_under_the_system_daemon_the_end_of_one_podman_job_does_not_spoil_anothe
         assert alice.output(jobs[2]) == "whole\n"
         assert alice.execute("podman", "ps", "-aq").stdout == ""
         alice.execute("podman", "system", "migrate")  # It ends what that listing started.
+    # Otherwise the next test would start one, and be blamed for leaving it.
+    subprocess.run([*lab.user, "podman", "unshare", "true"], check=True)
 
 
 def test_a_copied_script_runs_in_the_container(box):

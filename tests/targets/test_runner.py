@@ -88,3 +88,28 @@ def test_an_ended_job_is_removed_although_the_first_try_fails(draft):
     tries = gpuce.write("tries", "")
     assert gpuce.finish(gpuce.submit("--on", "draft", "--", "true"))["reason_code"] == "timeout"
     eventually(lambda: tries.read_text() == "1\n1\n")
+
+
+def test_a_hold_or_release_from_outside_is_noticed_before_a_control(draft):
+    holding = """
+    verbs = {"cancel", "hold", "release"}
+    def status(self, shell, ids):
+        return {job: Status(open(shell.environ["HERE"] + "/listed").read()) for job in ids if job not in CANCELLED}
+    def control(self, shell, verb, ids):
+        open(shell.environ["HERE"] + "/listed", "w").write("held" if verb == "hold" else "waiting")
+        CANCELLED.update(ids * (verb == "cancel"))
+    """
+    gpuce = draft(more=holding)
+    gpuce.configure('[targets.draft]\npoll_interval = "1h"\n')
+    gpuce.environ["HERE"] = str(gpuce.folder)
+    listed = gpuce.write("listed", "waiting")
+    job = gpuce.submit("--on", "draft", "--", "true")
+    gpuce("why", job)
+    for outside, verb, wanted in (
+        ("held", "release", "waiting"),
+        ("held", "hold", "held"),
+        ("waiting", "hold", "held"),
+    ):
+        listed.write_text(outside)
+        gpuce(verb, job)
+        assert listed.read_text() == gpuce.show(job)["state"] == wanted

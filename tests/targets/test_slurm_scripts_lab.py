@@ -130,6 +130,22 @@ def test_a_script_has_the_cards_that_slurm_gave_it_on_its_node(gpuce, standin):
     assert gpuce.output(int(submitted.stdout)) == "0\n"
 
 
+def test_a_script_that_takes_a_whole_node_has_the_cards_that_come_with_it(gpuce, standin):
+    gpuce.environ |= standin.environ
+    path = script(gpuce, "--exclusive", "echo $CUDA_VISIBLE_DEVICES")
+    gpuce.execute("sbatch", "--wait", "--output=plain", path)
+    job = gpuce.submit(path)
+    assert gpuce.output(job) == (gpuce.folder / "plain").read_text() == "0,1,2,3\n"
+    assert gpuce.output(gpuce.submit("--gpus", 0, path)) == "\n"
+
+
+def test_a_script_with_more_nodes_than_its_partition_has_is_warned(gpuce):
+    submitted = gpuce("submit", script(gpuce, "-N3 -G3"))
+    assert "has only 2 nodes" in submitted.stderr
+    gpuce("cancel", int(submitted.stdout))
+    gpuce.finish(int(submitted.stdout))
+
+
 def test_where_gpus_are_not_counted_a_script_has_all_of_its_nodes(gpuce, slurm, standin):
     standin.resize(4)
     gpuce.environ |= standin.environ

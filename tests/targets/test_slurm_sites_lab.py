@@ -231,6 +231,7 @@ def test_a_model_that_is_a_feature_becomes_a_constraint(at):
     assert asked(gpuce, "--gpu-model", "v100", "--native=--constraint=ib|k80")["Features"] == "(ib|k80)&v100"
     assert asked(gpuce, "--gpu-model", "v100", env={"SBATCH_CONSTRAINT": "ib"})["Features"] == "ib&v100"
     assert "needs 1 h100 GPU" in refusal(gpuce, "--gpu-model", "h100")
+    assert re.search("one of its features: .*k80.*v100", refusal(gpuce, "--gpu-model", "h100"))
 
 
 def test_jobs_share_a_card_by_its_shards(at):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from gpuce.api.options import ALIASES, GROUPS, OPTIONS, Option, Options, flag
 from gpuce.cli.output import note
@@ -46,6 +47,12 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
             raise needs_dashes(parser, words)
         command, parsed.words = arguments[len(before) :], []
         _note_own_options(words)
+        # Habit from sbatch would otherwise run the script in an empty sandbox.
+        if parsed.output and not parsed.input and not os.environ.get("GPUCE_SERVER"):
+            raise Refused(
+                "gpuce's --output keeps files from a sandbox; to name the script's log, use --stdout, "
+                "and for a sandbox, give its --input too"
+            )
     given = {option.name: getattr(parsed, option.name) for option in OPTIONS.values()}
     return parsed, command, {name: value for name, value in given.items() if value is not None}
 

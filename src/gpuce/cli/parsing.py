@@ -11,6 +11,13 @@ from gpuce.model.units import parse_duration
 from gpuce.system.localtext import for_daemon
 
 _BEFORE_COMMAND = {"--pretend": "N", "--server": "URL"}
+# For those of sbatch's options whose nearest spelling here means something else.
+_FOR_SBATCHS = {
+    "--gres": "--gpus",
+    "--array": "--param",
+    "--error": "--stderr",
+    "--ntasks": "--tasks-per-node",
+}
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
@@ -59,8 +66,11 @@ class Parser(argparse.ArgumentParser):
             if word in _BEFORE_COMMAND:
                 example = self.prog.replace(" ", f" {word} {_BEFORE_COMMAND[word]} ", 1)
                 raise Refused(f"{word} goes straight after gpuce, as in `{example} ...`")
+            known = re.findall(r"--[\w-]+", self.format_help()) if word.startswith("--") else []
             close = (
-                suggestion(word, re.findall(r"--[\w-]+", self.format_help())) if word.startswith("--") else ""
+                f"; did you mean {ours}?"
+                if (ours := _FOR_SBATCHS.get(word)) in known
+                else suggestion(word, known)
             )
             raise Refused(f"unknown argument {word}{close or f'; see `{self.prog} --help`'}")
         return parsed

@@ -26,7 +26,11 @@ from gpuce.system import owners
 # What a login shell needs, in order to set the rest.
 _LOGIN_VARIABLES = "HOME", "USER", "LOGNAME", "SHELL", "TERM", "LANG"
 _COMMENT = re.compile(r"^[ \t]*#.*", re.M)
-_NEEDS_SLURM = re.compile(r"\b(srun|SLURM_JOB_?ID|SLURM_NTASKS)\b")
+_NEEDS_SLURM = re.compile(r"\b(srun|SLURM_[A-Z][A-Z_]*)\b")
+_ASSIGNED = re.compile(r"\b(SLURM_\w+)=")
+_ALWAYS_GIVEN = {"SLURM_JOB_NAME", "SLURM_SUBMIT_DIR", "SLURM_CPUS_PER_TASK"}
+_GIVEN_TO_ARRAYS = {ARRAY_JOB, *(f"SLURM_ARRAY_TASK_{one}" for one in ("ID", "COUNT", "MIN", "MAX", "STEP"))}
+_MOST_NAMED = 10
 _NAMES_ITS_TASK = re.compile(rf"\b(scontrol|scancel|squeue|sacct)\b.{{0,200}}{ARRAY_INDEX}")
 # Linux's limit on a variable, less room for its name.
 _MAX_VARIABLE = (128 << 10) - 64
@@ -165,8 +169,10 @@ class SubmittedScript:
             found = _NAMES_ITS_TASK.search(commands) if self.job and self.job.array else None
             fault = f"Slurm numbers the array's tasks otherwise, so give {found and found[1]} $SLURM_JOB_ID"
             return [f"{self._source} names a task by {ARRAY_INDEX}; {fault}"] if found else []
-        words = sorted(set(_NEEDS_SLURM.findall(commands)))
-        hint = "; a job's id is in GPUCE_JOB_ID" * any("JOB" in word for word in words)
+        # Slurm too leaves an array's variables unset in other jobs.
+        given = {*_ALWAYS_GIVEN, *_GIVEN_TO_ARRAYS, *_ASSIGNED.findall(commands)}
+        words = sorted(set(_NEEDS_SLURM.findall(commands)) - given)[:_MOST_NAMED]
+        hint = "; a job's id is in GPUCE_JOB_ID" * bool({"SLURM_JOB_ID", "SLURM_JOBID"}.intersection(words))
         return [
             f"{self._source} uses {' and '.join(words)}, which {self._target} does not have{hint}"
         ] * bool(words)

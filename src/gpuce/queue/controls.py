@@ -24,6 +24,8 @@ _ALREADY = {
     "suspend": {State.SUSPENDED},
     "resume": {State.RUNNING},
 }
+# A job that was last seen in this state may have left it since, by a scheduler's own command.
+_AIMS = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDED, "resume": State.RUNNING}
 _MAX_PROBLEMS = 10
 # Each leaves a receipt, and showing a job reads them all.
 _MAX_ATTEMPTS = 2000
@@ -57,21 +59,30 @@ class Control:
         with queue.admission.keeping_back(self._selection) if stopping else nullcontext():
             # Those that run hear first, however many wait.
             running = self._selection.with_open_attempts()
+            await self._refresh([job for job in running if job.state is _AIMS.get(self._verb)])
             done = {job.id for job in running if job.state in VERBS[self._verb]}
             await self._on_attempts(running)
             async for page in self._selection.pages():
                 await self._on_jobs([job for job in page if job.id not in done])
         queue.wake_all()
 
+    async def _refresh(self, jobs: Sequence[StoredJob]) -> None:
+        for name, its_jobs in _by_target(jobs).items():
+            try:
+                target = self._queue.targets.get(name)
+                await target.refresh(
+                    [target.attempts[job.id] for job in its_jobs if job.id in target.attempts]
+                )
+            except GpuceError as error:
+                self._problem(f"cannot tell whether there is a job to {self._verb} on {name}: {error}")
+
     async def _on_attempts(self, jobs: Sequence[StoredJob]) -> None:
-        by_target: dict[str, list[StoredJob]] = defaultdict(list)
-        async for job in in_slices(job for job in jobs if job.state in VERBS[self._verb]):
-            if self._verb == "cancel":
+        if self._verb == "cancel":
+            async for job in in_slices(job for job in jobs if job.state in VERBS["cancel"]):
                 self._queue.cancel(job, self._reason_for(job))
                 self.changed.update([job.id])
-            elif job.life is not None:
-                by_target[job.life.target].append(job)
-        for name, its_jobs in by_target.items():
+            return
+        for name, its_jobs in _by_target([job for job in jobs if job.state in VERBS[self._verb]]).items():
             try:
                 target = self._queue.targets.get(name)
                 await target.control(
@@ -144,6 +155,14 @@ class Control:
         if self._by is not None and self._by.uid != job.submission.owner.uid:
             return f"cancelled by {self._by.user}"
         return self._reason
+
+
+def _by_target(jobs: Sequence[StoredJob]) -> dict[str, list[StoredJob]]:
+    by_target = defaultdict(list)
+    for job in jobs:
+        if job.life is not None:
+            by_target[job.life.target].append(job)
+    return by_target
 
 
 def _wrong_state(verb: str, job: StoredJob) -> str:

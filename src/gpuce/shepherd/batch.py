@@ -181,7 +181,9 @@ class BatchAttempt(Attempt):
         machine = self.shepherd.machine(order)
         machine.discover()
         listed = assigned(allocation["assignment"], node)
-        if "script" in order and order["script"]["all_gpus"]:
+        was_given = listed is not None or any(name in node for name in allocation["outer"]["devices"])
+        # Even a script that asks for none has those that come with a whole node.
+        if "script" in order and order["script"]["all_gpus"] and (need.gpus or was_given):
             need = need._replace(gpus=_count_given(machine, node, need.gpus))
             spec["gpus"] = need.gpus
         if not need.gpus and not need.mics:
@@ -201,7 +203,6 @@ class BatchAttempt(Attempt):
             allowed = named if len(named) >= need.gpus or len(listed) < need.gpus else allowed
         self._allowed = allowed
         # Several slices are of no use to one process, but a job that was given them may have several.
-        was_given = listed is not None or any(name in node for name in allocation["outer"]["devices"])
         each = need._replace(gpus=min(need.gpus, 1)) if was_given else need
         if need.choose(list(filter(each.suits, allowed))) is None:
             # The site's word for a model need not be the driver's, and the scheduler has matched it already.

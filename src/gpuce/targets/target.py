@@ -267,6 +267,9 @@ class Target(ABC, Generic[H]):
     def explain(self, job: StoredJob) -> Wait:
         """Why it has not taken a job that it may take, from what is known already."""
 
+    async def refresh(self, attempts: Sequence[OpenAttempt[H]]) -> None:
+        """Reports which of them are held or suspended at this moment, where others can change that."""
+
     async def details(self, job: StoredJob) -> list[str]:
         """More about a job's wait, freshly found out."""
         return []

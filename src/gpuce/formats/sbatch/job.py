@@ -41,7 +41,7 @@ _HARMLESS = {
     "spread-job", "switches", "threads-per-core", "time-min", "tres-bind", "use-min-nodes", "wait-all-nodes",
     "wckey",
 }  # fmt: skip
-_INSTEAD = {"dependency": "--after", "constraint": "--gpu-model", "hold": "`gpuce hold`"}
+_INSTEAD = {"dependency": "--after", "constraint": "--gpu-model", "hold": "`gpuce drain` to keep jobs back"}
 # sbatch opens these from the submitter's folder, and gpuce runs it in another.
 _FILES = {"input", "nodefile", "bbf"}
 _LISTS_OR_FILES = {"nodelist", "exclude"}
@@ -83,7 +83,7 @@ class ScriptJob:
         self.append = False
         # In bytes. The option `mem` is then an estimate, since other options bear on the job's CPUs.
         self.mem_per_cpu = 0
-        # For Slurm: the directives that give the job its shape, and whether they ask for its GPUs.
+        # For Slurm: the directives that give the job its shape, and whether it has just the GPUs that they bring.
         self.shape: dict[str, str] = {}
         self.all_gpus = False
 
@@ -163,11 +163,14 @@ class ScriptJob:
         )
         whole_node = not around.gres and asked.gpus is None and "gpus" not in around.typed
         gpus = asked.gpus or int(uncounted or whole_node)
-        self.all_gpus = bool(gpus)
+        self.all_gpus = bool(gpus) or "gpus" not in around.typed
         self._set("gpus", gpus, asked.gpu_directive)
         self.options |= dict.fromkeys(around.defaults.keys() & _DESCRIBE_GPUS)
         if asked.gpus is None and not uncounted and "gpus" not in around.typed:
-            gets = "those of its node" if whole_node else "none; give --gpus N if it needs some"
+            exclusive = "exclusive" in self._said and not self._said["exclusive"].value
+            gets = "none; give --gpus N if it needs some"
+            if whole_node or exclusive:
+                gets = "those of its node, if " + ("it has any" if whole_node else "Slurm knows of any")
             self.warnings.append(f"{around.source} asks for no GPU, so it gets {gets}")
         return gpus
 
@@ -208,6 +211,8 @@ class ScriptJob:
         around, pattern = self._around, directive.value or ""
         if pattern.lower() in ("", "none"):
             return os.devnull
+        if re.match(r"~[^/]*/|.*\$.*/", pattern):
+            raise directive.refusal("a directive's ~ and variables are not expanded; write the folder out")
         if around.node is None and re.search(r"%[0-9]*N", pattern):
             self.warnings.append(
                 f"{directive}: a log is named before its job has a node, so %N is {around.target}"

@@ -103,7 +103,7 @@ class Follower:
         if attempt.job.native_id is not None:
             self._to_stop[attempt] = force
 
-    async def refresh(self, job: StoredJob) -> None:
+    async def await_news(self, job: StoredJob) -> None:
         """For a person who asks why: waits a little for a status that is not old."""
         if (
             job.life is not None
@@ -114,6 +114,12 @@ class Follower:
             self._answered.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._answered.wait(), _REFRESH_SECONDS)
+
+    async def refresh(self, attempts: Sequence[ScheduledAttempt]) -> None:
+        """Starts and endings are left to the polls, which read the files too."""
+        for answer in await polling.ask(self._cluster, list(map(self.watch, attempts))):
+            if answer.status is not None:
+                answer.question.watch.note_hold(answer.status)
 
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
         """Acts on those that the scheduler lists at this moment as gpuce's own, and returns them."""

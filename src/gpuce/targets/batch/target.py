@@ -161,6 +161,10 @@ class BatchTarget(Target[BatchHandle]):
             if gone := {one.job.id for one in group} - {one.job.id for one in listed}:
                 raise GpuceError(f"cannot {verb} job {min(gone)}, since {self.name} no longer lists it")
 
+    async def refresh(self, attempts: Sequence[ScheduledAttempt]) -> None:
+        for group in by_cluster(one for one in attempts if one.job.native_id is not None):
+            await self._followers.of(group[0].job.submission).refresh(group)
+
     async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         return await self._submitter.find_lost(submission)
 
@@ -178,7 +182,7 @@ class BatchTarget(Target[BatchHandle]):
         return True
 
     async def details(self, job: StoredJob) -> list[str]:
-        await self._followers.of(job.submission).refresh(job)
+        await self._followers.of(job.submission).await_news(job)
         return []
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:

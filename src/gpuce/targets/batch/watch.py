@@ -160,6 +160,12 @@ class Watch:
             self._report_status(status)
         return receipt
 
+    def note_hold(self, status: Status) -> None:
+        """Whether it is held or suspended, from a listing that is newer than any poll under way."""
+        if status.state in (("running", "suspended") if self.started else ("waiting", "held")):
+            self.controlled_at = time.monotonic()
+            self._report_status(status)
+
     def _as_told(self, evidence: Evidence, given_up: bool) -> Receipt | None:
         attempt, job = self.attempt, self._job
         over = evidence.status is None or evidence.status.state == "ended"

@@ -14,7 +14,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gpuce.model.errors import suggestion
-from gpuce.model.units import format_duration
+from gpuce.model.units import counted, format_duration
 from gpuce.targets.batch import CommandFailed, JobSpec, Refused, Shell
 from gpuce.targets.batch.inventory import is_slice
 from gpuce.targets.batch.shell import NotInstalled
@@ -193,7 +193,8 @@ class Judge:
         named = f"If one of {', '.join(others)} stands for GPUs, set `gres` to that. " if others else ""
         return (
             f"no node of {self._target} has the generic resource {self._settings.gres!r}. {named}"
-            f'If the site gives whole nodes with their cards, add under [targets.{self._target}]: gres = ""'
+            "If the site gives whole nodes with their cards, name their partition with --queue, "
+            f'and add under [targets.{self._target}]: gres = ""'
         )
 
     def _explain(self, shortfall: Refused) -> str:
@@ -234,8 +235,12 @@ class Judge:
     def _past_limit(self, partition: Partition) -> str | None:
         if partition.most_seconds and (self._spec.time or 0) > partition.most_seconds:
             return f"the partition {partition.name} allows at most {format_duration(partition.most_seconds)}"
-        if partition.most_nodes and self._judged.nodes > partition.most_nodes:
+        count = self._spec.nodes if self._spec.shaped_by_script else self._judged.nodes
+        if partition.most_nodes and count > partition.most_nodes:
             return f"the partition {partition.name} allows at most {partition.most_nodes} nodes"
+        # Other jobs have been matched against its nodes.
+        if self._spec.shaped_by_script and partition.total_nodes and count > partition.total_nodes:
+            return f"the partition {partition.name} has only {counted(partition.total_nodes, 'node')}"
         return None
 
     def _past_limits(self, names: Sequence[str]) -> str | None:

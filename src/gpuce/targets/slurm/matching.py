@@ -16,6 +16,8 @@ from gpuce.targets.slurm.request import Words
 from gpuce.targets.slurm.settings import SlurmSettings
 from gpuce.targets.slurm.site import NodeKind
 
+_MOST_FEATURES_NAMED = 30
+
 
 class Matcher:
     def __init__(self, spec: JobSpec, constraint: str, settings: SlurmSettings, target: str) -> None:
@@ -40,10 +42,14 @@ class Matcher:
             return self._by_feature([self._with_unknown_cards(kind) for kind in kinds], where)
         try:
             models = self._models(spec, kinds, where)
-        except Refused:
-            if not any(map(self._model_feature, kinds)):
-                raise
-            return self._by_feature(kinds, where)
+        except Refused as error:
+            if any(map(self._model_feature, kinds)):
+                return self._by_feature(kinds, where)
+            untyped = [kind for kind in kinds if any(card.model is None for card in kind.node.cards)]
+            features = sorted({one for kind in untyped for one in kind.features or ()})[:_MOST_FEATURES_NAMED]
+            if features and (self._model or spec.gpu_mem):
+                raise Refused(f"{error}. A model may be one of its features: {', '.join(features)}") from None
+            raise
         words: Words = {"model": site_word(models[0], "the GPU model")} if models else {}
         if not (self._model or spec.gpu_mem) and spec.gpus and not has_whole_card(kinds):
             words["warnings"] = [f"{where} has only MIG slices, so the job gets a slice and not a whole card"]

@@ -38,6 +38,8 @@ class Partition(NamedTuple):
     default_seconds: int | None
     most_seconds: int | None
     most_nodes: int | None
+    # Those that it has at present, if any.
+    total_nodes: int | None
     # By `Accounts` and `Qos`.
     allowed: Mapping[str, list[str]]
     denied: Mapping[str, list[str]]
@@ -107,6 +109,7 @@ def _partition(record: Mapping[str, str]) -> Partition:
         default_seconds=most if record["DefaultTime"] == "NONE" else _seconds(record["DefaultTime"]),
         most_seconds=most,
         most_nodes=int(record["MaxNodes"]) if record["MaxNodes"].isdecimal() else None,
+        total_nodes=int(record["TotalNodes"] or 0) or None,
         allowed={what: items(record[f"Allow{what}"] or "ALL") for what in ("Accounts", "Qos")},
         denied={what: items(record[f"Deny{what}"]) for what in ("Accounts", "Qos")},
     )
