@@ -71,7 +71,7 @@ def create_tables(connection: sqlite3.Connection, version: int = FORMAT) -> None
 
 def explain(error: sqlite3.Error | OSError, path: str) -> str:
     name = getattr(error, "sqlite_errorname", "")
-    if isinstance(error, OSError) or name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+    if isinstance(error, OSError) or _is_disk_fault(error) or name.startswith("SQLITE_CANTOPEN"):
         return (
             f"cannot write {path} ({error}): the disk is full or failing, or your quota is used up. "
             "Free some space; no job is lost."
@@ -81,6 +81,10 @@ def explain(error: sqlite3.Error | OSError, path: str) -> str:
             f"the store {path} is damaged ({error}) and was left as it is. `gpuce repair` saves what it can."
         )
     return f"cannot use the store {path}: {error}"
+
+
+def _is_disk_fault(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR"))
 
 
 def _uri(path: str, options: str) -> str:
@@ -101,7 +105,7 @@ def _known_format(connection: sqlite3.Connection, path: str) -> int:
 
 
 class Database:
-    """`fail` is called when a write fails. Memory then knows more than the disk, so it must not return."""
+    """`fail` is called when a write or the disk fails. Memory then knows more than the disk, so it must not return."""
 
     def __init__(self, path: str, fail: Callable[[str], NoReturn]) -> None:
         self.path = path
@@ -135,6 +139,9 @@ class Database:
         try:
             return self._connection.execute(query, values).fetchall()
         except sqlite3.DatabaseError as error:
+            if _is_disk_fault(error):
+                # NFS reports a failed write at a later read, and SQLite may then have dropped the open transaction.
+                self._fail(explain(error, self.path))
             raise GpuceError(explain(error, self.path)) from error
 
     def value(self, query: str, *values: object) -> Any:

@@ -257,7 +257,9 @@ class Judge:
             self._spec.native or self._spec.shaped_by_script or self._options.keys() & {"qos", "reservation"}
         )
         if own_words or self._site.may_rewrite_jobs or a_qos_lifts_limits(self._shell):
-            complaint = self._past_limits([self._lands_in(words) or ""])
+            # A trial fails for too many nodes, although sbatch takes the job.
+            if (partition := self._lands_in(words)) is not None:
+                complaint = self._past_limits([partition])
             return [f"{complaint}, so the job waits for ever unless the site lifts that"] if complaint else []
         raise Refused(
             f"{complaint}, so the job would wait for ever; give a lower --time or --nodes, or another --queue"
