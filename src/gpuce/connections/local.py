@@ -31,6 +31,8 @@ from gpuce.system.localtext import for_daemon, from_daemon
 
 # Someone may stop the daemon for a moment, as a profiler does.
 _STOPPED_SECONDS = 2.0
+# Shepherds keep starting daemons meanwhile, whose failing writes can spoil a try.
+_TRIES_TO_MAKE_ROOM = 3
 # The control characters, but for tabs and line ends.
 _DRIVES_A_TERMINAL = rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\xc2[\x80-\x9f]"
 
@@ -51,13 +53,12 @@ class SocketConnection(Connection):
 
     def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         """A parameter named `timeout` counts from now, however often the call is made."""
-        try:
-            return self._call(call, params)
-        except DaemonFailed:
-            arguments = cast(Mapping[str, Any], params)
-            if self.home.system or call.name != calls.CONTROL.name or arguments["verb"] != "purge":
-                raise
-            self._make_room(arguments)
+        arguments = cast(Mapping[str, Any], params)
+        if not self.home.system and call.name == calls.CONTROL.name and arguments["verb"] == "purge":
+            for _ in range(_TRIES_TO_MAKE_ROOM):
+                with suppress(DaemonFailed):
+                    return self._call(call, params)
+                self._make_room(arguments)
         return self._call(call, params)
 
     def _make_room(self, purge: Mapping[str, Any]) -> None:
