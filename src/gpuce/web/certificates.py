@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from gpuce.model.errors import Refused
+from gpuce.system.memoryfile import in_memory
 
 _LOOK_SECONDS = 1
 _MAX_BYTES = 1 << 20
@@ -79,12 +80,7 @@ class Certificate:
                 raise BadCertificate(f"{path} holds no {mark.lower()} in PEM form")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         # OpenSSL takes only files, and the key must not reach a disk.
-        with (
-            open(os.memfd_create("certificate"), "wb", 0) as chain,
-            open(os.memfd_create("key"), "wb", 0) as key,
-        ):
-            chain.write(contents[0])
-            key.write(contents[1])
+        with in_memory(contents[0]) as chain, in_memory(contents[1]) as key:
             try:
                 context.load_cert_chain(
                     f"/proc/self/fd/{chain.fileno()}", f"/proc/self/fd/{key.fileno()}", no_passphrase

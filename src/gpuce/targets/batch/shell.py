@@ -10,11 +10,11 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import BinaryIO
 
 from gpuce.model.errors import GpuceError
 from gpuce.model.units import format_size
 from gpuce.system import owners
+from gpuce.system.memoryfile import in_memory
 
 # A command that runs as a user can be made by that user to print without end.
 _MOST_OUTPUT = 256 << 20
@@ -82,7 +82,8 @@ class Shell:
         text: str | None = None,
     ) -> subprocess.CompletedProcess[str]:
         """Raises CommandFailed, in the command's own words, unless its status is in `ok`. None accepts any."""
-        with open(os.path.join(self.cwd, stdin), "rb") if text is None else _in_memory(text) as source:
+        path = os.path.join(self.cwd, stdin)
+        with open(path, "rb") if text is None else in_memory(text.encode(errors="replace")) as source:
             try:
                 process = subprocess.Popen(
                     command,
@@ -113,14 +114,6 @@ class Shell:
         if self.remarks is not None and result.returncode == 0 and stderr.strip():
             self.remarks.append(whole(stderr))
         return result
-
-
-def _in_memory(text: str) -> BinaryIO:
-    """It may hold secrets, so it is on no disk."""
-    file = open(os.memfd_create("input"), "w+b")  # noqa: SIM115
-    file.write(text.encode(errors="replace"))
-    file.seek(0)
-    return file
 
 
 def _outputs(process: subprocess.Popen[bytes], name: str, timeout: float) -> list[str]:
