@@ -139,8 +139,15 @@ def test_a_script_that_takes_a_whole_node_has_the_cards_that_come_with_it(gpuce,
     assert gpuce.output(gpuce.submit("--gpus", 0, path)) == "\n"
 
 
-def test_a_script_with_more_nodes_than_its_partition_has_is_warned(gpuce):
-    submitted = gpuce("submit", script(gpuce, "-N3 -G3"))
+def test_a_script_with_more_nodes_than_its_partition_has_never_waits_in_silence(gpuce):
+    path = script(gpuce, "-N3 -G3")
+    # Slurm 22.05 takes it and lets it wait for ever. Newer ones refuse it.
+    plain = gpuce.execute("sbatch", "--parsable", path, status=None)
+    if plain.returncode:
+        assert plain.stderr.strip() in gpuce.refusal("submit", path)
+        return
+    gpuce.execute("scancel", plain.stdout.strip())
+    submitted = gpuce("submit", path)
     assert "has only 2 nodes" in submitted.stderr
     gpuce("cancel", int(submitted.stdout))
     gpuce.finish(int(submitted.stdout))
