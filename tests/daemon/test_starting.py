@@ -56,10 +56,12 @@ def test_the_queue_works_with_no_locks_or_sockets_in_its_folder(limited, lacks):
     eventually(lambda: len(jobs.services(gpuce, "daemon")) == 1, "the daemons that lost to end")
     assert (jobs.host_folder(gpuce) / "socket").is_socket() == ("NO_SOCKETS" not in lacks)
     assert "a daemon is using the store" in gpuce.refusal("repair")
-    jobs.started(gpuce, 1)
+    # Whichever was stored first has all the cards, and that need not be the one with the lowest id.
+    eventually(lambda: any(jobs.starts(gpuce, job) for job in (1, 2, 3, 4)), "a job to start")
     gpuce.kill_daemon()
     jobs.open_gate(gpuce)
-    jobs.lines(gpuce, "started.4")
+    for job in 1, 2, 3, 4:
+        jobs.lines(gpuce, f"started.{job}")
     gpuce("wait", "--all")
     assert [jobs.starts(gpuce, job) for job in (1, 2, 3, 4)] == [1] * 4
 

@@ -54,7 +54,7 @@ class SocketConnection(Connection):
     def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         """A parameter named `timeout` counts from now, however often the call is made."""
         arguments = cast(Mapping[str, Any], params)
-        if not self.home.system and call.name == calls.CONTROL.name and arguments["verb"] == "purge":
+        if not self.home.system and call.name == calls.CONTROL.name and arguments.get("verb") == "purge":
             for _ in range(_TRIES_TO_MAKE_ROOM):
                 with suppress(DaemonFailed):
                     return self._call(call, params)
