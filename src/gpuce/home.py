@@ -104,8 +104,9 @@ class Home:
     def submission_folder(self, first_id: int) -> str:
         return f"{self.root}/submissions/{first_id // 1000}/{first_id}"
 
-    def context_file(self, first_id: int) -> str:
-        return f"{self.submission_folder(first_id)}/context.json"
+    def context_file(self, first_id: int, tag: str = "") -> str:
+        """Jobs whose variables have been changed have a file with a tag."""
+        return f"{self.submission_folder(first_id)}/context.json" + f".{tag}" * bool(tag)
 
     def export_link(self, uid: int) -> str:
         return f"{self.root}/exported/{uid}"

@@ -30,7 +30,17 @@ def test_every_option_has_a_name_a_python_type_and_a_field():
     assert set(OPTIONS) == set(get_args(OptionName))
     assert set(OPTIONS) == {ALIASES.get(name, name) for name in keys(JobOptions)}
     # These become a job's variables, dependencies, key, sandbox and script.
-    elsewhere = {"env", "env_file", "after", "after_any", "key", "input", "output", "no_directives"}
+    elsewhere = {
+        "env",
+        "env_file",
+        "after",
+        "after_any",
+        "after_each",
+        "key",
+        "input",
+        "output",
+        "no_directives",
+    }
     assert set(OPTIONS) - elsewhere == set(JobSpec.__struct_fields__) - {
         "command",
         "foreground",

@@ -84,7 +84,7 @@ class History:
             assert (job.ended_at is not None) == (job.state in FINAL)
             assert job.reason or job.state is not State.HELD
             if job.blocked and job.state not in FINAL:
-                awaited = [upon for upon, _ in bench.store.dependencies.awaited(job.submission.id)]
+                awaited = [one.upon for one in bench.store.dependencies.within(job.submission.id)]
                 assert awaited and all(jobs[upon].state not in FINAL for upon in awaited), "it waits for ever"
         ready = sorted(
             (job for job in jobs.values() if job.ready), key=lambda job: (-job.spec.priority, job.id)

@@ -54,7 +54,9 @@ def test_variables_are_deleted_beside_a_user_whose_threads_hang(tmp_path):
     async def test(bench):
         with with_threads_hung(bench, ANN):
             hung, _ = await succeeded(bench, ANN), await succeeded(bench, BEN)
-            await until(lambda: [chore.subject for chore in bench.store.chores.pending()] == [hung])
+            await until(
+                lambda: [chore.subject for chore in bench.store.chores.pending("forget_variables")] == [hung]
+            )
 
     on_a_bench(tmp_path, test)
 

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 # The scopes of the WLCG's token profile, and `any` for a call that every valid token may make.
 Scope = Literal["compute.read", "compute.create", "compute.modify", "compute.cancel", "any"]
-Verb = Literal["cancel", "hold", "release", "suspend", "resume", "retry", "purge"]
+Verb = Literal["cancel", "hold", "release", "suspend", "resume", "retry", "update", "purge"]
 Stream = Literal["stdout", "stderr"]
 
 PAGE_SIZE = 2000
@@ -214,6 +214,10 @@ class VerbParams(TypedDict):
     verb: Verb
     # When the user asked, so that a repeat of `retry` does not queue a job a second time.
     asked_at: Annotated[float, Parameter(time.time, rest=False)]
+    options: Annotated[
+        dict[str, Any],
+        Parameter(dict, "For update and retry: job options to change. Null takes one away"),
+    ]
 
 
 class ControlParams(VerbParams, JobFilter):

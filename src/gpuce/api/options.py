@@ -17,9 +17,10 @@ GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
 
 OptionName = Literal[
     "gpus", "gpu_model", "gpu_mem", "share", "gpu_vendor", "gpu_mode", "mics", "isolate", "cpus", "mem", "time",
-    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env", "no_directives",
+    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env", "no_directives", "snapshot",
     "image", "runtime", "mount", "entrypoint",
-    "priority", "after", "after_any", "retries", "max_running", "grace", "signal", "key",
+    "priority", "after", "after_any", "after_each", "retries", "resume_on", "max_resumes", "max_running",
+    "grace", "signal", "notify", "notify_command", "key",
     "target", "queue", "nodes", "tasks_per_node", "account", "qos", "constraint", "native",
     "input", "output",
 ]  # fmt: skip
@@ -39,6 +40,11 @@ class Option(NamedTuple):
     placement: bool = False
     # Whether a caller with a token may give it. `if_allowed` needs `allow_options` in the site's settings.
     remote: Literal["always", "if_allowed", "never"] = "never"
+    # Until when `update` and `retry` can change it.
+    change: Literal["always", "before_start", "never"] = "before_start"
+
+
+RESUMABLE = ("timeout", "preempted", "node_failure")
 
 
 def flag(name: str) -> str:
@@ -67,6 +73,19 @@ def mount(value: object) -> str:
 def job_ids(value: object) -> str:
     """Ids stay text until the daemon, which knows the sweeps, resolves them."""
     return word(" ".join(str(value).split()))
+
+
+def endings(value: object) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else text(value).split(",")
+    return tuple(dict.fromkeys(map(one_of(*RESUMABLE), words)))
+
+
+def secret_word(value: object) -> str:
+    """A complaint must not quote it."""
+    try:
+        return word(value)
+    except ValueError:
+        raise ValueError("it is not text, or is empty, too long or holds a control character") from None
 
 
 size = positive(parse_size)
@@ -132,23 +151,39 @@ GROUPS = {
             "time limit, such as 90m, 2d or 02:00:00",
             placement=True,
             remote="always",
+            change="always",
         ),
     ],
     "the program": [
-        Option("name", text, "NAME", "the job's name (default: the program's)", remote="always"),
-        Option("cwd", text, "DIR", "the folder to run in (default: this one)"),
+        Option(
+            "name",
+            text,
+            "NAME",
+            "the job's name (default: its script's or program's)",
+            remote="always",
+            change="always",
+        ),
+        Option(
+            "cwd", text, "DIR", "the folder to run in (default: this one); takes parameters", change="never"
+        ),
         Option(
             "stdout",
             text,
             "PATH",
             "file for standard output; takes {id}, {name} and parameters",
             remote="always",
+            change="never",
         ),
-        Option("stderr", text, "PATH", "file for standard error, likewise", remote="always"),
+        Option("stderr", text, "PATH", "file for standard error, likewise", remote="always", change="never"),
         Option("env", variable, "K[=V]", "set a variable, or copy yours", many=True, remote="always"),
-        Option("env_file", text, "FILE", "read variables from a file of K=V lines", many=True),
-        Option("clean_env", switch, None, "inherit no other variables", remote="always"),
-        Option("no_directives", switch, None, "ignore a script's #SBATCH lines", remote="always"),
+        Option(
+            "env_file", text, "FILE", "read variables from a file of K=V lines", many=True, change="never"
+        ),
+        Option("clean_env", switch, None, "inherit no other variables", remote="always", change="never"),
+        Option(
+            "no_directives", switch, None, "ignore a script's #SBATCH lines", remote="always", change="never"
+        ),
+        Option("snapshot", switch, None, "run the project's files as they are now", change="never"),
     ],
     "containers": [
         Option("image", image, "REF", "run in this image; the command is then optional", remote="always"),
@@ -178,12 +213,53 @@ GROUPS = {
             "start once these have succeeded, or else be cancelled",
             many=True,
             remote="always",
+            change="never",
         ),
         Option(
-            "after_any", job_ids, "ID", "start once these have ended in any way", many=True, remote="always"
+            "after_any",
+            job_ids,
+            "ID",
+            "start once these have ended in any way",
+            many=True,
+            remote="always",
+            change="never",
         ),
-        Option("retries", whole(0, 1000), "N", "new attempts after a failure", remote="always"),
-        Option("max_running", whole(1), "N", "run at most N jobs of this sweep at once", remote="always"),
+        Option(
+            "after_each",
+            job_ids,
+            "SWEEP",
+            "as --after, for each job on the one at its place in that sweep",
+            many=True,
+            remote="always",
+            change="never",
+        ),
+        Option(
+            "retries", whole(0, 1000), "N", "new attempts after a failure", remote="always", change="always"
+        ),
+        Option(
+            "resume_on",
+            endings,
+            "ENDINGS",
+            "new attempts after these, such as timeout,preempted",
+            remote="always",
+            change="always",
+        ),
+        Option(
+            "max_resumes",
+            whole(0, 1000),
+            "N",
+            "at most this many of those (default 20)",
+            remote="always",
+            change="always",
+        ),
+        Option(
+            "max_running",
+            whole(1),
+            "N",
+            "run at most N jobs of this sweep at once",
+            remote="always",
+            change="always",
+        ),
         Option(
             "grace", parse_duration, "TIME", "time between SIGTERM and SIGKILL (default 10s)", remote="always"
         ),
@@ -194,7 +270,23 @@ GROUPS = {
             "warn before the time limit, such as USR1@2m",
             remote="always",
         ),
-        Option("key", word, "K", "the same key again returns the same jobs", remote="always"),
+        Option(
+            "notify",
+            secret_word,
+            "URL",
+            "say so there when the job or sweep has ended",
+            many=True,
+            remote="always",
+            change="always",
+        ),
+        Option(
+            "notify_command",
+            text,
+            "CMD",
+            "run this then, with the outcome as JSON on its input",
+            change="always",
+        ),
+        Option("key", word, "K", "the same key again returns the same jobs", remote="always", change="never"),
     ],
     "where": [
         Option(
@@ -203,6 +295,7 @@ GROUPS = {
             "TARGET",
             "local (the default, or $GPUCE_TARGET) or a batch system",
             remote="always",
+            change="never",
         ),
         Option("queue", word, "Q", "its queue or partition", remote="always"),
         Option(
@@ -246,6 +339,7 @@ GROUPS = {
             "PATH",
             "copy these files or folders into a sandbox, and run there",
             many=True,
+            change="never",
         ),
         Option(
             "output",
@@ -253,10 +347,16 @@ GROUPS = {
             "PATTERN",
             "keep these files of the sandbox for `gpuce output`",
             many=True,
+            change="never",
         ),
     ],
 }
 OPTIONS: dict[str, Option] = {option.name: option for group in GROUPS.values() for option in group}
+
+# They say what runs, or who is told. Only a job's owner can change them, with a token that may create jobs.
+OWNERS_ONLY: frozenset[OptionName] = frozenset(
+    {"env", "image", "runtime", "mount", "entrypoint", "native", "notify", "notify_command"}
+)
 
 # Other names for an option, as flags and as keys in files.
 ALIASES: dict[str, OptionName] = {"on": "target", "partition": "queue"}
@@ -294,6 +394,7 @@ class JobOptions(TypedDict, total=False):
     env_file: Path | Sequence[Path]
     clean_env: bool
     no_directives: bool
+    snapshot: bool
     input: Path | Sequence[Path]
     output: str | Sequence[str]
     image: str
@@ -303,10 +404,15 @@ class JobOptions(TypedDict, total=False):
     priority: int
     after: HasId | int | Sequence[HasId | int]
     after_any: HasId | int | Sequence[HasId | int]
+    after_each: str | Sequence[HasId | int]
     retries: int
+    resume_on: str | Sequence[str]
+    max_resumes: int
     max_running: int
     grace: str
     signal: str
+    notify: str | Sequence[str]
+    notify_command: str
     key: str
     on: str
     queue: str

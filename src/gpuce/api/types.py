@@ -1,6 +1,6 @@
 """The JSON that the daemon answers with. Later releases only add keys. None is unknown, and times are ISO 8601."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 StateName = Literal["waiting", "held", "running", "suspended", "succeeded", "failed", "cancelled", "lost"]
 
@@ -63,6 +63,13 @@ class UsageView(TypedDict):
     unknown: dict[str, str]
 
 
+class GitState(TypedDict):
+    """The checkout that a job was submitted from. `dirty` is null unless the project was copied."""
+
+    commit: str
+    dirty: bool | None
+
+
 class JobFields(TypedDict):
     name: str
     user: str
@@ -95,6 +102,9 @@ class JobFields(TypedDict):
     started_at: str | None
     ended_at: str | None
     usage: UsageView
+    # The JSON object that its latest attempt wrote to `$GPUCE_RESULT`.
+    result: dict[str, Any] | None
+    git: GitState | None
 
 
 class JobView(JobFields):
@@ -164,6 +174,11 @@ class Changed(TypedDict):
     changed: list[str]
     count: int
     problems: list[str]
+    warnings: list[str]
+
+
+def unchanged(*problems: str) -> Changed:
+    return {"changed": [], "count": 0, "problems": list(problems), "warnings": []}
 
 
 class WaitResult(TypedDict):
@@ -171,6 +186,24 @@ class WaitResult(TypedDict):
 
     done: bool
     counts: dict[str, int]
+    failures: list[JobView]
+
+
+class JobsOutcome(TypedDict):
+    """How a job or a whole sweep has ended, as `--notify-command` gets it."""
+
+    # Of the job, or of the sweep's first.
+    id: int
+    sweep: bool
+    name: str
+    user: str
+    # A sweep has `succeeded` only if all of its jobs have. Otherwise it is as the worst of them.
+    state: StateName
+    counts: dict[str, int]
+    # One line, such as `sweep:12 (train.py) failed: 195 succeeded, 5 failed`.
+    summary: str
+    # The job that ended last, and the first ten that did not succeed.
+    job: JobView | None
     failures: list[JobView]
 
 

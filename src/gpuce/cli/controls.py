@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from gpuce.api.calls import Verb
-from gpuce.cli.output import note, print_json
+from typing import Any
+
+from gpuce.api.calls import JobFilter, Verb
+from gpuce.cli.output import note, print_json, warn
 from gpuce.cli.parsing import Parser, selection
+from gpuce.connections.base import Connection
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
 from gpuce.model.units import counted
@@ -23,14 +26,24 @@ def control_jobs(parser: Parser, arguments: list[str], verb: Verb, done: str, us
     parser.add_selection("all your jobs that this applies to")
     parser.add_json()
     parsed = parser.parse(arguments)
-    connection = open_connection()
-    result = connection.control(verb, selection(parsed))
+    return carry_out(open_connection(), verb, selection(parsed), done, parsed.json)
+
+
+def carry_out(
+    connection: Connection,
+    verb: Verb,
+    wanted: JobFilter,
+    done: str,
+    as_json: bool,
+    options: dict[str, Any] | None = None,
+) -> int:
+    result = connection.control(verb, wanted, options)
     if (
         verb == "cancel"
         and not connection.wait(result["changed"], timeout=_CANCEL_SECONDS, strict=False)["done"]
     ):
         done = "stopping"
-    if parsed.json:
+    if as_json:
         print_json(result)
     elif result["count"]:
         listed = ", ".join(result["changed"][:10]) + (", ..." if len(result["changed"]) > 10 else "")
@@ -42,7 +55,11 @@ def control_jobs(parser: Parser, arguments: list[str], verb: Verb, done: str, us
     elif not result["problems"]:
         shared = isinstance(connection, SocketConnection) and connection.home.system
         own = " among your own jobs; an administrator can name others' with --user"
-        note(f"there was nothing to {verb}" + own * (shared and not parsed.ids and parsed.user is None))
+        note(
+            f"there was nothing to {verb}"
+            + own * (shared and wanted["ids"] is None and wanted["user"] is None)
+        )
+    warn(result["warnings"])
     for problem in result["problems"]:
         note(problem)
     return 2 if result["problems"] else 0

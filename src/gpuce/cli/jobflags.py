@@ -19,18 +19,7 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
     """
     split = arguments.index("--") if "--" in arguments else len(arguments)
     ours, command = arguments[:split], arguments[split + 1 :]
-    for title, options in GROUPS.items():
-        group = parser.add_argument_group(title)
-        for option in options:
-            if option.metavar is None:
-                group.add_argument(
-                    *_flags(option), dest=option.name, help=option.help, action="store_true", default=None
-                )
-            else:
-                action = "append" if option.many else "store"
-                group.add_argument(
-                    *_flags(option), dest=option.name, help=option.help, action=action, metavar=option.metavar
-                )
+    add_job_options(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     # What follows a script, or a command that lacks its `--`, must not be taken for options of ours.
     parsed, unknown = parser.parse_known_args(ours)
@@ -53,8 +42,29 @@ def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace,
                 "gpuce's --output keeps files from a sandbox; to name the script's log, use --stdout, "
                 "and for a sandbox, give its --input too"
             )
+    return parsed, command, given_options(parsed)
+
+
+def add_job_options(parser: Parser, to_change: bool = False) -> None:
+    """Those that cannot be changed are taken even so, to be refused with a remedy, and left out of the help."""
+    for title, options in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for option in options:
+            text = argparse.SUPPRESS if to_change and option.change == "never" else option.help
+            if option.metavar is None:
+                group.add_argument(
+                    *_flags(option), dest=option.name, help=text, action="store_true", default=None
+                )
+            else:
+                action = "append" if option.many else "store"
+                group.add_argument(
+                    *_flags(option), dest=option.name, help=text, action=action, metavar=option.metavar
+                )
+
+
+def given_options(parsed: argparse.Namespace) -> Options:
     given = {option.name: getattr(parsed, option.name) for option in OPTIONS.values()}
-    return parsed, command, {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def is_job_file(word: str) -> bool:

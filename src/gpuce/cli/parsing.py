@@ -48,9 +48,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--until", metavar="WHEN", help="a month or a day is included to its end")
         self.add_argument("--month", metavar="YYYY-MM", help="that month only")
 
-    def add_selection(self, all_means: str) -> None:
+    def add_selection(self, all_means: str, by_name: bool = True) -> None:
         self.add_argument("ids", nargs="*", metavar="ID", help="an id, a range such as 12-40, or sweep:12")
-        self.add_argument("--name", help="only jobs with this name")
+        if by_name:
+            self.add_argument("--name", help="only jobs with this name")
         self.add_argument("--state", action="append", default=[], metavar="S", help="only jobs in this state")
         self.add_argument("--older-than", metavar="TIME", help="only jobs that ended longer ago, such as 30d")
         self.add_argument("--user", metavar="U", help="only this user's jobs")

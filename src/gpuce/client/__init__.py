@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 from gpuce.api import calls
 from gpuce.api.calls import Stream, Verb, job_filter
-from gpuce.api.options import JobOptions, Path, Value
+from gpuce.api.options import JobOptions, Options, Path, Value
 from gpuce.api.types import JobView, UsageReport
 from gpuce.client.records import Gpu, Job, Logs, Usage, gpu_from, job_from
 from gpuce.connections.base import Connection
@@ -23,6 +23,7 @@ from gpuce.formats.sweep import MAX_JOBS, as_text
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import to_ranges
 from gpuce.submitting import submission
+from gpuce.submitting.changes import changes
 from gpuce.submitting.scripts import ScriptUse
 from gpuce.system.context import outside_job
 from gpuce.system.localtext import for_daemon
@@ -152,9 +153,13 @@ class Client:
         """Lets suspended jobs go on."""
         return self._control("resume", _ids_to_control(jobs))
 
-    def retry(self, jobs: Jobs) -> int:
-        """Queues unsuccessful jobs again, under the same ids."""
-        return self._control("retry", _ids_to_control(jobs))
+    def retry(self, jobs: Jobs, *, unset: str | Sequence[str] = (), **options: Unpack[JobOptions]) -> int:
+        """Queues unsuccessful jobs again, under the same ids, and changed as by `update`."""
+        return self._control("retry", _ids_to_control(jobs), options=self._changes(options, unset))
+
+    def update(self, jobs: Jobs, *, unset: str | Sequence[str] = (), **options: Unpack[JobOptions]) -> int:
+        """Changes the options of waiting or held jobs, and a running job's `time`. `unset` takes options away."""
+        return self._control("update", _ids_to_control(jobs), options=self._changes(options, unset))
 
     def purge(self, jobs: Jobs | None = None, *, older_than: str | None = None) -> int:
         """Deletes ended jobs and their logs: these, or all of yours that ended longer ago than, say, `30d`."""
@@ -200,14 +205,10 @@ class Client:
             raise Refused('the command is a list of words, such as ["python", "train.py"]')
         if not hasattr(params, "items"):
             raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}')
-        given = canonical(_plain(options), "job option")
-        for name in given:
-            if name in ("input", "output"):
-                given[name] = list(map(as_text, given[name]))
         request = submission(
             self._environ(),
             command=[as_text(word) for word in words],
-            options=given,
+            options=_canonical(options),
             params={name: _plain(_bounded(values)) for name, values in params.items()},
             script=script,
         )
@@ -221,12 +222,31 @@ class Client:
     def _connect(self) -> Connection:
         return open_connection(self._environ(), self._token)
 
-    def _control(self, verb: Verb, ids: list[str] | None, older_than: str | None = None) -> int:
+    def _changes(self, options: JobOptions, unset: str | Sequence[str]) -> dict[str, Any]:
+        return changes(_canonical(options), map(as_text, _several(_plain(unset))), self._environ())
+
+    def _control(
+        self,
+        verb: Verb,
+        ids: list[str] | None,
+        older_than: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> int:
         with self._connect() as connection:
-            result = connection.control(verb, job_filter(ids, older_than=older_than))
+            result = connection.control(verb, job_filter(ids, older_than=older_than), options)
         if result["problems"]:
             raise Refused("; ".join(result["problems"]))
         return result["count"]
+
+
+def _canonical(options: JobOptions) -> Options:
+    given = canonical(_plain(options), "job option")
+    for name in given:
+        if name in ("input", "output"):
+            given[name] = list(map(as_text, given[name]))
+    if all(isinstance(job, int) for job in given.get("after_each", [""])):
+        given["after_each"] = [" ".join(to_ranges(given["after_each"]))]  # They are one sweep's jobs.
+    return given
 
 
 def _log(connection: Connection, job: JobView, stream: Stream) -> str:

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpuce.api.types import AssignedGpu, DeviceUsageView, DeviceView, EventView, JobView, Resources, UsageView
+from gpuce.api.types import (
+    AssignedGpu,
+    DeviceUsageView,
+    DeviceView,
+    EventView,
+    GitState,
+    JobView,
+    Resources,
+    UsageView,
+)
 from gpuce.system.localtext import from_daemon
 
 
@@ -67,6 +76,8 @@ class Job:
     started_at: datetime | None
     ended_at: datetime | None
     usage: Usage
+    result: dict[str, Any] | None
+    git: GitState | None
     # Only `Client.job` and `Client.why` fetch the events, and only `why` the details.
     events: list[JobEvent] | None = field(default=None, compare=False)
     details: list[str] | None = field(default=None, compare=False)
@@ -130,6 +141,8 @@ def job_from(view: JobView, events: list[EventView] | None = None, details: list
         started_at=datetime.fromisoformat(view["started_at"]) if view["started_at"] else None,
         ended_at=datetime.fromisoformat(view["ended_at"]) if view["ended_at"] else None,
         usage=_usage_from(view["usage"]),
+        result=view.get("result"),
+        git=view.get("git"),
         events=None
         if events is None
         else [JobEvent(datetime.fromisoformat(one["at"]), one["event"]) for one in events],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from gpuce.api import calls
 from gpuce.api.calls import Call, Given, JobFilter, ListParams, Params, Result, Stream, Verb
@@ -53,8 +53,12 @@ class Connection(ABC):
     def wait(self, ids: list[str], timeout: float, strict: bool = True) -> WaitResult:
         return self.call(calls.WAIT, {"ids": ids, "timeout": timeout, "strict": strict})
 
-    def control(self, verb: Verb, wanted: JobFilter) -> Changed:
-        return self.call(calls.CONTROL, {"verb": verb, "asked_at": time.time(), **wanted})
+    def control(self, verb: Verb, wanted: JobFilter, options: dict[str, Any] | None = None) -> Changed:
+        result = self.call(
+            calls.CONTROL, {"verb": verb, "asked_at": time.time(), "options": options or {}, **wanted}
+        )
+        result.setdefault("warnings", [])  # A service of 0.1.1 has none.
+        return result
 
     def every_job(self, wanted: JobFilter, strict: bool = True) -> Iterator[JobView]:
         """Fetched a page at a time. With `strict`, an id that has no job is an error."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
 
 from gpuce.api.options import Options
 from gpuce.api.requests import JobRequest, RemoteJob, SandboxRequest, ScriptText
@@ -12,6 +11,7 @@ from gpuce.model.errors import Refused
 from gpuce.model.sandbox import scheme_of
 from gpuce.system.inputs import check_input
 from gpuce.system.localtext import from_daemon
+from gpuce.system.variables import copied, with_value
 
 
 def remote_job(request: JobRequest, upload: str) -> RemoteJob:
@@ -21,7 +21,7 @@ def remote_job(request: JobRequest, upload: str) -> RemoteJob:
     if "cwd" in options:
         raise Refused("a remote job runs in a sandbox, so leave out --cwd; --input sends files there")
     environ = request["context"]["environ"]
-    options["env"] = [_with_value(one, environ) for one in options.get("env", ())]
+    options["env"] = [with_value(one, environ) for one in options.get("env", ())]
     sandbox: SandboxRequest = request["sandbox"] or {"inputs": []}
     local = local_inputs(request)
     inputs = [(name, name if name in local else source) for name, source in sandbox["inputs"]]
@@ -31,7 +31,7 @@ def remote_job(request: JobRequest, upload: str) -> RemoteJob:
         "params": request["params"],
         "commands": request["lines"],
         "file_variables": [
-            {**one, "pieces": one["pieces"] or [_copied(one["name"], environ)]}
+            {**one, "pieces": one["pieces"] or [copied(one["name"], environ)]}
             for one in request["file_variables"]
         ],
         "sandbox": {**sandbox, "inputs": inputs},
@@ -67,15 +67,3 @@ def _script(request: JobRequest) -> ScriptText | None:
     ):
         return None
     return {"name": script["name"], "text": script["text"], "role": script["role"]}
-
-
-def _with_value(variable: object, environ: Mapping[str, str]) -> object:
-    if not isinstance(variable, str) or "=" in variable:
-        return variable
-    return f"{variable}={_copied(variable, environ)}"
-
-
-def _copied(name: str, environ: Mapping[str, str]) -> str:
-    if name not in environ:
-        raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")
-    return environ[name]

@@ -193,7 +193,7 @@ def _kind(visit: Visit) -> audit.Kind:
 def _reason(visit: Visit, refusal: GpuceError) -> str:
     """A complaint about a job may quote its command or its variables. One about its sender does not."""
     is_of_job = isinstance(refusal, Refused) and not isinstance(refusal, Forbidden | Unauthorized)
-    if visit.call in _WITH_A_JOB and is_of_job:
+    if is_of_job and (visit.call in _WITH_A_JOB or (visit.params or {}).get("options")):
         return "the job is not valid, or is past a limit"
     return str(refusal)[:_MAX_CHARACTERS]
 
@@ -204,6 +204,8 @@ def _details(values: Mapping[str, Any]) -> dict[str, str]:
         if (value := values.get(name)) not in (None, "", []):
             words = value[:_MAX_CHARACTERS] if isinstance(value, list) else [value]
             details[name] = ",".join(str(word)[:_MAX_CHARACTERS] for word in words)[:_MAX_CHARACTERS]
+    if "verb" in values and (options := values.get("options")):
+        details["options"] = ",".join(options)[:_MAX_CHARACTERS]  # Only their names.
     if (at := values.get("at")) is not None:
         details["at"] = timestamp(at) if ALWAYS.since <= at < ALWAYS.until else str(at)
     # Someone may have given a whole token in place of its id.

@@ -8,13 +8,15 @@ from json.encoder import encode_basestring_ascii
 from statistics import fmean
 from typing import NamedTuple
 
+from gpuce.api.options import flag
 from gpuce.api.requests import JobRequest
 from gpuce.daemon.request import Request
 from gpuce.formats.sweep import by_name
 from gpuce.home import Home
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused, TooLarge
-from gpuce.model.job import Principal
+from gpuce.model.job import JobSpec, Principal
+from gpuce.model.names import name_template
 from gpuce.model.placeholders import uses_in
 from gpuce.model.units import format_size
 from gpuce.settings import Settings
@@ -80,22 +82,31 @@ def bounded_request(params: JobRequest, settings: Settings) -> Request:
     _at_most(len(by_name(params["params"])), _MOST_PARAMETERS, "parameters")
     for name, claimed in params["identity"].items():
         _no_longer(len(str(claimed)), _LONGEST_IDENTITY, f"its {name}")
-    if not _is_possible(params["context"]):
-        raise Refused("the job's variables, umask, niceness, CPUs or limits are none that a process can have")
+    check_context(params["context"])
     request = Request(params, settings)
 
     spec, longest = request.spec, _longest_values(request)
-    for name in "mount", "native":
-        _no_longer(_stored_size(getattr(spec, name)), _LONGEST_OPTION_LIST, f"all its --{name} together")
     _no_longer(sum(len(name) + size for name, size in longest.items()), _LONGEST_PARAMETERS, "its parameters")
     _check_filled_in([*spec.command, *request.context["named"].values()], longest)
     for line in (request.lines or ()) if longest else ():
         _check_filled_in([line], longest)
     if spec.stdout or spec.stderr:
         longest["name"] = max(_filled_in(name, longest) for name in _names(request))
-    for name in "name", "cwd", "entrypoint", "stdout", "stderr":
-        _no_longer(_filled_in(getattr(spec, name) or "", longest), _LONGEST_NAME, f"its --{name}")
+    check_options(spec, longest)
     return request
+
+
+def check_context(context: Context) -> None:
+    if not _is_possible(context):
+        raise Refused("the job's variables, umask, niceness, CPUs or limits are none that a process can have")
+
+
+def check_options(spec: JobSpec, longest: Mapping[str, int]) -> None:
+    """`longest` has the length of each parameter's longest value."""
+    for name in "mount", "native":
+        _no_longer(_stored_size(getattr(spec, name)), _LONGEST_OPTION_LIST, f"all its --{name} together")
+    for name in "name", "cwd", "entrypoint", "stdout", "stderr", "notify_command":
+        _no_longer(_filled_in(getattr(spec, name) or "", longest), _LONGEST_NAME, f"its {flag(name)}")
 
 
 def size_of_jobs(request: Request) -> int:
@@ -145,10 +156,8 @@ def _longest_values(request: Request) -> dict[str, int]:
 
 def _names(request: Request) -> Iterable[str]:
     """What its jobs are named after."""
-    spec = request.spec
-    if spec.name or not request.lines:
-        return [spec.name or (spec.command or (spec.image or "",))[0]]
-    return (line.split(maxsplit=1)[0] for line in request.lines)
+    lines = request.lines if request.lines and not request.spec.name else [None]
+    return (name_template(request.spec, line) for line in lines)
 
 
 def _check_filled_in(texts: Sequence[str], longest: Mapping[str, int]) -> None:

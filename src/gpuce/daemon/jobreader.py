@@ -20,6 +20,7 @@ from gpuce.model.job import StoredJob, Wait
 from gpuce.model.receipts import checked, within_holdings
 from gpuce.model.states import FINAL, State
 from gpuce.shepherd import files
+from gpuce.store.dependencies import Waiter
 from gpuce.store.store import Store
 from gpuce.system import owners
 from gpuce.system.slices import in_slices
@@ -83,16 +84,23 @@ class JobReader:
 
     async def views(self, caller: Caller, outlines: Iterable[StoredJob]) -> AsyncIterator[JobView]:
         """Each is made only when it is asked for."""
-        # The jobs of a submission that wait with no attempt all do so for the same reason.
-        waits: dict[int, Wait | None] = {}
+        waits: dict[object, Wait | None] = {}
         async for outline in in_slices(outlines):
             if (job := self.as_seen_by(caller, outline)) is None:
                 continue
             receipts = await self._receipts(caller, job) if job.attempts else []
-            is_waiting = job.state is State.WAITING and job.life is None
-            if is_waiting and job.submission.id not in waits:
-                waits[job.submission.id] = self._explain(job)
-            yield self._view(caller, job, receipts, waits[job.submission.id] if is_waiting else None)
+            wait = None
+            if job.state is State.WAITING and job.life is None:
+                if (alike := self._alike_in_waiting(job)) not in waits:
+                    waits[alike] = self._explain(job)
+                wait = waits[alike]
+            yield self._view(caller, job, receipts, wait)
+
+    def _alike_in_waiting(self, job: StoredJob) -> object:
+        """The same for jobs that wait for the same reason."""
+        if job.due_at or (job.blocked and self.store.dependencies.waits(Waiter(job.submission.id, job.id))):
+            return job.id
+        return job.submission.id, job.submission.revision, job.blocked
 
     def _view(self, caller: Caller, job: StoredJob, receipts: list[Receipt], wait: Wait | None) -> JobView:
         shown = job if _may_see(caller, job) else self.store.jobs.outline(job)

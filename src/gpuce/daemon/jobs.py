@@ -35,11 +35,14 @@ from gpuce.api.types import (
     RecentJobs,
     WaitResult,
 )
+from gpuce.daemon import bounds
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobreader import LISTED, JobReader
+from gpuce.daemon.revising import Reviser, changes_asked
 from gpuce.daemon.selection import IdWord, select, whose_jobs
+from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.submitting import Submitting
 from gpuce.daemon.views import size_of
 from gpuce.model.errors import Forbidden, NotFound, Refused
@@ -63,10 +66,12 @@ _MOST_URGENT = State.RUNNING, State.SUSPENDED, State.WAITING, State.HELD
 
 
 class JobHandlers:
-    def __init__(self, queue: Queue, submitting: Submitting, neighbourhood: Neighbourhood) -> None:
+    def __init__(
+        self, queue: Queue, settings: SettingsFollower, submitting: Submitting, neighbourhood: Neighbourhood
+    ) -> None:
         self._queue, self._home = queue, queue.site.home
-        self._submitting, self._neighbourhood = submitting, neighbourhood
-        self._own = JobReader(queue.store, self._home, self._home.instance, queue.explain)
+        self._settings, self._submitting, self._neighbourhood = settings, submitting, neighbourhood
+        self.own = JobReader(queue.store, self._home, self._home.instance, queue.explain)
         # For each user, which bounds the pages that are in memory for them.
         self._listing: dict[int, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_LISTINGS_AT_ONCE)
@@ -109,7 +114,7 @@ class JobHandlers:
             return await self._recent(caller, others)
 
     async def _recent(self, caller: Caller, others: Sequence[JobReader]) -> RecentJobs:
-        parts = {reader: await reader.recent(caller) for reader in (self._own, *others)}
+        parts = {reader: await reader.recent(caller) for reader in (self.own, *others)}
         unfinished = [job for part in parts.values() for job in part.unfinished]
         unfinished.sort(
             key=lambda job: (_MOST_URGENT.index(job.state) if job.state in UNFINISHED else 0, job.id)
@@ -135,7 +140,7 @@ class JobHandlers:
 
     async def jobs(self, caller: Caller, params: ListParams) -> JobPage:
         if params["ids"] is None:
-            readers = [self._own, *await self._neighbourhood.listed(lately=False)]
+            readers = [self.own, *await self._neighbourhood.listed(lately=False)]
         else:
             readers = await self._readers(caller, params["ids"], params["strict"])
         async with self._listing[caller.principal.uid]:
@@ -159,7 +164,7 @@ class JobHandlers:
     async def why(self, caller: Caller, params: OneJob) -> JobExplanation:
         reader, job = await self._one(caller, params["job"])
         details = []
-        if reader is not self._own:
+        if reader is not self.own:
             details = [f"it is in the queue of {reader.host}"]
         elif job.state is State.WAITING:
             with suppress(Refused):  # Its reason says what is wrong with the settings.
@@ -197,6 +202,7 @@ class JobHandlers:
         return {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
 
     async def control(self, caller: Caller, params: ControlParams) -> Changed:
+        await self._reviser(caller, params)  # Another host would take our word for the caller's rights.
         # What an unanswered purge has removed is no longer there to be found.
         _, *others = await self._readers(
             caller, params["ids"] or [], strict=not caller.repeats, looking=False
@@ -208,20 +214,45 @@ class JobHandlers:
             "changed": [ids for part in parts for ids in part["changed"]],
             "count": sum(part["count"] for part in parts),
             "problems": [problem for part in parts for problem in part["problems"]],
+            "warnings": [warning for part in parts for warning in part["warnings"]],
         }
 
     async def control_own(self, caller: Caller, params: ControlParams) -> Changed:
         selection = await select(self._queue.store, caller, params, looking=False)
-        command = Control(self._queue, params["verb"], selection, params["asked_at"], by=caller.principal)
+        reviser = await self._reviser(caller, params)
+        command = Control(
+            self._queue, params["verb"], selection, params["asked_at"], by=caller.principal, revise=reviser
+        )
         await command.carry_out()
         self._queue.targets.local.shepherding.pool.guard()
         changed = command.changed
         count = await asyncio.to_thread(len, changed) if changed.is_scattered else len(changed)
-        return {"changed": await _words(changed), "count": count, "problems": command.problems}
+        warnings = bounds.first_warnings(
+            [*dict.fromkeys(reviser.warnings if reviser else ()), *command.warnings]
+        )
+        return {
+            "changed": await _words(changed),
+            "count": count,
+            "problems": command.problems,
+            "warnings": list(warnings),
+        }
+
+    async def _reviser(self, caller: Caller, params: ControlParams) -> Reviser | None:
+        if not params["options"] and params["verb"] != "update":
+            return None
+        settings = await self._settings.for_submission(caller.settings, local=caller.scopes is None)
+        changes = changes_asked(params["options"], params["verb"], caller, settings)
+        return Reviser(self._queue, settings, caller, changes)
 
     async def control_job(self, caller: Caller, params: ControlJobParams) -> Changed:
         result = await self.control(
-            caller, {"verb": params["verb"], "asked_at": params["asked_at"], **job_filter([params["job"]])}
+            caller,
+            {
+                "verb": params["verb"],
+                "asked_at": params["asked_at"],
+                "options": params["options"],
+                **job_filter([params["job"]]),
+            },
         )
         if result["problems"]:
             raise Refused(result["problems"][0])
@@ -250,12 +281,12 @@ class JobHandlers:
         in_doubt = [
             word
             async for word in in_slices(words)
-            if len(word.ids) > 1 or not word.is_in(self._own.store, whose)
+            if len(word.ids) > 1 or not word.is_in(self.own.store, whose)
         ]
         others = await self._neighbourhood.holding([word.ids for word in in_doubt]) if in_doubt else []
-        readers = {self._own: None}
+        readers = {self.own: None}
         async for word in in_slices(in_doubt):
-            having = [reader for reader in (self._own, *others) if word.is_in(reader.store, whose)]
+            having = [reader for reader in (self.own, *others) if word.is_in(reader.store, whose)]
             if strict and not having:
                 raise await self._absent(caller, word)
             readers |= dict.fromkeys(having)
@@ -269,7 +300,7 @@ class JobHandlers:
     async def _absent(self, caller: Caller, word: IdWord) -> Refused:
         if caller.principal.subject is not None:
             return NotFound(f"there is no job {word.text}")
-        if word.is_in(self._own.store, Whose()):
+        if word.is_in(self.own.store, Whose()):
             return Forbidden(f"job {word.text} is another user's")
         ever = await asyncio.to_thread(
             names.was_given_out, self._home, word.ids.start, self._queue.store.next_id.get()

@@ -20,6 +20,7 @@ from gpuce.daemon.allocation import OuterJob, note_outer_job
 from gpuce.daemon.hosts import messages, presence, takeover
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobs import JobHandlers
+from gpuce.daemon.notifying import Notifier
 from gpuce.daemon.server import SocketServer
 from gpuce.daemon.service import all_bindings
 from gpuce.daemon.settings import SettingsFollower
@@ -79,7 +80,9 @@ class Daemon:
         self._outer_job = OuterJob(queue, self._stop)
         self._settings = SettingsFollower(queue)
         self._neighbourhood = Neighbourhood(queue, self._settings)
-        self._jobs = JobHandlers(queue, Submitting(queue, self._settings, context), self._neighbourhood)
+        self._jobs = JobHandlers(
+            queue, self._settings, Submitting(queue, self._settings, context), self._neighbourhood
+        )
         self._server = SocketServer(
             queue, self._settings, all_bindings(queue, self._settings, self._jobs), self._stop
         )
@@ -108,6 +111,7 @@ class Daemon:
             await self._outer_job.join()
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._outer_job.end)
         self._queue.start()
+        self._spawn(Notifier(self._queue, self._jobs.own, self._server.gate.is_banned).run())
         self._spawn(self._neighbourhood.run(self._jobs.control_own))
         for listener in self._listeners:
             self._spawn(self._server.accept(listener))

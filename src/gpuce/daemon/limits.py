@@ -11,14 +11,18 @@ from gpuce.model.job import JobSpec, Principal, Submission
 from gpuce.model.states import State
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.queue.load import asked_for
+from gpuce.settings import Settings
 from gpuce.settings.limits import Limit, Limits
 from gpuce.store.jobs import Whose
 from gpuce.store.tallies import Tallies
 
 
-def within_limits(spec: JobSpec, owner: Principal, limits: Limits) -> JobSpec:
+def within_limits(spec: JobSpec, owner: Principal, settings: Settings, shared: bool) -> JobSpec:
     """Refuses a job that could never start. One without a time limit gets the site's."""
-    asked = asked_for(spec)
+    asked, limits = asked_for(spec), settings.limits
+    if shared and spec.grace > settings.system.max_overrun:
+        allowed, has = map(format_duration, (settings.system.max_overrun, spec.grace))
+        raise Refused(f"the site allows a --grace of up to {allowed}, and the job's is {has}")
     for who, limit in _of(owner, limits):
         for most, amount, words in (
             (limit.gpus, asked["gpus"], counted(limit.gpus or 0, "GPU")),

@@ -73,8 +73,8 @@ class MachineHandlers:
         names = names or ["local", *settings.targets, settings.default_target]
         jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
         store = self._queue.store
-        async for first, state, count in in_slices(store.tallies.by_submission(UNFINISHED)):
-            submission = store.submissions.outline_containing(first)
+        async for first, revision, state, count in in_slices(store.tallies.by_submission(UNFINISHED)):
+            submission = store.submissions.exists(first) and store.submissions.outline(first, revision)
             if submission and submission.spec.target in jobs:
                 jobs[submission.spec.target][submission.spec.queue, submission.owner.vo, state] += count
         return [

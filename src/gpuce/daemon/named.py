@@ -48,6 +48,14 @@ def store(variables: list[FileVariable], context: Context) -> None:
     context["referring"] = [variable for variable in final if len(variable["pieces"]) > 1]
 
 
+def add(variables: list[FileVariable], context: Context) -> None:
+    """Over those that the context has already."""
+    new: Context = {"environ": {}}
+    store(variables, new)
+    context["named"] = context.get("named", {}) | new["named"]
+    context["referring"] = [one for one in context.get("referring", ()) if one["name"] not in new["named"]]
+
+
 def _with_value(variable: FileVariable, environ: Mapping[str, str]) -> FileVariable:
     if not variable["pieces"] and (name := variable["name"]) not in environ:
         raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")

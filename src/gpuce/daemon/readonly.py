@@ -65,7 +65,7 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
     queue = Queue(home, store, reserve, _run_nothing)
     settings = SettingsFollower(queue)
     submitting = Submitting(queue, settings, context.capture())
-    jobs = JobHandlers(queue, submitting, Neighbourhood(queue, settings, read_only=True))
+    jobs = JobHandlers(queue, settings, submitting, Neighbourhood(queue, settings, read_only=True))
     bindings = [Binding(call, refuse) for call in calls.CALLS]
     bindings += [one for one in all_bindings(queue, settings, jobs) if one.call in _READING]
     bindings.append(bind(calls.CONTROL, delete_files))

@@ -2,14 +2,14 @@
 
 import os
 from itertools import chain
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 import msgspec
 
 from gpuce.api.options import OptionName, Options, flag
 from gpuce.api.requests import JobRequest
-from gpuce.daemon import named, scripts
+from gpuce.daemon import named, scripts, specs
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
 from gpuce.model.errors import Refused
@@ -24,9 +24,7 @@ from gpuce.textfile import read_env_files
 
 # The kernel's limit on one argument or variable.
 _MAX_WORD_BYTES = 128 * 1024 - 1
-_DESCRIBE_GPUS: set[OptionName] = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
 _LOGS: set[OptionName] = {"stdout", "stderr"}
-_NEED_IMAGE: set[OptionName] = {"runtime", "mount"}
 
 
 class Request:
@@ -96,20 +94,21 @@ class Request:
         self.key: str | None = values.pop("key", None)
         self.after: list[str] = _split(values.pop("after", ()))
         self.after_any: list[str] = _split(values.pop("after_any", ()))
+        self.after_each = [_split((word,)) for word in values.pop("after_each", ())]
         if values.get("mics") and "gpus" not in given | forced:
             values["gpus"] = 0
         if values.get("gpus") == 0:
-            for name in _DESCRIBE_GPUS - given.keys():
+            for name in specs.DESCRIBE_GPUS - given.keys():
                 values.pop(name, None)
         for name, each in settings.per_gpu_for(target).items():
             if name not in values:
                 values[name] = each * values.get("gpus", 1) or None
         if (tasks := values.get("tasks_per_node") or 1) > 1:
-            values["cpus"] = _cpus_for(tasks, values.get("cpus"), is_typed="cpus" in typed)
+            values["cpus"] = specs.cpus_for(tasks, values.get("cpus"), is_typed="cpus" in typed)
         if script and script.job and script.job.mem_per_cpu:
             values["mem"] = script.job.mem_per_cpu * (values.get("cpus") or 1)
         if "image" not in values:
-            for name in _NEED_IMAGE - given.keys():
+            for name in specs.NEED_IMAGE - given.keys():
                 values.pop(name, None)
         values["cwd"] = os.path.abspath(os.path.join(params["cwd"], values.get("cwd", "")))
         sandbox = None
@@ -140,6 +139,10 @@ class Request:
         if script and self.spec.script:
             self.identity |= {"script": script.text}
         self._check()
+
+    @property
+    def waits_for_others(self) -> bool:
+        return bool(self.after or self.after_any or self.after_each)
 
     def owner(self, caller: Principal) -> Principal:
         """A job's word for its subject and VO is taken, unless the caller's have been proven."""
@@ -251,18 +254,7 @@ class Request:
             raise Refused(f"`run` runs one job, and not {self._spelling['array']}; use `gpuce submit --wait`")
         if spec.foreground and self.is_sweep:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
-        if not spec.gpus and any(getattr(spec, name) for name in _DESCRIBE_GPUS):
-            raise Refused("the job describes its GPUs and asks for none; set gpus to 1 or more")
-        if not spec.image and (spec.runtime or spec.mount or spec.entrypoint is not None):
-            raise Refused("--runtime, --mount and --entrypoint are for containers, so they need --image")
-        if spec.share and (not spec.gpu_mem or spec.gpu_mode):
-            raise Refused(
-                "--share needs --gpu-mem, which is the job's part, and cannot set a --gpu-mode for all"
-            )
-        if spec.signal and spec.signal[1] >= (spec.time or 0):
-            raise Refused(
-                f"{self._named('signal')}: the warning comes before the time limit, so it needs a longer --time"
-            )
+        specs.check(spec, self._named("signal"))
 
 
 def _script_of(
@@ -270,15 +262,6 @@ def _script_of(
 ) -> scripts.SubmittedScript | None:
     file = params["script"]
     return scripts.SubmittedScript(file, params, typed, target, settings) if file else None
-
-
-def _cpus_for(tasks: int, cpus: int | None, is_typed: bool) -> int:
-    """Each task has as many as the others."""
-    if cpus and cpus % tasks and is_typed:
-        raise Refused(
-            f"--cpus is for each node, and {tasks} tasks cannot share {cpus}; give a multiple of {tasks}"
-        )
-    return ceil((cpus or 1) / tasks) * tasks
 
 
 def _split(words: tuple[str, ...]) -> list[str]:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import io
 import os
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
-from gpuce.api.options import Options
+from gpuce.api.options import Options, flag
 from gpuce.api.requests import JobRequest, ScriptFile
+from gpuce.formats.options import parse_options
 from gpuce.formats.sbatch import directives
-from gpuce.formats.sbatch.job import Circumstances, ScriptJob
+from gpuce.formats.sbatch.directives import Directive
+from gpuce.formats.sbatch.job import DESCRIBE_GPUS, Circumstances, ScriptJob
+from gpuce.formats.sbatch.shape import AskedShape
 from gpuce.formats.text import MAX_FILE_BYTES, text_blocks
 from gpuce.model.context import Context
 from gpuce.model.errors import Refused
@@ -22,6 +26,7 @@ from gpuce.model.users import user_name
 from gpuce.settings import Settings
 from gpuce.shepherd import script as on_node
 from gpuce.system import owners
+from gpuce.targets.slurm.shape import native_options
 
 # What a login shell needs, in order to set the rest.
 _LOGIN_VARIABLES = "HOME", "USER", "LOGNAME", "SHELL", "TERM", "LANG"
@@ -176,6 +181,53 @@ class SubmittedScript:
         return [
             f"{self._source} uses {' and '.join(words)}, which {self._target} does not have{hint}"
         ] * bool(words)
+
+
+def revised(spec: JobSpec, changes: Options, settings: Settings) -> JobSpec:
+    """Brings a script's variables and directives in line with changed options, which `spec` has already."""
+    if (script := spec.script) is None or not script.variables:
+        return spec
+    if script.on_slurm:
+        spec = _reshaped(spec, script, changes, str(settings.targets.get(spec.target, {}).get("gres", "gpu")))
+    assert spec.script is not None
+    variables = {**script.variables, "SLURM_JOB_NAME": spec.name or ""}
+    if not script.on_slurm:
+        variables["SLURM_CPUS_PER_TASK"] = str((spec.cpus or 1) // (spec.tasks_per_node or 1))
+    return replace(spec, script=replace(spec.script, variables=variables))
+
+
+def _reshaped(spec: JobSpec, script: Script, changes: Options, gres: str) -> JobSpec:
+    """Slurm goes by the directives that the job has kept, so those that a change overrides must go."""
+    for name in AskedShape(_as_directives(native_options(spec)), changes, gres or "gpu").overridden:
+        raise Refused(
+            f"its script's own word for {flag(name)} goes to Slurm as it is; edit that, and submit it"
+        )
+    asked = AskedShape(_as_directives(script.shape), changes, gres or "gpu")
+    fields: dict[str, Any] = {}
+    if own_words := any(map(changes.get, DESCRIBE_GPUS)) or (changes.get("gpus") and not gres):
+        if asked.other_gres:
+            raise Refused(
+                "its --gres cannot be joined to gpuce's GPU options; name the GPUs in it, and submit it"
+            )
+        fields["gpu_model"] = spec.gpu_model or min(filter(None, asked.gpu_models), default=None)
+        asked.forget_gpus()
+    elif asked.gpus is not None:
+        fields["gpus"] = asked.gpus
+    if changes.keys() & {"gpus", "nodes", "tasks_per_node", "cpus"}:
+        estimates = parse_options({name: value for name, value, _ in asked.options(spec.gpus) if value})
+        fields |= {name: value for name, value in estimates.items() if name not in changes}
+        if asked.mem_per_cpu:
+            fields["mem"] = asked.mem_per_cpu * (fields.get("cpus", spec.cpus) or 1)
+    # As at submission, those that leave the amounts open count as native words.
+    fields["native"] = (*spec.native, *(asked.said.pop(name).word for name in asked.unbounded()))
+    shape = {name: value for name, value in script.shape.items() if name == "time" and name not in changes}
+    shape |= {name: one.value or "" for name, one in asked.said.items()}
+    all_gpus = not own_words and (bool(changes["gpus"]) if "gpus" in changes else script.all_gpus)
+    return replace(spec, **fields, script=replace(script, shape=shape, all_gpus=all_gpus))
+
+
+def _as_directives(said: dict[str, str]) -> dict[str, Directive]:
+    return {name: Directive(name, value, "its script") for name, value in said.items()}
 
 
 def carried_if_unseen(spec: JobSpec, context: Context, nodes_see_files: bool) -> JobSpec:

@@ -60,15 +60,15 @@ class SocketServer:
         self.unheard: set[Channel] = set()
         self._queue, self._site, self._home = queue, queue.site, queue.site.home
         self._settings, self._stop = settings, stop
-        self._gate, self._audit = Gate(queue, settings), AuditLog(self._home, self._site.reserve)
-        own = *self._gate.bindings(), *self._audit.bindings()
+        self.gate, self._audit = Gate(queue, settings), AuditLog(self._home, self._site.reserve)
+        own = *self.gate.bindings(), *self._audit.bindings()
         self._bindings = {one.call.name: one for one in (*own, *bindings)}
         self._connections: Counter[int] = Counter()
         self._most_connections = max(raise_file_limit() - _OWN_FILES, _OWN_FILES)
         self._traffic: dict[int, Traffic] = {}
 
     async def accept(self, listener: socket.socket) -> None:
-        await self._gate.start()
+        await self.gate.start()
         while True:
             if self._is_full():
                 await asyncio.sleep(0.05)  # The rest wait in the kernel's queue.
@@ -145,7 +145,7 @@ class SocketServer:
             if self._home.system:
                 with suppress(Refused):  # Who is an administrator must not rest on old settings.
                     await self._settings.follow(("", False, ""))
-            caller = await self._gate.identify(visit, request)
+            caller = await self.gate.identify(visit, request)
             if method == calls.STOP.name:
                 binding = bind(calls.STOP, partial(self._stop_on_request, channel, visit))
             elif self._is_outdated_by(request):
@@ -167,7 +167,7 @@ class SocketServer:
                 _tell(channel, self._settings.fault)
             await self._audit.make_room(visit, caller)
             with owners.on_behalf_of(caller.principal.uid):
-                result = await self._gate.escort(caller, visit, binding)
+                result = await self.gate.escort(caller, visit, binding)
             await self._audit.record(visit, result)
             return {"result": result}
         except RestartNeeded as reason:

@@ -17,14 +17,14 @@ from weakref import WeakValueDictionary
 from gpuce.api.calls import job_filter
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
-from gpuce.daemon import bounds, inputs, keys, missingfiles, program, variables
+from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
 from gpuce.daemon.identities import vo_members, without_unproven_subject
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.logout import logout_warning
-from gpuce.daemon.remote import policy
+from gpuce.daemon.remote import notifiable, policy
 from gpuce.daemon.request import Request
 from gpuce.daemon.selection import select
 from gpuce.daemon.settings import SettingsFollower
@@ -33,7 +33,7 @@ from gpuce.model.context import Context
 from gpuce.model.errors import NoProgram, Refused, TooLarge
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.states import UNFINISHED
-from gpuce.model.units import format_duration
+from gpuce.model.units import counted
 from gpuce.queue.dependencies import After
 from gpuce.queue.queue import Queue
 from gpuce.queue.records import SubmissionRecord
@@ -176,17 +176,15 @@ class Submitting:
             request = await asyncio.to_thread(bounds.bounded_request, params, settings)
         if caller.scopes is not None:
             policy.check_directives(request, settings.serve)
+            notifiable.check(request.spec.notify, settings.serve)
+        request.spec = notifying.with_urls_hidden(request.spec, request.context)
         # A site may let remote callers use its other targets, and keep them off this machine.
         request.may_see_machine = caller.scopes is None or request.spec.target == "local"
-        if self._site.home.system:
-            if caller.principal.subject is None:
-                request.belong_to(vo_of(caller, request.owner(caller.principal).vo, vo_members(settings)))
-            if request.spec.grace > (longest := settings.system.max_overrun):
-                has = format_duration(request.spec.grace)
-                raise Refused(
-                    f"the site allows a --grace of up to {format_duration(longest)}, and the job's is {has}"
-                )
-        request.spec = within_limits(request.spec, request.owner(caller.principal), settings.limits)
+        if self._site.home.system and caller.principal.subject is None:
+            request.belong_to(vo_of(caller, request.owner(caller.principal).vo, vo_members(settings)))
+        request.spec = within_limits(
+            request.spec, request.owner(caller.principal), settings, self._site.home.system
+        )
         return request
 
     async def _check(
@@ -199,6 +197,7 @@ class Submitting:
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
         warnings, fault = await asyncio.to_thread(self._foresee, request)
+        await notifying.check(request.context, self._site)
         approval = await target.check(request.spec, request.context, dry_run)
         if fault and self._is_certain(fault, request, owner, dry_run):
             raise fault.error
@@ -223,8 +222,8 @@ class Submitting:
         request.check_folders()
         if request.spec.sandbox is not None:
             inputs.check(request.spec, self._site.settings.transfer)
-        checks = Request.log_warnings, variables.check_masks, variables.check_size
-        warnings = [warning for check in checks for warning in check(request)]
+        warnings = request.log_warnings() + variables.check_masks(request)
+        warnings += variables.check_size(request.spec, request.context)
         if request.spec.script and request.spec.script.interpreter:
             return warnings, _interpreter_fault(request, request.spec.script.interpreter)
         return warnings + missingfiles.check(request) + program.script_warnings(request), program.fault_of(
@@ -236,7 +235,7 @@ class Submitting:
             return True
         # A dry run is often of a job for another machine.
         elsewhere = dry_run or request.spec.target != "local" or request.mounts not in (None, self._mounts)
-        if elsewhere or not program.is_same_for_all(request) or request.after or request.after_any:
+        if elsewhere or not program.is_same_for_all(request) or request.waits_for_others:
             return False
         return not (fault.may_be_made and self._store.tallies.total(Whose(owner.uid), UNFINISHED))
 
@@ -272,19 +271,27 @@ class Submitting:
     ) -> tuple[list[After], int]:
         """With the number of jobs in them."""
         after, awaited = [], 0
-        for needs_success, words in (False, request.after_any), (True, request.after):
+        lists = [("after_any", request.after_any), ("after", request.after)]
+        for option, words in lists + [("after_each", words) for words in request.after_each]:
             try:
                 await check_ids(caller, words)
             except Refused as error:
-                raise Refused(f"after: {error}") from None
+                raise Refused(f"{option}: {error}") from None
+            earlier = awaited
             selection = await select(self._store, caller, job_filter(words), looking=True)
             found = await selection.ids()
             async for ids in in_slices(
                 await asyncio.to_thread(found.ranges) if found.is_scattered else found.ranges()
             ):
-                after.append(After(ids.start, ids.stop, needs_success))
+                place = awaited - earlier if option == "after_each" else None
+                after.append(After(ids.start, ids.stop, option != "after_any", place))
                 if (awaited := awaited + len(ids)) > bounds.MOST_AWAITED:
                     raise TooLarge(f"after: a job may wait for up to {bounds.MOST_AWAITED:,} others")
+            if option == "after_each" and awaited - earlier != request.count:
+                raise Refused(
+                    f"after_each: {' '.join(words)[:60]} has {counted(awaited - earlier, 'job')}, and this has "
+                    f"{request.count:,}; each waits for the one at its place, so there must be as many"
+                )
         return after, awaited
 
     def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:

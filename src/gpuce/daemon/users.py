@@ -35,8 +35,9 @@ class UserHandlers:
         with suppress(OSError):
             disk = await queue.disk.use() if params["disk"] else None
         sums: dict[int, Counter[str]] = defaultdict(Counter)
-        async for first, state, count in in_slices(store.tallies.by_submission(_IN_LINE)):
-            if submission := store.submissions.outline_containing(first):
+        async for first, revision, state, count in in_slices(store.tallies.by_submission(_IN_LINE)):
+            if store.submissions.exists(first):
+                submission = store.submissions.outline(first, revision)
                 sums[submission.owner.uid][state] += count
                 if state is State.WAITING:
                     sums[submission.owner.uid]["gpus_wanted"] += (

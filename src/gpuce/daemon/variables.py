@@ -9,7 +9,9 @@ import resource
 from gpuce.daemon.request import Request
 from gpuce.devices.vendor import mask_variables
 from gpuce.formats import shell
+from gpuce.model.context import Context
 from gpuce.model.errors import Refused
+from gpuce.model.job import JobSpec
 from gpuce.model.units import format_size
 from gpuce.model.variables import referred_to, unset_warning
 from gpuce.shepherd.environment import OWN_NAMES, inherited_variables
@@ -60,11 +62,13 @@ def reference_warnings(request: Request, node_adds: bool) -> list[str]:
     return list(dict.fromkeys(filter(None, warnings)))
 
 
-def check_size(request: Request) -> list[str]:
+def check_size(spec: JobSpec, context: Context) -> list[str]:
     """Refuses what cannot fit. Another machine's stack limit is unknown, so there it may only warn."""
-    spec, context = request.spec, request.context
     inherited = {} if spec.clean_env or spec.image else context["environ"]
-    texts = [*spec.command, *(f"{name}={value}" for name, value in (inherited | context["named"]).items())]
+    texts = [
+        *spec.command,
+        *(f"{name}={value}" for name, value in (inherited | context.get("named", {})).items()),
+    ]
     size = len(os.fsencode("".join(texts))) + _OVERHEAD * len(texts)
     stack = context.get("limits", {}).get("STACK", resource.getrlimit(resource.RLIMIT_STACK))[0]
     room = _MOST_ROOM if stack < 0 else min(max(stack // 4, _LEAST_ROOM), _MOST_ROOM)

@@ -28,7 +28,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
     started_at = last.get("started_at")
     on_terminal = spec.foreground and spec.target == "local"
     warnings = [*submission.warnings, *(warning for one in receipts for warning in one.get("warnings", []))]
-    warnings += job.life.warnings if job.life else ()
+    warnings += job.life.warnings if job.life else job.warnings
     return {
         "id": job.id,
         "name": job.name,
@@ -64,6 +64,8 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
         "started_at": None if started_at is None else timestamp(started_at),
         "ended_at": None if job.ended_at is None else timestamp(job.ended_at),
         "usage": usage_view(job, receipts),
+        "result": last.get("result"),
+        "git": submission.git and {"commit": submission.git[0], "dirty": submission.git[1]},
     }
 
 

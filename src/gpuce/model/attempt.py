@@ -6,7 +6,7 @@ A shepherd of one release may report to the daemon of the next, so keys are only
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, Union, final
+from typing import Any, Literal, TypedDict, Union, final
 
 from gpuce.model.device import Counters, DeviceJson, GrantJson
 
@@ -61,6 +61,7 @@ class SpecJson(TypedDict, total=False):
     native: Sequence[str]
     priority: int
     retries: int
+    resume_on: Sequence[str]
     max_running: int
     grace: float
     signal: tuple[str, float]
@@ -259,6 +260,8 @@ class Receipt(TypedDict, total=False):
     cpus: int | None
     cpu_seconds: float | None
     host_memory_bytes: int | None
+    # What the program wrote to `$GPUCE_RESULT`.
+    result: dict[str, Any]
     warnings: list[str]
 
 
@@ -278,6 +281,13 @@ class ControlMessage(TypedDict):
     do: Literal["cancel", "suspend", "resume", "stored", "leave"]
 
 
+class LimitMessage(TypedDict):
+    """The job's time limit, which may have been changed."""
+
+    do: Literal["limit"]
+    seconds: float | None
+
+
 class GuardMessage(TypedDict):
     """Whether there is work for which the shepherd should start another daemon if this one dies."""
 
@@ -295,7 +305,7 @@ class BecomeMessage(TypedDict):
     environ: dict[str, str]
 
 
-ToShepherd = Union[BecomeMessage, RunMessage, ControlMessage, GuardMessage]
+ToShepherd = Union[BecomeMessage, RunMessage, ControlMessage, LimitMessage, GuardMessage]
 
 # What a local shepherd tells its daemon. Each has a first key of its own, as in `"ended" in message`.
 

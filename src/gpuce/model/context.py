@@ -15,6 +15,8 @@ class Context(TypedDict, total=False):
     referring: list[FileVariable]
     # The copy of a batch script.
     script: str
+    # The URLs of `--notify`.
+    notify: list[str]
     umask: int
     nice: int
     affinity: list[int]

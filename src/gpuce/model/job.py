@@ -6,9 +6,13 @@ as ASCII JSON, which keeps them.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuce.model.life import Life
 from gpuce.model.sandbox import Sandbox
@@ -45,6 +49,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stdout: str | None = None
     stderr: str | None = None
     clean_env: bool = False
+    snapshot: bool = False
 
     gpus: int = 1
     gpu_model: str | None = None
@@ -75,9 +80,14 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     priority: int = 0
     retries: int = 0
+    resume_on: tuple[str, ...] = ()
+    max_resumes: int = 20
     max_running: int | None = None
     grace: float = 10.0
     signal: tuple[str, float] | None = None
+    # Only how each URL starts. The rest may be a secret, and is in the context file.
+    notify: tuple[str, ...] = ()
+    notify_command: str | None = None
 
     # Set by `run`: the job has its submitter's terminal, and does not outwait the submitter.
     foreground: bool = False
@@ -114,8 +124,21 @@ RESOURCES = (
 EDITION = 2
 
 
+class Revision(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a job differs from its submission, since `update` or `retry` changed it."""
+
+    # Fields of `JobSpec`, as JSON data.
+    fields: dict[str, Any] = {}
+    terms: object = None
+    pool: str = ""
+    variables_tag: str = ""
+
+
 class Submission(Struct, frozen=True, kw_only=True):
-    """One acknowledged request: the template of the jobs `id` to `id + count - 1`."""
+    """One acknowledged request: the template of the jobs `id` to `id + count - 1`.
+
+    A job that has been changed has a `revised` copy, so that nothing else need know of the change.
+    """
 
     id: int
     count: int
@@ -131,10 +154,28 @@ class Submission(Struct, frozen=True, kw_only=True):
     terms: object = None
     # The part of the target that its jobs can use, such as one cluster or some of the cards.
     pool: str = ""
+    # The commit of the checkout that it came from, and whether that had changes, if it was copied.
+    git: tuple[str, bool | None] | None = None
+    # In a revised copy: the `Revision` as JSON, and what ends the name of its context file if that is its own.
+    revision: str = ""
+    variables_tag: str = ""
 
     @property
     def ids(self) -> range:
         return range(self.id, self.id + self.count)
+
+    def revised(self, revision: str) -> Submission:
+        """Of the submission as it was accepted."""
+        change = msgspec.convert(json.loads(revision), Revision)
+        changed = msgspec.convert(change.fields, JobSpec)
+        return replace(
+            self,
+            spec=replace(self.spec, **{name: getattr(changed, name) for name in change.fields}),
+            terms=change.terms,
+            pool=change.pool,
+            revision=revision,
+            variables_tag=change.variables_tag,
+        )
 
 
 class StoredJob(Struct, kw_only=True, weakref=True, eq=False):
@@ -154,6 +195,12 @@ class StoredJob(Struct, kw_only=True, weakref=True, eq=False):
     # Other jobs must end before this one may start.
     blocked: bool = False
     retries_left: int = 0
+    resumes: int = 0
+    # It has just failed, and its next attempt is not to start before this.
+    due_at: float | None = None
+
+    # What went wrong after it had ended.
+    warnings: Sequence[str] = ()
 
     attempts: int = 0
     # Numbers the latest attempt's files. Unlike `attempts`, it also counts attempts that never started.
@@ -169,7 +216,7 @@ class StoredJob(Struct, kw_only=True, weakref=True, eq=False):
     @property
     def ready(self) -> bool:
         """Whether it may be offered to its target."""
-        return self.state is State.WAITING and self.life is None and not self.blocked
+        return self.state is State.WAITING and self.life is None and not (self.blocked or self.due_at)
 
     @property
     def cancelling(self) -> bool:

@@ -54,6 +54,8 @@ class Life(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     # The store had lost it, and it is known only from files that its owner can write.
     from_files: bool = False
+    # It is being taken back from its target's queue, and its job is then to be in this state.
+    recall: Literal["waiting", "held"] | None = None
     clocks: Clocks = Clocks()
 
 
@@ -157,6 +159,12 @@ class Cancel(Struct, frozen=True):
     reason: str
 
 
+class Recall(Struct, frozen=True):
+    """It is to be taken back unless it has started, or is to stay after all."""
+
+    wanted: bool = True
+
+
 class Tick(Struct, frozen=True):
     pass
 
@@ -177,4 +185,4 @@ Report = (
     | Ended
     | NeverStarted
 )
-Event = Report | Cancel | Tick
+Event = Report | Cancel | Recall | Tick

@@ -30,6 +30,7 @@ VERBS = {
     "suspend": frozenset({State.RUNNING}),
     "resume": frozenset({State.SUSPENDED}),
     "retry": FINAL - {State.SUCCEEDED},
+    "update": UNFINISHED,
     "purge": FINAL,
 }
 ON_REQUEST = "cancelled on request"

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from math import inf
+from math import ceil, inf
 from typing import Any, Literal, NamedTuple
 
 from gpuce.model.job import StoredJob, Wait
-from gpuce.model.units import counted, format_size
+from gpuce.model.units import counted, format_duration, format_size
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.diskguard import DiskGuard
 from gpuce.queue.fairshare import FairShare
@@ -94,6 +94,9 @@ class Admission:
         """For a waiting job with no open attempt."""
         if job.blocked:
             return self._prerequisites.explain(job)
+        if job.due_at:
+            left = format_duration(max(ceil(job.due_at - time.time()), 1))
+            return Wait("backoff", f"it keeps failing quickly, so its next attempt starts in {left}")
         room, limit = self._limit(job, target, _NOTHING)
         waits = self._halted(target.name) or self._obstacle(job, target) or (limit if room <= 0 else None)
         return waits or target.explain(job)

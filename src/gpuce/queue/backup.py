@@ -28,6 +28,7 @@ from gpuce.model.job import Submission
 from gpuce.model.users import user_name
 from gpuce.store import copies, database, names, snapshots
 from gpuce.system import disk, owners
+from gpuce.targets.jobfiles import context_files
 
 FORMAT = 1
 _MANIFEST = "gpuce-backup.json"
@@ -37,7 +38,7 @@ _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImp
 _WORD = r"[^/.\0][^/\0]*"
 _PATH = re.compile(
     rf"hosts/{_WORD}/(store\.db|(audit|{FORMER_NAMES})/{_WORD})|accounting/\w+\.db|(ids|keys|exported)/\w+"
-    r"|(jobs|submissions)/\d+/\d+(/context\.json)?"
+    r"|(jobs|submissions)/\d+/\d+(/context\.json(\.[0-9a-f]+)?)?"
 )
 
 
@@ -132,13 +133,18 @@ class _Maker:
         self._manifest.users[str(uid)] = user_name(uid)
         if self._add_link(os.path.relpath(home.submission_folder(submission.id), home.root)):
             return
-        path = home.context_file(submission.id)
+        with owners.acting_as(uid):
+            paths = context_files(submission, home)
+        for path in paths:
+            self._add_context(path, uid)
+
+    def _add_context(self, path: str, uid: int) -> None:
         try:
             with owners.acting_as(uid), open(path, "rb", opener=_plain) as file:
                 context = file.read(min(os.fstat(file.fileno()).st_size, _MAX_CONTEXT_BYTES))
         except OSError:
             return  # No job needs it any more, or its owner has put something else in its place.
-        self._zipped.writestr(name := os.path.relpath(path, home.root), context)
+        self._zipped.writestr(name := os.path.relpath(path, self._home.root), context)
         self._manifest.files[name] = uid
 
     def _add_file(self, name: str, path: str) -> None:

@@ -22,6 +22,7 @@ from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
 from gpuce.queue import records
 from gpuce.queue.ledger import Ledger
+from gpuce.queue.notices import Notices
 from gpuce.store import names
 from gpuce.store.chores import Chore
 from gpuce.store.jobs import Criteria
@@ -51,22 +52,24 @@ class Purged(NamedTuple):
 
 
 class Cleaner:
-    def __init__(self, site: Site, store: Store, ledger: Ledger, arriving: set[int]) -> None:
+    def __init__(
+        self, site: Site, store: Store, ledger: Ledger, arriving: set[int], notices: Notices
+    ) -> None:
         # The jobs whose files are being deleted.
         self.purging: set[int] = set()
         self._site, self._store, self._ledger = site, store, ledger
-        self._arriving = arriving
+        self._arriving, self._notices = arriving, notices
         self._unneeded: dict[int, deque[Chore]] = defaultdict(deque)
         self._forgetting = OwnerTasks(site.spawn)
         # The users for whom a purge has stopped waiting, while it goes on.
         self._hung: set[int] = set()
         self._woken = asyncio.Event()
-        for chore in store.chores.pending():
-            if chore.kind == "forget_variables":
-                submission = store.submissions.containing(chore.subject)
-                self._unneeded[submission.owner.uid if submission else os.geteuid()].append(chore)
+        for chore in store.chores.pending("forget_variables"):
+            submission = store.submissions.containing(chore.subject)
+            self._unneeded[submission.owner.uid if submission else os.geteuid()].append(chore)
         self._last_purged: Submission | None = None
         ledger.listeners.append(self._changed)
+        notices.listeners.append(self._note_if_unneeded)
 
     async def run(self) -> None:
         self._site.spawn(self._purge_by_age())
@@ -124,6 +127,7 @@ class Cleaner:
         for _, group in groupby(jobs, lambda job: job.submission.id):
             some = list(group)
             submission = some[0].submission
+            await self._notices.until_read(submission.id)
             if submission is not self._last_purged:
                 # Restored from its record, a purged job would look as if it had never run.
                 await _as(os.geteuid(), records.remove, self._site.home, submission.id)
@@ -201,7 +205,8 @@ class Cleaner:
     def _note_if_unneeded(self, submission: Submission) -> None:
         may_run = UNFINISHED if submission.spec.foreground else UNFINISHED | VERBS["retry"]
         chore = Chore("forget_variables", submission.id)
-        if not self._store.tallies.any(may_run, submission.id) and self._store.chores.add(chore):
+        is_needed = submission.id in self._notices or self._store.tallies.any(may_run, submission.id)
+        if not is_needed and self._store.chores.add(chore):
             self._unneeded[submission.owner.uid].append(chore)
             self._woken.set()
 

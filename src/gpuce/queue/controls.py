@@ -1,16 +1,18 @@
-"""Cancel, hold, release, suspend, resume, retry and purge, on any number of jobs."""
+"""Cancel, hold, release, suspend, resume, retry, update and purge, on any number of jobs."""
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import IdRanges
-from gpuce.model.job import Principal, StoredJob
+from gpuce.model.job import Principal, StoredJob, Submission
 from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, VERBS, State
+from gpuce.model.units import counted
+from gpuce.queue import updates
 from gpuce.queue.dependencies import Needs
 from gpuce.queue.queue import Queue
 from gpuce.store.selection import Selection
@@ -30,12 +32,16 @@ _MAX_PROBLEMS = 10
 # Each leaves a receipt, and showing a job reads them all.
 _MAX_ATTEMPTS = 2000
 
+# Checks a change of options as a submission is checked, and returns the job's submission as it would then be.
+Revise = Callable[[StoredJob], Awaitable[Submission]]
+
 
 class Control:
     """One command. It acts on the jobs that its verb applies to; one that was named, and is not such, is a problem.
 
     `asked_at` is when it was first given, since it is given again if the daemon dies before it answers.
     `reason` is for a cancel. A job that is cancelled `by` someone other than its owner names them instead.
+    `revise` is for an update, and for a retry with options.
     """
 
     def __init__(
@@ -46,16 +52,21 @@ class Control:
         asked_at: float,
         reason: str = ON_REQUEST,
         by: Principal | None = None,
+        revise: Revise | None = None,
     ) -> None:
         self.changed = IdRanges()
         self.problems: list[str] = []
+        self.warnings: list[str] = []
+        self._revise = revise
+        # A few of the retried jobs that others have waited for.
+        self._with_dependants: list[StoredJob] = []
         self._queue, self._verb, self._selection, self._asked_at = queue, verb, selection, asked_at
         self._reason, self._by = reason, by
         # Of the submission that is being retried.
         self._needs = Needs(0)
 
     async def carry_out(self) -> None:
-        queue, stopping = self._queue, self._verb in ("cancel", "hold")
+        queue, stopping = self._queue, self._verb in ("cancel", "hold", "update")
         with queue.admission.keeping_back(self._selection) if stopping else nullcontext():
             # Those that run hear first, however many wait.
             running = self._selection.with_open_attempts()
@@ -65,6 +76,13 @@ class Control:
             async for page in self._selection.pages():
                 await self._on_jobs([job for job in page if job.id not in done])
         queue.wake_all()
+        left = {
+            word: None for job in self._with_dependants for word in queue.prerequisites.cancelled_with(job)
+        }
+        if words := " ".join(list(left)[:_MAX_PROBLEMS]):
+            self.warnings.append(
+                f"what waited for it is still cancelled; `gpuce retry {words}` restores that"
+            )
 
     async def _refresh(self, jobs: Sequence[StoredJob]) -> None:
         for name, its_jobs in _by_target(jobs).items():
@@ -82,6 +100,16 @@ class Control:
                 self._queue.cancel(job, self._reason_for(job))
                 self.changed.update([job.id])
             return
+        if self._verb == "update":
+            alike: dict[object, list[StoredJob]] = defaultdict(list)
+            for job in jobs:
+                alike[job.submission.id, job.submission.revision].append(job)
+            for some in alike.values():
+                try:
+                    await self._update_attempts(some)
+                except GpuceError as error:
+                    self._problem(error)
+            return
         for name, its_jobs in _by_target([job for job in jobs if job.state in VERBS[self._verb]]).items():
             try:
                 target = self._queue.targets.get(name)
@@ -92,13 +120,39 @@ class Control:
             except GpuceError as error:
                 self._problem(error)
 
+    async def _update_attempts(self, jobs: list[StoredJob]) -> None:
+        assert self._revise is not None
+        before = jobs[0].submission
+        async for job in in_slices(jobs):
+            after = await self._revise(job)
+        updated = await updates.prepare(self._queue, jobs, before, after)
+        async for job in in_slices(updated.ready):
+            if job.state not in FINAL:
+                self._apply_revision(job, before, after)
+                self.changed.update([job.id])
+        if updated.taken_back:
+            moved = counted(updated.taken_back, "job")
+            self.warnings.append(f"{before.spec.target} gets {moved} anew, so the wait there starts again")
+        for job in updated.too_late:
+            if job.id in self._selection.named:
+                self._problem(f"job {job.id} has started, {updated.why}")
+        if unnamed := [job.id for job in updated.too_late if job.id not in self._selection.named]:
+            more = f" and {counted(len(unnamed) - 1, 'other')}" * (len(unnamed) > 1)
+            self.warnings.append(f"not changed: job {unnamed[0]}{more}. It has started, {updated.why}")
+
+    def _apply_revision(self, job: StoredJob, before: Submission, after: Submission) -> None:
+        if job.submission.revision != before.revision:
+            raise Refused(f"job {job.id} was changed by another command meanwhile; look at it, and try again")
+        if after.revision != before.revision:
+            self._queue.ledger.revise(job, after)
+
     async def _on_jobs(self, jobs: list[StoredJob]) -> None:
         acted = []
         async for job in in_slices(jobs):
             try:
                 if await self._act(job):
                     acted.append(job)
-            except Refused as error:
+            except GpuceError as error:
                 self._problem(error)
         if self._verb == "purge":
             acted, problems = await self._queue.cleaner.purge(acted)
@@ -111,6 +165,9 @@ class Control:
         verb, ledger = self._verb, self._queue.ledger
         if verb == "retry" and self._retried_already(job):
             return True
+        before = after = job.submission
+        if self._revise and job.state in VERBS[verb]:
+            after = await self._revise(job)
         if verb == "retry" and job.state in VERBS[verb]:
             await self._check_retry(job)
         if job.id in self._queue.cleaner.purging or not self._queue.store.jobs.is_stored(job):
@@ -121,6 +178,8 @@ class Control:
             return False
         if job.life is not None:
             return False  # It has started since the command was given.
+        if self._revise:
+            self._apply_revision(job, before, after)
         if verb == "cancel":
             ledger.cancel(job, self._reason_for(job))
         elif verb == "hold":
@@ -128,7 +187,11 @@ class Control:
         elif verb == "release":
             ledger.release(job)
         elif verb == "retry":
-            ledger.retry(job, blocked=self._queue.store.dependencies.span(job.submission.id) is not None)
+            ledger.retry(job, blocked=self._queue.prerequisites.blocks(job))
+            if len(self._with_dependants) < _MAX_PROBLEMS and self._queue.store.dependencies.has_dependants(
+                job.id
+            ):
+                self._with_dependants.append(job)
         return True
 
     def _retried_already(self, job: StoredJob) -> bool:
@@ -144,7 +207,7 @@ class Control:
         await self._queue.prerequisites.settled()
         if self._needs.submission != job.submission.id:
             self._needs = await self._queue.prerequisites.needs_of(job.submission)
-        if (upon := self._needs.unmet) is not None:
+        if (upon := self._needs.unmet or self._queue.prerequisites.own_unmet(job)) is not None:
             raise Refused(f"job {job.id} needs job {upon} to succeed; retry that one too")
 
     def _problem(self, problem: GpuceError | str) -> None:
@@ -170,6 +233,10 @@ def _wrong_state(verb: str, job: StoredJob) -> str:
         ("hold", State.RUNNING): "; `gpuce suspend` pauses a running job",
         ("suspend", State.WAITING): "; `gpuce hold` keeps a waiting job back",
     }.get((verb, job.state), "; cancel it first" if verb == "purge" else "")
+    if verb == "update":
+        return f"cannot update job {job.id}: it has ended" + "; `gpuce retry` takes options too" * (
+            job.state in VERBS["retry"]
+        )
     if VERBS[verb] == FINAL:
         return f"cannot {verb} job {job.id}: it has not ended{remedy}"
     return f"cannot {verb} job {job.id}: its state is {job.state}, not {' or '.join(sorted(VERBS[verb]))}{remedy}"

@@ -19,6 +19,7 @@ from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.ledger import Ledger
 from gpuce.store.chores import Chore
+from gpuce.store.dependencies import Dependency, Waiter, waiters_of
 from gpuce.store.jobs import Criteria
 from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
@@ -26,6 +27,7 @@ from gpuce.system.slices import in_slices
 # For an ending, for each submission that waits for it, and so on for what those end in turn.
 _STEPS_AT_ONCE = 5, 5, 2, 2
 _MAX_NAMED = 500
+_READ_AT_ONCE = 40
 
 
 class After(NamedTuple):
@@ -34,6 +36,8 @@ class After(NamedTuple):
     start: int
     stop: int
     needs_success: bool
+    # If each of them is awaited by one job only, the place in the submission of the job that awaits the first.
+    place: int | None = None
 
 
 @dataclass(eq=False)
@@ -57,29 +61,36 @@ class Prerequisites:
         self._depth = 0
         self._woken, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
-        for chore in store.chores.pending():
-            if chore.kind != "forget_variables":
-                self._take_up(chore, self._carry_out(chore))
+        for chore in store.chores.pending("tell_dependants", "unblock", "cancel"):
+            self._take_up(chore, self._carry_out(chore))
         ledger.listeners.append(self._changed)
 
     def add(self, submission: Submission, after: Iterable[After], restored: bool) -> Iterator[None]:
         """For a submission that is arriving. Where two name one job, the later counts."""
-        for start, stop, needs_success in after:
-            ids, first_absent = range(start, min(stop, submission.id)), start
-            for page in self._store.jobs.pages(ids, Criteria()):
-                for upon in page:
-                    first_absent += upon.id == first_absent
-                    self._table.add(submission.id, upon.id, needs_success)
-                    if upon.state in FINAL:
-                        self._settle(submission.id, upon.id, needs_success, upon.state)
+        for start, stop, needs_success, place in after:
+            for upon, state in self._states(range(start, min(stop, submission.id))):
+                # One that was just purged may have failed. A restored submission may have outlived it by months.
+                if state is not None or (needs_success and not restored):
+                    job_id = 0 if place is None else submission.id + place + upon - start
+                    self._table.add(
+                        dependency := Dependency(Waiter(submission.id, job_id), upon, needs_success)
+                    )
+                    if state is None or state in FINAL:
+                        self._settle(dependency, state or State.LOST)
                 yield
-            # It was purged a moment ago, and may have failed. A restored submission may have outlived it by months.
-            if first_absent in ids and needs_success and not restored:
-                self._table.add(submission.id, first_absent, needs_success)
-                self._settle(submission.id, first_absent, needs_success, State.LOST)
+
+    def _states(self, ids: range) -> Iterator[tuple[int, State | None]]:
+        """Each as it is at the moment, or None for a job that is not there."""
+        for start in range(ids.start, ids.stop, _READ_AT_ONCE):
+            some = range(start, min(start + _READ_AT_ONCE, ids.stop))
+            jobs = {job.id: job for page in self._store.jobs.pages(some, Criteria()) for job in page}
+            yield from ((job_id, jobs[job_id].state if job_id in jobs else None) for job_id in some)
+
+    def blocks(self, job: StoredJob) -> bool:
+        return self._table.waits(*waiters_of(job))
 
     def unblock_if_free(self, submission: int) -> None:
-        if submission not in self._arriving and self._table.span(submission) is None:
+        if submission not in self._arriving and not self._table.waits(Waiter(submission)):
             self._note(Chore("unblock", submission))
 
     def ended(self, job_id: int, state: State) -> None:
@@ -87,9 +98,11 @@ class Prerequisites:
             self._note(Chore("tell_dependants", job_id, state))
 
     def explain(self, job: StoredJob) -> Wait:
-        awaited = [upon for upon, _ in islice(self._table.awaited(job.submission.id), _MAX_NAMED)]
+        awaited = {
+            one.upon for waiter in waiters_of(job) for one in islice(self._table.of(waiter), _MAX_NAMED)
+        }
         words = to_ranges(awaited)
-        if len(awaited) == _MAX_NAMED and (span := self._table.span(job.submission.id)):
+        if len(awaited) >= _MAX_NAMED and (span := self._table.span(Waiter(job.submission.id))):
             return Wait("dependency", f"waits for jobs from {span[0]} to {span[1]}")
         if not awaited:
             return Wait("starting", "about to start")
@@ -98,11 +111,27 @@ class Prerequisites:
 
     async def needs_of(self, submission: Submission) -> Needs:
         self._watched.add(needs := Needs(submission.id))
-        async for upon, _ in in_slices(self._table.awaited(submission.id)):
-            if (other := self._store.jobs.get(upon)) is None or other.state in FINAL:
-                needs.unmet = upon
+        async for dependency in in_slices(self._table.of(Waiter(submission.id))):
+            if self._is_hopeless(dependency):
+                needs.unmet = dependency.upon
                 break
         return needs
+
+    def own_unmet(self, job: StoredJob) -> int | None:
+        """A job that this one alone needs, and that has ended without success."""
+        own = self._table.of(Waiter(job.submission.id, job.id))
+        return next((one.upon for one in own if self._is_hopeless(one)), None)
+
+    def cancelled_with(self, job: StoredJob) -> Iterator[str]:
+        """A few of the jobs and sweeps that were cancelled because it did not succeed, as a command names them."""
+        for (first_id, job_id), _, _ in islice(self._table.upon(job.id), _READ_AT_ONCE):
+            other = self._store.jobs.get(job_id or first_id)
+            if other and (other.state, other.reason_code) == (State.CANCELLED, "dependency"):
+                yield str(other.id) if job_id or other.submission.count == 1 else f"sweep:{first_id}"
+
+    def _is_hopeless(self, dependency: Dependency) -> bool:
+        other = self._store.jobs.get(dependency.upon)
+        return other is None or other.state in FINAL
 
     async def settled(self) -> None:
         """Returns once every ending so far has had its consequences."""
@@ -156,28 +185,36 @@ class Prerequisites:
 
     def _carry_out(self, chore: Chore) -> Iterator[None]:
         if chore.kind == "tell_dependants":
-            for waiting, needs_success in self._table.dependants(chore.subject):
-                self._settle(waiting, chore.subject, needs_success, State(chore.detail))
+            for dependency in self._table.upon(chore.subject):
+                self._settle(dependency, State(chore.detail))
                 yield
         elif submission := self._store.submissions.containing(chore.subject):
             for job in self._store.jobs.unfinished(submission.ids):
-                if job.blocked and job.state not in FINAL and job.life is None:
-                    if chore.kind == "unblock":
-                        self._ledger.unblock(job)
-                    else:
-                        self._ledger.cancel(job, chore.detail, "dependency")
+                self._move_on(job, None if chore.kind == "unblock" else chore.detail)
                 yield
 
-    def _settle(self, waiting: int, upon: int, needs_success: bool, state: State) -> None:
-        if state is State.SUCCEEDED or not needs_success:
-            self._table.remove(waiting, upon)
-            self.unblock_if_free(waiting)
+    def _move_on(self, job: StoredJob, cause_to_cancel: str | None) -> None:
+        if not job.blocked or job.state in FINAL or job.life is not None:
             return
-        for needs in self._watched:
-            if needs.submission == waiting:
-                needs.unmet = upon
-        if self._store.tallies.any(UNFINISHED, waiting):
-            # The dependency stays, so that a retry of the dependants waits for it again.
-            self._note(
-                Chore("cancel", waiting, f"it needed job {upon} to succeed, and that ended as {state}")
-            )
+        if cause_to_cancel:
+            self._ledger.cancel(job, cause_to_cancel, "dependency")
+        elif job.submission.id not in self._arriving and not self.blocks(job):
+            self._ledger.unblock(job)
+
+    def _settle(self, dependency: Dependency, state: State) -> None:
+        (submission, job_id), upon, needs_success = dependency
+        # One that is not met stays, so that a retry of the dependants waits for it again.
+        if met := state is State.SUCCEEDED or not needs_success:
+            self._table.remove(dependency)
+        cause = f"it needed job {upon} to succeed, and that ended as {state}"
+        if job_id:
+            if job := self._store.jobs.get(job_id):
+                self._move_on(job, None if met else cause)
+        elif met:
+            self.unblock_if_free(submission)
+        else:
+            for needs in self._watched:
+                if needs.submission == submission:
+                    needs.unmet = upon
+            if self._store.tallies.any(UNFINISHED, submission):
+                self._note(Chore("cancel", submission, cause))

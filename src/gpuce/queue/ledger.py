@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.life import Acknowledged, Ended, Event, Life, Phase, Started, Timing
+from gpuce.model.names import name_of
 from gpuce.model.receipts import checked, within_holdings
 from gpuce.model.states import FINAL, State
 from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance
 from gpuce.queue.load import Load
+from gpuce.queue.reruns import rerun_after
 from gpuce.store import usage
 from gpuce.store.jobs import Criteria
 from gpuce.store.opennotes import OpenNote
 from gpuce.store.store import Store
+
+_STORED_AT_ONCE = "phase", "stop", "handle", "recall"
 
 
 class Ledger:
@@ -48,10 +52,28 @@ class Ledger:
         job.blocked = False
         self._show(job, Show(job.state, job.reason_code, job.reason))
 
+    def end_pause(self, job: StoredJob) -> None:
+        job.due_at = None
+        self._show(job, Show(job.state, job.reason_code, job.reason))
+
     def retry(self, job: StoredJob, blocked: bool) -> None:
-        job.blocked, job.retries_left, job.native_id = blocked, job.spec.retries, None
+        job.blocked, job.retries_left, job.resumes, job.native_id = blocked, job.spec.retries, 0, None
+        job.warnings = ()
         self._store.history.log(job, time.time(), "retry")
         self._show(job, Show(State.WAITING))
+
+    def revise(self, job: StoredJob, revised: Submission) -> None:
+        """An open attempt must hold the same under the new options as under the old."""
+        before, after = job.spec, revised.spec
+        job.retries_left = max(job.retries_left + after.retries - before.retries, 0)
+        job.due_at = None
+        name = job.name if after.name == before.name else name_of(after, job.params, job.line)
+        self._store.history.log(job, time.time(), "updated")
+        self._store.jobs.revise(job, revised, name)
+
+    def warn(self, job: StoredJob, warnings: Sequence[str]) -> None:
+        job.warnings = warnings
+        self._store.jobs.save(job)
 
     def delete(self, job: StoredJob) -> None:
         self._store.jobs.delete(job)
@@ -68,7 +90,7 @@ class Ledger:
         assert job.life is None and job.state not in FINAL and serial > job.serial
         job.attempts += 1
         job.serial, job.life, job.native_id = serial, life, None
-        job.reason = job.reason_code = None
+        job.reason = job.reason_code = job.due_at = None
         self._opened(job)
         self._store.history.keep_receipt(job, serial, {})
         self._store.jobs.save(job)
@@ -110,8 +132,8 @@ class Ledger:
                 if job.life is not None and (own := self._store.jobs.get(job.id)):
                     self._opened(own)
             yield
-        for upon, needs_success in other.dependencies.awaited(submission.id):
-            self._store.dependencies.add(submission.id, upon, needs_success)
+        for dependency in other.dependencies.within(submission.id):
+            self._store.dependencies.add(dependency)
             yield
 
     def let_go(self, submission: Submission) -> Iterator[None]:
@@ -132,7 +154,7 @@ class Ledger:
         before = job.life
         assert before is not None
         life, instructions = advance(before, self._believed(event, before), time.monotonic(), timing)
-        changed = (life.phase, life.stop, life.handle) != (before.phase, before.stop, before.handle)
+        changed = any(getattr(life, name) != getattr(before, name) for name in _STORED_AT_ONCE)
         if life.gpus != before.gpus:
             self.load.add(job, -1)
             job.life, changed = life, True
@@ -203,7 +225,7 @@ class Ledger:
         if self._shared:
             self._store.open_notes.drop(job.id)
         if receipt is None:
-            job.attempts -= 1
+            job.attempts, job.native_id = job.attempts - 1, None
             self._store.history.drop_receipt(job)
             self._show(job, outcome)
             return
@@ -213,9 +235,13 @@ class Ledger:
         is_counted = usage.has_times if life.from_files and not self._shared else usage.has_run
         if rows and not is_counted(self._store.database, rows[0]):
             self._store.journal.add_usage(rows)
-        if outcome.state is State.FAILED and job.retries_left:
-            job.retries_left -= 1
-            self._store.history.log(job, time.time(), "failed")
+        if outcome.state is State.FAILED and (rerun := rerun_after(job, receipt)):
+            job.resumes, job.retries_left = (
+                job.resumes + rerun.is_resume,
+                job.retries_left - (not rerun.is_resume),
+            )
+            job.due_at = time.time() + rerun.pause if rerun.pause else None
+            self._store.history.log(job, time.time(), "interrupted" if rerun.is_resume else "failed")
             outcome = Show(State.WAITING)
         self._show(job, outcome, receipt["ended_at"])
 
@@ -224,7 +250,7 @@ class Ledger:
         if shown.state is not job.state:
             self._store.history.log(job, now, shown.state)
         job.state, job.reason, job.reason_code = shown.state, shown.reason, shown.code
-        job.ended_at = (ended_at or now) if shown.state in FINAL else None
+        job.ended_at, job.due_at = (ended_at or now, None) if shown.state in FINAL else (None, job.due_at)
         self._store.jobs.save(job)
         for listener in self.listeners:
             listener(job)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from math import inf
 from signal import SIGKILL
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,6 +31,7 @@ from gpuce.model.life import (
     OutOfTouch,
     Phase,
     Queued,
+    Recall,
     Running,
     Started,
     StopRequest,
@@ -98,6 +100,8 @@ Step = tuple[Life, list[Instruction]]
 
 def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
     match event:
+        case Ended(receipt) if life.recall and receipt.get("started_at") is None:
+            return advance(life, NeverStarted(), now, timing)
         case Ended(receipt):
             receipt = _with_cause(receipt, life.stop)
             if life.warnings:
@@ -106,7 +110,9 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
         case NeverStarted():
             if life.stop is not None and life.stop.cause == "cancelled":
                 return life, [Close(None, Show(State.CANCELLED, "cancelled", life.stop.reason))]
-            return life, [Close(None, Show(State.HELD if life.phase is Phase.HELD else State.WAITING))]
+            return life, [Close(None, Show(State(life.recall or _unstarted_state(life))))]
+        case Recall(wanted):
+            return replace(life, recall=(life.recall or _unstarted_state(life)) if wanted else None), []
         case HandleChanged(handle):
             return replace(life, handle=handle), []
         case Granted(gpus):
@@ -142,6 +148,10 @@ def outcome(receipt: Receipt, stop: StopRequest | None) -> Show:
     if (number := receipt.get("signal")) is not None:
         return Show(State.FAILED, "signal", f"killed by {signal_name(number)}")
     return Show(State.FAILED, "exit_code", f"exited with status {receipt.get('exit_code')}")
+
+
+def _unstarted_state(life: Life) -> Literal["waiting", "held"]:
+    return "held" if life.phase is Phase.HELD else "waiting"
 
 
 def _with_cause(receipt: Receipt, stop: StopRequest | None) -> Receipt:

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from gpuce.devices.vendor import mask_variables
@@ -15,10 +15,11 @@ from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission, Wait
-from gpuce.model.life import Cancel, Ended, Event, Granted, Life, NeverStarted, Report, Tick, Timing
+from gpuce.model.life import Cancel, Ended, Event, Granted, Life, NeverStarted, Recall, Report, Tick, Timing
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.model.units import counted
 from gpuce.queue.admission import Admission
+from gpuce.queue.changes import Changes
 from gpuce.queue.cleaning import Cleaner
 from gpuce.queue.dependencies import Prerequisites
 from gpuce.queue.diskguard import DiskGuard
@@ -27,6 +28,8 @@ from gpuce.queue.intake import Intake
 from gpuce.queue.ledger import Ledger
 from gpuce.queue.life import TellToStop
 from gpuce.queue.load import held_by
+from gpuce.queue.notices import Notices
+from gpuce.queue.reruns import LONGEST_PAUSE
 from gpuce.queue.targets import Targets
 from gpuce.settings import Settings
 from gpuce.store.opennotes import OpenNote
@@ -69,8 +72,12 @@ class Queue:
         self.admission = Admission(
             self.site, store, self.ledger, self.prerequisites, arriving, self.fair_share, self.disk
         )
-        self.cleaner = Cleaner(self.site, store, self.ledger, arriving)
+        # Before the cleaner, which must not delete the variables that a notice needs.
+        self.notices = Notices(store, self.ledger)
+        self.cleaner = Cleaner(self.site, store, self.ledger, arriving, self.notices)
         self.intake = Intake(self.site, store, self.prerequisites, arriving)
+        self.changes = Changes()
+        store.jobs.on_change = self.changes.note
         self._started = asyncio.Event()
         self._woken: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
@@ -153,6 +160,16 @@ class Queue:
         self.prerequisites.unblock_if_free(submission.id)
         self.wake(target.name)
 
+    async def take_back(self, target: Target[Any], attempts: Sequence[OpenAttempt[Any]]) -> None:
+        """Closes those that the target can be sure have not started. Keep their jobs back from admission first."""
+        for attempt in attempts:
+            self._apply(attempt.job, Recall())
+        await self.durable()
+        taken = set(await target.take_back(attempts))
+        async for attempt in in_slices(attempts):
+            if attempt.life is not None:
+                self._apply(attempt.job, NeverStarted() if attempt in taken else Recall(wanted=False))
+
     def wake_all(self) -> None:
         for woken in self._woken.values():
             woken.set()
@@ -194,7 +211,7 @@ class Queue:
         return self.store.history.receipts_by_serial(job).get(job.serial, {})
 
     def has_unfinished(self) -> bool:
-        return bool(self.ledger.open) or self.store.tallies.any(UNFINISHED)
+        return bool(self.ledger.open or self.notices) or self.store.tallies.any(UNFINISHED)
 
     def wake(self, target: str) -> None:
         self._woken[target].set()
@@ -261,6 +278,10 @@ class Queue:
             async for job in in_slices(list(self.ledger.open.values())):
                 if job.life is not None:
                     self._apply(job, Tick())
+            while due := self.store.jobs.due(time.time(), time.time() + LONGEST_PAUSE):
+                async for job in in_slices(due):
+                    if job.due_at and self.store.jobs.is_stored(job):
+                        self.ledger.end_pause(job)
             for name, plan in list(self.site.planned_drains.items()):
                 if plan.at <= time.time():
                     self.drain(name, plan.reason)

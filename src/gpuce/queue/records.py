@@ -19,7 +19,7 @@ from msgspec import Struct
 from gpuce.formats import sweep
 from gpuce.home import Home
 from gpuce.model.job import StoredJob, Submission
-from gpuce.model.placeholders import expand
+from gpuce.model.names import name_of
 from gpuce.queue.dependencies import After
 from gpuce.store.submissions import Key
 
@@ -36,11 +36,10 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
         lines: Sequence[str | None] = self.lines or (None,)
         variants = ((line, params) for line in lines for params in sweep.combinations(self.parameters))
         for job_id, (line, params) in zip(self.submission.ids, variants, strict=True):
-            program = (spec.command or (spec.image or "",))[0] if line is None else line.split()[0]
             yield StoredJob(
                 id=job_id,
                 submission=self.submission,
-                name=expand(spec.name or os.path.basename(program), params),
+                name=name_of(spec, params, line),
                 params=params,
                 line=line,
                 blocked=bool(self.after),

@@ -82,7 +82,7 @@ class _Restorer:
 
         withheld = self._of_former_leaseholders(f"{self._folder}/{own}")
         for name, uid in sorted(manifest.files.items(), key=lambda item: item[0] == own):
-            if self._place_of(name) not in withheld:
+            if os.path.dirname(self._place_of(name)) not in withheld:
                 self._restore_file(name, uid, replace=name == own)
         unread = absent if later else [own, *absent]
         if self._has_moved() or not all(os.path.exists(self._journal_of(name)) for name in unread):
@@ -157,10 +157,10 @@ class _Restorer:
             )
 
     def _of_former_leaseholders(self, store: str) -> set[str]:
-        """The files of variables that would go to an account which another subject has by now."""
+        """The folders whose variables would go to an account which another subject has by now."""
         holders = leaseholders(store)
         return {
-            self._home.context_file(one.id)
+            self._home.submission_folder(one.id)
             for one in copies.submissions_in(store)
             if one.owner.subject and holders.get(one.owner.uid) not in (None, one.owner.subject)
         }

@@ -38,7 +38,7 @@ from gpuce.textfile import read_text
 
 SITE_FILE = "/etc/gpuce/config.toml"
 _PER_GPU = {"cpus_per_gpu": OPTIONS["cpus"], "mem_per_gpu": OPTIONS["mem"]}
-_ONE_JOBS_OWN = {"key", "after", "after_any", "env_file", "cwd", "stdout", "stderr"}
+_ONE_JOBS_OWN = {"key", "after", "after_any", "after_each", "env_file", "cwd", "stdout", "stderr"}
 S = TypeVar("S", bound=Struct)
 
 

@@ -56,6 +56,8 @@ class ServeSettings(Struct, frozen=True, kw_only=True, dict=True):
     allow_options: tuple[str, ...] = ()
     # Where remote jobs' files may come from and go, each as `scheme://host[:port]`, with `*` for any part.
     allow_transfers: tuple[str, ...] = ()
+    # Where their notifications may go, likewise.
+    allow_notify: tuple[str, ...] = ()
     max_body: Size = Size(4 << 20)
     # For all of one user's uploads that no job has taken yet.
     max_sandbox: Size = Size(10 << 30)

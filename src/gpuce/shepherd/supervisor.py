@@ -59,7 +59,8 @@ class Supervisor:
         warning, before = order["spec"].get("signal") or ("", 0)
         self._warning: str = warning
         self._warned = False
-        self._deadline = time.monotonic() + self._limit
+        # When it would have begun, had it never been suspended.
+        self._began = time.monotonic()
         self._warn_before: float = before
         self._stop: Stop | None = None
         self._kill_at = inf
@@ -122,6 +123,8 @@ class Supervisor:
             self._suspend()
         elif message["do"] == "resume":
             self._resume()
+        elif message["do"] == "limit":
+            self.change_limit(message["seconds"] or inf)
         elif message["do"] == "signal" and message["number"] == signal.SIGTERM:
             self.stop("terminated", "stopped by SIGTERM from outside gpuce")
         elif message["do"] == "signal" and message["number"] in ECHOES.values():
@@ -143,11 +146,14 @@ class Supervisor:
     def change_limit(self, limit: float, used: float | None = None) -> None:
         """`used` is how much of it a scheduler has counted. A job that was warned too early is warned again."""
         now = time.monotonic()
-        began = self._deadline - self._limit
-        if used is not None and now - began - used > _CLOCKS_APART:
-            began = now - used
-        self._limit, self._deadline = limit, began + limit
+        if used is not None and now - self._began - used > _CLOCKS_APART:
+            self._began = now - used
+        self._limit = limit
         self._warned = self._warned and now >= self._deadline - self._warn_before
+
+    @property
+    def _deadline(self) -> float:
+        return self._began + self._limit
 
     @property
     def _next_due(self) -> float:
@@ -240,7 +246,7 @@ class Supervisor:
 
     def _resume(self) -> None:
         if self._suspended_at is not None:
-            self._deadline += time.monotonic() - self._suspended_at
+            self._began += time.monotonic() - self._suspended_at
             self._suspended_at = None
             # A runtime that was stopped while it started its container must go on too.
             tree.send(reversed(tree.descendants([os.getpid()]) + self.outside()), signal.SIGCONT)

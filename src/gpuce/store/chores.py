@@ -15,6 +15,8 @@ Kind = Literal[
     "cancel",
     # No job of a submission can run again, so its variables are no longer needed.
     "forget_variables",
+    # All of a submission's jobs have ended, the last of them being `detail`, and someone has asked to be told.
+    "notify",
 ]
 
 
@@ -28,8 +30,9 @@ class Chores:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def pending(self) -> list[Chore]:
-        return [Chore(*row) for row in self._database.rows("SELECT * FROM chores")]
+    def pending(self, *kinds: Kind) -> list[Chore]:
+        query = "SELECT * FROM chores WHERE kind = ?"
+        return [Chore(*row) for kind in kinds for row in self._database.rows(query, kind)]
 
     def add(self, chore: Chore) -> bool:
         """False if the same is pending already."""

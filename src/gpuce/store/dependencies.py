@@ -1,55 +1,86 @@
-"""Which jobs each submission still waits for."""
+"""Which jobs each submission, or a single job of it, still waits for."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from gpuce.model.job import StoredJob
 from gpuce.store.database import Database
 
 _PAGE = 50
+
+
+class Waiter(NamedTuple):
+    submission: int
+    # 0 stands for all of its jobs.
+    job: int = 0
+
+
+class Dependency(NamedTuple):
+    waiter: Waiter
+    upon: int
+    needs_success: bool
+
+
+def waiters_of(job: StoredJob) -> tuple[Waiter, Waiter]:
+    return Waiter(job.submission.id), Waiter(job.submission.id, job.id)
 
 
 class Dependencies:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, submission: int, upon: int, needs_success: bool) -> None:
+    def add(self, dependency: Dependency) -> None:
         statement = """
-            INSERT INTO dependencies VALUES (?, ?, ?)
-            ON CONFLICT (submission, upon) DO UPDATE SET needs_success = excluded.needs_success
+            INSERT INTO dependencies (submission, job, upon, needs_success) VALUES (?, ?, ?, ?)
+            ON CONFLICT (submission, job, upon) DO UPDATE SET needs_success = excluded.needs_success
         """
-        self._database.write(statement, submission, upon, needs_success)
+        self._database.write(statement, *dependency.waiter, dependency.upon, dependency.needs_success)
 
-    def remove(self, submission: int, upon: int) -> None:
-        self._database.write("DELETE FROM dependencies WHERE submission = ? AND upon = ?", submission, upon)
+    def remove(self, dependency: Dependency) -> None:
+        statement = "DELETE FROM dependencies WHERE submission = ? AND job = ? AND upon = ?"
+        self._database.write(statement, *dependency.waiter, dependency.upon)
 
     def clear(self, submission: int) -> Iterator[None]:
-        for upon, _ in self.awaited(submission):
-            self.remove(submission, upon)
+        for dependency in self.within(submission):
+            self.remove(dependency)
             yield
 
     def has_dependants(self, upon: int) -> bool:
         return bool(self._database.value("SELECT 1 FROM dependencies WHERE upon = ? LIMIT 1", upon))
 
-    def span(self, submission: int) -> tuple[int, int] | None:
+    def waits(self, *waiters: Waiter) -> bool:
+        query = "SELECT 1 FROM dependencies WHERE submission = ? AND job = ? LIMIT 1"
+        return any(self._database.value(query, *waiter) for waiter in waiters)
+
+    def span(self, waiter: Waiter) -> tuple[int, int] | None:
         """The first and the last job that it waits for."""
-        query = "SELECT upon FROM dependencies WHERE submission = ? ORDER BY upon {} LIMIT 1"
-        if (first := self._database.value(query.format("ASC"), submission)) is None:
+        query = "SELECT upon FROM dependencies WHERE submission = ? AND job = ? ORDER BY upon {} LIMIT 1"
+        if (first := self._database.value(query.format("ASC"), *waiter)) is None:
             return None
-        return first, self._database.value(query.format("DESC"), submission)
+        return first, self._database.value(query.format("DESC"), *waiter)
 
-    def dependants(self, upon: int) -> Iterator[tuple[int, bool]]:
-        """Each submission that waits for a job, and whether the job must succeed."""
-        return self._each("submission", "upon", upon)
+    def upon(self, job_id: int) -> Iterator[Dependency]:
+        return self._each({"upon": job_id})
 
-    def awaited(self, submission: int) -> Iterator[tuple[int, bool]]:
-        """Each job that a submission waits for, and whether it must succeed."""
-        return self._each("upon", "submission", submission)
+    def of(self, waiter: Waiter) -> Iterator[Dependency]:
+        return self._each(waiter._asdict())
 
-    def _each(self, wanted: str, known: str, value: int) -> Iterator[tuple[int, bool]]:
-        query = f"SELECT {wanted}, needs_success FROM dependencies WHERE {known} = ? AND {wanted} > ? "
-        query += "ORDER BY 1 LIMIT ?"
-        last, more = 0, True
-        while more and (page := self._database.rows(query, value, last, _PAGE)):
-            last, more = page[-1][0], len(page) == _PAGE
-            yield from ((other, bool(needs_success)) for other, needs_success in page)
+    def within(self, submission: int) -> Iterator[Dependency]:
+        """Those of a submission and of each of its jobs."""
+        return self._each({"submission": submission})
+
+    def _each(self, known: dict[str, int]) -> Iterator[Dependency]:
+        rest = [column for column in ("submission", "job", "upon") if column not in known]
+        order, places = ", ".join(rest), ", ".join("?" * len(rest))
+        chosen = " AND ".join(f"{column} = ?" for column in known)
+        query = f"""
+            SELECT submission, job, upon, needs_success, {order} FROM dependencies
+            WHERE {chosen} AND ({order}) > ({places}) ORDER BY {order} LIMIT {_PAGE}
+        """
+        last, more = [-1] * len(rest), True
+        while more and (page := self._database.rows(query, *known.values(), *last)):
+            last, more = page[-1][4:], len(page) == _PAGE
+            for submission, job, upon, needs_success, *_ in page:
+                yield Dependency(Waiter(submission, job), upon, bool(needs_success))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -12,16 +12,27 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import replace
 
-from gpuce.model.job import Principal, StoredJob
+from gpuce.model.job import Principal, StoredJob, Submission
 from gpuce.model.life import Life
 from gpuce.model.states import UNFINISHED, State
 from gpuce.store.database import Database, to_json
 from gpuce.store.lanes import Lanes, lane_of
 from gpuce.store.submissions import Submissions
 
-_COLUMNS = "id, submission, name, variant, state, life, ended_at, details"
-_OUTLINE_COLUMNS = "id, submission, x'', NULL, state, life, ended_at, details"
-_DETAILS = "reason", "reason_code", "blocked", "retries_left", "attempts", "serial", "native_id"
+INSERT_JOB = f"INSERT INTO jobs VALUES ({', '.join('?' * 15)})"
+_COLUMNS = "id, submission, revision, name, variant, state, life, ended_at, due_at, details"
+_OUTLINE_COLUMNS = _COLUMNS.replace("name, variant", "x'', NULL")
+_DETAILS = (
+    "reason",
+    "reason_code",
+    "blocked",
+    "retries_left",
+    "resumes",
+    "attempts",
+    "serial",
+    "native_id",
+    "warnings",
+)
 # A search looks at this many ids at a time, and returns at most a page of jobs from them.
 _WINDOW = 2000
 _PAGE = 50
@@ -78,14 +89,16 @@ class Jobs:
         self._database = database
         self._submissions = submissions
         self._known: WeakValueDictionary[int, StoredJob] = WeakValueDictionary()
-        self._lane = lru_cache(maxsize=4096)(lambda first_id: lane_of(submissions.outline(first_id)))
+        self._lanes = lru_cache(maxsize=4096)(lambda *which: lane_of(submissions.outline(*which)))
+        # Called after every change to any job.
+        self.on_change: Callable[[], None] = lambda: None
         self.lanes = Lanes(database, self._of_lane)
 
     def get(self, job_id: int) -> StoredJob | None:
         return self._known.get(job_id) or next(iter(self._select("WHERE id = ?", job_id)), None)
 
     def outline(self, job: StoredJob) -> StoredJob:
-        submission = self._submissions.outline(job.submission.id)
+        submission = self._submissions.outline(job.submission.id, job.submission.revision)
         return replace(job, submission=submission, name="", params={}, line=None)
 
     def is_stored(self, job: StoredJob) -> bool:
@@ -143,17 +156,23 @@ class Jobs:
         return job_id
 
     def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
-        """The job, and those that follow it in its submission, as far as they are ready."""
+        """The job, and those that follow it in its submission, as far as they are ready and ask for the same."""
         query = (
             "INDEXED BY jobs_ready WHERE lane = ? AND priority = ? AND id BETWEEN ? AND ? ORDER BY id LIMIT ?"
         )
-        place = self._lane(job.submission.id), job.spec.priority, job.id
-        return self._select(query, *place, job.submission.ids[-1], limit)
+        place = self._lane(job), job.spec.priority, job.id
+        ready = self._select(query, *place, job.submission.ids[-1], limit)
+        return [one for one in ready if one.submission.revision == job.submission.revision]
+
+    def due(self, now: float, latest: float) -> list[StoredJob]:
+        """A few whose pause is over. One that lasts beyond `latest` is from before the clock was set back."""
+        query = f"INDEXED BY jobs_pausing WHERE due_at {{}} ? LIMIT {_PAGE}"
+        return self._select(query.format("<="), now) or self._select(query.format(">"), latest)
 
     def oldest(self, state: State, whose: Whose, limit: int) -> Iterator[list[StoredJob]]:
         """Outlines, of an unfinished state, a submission at a time. The tallies say which to look in."""
         condition, values = whose.condition()
-        query = f"SELECT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission LIMIT ?"
+        query = f"SELECT DISTINCT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission LIMIT ?"
         for (first_id,) in self._database.rows(query, state, *values, limit):
             if limit and (submission := self._submissions.outline_containing(first_id)):
                 jobs = self._in_state(state, submission.ids, limit, outlines=True)
@@ -178,35 +197,50 @@ class Jobs:
     def add(self, jobs: Sequence[StoredJob]) -> None:
         """Some jobs of one submission, in order."""
         submission = jobs[0].submission
-        owner, lane = submission.owner, self._lane(submission.id)
+        owner = submission.owner
         whose = owner.uid, _blob(owner.subject), _blob(owner.vo)
         rows = [
             (
-                *(job.id, submission.id, *whose, submission.spec.priority, job.state),
-                *(lane if job.ready else None, life_document(job.life), job.ended_at, _details(job)),
+                *(job.id, submission.id, *whose, job.spec.priority, job.state),
+                *(self._lane(job) if job.ready else None, life_document(job.life), job.ended_at, job.due_at),
+                *(_details(job), job.submission.revision),
                 *(_blob(job.name), to_json([job.params, job.line]) if submission.sweep else None),
             )
             for job in jobs
         ]
         # They count only once their submission is whole, so others' replies need not wait for a million of them.
-        insert = "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        self._database.write_many(insert, rows, awaited=False)
-        if ready := next((job for job in jobs if job.ready), None):
-            self.lanes.entered(lane, ready)
+        self._database.write_many(INSERT_JOB, rows, awaited=False)
+        for ready in {job.submission.revision: job for job in reversed(jobs) if job.ready}.values():
+            self.lanes.entered(self._lane(ready), ready)
+        self.on_change()
 
     def save(self, job: StoredJob) -> None:
-        lane = self._lane(job.submission.id) if job.ready else None
+        lane = self._lane(job) if job.ready else None
         self._database.write(
-            "UPDATE jobs SET state = ?, lane = ?, life = ?, ended_at = ?, details = ? WHERE id = ?",
-            *(job.state, lane, life_document(job.life), job.ended_at, _details(job), job.id),
+            "UPDATE jobs SET state = ?, lane = ?, life = ?, ended_at = ?, due_at = ?, details = ? WHERE id = ?",
+            *(job.state, lane, life_document(job.life), job.ended_at, job.due_at, _details(job), job.id),
         )
         if lane is not None:
             self.lanes.entered(lane, job)
+        self.on_change()
+
+    def revise(self, job: StoredJob, revised: Submission, name: str) -> None:
+        self.lanes.left(self._lane(job))
+        job.submission, job.name = revised, name
+        self._database.write(
+            "UPDATE jobs SET revision = ?, name = ?, priority = ? WHERE id = ?",
+            *(revised.revision, _blob(name), job.spec.priority, job.id),
+        )
+        self.save(job)
 
     def delete(self, job: StoredJob) -> None:
         self._database.write("DELETE FROM jobs WHERE id = ?", job.id)
         self._known.pop(job.id, None)
         job.blocked = True  # It may still be among the first of a lane.
+        self.on_change()
+
+    def _lane(self, job: StoredJob) -> int:
+        return self._lanes(job.submission.id, job.submission.revision)
 
     def _in_state(self, state: State, ids: range, limit: int, outlines: bool = False) -> list[StoredJob]:
         """For an unfinished state, in which the index has the jobs in the order of their ids."""
@@ -249,17 +283,20 @@ class Jobs:
         )
 
     def _load(self, row: Any, outline: bool) -> StoredJob:
-        job_id, submission, name, variant, state, life, ended_at, details = row
+        job_id, submission, revision, name, variant, state, life, ended_at, due_at, details = row
         params, line = json.loads(variant) if variant else ({}, None)
         job = StoredJob(
             id=job_id,
-            submission=(self._submissions.outline if outline else self._submissions.get)(submission),
+            submission=(self._submissions.outline if outline else self._submissions.get)(
+                submission, revision
+            ),
             name=os.fsdecode(name),
             params=params,
             line=line,
             state=State(state),
             life=life and msgspec.convert(json.loads(life), Life),
             ended_at=ended_at,
+            due_at=due_at,
             **json.loads(details),
         )
         if not outline:
@@ -276,7 +313,7 @@ def life_document(life: Life | None) -> str | None:
 
 
 def _details(job: StoredJob) -> str:
-    return to_json({name: value for name in _DETAILS if (value := getattr(job, name)) not in (None, 0)})
+    return to_json({name: value for name in _DETAILS if (value := getattr(job, name)) not in (None, 0, ())})
 
 
 def _blob(text: str | None) -> bytes | None:

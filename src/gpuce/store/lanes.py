@@ -83,6 +83,10 @@ class Lanes:
             self._note_group(job.spec.target, lane >> _SHAPE_BITS, job.submission.owner.uid)
             self._place(job.spec.target, lane, rank)
 
+    def left(self, lane: int) -> None:
+        """A job is about to move to another lane."""
+        self._heads.pop(lane, None)
+
     def groups(self, target: str, depth: int) -> list[Iterator[list[StoredJob]]]:
         """For each group, its lanes from the best on, each as its first `depth` jobs."""
         return [

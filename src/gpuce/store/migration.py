@@ -21,7 +21,7 @@ from gpuce.model.job import Submission
 from gpuce.model.life import Life, Phase, StopRequest
 from gpuce.model.states import ON_REQUEST
 from gpuce.store.database import FORMAT, connect, create_tables, explain, to_json
-from gpuce.store.jobs import life_document
+from gpuce.store.jobs import INSERT_JOB, life_document
 from gpuce.store.lanes import lane_of
 from gpuce.store.submissions import INSERT, Key, to_row
 
@@ -55,7 +55,7 @@ def convert(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
             columns = [column[0] for column in rows.description]
             places = ", ".join("?" * len(columns))
             new.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({places})", rows)
-        new.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _jobs(old))
+        new.executemany(INSERT_JOB, _jobs(old))
         new.execute("""
             INSERT INTO chores SELECT 'forget_variables', id, '' FROM submissions WHERE id NOT IN (
                 SELECT submission FROM tallies JOIN submissions ON id = submission
@@ -102,8 +102,8 @@ def _jobs(old: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
         ready = state == "waiting" and not is_open and not details.get("blocked")
         yield (
             *(job_id, submission, uid, subject, vo, priority, state),
-            *(lane(submission) if ready else None, life_document(life), ended_at, to_json(details)),
-            *(name, variant),
+            *(lane(submission) if ready else None, life_document(life), ended_at, None, to_json(details)),
+            *("", name, variant),
         )
 
 

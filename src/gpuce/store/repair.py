@@ -162,6 +162,7 @@ def _scan(damaged: sqlite3.Connection, query: str, start: int) -> Iterator[Any]:
 def _make_consistent(store: sqlite3.Connection) -> int:
     """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
     store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
+    store.execute("DELETE FROM jobs WHERE revision != '' AND NOT json_valid(revision)")
     store.execute("DELETE FROM identities WHERE NOT json_valid(document)")
     store.execute("UPDATE submissions SET outline = NULL WHERE NOT json_valid(coalesce(outline, '0'))")
     return hold_waiting_jobs(store, "held when the store was repaired; `gpuce release` lets it start")
@@ -170,13 +171,15 @@ def _make_consistent(store: sqlite3.Connection) -> int:
 def hold_waiting_jobs(store: sqlite3.Connection, why: str) -> int:
     """Returns how many. One that is held keeps its reason, and one that would wait for ever is cancelled."""
     held = 0
-    can_be_freed = lru_cache(maxsize=1)(partial(_can_be_freed, store))
+    prospects = lru_cache(maxsize=2)(partial(_prospects, store))
     query = """
         SELECT id, submission, state, details FROM jobs WHERE state IN ('waiting', 'held') AND life IS NULL ORDER BY id
     """
     for job, submission, state, text in store.execute(query).fetchall():
         details = json.loads(text)
-        if details.get("blocked") and not can_be_freed(submission):
+        if details.get("blocked") and {prospects(submission, 0), prospects(submission, job)} - {None} != {
+            True
+        }:
             state, reason = "cancelled", "it waited for a job whose ending the store has lost"
         elif state == "held":
             continue
@@ -185,18 +188,20 @@ def hold_waiting_jobs(store: sqlite3.Connection, why: str) -> int:
         details |= {"reason": reason, "reason_code": state}
         values = state, None if state == "held" else time.time(), json.dumps(details), job
         store.execute(
-            "UPDATE jobs SET state = ?, lane = NULL, ended_at = ?, details = ? WHERE id = ?", values
+            "UPDATE jobs SET state = ?, lane = NULL, due_at = NULL, ended_at = ?, details = ? WHERE id = ?",
+            values,
         )
     return held
 
 
-def _can_be_freed(store: sqlite3.Connection, submission: int) -> bool:
-    """Whether all that it is known to wait for has yet to end. Otherwise it would wait for ever."""
+def _prospects(store: sqlite3.Connection, submission: int, job: int) -> bool | None:
+    """Whether all that it is known to wait for has yet to end, or None if nothing is known. Job 0 is all of them."""
     query = """
         SELECT min(awaited.id IS NOT NULL AND awaited.ended_at IS NULL) FROM dependencies
-        LEFT JOIN jobs AS awaited ON awaited.id = upon WHERE dependencies.submission = ?
+        LEFT JOIN jobs AS awaited ON awaited.id = upon WHERE dependencies.submission = ? AND job = ?
     """
-    return bool(store.execute(query, (submission,)).fetchone()[0])
+    (all_to_end,) = store.execute(query, (submission, job)).fetchone()
+    return None if all_to_end is None else bool(all_to_end)
 
 
 def _ids_given_out(home: Home) -> int:

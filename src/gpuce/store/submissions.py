@@ -49,15 +49,15 @@ class Submissions:
         self._database = database
         # The size of all that has been read from the store, by which a reader sees what its work has cost.
         self.bytes_read = 0
-        self._cache: OrderedDict[tuple[int, bool], tuple[Submission, int]] = OrderedDict()
+        self._cache: OrderedDict[tuple[int, str, bool], tuple[Submission, int]] = OrderedDict()
         self._cached_bytes = 0
 
-    def get(self, first_id: int) -> Submission:
-        return self._cached(first_id, outlined=False)
+    def get(self, first_id: int, revision: str = "") -> Submission:
+        return self._cached(first_id, revision, outlined=False)
 
-    def outline(self, first_id: int) -> Submission:
+    def outline(self, first_id: int, revision: str = "") -> Submission:
         """It may lack its command, sandbox, mounts, native options and warnings, and so is always cheap."""
-        return self._cached(first_id, outlined=True)
+        return self._cached(first_id, revision, outlined=True)
 
     def size(self, first_id: int) -> int:
         return int(self._database.value("SELECT size FROM submissions WHERE id = ?", first_id) or 0)
@@ -100,15 +100,19 @@ class Submissions:
     def delete(self, first_id: int) -> None:
         self._database.write("DELETE FROM submissions WHERE id = ?", first_id)
 
-    def _cached(self, first_id: int, outlined: bool) -> Submission:
-        if known := self._cache.get(name := (first_id, outlined)):
+    def _cached(self, first_id: int, revision: str, outlined: bool) -> Submission:
+        if known := self._cache.get(name := (first_id, revision, outlined)):
             self._cache.move_to_end(name)
             return known[0]
-        column = "outline" if outlined else "document"
-        document = self._database.value(f"SELECT {column} FROM submissions WHERE id = ?", first_id)
-        if outlined and document is None:
-            return self.get(first_id)
-        submission, size = msgspec.convert(json.loads(document), Submission), _size(document)
+        if revision:
+            # It shares the rest with the one that it was made from.
+            submission, size = self._cached(first_id, "", outlined).revised(revision), _size(revision)
+        else:
+            column = "outline" if outlined else "document"
+            document = self._database.value(f"SELECT {column} FROM submissions WHERE id = ?", first_id)
+            if outlined and document is None:
+                return self.get(first_id)
+            submission, size = msgspec.convert(json.loads(document), Submission), _size(document)
         self._cache[name] = submission, size
         self._cached_bytes += size
         self.bytes_read += size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from gpuce.model.states import State
 from gpuce.store.database import Database
@@ -11,6 +12,13 @@ from gpuce.store.jobs import Whose
 
 EVERY_ID = range(1, 1 << 62)
 _PAGE = 200
+
+
+class Tally(NamedTuple):
+    submission: int
+    revision: str
+    state: State
+    jobs: int
 
 
 class Tallies:
@@ -51,18 +59,24 @@ class Tallies:
             return bool(self._database.value(f"{query} LIMIT 1", *states))
         return bool(self._database.value(f"{query} AND submission = ? LIMIT 1", *states, submission))
 
-    def by_submission(self, states: Collection[State]) -> Iterator[tuple[int, State, int]]:
+    def by_submission(self, states: Collection[State]) -> Iterator[Tally]:
         """Read a page at a time, with all of a submission's states at one moment."""
         lowest = "SELECT min(submission) FROM tallies WHERE state = ? AND submission >= ?"
-        query = f"SELECT submission, state, count FROM tallies WHERE {_among(states)} AND submission BETWEEN ? AND ?"
+        chosen = f"{_among(states)} AND submission BETWEEN ? AND ?"
+        query = f"SELECT submission, revision, state, count FROM tallies WHERE {chosen}"
         start = 1
         while starts := [first for state in states if (first := self._database.value(lowest, state, start))]:
             first, start = min(starts), min(starts) + _PAGE
-            for first_id, state, count in self._database.rows(query, *states, first, start - 1):
-                yield first_id, State(state), count
+            for first_id, revision, state, count in self._database.rows(query, *states, first, start - 1):
+                yield Tally(first_id, revision, State(state), count)
+
+    def revisions(self, submission: int) -> list[str]:
+        """Those that its jobs have."""
+        query = f"SELECT DISTINCT revision FROM tallies WHERE {_among(tuple(State))} AND submission = ?"
+        return [revision for (revision,) in self._database.rows(query, *State, submission)]
 
     def submissions(self, states: Collection[State]) -> list[int]:
-        return sorted({first_id for first_id, _, _ in self.by_submission(states)})
+        return sorted({tally.submission for tally in self.by_submission(states)})
 
 
 def _among(states: Collection[State]) -> str:

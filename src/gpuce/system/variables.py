@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from gpuce.model.errors import Refused
+
 # In the daemon's environment: further names or patterns, separated by spaces.
 PASS = "GPUCE_PASS"
 _FOR_ALL = (
@@ -35,3 +37,16 @@ def passed_on(environ: Mapping[str, str], also: tuple[str, ...] = ()) -> dict[st
         # A proxy's address may hold a password.
         if (name in _PROXIES and "@" not in value) or any(fnmatchcase(name, one) for one in patterns)
     }
+
+
+def with_value(variable: object, environ: Mapping[str, str]) -> object:
+    """A word of `--env` as `NAME=VALUE`, for a daemon that is not sent the environment."""
+    if not isinstance(variable, str) or "=" in variable:
+        return variable
+    return f"{variable}={copied(variable, environ)}"
+
+
+def copied(name: str, environ: Mapping[str, str]) -> str:
+    if name not in environ:
+        raise Refused(f"env: {name} is not set here, so it cannot be copied; write {name}=VALUE")
+    return environ[name]

@@ -46,6 +46,10 @@ def files_of(job: StoredJob, home: Home, serial: int | None = None) -> str:
     return f"{prefix_of(job, home)}{job.serial if serial is None else serial}"
 
 
+def context_file(submission: Submission, home: Home) -> str:
+    return home.context_file(submission.id, submission.variables_tag)
+
+
 def may_have_files(job: StoredJob) -> bool:
     return job.serial > 0 or has_folder(job.submission)
 
@@ -100,7 +104,7 @@ def remove(jobs: Iterable[StoredJob], home: Home) -> None:
 def remove_variables(submission: Submission, home: Home) -> None:
     """Its environment, and the copies of it that a scheduler was given."""
     folder = home.submission_folder(submission.id)
-    paths = [home.context_file(submission.id)]
+    paths = context_files(submission, home)
     for batch in filter(BATCH_FOLDER.fullmatch, listed(folder) if submission.spec.target != "local" else ()):
         paths += [
             f"{folder}/{batch}/{name}"
@@ -110,6 +114,16 @@ def remove_variables(submission: Submission, home: Home) -> None:
     for path in paths:
         with suppress(FileNotFoundError, IsADirectoryError):
             os.unlink(path)
+
+
+def context_files(submission: Submission, home: Home) -> list[str]:
+    """The submission's own, and those of its jobs whose variables have been changed."""
+    own = home.context_file(submission.id)
+    folder, name = os.path.split(own)
+    return [
+        own,
+        *(f"{folder}/{other}" for other in listed(folder) if re.fullmatch(rf"{name}\.[0-9a-f]+", other)),
+    ]
 
 
 def listed(folder: str) -> list[str]:

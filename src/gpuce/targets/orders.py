@@ -15,7 +15,7 @@ from gpuce.model.script import Script
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
 from gpuce.shepherd.script import from_variable
-from gpuce.targets.jobfiles import files_of, prefix_of
+from gpuce.targets.jobfiles import context_file, files_of, prefix_of
 
 # Only the node or the image knows whether it has bash.
 _BASH_OR_SH = 'command -v bash >/dev/null && exec bash --norc -c "$0"; exec sh -c "$0"'
@@ -64,8 +64,9 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
         "attempt": job.attempts,
         "token": job.token,
         "files": files_of(job, home),
-        "context": home.context_file(job.submission.id),
-        "spec": msgspec.to_builtins(job.spec),
+        "context": context_file(job.submission, home),
+        # The command is for the daemon's host, and may hold a secret.
+        "spec": msgspec.to_builtins(msgspec.structs.replace(job.spec, notify_command=None)),
         "params": job.params,
         "command": command_of(job),
         "cwd": folder_of(job, home),

@@ -31,7 +31,16 @@ tell_caller: ContextVar[Callable[[str], None] | None] = ContextVar("tell_caller"
 # What the daemon sees to itself, wherever a job runs.
 EVERYWHERE = frozenset(
     {"command", "target", "name", "cwd", "stdout", "stderr", "clean_env"}
-    | {"retries", "max_running", "foreground", "script"}
+    | {
+        "retries",
+        "resume_on",
+        "max_resumes",
+        "max_running",
+        "notify",
+        "notify_command",
+        "foreground",
+        "script",
+    }
 )
 # What the shepherd sees to, on every target that runs it.
 BY_SHEPHERD = frozenset(
@@ -214,6 +223,8 @@ class Target(ABC, Generic[H]):
     Settings: ClassVar[type[Struct]] = NoSettings
     # The fields of `JobSpec` that it honours, besides `EVERYWHERE`. A job that sets another is refused.
     expresses: frozenset[str] = frozenset()
+    # Whether it has a `change_time_limit`.
+    changes_time_limits = False
 
     def __init__(self, name: str, site: Site, settings: Any) -> None:
         self.name = name
@@ -289,6 +300,14 @@ class Target(ABC, Generic[H]):
     @abstractmethod
     async def control(self, verb: str, attempts: Sequence[OpenAttempt[H]]) -> None:
         """Holds, releases, suspends or resumes them, and reports that. Raises Refused for what it cannot do."""
+
+    async def take_back(self, attempts: Sequence[OpenAttempt[H]]) -> list[OpenAttempt[H]]:
+        """Removes those that still wait in a queue of its own, and returns those that now can never start."""
+        return []
+
+    async def change_time_limit(self, attempts: Sequence[OpenAttempt[H]], seconds: float) -> None:
+        """Their jobs get the new `time` once this has returned. Raises Refused if it cannot be done."""
+        raise NotImplementedError
 
     def ended(self, job: StoredJob) -> None:
         """A job of this target's has reached a final state."""

@@ -56,6 +56,13 @@ class TargetContract:
         eventually(lambda: gpuce("logs", job).stdout.startswith("up\n"), "a live log")
         return job
 
+    def fill(self, gpuce: Driver) -> list[int]:
+        """Jobs that run, and leave no GPU for another."""
+        nodes = [device["node"] for device in gpuce.json("gpus", "--on", self.target)]
+        fillers = [self.start(gpuce, "--gpus", nodes.count(node)) for node in dict.fromkeys(nodes)]
+        eventually(lambda: all(one["state"] != "free" for one in gpuce.json("gpus", "--on", self.target)))
+        return fillers
+
     def test_a_script_for_slurm_runs_with_its_directives(self, gpuce: Driver) -> None:
         body = "echo $SLURM_JOB_NAME $SLURM_ARRAY_TASK_ID $GPUCE_GPU_COUNT \"$1\" '{id} $(HOME) é'"
         script = gpuce.write(
@@ -143,10 +150,7 @@ class TargetContract:
         assert not (self.runs_shepherd and self.shared_folder) or "saved" in gpuce("logs", job).stdout
 
     def test_a_waiting_job_has_a_reason_and_can_be_held_and_cancelled(self, gpuce: Driver) -> None:
-        devices = gpuce.json("gpus", "--on", self.target)
-        nodes = [device["node"] for device in devices]
-        fillers = [self.start(gpuce, "--gpus", nodes.count(node)) for node in dict.fromkeys(nodes)]
-        eventually(lambda: all(one["state"] != "free" for one in gpuce.json("gpus", "--on", self.target)))
+        fillers = self.fill(gpuce)
         held, dropped = (self.submit(gpuce, "--", "echo", "ran") for _ in range(2))
         waiting = gpuce.json("why", held)
         assert waiting["state"] == "waiting" and waiting["reason"]
@@ -161,6 +165,42 @@ class TargetContract:
             assert gpuce.show(held)["state"] == "held"
             gpuce("release", held)
         assert gpuce.output(held) == "ran\n"
+
+    def test_a_waiting_job_is_changed_and_keeps_its_id_and_its_dependants(self, gpuce: Driver) -> None:
+        fillers = self.fill(gpuce)
+        script = "echo {n} $GPUCE_GPU_COUNT $GPUCE_ATTEMPT ${WORD:-as before}"
+        jobs = gpuce.sweep("--on", self.target, *self.options, "--param", "n=1..3", "--", "sh", "-c", script)
+        dependant = self.submit(gpuce, "--gpus", 0, "--after", jobs[1], "--", "echo", "next")
+        assert "64" in gpuce.refusal("update", jobs[1], "--gpus", 64)
+        assert "has started" in gpuce.refusal("update", fillers[0], "--env", "WORD=late")
+        if "hold" in self.verbs:
+            gpuce("hold", jobs[2])
+        gpuce("update", jobs[1], jobs[2], "--gpus", 2, "--env", "WORD=changed")
+        if "hold" in self.verbs:
+            assert gpuce.show(jobs[2])["state"] == "held"
+            gpuce("release", jobs[2])
+        gpuce("cancel", *fillers)
+        assert [gpuce.output(job) for job in jobs] == [
+            "1 1 1 as before\n",
+            "2 2 1 changed\n",
+            "3 2 1 changed\n",
+        ]
+        assert gpuce.output(dependant) == "next\n"
+
+    def test_a_running_jobs_time_limit_is_lowered_or_that_is_refused(self, gpuce: Driver) -> None:
+        job = self.start(gpuce, "--time", "1h")
+        updated = gpuce("update", job, "--time", "20s", status=None)
+        if updated.returncode:
+            assert "cannot change the time limit" in updated.stderr, updated.stderr
+            assert gpuce.show(job)["request"]["time"] == 3600
+        else:
+            assert gpuce.finish(job)["reason_code"] == "timeout"
+
+    def test_a_failed_job_is_retried_with_other_options(self, gpuce: Driver) -> None:
+        job = self.submit(gpuce, "--", "sh", "-c", "echo $GPUCE_GPU_COUNT; [ $GPUCE_GPU_COUNT = 2 ]")
+        assert gpuce.finish(job)["state"] == "failed"
+        gpuce("retry", job, "--gpus", 2)
+        assert gpuce.output(job) == "1\n2\n"
 
     def test_suspending_works_or_is_refused(self, gpuce: Driver) -> None:
         job = self.start(gpuce)

@@ -167,7 +167,7 @@ class Driver:
     def _cancel_all(self) -> bool:
         """Whether asking directly has ended every job."""
         everything = calls.job_filter()
-        self._ask(calls.CONTROL, {"verb": "cancel", "asked_at": time.time(), **everything})
+        self._ask(calls.CONTROL, {"verb": "cancel", "asked_at": time.time(), "options": {}, **everything})
         left = self._ask(calls.SELECT, {**everything, "unfinished": True})
         return left is not None and (not left or self._await(left))
 

@@ -42,7 +42,7 @@ def prepare(home: Home) -> None:
         os.makedirs(_folder(home, home.instance), exist_ok=True)
         # 0.1.1 left an empty file there for each job to cancel.
         for name in os.listdir(old := f"{home.local}/cancel"):
-            ask(home, home.instance, {"verb": "cancel", "asked_at": 0, **job_filter([name])})
+            ask(home, home.instance, {"verb": "cancel", "asked_at": 0, "options": {}, **job_filter([name])})
             os.unlink(f"{old}/{name}")
 
 

@@ -15,7 +15,7 @@ from itertools import count
 from math import inf
 
 from gpuce.api.calls import ControlParams
-from gpuce.api.types import Changed
+from gpuce.api.types import Changed, unchanged
 from gpuce.daemon.access import Caller
 from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.hosts.neighbour import Neighbour
@@ -96,11 +96,12 @@ class Neighbourhood:
             return await self._pass_on(neighbour, params)
         if verb == "cancel":
             selection = selection.only(UNFINISHED)
-        named = {job.submission.id: job.submission async for page in selection.pages() for job in page}
+        first_ids = {job.submission.id async for page in selection.pages() for job in page}
+        named = {first_id: reader.store.submissions.get(first_id) for first_id in sorted(first_ids)}
         await self._take_over(neighbour, reader, named.values(), to_purge=verb == "purge")
         # Another command may have taken some of them meanwhile.
         if all(map(self._queue.store.submissions.exists, named)):
-            return {"changed": [], "count": 0, "problems": []}
+            return unchanged()
         problem = (
             f"no daemon is running on {reader.host}, and this host cannot reach its jobs; {verb} them there"
         )
@@ -110,7 +111,7 @@ class Neighbourhood:
             problem = (
                 f"no daemon is running on {reader.host}, so the cancel takes full effect only once one does"
             )
-        return {"changed": [], "count": 0, "problems": [problem]}
+        return unchanged(problem)
 
     async def run(self, control_own: Callable[[Caller, ControlParams], Awaitable[Changed]]) -> None:
         if self._home.system:
@@ -129,7 +130,7 @@ class Neighbourhood:
                     try:
                         result = await control_own(messages.SENDER, params)
                     except GpuceError as error:
-                        result = {"changed": [], "count": 0, "problems": [str(error)]}
+                        result = unchanged(str(error))
                     await self._queue.durable()
                     await asyncio.to_thread(messages.answer, self._home, name, result)
             if second % presence.BEAT_SECONDS == 0:
@@ -252,7 +253,7 @@ class Neighbourhood:
         else:
             await asyncio.to_thread(messages.withdraw, self._home, host, name)
             problem = f"gpuce on {host} has not answered within {_ANSWER_SECONDS} s; look at the jobs, and try again"
-        return {"changed": [], "count": 0, "problems": [problem]}
+        return unchanged(problem)
 
     async def _ask_shepherds_to_stop(self, selection: Selection) -> None:
         """A batch shepherd looks for the file, so it needs no daemon to hear of a cancel."""
@@ -266,7 +267,7 @@ class Neighbourhood:
 
     async def _note_awaited(self, submissions: Iterable[Submission]) -> None:
         table = self._queue.store.dependencies
-        async for upon, _ in in_slices(pair for one in submissions for pair in table.awaited(one.id)):
+        async for _, upon, _ in in_slices(each for one in submissions for each in table.within(one.id)):
             job = self._queue.job(upon)
             if job is None or job.state in FINAL:
                 self._awaited.add(upon)

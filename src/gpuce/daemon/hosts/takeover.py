@@ -12,7 +12,7 @@ import logging
 from dataclasses import replace
 
 from gpuce.api.calls import ControlParams
-from gpuce.api.types import Changed
+from gpuce.api.types import Changed, unchanged
 from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.selection import select
@@ -101,11 +101,16 @@ async def _cancel(queue: Queue, params: ControlParams, within: range) -> Changed
     try:
         asked = await select(queue.store, messages.SENDER, params, looking=False)
     except Refused as error:
-        return {"changed": [], "count": 0, "problems": [str(error)]}
+        return unchanged(str(error))
     ranges = (range(max(ids.start, within.start), min(ids.stop, within.stop)) for ids in asked.ranges)
     command = Control(queue, "cancel", replace(asked, ranges=list(filter(None, ranges))), params["asked_at"])
     await command.carry_out()
-    return {"changed": command.changed.words(), "count": len(command.changed), "problems": command.problems}
+    return {
+        "changed": command.changed.words(),
+        "count": len(command.changed),
+        "problems": command.problems,
+        "warnings": [],
+    }
 
 
 def _become_keeper(home: Home, first_id: int, instance: str) -> bool:

@@ -50,6 +50,9 @@ class Gate:
     def bindings(self) -> list[Binding]:
         return [*self._bans.bindings(), *self._pools.bindings()]
 
+    def is_banned(self, owner: Principal) -> bool:
+        return self._bans.on(owner.uid, owner.subject) is not None
+
     async def start(self) -> None:
         self._site.spawn(self._bans.enforce_all())
         await self._tokens.bind_older()

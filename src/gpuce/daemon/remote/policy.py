@@ -35,7 +35,7 @@ def request_for(
     """`uploads` is the folder of the files that came with it, and `environ` is for the site's own tools."""
     options, settings = canonical(job["options"], "options"), site.serve
     for name in options:
-        _check_option(name, flag(name), settings)
+        check_option(name, flag(name), settings)
     try:
         options["target"] = allowed_target(word(options["target"]) if "target" in options else None, site)
         copied = [variable for variable in options.get("env", ()) if "=" not in text(variable)]
@@ -73,7 +73,7 @@ def check_directives(request: Request, settings: ServeSettings) -> None:
         return
     for name, value in job.options.items():
         if value is not None:
-            _check_option(name, job.spelling.get(name) or f"the script's {flag(name)}", settings)
+            check_option(name, job.spelling.get(name) or f"the script's {flag(name)}", settings)
     for variable, value in job.options.get("env", ()):
         if value is None:
             raise Refused(f"{job.spelling['env']}: the variable {variable} needs a value, as NAME=VALUE")
@@ -87,7 +87,7 @@ def check_directives(request: Request, settings: ServeSettings) -> None:
     request.spec = msgspec.structs.replace(request.spec, **streams)
 
 
-def _check_option(name: OptionName, spelt: str, settings: ServeSettings) -> None:
+def check_option(name: OptionName, spelt: str, settings: ServeSettings) -> None:
     if OPTIONS[name].remote == "never":
         raise Refused(f"{spelt} is only for jobs from this machine; a remote job has only its sandbox")
     if OPTIONS[name].remote == "if_allowed" and name not in settings.allow_options:

@@ -45,7 +45,7 @@ _INSTEAD = {"dependency": "--after", "constraint": "--gpu-model", "hold": "`gpuc
 # sbatch opens these from the submitter's folder, and gpuce runs it in another.
 _FILES = {"input", "nodefile", "bbf"}
 _LISTS_OR_FILES = {"nodelist", "exclude"}
-_DESCRIBE_GPUS: tuple[OptionName, ...] = "gpu_model", "gpu_mem", "share", "mics"
+DESCRIBE_GPUS: tuple[OptionName, ...] = "gpu_model", "gpu_mem", "share", "mics"
 _ASKS_FOR_GPUS = re.compile(r"^(-G|--gpus)|(^--gres=|^--gres=.*,|^(?=.*:))(gpu|shard|mps)\b")
 # What Slurm writes for `%a` in a job that is no array.
 _NO_INDEX = "4294967294"
@@ -137,7 +137,7 @@ class ScriptJob:
             if asked.gpus and (model := next(iter(asked.gpu_models), None)):
                 self._set("gpu_model", model, directive)
         gpus: int = {**around.defaults, **self.options, **around.typed}.get("gpus", 1)
-        if not directive and gpus and not around.typed.keys() & {"gpus", *_DESCRIBE_GPUS}:
+        if not directive and gpus and not around.typed.keys() & {"gpus", *DESCRIBE_GPUS}:
             self.warnings.append(
                 f"{around.source} asks for no GPU, so it gets the usual {gpus}; give --gpus 0 if it needs none"
             )
@@ -147,7 +147,7 @@ class ScriptJob:
         around = self._around
         # A default model is for a script that asks for GPUs of any model.
         described = around.typed | (around.defaults if asked.gpus and asked.gpu_models <= {None} else {})
-        if any(map(described.get, _DESCRIBE_GPUS)) or (around.typed.get("gpus") and not around.gres):
+        if any(map(described.get, DESCRIBE_GPUS)) or (around.typed.get("gpus") and not around.gres):
             if asked.other_gres:
                 raise asked.said["gres"].refusal(
                     "it cannot be joined to gpuce's GPU options; name the GPUs in it"
@@ -165,7 +165,7 @@ class ScriptJob:
         gpus = asked.gpus or int(uncounted or whole_node)
         self.all_gpus = bool(gpus) or "gpus" not in around.typed
         self._set("gpus", gpus, asked.gpu_directive)
-        self.options |= dict.fromkeys(around.defaults.keys() & _DESCRIBE_GPUS)
+        self.options |= dict.fromkeys(around.defaults.keys() & DESCRIBE_GPUS)
         if asked.gpus is None and not uncounted and "gpus" not in around.typed:
             exclusive = "exclusive" in self._said and not self._said["exclusive"].value
             gets = "none; give --gpus N if it needs some"

@@ -27,24 +27,28 @@ CREATE TABLE jobs (
     lane INTEGER,  -- set while it is ready to start; see `store/lanes.py`
     life TEXT,  -- set while an attempt is open
     ended_at REAL,
+    due_at REAL,  -- set while it pauses between attempts
     details TEXT NOT NULL,  -- the rest of what changes
+    revision TEXT NOT NULL,  -- how it differs from its submission, or empty
     -- These may be long, and are last so that reading the others does not read them.
     name BLOB NOT NULL,
     variant TEXT  -- its parameters and its line of a commands file
 );
 CREATE INDEX jobs_ready ON jobs (lane, priority DESC, id) WHERE lane IS NOT NULL;
 CREATE INDEX jobs_open ON jobs (id) WHERE life IS NOT NULL;
+CREATE INDEX jobs_pausing ON jobs (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX jobs_by_state ON jobs (state, ended_at);
 
 -- How many jobs of each submission are in each state, so that counting never reads the jobs.
 CREATE TABLE tallies (
     state TEXT NOT NULL,
     submission INTEGER NOT NULL,
+    revision TEXT NOT NULL,  -- jobs that have been changed are counted apart
     uid INTEGER NOT NULL,
     subject BLOB,
     vo BLOB,
     count INTEGER NOT NULL,
-    PRIMARY KEY (state, submission)
+    PRIMARY KEY (state, submission, revision)
 ) WITHOUT ROWID;
 CREATE INDEX tallies_by_user ON tallies (uid, state, submission);
 
@@ -67,9 +71,10 @@ CREATE TABLE footprints (
 
 CREATE TABLE dependencies (
     submission INTEGER NOT NULL,
+    job INTEGER NOT NULL DEFAULT 0,  -- the one that waits, or 0 if all of the submission's do
     upon INTEGER NOT NULL,
     needs_success INTEGER NOT NULL,
-    PRIMARY KEY (submission, upon)  -- deleted once it is met
+    PRIMARY KEY (submission, job, upon)  -- deleted once it is met
 ) WITHOUT ROWID;
 CREATE INDEX dependencies_upon ON dependencies (upon);
 
@@ -170,24 +175,31 @@ CREATE INDEX usage_unreportable ON usage (part) WHERE NOT (
 );
 
 CREATE TRIGGER tally_added AFTER INSERT ON jobs BEGIN
-    UPDATE footprints SET size = size + length(new.name) + coalesce(length(new.variant), 0) WHERE uid = new.uid;
+    UPDATE footprints SET size = size + length(new.name) + coalesce(length(new.variant), 0) + length(new.revision)
+        WHERE uid = new.uid;
     INSERT INTO totals VALUES (new.uid, new.state, coalesce(new.vo, x''), 1)
         ON CONFLICT (uid, state, vo) DO UPDATE SET count = count + 1;
-    INSERT INTO tallies VALUES (new.state, new.submission, new.uid, new.subject, new.vo, 1)
-        ON CONFLICT (state, submission) DO UPDATE SET count = count + 1;
+    INSERT INTO tallies VALUES (new.state, new.submission, new.revision, new.uid, new.subject, new.vo, 1)
+        ON CONFLICT (state, submission, revision) DO UPDATE SET count = count + 1;
+END;
+CREATE TRIGGER job_revised AFTER UPDATE OF name, revision ON jobs BEGIN
+    UPDATE footprints SET size = size + length(new.name) - length(old.name) + length(new.revision) - length(old.revision)
+        WHERE uid = new.uid;
 END;
 CREATE TRIGGER tally_removed AFTER DELETE ON jobs BEGIN
-    UPDATE footprints SET size = size - length(old.name) - coalesce(length(old.variant), 0) WHERE uid = old.uid;
+    UPDATE footprints SET size = size - length(old.name) - coalesce(length(old.variant), 0) - length(old.revision)
+        WHERE uid = old.uid;
     UPDATE totals SET count = count - 1 WHERE (uid, state, vo) = (old.uid, old.state, coalesce(old.vo, x''));
-    DELETE FROM tallies WHERE state = old.state AND submission = old.submission AND count = 1;
-    UPDATE tallies SET count = count - 1 WHERE state = old.state AND submission = old.submission;
+    DELETE FROM tallies WHERE (state, submission, revision) = (old.state, old.submission, old.revision) AND count = 1;
+    UPDATE tallies SET count = count - 1 WHERE (state, submission, revision) = (old.state, old.submission, old.revision);
 END;
-CREATE TRIGGER tally_moved AFTER UPDATE OF state ON jobs WHEN old.state != new.state BEGIN
+CREATE TRIGGER tally_moved AFTER UPDATE OF state, revision ON jobs
+WHEN old.state != new.state OR old.revision != new.revision BEGIN
     UPDATE totals SET count = count - 1 WHERE (uid, state, vo) = (old.uid, old.state, coalesce(old.vo, x''));
     INSERT INTO totals VALUES (new.uid, new.state, coalesce(new.vo, x''), 1)
         ON CONFLICT (uid, state, vo) DO UPDATE SET count = count + 1;
-    DELETE FROM tallies WHERE state = old.state AND submission = old.submission AND count = 1;
-    UPDATE tallies SET count = count - 1 WHERE state = old.state AND submission = old.submission;
-    INSERT INTO tallies VALUES (new.state, new.submission, new.uid, new.subject, new.vo, 1)
-        ON CONFLICT (state, submission) DO UPDATE SET count = count + 1;
+    DELETE FROM tallies WHERE (state, submission, revision) = (old.state, old.submission, old.revision) AND count = 1;
+    UPDATE tallies SET count = count - 1 WHERE (state, submission, revision) = (old.state, old.submission, old.revision);
+    INSERT INTO tallies VALUES (new.state, new.submission, new.revision, new.uid, new.subject, new.vo, 1)
+        ON CONFLICT (state, submission, revision) DO UPDATE SET count = count + 1;
 END;

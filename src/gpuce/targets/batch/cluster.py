@@ -29,7 +29,7 @@ from gpuce.targets.batch.attempts import ScheduledAttempt, terms_of
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.batch.scheduler import Node, Scheduler
 from gpuce.targets.batch.shell import CommandFailed, Shell, Unreadable
-from gpuce.targets.jobfiles import nodes_see
+from gpuce.targets.jobfiles import context_file, nodes_see
 from gpuce.targets.target import Site
 
 log = logging.getLogger(__name__)
@@ -163,7 +163,7 @@ class Cluster:
         return Session(self._dialects[which], shell)
 
     def context(self, submission: Submission) -> Context:
-        context: Context | None = disk.read_json(self.site.home.context_file(submission.id))
+        context: Context | None = disk.read_json(context_file(submission, self.site.home))
         return context or {"environ": self.site.environ}
 
     def session_of(self, submission: Submission) -> Session:

@@ -9,29 +9,33 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
 from gpuce.model.attempt import Receipt
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.life import OutOfTouch, Started
 from gpuce.shepherd import files
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch import polling, taskfiles
-from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, by_cluster, by_owner
+from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, by_cluster, by_owner, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import Evidence
 from gpuce.targets.batch.polling import Poller
+from gpuce.targets.batch.scheduler import Scheduler
+from gpuce.targets.batch.shell import Shell
 from gpuce.targets.batch.watch import Answer, Watch
 from gpuce.targets.target import Target
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# A command to a scheduler, about the jobs with these ids.
+_Action = Callable[[Scheduler, Shell, Sequence[str]], None]
 
 _GLANCE_SECONDS = 0.2
 _REFRESH_SECONDS = 3.0
@@ -123,9 +127,41 @@ class Follower:
 
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
         """Acts on those that the scheduler lists at this moment as gpuce's own, and returns them."""
+        return await self._act(attempts, lambda scheduler, shell, ids: scheduler.control(shell, verb, ids))
+
+    async def change_time_limit(self, attempts: Sequence[ScheduledAttempt], seconds: float) -> None:
+        await self._act(attempts, lambda scheduler, shell, ids: scheduler.set_time_limit(shell, ids, seconds))
+        with suppress(GpuceError):  # A shepherd asks for itself before it acts on its limit.
+            await self._with_files(attempts[0].job, taskfiles.tell_limit, attempts, seconds)
+        for attempt in attempts:
+            attempt.keep({**attempt.handle, "limit": seconds})
+
+    async def take_back(self, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
+        """Before one is cancelled, its mark or a hold makes sure that it does not start at the last moment."""
+        job, scheduler = attempts[0].job, self._cluster.scheduler
+        if not (waiting := await self._listed_as(("waiting", "held"), attempts)):
+            return []
+        if terms_of(job.submission)["shepherd_in_sight"]:
+            barred = await self._with_files(job, taskfiles.void, self._cluster, waiting)
+        elif "hold" in scheduler.verbs:
+            await self.control("hold", waiting)
+            barred = await self._listed_as(("held",), waiting)
+        else:
+            raise Refused(f"{self._cluster.name} cannot give back a job that it has; cancel it, and retry it")
+        if barred:
+            await self._act(barred, _remove)
+        return barred
+
+    async def _listed_as(
+        self, states: Collection[str], attempts: Sequence[ScheduledAttempt]
+    ) -> list[ScheduledAttempt]:
+        answers = await polling.ask(self._cluster, list(map(self.watch, attempts)))
+        return [one.question.attempt for one in answers if one.status and one.status.state in states]
+
+    async def _act(self, attempts: Sequence[ScheduledAttempt], action: _Action) -> list[ScheduledAttempt]:
         answers = await polling.ask(self._cluster, list(map(self.watch, attempts)))
         if listed := [one.question for one in answers if one.status and not one.status.unanswered]:
-            await self._send(verb, listed[-1].attempt.job, [question.native_id for question in listed])
+            await self._send(action, listed[-1].attempt.job, [question.native_id for question in listed])
         for question in listed:
             # A poll that is under way may not know of this.
             question.watch.controlled_at = time.monotonic()
@@ -133,11 +169,11 @@ class Follower:
             raise GpuceError(errors[0])
         return [question.attempt for question in listed]
 
-    async def _send(self, verb: str, job: StoredJob, native_ids: list[str]) -> None:
+    async def _send(self, action: _Action, job: StoredJob, native_ids: list[str]) -> None:
         def send() -> None:
             scheduler, shell = self._cluster.session_of(job.submission)
             for first in range(0, len(native_ids), _IDS_AT_ONCE):
-                scheduler.control(shell, verb, native_ids[first : first + _IDS_AT_ONCE])
+                action(scheduler, shell, native_ids[first : first + _IDS_AT_ONCE])
 
         await self._cluster.ask_for(job, send)
 
@@ -287,5 +323,14 @@ class Follower:
             job = attempts[0].job
             tagged = await self._cluster.ask_about(job, self._cluster.find, attempts[0])
             await self._send(
-                "cancel", job, sorted({one.job.native_id or "" for one in attempts} & {*(tagged or ())})
+                _cancel, job, sorted({one.job.native_id or "" for one in attempts} & {*(tagged or ())})
             )
+
+
+def _cancel(scheduler: Scheduler, shell: Shell, ids: Sequence[str]) -> None:
+    scheduler.control(shell, "cancel", ids)
+
+
+def _remove(scheduler: Scheduler, shell: Shell, ids: Sequence[str]) -> None:
+    _cancel(scheduler, shell, ids)
+    scheduler.forget(shell, ids)

@@ -11,17 +11,16 @@ import asyncio
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch
-from gpuce.shepherd import files
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
-from gpuce.targets import jobfiles, keepers
-from gpuce.targets.batch import batchfolder
+from gpuce.targets import keepers
+from gpuce.targets.batch import batchfolder, taskfiles
 from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt
 from gpuce.targets.batch.batches import MAX_ARRAY, array_limit, names_for
 from gpuce.targets.batch.cluster import Cluster
@@ -51,8 +50,8 @@ class Submitter:
         # The submissions that were refused so, and are about to be withdrawn.
         self._refused: set[int] = set()
         self._absent_since: dict[str, float] = {}
-        # The first job of each batch that is being handed over.
-        self._offering: set[StoredJob] = set()
+        # The first job of each batch that is being handed over, and what is set when that is done.
+        self._offering: dict[StoredJob, asyncio.Event] = {}
         self._turns = OwnerTasks(target.site.spawn)
         # How many attempts each user had when the turns were last dealt.
         self._owned: Counter[int] = Counter()
@@ -64,6 +63,12 @@ class Submitter:
         self._answers.setdefault(first, asyncio.get_running_loop().create_future())
         self._queue.wake(self._target.name)
         return await asyncio.shield(self._answers[first])
+
+    async def offers_made(self, uids: Collection[int]) -> None:
+        """Returns once these users' hand-overs that are under way are done."""
+        for first, done in list(self._offering.items()):
+            if first.submission.owner.uid in uids:
+                await done.wait()
 
     def obstacle(self, submission: Submission) -> Wait | None:
         if submission.id in self._refused:
@@ -83,9 +88,9 @@ class Submitter:
     async def _take_turn(self, uid: int, heads: list[StoredJob]) -> None:
         await self._look_for_unsure(uid)
         if jobs := self._next_batch(uid, heads):
-            self._offering.add(jobs[0])
+            self._offering[jobs[0]] = asyncio.Event()
             await self._hand_over(jobs)
-            self._offering.remove(jobs[0])
+            self._offering.pop(jobs[0]).set()
             self._queue.wake(self._target.name)
             return
         # The others wait in gpuce, so their clients need not.
@@ -193,18 +198,13 @@ class Submitter:
     async def _give_up_on(self, attempts: list[ScheduledAttempt]) -> None:
         first = attempts[0].job
         await keepers.confirm(self._cluster.site.home, first.submission)
-        voided = await self._cluster.call_for(first, self._void, attempts)
-        for attempt, never_ran in zip(attempts, voided, strict=True):
-            if never_ran:
+        voided = set(await self._cluster.call_for(first, taskfiles.void, self._cluster, attempts))
+        for attempt in attempts:
+            if attempt in voided:
                 attempt.report(NeverStarted())
             else:
                 # It ran, and the scheduler has forgotten it since. Its files will tell how it ended.
                 await self._record([attempt], [""] * attempt.handle["size"])
-
-    def _void(self, attempts: list[ScheduledAttempt]) -> list[bool]:
-        for attempt in attempts:
-            jobfiles.provide(attempt.job, self._cluster.site.home)
-        return [files.void(attempt.files) for attempt in attempts]
 
     async def _record(
         self, attempts: list[ScheduledAttempt], ids: list[str], remarks: Sequence[str] = ()

@@ -219,6 +219,8 @@ class Scheduler(ABC):
     # Shell text by which a job asks for its own `Status.time_limit`, on its node. It prints that, and may add
     # the time used, each as seconds or `[[DAYS-]HOURS:]MINUTES:SECONDS`. The limit may be `UNLIMITED`.
     limit_command: str | None = None
+    # It has a `set_time_limit`. That needs a `limit_command`, by which a shepherd learns of the change.
+    sets_time_limits: bool = False
     # The script starts with no login shell, and with only PATH, HOME, USER and LOGNAME of the submitter's.
     # Its other variables are then from the site's prologs and plug-ins, and all reach the program.
     starts_bare: bool = False
@@ -307,6 +309,10 @@ class Scheduler(ABC):
     @abstractmethod
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         """Cancelling a job that has ended, or is unknown, is no error."""
+
+    def set_time_limit(self, shell: Shell, ids: Sequence[str], seconds: float) -> None:
+        """For jobs that wait or run."""
+        raise NotImplementedError
 
     def collect(self, shell: Shell, attempts: Sequence[Tracked]) -> None:  # noqa: B027
         """Without a shared folder: brings logs and receipts to their orders' paths. Follows each status call."""

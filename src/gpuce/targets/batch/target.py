@@ -17,7 +17,14 @@ from gpuce.model.states import State
 from gpuce.model.traits import Traits
 from gpuce.model.units import counted
 from gpuce.system.slices import in_slices
-from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, allowed_time, by_cluster, terms_of
+from gpuce.targets.batch.attempts import (
+    BatchHandle,
+    ScheduledAttempt,
+    allowed_time,
+    by_cluster,
+    by_owner,
+    terms_of,
+)
 from gpuce.targets.batch.batches import array_limit, make_batch
 from gpuce.targets.batch.checking import check, expressed_by
 from gpuce.targets.batch.cluster import Cluster
@@ -58,6 +65,7 @@ class BatchTarget(Target[BatchHandle]):
         self._submitter = Submitter(self, self._cluster, self._expect_news)
         site.spawn(self._followers.run())
         self.expresses = expressed_by(self._cluster.scheduler)
+        self.changes_time_limits = self.kind.sets_time_limits
         self._last_checked = self._cluster.scheduler
 
     def configure(self, settings: BatchSettings) -> None:
@@ -160,6 +168,24 @@ class BatchTarget(Target[BatchHandle]):
                     attempt.report(reports[verb])
             if gone := {one.job.id for one in group} - {one.job.id for one in listed}:
                 raise GpuceError(f"cannot {verb} job {min(gone)}, since {self.name} no longer lists it")
+
+    async def take_back(self, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
+        taken = []
+        for group in by_cluster(await self._acknowledged(attempts)):
+            taken += await self._followers.of(group[0].job.submission).take_back(group)
+        return taken
+
+    async def change_time_limit(self, attempts: Sequence[ScheduledAttempt], seconds: float) -> None:
+        for group in by_cluster(await self._acknowledged(attempts)):
+            await self._followers.of(group[0].job.submission).change_time_limit(group, seconds)
+
+    async def _acknowledged(self, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
+        """Those that are still open, once the scheduler has them all."""
+        await self._submitter.offers_made(by_owner(attempts))
+        still_open = [attempt for attempt in attempts if attempt.life is not None]
+        if any(attempt.job.native_id is None for attempt in still_open):
+            raise GpuceError(f"{self.name} has not said yet whether it has the job; try again")
+        return still_open
 
     async def refresh(self, attempts: Sequence[ScheduledAttempt]) -> None:
         for group in by_cluster(one for one in attempts if one.job.native_id is not None):

@@ -15,6 +15,7 @@ from gpuce.model.receipts import checked
 from gpuce.model.states import State
 from gpuce.shepherd import files
 from gpuce.shepherd.batch import UNCOUNTED
+from gpuce.targets import jobfiles
 from gpuce.targets.batch.attempts import ScheduledAttempt, changed_limit, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import Evidence
@@ -120,6 +121,20 @@ def ask_to_stop(attempts: Iterable[ScheduledAttempt]) -> set[ScheduledAttempt]:
                 files.ask_to_cancel(attempt.files)
                 heard.add(attempt)
     return heard
+
+
+def void(cluster: Cluster, attempts: Iterable[ScheduledAttempt]) -> list[ScheduledAttempt]:
+    """Returns those that no shepherd had taken, and that now none can."""
+    voided = []
+    for attempt in attempts:
+        jobfiles.provide(attempt.job, cluster.site.home)
+        voided += [attempt] * files.void(attempt.files)
+    return voided
+
+
+def tell_limit(attempts: Iterable[ScheduledAttempt], seconds: float) -> None:
+    for attempt in filter(_in_sight, attempts):
+        files.write_limit(attempt.files, seconds)
 
 
 def let_start(batch_folders: Iterable[str]) -> None:

@@ -103,6 +103,8 @@ class LocalAttempts:
         """Tells its shepherd what is wanted now. One that is out of touch is told when it attaches."""
         job, life = attempt.job, attempt.life
         if life is not None and job.id not in self._unsent and (shepherd := self.shepherds.get(job.id)):
+            if job.submission.revision and job.submission.edition > 1:
+                shepherd.tell({"do": "limit", "seconds": job.spec.time})
             paused = life.phase is Phase.SUSPENDED
             ending = life.stop is not None and life.stop.cause != "timeout"
             shepherd.tell({"do": "cancel" if ending else "suspend" if paused else "resume"})
@@ -194,7 +196,9 @@ class LocalAttempts:
         if self._is_open(attempt):
             shepherd.tell({"do": "run", "order": order}, held)
         claims.release(held)
-        if (life := attempt.life) and (life.stop or life.phase is Phase.SUSPENDED):
+        if (life := attempt.life) and (
+            life.stop or life.phase is Phase.SUSPENDED or attempt.job.submission.revision
+        ):
             self.instruct(attempt)
 
     def _heard(self, shepherd: ShepherdProcess, message: FromShepherd | None) -> None:

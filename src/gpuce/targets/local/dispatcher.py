@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from gpuce.devices import claims, mps
 from gpuce.model.device import Device
-from gpuce.model.job import StoredJob
+from gpuce.model.job import StoredJob, Submission
 from gpuce.placement.policy import HeldResources, NodeState, Plan, Waiting, place
 from gpuce.targets import jobfiles
 from gpuce.targets.local.attempts import LocalAttempts
@@ -47,6 +47,8 @@ class LocalSettings(Struct, frozen=True):
 
 class _Start(NamedTuple):
     job: StoredJob
+    # The job's, when its devices were chosen.
+    submission: Submission
     devices: list[Device]
     held: list[claims.Claim]
     # The waiting jobs that it may delay.
@@ -120,7 +122,7 @@ class Dispatcher:
         ]
         devices, holdings = self.occupancy.usable()
         for start in self.starting.values():
-            one = shape(start.job.submission)
+            one = shape(start.submission)
             uuids = tuple(device.uuid for device in start.devices)
             holdings.append(HeldResources(uuids, one.cpus, one.mem, now + one.duration, one.share))
         node = NodeState(devices, holdings, *self.occupancy.host.common)
@@ -138,7 +140,7 @@ class Dispatcher:
             self.occupancy.look(devices)
             return False
         earlier = next(reversed(self.starting.values()), None)
-        self.starting[job.id] = start = _Start(job, devices, held, passes, asyncio.Future())
+        self.starting[job.id] = start = _Start(job, job.submission, devices, held, passes, asyncio.Future())
         self.occupancy.claimed.update(device.uuid for device in devices)
         self._passes.update(passes)
         self._site.spawn(self._start(start, earlier))
@@ -182,7 +184,8 @@ class Dispatcher:
         # The shepherd behind a `gpuce run` of 0.1.1 can take only sockets for claims.
         takes_locks = not (job.spec.foreground and job.submission.edition == 1)
         return (
-            self._queue.room(job, self._target) > 0
+            job.submission is start.submission
+            and self._queue.room(job, self._target) > 0
             and not self.cards.machine.renumbered
             and not any(one.uuid in self.cards.obstacles or one.uuid in self._site.drains for one in devices)
             and (not takes_locks or self.turns.lock(devices, start.held))

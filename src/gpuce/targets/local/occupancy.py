@@ -50,7 +50,7 @@ class Occupancy:
         self.shared_elsewhere: dict[str, list[claims.Share]] = {}
         self._target, self._site = target, target.site
         self._cards, self._turns = cards, turns
-        self._shapes: dict[int, Shape] = {}
+        self._shapes: dict[tuple[int, str], Shape] = {}
         self._shapes_of: object = None
         self._shapes_kept = 0.0
 
@@ -129,21 +129,21 @@ class Occupancy:
             or len(self._shapes) > 10_000
         ):
             self._shapes, self._shapes_of, self._shapes_kept = {}, self._cards.devices, kept
-        if submission.id not in self._shapes:
+        if (which := (submission.id, submission.revision)) not in self._shapes:
             spec, need, terms = submission.spec, need_of(submission.spec), terms_of(submission)
             allowed, assigned = terms.get("allowed"), terms.get("assigned", [])
             devices = [device for device in self._cards.devices if allowed is None or device.uuid in allowed]
             if submission.edition == 1 and allowed and not any(map(need.suits, devices)):
                 assigned = allowed  # It was accepted before its mask's cards were held back.
             devices = [offering.released(one) if one.uuid in assigned else one for one in devices]
-            self._shapes[submission.id] = Shape(
+            self._shapes[which] = Shape(
                 need,
                 frozenset(device.uuid for device in devices if need.suits(device)),
                 *self.host.drawn(spec),
                 inf if spec.time is None else spec.time + spec.grace,
                 (spec.gpu_mem or 0) if spec.share else 0,
             )
-        return self._shapes[submission.id]
+        return self._shapes[which]
 
     def usable(self) -> tuple[list[Device], list[HeldResources]]:
         """The cards that placement may count on, and what gpuce's jobs hold of the machine."""

@@ -7,6 +7,7 @@ import os
 import shlex
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import inf
 
 from gpuce.devices import mps, offering
@@ -45,6 +46,7 @@ _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
 
 class LocalTarget(Target[LocalHandle]):
     Settings = LocalSettings
+    changes_time_limits = True
     expresses = BY_SHEPHERD | {
         "gpus",
         "gpu_model",
@@ -163,6 +165,21 @@ class LocalTarget(Target[LocalHandle]):
         for attempt in attempts:
             attempt.report(Suspended() if verb == "suspend" else Running())
             self.shepherding.instruct(attempt)
+
+    async def change_time_limit(self, attempts: Sequence[LocalAttempt], seconds: float) -> None:
+        for attempt in attempts:
+            if attempt.job.submission.edition == 1:
+                raise Refused(f"job {attempt.job.id} is from gpuce 0.1.1, whose time limits cannot change")
+            for name in attempt.handle["uuids"]:
+                drain = self.site.planned_drains.get(name)
+                if (
+                    drain
+                    and seconds > (attempt.job.spec.time or inf)
+                    and attempt.opened_at + seconds > drain.at
+                ):
+                    raise Refused(f"a card of job {attempt.job.id} {drain}")
+        for attempt in attempts:
+            self.queue.after_commit(partial(self.shepherding.instruct, attempt))
 
     def ended(self, job: StoredJob) -> None:
         self.shepherding.ended(job)

@@ -22,6 +22,7 @@ from gpuce.shepherd.environment import named_variables
 from gpuce.system import disk
 from gpuce.system.owners import acting_as
 from gpuce.targets import jobfiles
+from gpuce.targets.jobfiles import context_file
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import MesosClient, Message, Subscription
 from gpuce.targets.mesos.attempts import MesosAttempt, MesosAttempts, MesosHandle, terms_of
@@ -234,7 +235,7 @@ class Framework:
             with acting_as(job.submission.owner.uid):
                 # No shepherd will take it, and a damaged store must not launch it again.
                 files.take(attempt.files, files.Taker(token=attempt.token))
-                context = disk.read_json(home.context_file(job.submission.id))
+                context = disk.read_json(context_file(job.submission, home))
                 return task_for(self._target, job, context)
         except OSError as error:
             raise GpuceError(f"cannot use the job's files: {error}") from None

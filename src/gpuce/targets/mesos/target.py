@@ -34,6 +34,7 @@ _KILL_SECONDS = 10
 
 class MesosTarget(Target[MesosHandle]):
     Settings = MesosSettings
+    changes_time_limits = True
     expresses = frozenset(
         {"gpus", "gpu_model", "gpu_mem", "cpus", "mem", "time", "constraint", "priority"}
         | {"image", "entrypoint", "grace"}
@@ -95,6 +96,9 @@ class MesosTarget(Target[MesosHandle]):
 
     def timing(self, job: StoredJob) -> Timing:
         return Timing(job.spec.time or inf, inf, _KILL_SECONDS, _KILL_SECONDS, self.settings.patience)
+
+    async def change_time_limit(self, attempts: Sequence[MesosAttempt], seconds: float) -> None:
+        """Only `timing` keeps to it."""
 
     def stop(self, attempt: MesosAttempt, force: bool) -> None:
         if not attempt.job.cancelling and "timed_out_at" not in attempt.handle:

@@ -99,7 +99,7 @@ def _directives(spec: JobSpec, words: Words, settings: SlurmSettings) -> list[st
         # With other resources, it has text of the user's, and so is an argument.
         "gres": not words.get("gres") and ",".join(_own_gres(spec, words, settings)),
         # Without one, a script's own word for no limit stands.
-        **({"time": _clock(spec.time)} if spec.time else {}),
+        **({"time": clock(spec.time)} if spec.time else {}),
         "nice": -spec.priority,
     }
     directives = [f"--{name}={value}" for name, value in values.items() if value]
@@ -143,7 +143,7 @@ def for_sbatch(shell: Shell, spec: JobSpec) -> Shell:
     )
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     """Slurm counts whole minutes. The shepherd keeps to the exact limit."""
     hours, minutes = divmod(math.ceil(seconds / 60), 60)
     return f"{f'{hours // 24}-' if hours >= 24 else ''}{hours % 24:02}:{minutes:02}:00"

@@ -59,6 +59,7 @@ class Slurm(Scheduler):
     lists_many_users = True
     assignment = Assignment(share_variable="SLURM_SHARDS_ON_NODE", node_variable="SLURMD_NODENAME")
     starts_bare = True
+    sets_time_limits = True
     # The number of an array's last task is also that of the whole array.
     limit_command = (
         "squeue --noheader --all --format='%l %M' "
@@ -142,3 +143,13 @@ class Slurm(Scheduler):
                 plain(shell)("scancel", *on(cluster), "--quiet", *jobs)
             else:
                 plain(shell)("scontrol", *on(cluster), "uhold" if verb == "hold" else verb, ",".join(jobs))
+
+    def set_time_limit(self, shell: Shell, ids: Sequence[str], seconds: float) -> None:
+        limit = f"TimeLimit={request.clock(seconds)}"
+        for cluster, jobs in listings.by_cluster(ids).items():
+            try:
+                plain(shell)("scontrol", *on(cluster), "update", f"JobId={','.join(jobs)}", limit)
+            except CommandFailed as error:
+                if "permission denied" not in str(error).lower():
+                    raise
+                raise Refused("only Slurm's operators can raise the time limit of a running job") from None

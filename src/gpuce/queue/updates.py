@@ -1,0 +1,76 @@
+"""Changing the options of jobs that are with their target already."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpuce.api.options import OPTIONS, flag
+from gpuce.model.errors import Refused
+from gpuce.model.job import StoredJob, Submission
+from gpuce.model.states import State
+from gpuce.model.units import format_duration
+from gpuce.queue.queue import Queue
+from gpuce.targets.target import Target
+
+_ONLY_THE_QUEUES = {name for name, option in OPTIONS.items() if option.change == "always"} - {"time"}
+
+
+class Updated(NamedTuple):
+    # These may take the new options now, and some were taken out of their target's queue for that.
+    ready: list[StoredJob]
+    taken_back: int
+    # These have started, and this is what they cannot take any more.
+    too_late: list[StoredJob]
+    why: str
+
+
+def differences(before: Submission, after: Submission) -> set[str]:
+    """By the options' names."""
+    fields = {name for name in OPTIONS if getattr(before.spec, name, None) != getattr(after.spec, name, None)}
+    return fields | ({"env"} if before.variables_tag != after.variables_tag else set())
+
+
+async def prepare(queue: Queue, jobs: Sequence[StoredJob], before: Submission, after: Submission) -> Updated:
+    """Has the target change or give back the attempts of jobs that all have the options `before`."""
+    target = queue.targets.get(before.spec.target)
+    changed = differences(before, after)
+    needed = changed - _ONLY_THE_QUEUES
+    in_place = not needed or (needed == {"time"} and bool(after.spec.time) and target.changes_time_limits)
+    unstarted = [job for job in jobs if job.life is not None and job.state in (State.WAITING, State.HELD)]
+    # A longer time may call for another of the target's queues, which shows in its terms.
+    asks_anew = bool(needed) and not (in_place and before.terms == after.terms)
+    if unstarted and (asks_anew or ("max_running" in changed and target.throttles(unstarted[0]))):
+        await queue.take_back(target, [target.attempts[job.id] for job in unstarted])
+    taken_back = sum(job.life is None for job in unstarted)
+    still_open = [job for job in jobs if job.life is not None]
+    if in_place:
+        if needed and still_open and after.spec.time:
+            await _change_time_limit(queue, target, still_open, after.spec.time)
+        return Updated(list(jobs), taken_back, [], "")
+    if others := needed - {"time"}:
+        why = f"so its {', '.join(map(flag, sorted(others)))} cannot change; cancel it, and retry it so"
+    elif after.spec.time:
+        why = f"and {target.name} cannot change the time limit of a running job"
+    else:
+        why = "so its time limit can be changed but not taken away"
+    return Updated([job for job in jobs if job.life is None], taken_back, still_open, why)
+
+
+async def _change_time_limit(
+    queue: Queue, target: Target[Any], jobs: list[StoredJob], seconds: float
+) -> None:
+    drain = queue.site.planned_drains.get(target.name)
+    for job in jobs:
+        if (started_at := queue.receipt(job).get("started_at")) is None:
+            continue
+        if seconds > (job.spec.time or seconds):
+            if drain and started_at + seconds + job.spec.grace > drain.at:
+                raise Refused(f"{target.name} {drain}, so job {job.id} must have ended by then")
+        elif seconds <= (ran := time.time() - started_at):
+            # Whoever means "so much longer" must not lose the run.
+            raise Refused(
+                f"job {job.id} has run for {format_duration(ran)} already; --time is its whole limit"
+            )
+    await target.change_time_limit([target.attempts[job.id] for job in jobs], seconds)
