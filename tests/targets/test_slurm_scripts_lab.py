@@ -204,3 +204,28 @@ def test_a_shared_site_counts_a_scripts_whole_shape_and_runs_its_copy(folder, sl
         assert (
             ann.output(ann.submit("--on", "slurm", script(ann, "-n2 -G1", "srun id -un"))) == "daemon\n" * 2
         )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [("--mem", "1G"), ("--gpus", 2), ("--gpu-model", "a100"), ("--nodes", 1, "--cpus", 6), ("--time", "2h")],
+    ids=lambda change: change[0],
+)
+def test_a_change_overrides_a_script_as_if_it_had_been_typed_at_first(gpuce, change):
+    path = script(gpuce, "-N2 --ntasks-per-node=2 -c1 --gres=gpu:1 --mem-per-cpu=100 -t 10")
+    wanted = through_gpuce(gpuce, *change, path)
+    job = gpuce.submit("--native=--hold", path)
+    before = gpuce.reach(job, "held")
+    gpuce("update", job, *change)
+    if change[0] == "--time":
+        assert gpuce.show(job)["native_id"] == before["native_id"]
+    else:
+        gpuce("release", job)
+    eventually(lambda: shapes(gpuce) == wanted, f"{wanted}", timeout=30)
+    assert gpuce.show(job)["request"] == gpuce.show(job - 1)["request"]
+
+
+def test_only_operators_give_a_running_job_more_time(gpuce):
+    gpuce.reach(job := gpuce.submit("--time", "10m", "--", "sleep", 900), "running")
+    assert "operators" in gpuce.refusal("update", job, "--time", "20m")
+    assert gpuce.show(job)["request"]["time"] == 600
