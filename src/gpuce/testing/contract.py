@@ -189,7 +189,12 @@ class TargetContract:
 
     def test_a_running_jobs_time_limit_is_lowered_or_that_is_refused(self, gpuce: Driver) -> None:
         job = self.start(gpuce, "--time", "1h")
-        updated = gpuce("update", job, "--time", "20s", status=None)
+        for seconds in 5, 10, 20, 40, 80:
+            if (
+                "has run for"
+                not in (updated := gpuce("update", job, "--time", f"{seconds}s", status=None)).stderr
+            ):
+                break
         if updated.returncode:
             assert "cannot change the time limit" in updated.stderr, updated.stderr
             assert gpuce.show(job)["request"]["time"] == 3600
