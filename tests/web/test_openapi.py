@@ -35,5 +35,7 @@ def test_it_has_every_call_with_a_route_and_no_parameter_that_is_only_for_the_so
         "states",
         "older_than",
         "user",
+        "target",
+        "search",
         "all",
     }

@@ -19,7 +19,7 @@ from typing import (
     get_args,
 )
 
-from gpuce.api import identity, publishing, types
+from gpuce.api import identity, listing, publishing, types
 from gpuce.api.parameters import Parameter
 from gpuce.api.requests import JobRequest, RemoteJob
 
@@ -135,6 +135,8 @@ class JobFilter(TypedDict):
         str | None, Parameter(None, "Only jobs that ended longer ago than this, such as 30d")
     ]
     user: Annotated[str | None, Parameter(None, "Only this user's jobs")]
+    target: Annotated[str | None, Parameter(None, "Only the jobs of this target")]
+    search: Annotated[str | None, Parameter(None, "Only jobs with this text in their name, in either case")]
 
 
 def job_filter(
@@ -143,6 +145,8 @@ def job_filter(
     states: Sequence[str] = (),
     older_than: str | None = None,
     user: str | None = None,
+    target: str | None = None,
+    search: str | None = None,
 ) -> JobFilter:
     return {
         "ids": None if ids is None else list(ids),
@@ -150,6 +154,8 @@ def job_filter(
         "states": list(states),
         "older_than": older_than,
         "user": user,
+        "target": target,
+        "search": search,
     }
 
 
@@ -160,6 +166,37 @@ class ListParams(JobFilter):
     after: Annotated[int, Parameter(0, least=0, most=10**18 - 1)]
     limit: Annotated[int, Parameter(200, least=1, most=PAGE_SIZE)]
     strict: Strict
+
+
+class ListingParams(JobFilter):
+    mine: Annotated[bool, Parameter(False, "Only your own jobs")]
+    flat: Annotated[bool, Parameter(False, "A row for each job, in the order of their ids, as with `id`")]
+    sort: Annotated[
+        str | None,
+        Parameter(None, "A row for each job, by a parameter or a key of `result`. -KEY is descending"),
+    ]
+    every_host: Annotated[bool, Parameter(False, "Also the queues of allocations that ended over a day ago")]
+    page: Annotated[str | None, Parameter(None, "The `next` of the page before, or a `group` to start at")]
+    limit: Annotated[int, Parameter(50, least=1, most=PAGE_SIZE)]
+    strict: Strict
+    cursor: Annotated[str | None, Parameter(None, "That of the last answer")]
+    timeout: Annotated[float, Parameter(0, "How long to wait for a change", least=0, most=LONGEST_WAIT)]
+
+
+def listing_params(wanted: JobFilter | None = None) -> ListingParams:
+    """For the first page."""
+    return {
+        **(wanted or job_filter()),
+        "mine": False,
+        "flat": False,
+        "sort": None,
+        "every_host": False,
+        "page": None,
+        "limit": 50,
+        "strict": True,
+        "cursor": None,
+        "timeout": 0,
+    }
 
 
 class SelectParams(JobFilter):
@@ -183,6 +220,12 @@ RECENT = Call[NoParams, types.RecentJobs](
     "Up to 200 unfinished and recently ended jobs, and the number of others in each state.",
     "compute.read",
     RestRoute("GET", "/queue", "queue"),
+)
+LISTING = Call[ListingParams, listing.Listing](
+    "listing",
+    "A page of rows, in which a sweep is one: what runs, what waits, and then what has ended, newest first.",
+    "compute.read",
+    RestRoute("GET", "/listing", "listing"),
 )
 SHOW = Call[OneJob, types.JobHistory](
     "show",

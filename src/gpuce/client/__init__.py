@@ -91,9 +91,15 @@ class Client:
         return job_from(explained, explained["events"], explained["details"])
 
     def jobs(
-        self, *, name: str | None = None, state: str | None = None, user: str | None = None
+        self,
+        *,
+        name: str | None = None,
+        state: str | None = None,
+        user: str | None = None,
+        sweep: Job | int | None = None,
+        on: str | None = None,
     ) -> list[Job]:
-        """The queue's stored jobs, or those with this name, state or user.
+        """The queue's stored jobs, or those with this name, state, user or target. `sweep` is any job of one.
 
         A system daemon lists other users' too, without their private fields; `Job.user` says whose each is.
         Unless you are an administrator, `name` finds only yours. A WLCG token sees only its subject's jobs.
@@ -101,7 +107,8 @@ class Client:
         if state and not isinstance(state, str):
             raise Refused(f'state is one word, such as "failed", not {state!r}')
         with self._connect() as connection:
-            wanted = job_filter(name=for_daemon(name), states=[state] if state else [], user=user)
+            ids = None if sweep is None else [f"sweep:{_plain(sweep)}"]
+            wanted = job_filter(ids, for_daemon(name), [state] if state else [], user=user, target=on)
             return list(map(job_from, connection.every_job(wanted)))
 
     def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:

@@ -41,7 +41,7 @@ _WITH_A_JOB = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.PREVIEW, calls.PREVIEW_RE
 _OPENING = calls.OPEN_LOG, calls.OPEN_OUTPUT
 # The parameters and results that are kept. A command or a variable may hold a secret.
 _DETAILS = (
-    *("id", "count", "target", "job", "ids", "states", "changed", "name", "stream", "upload"),
+    *("id", "count", "target", "job", "ids", "states", "changed", "name", "search", "stream", "upload"),
     *("user", "scopes", "seconds", "who", "account", "what", "reason"),
 )
 _MAX_CHARACTERS = 300
@@ -176,7 +176,7 @@ def _action(visit: Visit) -> str:
     """The call's name, unless users know it by another."""
     if visit.call is None:
         return "unknown"
-    if visit.call in (calls.RECENT, calls.JOBS):
+    if visit.call in (calls.RECENT, calls.JOBS, calls.LISTING):
         return "ls"
     if visit.call is calls.DRAIN and visit.params and visit.params["reason"] is None:
         return "undrain"

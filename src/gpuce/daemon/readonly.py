@@ -33,7 +33,7 @@ from gpuce.system import context
 from gpuce.system.reserve import DiskReserve
 
 _READING = (
-    *(calls.RECENT, calls.JOBS, calls.SHOW, calls.WHY, calls.WAIT),
+    *(calls.RECENT, calls.JOBS, calls.LISTING, calls.SHOW, calls.WHY, calls.WAIT),
     *(calls.OPEN_LOG, calls.OUTPUTS, calls.OPEN_OUTPUT, calls.USAGE),
 )
 

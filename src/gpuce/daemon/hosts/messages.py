@@ -15,12 +15,12 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-
 from gpuce.api.calls import ControlParams, job_filter
 from gpuce.api.types import Changed
+from gpuce.connections.validation import checked_params
 from gpuce.daemon.access import Caller
 from gpuce.home import Home
+from gpuce.model.errors import Refused
 from gpuce.model.job import Principal
 from gpuce.system import disk
 
@@ -53,8 +53,8 @@ def read(home: Home, instance: str) -> Mail:
             if kind == "taken" and name.isdecimal():
                 mail.taken.append(int(name))
             elif kind == "ask" and name.isalnum():
-                with suppress(msgspec.ValidationError):
-                    mail.asked[name] = msgspec.convert(disk.read_json(f"{folder}/ask.{name}"), ControlParams)
+                with suppress(Refused):
+                    mail.asked[name] = checked_params(ControlParams, disk.read_json(f"{folder}/ask.{name}"))
     return mail
 
 
