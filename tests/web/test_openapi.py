@@ -38,4 +38,15 @@ def test_it_has_every_call_with_a_route_and_no_parameter_that_is_only_for_the_so
         "target",
         "search",
         "all",
+        "options",
     }
+
+
+def test_it_has_the_options_that_a_control_can_change():
+    changeable = {name for name, one in OPTIONS.items() if "never" not in (one.remote, one.change)}
+    for body in "ControlParams", "ControlJobParams":
+        described = SCHEMAS[body]["properties"]["options"]["properties"]
+        assert set(described) == changeable
+        assert described["time"]["anyOf"] == [{"type": "string"}, {"type": "null"}]
+        assert "not while it runs" in described["gpus"]["description"]
+    assert not document()["paths"]["/api/v1/jobs/{id}/controls/{verb}"]["post"]["requestBody"]["required"]

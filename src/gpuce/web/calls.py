@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from gpuce.api import calls
 from gpuce.api.calls import URL_NAMES, Call, JobFilter, RestRoute
-from gpuce.api.parameters import Parameter, parameters_of
+from gpuce.api.parameters import REQUIRED, Parameter, parameters_of
 from gpuce.connections.validation import checked_struct, make_struct
 from gpuce.model.errors import Refused
 from gpuce.web.routing import JSON, OPERATIONS, PREFIX, Exchange, Operation
@@ -41,7 +41,7 @@ def _operation(call: Call[Any, Any], route: RestRoute) -> Operation:
         }
         if body is not None:
             await exchange.call(calls.WHOAMI, {})  # A stranger's body is not read.
-            params |= asdict(checked_struct(body, await exchange.json()))
+            params |= asdict(checked_struct(body, await exchange.json(if_empty={})))
         if chooses_jobs:
             _check_choice(params, everything=params.pop("all"))
         return await exchange.call(call, params)
@@ -55,6 +55,7 @@ def _operation(call: Call[Any, Any], route: RestRoute) -> Operation:
         parameters=make_struct(route.operation, in_url, URL_NAMES),
         takes={JSON: body} if body else {},
         gives={JSON: call.result},
+        needs_body=chooses_jobs or any(declared.default is REQUIRED for _, declared in in_body.values()),
     )
 
 

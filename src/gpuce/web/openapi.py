@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from types import UnionType
 from typing import Any, TypedDict, get_args, get_origin, is_typeddict
@@ -10,7 +10,8 @@ from typing import Any, TypedDict, get_args, get_origin, is_typeddict
 import msgspec
 
 from gpuce import __version__
-from gpuce.api.options import ALIASES, OPTIONS, JobOptions
+from gpuce.api.calls import ControlJobParams, ControlParams
+from gpuce.api.options import ALIASES, OPTIONS, OWNERS_ONLY, JobOptions, Option
 from gpuce.api.parameters import Parameter, parameters_of
 from gpuce.api.requests import RemoteJob
 from gpuce.connections.validation import make_struct
@@ -31,6 +32,8 @@ def document() -> Schema:
     for operation in OPERATIONS:
         if operation.path.startswith(PREFIX):
             paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, components)
+    for body in ControlParams, ControlJobParams:
+        components[body.__name__]["properties"]["options"]["properties"] = _changes()
     return {
         "openapi": "3.1.0",
         "info": {"title": "gpuce", "version": __version__},
@@ -71,7 +74,7 @@ def _describe(operation: Operation, components: Schema) -> Schema:
         "description": operation.description,
         "parameters": list(map(parameter, msgspec.structs.fields(operation.parameters))),
         **(
-            {"requestBody": {"required": True, "content": content(operation.takes)}}
+            {"requestBody": {"required": operation.needs_body, "content": content(operation.takes)}}
             if operation.takes
             else {}
         ),
@@ -92,13 +95,28 @@ def _remote_job() -> type:
 
 
 def _options() -> Schema:
+    return {name: schema for name, _, schema in _remote_options()}
+
+
+def _changes() -> Schema:
+    """The options that `update` and `retry` take."""
     properties = {}
+    for name, option, schema in _remote_options():
+        if option.change != "never":
+            description = schema.pop("description")
+            description += "; not while it runs" * (option.change == "before_start")
+            description += "; only its owner, with compute.create" * (option.name in OWNERS_ONLY)
+            choices = schema.get("anyOf", [schema]) + [{"type": "null"}] * (name != "env")
+            properties[name] = {"anyOf": choices, "description": description}
+    return properties
+
+
+def _remote_options() -> Iterator[tuple[str, Option, Schema]]:
     for name, kind in JobOptions.__annotations__.items():
         option = OPTIONS[ALIASES.get(name, name)]
         if option.remote != "never":
             condition = "; only if the site allows it" * (option.remote == "if_allowed")
-            properties[name] = {**_json_schema(kind), "description": option.help + condition}
-    return properties
+            yield name, option, {**_json_schema(kind), "description": option.help + condition}
 
 
 def _json_schema(kind: Any) -> Schema:

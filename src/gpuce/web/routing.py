@@ -49,6 +49,7 @@ class Operation:
     gives: dict[str, Any]
     status: int = 200
     open_to_all: bool = False
+    needs_body: bool = True
 
 
 OPERATIONS: list[Operation] = []
@@ -127,9 +128,11 @@ class Exchange:
                     raise too_large
         return bytes(body)
 
-    async def json(self) -> Any:
+    async def json(self, if_empty: object = None) -> Any:
+        if not (body := await self.body()) and if_empty is not None:
+            return if_empty
         try:
-            document = json.loads(await self.body())
+            document = json.loads(body)
             # JSON can spell half a character, which no name or argument can hold.
             os.fsencode(json.dumps(document, ensure_ascii=False))
         except (ValueError, RecursionError) as error:
