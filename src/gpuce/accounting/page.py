@@ -114,11 +114,14 @@ def _table(title: str, name: str, shown: Sequence[Row], rows: Sequence[Row], tot
     body = "".join(
         f'<tr><th scope="row">{escape(row[name]) if row[name] else "<em>not given</em>"}</th>'
         f'<td><div class="bar">{_stack(row, largest, "width")}</div></td>'
-        + "".join(f"<td>{cell}</td>" for cell in figure_cells(row, total))
+        + "".join(
+            f'<td data-label="{label}">{cell}</td>'
+            for label, cell in zip(TITLES.values(), figure_cells(row, total), strict=True)
+        )
         + "</tr>\n"
         for row in shown
     )
-    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def _stack(row: Row, full: float, side: str) -> str:
