@@ -174,6 +174,34 @@ def raw(api, head, body=b""):
     return connection
 
 
+def test_a_refused_jobs_upload_stays_only_until_its_room_is_needed(api, gpuce):
+    def put(upload):
+        return api.put(f"/uploads/{upload}/data", content=b"x" * 600).status_code
+
+    def job(upload, **options):
+        sandbox = {"inputs": [["data", "data"]]}
+        return {"command": ["true"], "options": options, "upload": upload, "sandbox": sandbox}
+
+    gpuce.configure('[serve]\nmax_sandbox = "1K"')
+    submit(api, command=["true"])
+    assert put("mended") == 201 and put("more") == 413
+    assert "time" in submit(api, 400, **job("mended", time="soon"))
+    submit(api, **job("mended", time="1h"))
+
+    assert put("left") == 201 and "time" in submit(api, 400, **job("left", time="soon"))
+    assert put("next") == 201 and "not uploaded" in submit(api, 400, **job("left"))
+    assert put("more") == 413
+    assert api.delete("/uploads/next").status_code == 200 and put("more") == 201
+
+
+def test_a_control_of_one_job_needs_no_body(api, gpuce):
+    gpuce("drain", "local")
+    job = submit(api, command=["true"])
+    assert api.post(f"/jobs/{job}/controls/hold").json()["count"] == 1
+    assert "which jobs?" in api.post("/controls/cancel").json()["error"]
+    assert gpuce.show(job)["state"] == "held"
+
+
 @pytest.mark.slow
 def test_limits_and_a_broken_upload(gpuce):
     gpuce.configure(

@@ -306,8 +306,11 @@ class OutputParams(OneJob):
     name: str
 
 
-class UploadPart(TypedDict):
+class OneUpload(TypedDict):
     upload: str
+
+
+class UploadPart(OneUpload):
     name: str
     # Random. It names the file until the file is whole.
     part: str
@@ -340,6 +343,7 @@ BEGIN_UPLOAD = Call[BeginUploadParams, BinaryIO](
 END_UPLOAD = Call[EndUploadParams, None](
     "end_upload", "Keep that file if it is whole, and remove it otherwise.", "compute.create"
 )
+DISCARD_UPLOAD = Call[OneUpload, None]("discard_upload", "Remove an upload's files.", "compute.create")
 
 
 # The machine and the site

@@ -306,7 +306,7 @@ class TokenView(TypedDict):
 
 
 class CallerView(TypedDict):
-    """Whom a token stands for, and the targets that the site offers."""
+    """Whom a token stands for, and what the site offers."""
 
     user: str
     subject: str | None
@@ -315,6 +315,12 @@ class CallerView(TypedDict):
     scopes: list[str]
     targets: list[str]
     default_target: str
+    # The bytes that one user's uploads may come to.
+    max_sandbox: int
+    pretend: bool
+    # The time with the offset of the site's zone, and that zone's short name. Usage is reported in it.
+    now: str
+    timezone: str
 
 
 class ServeLimits(TypedDict):

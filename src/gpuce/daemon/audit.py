@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 # These change nothing, although their scopes do not say so.
 _LOOKING = (
-    *(calls.MAY_SUBMIT, calls.PREVIEW, calls.PREVIEW_REMOTE, calls.BEGIN_UPLOAD),
+    *(calls.MAY_SUBMIT, calls.PREVIEW, calls.PREVIEW_REMOTE, calls.BEGIN_UPLOAD, calls.DISCARD_UPLOAD),
     *(calls.DOCTOR, calls.SERVE_LIMITS, calls.TOKENS, calls.LEASES, calls.BANS, calls.AUDIT),
 )
 _ON_JOBS = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.END_UPLOAD, calls.CONTROL, calls.CONTROL_JOB

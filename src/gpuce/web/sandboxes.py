@@ -70,8 +70,11 @@ async def download(exchange: Exchange, asked: OutputPath) -> Response:
     return StreamingResponse(_read(exchange, file, 0), headers=headers, media_type=_BYTES)
 
 
-class UploadQuery(Struct):
+class UploadPath(Struct):
     upload: UploadId
+
+
+class UploadQuery(UploadPath):
     name: str
     executable: bool = False
 
@@ -101,6 +104,13 @@ async def upload(exchange: Exchange, asked: UploadQuery) -> SandboxFile:
                 await exchange.call(calls.END_UPLOAD, {**draft, "whole": False, "executable": False})
     await exchange.call(calls.END_UPLOAD, {**draft, "whole": whole, "executable": asked.executable})
     return {"name": asked.name, "size": size, "executable": asked.executable}
+
+
+@route("DELETE", "/uploads/{upload}", dict[str, str], UploadPath)
+async def discard_upload(exchange: Exchange, asked: UploadPath) -> dict[str, str]:
+    """Remove the files of an upload that no job is to take. It is no error if there are none."""
+    await exchange.call(calls.DISCARD_UPLOAD, {"upload": asked.upload})
+    return {"upload": asked.upload}
 
 
 async def _read(exchange: Exchange, file: BinaryIO | None, offset: int) -> AsyncIterator[bytes]:

@@ -38,7 +38,10 @@ async def on_disk(work: Callable[P, T], *arguments: P.args, **keywords: P.kwargs
 
 
 class Uploads:
-    """One principal's files that wait for a job. A file is seen only once it is whole."""
+    """One principal's files that wait for a job. A file is seen only once it is whole.
+
+    The upload of a job that was refused stays, for the mended job to name again, until its room is needed.
+    """
 
     def __init__(self, home: Home, owner: Principal) -> None:
         self._uid = owner.uid
@@ -50,6 +53,7 @@ class Uploads:
         owners.provide_folder(self._root, self._uid)
         if not os.path.isdir(self._folder(upload)):
             self._clear_old()
+        self._wanted(upload)
         os.makedirs(self._folder(upload), exist_ok=True)
         return self._folder(upload)
 
@@ -59,9 +63,13 @@ class Uploads:
         destination = f"{self._folder(upload)}/{_path(name)}"
         owners.provide_folder(self._root, self._uid)
         self._clear_old()
-        sizes = self._sizes()
-        sizes.pop(destination, None)
-        if size + sum(sizes.values()) > settings.max_sandbox or len(sizes) >= settings.max_sandbox_files:
+        self._wanted(upload)
+
+        def fits() -> bool:
+            others = [its for path, its in self._sizes().items() if path != destination]
+            return size + sum(others) <= settings.max_sandbox and len(others) < settings.max_sandbox_files
+
+        if not (fits() or (self._discard_refused() and fits())):
             limits = f"{format_size(settings.max_sandbox)} in {settings.max_sandbox_files:,} files"
             raise TooLarge(f"uploads that no job has taken yet may come to {limits}")
         descriptor = os.open(
@@ -91,6 +99,27 @@ class Uploads:
 
     def discard(self, upload: str) -> None:
         shutil.rmtree(self._folder(upload), ignore_errors=True)
+        self._wanted(upload)
+
+    def note_refusal(self, upload: str) -> None:
+        with suppress(OSError):  # The refusal is what the caller must hear of.
+            os.mkdir(self._refusal(upload))
+
+    def _wanted(self, upload: str | None) -> None:
+        if upload:
+            with suppress(FileNotFoundError):
+                os.rmdir(self._refusal(upload))
+
+    def _discard_refused(self) -> bool:
+        """Whether there were any."""
+        refused = [name.partition(".")[2] for name in os.listdir(self._root) if name.startswith("refused.")]
+        for upload in refused:
+            self.discard(upload)
+        return bool(refused)
+
+    def _refusal(self, upload: str) -> str:
+        """An empty folder, which counts against no limit."""
+        return f"{self._root}/refused.{_name(upload)}"
 
     def _folder(self, upload: str | None) -> str:
         return f"{self._root}/files.{_name(upload) if upload else ''}"

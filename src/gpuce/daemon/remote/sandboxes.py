@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import BinaryIO
 
 from gpuce.api import calls
-from gpuce.api.calls import BeginUploadParams, EndUploadParams, LogParams, OneJob, OutputParams
+from gpuce.api.calls import BeginUploadParams, EndUploadParams, LogParams, OneJob, OneUpload, OutputParams
 from gpuce.api.types import SandboxFile
 from gpuce.connections.logs import log_file
 from gpuce.daemon.access import Caller
@@ -33,6 +33,7 @@ class SandboxHandlers:
         return [
             bind(calls.BEGIN_UPLOAD, self.begin_upload),
             bind(calls.END_UPLOAD, self.end_upload),
+            bind(calls.DISCARD_UPLOAD, self.discard_upload),
             bind(calls.OPEN_LOG, self.open_log),
             bind(calls.OUTPUTS, self.outputs),
             bind(calls.OPEN_OUTPUT, self.open_output),
@@ -48,6 +49,9 @@ class SandboxHandlers:
 
     async def end_upload(self, caller: Caller, params: EndUploadParams) -> None:
         await files.on_disk(files.Uploads(self._site.home, caller.principal).end, params)
+
+    async def discard_upload(self, caller: Caller, params: OneUpload) -> None:
+        await files.on_disk(files.Uploads(self._site.home, caller.principal).discard, params["upload"])
 
     async def open_log(self, caller: Caller, params: LogParams) -> BinaryIO | None:
         job = await self._own(caller, params["job"])

@@ -57,11 +57,16 @@ class RemoteSubmissionHandlers:
         also = () if self._site.home.system else FOR_SCHEDULERS
         environ = owners.login_environment(caller.principal.uid, self._site.environ)
         environ = passed_on({**environ, PASS: self._site.environ.get(PASS, "")}, also)
-        folder = await on_disk(Uploads(self._site.home, caller.principal).for_job, job["upload"])
+        uploads = Uploads(self._site.home, caller.principal)
+        folder = await on_disk(uploads.for_job, job["upload"])
         try:
             yield policy.request_for(job, folder, environ, self._site.settings)
-        except MissingInput as error:
-            raise Refused(
-                f"the input {error.name} was not uploaded, or an earlier job took it; "
-                "upload it, and give that upload's id with the job"
-            ) from None
+        except Refused as error:
+            if job["upload"]:
+                await on_disk(uploads.note_refusal, job["upload"])
+            if isinstance(error, MissingInput):
+                raise Refused(
+                    f"the input {error.name} was not uploaded, or an earlier job took it; "
+                    "upload it, and give that upload's id with the job"
+                ) from None
+            raise

@@ -6,6 +6,7 @@ import asyncio
 import os
 import re
 import time
+from datetime import datetime
 
 from gpuce.api import calls
 from gpuce.api.calls import AddTokenParams, NoParams, RevokeTokenParams
@@ -151,6 +152,7 @@ class TokenHandlers:
 
     async def whoami(self, caller: Caller, params: NoParams) -> CallerView:
         offered, owner = offered_targets(self._site.settings), caller.principal
+        now = datetime.now().astimezone()
         return {
             "user": owner.user,
             "subject": owner.subject,
@@ -159,4 +161,8 @@ class TokenHandlers:
             "scopes": sorted(caller.scopes or ()),
             "targets": sorted(offered),
             "default_target": offered[0],
+            "max_sandbox": self._site.settings.serve.max_sandbox,
+            "pretend": self._site.home.pretend,
+            "now": now.isoformat(timespec="milliseconds"),
+            "timezone": f"{now:%Z}",
         }
