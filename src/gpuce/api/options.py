@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from gpuce.model.mounts import parse_mount
-from gpuce.model.parsers import one_of, positive, switch, text, variable, whole, word
+from gpuce.model.parsers import OneOf, positive, switch, text, variable, whole, word
 from gpuce.model.units import parse_duration, parse_size
 
 GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
@@ -77,7 +77,7 @@ def job_ids(value: object) -> str:
 
 def endings(value: object) -> tuple[str, ...]:
     words = value if isinstance(value, list | tuple) else text(value).split(",")
-    return tuple(dict.fromkeys(map(one_of(*RESUMABLE), words)))
+    return tuple(dict.fromkeys(map(OneOf(*RESUMABLE), words)))
 
 
 def secret_word(value: object) -> str:
@@ -119,7 +119,7 @@ GROUPS = {
         ),
         Option(
             "gpu_vendor",
-            one_of("nvidia", "amd", "intel", "opencl"),
+            OneOf("nvidia", "amd", "intel", "opencl"),
             "V",
             "nvidia, amd, intel or opencl",
             placement=True,
@@ -127,7 +127,7 @@ GROUPS = {
         ),
         Option(
             "gpu_mode",
-            one_of(*GPU_MODES),
+            OneOf(*GPU_MODES),
             "M",
             "compute mode, such as exclusive_process",
             placement=True,
@@ -189,7 +189,7 @@ GROUPS = {
         Option("image", image, "REF", "run in this image; the command is then optional", remote="always"),
         Option(
             "runtime",
-            one_of("podman", "docker", "apptainer"),
+            OneOf("podman", "docker", "apptainer"),
             "R",
             "podman, docker or apptainer",
             remote="always",

@@ -40,13 +40,14 @@ def whole(least: int, most: int = 1_000_000) -> Callable[[object], int]:
     return parse
 
 
-def one_of(*allowed: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if (choice := text(value).strip().lower().replace("-", "_")) not in allowed:
-            raise ValueError(f"{value!r} is not one of {', '.join(allowed)}")
-        return choice
+class OneOf:
+    def __init__(self, *allowed: str) -> None:
+        self.allowed = allowed
 
-    return parse
+    def __call__(self, value: object) -> str:
+        if (choice := text(value).strip().lower().replace("-", "_")) not in self.allowed:
+            raise ValueError(f"{value!r} is not one of {', '.join(self.allowed)}")
+        return choice
 
 
 def positive(parse: Callable[[object], float]) -> Callable[[object], float]:

@@ -27,7 +27,7 @@ from gpuce.store.accounts.records import UsageGroup
 _BY = (*UsageGroup._fields, "month", "day")
 # A page that covers no more months than this has a bar for each day.
 _MONTHS_BY_DAY = 3
-_SUBCOMMANDS = {
+SUBCOMMANDS = {
     "import": (import_logs, "read a batch system's own accounting logs"),
     "correct": (correct_runs, "find runs in the accounts, and correct or withdraw them"),
 }
@@ -35,10 +35,10 @@ _SUBCOMMANDS = {
 
 @command("machine", "report GPU-hours held, used and wasted", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    if arguments and (word := arguments[0]) in _SUBCOMMANDS:
+    if arguments and (word := arguments[0]) in SUBCOMMANDS:
         if os.environ.get("GPUCE_SERVER"):
             raise Refused(f"`usage {word}` works only on the server's own machine; leave out --server")
-        function, summary = _SUBCOMMANDS[word]
+        function, summary = SUBCOMMANDS[word]
         return function(Parser(f"usage {word}", summary), arguments[1:])
     parsed = _parse(parser, arguments)
     by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
