@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 
-_PLACEHOLDER = r"(?<!\$)\{([A-Za-z_][\w.-]*)\}"
+# A table's column may be called almost anything.
+_PLACEHOLDER = r"(?<!\$)\{([^{}]+)\}"
 
 # The parameter of a sweep that is a script's `--array`, and that sweep's id.
 ARRAY_INDEX, ARRAY_JOB = "SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_JOB_ID"
@@ -24,6 +26,14 @@ def expand_with_id(template: str, values: dict[str, str], job_id: int) -> str:
         return expand(template, values)
     values = {**values, "id": str(job_id)}
     return "{id}".join(expand(piece, values) for piece in template.split("{{id}}"))
+
+
+def expand_folder(template: str, values: dict[str, str]) -> str:
+    """For an absolute path. As in `os.path.join`, a value that is one too replaces the folders before it."""
+    if names_in(template).isdisjoint(values):
+        return template
+    marked = {name: "\0" * value.startswith("/") + value for name, value in values.items()}
+    return os.path.normpath(expand(template, marked).rpartition("/\0")[2].replace("\0", ""))
 
 
 def padded(name: str, width: int) -> str:
