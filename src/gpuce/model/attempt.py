@@ -151,10 +151,23 @@ class _AllocationFields(TypedDict):
     device_wait: float
 
 
+class SchedulersWarning(TypedDict):
+    """A warning signal that the scheduler sends by itself."""
+
+    signal: int
+    # The most seconds before the scheduler's time limit at which it may come.
+    before: float
+    # It goes straight to the job's tasks, and the shepherd does not get it.
+    unseen: bool
+
+
 class BatchAllocation(_AllocationFields, total=False):
     # The `Scheduler`'s attributes of these names.
     limit_command: str | None
     starts_bare: bool
+    # A variable that may give the time at which the scheduler will end the job, in seconds since 1970.
+    end_variable: str
+    warning: SchedulersWarning
 
 
 class CgroupLimits(TypedDict):
@@ -262,6 +275,9 @@ class Receipt(TypedDict, total=False):
     host_memory_bytes: int | None
     # What the program wrote to `$GPUCE_RESULT`.
     result: dict[str, Any]
+    # It was sent its warning signal, and it made `$GPUCE_DONE`. `queue.reruns` says what follows from these.
+    warned: bool
+    done: bool
     warnings: list[str]
 
 

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from gpuce.model.attempt import DeviceUse, Receipt
+from gpuce.model.results import UnusableResult, as_result
 from gpuce.model.usage import READINGS
 
 _Number = TypeVar("_Number", int, float)
@@ -24,12 +25,31 @@ _LONGEST_NAME, _LONGEST_TEXT = 120, 2000
 
 
 def checked(document: Any) -> Receipt | None:
+    if isinstance(document, dict) and "result" in document:
+        return _checked_with_result(document)
     try:
         receipt = msgspec.convert(document, Receipt)
     except (msgspec.ValidationError, UnicodeError):
         return None
     plausible = _bounded(receipt.values(), 1e18) and _bounded(map(receipt.get, _TIMES), 1e10)
     return receipt if plausible else None
+
+
+def _checked_with_result(document: dict[str, Any]) -> Receipt | None:
+    """A result has limits of its own, and a bad one does not spoil the rest."""
+    receipt = checked({key: value for key, value in document.items() if key != "result"})
+    if receipt is not None:
+        try:
+            receipt["result"] = as_result(document["result"])
+        except UnusableResult as fault:
+            receipt["warnings"] = [str(fault), *receipt.get("warnings", ())]
+    return receipt
+
+
+def unaccounted(receipt: Receipt) -> Receipt:
+    """How it ended and what it answered, with nothing that would count as use."""
+    kept = "exit_code", "signal", "cause", "message", "result", "warned", "done"
+    return cast(Receipt, {key: value for key, value in receipt.items() if key in kept})
 
 
 def within_holdings(receipt: Receipt) -> Receipt:

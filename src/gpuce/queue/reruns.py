@@ -1,4 +1,4 @@
-"""Whether a job whose attempt has failed gets another, and how soon. Pure."""
+"""What an attempt's ending counts as, whether its job gets another, and how soon. Pure."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob
 
 LONGEST_PAUSE = 300.0
+_INTERRUPTIONS = "timeout", "preempted", "node_failure"
 
 
 class Rerun(NamedTuple):
@@ -16,8 +17,25 @@ class Rerun(NamedTuple):
     pause: float = 0
 
 
+def judged(job: StoredJob, receipt: Receipt) -> Receipt:
+    """With `resume_on`, a program that has finished must be told from one that has only saved its work."""
+    if not job.spec.resume_on:
+        return receipt
+    cause = receipt.get("cause")
+    if receipt.get("done"):
+        finished = cause in _INTERRUPTIONS and receipt.get("exit_code") == 0
+        return {**receipt, "cause": None, "message": None} if finished else receipt
+    if receipt.get("warned") and cause in (None, "terminated"):
+        message = "it ended after its warning signal, without making $GPUCE_DONE"
+        receipt = {**receipt, "cause": "timeout", "message": message}
+    if _wants_resume(job, receipt) and job.resumes >= job.spec.max_resumes:
+        spent = f"it has had all of its --max-resumes ({job.spec.max_resumes})"
+        receipt = {**receipt, "message": "; ".join(filter(None, [receipt.get("message"), spent]))}
+    return receipt
+
+
 def rerun_after(job: StoredJob, receipt: Receipt) -> Rerun | None:
-    if receipt.get("cause") in job.spec.resume_on and job.resumes < job.spec.max_resumes:
+    if _wants_resume(job, receipt) and job.resumes < job.spec.max_resumes:
         return Rerun(is_resume=True)
     if not job.retries_left:
         return None
@@ -25,3 +43,7 @@ def rerun_after(job: StoredJob, receipt: Receipt) -> Rerun | None:
     used = job.spec.retries - job.retries_left
     apart = min(2.0**used, LONGEST_PAUSE) if used > 0 else 0
     return Rerun(is_resume=False, pause=max(apart - (receipt.get("seconds") or 0), 0))
+
+
+def _wants_resume(job: StoredJob, receipt: Receipt) -> bool:
+    return receipt.get("cause") in job.spec.resume_on and not receipt.get("done")

@@ -9,6 +9,7 @@ import os
 import select
 import time
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from gpuce.devices import claims
@@ -17,6 +18,7 @@ from gpuce.model.attempt import Order, Receipt
 from gpuce.model.context import Context
 from gpuce.model.device import Device
 from gpuce.shepherd import files, probe, sampler, undo
+from gpuce.shepherd.answers import Answers
 from gpuce.shepherd.background import Background
 from gpuce.shepherd.environment import Port, name_variables, own_variables
 from gpuce.shepherd.events import Events
@@ -88,6 +90,9 @@ class Attempt:
         self.launch: Callable[[list[str]], int] = self.execute
         self.receipt: Receipt = {"node": shepherd.node, "started_at": time.time(), "warnings": []}
         self.supervisor = Supervisor(shepherd.events, order, self.tick, self.warn)
+        self.answers = Answers(order["files"])
+        # When it is to be stopped, as far as is known at its start, in seconds since 1970.
+        self.deadline = time.time() + (order["spec"].get("time") or inf)
         self._began = time.monotonic()
         self._save_at = self._began + 1
         self._saved_progress = False
@@ -108,6 +113,7 @@ class Attempt:
         self.receipt["ended_at"] = time.time()
         claims.release(self.claims)
         self._close_files()
+        self._guarded(self.collect_answers)
         return self.receipt
 
     def write_receipt(self, durable: bool) -> None:
@@ -122,8 +128,13 @@ class Attempt:
             for device in brief.get("devices", ()):
                 device.pop("series", None)
             written = files.add_receipt(path, token, brief, durable)
-        if written and self._saved_progress:
-            files.tidy(path)
+        if written:
+            self.answers.tidy()
+            if self._saved_progress:
+                files.tidy(path)
+
+    def collect_answers(self) -> None:
+        self.answers.collect(self.receipt, self.warn)
 
     def environment(self, inherit: bool = True) -> dict[str, str]:
         merged = {**(self.inherited if inherit else {}), **self.named, **self.variables}
@@ -176,7 +187,8 @@ class Attempt:
         """It is left out while the last one is still being written."""
         self._report()
         self._saved_progress, progress = True, copy.deepcopy(self.receipt)
-        self._saving.start(lambda: files.write_progress(self.order["files"], self.order["token"], progress))
+        path, token = self.order["files"], self.order["token"]
+        self._saving.start(lambda: files.write_progress(path, token, {**self.answers.so_far(), **progress}))
         if wait:
             self._saving.wait()
 
@@ -244,7 +256,7 @@ class Attempt:
             for one in self.order["devices"]
         ]
         base = self.environment(inherit="image" not in self.order["spec"])
-        self.variables.update(own_variables(self.order, base, self.shepherd.port.free()))
+        self.variables.update(own_variables(self, base))
         # The program holds the claims too, so they stand even if this shepherd is killed.
         lowest = min(_CLAIM_DESCRIPTOR, self.shepherd.context["limits"]["NOFILE"][0] // 2 + 52)
         self._claim_copies = [fcntl.fcntl(claim.fileno(), fcntl.F_DUPFD, lowest) for claim in self.claims]
@@ -294,6 +306,8 @@ class Attempt:
     def _report(self) -> None:
         self.receipt["seconds"] = time.monotonic() - self._began
         self.receipt["cpu_seconds"] = round(self.supervisor.cpu_seconds(), 6)
+        if self.supervisor.ever_warned:
+            self.receipt["warned"] = True
         for step in self._steps:
             step.report()
 

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from math import inf
 
 from gpuce.devices import claims, mps, offering
 from gpuce.devices.idle import Thresholds, judge
@@ -85,6 +86,7 @@ class BatchAttempt(Attempt):
         # The time limit that the daemon has last left word of, and the last that has been acted on.
         self._told_limit: int | None = None
         self._heeded_limit: int | None = None
+        self._asker: timelimit.Asker | None = None
 
     def prepare(self) -> None:
         allocation, node = self.order["allocation"], dict(os.environ)
@@ -110,8 +112,7 @@ class BatchAttempt(Attempt):
         os.environ.update(self.context["environ"])
         if libraries is not None:
             os.environ["LD_LIBRARY_PATH"] = ours  # The readers run on our Python.
-        if (command := allocation.get("limit_command")) and "time" in self.order["spec"]:
-            self.supervisor.limit_stands = partial(self._has_asked, timelimit.Asker(command, node))
+        self._learn_limit(node)
         self._find_devices(node)
         self.variables[inner.VARIABLE] = self._inner.value
 
@@ -120,6 +121,16 @@ class BatchAttempt(Attempt):
 
     def after_program(self) -> None:
         self._inner.wait(self.supervisor, self.order["job"], self.order["grace"])
+        warning = self.order["allocation"].get("warning")
+        if warning and warning["unseen"] and self.supervisor.cause is None:
+            # Only the time can tell. The limit may have been changed, or the job suspended.
+            end = (self._asker and self._asker.end()) or self.deadline
+            self.supervisor.ever_warned |= time.time() >= end - warning["before"]
+
+    def collect_answers(self) -> None:
+        # They may have been written on another node.
+        files.look_afresh(self.order["files"])
+        super().collect_answers()
 
     def leave_note(self, event: str) -> None:
         """Only a hint, which spares the daemon asking the scheduler so often."""
@@ -146,6 +157,18 @@ class BatchAttempt(Attempt):
             self._heeded_limit = limit
             self._follow(timelimit.LimitReport(limit, None))
         return min(super().tick(), _CANCEL_CHECK_SECONDS)
+
+    def _learn_limit(self, node: dict[str, str]) -> None:
+        allocation, spec = self.order["allocation"], self.order["spec"]
+        end = timelimit.end_in(node.get(allocation.get("end_variable", ""), ""))
+        if command := allocation.get("limit_command"):
+            self._asker = timelimit.Asker(command, node)
+            if "time" in spec:
+                self.supervisor.limit_stands = partial(self._has_asked, self._asker)
+            # Not for every job, or a sweep of short ones would hammer the scheduler.
+            if end is None and "resume_on" in spec:
+                end = self._asker.end()
+        self.deadline = min(self.deadline, end or inf)
 
     def _has_asked(self, asker: timelimit.Asker) -> bool:
         if (asked := asker.has_asked()) and (answer := asker.take_answer()):

@@ -7,6 +7,7 @@ import os
 import pwd
 import socket
 from collections.abc import Mapping
+from math import inf
 from typing import TYPE_CHECKING
 
 from gpuce.devices import claims
@@ -17,6 +18,7 @@ from gpuce.model.device import Device
 from gpuce.model.placeholders import ARRAY_JOB, expand
 from gpuce.model.users import user_name
 from gpuce.model.variables import referred_to, unset_warning
+from gpuce.shepherd import answers
 from gpuce.shepherd.steps import Failure
 from gpuce.system.context import CHANGES
 from gpuce.system.tree import MARK
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 _PORTS = range(20000, 29000)
 # What a job may get from gpuce, beside its vendor's masks.
 OWN_NAMES = (
-    *("GPUCE_JOB_ID", "GPUCE_ATTEMPT", "GPUCE_PORT"),
+    *("GPUCE_JOB_ID", "GPUCE_ATTEMPT", "GPUCE_PORT", "GPUCE_RESULT", "GPUCE_DONE", "GPUCE_DEADLINE"),
     *("GPUCE_GPU_COUNT", "GPUCE_GPU_UUIDS", "GPUCE_GPU_INDICES"),
     *("MASTER_PORT", "PET_MASTER_PORT", "PYTHONUNBUFFERED", "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "PWD"),
 )
@@ -93,7 +95,7 @@ def name_variables(attempt: Attempt) -> None:
     login = _login_variables(context["environ"]) if "sandbox" in order["spec"] else {}
     known = attempt.inherited = {**login, **attempt.inherited, "PWD": os.path.abspath(attempt.cwd)}
     if referring := context.get("referring"):
-        everything = {**known, **own_variables(order, known, attempt.shepherd.port.free())}
+        everything = {**known, **own_variables(attempt, known)}
         known = {name: value for name, value in everything.items() if value is not None}
         for warning in filter(None, (unset_warning(variable, known) for variable in referring)):
             attempt.warn(warning)
@@ -138,11 +140,14 @@ def job_defaults(order: Order, base: Mapping[str, str], port: int | None = None)
     return {name: str(value) for name, value in wanted.items() if value and name not in base}
 
 
-def own_variables(order: Order, base: dict[str, str], port: int | None) -> dict[str, str | None]:
+def own_variables(attempt: Attempt, base: dict[str, str]) -> dict[str, str | None]:
     """What gpuce adds to `base`, the job's inherited and named variables. None removes one."""
+    order, port = attempt.order, attempt.shepherd.port.free()
     gpus = [device for device in order["devices"] if device["kind"] == "gpu"]
-    facts = {
+    facts: dict[str, str | None] = {
         **job_facts(order),
+        **answers.paths(attempt.answers.own),
+        "GPUCE_DEADLINE": str(int(attempt.deadline)) if attempt.deadline < inf else None,
         "GPUCE_GPU_UUIDS": ",".join(gpu["uuid"] for gpu in gpus),
         "GPUCE_GPU_INDICES": ",".join(str(gpu["index"]) for gpu in gpus),
         "GPUCE_PORT": str(port or ""),

@@ -7,6 +7,7 @@
 .status     A symbolic link whose text is the exit status, if there was no room for a receipt. It needs no block.
 .cancel     Asks a shepherd that has no connection to its daemon to stop the job.
 .limit      A symbolic link whose text is the time limit that the job's scheduler now lists, in seconds.
+.result.json, .done   The program may make these; see `answers`. A result that cannot be used is left for its owner.
 
 A shepherd of 0.1.1 makes its mark as a symbolic link, writes a `.receipt`, and puts no token in anything.
 What is read here was written by the job's owner, so its shape is still to be checked.
@@ -31,9 +32,10 @@ _LIMIT = ".limit"
 COPIED, UNCOPIED, FETCHED = ".copied", ".uncopied", ".fetched"
 # A batch script, while it runs.
 SCRIPT = ".script"
+RESULT, DONE = ".result.json", ".done"
 # Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
 SUFFIXES = (
-    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED, SCRIPT),
+    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED, SCRIPT, RESULT, DONE),
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 
@@ -164,10 +166,14 @@ def ask_to_cancel(files: str) -> None:
 
 
 def is_asked_to_cancel(files: str) -> bool:
-    with suppress(OSError):
-        # An NFS client remembers for a minute that a name was absent, unless its folder is opened.
-        os.close(os.open(os.path.dirname(files), os.O_RDONLY | os.O_DIRECTORY))
+    look_afresh(files)
     return os.path.lexists(files + CANCEL)
+
+
+def look_afresh(files: str) -> None:
+    """An NFS client remembers for a minute that a name was absent, unless its folder is opened."""
+    with suppress(OSError):
+        os.close(os.open(os.path.dirname(files), os.O_RDONLY | os.O_DIRECTORY))
 
 
 def write_limit(files: str, seconds: float) -> None:

@@ -51,6 +51,8 @@ class Supervisor:
         self.on_cards: Callable[[], Collection[int]] | None = None
         # Is asked before anything is done about the time limit, and again until it says yes. It may change it.
         self.limit_stands: Callable[[], bool] = lambda: True
+        # Whether the job has had its warning signal, from us or through us. A longer limit does not undo that.
+        self.ever_warned = False
         self._events = events
         self._warn = warn
         self._tick = tick
@@ -59,6 +61,9 @@ class Supervisor:
         warning, before = order["spec"].get("signal") or ("", 0)
         self._warning: str = warning
         self._warned = False
+        self._warning_numbers = {int(signal.Signals[warning])} if warning else set()
+        if "allocation" in order and "warning" in order["allocation"]:
+            self._warning_numbers.add(order["allocation"]["warning"]["signal"])
         # When it would have begun, had it never been suspended.
         self._began = time.monotonic()
         self._warn_before: float = before
@@ -117,6 +122,8 @@ class Supervisor:
         self._keep_time()
 
     def obey(self, message: Event) -> None:
+        if message["do"] == "signal" and message["number"] in self._warning_numbers:
+            self.ever_warned = True
         if message["do"] == "cancel":
             self.stop("cancelled", "cancelled on request")
         elif message["do"] == "suspend":
@@ -193,7 +200,9 @@ class Supervisor:
             return
         if self._warning and not self._warned and now >= self._next_due:
             self._warned = True
-            if not self._signal_catchers(signal.Signals[self._warning]):
+            if self._signal_catchers(signal.Signals[self._warning]):
+                self.ever_warned = True
+            else:
                 self._warn(f"{self._warning} was not sent, since none of its processes had a handler for it")
         if now >= self._deadline:
             self.stop("timeout", f"reached its time limit of {format_duration(self._limit)}")

@@ -21,6 +21,8 @@ from gpuce.shepherd.background import Background
 # Schedulers count whole minutes, so a job's own limit may be this much shorter than theirs.
 _ROUNDING = 60
 _ANSWER_SECONDS = 10
+# Slurm gives a job with no limit a year.
+_AS_GOOD_AS_NEVER = 364 * 86400
 # An answer stands for this long.
 _FRESH_SECONDS = 1.0
 # The name keeps the command from being taken for one of the job's processes.
@@ -47,6 +49,13 @@ def seconds_in(word: str) -> float | None:
     return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1)))
 
 
+def end_in(variable: str) -> float | None:
+    """From the value of a scheduler's `end_variable`."""
+    if not (variable.isascii() and variable.isdecimal()):
+        return None
+    return inf if int(variable) - time.time() > _AS_GOOD_AS_NEVER else int(variable)
+
+
 class Asker:
     """Runs a scheduler's `limit_command` without keeping the supervisor waiting."""
 
@@ -67,6 +76,15 @@ class Asker:
     def take_answer(self) -> LimitReport | None:
         answer, self._answer = self._answer, None
         return answer
+
+    def end(self) -> float | None:
+        """When the scheduler will end the job, in seconds since 1970. This waits for the answer."""
+        self._asking.wait()
+        self._asking.start(self._ask)
+        self._asking.wait()
+        if (answer := self.take_answer()) is None or answer.used is None:
+            return None
+        return inf if answer.limit >= MAX_SECONDS else time.time() + answer.limit - answer.used
 
     def _ask(self) -> None:
         try:

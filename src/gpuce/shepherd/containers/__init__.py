@@ -16,9 +16,17 @@ from typing import TypedDict
 from gpuce.model.attempt import ContainersSection
 from gpuce.model.states import out_of_memory
 from gpuce.model.users import user_name
+from gpuce.shepherd import answers
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.keeper import Keeper
-from gpuce.shepherd.containers.runtime import ContainerPlan, Runtime, choose_runtime, load_runtime
+from gpuce.shepherd.containers.runtime import (
+    ANSWERS,
+    ContainerPlan,
+    Mount,
+    Runtime,
+    choose_runtime,
+    load_runtime,
+)
 from gpuce.shepherd.environment import confine
 from gpuce.shepherd.steps import Failure, Step
 from gpuce.shepherd.undo import Undo
@@ -26,6 +34,7 @@ from gpuce.system import disk, tree
 from gpuce.system.context import CHANGES
 
 _SAMPLE_SECONDS = 1.0
+_ANSWERS_STEM = f"{ANSWERS}/job"
 _SIGNALLED = range(129, 128 + signal.NSIG)
 
 
@@ -80,7 +89,10 @@ class Container(Step):
         if self._keeper:
             self._keeper.close()
         if self._undo:
-            self._undo.now()
+            try:
+                self.attempt.collect_answers()
+            finally:
+                self._undo.now()
 
     def _make_plan(self, runtime: Runtime) -> ContainerPlan:
         attempt, order = self.attempt, self.attempt.order
@@ -109,6 +121,13 @@ class Container(Step):
         # CUDA images ask for every card this way, and NVIDIA's runtime would oblige.
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
         name, temporary = f"gpuce-{order['token']}", os.environ.get("TMPDIR", "")
+        scratch = os.path.join(temporary if os.path.isdir(temporary) else "/tmp", name)
+        # The folder of the attempt's own files is not mounted, since it holds the submitter's environment.
+        mounts.append(Mount(scratch + ANSWERS, ANSWERS))
+        for outer, inner in zip(
+            *(answers.paths(stem).values() for stem in (attempt.answers.own, _ANSWERS_STEM))
+        ):
+            variables = {key: value.replace(outer, inner) for key, value in variables.items()}
         return ContainerPlan(
             name=name,
             image=paths.image_of(spec["image"], attempt.cwd, environ),
@@ -119,7 +138,7 @@ class Container(Step):
             mounts=mounts,
             nodes=nodes,
             cdi=cdi,
-            scratch=os.path.join(temporary if os.path.isdir(temporary) else "/tmp", name),
+            scratch=scratch,
             input="foreground" in spec or attempt.streams[0] is not None,
             terminal=not any(attempt.streams) and all(map(os.isatty, (0, 1, 2))),
             limits=order.get("cgroup"),
@@ -131,6 +150,10 @@ class Container(Step):
         shell = runtime.shell_to_keep(plan)
         try:
             os.mkdir(plan.scratch, 0o700)
+            # The scratch folder is private. In the container, the settings may name another user.
+            os.mkdir(plan.scratch + ANSWERS)
+            os.chmod(plan.scratch + ANSWERS, 0o777)
+            attempt.answers.stem = plan.scratch + _ANSWERS_STEM
             if shell:
                 keeper = self._keeper = Keeper(plan.scratch, token)
                 plan = keeper.around(plan, shell)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpuce.shepherd.containers.runtime import ContainerPlan, Mount, Runtime, is_path, mount_options
+from gpuce.shepherd.containers.runtime import ANSWERS, ContainerPlan, Mount, Runtime, is_path, mount_options
 
 _VARIABLE_PREFIXES = "APPTAINERENV_", "SINGULARITYENV_"
 # The same options as variables, which a site's module may set for everyone.
@@ -61,7 +61,7 @@ class Apptainer(Runtime):
 
     def explain(self, plan: ContainerPlan) -> str | None:
         # It makes folders there once it has the image.
-        if os.listdir(plan.scratch):
+        if any(f"/{name}" != ANSWERS for name in os.listdir(plan.scratch)):
             return None
         return f"apptainer cannot open or fetch the image {plan.image}; check the name, and the job's standard error"
 

@@ -14,6 +14,8 @@ from gpuce.shepherd.steps import Failure
 
 # A job that names none gets the first that is installed and can run its image.
 RUNTIMES = ("podman", "docker", "apptainer")
+# The folder of `$GPUCE_RESULT` and `$GPUCE_DONE`, in the container and beneath its scratch folder.
+ANSWERS = "/gpuce-answers"
 _ASK_SECONDS = 60
 
 

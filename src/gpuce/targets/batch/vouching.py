@@ -13,6 +13,7 @@ from msgspec import Struct
 from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.device import model_matches
 from gpuce.model.job import JobSpec
+from gpuce.model.receipts import unaccounted
 from gpuce.targets.batch.endings import Evidence, because, ending
 from gpuce.targets.batch.scheduler import Status
 
@@ -87,12 +88,7 @@ def vouched_ending(
         return None
     receipt = _with_outcome(told or evidence.receipt, seen.fate or status, target, cancelling)
     if (span := _span(receipt, status, seen, now)) is None:
-        return {
-            "exit_code": receipt.get("exit_code"),
-            "signal": receipt.get("signal"),
-            "cause": receipt.get("cause"),
-            "message": receipt.get("message"),
-        }
+        return unaccounted(receipt)
     started_at, ended_at = span
     return {
         **vouched_progress(receipt, seen, spec),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 
 from gpuce.model.attempt import Order
 from gpuce.shepherd import files
@@ -76,6 +77,8 @@ def unpack(attempt: Tracked) -> None:
         message = f"its shepherd did not start on the node: {said or f'exit code {status.exit_code}'}"
         receipt = {"cause": "not_started", "message": message, "ended_at": time.time()}
     if receipt is not None:
+        with suppress(OSError):  # It is there only if it could not be used.
+            os.rename(returned + files.RESULT, order["files"] + files.RESULT)
         files.write_receipt(order["files"], order["token"], receipt)
 
 
