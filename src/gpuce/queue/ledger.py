@@ -9,11 +9,11 @@ from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.life import Acknowledged, Ended, Event, Life, Phase, Started, Timing
 from gpuce.model.names import name_of
-from gpuce.model.receipts import checked, within_holdings
+from gpuce.model.receipts import checked, unaccounted, within_holdings
 from gpuce.model.states import FINAL, State
-from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance
+from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance, outcome
 from gpuce.queue.load import Load
-from gpuce.queue.reruns import rerun_after
+from gpuce.queue.reruns import judged, rerun_after
 from gpuce.store import usage
 from gpuce.store.jobs import Criteria
 from gpuce.store.opennotes import OpenNote
@@ -176,8 +176,11 @@ class Ledger:
                     if (state, code, reason) != (job.state, job.reason_code, job.reason):
                         self._show(job, instruction)
                         changed = False
-                case Close(receipt, outcome):
-                    self._close(job, life, receipt, outcome)
+                case Close(receipt, shown):
+                    if receipt is not None:
+                        receipt = judged(job, receipt)
+                        shown = outcome(receipt, life.stop)
+                    self._close(job, life, receipt, shown)
                 case _:
                     for_target.append(instruction)
         if changed:
@@ -197,12 +200,7 @@ class Ledger:
             return event
         receipt = self._checked(event.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
         if not (self._may_count(life) or event.confirmed):
-            receipt = {
-                "exit_code": receipt.get("exit_code"),
-                "signal": receipt.get("signal"),
-                "cause": receipt.get("cause"),
-                "message": receipt.get("message"),
-            }
+            receipt = unaccounted(receipt)
         receipt["ended_at"] = receipt.get("ended_at") or time.time()
         return Ended(receipt)
 
