@@ -114,6 +114,7 @@ class Reviser:
         self.warnings += [one for one in (*warnings, *approval.warnings) if one not in before.warnings]
 
         original = self._queue.store.submissions.get(before.id)
+        names = dict.fromkeys([*before.variable_names, *(name for name, _ in self._changes.get("env", ()))])
         revision = Revision(
             fields={
                 name: msgspec.to_builtins(value)
@@ -123,6 +124,7 @@ class Reviser:
             terms=approval.terms,
             pool=approval.pool,
             variables_tag=before.variables_tag if context == as_it_was else secrets.token_hex(6),
+            variable_names=tuple(names)[len(original.variable_names) :],
         )
         if len(text := to_json(msgspec.to_builtins(revision))) > _LONGEST_REVISION:
             raise TooLarge(

@@ -11,10 +11,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from gpuce.api.calls import job_filter
+from gpuce.api.options import Options
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
 from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, variables
@@ -203,6 +204,8 @@ class Submitting:
             raise fault.error
         request.warnings += warnings + ([f"as things stand here, gpuce {fault.error}"] if fault else [])
         request.warnings += variables.reference_warnings(request, approval.node_adds_variables)
+        each = [" ".join(words) for words in request.after_each]
+        waits = {"after": request.after, "after_any": request.after_any, "after_each": each}
         return Submission(
             id=self._store.next_id.get(),
             count=request.count,
@@ -215,6 +218,8 @@ class Submitting:
             warnings=bounds.first_warnings([*request.warnings, *approval.warnings]),
             terms=approval.terms,
             pool=approval.pool,
+            variable_names=tuple(dict(cast(Options, request.identity["options"]).get("env", ()))),
+            waits_for={option: tuple(words) for option, words in waits.items() if words},
         )
 
     def _foresee(self, request: Request) -> tuple[list[str], program.Fault | None]:

@@ -132,6 +132,8 @@ class Revision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     terms: object = None
     pool: str = ""
     variables_tag: str = ""
+    # Beyond the submission's.
+    variable_names: tuple[str, ...] = ()
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -156,6 +158,10 @@ class Submission(Struct, frozen=True, kw_only=True):
     pool: str = ""
     # The commit of the checkout that it came from, and whether that had changes, if it was copied.
     git: tuple[str, bool | None] | None = None
+    # Only to be shown, also once its variables are deleted and its waits are over: the names that its submitter
+    # gave, and the words for the jobs that it waits for, by option.
+    variable_names: tuple[str, ...] = ()
+    waits_for: dict[str, tuple[str, ...]] = {}
     # In a revised copy: the `Revision` as JSON, and what ends the name of its context file if that is its own.
     revision: str = ""
     variables_tag: str = ""
@@ -175,6 +181,7 @@ class Submission(Struct, frozen=True, kw_only=True):
             pool=change.pool,
             revision=revision,
             variables_tag=change.variables_tag,
+            variable_names=self.variable_names + change.variable_names,
         )
 
 

@@ -302,6 +302,10 @@ class Scheduler(ABC):
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         """With one command for all. Jobs that the scheduler does not list are left out."""
 
+    def expected_start(self, shell: Shell, native_id: str) -> float | None:
+        """When it plans to start a job that waits, if it tells. Only `gpuce why` asks."""
+        return None
+
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         """The same from its accounting, for jobs that have left the listing."""
         return {}
