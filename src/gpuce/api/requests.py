@@ -1,6 +1,6 @@
 """A job as a client asks for it: on the daemon's machine, or over REST."""
 
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from gpuce.api.options import Options
 from gpuce.api.parameters import Parameter
@@ -11,6 +11,8 @@ UPLOAD_ID = r"^[A-Za-z0-9_-]{1,64}$"
 
 # A sweep's parameters by name. Each is text such as `1..5` or `a,b`, or a list of single values.
 SweepParams = dict[str, Any]
+# A job for each row: a list of rows with their values by name, or else a list of values for each column.
+SweepTable = list[dict[str, Any]] | dict[str, list[Any]]
 
 
 class SandboxRequest(TypedDict, total=False):
@@ -85,6 +87,8 @@ class JobFile(TypedDict):
     command: list[str]
     options: Options
     params: SweepParams
+    # The key `params`: the rows, or the name of a file that has them.
+    table: NotRequired[SweepTable | str]
 
 
 class GridJob(TypedDict):

@@ -44,6 +44,7 @@ class Request:
         self.parameters = sweep.parse_parameters(self.typed_parameters)
         if script:
             self.parameters = script.parameters | self.parameters
+        self.table: sweep.Table = {}
         self.first_params = next(sweep.combinations(self.parameters))
         self.is_sweep = bool(self.parameters) or self.lines is not None
         self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))

@@ -12,6 +12,9 @@ from gpuce.model.errors import Refused
 
 MAX_JOBS = 1_000_000
 
+# Each column's values, from the first row to the last.
+Table = dict[str, list[str]]
+
 _NUMBER = r"-?\d{1,18}"
 # Ranges as the shell, Slurm, NumPy and Python write them.
 _FOREIGN_RANGES = [
@@ -30,7 +33,7 @@ def by_name(given: object) -> dict[str, object]:
     elif isinstance(given, list) and all(isinstance(item, str) and "=" in item for item in given):
         pairs = [tuple(item.split("=", 1)) for item in given]
     else:
-        raise Refused("param: write NAME=VALUES, such as lr=0.1,0.01 or seed=1..5")
+        raise Refused("param: write NAME=VALUES, such as lr=0.1,0.01 or seed=1..5; a table goes to --params")
     table: dict[str, object] = {}
     for name, values in pairs:
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name) or name in ("id", "name"):
@@ -61,10 +64,17 @@ def range_warnings(given: object) -> list[str]:
     return warnings
 
 
-def combinations(parameters: Mapping[str, list[str]]) -> Iterator[dict[str, str]]:
-    """The last parameter varies fastest."""
-    for values in itertools.product(*parameters.values()):
-        yield dict(zip(parameters, values, strict=True))
+def combinations(parameters: Mapping[str, list[str]], table: Table | None = None) -> Iterator[dict[str, str]]:
+    """Each row of the table with each combination of the parameters. The last parameter varies fastest."""
+    names = [*(table or ()), *parameters]
+    for row in zip(*table.values(), strict=True) if table else [()]:
+        for values in itertools.product(*parameters.values()):
+            yield dict(zip(names, row + values, strict=True))
+
+
+def count_of(parameters: Mapping[str, list[str]], table: Table) -> int:
+    """How many `combinations` there are."""
+    return math.prod(map(len, parameters.values())) * max(map(len, table.values()), default=1)
 
 
 def check_size(count: int) -> None:

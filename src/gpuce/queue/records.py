@@ -28,13 +28,16 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
     submission: Submission
     key: Key
     parameters: dict[str, list[str]] = {}
+    table: sweep.Table = {}
     lines: list[str] | None = None
     after: list[After] = []
 
     def jobs(self) -> Iterator[StoredJob]:
         spec = self.submission.spec
         lines: Sequence[str | None] = self.lines or (None,)
-        variants = ((line, params) for line in lines for params in sweep.combinations(self.parameters))
+        variants = (
+            (line, params) for line in lines for params in sweep.combinations(self.parameters, self.table)
+        )
         for job_id, (line, params) in zip(self.submission.ids, variants, strict=True):
             yield StoredJob(
                 id=job_id,
