@@ -124,7 +124,7 @@ def _restore_schema(copy: str, empty: str) -> None:
 
 def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None:
     for table, definition in store.execute(
-        "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name NOT IN ('tallies', 'totals', 'footprints')"
+        "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name NOT IN ('tallies', 'totals', 'subject_totals', 'footprints')"
     ).fetchall():
         columns = store.execute(f"PRAGMA table_info({table})").fetchall()
         key = columns[0][1] if "WITHOUT ROWID" in definition else "rowid"
