@@ -61,6 +61,7 @@ class JobRequest(TypedDict):
     command: list[str]
     options: Options
     params: SweepParams
+    table: Annotated[SweepTable | None, Parameter(None)]
     # Shell lines in place of the command, with a job for each.
     lines: list[str] | None
     # The lines of `--env-file`, which come before the option `env`.

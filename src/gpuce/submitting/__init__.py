@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 
 from gpuce.api.options import Options
-from gpuce.api.requests import GridIdentity, GridJob, JobRequest, SandboxRequest, SweepParams
+from gpuce.api.requests import GridIdentity, GridJob, JobRequest, SandboxRequest, SweepParams, SweepTable
 from gpuce.connections.delays import waiting_for
 from gpuce.model.errors import Refused
 from gpuce.submitting.scripts import ScriptUse, script_of
@@ -20,6 +20,7 @@ def submission(
     command: list[str],
     options: Options,
     params: SweepParams | None = None,
+    table: SweepTable | str | None = None,
     lines: list[str] | None = None,
     sandbox: SandboxRequest | None = None,
     identity: GridIdentity | None = None,
@@ -51,6 +52,7 @@ def submission(
         "command": command,
         "options": options,
         "params": params or {},
+        "table": None if table is None else _table_from(table),
         "lines": lines,
         "file_variables": file_variables,
         "sandbox": sandbox,
@@ -93,6 +95,17 @@ def read_jdl(path: str, typed: Options) -> GridJob:
     variables = {variable.partition("=")[0] for variable in typed.get("env", ())}
     parts["sandbox"]["evaluated"] = [name for name in parts["sandbox"]["evaluated"] if name not in variables]
     return parts
+
+
+def _table_from(given: SweepTable | str) -> SweepTable:
+    """Text is the name of a file."""
+    from gpuce.formats.table import MAX_TABLE_BYTES, as_table, parse_table
+    from gpuce.textfile import read_text
+
+    if not isinstance(given, str):
+        return as_table(given)
+    text = read_text(os.path.expanduser(given), MAX_TABLE_BYTES)
+    return parse_table(text, "standard input" if given == "-" else given)
 
 
 def _with_files(sandbox: SandboxRequest, inputs: list[str], outputs: list[str], cwd: str) -> SandboxRequest:

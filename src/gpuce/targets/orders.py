@@ -10,7 +10,14 @@ from gpuce.formats.shell import ends_in_background
 from gpuce.home import Home
 from gpuce.model.attempt import Order
 from gpuce.model.job import StoredJob
-from gpuce.model.placeholders import ARRAY_JOB, expand, expand_padded, expand_with_id, names_in_log
+from gpuce.model.placeholders import (
+    ARRAY_JOB,
+    expand,
+    expand_folder,
+    expand_padded,
+    expand_with_id,
+    names_in_log,
+)
 from gpuce.model.script import Script
 from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
@@ -35,7 +42,9 @@ def command_of(job: StoredJob) -> list[str]:
 
 def folder_of(job: StoredJob, home: Home) -> str:
     """Where the program runs."""
-    return job.spec.cwd if job.spec.sandbox is None else f"{home.job_folder(job.id)}/{WORK}"
+    if job.spec.sandbox is not None:
+        return f"{home.job_folder(job.id)}/{WORK}"
+    return expand_folder(job.spec.cwd, job.params) if job.submission.edition > 1 else job.spec.cwd
 
 
 def log_paths(job: StoredJob, home: Home) -> tuple[str, str]:
@@ -44,7 +53,7 @@ def log_paths(job: StoredJob, home: Home) -> tuple[str, str]:
     def path(template: str | None, default: str) -> str:
         if template is None:
             return prefix_of(job, home) + default
-        values = {**job.params, "id": str(job.id), "name": job.name.replace("/", "_")}
+        values = {"name": job.name.replace("/", "_"), **job.params, "id": str(job.id)}
         if job.spec.script:
             values[ARRAY_JOB] = str(job.submission.id)
             template = expand_padded(template, values)

@@ -51,6 +51,7 @@ def request_for(
         "command": job["command"],
         "options": {**options, "clean_env": True, "cwd": uploads},
         "params": job["params"],
+        "table": None,
         "lines": job["commands"],
         "file_variables": job["file_variables"],
         "sandbox": msgspec.to_builtins(sandbox),
