@@ -57,5 +57,7 @@ class Listing(TypedDict):
     counts: dict[str, int]
     # The sweep whose jobs the rows are, if `ids` names one sweep and nothing else.
     sweep: SweepView | None
+    # On a shared site, the cards that each user holds outside the queue.
+    gpus_outside: dict[str, int]
     # Give it back with a `timeout`, to be answered when a job has changed.
     cursor: str

@@ -16,6 +16,7 @@ from gpuce.api import calls
 from gpuce.api.calls import (
     ControlJobParams,
     ControlParams,
+    ListingParams,
     ListParams,
     NoParams,
     OneJob,
@@ -23,6 +24,7 @@ from gpuce.api.calls import (
     WaitParams,
     job_filter,
 )
+from gpuce.api.listing import Listing
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import (
     Accepted,
@@ -40,6 +42,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobreader import LISTED, JobReader
+from gpuce.daemon.listing import PAGE_BYTES, Lister
 from gpuce.daemon.revising import Reviser, changes_asked
 from gpuce.daemon.selection import IdWord, select, whose_jobs
 from gpuce.daemon.settings import SettingsFollower
@@ -58,10 +61,12 @@ from gpuce.system.slices import in_slices
 # However many jobs wait, `ls` shows this many that have ended.
 _ENDED_SHOWN = 20
 _FAILURES_SHOWN = 10
-# A page ends once it is this large. `ls` then goes on with the small jobs only, so that large ones hide none.
-_PAGE_BYTES, _SMALL_JOB_BYTES = 4 << 20, 16 << 10
+# Once its page is full, `ls` goes on with the small jobs only, so that large ones hide none.
+_SMALL_JOB_BYTES = 16 << 10
 _LISTINGS_AT_ONCE = 4
 _NEIGHBOUR_POLL_SECONDS = 0.5
+# A watcher is answered no sooner, however busy the queue is. Nothing tells of a change on another host.
+_SHORTEST_WATCH_SECONDS, _NEIGHBOUR_WATCH_SECONDS = 0.5, 2
 _MOST_URGENT = State.RUNNING, State.SUSPENDED, State.WAITING, State.HELD
 
 
@@ -83,6 +88,7 @@ class JobHandlers:
             bind(calls.PREVIEW, self.preview),
             bind(calls.RECENT, self.recent),
             bind(calls.JOBS, self.jobs),
+            bind(calls.LISTING, self.listing),
             bind(calls.SHOW, self.show),
             bind(calls.WHY, self.why),
             bind(calls.SELECT, self.select),
@@ -92,7 +98,7 @@ class JobHandlers:
         ]
 
     async def find(self, caller: Caller, word: str) -> StoredJob:
-        return (await self._one(caller, word))[1]
+        return (await self.one(caller, word))[1]
 
     async def submit(self, caller: Caller, params: JobRequest) -> Accepted:
         submission = await self._submitting.submit(params, caller, self._check_own)
@@ -125,7 +131,7 @@ class JobHandlers:
         chosen = unfinished[: max(LISTED - min(len(ended), _ENDED_SHOWN), running)]
         shown = set((chosen + ended)[:LISTED])
         views: list[JobView] = []
-        room = _PAGE_BYTES
+        room = PAGE_BYTES
         for reader, part in parts.items():
             # A job that changed its state meanwhile may have been found twice.
             its_own = {job.id: job for job in part.unfinished + part.ended if job in shown}
@@ -142,14 +148,14 @@ class JobHandlers:
         if params["ids"] is None:
             readers = [self.own, *await self._neighbourhood.listed(lately=False)]
         else:
-            readers = await self._readers(caller, params["ids"], params["strict"])
+            readers = await self.readers(caller, params["ids"], params["strict"])
         async with self._listing[caller.principal.uid]:
             found = []
             for reader in readers:
                 selection = await select(reader.store, caller, params, looking=True)
                 found += [(job, reader) for job in await selection.first(params["limit"], params["after"])]
             found = sorted(found, key=lambda pair: pair[0].id)[: params["limit"]]
-            page, room = [], _PAGE_BYTES
+            page, room = [], PAGE_BYTES
             for reader, pairs in groupby(found, lambda pair: pair[1]):
                 async for view in reader.views(caller, (job for job, _ in pairs)):
                     page.append(view)
@@ -157,12 +163,29 @@ class JobHandlers:
                         return {"jobs": page, "next": view["id"]}
         return {"jobs": page, "next": found[-1][0].id if len(found) == params["limit"] else None}
 
+    async def listing(self, caller: Caller, params: ListingParams) -> Listing:
+        readers = await self._listed(caller, params)
+        if params["cursor"] is not None and (timeout := params["timeout"]):
+            if len(readers) > 1:
+                timeout = min(timeout, _NEIGHBOUR_WATCH_SECONDS)
+            await asyncio.sleep(pause := min(timeout, _SHORTEST_WATCH_SECONDS))
+            await self._queue.changes.after(params["cursor"], timeout - pause)
+            readers = await self._listed(caller, params)
+        async with self._listing[caller.principal.uid]:
+            return await Lister(readers, caller, params).page(self._queue)
+
+    async def _listed(self, caller: Caller, params: ListingParams) -> list[JobReader]:
+        if params["ids"] is not None:
+            return await self.readers(caller, params["ids"], params["strict"])
+        searches = any(params.get(name) for name in job_filter()) or params["flat"] or params["sort"]
+        return [self.own, *await self._neighbourhood.listed(lately=not (searches or params["every_host"]))]
+
     async def show(self, caller: Caller, params: OneJob) -> JobHistory:
-        reader, job = await self._one(caller, params["job"])
+        reader, job = await self.one(caller, params["job"])
         return await reader.show(caller, job)
 
     async def why(self, caller: Caller, params: OneJob) -> JobExplanation:
-        reader, job = await self._one(caller, params["job"])
+        reader, job = await self.one(caller, params["job"])
         details = []
         if reader is not self.own:
             details = [f"it is in the queue of {reader.host}"]
@@ -174,14 +197,14 @@ class JobHandlers:
         return {**await reader.show(caller, job), "details": details}
 
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
-        await self._readers(caller, params["ids"] or [], strict=True, looking=False)
+        await self.readers(caller, params["ids"] or [], strict=True, looking=False)
         selection = await select(self._queue.store, caller, params, looking=False)
         return await _words(await (selection.only(UNFINISHED) if params["unfinished"] else selection).ids())
 
     async def wait(self, caller: Caller, params: WaitParams) -> WaitResult:
         deadline, strict = time.monotonic() + params["timeout"], params["strict"]
         while True:
-            readers, strict = await self._readers(caller, params["ids"], strict), False
+            readers, strict = await self.readers(caller, params["ids"], strict), False
             selections = [
                 await select(reader.store, caller, job_filter(params["ids"]), True) for reader in readers
             ]
@@ -204,9 +227,7 @@ class JobHandlers:
     async def control(self, caller: Caller, params: ControlParams) -> Changed:
         await self._reviser(caller, params)  # Another host would take our word for the caller's rights.
         # What an unanswered purge has removed is no longer there to be found.
-        _, *others = await self._readers(
-            caller, params["ids"] or [], strict=not caller.repeats, looking=False
-        )
+        _, *others = await self.readers(caller, params["ids"] or [], strict=not caller.repeats, looking=False)
         # First, since it may take their jobs over.
         parts = [await self._neighbourhood.control(reader, caller, params) for reader in others]
         parts.insert(0, await self.control_own(caller, params))
@@ -258,10 +279,10 @@ class JobHandlers:
             raise Refused(result["problems"][0])
         return result
 
-    async def _one(self, caller: Caller, word: str) -> tuple[JobReader, StoredJob]:
+    async def one(self, caller: Caller, word: str) -> tuple[JobReader, StoredJob]:
         found = [
             (reader, job)
-            for reader in await self._readers(caller, [word], strict=True)
+            for reader in await self.readers(caller, [word], strict=True)
             for job in await (await select(reader.store, caller, job_filter([word]), looking=True)).first(2)
         ]
         if len({job.id for _, job in found}) > 1:
@@ -271,7 +292,7 @@ class JobHandlers:
                 return reader, job
         raise NotFound(f"there is no job {word}")
 
-    async def _readers(
+    async def readers(
         self, caller: Caller, texts: Sequence[str], strict: bool, looking: bool = True
     ) -> list[JobReader]:
         """Our own, and those of the other hosts that have some of these jobs. With `strict`, a word needs one."""
@@ -294,7 +315,7 @@ class JobHandlers:
 
     async def _check_own(self, caller: Caller, texts: Sequence[str]) -> None:
         """A job can wait only for those of its own queue."""
-        if others := (await self._readers(caller, texts, strict=True))[1:]:
+        if others := (await self.readers(caller, texts, strict=True))[1:]:
             raise Refused(f"those jobs are in the queue of {others[0].host}; submit this one there")
 
     async def _absent(self, caller: Caller, word: IdWord) -> Refused:

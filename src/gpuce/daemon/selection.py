@@ -37,6 +37,8 @@ class IdWord(NamedTuple):
             raise Refused(
                 f"{text[:60]!r} is not a job's id, a range such as 12-40, or a sweep such as sweep:12"
             )
+        if match[3] and int(match[3]) < int(match[2]):
+            raise Refused(f"the range {match[0]} runs backwards; write {match[3]}-{match[2]}")
         return cls(text, range(int(match[2]), int(match[3] or match[2]) + 1), bool(match[1]))
 
     @property
@@ -68,7 +70,9 @@ async def select(store: Store, caller: Caller, wanted: JobFilter, looking: bool)
     """`looking` is for calls that change nothing, which get outlines. Jobs that are submitted later are left out."""
     user = wanted["user"]
     whose = whose_jobs(caller, looking, named=wanted["ids"] is not None or user is not None)
-    if wanted["name"] is not None and not caller.admin:
+    if wanted["search"] == "" and not looking:
+        raise Refused("an empty search would choose every job")
+    if (wanted["name"] is not None or wanted["search"]) and not caller.admin:
         # Others' names are private, so they must not show through a search either.
         whose = whose._replace(uid=caller.principal.uid)
     if user is not None:
@@ -83,6 +87,8 @@ async def select(store: Store, caller: Caller, wanted: JobFilter, looking: bool)
         wanted["name"],
         list(map(_state, dict.fromkeys(wanted["states"]))),
         _ended_before(wanted["older_than"]),
+        wanted["target"],
+        wanted["search"] or None,
     )
     if wanted["ids"] is None:
         return Selection(store, merged([range(1, store.jobs.last_id() + 1)]), criteria, outlines=looking)

@@ -65,6 +65,14 @@ class Criteria(NamedTuple):
     name: str | None = None
     states: Collection[State] = ()
     ended_before: float | None = None
+    target: str | None = None
+    # A part of the name, in either case.
+    search: str | None = None
+
+    @property
+    def tells_jobs_apart(self) -> bool:
+        """Whether it may hold for one job, and not for another of the same submission and state."""
+        return (self.name, self.search, self.ended_before) != (None, None, None)
 
     def condition(self) -> tuple[str, list[object]]:
         condition, values = self.whose.condition()
@@ -75,6 +83,12 @@ class Criteria(NamedTuple):
             condition, values = f"{condition} AND state IN ({marks})", [*values, *self.states]
         if self.ended_before is not None:
             condition, values = f"{condition} AND ended_at < ?", [*values, self.ended_before]
+        if self.search is not None:
+            condition += " AND instr(CAST(lower(name) AS BLOB), ?)"
+            values.append(os.fsencode(self.search).lower())
+        if self.target is not None:
+            condition += " AND (SELECT target FROM submissions WHERE submissions.id = submission) = ?"
+            values.append(_blob(self.target))
         return condition, values
 
 
@@ -134,12 +148,32 @@ class Jobs:
     def has_any(self, ids: range) -> bool:
         return 0 < self._first_id(ids.start) < ids.stop
 
+    def first(self, ids: range) -> StoredJob | None:
+        """An outline."""
+        jobs = self._select(
+            "WHERE id >= ? AND id < ? ORDER BY id LIMIT 1", ids.start, ids.stop, outlines=True
+        )
+        return jobs[0] if jobs else None
+
+    def near_end(self, state: State, ids: range, limit: int, backwards: bool) -> list[StoredJob]:
+        """Outlines, from among the first few thousand of these ids, or the last."""
+        some = ids[-_WINDOW:] if backwards else ids[:_WINDOW]
+        query = f"NOT INDEXED WHERE id >= ? AND id < ? AND state = ? ORDER BY id {'DESC' * backwards} LIMIT ?"
+        return self._select(query, some.start, some.stop, state, limit, outlines=True)
+
+    def in_state(self, state: State, ids: range, limit: int, outlines: bool = False) -> list[StoredJob]:
+        """For an unfinished state, in which the index has the jobs in the order of their ids."""
+        query = "INDEXED BY jobs_by_state WHERE state = ? AND ended_at IS NULL AND id >= ? AND id < ?"
+        return self._select(
+            f"{query} ORDER BY id LIMIT ?", state, ids.start, ids.stop, limit, outlines=outlines
+        )
+
     def unfinished(self, ids: range) -> Iterator[StoredJob]:
         """Without a look at those that have ended."""
         first = ids.start
         # All states are read at one moment, since a job may change between pages.
         while pages := [
-            page for state in UNFINISHED if (page := self._in_state(state, range(first, ids.stop), _PAGE))
+            page for state in UNFINISHED if (page := self.in_state(state, range(first, ids.stop), _PAGE))
         ]:
             jobs = sorted((job for page in pages for job in page), key=lambda job: job.id)[:_PAGE]
             first = jobs[-1].id + 1
@@ -175,7 +209,7 @@ class Jobs:
         query = f"SELECT DISTINCT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission LIMIT ?"
         for (first_id,) in self._database.rows(query, state, *values, limit):
             if limit and (submission := self._submissions.outline_containing(first_id)):
-                jobs = self._in_state(state, submission.ids, limit, outlines=True)
+                jobs = self.in_state(state, submission.ids, limit, outlines=True)
                 limit -= len(jobs)
                 yield jobs
 
@@ -241,13 +275,6 @@ class Jobs:
 
     def _lane(self, job: StoredJob) -> int:
         return self._lanes(job.submission.id, job.submission.revision)
-
-    def _in_state(self, state: State, ids: range, limit: int, outlines: bool = False) -> list[StoredJob]:
-        """For an unfinished state, in which the index has the jobs in the order of their ids."""
-        query = "INDEXED BY jobs_by_state WHERE state = ? AND ended_at IS NULL AND id >= ? AND id < ?"
-        return self._select(
-            f"{query} ORDER BY id LIMIT ?", state, ids.start, ids.stop, limit, outlines=outlines
-        )
 
     def _windows(self, ids: range) -> Iterator[tuple[int, int]]:
         first = ids.start

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from gpuce.model.job import Submission
 from gpuce.store.database import Database, to_json
 
-INSERT = "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+INSERT = f"INSERT INTO submissions VALUES ({', '.join('?' * 11)})"
 # A submission is large above this size. It has an outline above the second.
 LARGE_BYTES = 64 << 10
 _OUTLINED_BYTES = 4 << 10
@@ -40,8 +41,11 @@ def to_row(submission: Submission, key: Key, whole: bool) -> tuple[object, ...]:
     document, outline = _to_document(submission), None
     if (size := _size(document)) > _OUTLINED_BYTES:
         spec = replace(submission.spec, command=(), sandbox=None, mount=(), native=())
-        outline = _to_document(replace(submission, spec=spec, warnings=()))
-    return submission.id, *key, whole, submission.owner.uid, size, size > LARGE_BYTES, outline, document
+        outline = _to_document(replace(submission, spec=spec, warnings=(), variable_names=(), waits_for={}))
+    return (
+        *(submission.id, *key, whole, submission.owner.uid, size, size > LARGE_BYTES),
+        *(submission.count, os.fsencode(submission.spec.target), outline, document),
+    )
 
 
 class Submissions:

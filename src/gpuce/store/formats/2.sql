@@ -10,6 +10,8 @@ CREATE TABLE submissions (
     uid INTEGER NOT NULL,
     size INTEGER NOT NULL,  -- roughly the bytes that it takes in memory
     large INTEGER NOT NULL,
+    count INTEGER NOT NULL,  -- of the jobs that it began with
+    target BLOB NOT NULL,
     outline TEXT,  -- if the document is long, the same without its command and its other lists
     document TEXT NOT NULL
 );
@@ -48,6 +50,7 @@ CREATE TABLE tallies (
     subject BLOB,
     vo BLOB,
     count INTEGER NOT NULL,
+    ended_at REAL,  -- the latest among those that have been in this state
     PRIMARY KEY (state, submission, revision)
 ) WITHOUT ROWID;
 CREATE INDEX tallies_by_user ON tallies (uid, state, submission);
@@ -59,6 +62,15 @@ CREATE TABLE totals (
     vo BLOB NOT NULL,  -- empty for none
     count INTEGER NOT NULL,
     PRIMARY KEY (uid, state, vo)
+) WITHOUT ROWID;
+
+-- And for each subject, apart from those, since an account can have any number of them.
+CREATE TABLE subject_totals (
+    subject BLOB NOT NULL,
+    uid INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    count INTEGER NOT NULL,
+    PRIMARY KEY (subject, uid, state)
 ) WITHOUT ROWID;
 
 -- How much of the store each user takes up; see `store/footprints.py`.
@@ -179,8 +191,8 @@ CREATE TRIGGER tally_added AFTER INSERT ON jobs BEGIN
         WHERE uid = new.uid;
     INSERT INTO totals VALUES (new.uid, new.state, coalesce(new.vo, x''), 1)
         ON CONFLICT (uid, state, vo) DO UPDATE SET count = count + 1;
-    INSERT INTO tallies VALUES (new.state, new.submission, new.revision, new.uid, new.subject, new.vo, 1)
-        ON CONFLICT (state, submission, revision) DO UPDATE SET count = count + 1;
+    INSERT INTO tallies VALUES (new.state, new.submission, new.revision, new.uid, new.subject, new.vo, 1, new.ended_at)
+        ON CONFLICT (state, submission, revision) DO UPDATE SET count = count + 1, ended_at = max(ended_at, new.ended_at);
 END;
 CREATE TRIGGER job_revised AFTER UPDATE OF name, revision ON jobs BEGIN
     UPDATE footprints SET size = size + length(new.name) - length(old.name) + length(new.revision) - length(old.revision)
@@ -200,6 +212,21 @@ WHEN old.state != new.state OR old.revision != new.revision BEGIN
         ON CONFLICT (uid, state, vo) DO UPDATE SET count = count + 1;
     DELETE FROM tallies WHERE (state, submission, revision) = (old.state, old.submission, old.revision) AND count = 1;
     UPDATE tallies SET count = count - 1 WHERE (state, submission, revision) = (old.state, old.submission, old.revision);
-    INSERT INTO tallies VALUES (new.state, new.submission, new.revision, new.uid, new.subject, new.vo, 1)
-        ON CONFLICT (state, submission, revision) DO UPDATE SET count = count + 1;
+    INSERT INTO tallies VALUES (new.state, new.submission, new.revision, new.uid, new.subject, new.vo, 1, new.ended_at)
+        ON CONFLICT (state, submission, revision) DO UPDATE SET count = count + 1, ended_at = max(ended_at, new.ended_at);
+END;
+CREATE TRIGGER subjects_job_added AFTER INSERT ON jobs WHEN new.subject IS NOT NULL BEGIN
+    INSERT INTO subject_totals VALUES (new.subject, new.uid, new.state, 1)
+        ON CONFLICT (subject, uid, state) DO UPDATE SET count = count + 1;
+END;
+CREATE TRIGGER subjects_job_removed AFTER DELETE ON jobs WHEN old.subject IS NOT NULL BEGIN
+    DELETE FROM subject_totals WHERE (subject, uid, state) = (old.subject, old.uid, old.state) AND count = 1;
+    UPDATE subject_totals SET count = count - 1 WHERE (subject, uid, state) = (old.subject, old.uid, old.state);
+END;
+CREATE TRIGGER subjects_job_moved AFTER UPDATE OF state ON jobs
+WHEN new.subject IS NOT NULL AND old.state != new.state BEGIN
+    DELETE FROM subject_totals WHERE (subject, uid, state) = (old.subject, old.uid, old.state) AND count = 1;
+    UPDATE subject_totals SET count = count - 1 WHERE (subject, uid, state) = (old.subject, old.uid, old.state);
+    INSERT INTO subject_totals VALUES (new.subject, new.uid, new.state, 1)
+        ON CONFLICT (subject, uid, state) DO UPDATE SET count = count + 1;
 END;

@@ -1,0 +1,93 @@
+"""The words for a row of a listing, on a terminal. Users' text in them is not yet `printable`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from gpuce.api.listing import ListingRow, SweepView
+from gpuce.api.types import JobView
+from gpuce.cli.output import tally
+from gpuce.model.ordering import as_text, flattened
+from gpuce.model.units import format_duration
+
+# A sweep is in the first of these that one of its jobs is in.
+_MOST_TELLING = "running", "suspended", "waiting", "held", "failed", "lost", "cancelled", "succeeded"
+
+
+def row_view(row: ListingRow) -> JobView | SweepView:
+    """Both have a name, a user, a target and a request."""
+    view = row["job"] or row["sweep"]
+    assert view is not None
+    return view
+
+
+def row_id(row: ListingRow) -> str:
+    """As commands take it."""
+    return f"sweep:{row['id']}" if row["sweep"] else str(row["id"])
+
+
+def row_state(row: ListingRow) -> str:
+    if job := row["job"]:
+        return job["state"] + " (stale)" * job["stale"]
+    counts = row["sweep"]["counts"] if row["sweep"] else {}
+    return next(filter(counts.get, _MOST_TELLING), "-")
+
+
+def row_gpus(row: ListingRow) -> int:
+    """Always a count, on all nodes together. For a sweep, those of its running jobs, or else of one job."""
+    if (sweep := row["sweep"]) and sweep["gpus_running"]:
+        return sweep["gpus_running"]
+    request = row_view(row)["request"]
+    return max(request["gpus"] * request["nodes"], len(row["job"]["gpus"]) if row["job"] else 0)
+
+
+def row_time(row: ListingRow) -> str | None:
+    return None if row["seconds"] is None else format_duration(row["seconds"])
+
+
+def row_note(row: ListingRow, with_values: bool = True) -> str:
+    """`with_values` is for a job's parameters and results."""
+    if row["sweep"]:
+        return sweep_note(row["sweep"])
+    job = row["job"]
+    assert job is not None
+    attempts = f"{job['attempts']} attempts" if job["attempts"] > 1 else ""
+    values = pairs(job["params"]), pairs(flattened(job["result"]))
+    parts = *(values if with_values else ()), job["reason"], _cards(job), attempts
+    return "; ".join(filter(None, (*parts, "has warnings" if job["warnings"] else "")))
+
+
+def sweep_note(sweep: SweepView) -> str:
+    """Such as `8 running, 67 waiting, 5 failed, 120 succeeded; about 35m left`."""
+    counts, left = sweep["counts"], sweep["seconds_left"]
+    parts = [tally({state: counts.get(state, 0) for state in _MOST_TELLING})]
+    if left is not None:
+        # Seconds would be a false precision.
+        rounded = round(left / 60) * 60 if left > 120 else max(round(left), 1)
+        parts.append(f"{'at most' if sweep['left_at_most'] else 'about'} {format_duration(rounded)} left")
+    if sweep["reason"] and "running" not in counts:
+        parts.append(sweep["reason"])
+    return "; ".join(parts)
+
+
+def place_of(view: JobView | SweepView) -> str:
+    return f"local@{host}" if view["target"] == "local" and (host := view.get("host")) else view["target"]
+
+
+def pairs(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={brief(value)}" for name, value in values.items())
+
+
+def brief(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else as_text(value)
+
+
+def _cards(job: JobView) -> str:
+    request = job["request"]
+    if request["nodes"] > 1:
+        return f"{request['gpus']} on each of {request['nodes']} nodes" if request["gpus"] else ""
+    indices = [str(gpu["index"]) for gpu in job["gpus"] if gpu["index"] is not None]
+    if not indices or job["ended_at"]:
+        return ""
+    node = f" of {job['node']}" if job["node"] and job["target"] != "local" else ""
+    return f"on GPU {','.join(indices)}{node}"
