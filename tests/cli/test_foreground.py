@@ -180,7 +180,7 @@ def test_the_exit_status_tells_what_went_wrong(gpuce):
     assert "no such program" in gpuce("run", "--", "no-such-program", status=127).stderr
     assert "Permission denied" in gpuce("run", "--", "./data", status=126).stderr
     assert "time limit" in gpuce("run", "--time", "0.1s", "--", "sleep", 100, status=143).stderr
-    assert "put -- before" in gpuce("run", "python", "-u", "train.py", status=125).stderr
+    assert "takes no job file" in gpuce("run", "job.toml", status=125).stderr
     assert "unit" in gpuce("run", "--wait-limit", 30, "--", "true", status=125).stderr
     retried = gpuce("run", "--retries", 2, "--", "sh", "-c", "echo $GPUCE_ATTEMPT; exit 3", status=3)
     assert retried.stdout == "1\n2\n3\n"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpuce import __version__
 from gpuce.cli import commands
-from gpuce.model.errors import GpuceError, NotRunnable, Refused, suggestion
+from gpuce.model.errors import GpuceError, NotRunnable, Refused
 from gpuce.system.interpreter import prefer_own_packages, restore_locale
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ options:
   --version     print the version
 
 examples:
-  gpuce run --gpus 2 -- python train.py
+  gpuce run -g 2 python train.py
   gpuce submit --param lr=0.1,0.01 -- python train.py --lr {{lr}}
   gpuce --pretend 2 run -- printenv CUDA_VISIBLE_DEVICES
 
@@ -82,7 +82,7 @@ def _pretend(count: str) -> None:
 
 
 def _server(url: str) -> None:
-    if not url.strip() or url in _command_names():
+    if not url.strip() or url in command_names():
         raise Refused("--server takes an address, such as https://ce.example.org:8443")
     os.environ["GPUCE_SERVER"] = url
 
@@ -97,20 +97,22 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     if name == "--version":
         print(f"gpuce {__version__}")
         return 0
-    if name not in (names := _command_names()):
-        raise Refused(f"unknown command {name!r}{suggestion(name, names) or '; see `gpuce --help`'}")
-    command = _load(name)
+    if name not in (names := command_names()):
+        from gpuce.cli.foreignwords import instead_of_command
+
+        raise Refused(f"unknown command {name!r}{instead_of_command(name, names) or '; see `gpuce --help`'}")
+    command = load_command(name)
     if os.environ.get("GPUCE_SERVER") and not command.remote and "--help" not in arguments:
         raise Refused(f"`{name}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
     return command.run(name, arguments)
 
 
-def _command_names() -> list[str]:
+def command_names() -> list[str]:
     files = os.listdir(commands.__path__[0])
     return sorted(file.removesuffix(".py") for file in files if file.endswith(".py") and file[0].isalpha())
 
 
-def _load(name: str) -> CliCommand:
+def load_command(name: str) -> CliCommand:
     # Modules are never garbage. Searching them, while they load and again at exit, is a tenth of a quick command.
     gc.disable()
     try:
@@ -122,7 +124,7 @@ def _load(name: str) -> CliCommand:
 
 
 def _help() -> str:
-    loaded = {name: _load(name) for name in _command_names()}
+    loaded = {name: load_command(name) for name in command_names()}
     sections = [
         [f"{title}:", *(f"  {name:9}{one.summary}" for name, one in loaded.items() if one.section == section)]
         for section, title in _SECTIONS.items()

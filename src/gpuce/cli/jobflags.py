@@ -1,47 +1,54 @@
-"""The job options as flags, for `run` and `submit`."""
+"""The job options as flags, and where they end and the job's own command starts."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import re
+from itertools import takewhile
 
 from gpuce.api.options import ALIASES, GROUPS, OPTIONS, Option, Options, flag
 from gpuce.cli.output import note
-from gpuce.cli.parsing import Parser
+from gpuce.cli.parsing import BEFORE_COMMAND, Parser
 from gpuce.model.errors import Refused
 from gpuce.submitting.scripts import is_script
+
+_SHORT = {"gpus": "-g", "time": "-t", "queue": "-p", "name": "-J"}
+_TAKE_IDS = "--after", "--after-any", "--after-each"
+_IDS = r"(?:(?:sweep:)?[0-9]+(?:-[0-9]+)?(?:,|$))+"
 
 
 def parse_job(parser: Parser, arguments: list[str]) -> tuple[argparse.Namespace, list[str], Options]:
     """The command's own arguments, the job's command, and the job options that were given.
 
-    Of the first, `words` may have a job file, and `script` says whether the command starts with a script to copy.
+    Of the first, `file` is a job file or None, and `script` says whether the command starts with a script to copy.
     """
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    ours, command = arguments[:split], arguments[split + 1 :]
+    command = arguments[split + 1 :]
     add_job_options(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    # What follows a script, or a command that lacks its `--`, must not be taken for options of ours.
-    parsed, unknown = parser.parse_known_args(ours)
-    words: list[str] = parsed.words
-    before = ours[: len(ours) - len(words)]
-    if words and is_job_file(words[0]):
-        parsed = parser.parse(before + words[1:])
-        parsed.words = [words[0], *parsed.words]
-    elif unknown:
-        parser.parse(before)
-    parsed.script = bool(words) and not is_job_file(words[0])
-    if parsed.script:
-        if not is_script(words[0]):
-            raise needs_dashes(parser, words)
-        command, parsed.words = arguments[len(before) :], []
-        _note_own_options(words)
-        # Habit from sbatch would otherwise run the script in an empty sandbox.
-        if parsed.output and not parsed.input and not os.environ.get("GPUCE_SERVER"):
-            raise Refused(
-                "gpuce's --output keeps files from a sandbox; to name the script's log, use --stdout, "
-                "and for a sandbox, give its --input too"
-            )
+    ours, words = _leading_options(parser, arguments[:split])
+    file = None
+    if words and words[0].lower().endswith((".toml", ".jdl")):
+        file, (more, words) = words[0], _leading_options(parser, words[1:])
+        ours += more
+    parsed = parser.parse(ours)
+    parsed.file, parsed.script = file, bool(words) and is_script(words[0])
+    if words and file:
+        raise Refused(
+            f"after a job file, put -- before the command, as in `{parser.prog} {file} -- {words[0]} ...`"
+        )
+    if words:
+        command = words + arguments[split:]
+        _note_own_options(parser, words)
+    if words and not parsed.script and split < len(arguments) and not _is_program(words[0]):
+        note(f"{words[0]} is taken for the program; if it is part of an option's value, quote that value")
+    # Habit from sbatch would otherwise run the script in an empty sandbox.
+    if parsed.script and parsed.output and not parsed.input and not os.environ.get("GPUCE_SERVER"):
+        raise Refused(
+            "gpuce's --output keeps files from a sandbox; to name the script's log, use --stdout, "
+            "and for a sandbox, give its --input too"
+        )
     return parsed, command, given_options(parsed)
 
 
@@ -67,28 +74,38 @@ def given_options(parsed: argparse.Namespace) -> Options:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def is_job_file(word: str) -> bool:
-    return word.lower().endswith((".toml", ".jdl"))
+def _leading_options(parser: Parser, arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The options with their values, and all from the first word that is neither."""
+    words: list[str] = parser.parse_known_args(arguments)[0].words
+    ours = arguments[: len(arguments) - len(words)]
+    # The shell has made several words of an unquoted `--after $ids`.
+    ids = list(takewhile(lambda word: re.fullmatch(_IDS, word), words))
+    if ids and _ends_in_ids(ours) and not is_script(ids[0]):
+        more, words = _leading_options(parser, words[len(ids) :])
+        ours = [*ours[:-1], " ".join([ours[-1], *ids]), *more]
+    return ours, words
 
 
-def needs_dashes(parser: Parser, words: list[str]) -> Refused:
-    return Refused(f"put -- before the command, as in `{parser.prog} [options] -- {words[0]} ...`")
+def _ends_in_ids(ours: list[str]) -> bool:
+    apart = len(ours) > 1 and ours[-2] in _TAKE_IDS
+    return apart or (bool(ours) and ours[-1].partition("=")[0] in _TAKE_IDS)
 
 
-def _note_own_options(words: list[str]) -> None:
-    own = {
-        "--wait",
-        "--dry-run",
-        "--json",
-        "--param",
-        *(one for row in OPTIONS.values() for one in _flags(row)),
-    }
-    if found := next((word for word in words[1:] if word.partition("=")[0] in own), None):
-        note(
-            f"{found.partition('=')[0]} goes to {words[0]}; if it is meant for gpuce, put it before the script"
-        )
+def _note_own_options(parser: Parser, words: list[str]) -> None:
+    own = {*parser.flags(), *BEFORE_COMMAND} - {"-h", "--help"}
+    for word in words[1:]:
+        name = word[:2] if re.match("-[gt][0-9]", word) else word.partition("=")[0]
+        if name in own:
+            note(f"{name} goes to {words[0]}; if it is meant for gpuce, put it before {words[0]}")
+            return
+
+
+def _is_program(word: str) -> bool:
+    places = [word] if "/" in word else [os.path.join(folder, word) for folder in os.get_exec_path()]
+    return any(os.path.isfile(place) and os.access(place, os.X_OK) for place in places)
 
 
 def _flags(option: Option) -> list[str]:
     aliases = [alias for alias, name in ALIASES.items() if name == option.name]
-    return list(dict.fromkeys(map(flag, [option.name, *aliases])))
+    short = [_SHORT[option.name]] if option.name in _SHORT else []
+    return [*dict.fromkeys(map(flag, [option.name, *aliases])), *short]

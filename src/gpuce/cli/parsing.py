@@ -1,23 +1,16 @@
 """What the commands' argument parsers share."""
 
 import argparse
-import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Literal, NamedTuple, NoReturn
 
 from gpuce.api.calls import JobFilter, job_filter
-from gpuce.model.errors import Refused, suggestion
+from gpuce.model.errors import Refused
 from gpuce.model.units import parse_duration
 from gpuce.system.localtext import for_daemon
 
-_BEFORE_COMMAND = {"--pretend": "N", "--server": "URL"}
-# For those of sbatch's options whose nearest spelling here means something else.
-_FOR_SBATCHS = {
-    "--gres": "--gpus",
-    "--array": "--param",
-    "--error": "--stderr",
-    "--ntasks": "--tasks-per-node",
-}
+BEFORE_COMMAND = {"--pretend": "N", "--server": "URL"}
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
@@ -57,24 +50,32 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--user", metavar="U", help="only this user's jobs")
         self.add_argument("--all", "-a", action="store_true", help=all_means)
 
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
+
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
+        # argparse would read `-gpus` as `-g pus`.
+        flags = self.flags()
+        for word in takewhile("--".__ne__, arguments):
+            if word[:2] in flags and (meant := "-" + word.partition("=")[0]) in flags:
+                raise Refused(f"unknown argument {meant[1:]}; did you mean {meant}?")
         # argparse stops collecting ids at the first option.
         if hasattr(parsed, "ids") and not any(word.startswith("-") for word in unknown):
             parsed.ids += unknown
         elif unknown:
-            word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-            if word in _BEFORE_COMMAND:
-                example = self.prog.replace(" ", f" {word} {_BEFORE_COMMAND[word]} ", 1)
-                raise Refused(f"{word} goes straight after gpuce, as in `{example} ...`")
-            known = re.findall(r"--[\w-]+", self.format_help()) if word.startswith("--") else []
-            close = (
-                f"; did you mean {ours}?"
-                if (ours := _FOR_SBATCHS.get(word)) in known
-                else suggestion(word, known)
-            )
-            raise Refused(f"unknown argument {word}{close or f'; see `{self.prog} --help`'}")
+            self._refuse(next((word for word in unknown if word.startswith("-")), unknown[0]))
         return parsed
+
+    def _refuse(self, unknown: str) -> NoReturn:
+        from gpuce.cli.foreignwords import instead_of_option
+
+        word = unknown.partition("=")[0]
+        if word in BEFORE_COMMAND:
+            example = self.prog.replace(" ", f" {word} {BEFORE_COMMAND[word]} ", 1)
+            raise Refused(f"{word} goes straight after gpuce, as in `{example} ...`")
+        advice = instead_of_option(word, self.flags()) or f"; see `{self.prog} --help`"
+        raise Refused(f"unknown argument {word}{advice}")
 
     def error(self, message: str) -> NoReturn:
         if message.endswith(": expected one argument"):

@@ -45,5 +45,20 @@ def parse_options(options: Options, where: str = "") -> Options:
         try:
             values[name] = tuple(map(option.parse, value)) if option.many else option.parse(value)
         except ValueError as error:
-            raise Refused(f"{where}{name}: {error}") from None
+            hint = _as_slurm_reads(value) if name == "time" and "unit" in str(error) else ""
+            raise Refused(f"{where}{name}: {error}{hint}") from None
     return values
+
+
+def _as_slurm_reads(time: object) -> str:
+    """Slurm takes `30` and `10:00` for minutes, which is not what everyone means by them."""
+    from gpuce.formats.sbatch.values import seconds
+
+    try:
+        limit = seconds(str(time).strip())
+    except ValueError:
+        return ""
+    if limit is None:
+        return ". For no limit, leave the option out"
+    unit, size = next(pair for pair in (("h", 3600), ("m", 60), ("s", 1)) if limit % pair[1] == 0)
+    return f". For what Slurm means by it, write {limit // size}{unit}"

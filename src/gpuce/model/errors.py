@@ -50,6 +50,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: what was probably meant, or nothing."""
     from difflib import get_close_matches
 
-    spellings = {name.lower(): name for name in known}
-    close = get_close_matches(word.lower(), spellings, n=1)
+    # Dashes are no likeness. One slip in a word of three letters leaves only two thirds of it.
+    word, spellings = word.lower().lstrip("-"), {name.lower().lstrip("-"): name for name in known}
+    close = get_close_matches(word, spellings, n=1, cutoff=0.66 if len(word) == 3 else 0.75)
+    close = close or [name for name in spellings if len(word) > 2 and name.startswith(word)]
     return f"; did you mean {spellings[close[0]]}?" if close else ""

@@ -15,7 +15,7 @@ from math import inf
 from gpuce.api import calls
 from gpuce.api.calls import job_filter
 from gpuce.cli.following import Tail
-from gpuce.cli.jobflags import needs_dashes, parse_job
+from gpuce.cli.jobflags import parse_job
 from gpuce.cli.jobtext import state_in_words
 from gpuce.cli.output import note, printable, warn
 from gpuce.cli.parsing import Parser, command, duration
@@ -25,7 +25,7 @@ from gpuce.connections.delays import SILENT_SECONDS
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
 from gpuce.model.device import DEAD_END
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
 from gpuce.shepherd.events import ECHOES
@@ -43,21 +43,19 @@ _NOT_STARTED = ("waiting", "held")
 
 @command("jobs", "wait for idle GPUs and run a command on this terminal", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    if sys.getfilesystemencoding() != "utf-8":
+    if arguments and sys.getfilesystemencoding() != "utf-8":
         # Our shepherd is a fork of us, and an order's text stands for its bytes only in UTF-8.
         os.execv(sys.executable, [*python_command("gpuce.cli"), "run", *arguments])
-    parser.usage = "%(prog)s [options] (-- COMMAND... | SCRIPT [ARG...])"
+    parser.usage = "%(prog)s [options] ([--] COMMAND... | SCRIPT [ARG...])"
     parser.description = (
         "Wait for idle GPUs, and run a command on this terminal. Exits with the command's status, 128 plus\n"
         "a signal's number, 126 or 127 if it cannot be started, and 125 if gpuce itself fails."
     )
-    parser.examples(
-        "gpuce run --gpus 2 -- python train.py", "gpuce run --gpu-mem 24G --wait-limit 30m -- bash"
-    )
+    parser.examples("gpuce run -g 2 python train.py", "gpuce run --gpu-mem 24G --wait-limit 30m -- bash")
     parser.add_argument("--wait-limit", metavar="TIME", help="give up if it has not started by then")
     parsed, program, options = parse_job(parser, arguments)
-    if parsed.words:
-        raise needs_dashes(parser, parsed.words)
+    if parsed.file:
+        raise Refused(f"`run` takes no job file; use `gpuce submit --wait {parsed.file}`")
     limit = inf if parsed.wait_limit is None else duration("--wait-limit", parsed.wait_limit)
 
     connection = open_connection()

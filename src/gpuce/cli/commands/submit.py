@@ -10,7 +10,7 @@ from gpuce.api.options import Options
 from gpuce.api.requests import JobFile
 from gpuce.api.types import Accepted
 from gpuce.cli.following import wait_for
-from gpuce.cli.jobflags import needs_dashes, parse_job
+from gpuce.cli.jobflags import parse_job
 from gpuce.cli.jobtext import print_all_json
 from gpuce.cli.output import note, print_json, warn
 from gpuce.cli.parsing import Parser, command
@@ -22,9 +22,9 @@ from gpuce.submitting import read_jdl, submission
 
 @command("jobs", "queue a command, a script, a job file or a sweep", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.usage = "%(prog)s [options] (-- COMMAND... | SCRIPT [ARG...] | FILE | --commands FILE)"
+    parser.usage = "%(prog)s [options] ([--] COMMAND... | SCRIPT [ARG...] | FILE | --commands FILE)"
     parser.examples(
-        "gpuce submit --gpus 2 --time 12h -- python train.py",
+        "gpuce submit -g 2 -t 12h python train.py",
         "gpuce submit --param lr=0.1,0.01 --param seed=1..5 -- python train.py --lr {lr} --seed {seed}",
         "gpuce submit --after 12 --gpus 0 -- python plot.py",
         "gpuce submit --time 2h job.sbatch data.csv",
@@ -41,13 +41,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--wait", action="store_true", help="then wait for the jobs, as `gpuce wait` does")
     parser.add_json()
     parsed, program, options = parse_job(parser, arguments)
-    if len(parsed.words) > 1:
-        raise needs_dashes(parser, parsed.words)
 
     params = by_name(parsed.param or [])
     lines = None if parsed.commands is None else _read_commands(parsed.commands)
     connection = open_connection()
-    if not parsed.words:
+    if not parsed.file:
         request = submission(
             connection.environ,
             lines=lines,
@@ -56,12 +54,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
             params=params,
             script="copy" if parsed.script else "program",
         )
-    elif parsed.words[0].lower().endswith(".jdl"):
-        jdl = read_jdl(parsed.words[0], options)
+    elif parsed.file.lower().endswith(".jdl"):
+        jdl = read_jdl(parsed.file, options)
         jdl["command"], jdl["options"] = program or jdl["command"], _overridden(jdl["options"], options)
         request = submission(connection.environ, lines=lines, params=params, **jdl)
     else:
-        file = _read_job_file(parsed.words[0])
+        file = _read_job_file(parsed.file)
         request = submission(
             connection.environ,
             command=program or file["command"],

@@ -7,6 +7,7 @@ import os
 import sys
 from datetime import UTC, datetime, tzinfo
 from functools import cache, partial
+from itertools import pairwise
 
 from gpuce.accounting.page import render_page
 from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_zone
@@ -35,11 +36,12 @@ SUBCOMMANDS = {
 
 @command("machine", "report GPU-hours held, used and wasted", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    if arguments and (word := arguments[0]) in SUBCOMMANDS:
+    if (place := _place_of_subcommand(arguments)) is not None:
+        word = arguments[place]
         if os.environ.get("GPUCE_SERVER"):
             raise Refused(f"`usage {word}` works only on the server's own machine; leave out --server")
         function, summary = SUBCOMMANDS[word]
-        return function(Parser(f"usage {word}", summary), arguments[1:])
+        return function(Parser(f"usage {word}", summary), arguments[:place] + arguments[place + 1 :])
     parsed = _parse(parser, arguments)
     by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
     period = parse_period(parsed.since, parsed.until, parsed.month, zone)
@@ -65,6 +67,15 @@ def main(parser: Parser, arguments: list[str]) -> int:
         if home.pretend:
             note("these are pretend GPUs")
     return 0
+
+
+def _place_of_subcommand(arguments: list[str]) -> int | None:
+    """Options may come before it. After one that takes a value, the word is that value."""
+    for place, (before, word) in enumerate(pairwise(["", *arguments])):
+        is_value = before.startswith("--") and "=" not in before and before not in ("--json", "--csv")
+        if word in SUBCOMMANDS and not is_value:
+            return place
+    return None
 
 
 def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
