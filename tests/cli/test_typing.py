@@ -142,5 +142,6 @@ def test_short_flags_submit_run_and_change_jobs(gpuce):
 
 
 def test_options_may_come_before_the_subcommands_of_usage(gpuce):
-    assert gpuce("usage", "--json", "correct").stdout == gpuce("usage", "correct", "--json").stdout
+    assert gpuce.json("usage", "correct", "--faulty") == gpuce.json("usage", "--faulty", "--json", "correct")
+    assert "which runs?" in gpuce.refusal("usage", "--json", "correct", "--set", "time=1h", "--reason", "r")
     assert gpuce.json("usage", "--user", "correct")["rows"] == []
