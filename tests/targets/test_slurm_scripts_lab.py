@@ -226,6 +226,8 @@ def test_a_change_overrides_a_script_as_if_it_had_been_typed_at_first(gpuce, cha
 
 
 def test_only_operators_give_a_running_job_more_time(gpuce):
-    gpuce.reach(job := gpuce.submit("--time", "10m", "--", "sleep", 900), "running")
-    assert "operators" in gpuce.refusal("update", job, "--time", "20m")
-    assert gpuce.show(job)["request"]["time"] == 600
+    gpuce.sweep("--time", "10m", "--max-running", 1, "--param", "n=900,901", "--", "sleep", "{n}")
+    gpuce.reach(1, "running")
+    assert "operators" in gpuce.refusal("update", "sweep:1", "--time", "20m")
+    assert [job["request"]["time"] for job in gpuce.json("ls")] == [600, 1200]
+    assert [job["TimeLimit"] for job in shapes(gpuce)] == ["00:20:00"]

@@ -21,6 +21,7 @@ class State(StrEnum):
 
 FINAL = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED, State.LOST})
 UNFINISHED = frozenset(State) - FINAL
+UNSTARTED = frozenset({State.WAITING, State.HELD})
 
 # The states in which each command has a meaning.
 VERBS = {

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import IdRanges
 from gpuce.model.job import Principal, StoredJob, Submission
-from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, VERBS, State
+from gpuce.model.states import FINAL, ON_REQUEST, UNFINISHED, UNSTARTED, VERBS, State
 from gpuce.model.units import counted
 from gpuce.queue import updates
 from gpuce.queue.dependencies import Needs
@@ -103,7 +103,8 @@ class Control:
         if self._verb == "update":
             alike: dict[object, list[StoredJob]] = defaultdict(list)
             for job in jobs:
-                alike[job.submission.id, job.submission.revision].append(job)
+                # A target may do for waiting jobs what it refuses for running ones.
+                alike[job.submission.id, job.submission.revision, job.state in UNSTARTED].append(job)
             for some in alike.values():
                 try:
                     await self._update_attempts(some)
@@ -122,9 +123,9 @@ class Control:
 
     async def _update_attempts(self, jobs: list[StoredJob]) -> None:
         assert self._revise is not None
-        before = jobs[0].submission
-        async for job in in_slices(jobs):
-            after = await self._revise(job)
+        before, after = jobs[0].submission, await self._revise(jobs[0])
+        async for job in in_slices(jobs[1:]):
+            await self._revise(job)  # A site has rules for each job too.
         updated = await updates.prepare(self._queue, jobs, before, after)
         async for job in in_slices(updated.ready):
             if job.state not in FINAL:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpuce.api.options import OPTIONS, flag
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission
-from gpuce.model.states import State
+from gpuce.model.states import UNSTARTED
 from gpuce.model.units import format_duration
 from gpuce.queue.queue import Queue
 from gpuce.targets.target import Target
@@ -38,7 +38,7 @@ async def prepare(queue: Queue, jobs: Sequence[StoredJob], before: Submission, a
     changed = differences(before, after)
     needed = changed - _ONLY_THE_QUEUES
     in_place = not needed or (needed == {"time"} and bool(after.spec.time) and target.changes_time_limits)
-    unstarted = [job for job in jobs if job.life is not None and job.state in (State.WAITING, State.HELD)]
+    unstarted = [job for job in jobs if job.life is not None and job.state in UNSTARTED]
     # A longer time may call for another of the target's queues, which shows in its terms.
     asks_anew = bool(needed) and not (in_place and before.terms == after.terms)
     if unstarted and (asks_anew or ("max_running" in changed and target.throttles(unstarted[0]))):

@@ -22,6 +22,7 @@ from gpuce.store.migration import convert
 _PAGE_BYTES = 4096
 # Past a damaged stretch of a table, keys are tried for this long before the rest is given up.
 _MAX_GAP = 200_000
+_KEPT_BY_TRIGGERS = "tallies", "totals", "subject_totals", "footprints"
 _DROP_UNREADABLE = """
     DELETE FROM meta WHERE NOT json_valid(value) OR name = 'compared_up_to';
     DELETE FROM submissions WHERE NOT json_valid(document);
@@ -123,9 +124,8 @@ def _restore_schema(copy: str, empty: str) -> None:
 
 
 def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None:
-    for table, definition in store.execute(
-        "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name NOT IN ('tallies', 'totals', 'subject_totals', 'footprints')"
-    ).fetchall():
+    tables = f"SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name NOT IN {_KEPT_BY_TRIGGERS}"
+    for table, definition in store.execute(tables).fetchall():
         columns = store.execute(f"PRAGMA table_info({table})").fetchall()
         key = columns[0][1] if "WITHOUT ROWID" in definition else "rowid"
         insert = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(columns))})"
