@@ -110,6 +110,7 @@ class RemoteJob(TypedDict):
     # They are named as in a job file, so `on` and `gpu-model` will do.
     options: Annotated[dict[str, Any], Parameter(dict)]
     params: Annotated[SweepParams, Parameter(dict, "A sweep: each parameter's values")]
+    table: Annotated[SweepTable | None, Parameter(None, "A sweep: a job for each row")]
     commands: Annotated[list[str] | None, Parameter(None, "Shell lines in place of the command")]
     file_variables: Annotated[list[FileVariable], Parameter(list, "The lines of an --env-file")]
     sandbox: Annotated[SandboxRequest, Parameter(dict)]

@@ -61,6 +61,7 @@ def _from_jdl(text: str) -> tuple[RemoteJob, list[str]]:
         "command": parts["command"],
         "options": {str(name): value for name, value in parts["options"].items()},
         "params": {},
+        "table": None,
         "commands": None,
         "file_variables": [],
         "sandbox": {**parts["sandbox"], "inputs": inputs},
