@@ -13,6 +13,7 @@ from typing import Any, Unpack
 from gpuce.api import calls
 from gpuce.api.calls import Stream, Verb, job_filter
 from gpuce.api.options import JobOptions, Options, Path, Value
+from gpuce.api.requests import SweepTable
 from gpuce.api.types import JobView, UsageReport
 from gpuce.client.records import Gpu, Job, Logs, Usage, gpu_from, job_from
 from gpuce.connections.base import Connection
@@ -31,6 +32,7 @@ from gpuce.system.localtext import for_daemon
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
 
 Jobs = Job | int | Iterable[Job | int]
+SweepValues = Mapping[str, Iterable[Value]] | Iterable[Mapping[str, Value]] | Path
 
 
 class Client:
@@ -72,11 +74,19 @@ class Client:
     def sweep(
         self,
         command: Sequence[Value | Path],
-        params: Mapping[str, Iterable[Value]],
+        params: SweepValues,
         **options: Unpack[JobOptions],
     ) -> list[Job]:
-        """Queues a job for each combination of `params`, with `{name}` replaced by each one's value."""
-        return self._queue(command, params, options, "program")
+        """Queues a job for each combination of `params`, with `{name}` replaced by each one's value.
+
+        Given a list of rows, or the path of a table such as a CSV file, it queues a job for each row.
+        """
+        if hasattr(params, "items"):
+            return self._queue(command, params, options, "program")
+        table = _plain(_bounded(params))
+        if not isinstance(table, str) and not all(isinstance(row, Mapping) for row in _several(table)):
+            raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}, a list of rows, or a path')
+        return self._queue(command, {}, options, "program", table)
 
     def job(self, job: Job | int) -> Job:
         """The job as it stands now, with its `events`."""
@@ -204,19 +214,19 @@ class Client:
     def _queue(
         self,
         command: Sequence[Value | Path],
-        params: Mapping[str, Iterable[Value]],
+        params: Any,
         options: JobOptions,
         script: ScriptUse,
+        table: SweepTable | str | None = None,
     ) -> list[Job]:
         if not isinstance(words := _plain(command), list):
             raise Refused('the command is a list of words, such as ["python", "train.py"]')
-        if not hasattr(params, "items"):
-            raise Refused('params is a dictionary, such as {"lr": [0.1, 0.01]}')
         request = submission(
             self._environ(),
             command=[as_text(word) for word in words],
             options=_canonical(options),
             params={name: _plain(_bounded(values)) for name, values in params.items()},
+            table=table,
             script=script,
         )
         with self._connect() as connection:
@@ -269,10 +279,11 @@ def _ids_to_control(jobs: Jobs) -> list[str]:
     return [ids if "-" in ids else f"{ids}-{ids}" for ids in to_ranges(map(_id, plain))]
 
 
-def _bounded(values: Iterable[Value]) -> Iterable[Value]:
+def _bounded(values: object) -> object:
     """Enough of them for the daemon to refuse a sweep that is too large, or endless."""
-    several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
-    return islice(values, MAX_JOBS + 1) if several else values
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes):
+        return islice(values, MAX_JOBS + 1)
+    return values
 
 
 def _plain(value: Any) -> Any:

@@ -87,7 +87,8 @@ class Submitting:
         """A single job with a short command never waits behind large submissions."""
         words = params["command"]
         is_large = len(words) > _FEW_WORDS or sum(map(len, words)) > LARGE_BYTES
-        if self._site.home.system and (is_large or params["params"] or params["lines"] or params["script"]):
+        may_be_sweep = params["params"] or params["table"] or params["lines"] or params["script"]
+        if self._site.home.system and (is_large or may_be_sweep):
             return self._large[caller.principal.uid]
         return nullcontext()
 
@@ -116,7 +117,11 @@ class Submitting:
         await self._dependencies(request, caller, check_ids)
         draft = await self._check(request, target, caller.principal, dry_run=True)
         record = SubmissionRecord(
-            submission=draft, key=Key("", ""), parameters=request.parameters, lines=request.lines
+            submission=draft,
+            key=Key("", ""),
+            parameters=request.parameters,
+            table=request.table,
+            lines=request.lines,
         )
         each = await asyncio.to_thread(lambda: size_of(draft) + bounds.largest_job(request))
         shown = min(max(_MAX_PREVIEW_BYTES // each, 1), _MAX_PREVIEW_JOBS)
@@ -147,6 +152,7 @@ class Submitting:
             submission=draft,
             key=Key(key, fingerprint),
             parameters=request.parameters,
+            table=request.table,
             lines=request.lines,
             after=after,
         )

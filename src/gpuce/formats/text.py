@@ -16,6 +16,8 @@ MAX_FILE_BYTES = 4 << 20
 MAX_COMMANDS_BYTES = 64 << 20
 BLOCK_BYTES = 256 << 10
 
+# How .xlsx and .ods files start, and how .xls files do.
+_WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _NOT_TEXT = re.compile("[\0\udc00-\udcff]")
 # A file that was converted twice has two CRs on each line. The look behind keeps a long run of them quick.
 _DOS_LINE_END = re.compile(r"\r(?<!\r\r)\r*\n")
@@ -56,6 +58,8 @@ def decode(data: bytes, source: str, limit: int = MAX_FILE_BYTES) -> str:
     """A file that a person wrote, all of which must be text."""
     if len(data) > limit:
         raise Refused(f"{source} is larger than the limit of {limit >> 20} MiB")
+    if data.startswith(_WORKBOOKS):
+        raise Refused(f"{source} is an Excel workbook or another archive; save it as CSV, or as plain text")
     blocks: list[str] = []
     for block in text_blocks(io.BytesIO(data)):
         if found := _NOT_TEXT.search(block):

@@ -13,6 +13,7 @@ import msgspec
 
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
+from gpuce.model.placeholders import names_in
 from gpuce.settings import Settings
 from gpuce.shepherd.containers import paths
 from gpuce.shepherd.containers.runtime import RUNTIMES, choose_runtime, load_runtime
@@ -110,8 +111,9 @@ def _container_problem(
 ) -> str | None:
     try:
         choose_runtime(msgspec.to_builtins(spec), settings.for_nodes["containers"], environ)
-        # A job with a sandbox runs in a folder that is still to be made, and filled.
-        if spec.sandbox is None:
+        # A job with a sandbox runs in a folder that is still to be made, and filled. A sweep's jobs may
+        # each have another folder.
+        if spec.sandbox is None and not names_in(spec.cwd):
             paths.image_of(image, spec.cwd, environ)
             paths.job_mounts(spec.mount, spec.cwd, environ)
     except Failure as failure:
