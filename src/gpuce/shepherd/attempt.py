@@ -203,6 +203,9 @@ class Attempt:
         for number, path in (1, self.order["stdout"]), (2, self.order["stderr"]):
             if path is not None:
                 self.streams[number] = self.open(path, flags)
+        if self.order["append"] and self.streams[1:] != [None, None]:
+            sizes = (0 if log is None else os.fstat(log).st_size for log in self.streams[1:])
+            files.write_log_start(self.order["files"], files.LogStart(self.order["attempt"], *sizes))
 
     def _empty_shared_logs(self) -> None:
         # Loading OpenSSL for its hash would add a tenth to every shepherd's start.

@@ -7,6 +7,7 @@
 .status     A symbolic link whose text is the exit status, if there was no room for a receipt. It needs no block.
 .cancel     Asks a shepherd that has no connection to its daemon to stop the job.
 .limit      A symbolic link whose text is the time limit that the job's scheduler now lists, in seconds.
+.from       A symbolic link whose text says where in the logs its output begins, if it adds to them. This one stays.
 .result.json, .done   The program may make these; see `answers`. A result that cannot be used is left for its owner.
 
 A shepherd of 0.1.1 makes its mark as a symbolic link, writes a `.receipt`, and puts no token in anything.
@@ -18,6 +19,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,12 +32,14 @@ MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT = ".taken", ".progress", ".cancel"
 _LIMIT = ".limit"
 # Targets that copy logs from a node note how far they are, when copying first failed, and the latest piece.
 COPIED, UNCOPIED, FETCHED = ".copied", ".uncopied", ".fetched"
+_FROM = ".from"
 # A batch script, while it runs.
 SCRIPT = ".script"
 RESULT, DONE = ".result.json", ".done"
 # Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
 SUFFIXES = (
-    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED, SCRIPT, RESULT, DONE),
+    *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
+    *(_FROM, SCRIPT, RESULT, DONE),
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 
@@ -55,6 +59,14 @@ class Taker(NamedTuple):
 
 
 VOID = Taker(void=True)
+
+
+class LogStart(NamedTuple):
+    """The size of each log when an attempt began to add to it."""
+
+    attempt: int
+    stdout: int
+    stderr: int
 
 
 def take(files: str, taker: Taker) -> bool:
@@ -186,6 +198,20 @@ def read_limit(files: str) -> int | None:
         return int(os.readlink(files + _LIMIT))
     except (OSError, ValueError):
         return None
+
+
+def write_log_start(files: str, start: LogStart) -> None:
+    """Only the first word counts. Without it, the attempts' output merely cannot be told apart."""
+    with suppress(OSError):
+        os.symlink(",".join(map(str, start)), files + _FROM)
+
+
+def read_log_start(files: str) -> LogStart | None:
+    try:
+        numbers = re.fullmatch(r"([0-9]{1,9}),([0-9]{1,15}),([0-9]{1,15})", os.readlink(files + _FROM))
+    except OSError:
+        return None
+    return LogStart(*map(int, numbers.groups())) if numbers else None
 
 
 def open_making_folders(path: str, flags: int, mode: int) -> int:
