@@ -105,7 +105,7 @@ class Reviser:
         bounds.check_options(spec, {name: len(value) for name, value in job.params.items()})
         if beyond := unexpressed(spec, EVERYWHERE | target.expresses):
             raise Refused(f"the target {target.name} cannot honour {', '.join(map(flag, beyond))}")
-        warnings = variables.check_size(spec, context)
+        warnings = variables.check_size(spec, context) + specs.warnings(spec)
         if self._changes.get("notify"):
             await notifying.check(context, self._queue.site)
         approval = await target.check(spec, context, dry_run=False)

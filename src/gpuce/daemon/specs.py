@@ -23,6 +23,14 @@ def check(spec: JobSpec, signal_spelt: str = "signal") -> None:
         raise Refused(f"{signal_spelt}: the warning comes before the time limit, so it needs a longer --time")
 
 
+def warnings(spec: JobSpec) -> list[str]:
+    """Not refusals, since `[defaults]` may have set these options, and `update` can give a running job a limit."""
+    if not spec.resume_on or spec.target != "local" or (spec.time and "timeout" in spec.resume_on):
+        return []
+    remedy = "give a --time" if "timeout" in spec.resume_on else "add timeout to it, with a --time"
+    return [f"--resume-on cannot act, since only a time limit interrupts a job on the local queue; {remedy}"]
+
+
 def cpus_for(tasks: int, cpus: int | None, is_typed: bool) -> int:
     """Each task has as many as the others."""
     if cpus and cpus % tasks and is_typed:

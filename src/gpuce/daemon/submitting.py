@@ -18,7 +18,7 @@ from gpuce.api.calls import job_filter
 from gpuce.api.options import Options
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
-from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, variables
+from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, specs, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
@@ -233,7 +233,7 @@ class Submitting:
         request.check_folders()
         if request.spec.sandbox is not None:
             inputs.check(request.spec, self._site.settings.transfer)
-        warnings = request.log_warnings() + variables.check_masks(request)
+        warnings = request.log_warnings() + variables.check_masks(request) + specs.warnings(request.spec)
         warnings += variables.check_size(request.spec, request.context)
         if request.spec.script and request.spec.script.interpreter:
             return warnings, _interpreter_fault(request, request.spec.script.interpreter)

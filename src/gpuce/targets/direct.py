@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO, Literal, TypeVar, cast
 
-from gpuce.model.attempt import Order
+from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import Refused
+from gpuce.model.results import UnusableResult, parse_result
 from gpuce.shepherd import files
 from gpuce.shepherd.environment import job_defaults, job_facts
 from gpuce.shepherd.sharedlogs import empty_once
@@ -40,6 +41,14 @@ def constraint_pairs(constraint: str | None) -> dict[str, str]:
 def own_variables(order: Order, named: Mapping[str, str]) -> dict[str, str]:
     """Those of a shepherd's variables that are known before the job has a node."""
     return job_facts(order) | job_defaults(order, named)
+
+
+def answer_in(written: bytes) -> Receipt:
+    """The part of a receipt that follows from what a job wrote to `$GPUCE_RESULT`."""
+    try:
+        return {"result": parse_result(written)}
+    except UnusableResult as fault:
+        return {"warnings": [str(fault)]}
 
 
 class CopiedLogs:

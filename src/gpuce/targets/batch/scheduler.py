@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from gpuce.model.attempt import Order
+from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
 from gpuce.model.traits import Traits
@@ -163,6 +163,8 @@ class Status(Struct, frozen=True):
     cancelled_by_site: bool = False
     # Why its part of the scheduler gave no answer, when others did. Its state is `unknown`, and it gets no control.
     unanswered: str | None = None
+    # Where no shepherd runs, what `direct.answer_in` makes of the text that the job wrote to `$GPUCE_RESULT`.
+    answer: Receipt | None = None
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:
