@@ -145,7 +145,7 @@ class Control:
         if job.submission.revision != before.revision:
             raise Refused(f"job {job.id} was changed by another command meanwhile; look at it, and try again")
         if after.revision != before.revision:
-            self._queue.ledger.revise(job, after)
+            self._queue.revise(job, after)
 
     async def _on_jobs(self, jobs: list[StoredJob]) -> None:
         acted = []

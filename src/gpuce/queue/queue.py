@@ -160,6 +160,11 @@ class Queue:
         self.prerequisites.unblock_if_free(submission.id)
         self.wake(target.name)
 
+    def revise(self, job: StoredJob, revised: Submission) -> None:
+        self.ledger.revise(job, revised)
+        if (target := self.targets.if_made(job.spec.target)) and (attempt := target.attempts.get(job.id)):
+            target.revised(attempt)
+
     async def take_back(self, target: Target[Any], attempts: Sequence[OpenAttempt[Any]]) -> None:
         """Closes those that the target can be sure have not started. Keep their jobs back from admission first."""
         for attempt in attempts:

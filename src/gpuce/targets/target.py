@@ -309,6 +309,9 @@ class Target(ABC, Generic[H]):
         """Their jobs get the new `time` once this has returned. Raises Refused if it cannot be done."""
         raise NotImplementedError
 
+    def revised(self, attempt: OpenAttempt[H]) -> None:
+        """Its job has just been given new options."""
+
     def ended(self, job: StoredJob) -> None:
         """A job of this target's has reached a final state."""
 
