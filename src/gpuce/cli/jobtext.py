@@ -5,11 +5,16 @@ from __future__ import annotations
 import json
 import sys
 import time
+from collections.abc import Iterable
+from typing import TypeVar
 
 from gpuce.api.calls import JobFilter
 from gpuce.api.types import JobView
 from gpuce.cli.output import epoch
 from gpuce.connections.base import Connection
+from gpuce.model.ordering import Ordering
+
+T = TypeVar("T")
 
 
 def state_in_words(job: JobView) -> str:
@@ -28,10 +33,23 @@ def elapsed(job: JobView) -> float | None:
     return max((epoch(job["ended_at"]) if job["ended_at"] else time.time()) - epoch(job["started_at"]), 0)
 
 
+def in_order(sort: str, pairs: Iterable[tuple[JobView, T]]) -> list[T]:
+    """What goes with each job, in the order of `--sort`. The jobs themselves are not kept."""
+    ordering = Ordering(sort)
+    placed = [(ordering.place(job["id"], job["params"], job.get("result")), item) for job, item in pairs]
+    ordering.check()
+    placed.sort(key=lambda pair: pair[0], reverse=ordering.descending)
+    return [item for _, item in placed]
+
+
 def print_all_json(connection: Connection, chosen: JobFilter, strict: bool = True) -> None:
-    """A job to a line, so that a million of them need no memory."""
+    print_json_lines(map(json.dumps, connection.every_job(chosen, strict)))
+
+
+def print_json_lines(documents: Iterable[str]) -> None:
+    """A list with one to a line, so that a million of them need no memory."""
     separator = "["
-    for job in connection.every_job(chosen, strict):
-        sys.stdout.write(separator + json.dumps(job))
+    for document in documents:
+        sys.stdout.write(separator + document)
         separator = ",\n"
     print("[]" if separator == "[" else "]")
