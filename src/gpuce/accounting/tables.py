@@ -6,6 +6,8 @@ import csv
 from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
+from gpuce.formats.spreadsheet import inert
+
 TITLES = {
     "jobs": "Jobs",
     "gpu_hours": "GPU-hours",
@@ -29,14 +31,8 @@ def write_csv(by: Sequence[str], rows: Sequence[Mapping[str, Any]], file: TextIO
     writer.writerow([*by, *TITLES])
     for row in rows:
         figures = [f"{value:.6f}" if isinstance(value, float) else value for value in map(row.get, TITLES)]
-        writer.writerow([*(_inert(row[name] or "") for name in by), *figures])
+        writer.writerow([*(inert(row[name] or "") for name in by), *figures])
 
 
 def _format_for(total: float) -> str:
     return f",.{0 if total >= 10_000 else 1 if total >= 100 else 2 if total >= 1 else 4}f"
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, and in some locales starts a cell at a semicolon."""
-    cells = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text).split(";")
-    return ";".join("'" + cell if cell.lstrip(' "').startswith(tuple("=+-@")) else cell for cell in cells)

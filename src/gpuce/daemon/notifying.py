@@ -25,7 +25,7 @@ from gpuce.daemon.selection import select
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, Principal, Submission
-from gpuce.model.names import name_template
+from gpuce.model.names import sweep_name
 from gpuce.model.states import VERBS, State
 from gpuce.queue.queue import Queue
 from gpuce.store.chores import Chore
@@ -110,7 +110,7 @@ class Notifier:
         views = [view async for view in self._reader.views(caller, [last] if last else [])]
         state = next((state for state in _WORST_FIRST if counts[state]), State.LOST)
         if submission.sweep:
-            name = name_template(last.spec, last.line) if last else ""
+            name = sweep_name(last) if last else ""
             tally = ", ".join(f"{counts[one]:,} {one}" for one in reversed(_WORST_FIRST) if counts[one])
             summary = f"sweep:{submission.id} ({name}) has ended: {tally}"
         else:
