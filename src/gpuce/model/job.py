@@ -158,6 +158,8 @@ class Submission(Struct, frozen=True, kw_only=True):
     pool: str = ""
     # The commit of the checkout that it came from, and whether that had changes, if it was copied.
     git: tuple[str, bool | None] | None = None
+    # The folder that `--snapshot` has copied.
+    project: str | None = None
     # Only to be shown, also once its variables are deleted and its waits are over: the names that its submitter
     # gave, and the words for the jobs that it waits for, by option.
     variable_names: tuple[str, ...] = ()

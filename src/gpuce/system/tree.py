@@ -96,6 +96,12 @@ def survivors(token: str, session: int | None) -> list[int]:
     return [pid for pid in dict.fromkeys(found + descendants(found)) if birth(pid) is not None]
 
 
+def of_submission(token: str) -> list[int]:
+    """The processes that have the mark of any attempt of the same submission as this one."""
+    tag = token.partition(".")[0]
+    return [pid for pid in _all() if _mark_of(pid).partition(".")[0] == tag]
+
+
 def snapshot(pids: Iterable[int]) -> Snapshot:
     """Of those that still live, in the same order."""
     from gpuce.system.snapshot import Process, Snapshot

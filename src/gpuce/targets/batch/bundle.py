@@ -14,7 +14,7 @@ from pathlib import Path
 from gpuce.home import Home
 
 _PACKAGE = Path(__file__).parents[2]
-_TRAVELLING = "shepherd", "devices", "system", "model"
+_TRAVELLING = "shepherd", "devices", "workspace", "system", "model"
 _MAIN = """\
 import os, sys
 sys.path[0] = os.path.abspath(sys.path[0])

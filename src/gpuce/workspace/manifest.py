@@ -1,0 +1,101 @@
+"""Files by their content. A manifest names no machine, so two of them tell which contents differ."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpuce.system import disk
+
+_PIECE_BYTES = 1 << 20
+# Some file systems keep times no finer than this, so a second write so soon may leave them as they were.
+COARSEST_SECONDS = 2
+
+
+class Version(NamedTuple):
+    """What a path held at one time."""
+
+    mode: int
+    size: int = 0
+    # A file's SHA-256, or a link's text. It is empty for a large output that was never read.
+    content: str = ""
+    # While a file has this stamp, it need not be read again.
+    stamp: str = ""
+
+    def is_at(self, path: str, status: os.stat_result) -> bool:
+        """Permissions aside."""
+        if stat.S_IFMT(self.mode) != stat.S_IFMT(status.st_mode):
+            return False
+        if stat.S_ISLNK(self.mode):
+            return self.content == os.readlink(path)
+        if stat.S_ISDIR(self.mode):
+            return True
+        if self.size != status.st_size:
+            return False
+        if not self.content:
+            return self.stamp == unread(status).stamp
+        return self.stamp == _stamp(status) or self.content == digest_of(path)
+
+
+Manifest = dict[str, Version]
+
+
+def as_manifest(document: Mapping[str, list[object]]) -> Manifest:
+    return {path: Version._make(fields) for path, fields in document.items()}
+
+
+def read_note(path: str) -> dict[str, Any]:
+    """Empty if it has not been written, or was cut short."""
+    note = disk.read_json(path, 1 << 30)
+    return note if isinstance(note, dict) else {}
+
+
+def trusted_stamp(status: os.stat_result) -> str:
+    """To be taken before the file is read."""
+    return _stamp(status) if time.time() - status.st_mtime > COARSEST_SECONDS else ""
+
+
+def unread(status: os.stat_result) -> Version:
+    """Its stamp stays the same when the file gets or loses another name."""
+    return Version(status.st_mode, status.st_size, "", f"{status.st_ino}:{status.st_mtime_ns}")
+
+
+def is_unchanged(before: os.stat_result, after: os.stat_result) -> bool:
+    return (before.st_size, _stamp(before)) == (after.st_size, _stamp(after))
+
+
+def open_plain(path: str) -> int:
+    """It follows no link and waits for no pipe, which may have taken a file's place."""
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def digest_of(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(open_plain(path), "rb", buffering=0) as file:
+        while piece := file.read(_PIECE_BYTES):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def copy_content(source: int, status: os.stat_result, destination: int) -> Version:
+    """With its permissions and times. What the file has grown by since `status` is left out."""
+    digest, size = hashlib.sha256(), 0
+    while size < status.st_size and (piece := os.read(source, min(status.st_size - size, _PIECE_BYTES))):
+        digest.update(piece)
+        size += len(piece)
+        while piece:
+            piece = piece[os.write(destination, piece) :]
+    try:
+        os.fchmod(destination, status.st_mode & 0o777)
+        os.utime(destination, ns=(status.st_atime_ns, status.st_mtime_ns))
+    except PermissionError:
+        pass  # A Windows share or a USB disk has the same for all its files.
+    return Version(stat.S_IFREG | status.st_mode & 0o777, size, digest.hexdigest())
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
