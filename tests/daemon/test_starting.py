@@ -1,7 +1,9 @@
 """Starting and finding a daemon where the file system or the installation is not what it should be."""
 
+import errno
 import fcntl
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpuce.connections.starting import abstract_name
+from gpuce.daemon import lock as locking
 from gpuce.daemon.lock import lock_queue
 from gpuce.home import Home
 from gpuce.testing.driver import Driver, eventually
@@ -70,6 +73,26 @@ def test_a_daemon_that_could_not_lock_keeps_out_one_that_can(limited):
     gpuce = limited("NO_FLOCK")
     gpuce("ls")
     assert lock_queue(Home(gpuce.environ)) is None
+
+
+def test_a_rival_that_is_about_to_listen_on_the_locks_name_is_given_way(tmp_path, monkeypatch):
+    home, ask = Home({"GPUCE_HOME": str(tmp_path)}), locking.connect_abstract
+    lock_queue(home).close()
+    lock = os.stat(f"{home.local}/lock")
+
+    def no_locks(descriptor):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def asked_too_soon(*arguments):
+        holder = ask(*arguments)
+        rival.listen()
+        return holder
+
+    monkeypatch.setattr(locking.disk, "try_lock", no_locks)
+    monkeypatch.setattr(locking, "connect_abstract", asked_too_soon)
+    with socket.socket(socket.AF_UNIX) as rival:
+        rival.bind(f"\0gpuce-lock/{os.getuid()}/{lock.st_dev}/{lock.st_ino}")
+        assert lock_queue(home) is None
 
 
 def test_the_lock_file_that_earlier_releases_go_by_is_taken_and_heeded(tmp_path):

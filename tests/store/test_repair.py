@@ -92,6 +92,30 @@ def test_a_sweep_that_waits_for_a_sweep_is_repaired_in_linear_time(tmp_path):
     assert steps[300] < 15 * steps[30]
 
 
+def rows_saved(path, keys, damage):
+    """The keys that can be read of a table with four rows on a page, and the queries that this takes."""
+    with closing(sqlite3.connect(path)) as store, store:
+        store.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, filling)")
+        store.executemany("INSERT INTO t VALUES (?, zeroblob(900))", [(key,) for key in keys])
+    damage()
+    queries = []
+    with closing(sqlite3.connect(path)) as store:
+        store.set_trace_callback(queries.append)
+        return [key for key, _ in repair._readable_rows(store, "t", "rowid")], len(queries)
+
+
+def test_a_table_of_which_nothing_is_left_is_soon_given_up(tmp_path):
+    path = tmp_path / "store.db"
+    saved, queries = rows_saved(path, range(1, 13), lambda: damages.zero_page(path, 2))
+    assert saved == [] and 0 < queries < 10_000
+
+
+def test_rows_are_saved_beyond_a_bad_page_in_which_ten_million_ids_are_skipped(tmp_path):
+    path, later = tmp_path / "store.db", range(10_000_001, 10_000_007)
+    saved, _ = rows_saved(path, [*range(1, 7), *later], lambda: damages.zero_page(path, 4))
+    assert saved == [1, 2, 3, 4, *later[2:]]
+
+
 @pytest.mark.slow
 def test_a_repair_waits_for_a_daemon_that_is_failing_to_start(gpuce):
     """Shepherds keep starting daemons on a damaged store, and each has the lock until it has failed."""

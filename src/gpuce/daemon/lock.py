@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
+import time
 from contextlib import ExitStack, suppress
 
 from gpuce.connections.starting import connect, connect_abstract, locate
@@ -13,6 +14,8 @@ from gpuce.model.errors import GpuceError
 from gpuce.system import disk
 
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+# A rival that has bound the lock's name may be about to listen, or may just have ended.
+_PAUSES = 0, 0.02, 0.1, 0.4
 
 
 def lock_queue(home: Home) -> ExitStack | None:
@@ -62,10 +65,13 @@ def _lock(home: Home) -> ExitStack | None:
         # Taken even if `flock` works, since over NFS it may have failed for the process before us.
         status = os.fstat(descriptor)
         name = f"gpuce-lock/{os.geteuid()}/{status.st_dev}/{status.st_ino}"
-        named = _take_name(name, held)
-        if not named and (holder := connect_abstract(home, name)):
-            holder.close()
-            return None
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if named := _take_name(name, held):
+                break
+            if holder := connect_abstract(home, name):
+                holder.close()
+                return None
         try:
             if not disk.try_lock(descriptor):
                 return None

@@ -25,6 +25,8 @@ class Phase(StrEnum):
 class StopRequest(Struct, frozen=True):
     cause: Literal["cancelled", "timeout", "oom"]
     reason: str
+    # Its target could not say how it stood, so it may have been over already.
+    blind: bool = False
 
 
 class Clocks(Struct, frozen=True, kw_only=True):
@@ -37,6 +39,7 @@ class Clocks(Struct, frozen=True, kw_only=True):
     # When its target is next told to stop it by force. None until the target has been asked at all.
     force_at: float | None = None
     stale: bool = False
+    hidden_since: float = inf
     missing_since: float = inf
     given_up: bool = False
 
@@ -128,6 +131,8 @@ class OutOfTouch(Struct, frozen=True):
     """The target did not answer. `reason` is shown for an attempt that it may not have yet."""
 
     reason: str | None = None
+    # It answers about others, and this attempt's own text is in the way. It may be running, whatever its phase.
+    hidden: bool = False
 
 
 class InTouch(Struct, frozen=True):

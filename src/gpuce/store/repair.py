@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import tempfile
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache, partial
@@ -20,8 +21,9 @@ from gpuce.store.database import FORMAT, create_tables
 from gpuce.store.migration import convert
 
 _PAGE_BYTES = 4096
-# Past a damaged stretch of a table, keys are tried for this long before the rest is given up.
-_MAX_GAP = 200_000
+# Past a damaged stretch of a table, every key is tried at first, and then steps of this part of the stretch.
+_STEP_PART = 256
+_LAST_KEY = 1 << 36
 _KEPT_BY_TRIGGERS = "tallies", "totals", "subject_totals", "footprints"
 _DROP_UNREADABLE = """
     DELETE FROM meta WHERE NOT json_valid(value) OR name = 'compared_up_to';
@@ -133,18 +135,34 @@ def _copy_tables(damaged: sqlite3.Connection, store: sqlite3.Connection) -> None
 
 
 def _readable_rows(damaged: sqlite3.Connection, table: str, key: str) -> Iterator[Any]:
-    """A scan stops at a bad page, so it is begun again from each later key until one gets past."""
-    start, gap = 0, 0
-    while gap < _MAX_GAP:
-        try:
-            query = f"SELECT {key}, * FROM {table} NOT INDEXED WHERE {key} >= ? ORDER BY {key}"
+    """A scan stops at a bad page, so it is begun again from the next key that can be read."""
+    query = f"SELECT {key}, * FROM {table} NOT INDEXED WHERE {key} >= ? ORDER BY {key}"
+    last = -1
+    while (start := _next_readable(damaged, query, last)) is not None:
+        with suppress(sqlite3.DatabaseError):
             for found, *row in _scan(damaged, query, start):
                 yield row
-                if isinstance(found, int) and found > start:
-                    start, gap = found, 0
+                if isinstance(found, int) and last < found < _LAST_KEY:
+                    last = found
             return
-        except sqlite3.DatabaseError:
-            start, gap = start + 1, gap + 1
+        if last < start:
+            return  # Its keys are not numbers.
+
+
+def _next_readable(damaged: sqlite3.Connection, query: str, last: int) -> int | None:
+    def is_readable(start: int) -> bool:
+        with suppress(sqlite3.DatabaseError):
+            damaged.execute(f"{query} LIMIT 1", (start,)).fetchall()
+            return True
+        return False
+
+    bad = last
+    while bad < _LAST_KEY:
+        step = range(bad + 1, bad + 2 + (bad - last) // _STEP_PART)
+        if is_readable(step[-1]):
+            return step[bisect_left(step, True, key=is_readable)]
+        bad = step[-1]
+    return None
 
 
 def _scan(damaged: sqlite3.Connection, query: str, start: int) -> Iterator[Any]:

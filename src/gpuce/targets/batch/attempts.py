@@ -28,6 +28,8 @@ class BatchHandle(TypedDict):
     name: str
     size: int
     task: int
+    # Under the system daemon: when the scheduler was first known to have it.
+    handed_at: NotRequired[float]
     # Under the system daemon, once the scheduler has listed it as running: since when, and on how many GPUs.
     started_at: NotRequired[float | None]
     gpus: NotRequired[int | None]

@@ -215,6 +215,8 @@ class Submitter:
         self.pacing.accepted(attempts[0].job.submission, len(attempts))
         async for attempt in in_slices(attempts):
             native_id = ids[attempt.handle["task"] - 1]
+            if self._cluster.site.home.system:
+                attempt.keep({**attempt.handle, "handed_at": time.time()})
             attempt.report(
                 Acknowledged(native_id, f"queued on {name}", warnings=warnings * (attempt is attempts[0]))
             )

@@ -157,7 +157,7 @@ class Status(Struct, frozen=True):
     gpu_model: str | None = None
     # Its time limit in seconds, where that is `--time` rounded up to minutes until somebody changes it.
     time_limit: float | None = None
-    # Its name, and any field that names its folder. A job whose label lacks the batch's tag is not gpuce's.
+    # Its name, and any field that names its folder. If this lacks the batch's tag, its `Origin` says whose it is.
     label: str | None = None
     # The scheduler cancelled it on its node, and not for its owner. If no shepherd ran, that node has failed.
     cancelled_by_site: bool = False
@@ -169,6 +169,15 @@ class Status(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.state not in _STATES:
             raise ValueError(f"the state {self.state!r} is none of {', '.join(_STATES)}")
+
+
+class Origin(Struct, frozen=True):
+    """What a job's owner cannot change. Either field may show that a renamed job is gpuce's."""
+
+    # Such as its script's path or its submit command, which would have the batch's tag.
+    text: str = ""
+    # The job is `shell.user`'s, and is the only one that can have been given its id between these times.
+    submitted: tuple[float, float] | None = None
 
 
 class Tracked(Struct, frozen=True):
@@ -310,6 +319,10 @@ class Scheduler(ABC):
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         """The same from its accounting, for jobs that have left the listing."""
+        return {}
+
+    def origins(self, shell: Shell, statuses: Mapping[str, Status]) -> dict[str, Origin]:
+        """For jobs of `status` or `history` whose labels lack their tags. One that is left out is not gpuce's."""
         return {}
 
     @abstractmethod
