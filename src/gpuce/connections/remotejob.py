@@ -29,7 +29,7 @@ def remote_job(request: JobRequest, upload: str) -> RemoteJob:
         "command": request["command"],
         "options": {str(name): value for name, value in options.items()},
         "params": request["params"],
-        "table": None,
+        "table": request["table"],
         "commands": request["lines"],
         "file_variables": [
             {**one, "pieces": one["pieces"] or [copied(one["name"], environ)]}

@@ -84,6 +84,7 @@ def bounded_request(params: JobRequest, settings: Settings) -> Request:
         _no_longer(len(str(claimed)), _LONGEST_IDENTITY, f"its {name}")
     check_context(params["context"])
     request = Request(params, settings)
+    _at_most(len(request.values), _MOST_PARAMETERS, "parameters")
 
     spec, longest = request.spec, _longest_values(request)
     _no_longer(sum(len(name) + size for name, size in longest.items()), _LONGEST_PARAMETERS, "its parameters")
@@ -91,7 +92,9 @@ def bounded_request(params: JobRequest, settings: Settings) -> Request:
     for line in (request.lines or ()) if longest else ():
         _check_filled_in([line], longest)
     if spec.stdout or spec.stderr:
-        longest["name"] = max(_filled_in(name, longest) for name in _names(request))
+        longest["name"] = max(
+            longest.get("name", 0), *(_filled_in(name, longest) for name in _names(request))
+        )
     check_options(spec, longest)
     return request
 
@@ -113,7 +116,7 @@ def size_of_jobs(request: Request) -> int:
     """The bytes that their names, parameters and lines will take in the store."""
     longest = _longest_values(request)
     each = fmean(_filled_in(name, longest) * (1 if name.isascii() else 4) for name in _names(request))
-    for name, values in request.parameters.items():
+    for name, values in request.values.items():
         each += _stored_size([name]) + _stored_size(values) / len(values)
     if request.lines:
         each += _stored_size(request.lines) / len(request.lines)
@@ -151,7 +154,7 @@ def first_warnings(warnings: Sequence[str]) -> tuple[str, ...]:
 
 
 def _longest_values(request: Request) -> dict[str, int]:
-    return {name: max(len(value) for value in values) for name, values in request.parameters.items()}
+    return {name: max(len(value) for value in values) for name, values in request.values.items()}
 
 
 def _names(request: Request) -> Iterable[str]:

@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from itertools import islice
 
 from gpuce.formats.sweep import Table
 from gpuce.model.errors import Refused, suggestion
 
 _MOST_LOOKED_AT = 20
 _LIKE_A_NAME = re.compile(r"[^\W\d][\w .-]{0,60}")
-_NUMBER = re.compile(r"([-+]?\d++(,\d++)?([eE][-+]?\d++)?)?")
+# With the words that programs take in place of one.
+_NUMBER = re.compile(r"[-+]?(?:\d++[.,]?\d*+|\.\d++)(?:e[-+]?\d++)?|-?inf|none|null|auto|all", re.I | re.A)
+_SUMS = "total", "totals", "grand total", "sum"
 
 
-def as_spelt(table: Table, used: set[str]) -> Table:
+def as_spelt(table: Table, used: set[str], parameters: Collection[str]) -> Table:
     """The column `Learning rate` takes the name `learning_rate`, if that is how the job writes it."""
-    spellings = {_folded(name): name for name in sorted(used - table.keys())}
+    spellings = {_folded(name): name for name in sorted(used - {*table, *parameters})}
     return {
         name if name in used else spellings.pop(_folded(name), name): values for name, values in table.items()
     }
@@ -42,22 +45,26 @@ def check(table: Table, used: set[str], parameters: Collection[str]) -> list[str
         return [f"params: none of the columns {names} is used; write one in braces in an argument"]
     unused = [name for name in table if name not in used]
     warnings = [
-        f"params: {{{name}}} is no column, and stays as it is{meant}"
-        for name in unknown
-        if (meant := suggestion(name, unused))
+        f"params: {{{name}}} is no column, and stays as it is{suggestion(name, unused)}" for name in unknown
     ]
-    return warnings + [
-        f"params: {name} has {value!r:.60}, which the job gets with its comma; for a fraction, write a point"
-        for name, values in table.items()
-        if name in used and (value := _with_decimal_comma(values))
+    warnings += [
+        f"params: {name} {doubt}" for name in table if name in used and (doubt := _doubt_of(table[name]))
     ]
+    if (label := next(iter(table.values()))[-1]).casefold().rstrip(":") in _SUMS:
+        warnings.append(f"params: the last row, {label!r}, is a job like the others")
+    return warnings
 
 
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.casefold())
 
 
-def _with_decimal_comma(values: list[str]) -> str | None:
-    """One such value, if the column holds nothing but numbers."""
-    found = next((value for value in values if "," in value), None)
-    return found if found and all(_NUMBER.fullmatch(value) for value in values) else None
+def _doubt_of(values: list[str]) -> str | None:
+    """What is odd about a column of numbers, such as a row of units or a formula's error."""
+    others = (value for value in values if not _NUMBER.fullmatch(value))
+    match list(islice(others, 2)):
+        case [other] if len(values) > 2:
+            return f"has {other!r:.60} among its numbers, and a job gets that as it is"
+        case [] if comma := next((value for value in values if "," in value), None):
+            return f"has {comma!r:.60}, which the job gets with its comma; for a fraction, write a point"
+    return None

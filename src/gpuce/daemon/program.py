@@ -66,7 +66,9 @@ def fault_of(request: Request) -> Fault | None:
 def is_same_for_all(request: Request) -> bool:
     """Whether every job's fate hangs on the first one's program. A shell line may go on without it."""
     used = names_in("".join(request.spec.command[:1]) + request.context["named"].get("PATH", ""))
-    return not request.lines and used.isdisjoint(request.parameters)
+    if "/" in "".join(request.spec.command[:1]):
+        used |= names_in(request.spec.cwd)
+    return not request.lines and used.isdisjoint(request.values)
 
 
 def script_warnings(request: Request) -> list[str]:
@@ -85,7 +87,7 @@ def _source(request: Request, path: str) -> str | None:
     sandbox = request.spec.sandbox
     if sandbox is not None and not os.path.isabs(path):
         return dict(sandbox.inputs).get(os.path.normpath(path))
-    path = os.path.join(request.spec.cwd, path)
+    path = os.path.join(request.first_folder, path)
     return path if request.may_see_machine and not absent(path) else None
 
 

@@ -1,20 +1,22 @@
 """From a submission as a front end sends it to the job model: defaults, checks and a sweep's jobs."""
 
 import os
-from itertools import chain
-from math import prod
+import re
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
 
 from gpuce.api.options import OptionName, Options, flag
 from gpuce.api.requests import JobRequest
-from gpuce.daemon import named, scripts, specs
+from gpuce.daemon import columns, named, scripts, specs
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
+from gpuce.formats.sbatch.values import log_template
+from gpuce.formats.table import as_table
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec, Principal
-from gpuce.model.placeholders import ARRAY_INDEX, expand, names_in, names_in_log
+from gpuce.model.placeholders import ARRAY_INDEX, expand, expand_folder, names_in, names_in_log
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
 from gpuce.shepherd import probe
@@ -25,6 +27,8 @@ from gpuce.textfile import read_env_files
 # The kernel's limit on one argument or variable.
 _MAX_WORD_BYTES = 128 * 1024 - 1
 _LOGS: set[OptionName] = {"stdout", "stderr"}
+# Of so many jobs, when `--cwd` has parameters. Each look may wait for a file server.
+_MOST_FOLDERS_CHECKED = 10_000
 
 
 class Request:
@@ -34,7 +38,7 @@ class Request:
         self.context = params["context"]
         self.lines = params["lines"]
         self.typed_parameters = params["params"]
-        typed = parse_options(canonical(params["options"], "job"))
+        self.typed = typed = parse_options(canonical(params["options"], "job"))
         forced = settings.forced()
         target = {**typed, **forced}.get("target") or params["default_target"] or settings.default_target
         defaults = settings.defaults_for(target)
@@ -44,10 +48,10 @@ class Request:
         self.parameters = sweep.parse_parameters(self.typed_parameters)
         if script:
             self.parameters = script.parameters | self.parameters
-        self.table: sweep.Table = {}
-        self.first_params = next(sweep.combinations(self.parameters))
-        self.is_sweep = bool(self.parameters) or self.lines is not None
-        self.count = prod(map(len, self.parameters.values())) * (1 if self.lines is None else len(self.lines))
+        self.table = {} if params["table"] is None else as_table(params["table"])
+        self.is_sweep = bool(self.parameters or self.table) or self.lines is not None
+        self.count = sweep.count_of(self.parameters, self.table)
+        self.count *= 1 if self.lines is None else len(self.lines)
         sweep.check_size(self.count)
         self.warnings = params["warnings"] + sweep.range_warnings(self.typed_parameters)
         self.warnings += script.warnings if script else []
@@ -125,6 +129,9 @@ class Request:
         if script:
             folder = os.path.abspath(os.path.join(params["cwd"], {**defaults, **typed}.get("cwd", "")))
             self.spec = script.complete(self.spec, self.context, folder)
+        if self.parameters or self.table:
+            self._match_placeholders(params["cwd"])
+        self.first_params = next(sweep.combinations(self.parameters, self.table))
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
         self.identity = {
             "command": params["command"],
@@ -139,7 +146,14 @@ class Request:
             self.identity |= {"sandbox": files, "claims": self._claims}
         if script and self.spec.script:
             self.identity |= {"script": script.text}
+        if self.table:
+            self.identity |= {"table": self.table}
         self._check()
+
+    @property
+    def values(self) -> dict[str, list[str]]:
+        """All that each parameter and each column can be."""
+        return self.table | self.parameters
 
     @property
     def waits_for_others(self) -> bool:
@@ -157,27 +171,39 @@ class Request:
     def belong_to(self, vo: str | None) -> None:
         self._claims = {**self._claims, "vo": vo}
 
+    @property
+    def first_folder(self) -> str:
+        return expand_folder(self.spec.cwd, self.first_params)
+
     def check_folders(self) -> None:
         """May block, as on a network file system."""
-        if not os.path.isdir(self.spec.cwd):
-            raise Refused(f"{self._named('cwd')}: there is no folder {self.spec.cwd}")
+        varies = not names_in(self.spec.cwd).isdisjoint(self.values)
+        jobs = islice(sweep.combinations(self.parameters, self.table), _MOST_FOLDERS_CHECKED if varies else 1)
+        for folder in dict.fromkeys(expand_folder(self.spec.cwd, params) for params in jobs):
+            if not os.path.isdir(folder):
+                fault = f"{self._named('cwd')}: there is no folder {folder}"
+                if not (varies and self.waits_for_others):
+                    raise Refused(fault)
+                self.warnings.append(f"{fault} yet")
+                return
         for name in "stdout", "stderr":
             path = getattr(self.spec, name)
             # A sandbox's own folder is made when the job starts.
             if path is not None and (self.spec.sandbox is None or os.path.isabs(path)):
-                path = os.path.join(self.spec.cwd, path)
-                # Folders that are named after the job are made for it.
-                folder = os.path.dirname(
-                    expand(path, dict.fromkeys(["id", "name", *self.parameters], "\0")).split("\0")[0]
-                )
-                # So are those that a script names, as Slurm does.
-                if not os.path.isdir(folder) and name not in self._directives:
-                    raise Refused(f"{name}: there is no folder {folder}; create it first")
-                if os.path.isdir(path):
-                    file = f"{self._id_mark(name)}.out"
-                    raise Refused(
-                        f"{self._named(name)}: {path} is a folder; name a file, such as {file} in it"
-                    )
+                self._check_log(name, path)
+
+    def _check_log(self, name: str, template: str) -> None:
+        fixed, *varying = expand(template, dict.fromkeys(["id", "name", *self.values], "\0")).split("\0")
+        folder = os.path.dirname(os.path.join(self.first_folder, fixed))
+        # A folder for a log of each job is made, unless it is so far off that a disk may not be mounted.
+        is_near = not os.path.isabs(template) or os.path.isdir(os.path.dirname(folder))
+        # So is one that a script names, as Slurm does.
+        is_made = name in self._directives or (varying and is_near and not os.path.lexists(folder))
+        if not (is_made or os.path.isdir(folder)):
+            raise Refused(f"{name}: there is no folder {folder}; create it first")
+        if os.path.isdir(path := os.path.join(self.first_folder, template)):
+            file = f"{self._id_mark(name)}.out"
+            raise Refused(f"{self._named(name)}: {path} is a folder; name a file, such as {file} in it")
 
     def _named(self, option: str) -> str:
         return self._directives.get(option, option)
@@ -186,23 +212,36 @@ class Request:
         return "%j" if log in self._directives else "{id}"
 
     def log_warnings(self) -> list[str]:
-        """For each log that several jobs of the sweep will write to."""
-        varying = {name for name, values in self.parameters.items() if len(values) > 1}
-        several_lines = len(self.lines or ()) > 1
+        """For each log that several jobs of the sweep will write to, or that is named in Slurm's way."""
         warnings = []
         for stream in ("stdout", "stderr") if self.spec.stderr != self.spec.stdout else ("stdout",):
             path = getattr(self.spec, stream)
+            if path and stream not in self._spelling and (marks := re.findall("%[0-9]*[jJAax]", path)):
+                ours = log_template(path, {"x": "{name}"}, dict.fromkeys("jJAa", "id"))
+                ours = re.sub(r"\{id:\d+\}", "{id}", ours)
+                warnings.append(
+                    f"{stream}: {marks[0]} is filled in only in #SBATCH lines; here, write {ours}"
+                )
             if path is None or path.startswith("/dev/") or (self.spec.sandbox and not os.path.isabs(path)):
                 continue
             used = names_in_log(path)
-            if "name" in used:
+            if "name" in used and "name" not in self.table:
                 used |= names_in(self.spec.name or "".join(self.spec.command[:1])) - {"id"}
-            if "id" not in used and (several_lines or varying - used):
+            if not os.path.isabs(path):
+                used |= names_in(self.spec.cwd) - {"id"}
+            if "id" not in used and not self._tell_jobs_apart(used):
                 mark = self._id_mark(stream)
                 warnings.append(
                     f"{stream}: several jobs will write to {path}; put {mark} in it for a file each"
                 )
         return warnings
+
+    def _tell_jobs_apart(self, names: set[str]) -> bool:
+        """Whether no two jobs have the same values for all of these."""
+        varying = {name for name, values in self.parameters.items() if len(values) > 1}
+        rows = set(zip(*(self.table[name] for name in names & self.table.keys()), strict=True))
+        by_rows = max(len(rows), 1) == sweep.count_of({}, self.table)
+        return by_rows and varying <= names and len(self.lines or ()) <= 1
 
     def fit(self, expressed: frozenset[str]) -> list[str]:
         """Returns what it asks for beyond those fields, in its submitter's words. An unused sandbox is let go."""
@@ -223,6 +262,32 @@ class Request:
         asked += unexpressed(self.spec, expressed)
         return [self._spelling.get(name) or flag(name) for name in asked]
 
+    def _match_placeholders(self, current_folder: str) -> None:
+        """Each parameter must be used. The table's columns take the spellings by which they are."""
+        spec = self.spec
+        texts = chain(
+            spec.command, self.lines or (), self.context["named"].values(), [spec.name or "", spec.cwd]
+        )
+        used = {name for text in texts for name in names_in(text)}
+        outputs = chain(*spec.sandbox.outputs) if spec.sandbox and self.table else ()
+        for path in filter(None, [spec.stdout, spec.stderr, *outputs]):
+            used |= names_in(path) - {"id"}
+        used |= {ARRAY_INDEX} if "array" in self._spelling else set()
+        if self.table:
+            self.table = columns.as_spelt(self.table, used, self.parameters)
+            self.warnings += columns.check(self.table, used, self.parameters)
+        for name in self.parameters.keys() - used:
+            raise Refused(
+                f"param: {name} is not used; write {{{name}}} in an argument, the name or a variable"
+            )
+        for name in names_in(spec.cwd) & self.values.keys():
+            if name in names_in(current_folder):
+                raise Refused(f"the current folder's path holds {{{name}}}; give that parameter another name")
+            if spec.sandbox is not None:
+                raise Refused(
+                    "a job with --input or --output runs in its sandbox, so --cwd takes no parameters"
+                )
+
     def _check(self) -> None:
         spec = self.spec
         if self.lines is not None and (spec.command or not self.lines):
@@ -230,24 +295,21 @@ class Request:
                 "give either a command or --commands" if spec.command else "the commands file has no commands"
             )
         if self.lines is None and not (spec.command[0] if spec.command else spec.image):
-            raise Refused("there is no command; put it after --, as in `gpuce submit -- python train.py`")
+            raise Refused(
+                "there is no command; put it after the options, as in `gpuce submit -g 2 python train.py`"
+            )
         texts = [*spec.command, *(self.lines or ()), *self.context["named"].values()]
         words = chain(spec.command, self.lines or (), map("=".join, self.context["named"].items()))
         if any("\0" in word or len(word.encode(errors="replace")) > _MAX_WORD_BYTES for word in words):
             raise Refused("an argument or variable holds a NUL or is longer than Linux's limit of 128 KiB")
-        if self.parameters:
-            texts += [spec.name or "", spec.stdout or "", spec.stderr or ""]
-            by_script = {ARRAY_INDEX} if "array" in self._spelling else set()
-            for name in self.parameters.keys() - by_script.union(*map(names_in, texts)):
-                raise Refused(
-                    f"param: {name} is not used; write {{{name}}} in an argument, the name or a variable"
-                )
+        if self.values:
+            texts += [spec.stdout or "", spec.stderr or "", *self.table]
         if not all(line.strip() for line in self.lines or ()):
             raise Refused("a command is blank")
         if any(map(shell.is_continued, self.lines or ())):
             raise Refused("a command ends in \\, and nothing follows; give all its lines as one command")
         try:
-            for text in *texts, spec.name or "", *self._claims.values(), *chain(*self.parameters.values()):
+            for text in *texts, spec.name or "", *self._claims.values(), *chain(*self.values.values()):
                 os.fsencode(text)
         except UnicodeEncodeError as error:
             raise Refused(f"{error.object[:60]!r} is not text that a program can be given") from None

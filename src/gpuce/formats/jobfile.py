@@ -1,4 +1,4 @@
-"""TOML job files: `command`, `param`, and the options' names."""
+"""TOML job files: `command`, `param`, `params`, and the options' names."""
 
 from __future__ import annotations
 
@@ -10,11 +10,18 @@ from gpuce.model.errors import Refused
 
 
 def parse_job_file(text: str, source: str) -> JobFile:
-    options, others = split_options(parse_toml(text, source), source, also=("command", "param"))
+    options, others = split_options(parse_toml(text, source), source, also=("command", "param", "params"))
     command = others.get("command", [])
     if not isinstance(command, list):
         raise Refused(f'{source}: command is a list of words, such as ["python", "train.py"]')
     params = by_name(others.get("param", []))
     parse_parameters(params)
     parse_options(options, f"{source}: ")
-    return {"command": [as_text(word) for word in command], "options": options, "params": params}
+    file: JobFile = {"command": [as_text(word) for word in command], "options": options, "params": params}
+    if (table := others.get("params")) is not None:
+        if not isinstance(table, str | list):
+            raise Refused(
+                f"{source}: params is a table's file or a list of rows; for lists of values, write param"
+            )
+        file["table"] = table
+    return file

@@ -56,7 +56,7 @@ def as_table(given: object) -> Table:
             table[name] = [as_text(value) for value in values]
         except Refused as error:
             raise Refused(f"params: in the column {name!r:.60}, {error}") from None
-    if len(heights := {len(values) for values in table.values()}) > 1 or 0 in heights:
+    if len(heights := {len(values) for values in table.values()}) != 1 or 0 in heights:
         raise Refused("params: the columns must all have the same number of values, and at least one")
     return table
 

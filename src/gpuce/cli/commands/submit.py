@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from gpuce.api import calls
@@ -12,11 +13,12 @@ from gpuce.api.types import Accepted
 from gpuce.cli.following import wait_for
 from gpuce.cli.jobflags import parse_job
 from gpuce.cli.jobtext import print_all_json
-from gpuce.cli.output import note, print_json, warn
+from gpuce.cli.output import note, print_json, printable, warn
 from gpuce.cli.parsing import Parser, command
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
 from gpuce.formats.sweep import by_name
+from gpuce.model.errors import Refused
 from gpuce.submitting import read_jdl, submission
 
 
@@ -26,6 +28,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples(
         "gpuce submit -g 2 -t 12h python train.py",
         "gpuce submit --param lr=0.1,0.01 --param seed=1..5 -- python train.py --lr {lr} --seed {seed}",
+        "gpuce submit --params runs.csv -- python train.py --model {model} --lr {lr}",
         "gpuce submit --after 12 --gpus 0 -- python plot.py",
         "gpuce submit --time 2h job.sbatch data.csv",
         "gpuce submit --gpus 4 job.toml",
@@ -33,6 +36,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
     )
     parser.add_argument(
         "--param", action="append", metavar="K=VALUES", help="sweep over a,b,c or 1..5 as {K}"
+    )
+    parser.add_argument(
+        "--params", action="append", metavar="FILE", help="a job for each row of a CSV table, with {COLUMN}"
     )
     parser.add_argument(
         "--commands", metavar="FILE", help="a job for each line, run by bash; - is standard input"
@@ -43,6 +49,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parsed, program, options = parse_job(parser, arguments)
 
     params = by_name(parsed.param or [])
+    table = _table_file(parsed.params or [], parsed.commands)
     lines = None if parsed.commands is None else _read_commands(parsed.commands)
     connection = open_connection()
     if not parsed.file:
@@ -52,12 +59,13 @@ def main(parser: Parser, arguments: list[str]) -> int:
             command=program,
             options=options,
             params=params,
+            table=table,
             script="copy" if parsed.script else "program",
         )
     elif parsed.file.lower().endswith(".jdl"):
         jdl = read_jdl(parsed.file, options)
         jdl["command"], jdl["options"] = program or jdl["command"], _overridden(jdl["options"], options)
-        request = submission(connection.environ, lines=lines, params=params, **jdl)
+        request = submission(connection.environ, lines=lines, params=params, table=table, **jdl)
     else:
         file = _read_job_file(parsed.file)
         request = submission(
@@ -65,6 +73,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             command=program or file["command"],
             options=_overridden(file["options"], options),
             params={**file["params"], **params},
+            table=file.get("table") if table is None else table,
             lines=lines,
             script="program",
         )
@@ -72,7 +81,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if parsed.dry_run:
         preview = connection.call(calls.PREVIEW, request)
         warn(preview["warnings"])
-        print_json(preview["jobs"]) if parsed.json else print(preview["text"].rstrip("\n"))
+        print_json(preview["jobs"]) if parsed.json else _print_preview(preview["text"])
         return 0
     accepted = connection.call(calls.SUBMIT, request)
     warn(accepted["warnings"])
@@ -88,6 +97,17 @@ def _overridden(from_file: Options, typed: Options) -> Options:
     return options
 
 
+def _table_file(given: list[str], commands: str | None) -> str | None:
+    for word in given:
+        if "=" in word and not os.path.exists(word):
+            raise Refused(f"--params takes a table's file, and there is no {word}; did you mean --param?")
+    if len(given) > 1:
+        raise Refused("a sweep has one table, so give --params once")
+    if given == [commands] == ["-"]:
+        raise Refused("only one of --params and --commands can read standard input")
+    return given[0] if given else None
+
+
 def _read_commands(path: str) -> list[str]:
     from gpuce.formats.commands import parse_commands
     from gpuce.formats.text import MAX_COMMANDS_BYTES
@@ -101,6 +121,12 @@ def _read_job_file(path: str) -> JobFile:
     from gpuce.textfile import read_text
 
     return parse_job_file(read_text(path), path)
+
+
+def _print_preview(text: str) -> None:
+    """A pipe gets a script just as it is."""
+    for line in text.rstrip("\n").split("\n"):
+        print(printable(line) if sys.stdout.isatty() else line)
 
 
 def _report(connection: Connection, accepted: Accepted, wait: bool, as_json: bool) -> int:

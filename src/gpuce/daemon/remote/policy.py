@@ -13,7 +13,6 @@ from gpuce.api.options import OPTIONS, OptionName, Options, flag
 from gpuce.api.requests import JobRequest
 from gpuce.daemon.request import Request
 from gpuce.formats.options import canonical
-from gpuce.formats.sweep import parse_parameters
 from gpuce.model.errors import Forbidden, Refused
 from gpuce.model.parsers import text, word
 from gpuce.model.placeholders import names_in
@@ -43,7 +42,7 @@ def request_for(
             variable["name"] for variable in job["file_variables"] if not variable["pieces"]
         ]:
             raise ValueError(f"the variable {name} needs a value, as NAME=VALUE")
-        _confine_streams(options, parse_parameters(job["params"]))
+        _confine_streams(options)
         sandbox = _confined(msgspec.convert(job["sandbox"], Sandbox), settings)
     except (ValueError, msgspec.ValidationError) as error:
         raise Refused(str(error)) from None
@@ -51,7 +50,7 @@ def request_for(
         "command": job["command"],
         "options": {**options, "clean_env": True, "cwd": uploads},
         "params": job["params"],
-        "table": None,
+        "table": job["table"],
         "lines": job["commands"],
         "file_variables": job["file_variables"],
         "sandbox": msgspec.to_builtins(sandbox),
@@ -69,7 +68,8 @@ def request_for(
 
 
 def check_directives(request: Request, settings: ServeSettings) -> None:
-    """A script may ask for no more than could have been typed."""
+    """A script may ask for no more than could have been typed, and a sweep's values may lead no log astray."""
+    _check_filled_in(request.typed, request.values)
     if request.script is None or (job := request.script.job) is None:
         return
     for name, value in job.options.items():
@@ -82,8 +82,9 @@ def check_directives(request: Request, settings: ServeSettings) -> None:
         name: getattr(request.spec, name) for name in job.options if name in ("stdout", "stderr")
     }
     try:
-        _confine_streams(streams, request.parameters)
-    except ValueError as error:
+        _confine_streams(streams)
+        _check_filled_in(streams, request.values)
+    except (ValueError, Refused) as error:
         raise Refused(f"the script's --output or --error: {error}") from None
     request.spec = msgspec.structs.replace(request.spec, **streams)
 
@@ -95,14 +96,18 @@ def check_option(name: OptionName, spelt: str, settings: ServeSettings) -> None:
         raise Forbidden(f"this site does not let remote jobs use {spelt}")
 
 
-def _confine_streams(options: Options, parameters: Mapping[str, list[str]]) -> None:
+def _confine_streams(options: Options) -> None:
     for stream in (name for name in options if name in ("stdout", "stderr")):
         options[stream] = inner_path(options[stream])
+
+
+def _check_filled_in(options: Options, parameters: Mapping[str, list[str]]) -> None:
+    for stream in (name for name in options if name in ("stdout", "stderr")):
         values = [value for name in names_in(options[stream]) for value in parameters.get(name, ())]
         if "name" in names_in(options[stream]) or any(
             "/" in value or not value.strip(".") for value in values
         ):
-            raise ValueError(f"{stream} could lead out of the job's folder; use {{id}}, or plain parameters")
+            raise Refused(f"{stream} could lead out of the job's folder; use {{id}}, or plain parameters")
 
 
 def _confined(sandbox: Sandbox, settings: ServeSettings) -> Sandbox:
