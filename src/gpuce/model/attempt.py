@@ -191,6 +191,13 @@ class ScriptOrder(TypedDict):
     all_gpus: bool
 
 
+class WorkspaceOrder(TypedDict):
+    """A `Workspace`."""
+
+    project: str
+    folder: str
+
+
 class Order(TypedDict, total=False):
     """All that a shepherd needs to run one attempt."""
 
@@ -207,6 +214,8 @@ class Order(TypedDict, total=False):
     # The shell line that `command` runs, if it is from `--commands`.
     line: str
     script: ScriptOrder
+    # For `--snapshot`. `cwd` is then in its copy.
+    workspace: WorkspaceOrder
     cwd: str
     # None leaves the shepherd's own stream to the program.
     stdout: str | None

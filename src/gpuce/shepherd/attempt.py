@@ -77,6 +77,8 @@ class Attempt:
         self.claims = held
         self.command = list(order["command"])
         self.cwd = order["cwd"]
+        # Other folders that the program needs at their own paths, in a container too.
+        self.folders: list[str] = []
         self.context: Context = {}
         # The program's variables are these, each over the one before. None removes a variable.
         self.inherited: dict[str, str] = {}
@@ -114,6 +116,8 @@ class Attempt:
         claims.release(self.claims)
         self._close_files()
         self._guarded(self.collect_answers)
+        for step in self._steps:
+            self._guarded(step.deliver)
         return self.receipt
 
     def write_receipt(self, durable: bool) -> None:

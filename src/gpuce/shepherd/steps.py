@@ -19,6 +19,7 @@ METER = "gpuce.shepherd.meter:Meter"
 # A step's class, and whether an order needs it. The module is imported only then.
 STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
+    "gpuce.shepherd.snapshot:InCopy": lambda order: "workspace" in order,
     "gpuce.shepherd.script:ScriptStart": lambda order: "script" in order,
     "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],
     "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"] or "isolate" in order,
@@ -52,6 +53,9 @@ class Step:
 
     def end(self) -> None:
         """After the program's last process, however it ended, and also if `begin` failed half-way."""
+
+    def deliver(self) -> None:
+        """After every step's `end`, for slow work that needs no device. It may still raise Failure."""
 
 
 def steps_for(attempt: Attempt) -> list[Step]:

@@ -97,7 +97,7 @@ class Container(Step):
     def _make_plan(self, runtime: Runtime) -> ContainerPlan:
         attempt, order = self.attempt, self.attempt.order
         spec, grant, environ = order["spec"], order["grant"], runtime.environ
-        mounts = paths.job_mounts(spec.get("mount", ()), attempt.cwd, environ)
+        mounts = paths.job_mounts(spec.get("mount", ()), attempt.cwd, environ, attempt.folders)
         nodes, cdi = tuple(grant["nodes"]), tuple(grant["cdi"])
         # The image need not know the user, and programs such as PyTorch fail if they can find no name.
         defaults = dict.fromkeys(["USER", "LOGNAME"], user_name(os.getuid()))

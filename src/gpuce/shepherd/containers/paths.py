@@ -18,11 +18,13 @@ def image_of(image: str, cwd: str, environ: Mapping[str, str]) -> str:
     return image
 
 
-def job_mounts(written: Sequence[str], cwd: str, environ: Mapping[str, str]) -> list[Mount]:
-    """The working folder at its own path, and those that the job named. Parents come first."""
+def job_mounts(
+    written: Sequence[str], cwd: str, environ: Mapping[str, str], folders: Sequence[str] = ()
+) -> list[Mount]:
+    """The working folder and `folders` at their own paths, and those that the job named. Parents come first."""
     if cwd == "/":
         raise Failure("not_started", "a container cannot be given / as its folder; choose another with --cwd")
-    mounts = {cwd: Mount(cwd, cwd)}
+    mounts = {folder: Mount(folder, folder) for folder in (cwd, *folders)}
     for source, destination, read_only in map(parse_mount, written):
         if not os.path.exists(source := _absolute(source, cwd, environ)):
             raise Failure("not_started", f"there is no {source} to mount; create it, or correct --mount")
