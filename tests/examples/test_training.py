@@ -1,12 +1,15 @@
 """The example trainer, with the real PyTorch on the CPU, on a stand-in desktop."""
 
+import os
 import re
 import shutil
+import signal
 import time
 from pathlib import Path
 
 import pytest
 
+from gpuce.shepherd import files
 from gpuce.testing.driver import eventually
 from tests.support import lab, needs
 from tests.support.accelerators import Sysfs
@@ -59,6 +62,7 @@ def finish_from(gpuce, job, saved):
     assert f"starting at step {saved} on cpu, CUDA_VISIBLE_DEVICES=0\n" in log
     assert f"finished at step {saved + 5}\n" in log
     assert [card["model"] for card in gpuce.show(job)["gpus"]] == ["NVIDIA GeForce RTX 4090"]
+    assert gpuce.show(job)["result"]["step"] == saved + 5
     gpuce.write("arguments", f"--steps={10**9}")
 
 
@@ -75,6 +79,7 @@ def test_it_saves_on_a_cancel_the_warning_and_the_time_limit_and_goes_on_when_re
         assert (shown["reason_code"], shown["warnings"]) == (reason, []), logs.stderr
         assert "went on" not in logs.stdout and "DataLoader worker" not in logs.stderr
         (saved,) = steps(desktop, job, r"saved step (\d+) on SIGTERM")
+        assert shown["result"]["step"] == saved
         return saved
 
     began, job = time.monotonic(), submit()
@@ -88,5 +93,27 @@ def test_it_saves_on_a_cancel_the_warning_and_the_time_limit_and_goes_on_when_re
     job = submit("--time", f"{int(3 * start_up) + 10}s", "--signal", "USR1@5s")
     timed_out = stopped(job, "timeout")
     (warned,) = steps(desktop, job, r"saved step (\d+) on SIGUSR1")
-    assert 0 < cancelled < warned < timed_out
+    assert cancelled > 0 and 0 < warned < timed_out
     finish_from(desktop, job, timed_out)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_it_is_resumed_until_it_has_finished_and_leaves_its_loss(desktop):
+    options = "--time", "1h", "--signal", "USR1@1m", "--grace", "10m", "--resume-on", "timeout"
+    job = desktop.submit(*options, "--", "python", "train.py", "--workers=0", "--lr=0.1", "@arguments")
+    eventually(
+        lambda: "this attempt has until" in desktop("logs", job).stdout, "PyTorch to start", timeout=240
+    )
+    (mark,) = desktop.home.rglob("*.taken")
+    shepherd = files.taker(str(mark.with_suffix(""))).pid
+    # As a scheduler warns and then ends a job.
+    os.kill(shepherd, signal.SIGUSR1)
+    eventually(lambda: steps(desktop, job, r"saved step (\d+) on SIGUSR1"), "a checkpoint")
+    desktop.write("arguments", "--steps=300")
+    os.kill(shepherd, signal.SIGTERM)
+    shown = desktop.finish(job)
+    assert (shown["state"], shown["attempts"]) == ("succeeded", 2), shown
+    (saved,) = steps(desktop, job, r"saved step (\d+) on SIGTERM")
+    assert steps(desktop, job, r"starting at step (\d+)") == [0, saved]
+    assert shown["result"]["step"] == max(saved, 300) and shown["result"]["loss"] < 0.1

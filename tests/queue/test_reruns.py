@@ -62,3 +62,44 @@ def test_resumes_are_counted_apart_from_retries(folder):
         assert (job.state, job.reason_code, job.attempts) == (State.FAILED, "timeout", 4)
 
     on_a_bench(folder, test)
+
+
+WARNED, DONE, LATE = {"warned": True}, {"done": True}, {"cause": "timeout", "message": "late"}
+
+
+def test_the_warning_the_done_file_and_the_cause_decide_what_follows(folder):
+    resumed, succeeded = ("waiting", None, 1), ("succeeded", None, 0)
+    cases = [
+        ({"exit_code": 0}, succeeded),
+        ({"exit_code": 1}, ("failed", "exit_code", 0)),
+        ({"exit_code": 0, **WARNED}, resumed),
+        ({"exit_code": 1, **WARNED}, resumed),
+        ({"signal": 10, **WARNED}, resumed),
+        ({"cause": "terminated", **WARNED}, resumed),
+        ({"cause": "oom", **WARNED}, ("failed", "oom", 0)),
+        ({"cause": "cancelled", **WARNED}, ("cancelled", "cancelled", 0)),
+        ({"cause": "node_failure", **WARNED}, ("failed", "node_failure", 0)),
+        ({"exit_code": 0, **WARNED, **DONE}, succeeded),
+        ({"exit_code": 1, **WARNED, **DONE}, ("failed", "exit_code", 0)),
+        ({"exit_code": 0, **LATE}, resumed),
+        ({"exit_code": 0, "cause": "preempted"}, resumed),
+        ({"exit_code": 0, **LATE, **DONE}, succeeded),
+        ({"signal": 15, **LATE, **DONE}, ("failed", "timeout", 0)),
+        ({"exit_code": 0, "cause": "transfer", **DONE}, ("failed", "transfer", 0)),
+    ]
+
+    async def test(bench):
+        async def after(receipt, **options):
+            job = bench.queue.job((await bench.submit(**options))[0])
+            bench.queue.begin(job, bench.target, {}).report(Ended(receipt))
+            return job
+
+        for receipt, expected in cases:
+            job = await after(receipt, resume_on=("timeout", "preempted"))
+            assert (job.state, job.reason_code, job.resumes) == expected, receipt
+        assert (await after({"exit_code": 0, **WARNED})).state is State.SUCCEEDED
+        assert (await after({"exit_code": 0, **LATE, **DONE})).state is State.FAILED
+        spent = await after(LATE, resume_on=("timeout",), max_resumes=0)
+        assert spent.reason == "late; it has had all of its --max-resumes (0)"
+
+    on_a_bench(folder, test)

@@ -12,6 +12,7 @@ from gpuce.model.receipts import checked, within_holdings
 from gpuce.model.results import MOST_BYTES, UnusableResult, parse_result
 from gpuce.shepherd import files
 from gpuce.testing.driver import eventually
+from tests.support import system
 
 
 def nested(levels):
@@ -110,6 +111,21 @@ def test_a_job_in_the_foreground_has_its_deadline_and_hands_none_of_it_on(gpuce)
     deadline, inner = gpuce("run", "--time", "1h", "--", "sh", "-c", script, sys.executable).stdout.split()
     assert int(began) + 3600 <= int(deadline) <= time.time() + 3600 and inner == "none"
     assert [gpuce.show(job)["result"] for job in (1, 2)] == [{"outer": 1}, {"inner": 1}]
+
+
+def test_a_sandboxs_epilogue_can_write_the_result(gpuce):
+    gpuce.write("after.sh", '#!/bin/sh\necho "{\\"n\\": $(cat out)}" >"$GPUCE_RESULT"\n', 0o755)
+    jdl = 'Executable = "/bin/echo"; Arguments = "7"; StdOutput = "out";'
+    jdl += ' Epilogue = "after.sh"; InputSandbox = {"after.sh"};'
+    assert gpuce.finish(gpuce.submit(gpuce.write("job.jdl", f"[{jdl}]")))["result"] == {"n": 7}
+
+
+def test_on_a_shared_site_only_its_owner_sees_a_result(folder, standin):
+    with system.running(folder, "", standin.environ) as site:
+        ann, bob = site.user("daemon"), site.user("bin")
+        job = ann.submit("--", "sh", "-c", 'echo \'{"flops": 3e21}\' >"$GPUCE_RESULT"')
+        assert ann.finish(job)["result"] == {"flops": 3e21}
+        assert bob.show(job)["result"] is None
 
 
 def test_a_job_whose_shepherd_is_killed_keeps_its_result_so_far(gpuce):
