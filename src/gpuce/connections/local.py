@@ -105,6 +105,11 @@ class SocketConnection(Connection):
             raise self._error(reply)
         return cast(Result, reply["result"]) if "result" in reply else None
 
+    def do_without_daemon(self) -> None:
+        """If none runs, has a reader answer the calls that only read. A daemon would start the waiting jobs."""
+        if not (self._connected() or self.home.system) and os.path.exists(self.home.store):
+            self._channel = start_reader(self.home, self.environ)
+
     def resume_daemon(self) -> None:
         """Lets a daemon that a signal has stopped go on."""
         if (channel := self._connected()) and (daemon := DaemonProcess(channel.socket)).is_stopped():
