@@ -105,6 +105,8 @@ class JobFields(TypedDict):
     # The JSON object that its latest attempt wrote to `$GPUCE_RESULT`.
     result: dict[str, Any] | None
     git: GitState | None
+    # The last lines of a failed or lost job's latest attempt. A listing reads no logs, and has null.
+    log_tail: str | None
 
 
 class JobView(JobFields):
@@ -117,6 +119,7 @@ class PlannedJob(JobFields):
     """A job of a dry run."""
 
     id: None
+    options: dict[str, Any]
 
 
 class EventView(TypedDict):
@@ -124,16 +127,94 @@ class EventView(TypedDict):
     event: str
 
 
+class AttemptView(TypedDict):
+    number: int
+    state: StateName
+    reason: str | None
+    reason_code: str | None
+    started_at: str | None
+    ended_at: str | None
+    node: str | None
+    gpus: list[AssignedGpu]
+    # Where its output begins in each log.
+    stdout_offset: int | None
+    stderr_offset: int | None
+
+
 class JobHistory(JobView):
     """A job with its events, as `gpuce show --json` prints it."""
 
     events: list[EventView]
+    # Its last hundred.
+    attempt_history: list[AttemptView]
+    # Those that are set now, as a job file has them. `env` has only names, and `notify` only how each URL starts.
+    options: dict[str, Any]
+    # Whether it runs in a folder of its own, and so may have output files.
+    sandbox: bool
+    advice: "Advice | None"
+
+
+class Advice(TypedDict):
+    """What a job lacked. `options` are for `retry`, which would take them. With no `command`, a retry is no help."""
+
+    cause: Literal["gpu_memory", "memory", "time"]
+    text: str
+    options: dict[str, Any]
+    command: str | None
 
 
 class JobExplanation(JobHistory):
     """A job with the `details` of what is in its way, as `gpuce why --json` prints it."""
 
     details: list[str]
+
+
+class JobTail(TypedDict):
+    id: int
+    log_tail: str | None
+
+
+class ParameterValues(TypedDict):
+    """A group's jobs have these `values` and `more` others, as do `among` jobs in all, if those were counted."""
+
+    name: str
+    values: list[str]
+    more: int
+    among: int | None
+
+
+class WaitingGroup(TypedDict):
+    """Jobs that wait for the same reason. `ids` has ranges, and the rest is of the one `job`."""
+
+    count: int
+    ids: list[str]
+    job: int
+    state: StateName
+    reason: str | None
+    reason_code: str | None
+    details: list[str]
+
+
+class FailureGroup(WaitingGroup):
+    """Jobs that ended alike, without success. `cause` is the line of the log that tells why."""
+
+    cause: str | None
+    log_tail: str | None
+    params: list[ParameterValues]
+    advice: Advice | None
+
+
+class JobsExplanation(TypedDict):
+    """As `gpuce why sweep:12 --json` prints it. `ungrouped` counts, by state, the jobs that were too many."""
+
+    counts: dict[str, int]
+    failures: list[FailureGroup]
+    waits: list[WaitingGroup]
+    ungrouped: dict[str, int]
+
+
+class JobFileText(TypedDict):
+    text: str
 
 
 class JobPage(TypedDict):

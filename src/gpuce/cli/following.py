@@ -3,34 +3,95 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
+from typing import BinaryIO
 
-from gpuce.api import calls
-from gpuce.api.types import JobView
+from gpuce.api.calls import Stream
+from gpuce.api.types import AttemptView, JobView
 from gpuce.cli.jobtext import state_in_words
-from gpuce.cli.output import note, tally
+from gpuce.cli.output import note, printable, tally
 from gpuce.connections.base import Connection
 from gpuce.model.errors import GpuceError
 from gpuce.model.states import FINAL
 
 
-class Tail:
-    """Copies a job's streams to ours, a piece at a time."""
+def own_streams() -> dict[Stream, BinaryIO]:
+    return {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
 
-    def __init__(self, connection: Connection, job: JobView) -> None:
-        self._connection, self._job = connection, job
-        self._offsets: dict[calls.Stream, int] = {"stdout": 0, "stderr": 0}
+
+class Tail:
+    """Copies a job's streams to ours, a piece at a time, from their last few `lines` or else from their start.
+
+    `by_attempt`, each attempt has a heading, and all of its output comes before the next one's.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        job: JobView,
+        lines: int | None = None,
+        by_attempt: bool = False,
+        sinks: dict[Stream, BinaryIO] | None = None,
+    ) -> None:
+        self._connection, self._job, self._by_attempt = connection, job, by_attempt
+        self._sinks = sinks or own_streams()
+        self._offsets = {
+            stream: 0 if lines is None else connection.last_lines(job, stream, lines)
+            for stream in self._sinks
+        }
+        # The attempt whose output was copied last.
+        self._attempt: int | None = None
 
     @property
     def printed(self) -> bool:
         return any(self._offsets.values())
 
     def copy(self) -> None:
-        for stream in self._offsets:
-            sink = (sys.stdout if stream == "stdout" else sys.stderr).buffer
-            self._offsets[stream] = self._connection.copy_log(self._job, stream, self._offsets[stream], sink)
-            sink.flush()
+        if not self._by_attempt:
+            self._copy_up_to(dict.fromkeys(self._sinks))
+            return
+        # The sizes come first, so that no output is copied of an attempt that is not known yet.
+        sizes = {stream: self._connection.last_lines(self._job, stream, 0) for stream in self._sinks}
+        if sizes == self._offsets:
+            return
+        self._offsets = {stream: at if at <= sizes[stream] else 0 for stream, at in self._offsets.items()}
+        history = self._connection.show(self._job["id"]).get("attempt_history", [])
+        attempts = [one for one in history if one["stdout_offset"] is not None]
+        for attempt, following in pairwise([None, *attempts, None]):
+            ends = sizes if following is None else _starts(following, sizes)
+            is_new = attempt is not None and (self._attempt or 0) < attempt["number"]
+            is_last = following is None
+            if attempt and is_new and (is_last or any(ends[one] > self._offsets[one] for one in ends)):
+                self._attempt = attempt["number"]
+                if len(history) > 1:
+                    self.mark(attempt_in_words(attempt))
+            self._copy_up_to(ends)
+
+    def mark(self, heading: str) -> None:
+        sink = self._sinks["stdout"]
+        sink.write(f"--- {heading} ---\n".encode(sys.stdout.encoding, "backslashreplace"))
+        sink.flush()
+
+    def _copy_up_to(self, ends: Mapping[Stream, int | None]) -> None:
+        for stream, sink in self._sinks.items():
+            offset, end = self._offsets[stream], ends[stream]
+            if end is None or end > offset:
+                self._offsets[stream] = self._connection.copy_log(self._job, stream, offset, sink, end)
+                sink.flush()
+
+
+def attempt_in_words(attempt: AttemptView) -> str:
+    ending = f": {attempt['reason'] or attempt['state']}" if attempt["ended_at"] else ""
+    return printable(f"attempt {attempt['number']}{ending}")
+
+
+def _starts(attempt: AttemptView, sizes: Mapping[Stream, int]) -> dict[Stream, int]:
+    return {
+        "stdout": min(attempt["stdout_offset"] or 0, sizes["stdout"]),
+        "stderr": min(attempt["stderr_offset"] or 0, sizes["stderr"]),
+    }
 
 
 def wait_for(connection: Connection, ids: list[str]) -> int:
@@ -44,6 +105,8 @@ def wait_for(connection: Connection, ids: list[str]) -> int:
     total = sum(progress["counts"].values())
     if total > 1 and (progress["failures"] or sys.stderr.isatty()):
         note(tally(progress["counts"]))
+    if progress["failures"] and sys.stderr.isatty() and len(ids) == 1:
+        note(f"`gpuce why {ids[0]}` says more")
     if ids and not total:
         raise GpuceError("the jobs were purged meanwhile, so how they ended is unknown")
     return 1 if progress["failures"] else 0

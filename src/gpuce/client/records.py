@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpuce.api.types import (
+    Advice,
     AssignedGpu,
+    AttemptView,
     DeviceUsageView,
     DeviceView,
     EventView,
     GitState,
+    JobExplanation,
     JobView,
     Resources,
     UsageView,
@@ -78,9 +81,15 @@ class Job:
     usage: Usage
     result: dict[str, Any] | None
     git: GitState | None
-    # Only `Client.job` and `Client.why` fetch the events, and only `why` the details.
+    log_tail: str | None = field(default=None, compare=False)
+    # Only `Client.job` and `Client.why` fetch these.
     events: list[JobEvent] | None = field(default=None, compare=False)
+    attempt_history: list[AttemptView] | None = field(default=None, compare=False)
+    options: dict[str, Any] | None = field(default=None, compare=False)
+    sandbox: bool | None = field(default=None, compare=False)
+    # And only `why` these.
     details: list[str] | None = field(default=None, compare=False)
+    advice: Advice | None = field(default=None, compare=False)
 
     @property
     def done(self) -> bool:
@@ -109,6 +118,7 @@ class Logs(NamedTuple):
 
 
 def job_from(view: JobView, events: list[EventView] | None = None, details: list[str] | None = None) -> Job:
+    more = cast(JobExplanation, view)
     return Job(
         id=view["id"],
         name=view["name"],
@@ -147,6 +157,11 @@ def job_from(view: JobView, events: list[EventView] | None = None, details: list
         if events is None
         else [JobEvent(datetime.fromisoformat(one["at"]), one["event"]) for one in events],
         details=details,
+        log_tail=view.get("log_tail"),
+        attempt_history=more.get("attempt_history"),
+        options=more.get("options"),
+        sandbox=more.get("sandbox"),
+        advice=more.get("advice"),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from gpuce.api.calls import Call, Given, JobFilter, ListParams, Params, Result, 
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Changed, JobHistory, JobView, WaitResult
 from gpuce.model.errors import NotFound
+
+# A log is searched from its end, in pieces that grow between these sizes.
+_FIRST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
 
 
 class Connection(ABC):
@@ -32,8 +36,13 @@ class Connection(ABC):
         """Does the slow part of a submission ahead of it. Otherwise the submission does that itself."""
 
     @abstractmethod
-    def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
-        """Copies a log from an offset, and returns the next. A file that both streams share counts as `stdout`."""
+    def copy_log(
+        self, job: JobView, stream: Stream, offset: int, sink: BinaryIO, end: int | None = None
+    ) -> int:
+        """Copies a log from an offset, and returns the next. A file that both streams share counts as `stdout`.
+
+        A negative offset counts from the log's end. Without an `end`, a log that has been begun anew is copied whole.
+        """
 
     @abstractmethod
     def copy_output(self, job: int, name: str, file: BinaryIO) -> None: ...
@@ -49,6 +58,23 @@ class Connection(ABC):
 
     def show(self, job: int | str) -> JobHistory:
         return self.call(calls.SHOW, {"job": str(job)})
+
+    def last_lines(self, job: JobView, stream: Stream, count: int) -> int:
+        """The offset at which they begin. Little more than they are is read."""
+        size, start = _FIRST_PIECE, None
+        while start != 0:
+            piece, end = io.BytesIO(), start
+            stop = self.copy_log(job, stream, -size if end is None else max(end - size, 0), piece, end)
+            if not count or not (data := piece.getvalue()):
+                return max(stop, 0)
+            start = stop - len(data)
+            # The log's last byte ends its last line, whatever it is.
+            place = len(data) - (end is None)
+            while (place := data.rfind(b"\n", 0, place)) >= 0:
+                if not (count := count - 1):
+                    return start + place + 1
+            size = min(size * 4, _LARGEST_PIECE)
+        return 0
 
     def wait(self, ids: list[str], timeout: float, strict: bool = True) -> WaitResult:
         return self.call(calls.WAIT, {"ids": ids, "timeout": timeout, "strict": strict})

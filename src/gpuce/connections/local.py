@@ -33,6 +33,7 @@ from gpuce.system.localtext import for_daemon, from_daemon
 _STOPPED_SECONDS = 2.0
 # Shepherds keep starting daemons meanwhile, whose failing writes can spoil a try.
 _TRIES_TO_MAKE_ROOM = 3
+_PIECE = 1 << 20
 # The control characters, but for tabs and line ends.
 _DRIVES_A_TERMINAL = rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\xc2[\x80-\x9f]"
 
@@ -126,33 +127,34 @@ class SocketConnection(Connection):
     def send_inputs(self, request: JobRequest) -> None:
         """The daemon reads them where they are."""
 
-    def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
-        if self.home.system and job["user"] != user_name(os.geteuid()):
-            return self._copy_anothers_log(job["id"], stream, offset, sink)
+    def copy_log(
+        self, job: JobView, stream: Stream, offset: int, sink: BinaryIO, end: int | None = None
+    ) -> int:
+        is_anothers = self.home.system and job["user"] != user_name(os.geteuid())
+        if is_anothers:
+            # It may be a link or a pipe by now, and root_squash may hide it, so the daemon opens it as them.
+            log = self.call(calls.OPEN_LOG, {"job": str(job["id"]), "stream": stream})
+        else:
+            log = self._open_own_log(job, stream)
+        if log is None:
+            return max(offset, 0)
+        with log:
+            size = os.fstat(log.fileno()).st_size
+            if size >= offset or end is not None:
+                log.seek(offset if offset >= 0 else max(size + offset, 0))
+            while piece := log.read(_PIECE if end is None else max(min(end - log.tell(), _PIECE), 0)):
+                sink.write(
+                    re.sub(_DRIVES_A_TERMINAL, b"?", piece) if is_anothers and sink.isatty() else piece
+                )
+            return log.tell()
+
+    def _open_own_log(self, job: JobView, stream: Stream) -> BinaryIO | None:
         stdout, stderr = (
             from_daemon(path or os.devnull) for path in (job["stdout_path"], job["stderr_path"])
         )
         with delays.waiting_for(f"the file system that holds the logs of job {job['id']}"):
-            if (path := log_file(stream, stdout, stderr)) is None:
-                return offset
             # Opened anew each time, since that is when NFS looks for more.
-            log = open(path, "rb")  # noqa: SIM115
-        with log:
-            if os.fstat(log.fileno()).st_size >= offset:
-                log.seek(offset)
-            _copy(log, sink)
-            return log.tell()
-
-    def _copy_anothers_log(self, job: int, stream: Stream, offset: int, sink: BinaryIO) -> int:
-        """It may be a link or a pipe by now, and root_squash may hide it, so the daemon opens it as them."""
-        if (log := self.call(calls.OPEN_LOG, {"job": str(job), "stream": stream})) is None:
-            return offset
-        with log:
-            if os.fstat(log.fileno()).st_size >= offset:
-                log.seek(offset)
-            while piece := log.read(1 << 20):
-                sink.write(re.sub(_DRIVES_A_TERMINAL, b"?", piece) if sink.isatty() else piece)
-            return log.tell()
+            return None if (path := log_file(stream, stdout, stderr)) is None else open(path, "rb")
 
     def copy_output(self, job: int, name: str, file: BinaryIO) -> None:
         with self.call(calls.OPEN_OUTPUT, {"job": str(job), "name": name}) as output:
@@ -237,5 +239,5 @@ class SocketConnection(Connection):
 
 def _copy(source: BinaryIO, sink: BinaryIO) -> None:
     """`shutil` takes too long to import for the quick commands."""
-    while piece := source.read(1 << 20):
+    while piece := source.read(_PIECE):
         sink.write(piece)

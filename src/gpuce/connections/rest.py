@@ -67,16 +67,23 @@ class RestConnection(Connection):
             self._upload(upload, request, empty=False)
             self._uploaded.add(upload)
 
-    def copy_log(self, job: JobView, stream: Stream, offset: int, sink: BinaryIO) -> int:
+    def copy_log(
+        self, job: JobView, stream: Stream, offset: int, sink: BinaryIO, end: int | None = None
+    ) -> int:
         def copy() -> None:
             nonlocal offset
             # The last byte is asked for again. If it is gone, the job has begun the file anew.
-            known = min(offset, 1)
+            known = int(offset > 0 and end is None)
             path = f"/jobs/{job['id']}/logs/{stream}"
             with closing(self._session.send("GET", path, {"offset": offset - known})) as response:
+                if offset < 0:
+                    offset = int(response.headers.get("gpuce-offset", 0))
                 for piece in response.iter_bytes():
-                    sink.write(piece[known:])
-                    offset, known = offset + len(piece) - known, 0
+                    wanted = piece[known:] if end is None else piece[: max(end - offset, 0)]
+                    sink.write(wanted)
+                    offset, known = offset + len(wanted), 0
+                    if end is not None and offset >= end:
+                        break
             if known:
                 offset = 0
                 copy()

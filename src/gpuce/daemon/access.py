@@ -38,6 +38,10 @@ class Caller(NamedTuple):
         owner = job.submission.owner
         return owner.uid == self.principal.uid and self.principal.subject in (None, owner.subject)
 
+    def may_see(self, job: StoredJob) -> bool:
+        """Its private parts too."""
+        return self.admin or self.owns(job)
+
     def must_be_admin(self, to: str) -> None:
         if not self.admin:
             raise Forbidden(f"only an administrator may {to}")
@@ -54,7 +58,7 @@ class Caller(NamedTuple):
     def redacted(self, job: StoredJob, view: JobView) -> JobView:
         if self.principal.subject is not None and view["reason_code"] == "devices" and view["reason"]:
             view = {**view, "reason": _WHOSE_TURN.sub("kept for their job", view["reason"])}
-        if self.admin or self.owns(job):
+        if self.may_see(job):
             return view
         shown = cast(JobView, {key: value if key in _PUBLIC else None for key, value in view.items()})
         # An ending's reason may quote the command or a path.

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import cast
 
-from gpuce.api.types import JobView, PlannedJob, Resources
+from gpuce.api.types import AssignedGpu, AttemptView, JobView, PlannedJob, Resources
 from gpuce.daemon.usageview import usage_view
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob
+from gpuce.queue.life import outcome
+from gpuce.shepherd.files import LogStart
+from gpuce.targets.described import options_of
 from gpuce.targets.orders import command_of, folder_of, log_paths
 
 _BYTES_OF_A_VIEW, _BYTES_OF_A_WORD = 1000, 16
@@ -56,17 +60,42 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
         "queue": spec.queue,
         "vo": submission.owner.vo,
         "request": cast(Resources, {name: getattr(spec, name) for name in Resources.__annotations__}),
-        "gpus": [
-            {"index": gpu.get("index"), "uuid": gpu.get("uuid"), "model": gpu.get("model")}
-            for gpu in last.get("devices", [])
-        ],
+        "gpus": _gpus(last),
         "submitted_at": timestamp(submission.submitted_at),
         "started_at": None if started_at is None else timestamp(started_at),
         "ended_at": None if job.ended_at is None else timestamp(job.ended_at),
         "usage": usage_view(job, receipts),
         "result": last.get("result"),
         "git": submission.git and {"commit": submission.git[0], "dirty": submission.git[1]},
+        "log_tail": None,
     }
+
+
+def attempt_view(job: StoredJob, number: int, receipt: Receipt, start: LogStart | None) -> AttemptView:
+    started_at, ended_at = receipt.get("started_at"), receipt.get("ended_at")
+    ending = outcome(receipt, None)
+    state, code, reason = ending.state, ending.code, ending.reason
+    if number == job.attempts and (job.life is not None or job.ended_at == ended_at):
+        state, code, reason = job.state, job.reason_code, job.reason
+    return {
+        "number": number,
+        "state": state.value,
+        "reason": reason,
+        "reason_code": code,
+        "started_at": None if started_at is None else timestamp(started_at),
+        "ended_at": None if ended_at is None else timestamp(ended_at),
+        "node": receipt.get("node"),
+        "gpus": _gpus(receipt),
+        "stdout_offset": None if start is None else start.stdout,
+        "stderr_offset": None if start is None else start.stderr,
+    }
+
+
+def _gpus(receipt: Receipt) -> list[AssignedGpu]:
+    return [
+        {"index": gpu.get("index"), "uuid": gpu.get("uuid"), "model": gpu.get("model")}
+        for gpu in receipt.get("devices", [])
+    ]
 
 
 def size_of(view: JobView) -> int:
@@ -78,6 +107,7 @@ def size_of(view: JobView) -> int:
         *view["params"],
         *view["params"].values(),
         *filter(None, texts),
+        *([json.dumps(view["result"])] if view["result"] else []),
     ]
     return (
         _BYTES_OF_A_VIEW * (1 + len(view["gpus"]) // 2) + sum(map(len, words)) + _BYTES_OF_A_WORD * len(words)
@@ -85,4 +115,4 @@ def size_of(view: JobView) -> int:
 
 
 def planned_view(job: StoredJob, home: Home) -> PlannedJob:
-    return {**job_view(job, home, []), "id": None}
+    return {**job_view(job, home, []), "id": None, "options": options_of(job.submission)}

@@ -7,10 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuce.model.device import DRAINED, FREE, memory_suffices, model_matches
+from gpuce.model.device import ALLOCATED, DRAINED, FREE, memory_suffices, model_matches
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.job import JobSpec
 from gpuce.model.units import counted, format_size
@@ -178,29 +179,65 @@ def _described(own: tuple[Card, ...], cpus: int | None, memory: int | None) -> s
     return ", ".join(parts + ([format_size(memory)] if memory else []))
 
 
+class HeldCard(NamedTuple):
+    """A card that one of the queue's jobs has, as that job's node describes it."""
+
+    job: int
+    label: str
+    kind: str
+    number: int | None
+    is_shared: bool
+
+
 def device_rows(
-    nodes: Sequence[Node],
-    target: str,
-    drained: str | None,
-    ours: Mapping[tuple[str | None, int | None], list[int]],
+    nodes: Sequence[Node], target: str, drained: str | None, ours: Mapping[str, list[HeldCard]]
 ) -> list[DeviceStatus]:
-    """`ours` has the jobs that hold each device, by node and index."""
-    return [
-        DeviceStatus(
-            **{key: getattr(card, key) for key in set(card.__struct_fields__) - _JUDGED_HERE},
-            index=position if card.index is None else card.index,
-            state=DRAINED if card.state == FREE and (node.down or drained) else card.state,
-            reason=card.reason or (node.down or drained if card.state == FREE else None),
-            node=node.name,
-            target=target,
-            jobs=[] if card.index is None else ours.get((node.name, card.index), []),
-            queues=node.queues,
-            node_cpus=node.cpus,
-            node_memory_bytes=node.memory_bytes,
-        )
-        for node in nodes
-        for position, card in enumerate(node.cards)
-    ]
+    """`ours` is by node."""
+    rows = []
+    for node in nodes:
+        for position, (card, held) in enumerate(zip(node.cards, _holders(node, ours), strict=True)):
+            is_out = card.state == FREE and (node.down or drained)
+            rows.append(
+                DeviceStatus(
+                    **{key: getattr(card, key) for key in set(card.__struct_fields__) - _JUDGED_HERE},
+                    index=position if card.index is None else card.index,
+                    state=DRAINED if is_out else card.state,
+                    reason=", ".join(one.label for one in held) or card.reason or is_out or None,
+                    node=node.name,
+                    target=target,
+                    jobs=[one.job for one in held],
+                    queues=node.queues,
+                    node_cpus=node.cpus,
+                    node_memory_bytes=node.memory_bytes,
+                )
+            )
+    return rows
+
+
+def _holders(node: Node, ours: Mapping[str, list[HeldCard]]) -> list[list[HeldCard]]:
+    """For each of its cards. A job whose cgroup has renumbered them gets others that the scheduler has given out."""
+    holders: list[list[HeldCard]] = [[] for _ in node.cards]
+    unplaced = []
+
+    def place(held: HeldCard, number: int | None) -> bool:
+        for card, others in zip(node.cards, holders, strict=True):
+            has_room = all(held.is_shared and one.is_shared and one.job != held.job for one in others)
+            if (
+                card.kind == held.kind
+                and card.state == ALLOCATED
+                and has_room
+                and number in (None, card.index)
+            ):
+                others.append(held)
+                return True
+        return False
+
+    for held in ours.get(node.name, ()):
+        if held.number is None or not place(held, held.number):
+            unplaced.append(held)
+    for held in unplaced:
+        place(held, None)
+    return holders
 
 
 def node_findings(nodes: Sequence[Node], remedy: str) -> list[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from math import inf
 from typing import ClassVar
@@ -15,7 +16,7 @@ from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
 from gpuce.model.traits import Traits
-from gpuce.model.units import counted
+from gpuce.model.units import counted, format_duration
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch.attempts import (
     BatchHandle,
@@ -30,10 +31,12 @@ from gpuce.targets.batch.checking import check, expressed_by
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.diagnosis import diagnose
 from gpuce.targets.batch.follower import Followers
+from gpuce.targets.batch.forecasts import Forecasts
 from gpuce.targets.batch.handover import Submitter
-from gpuce.targets.batch.inventory import device_rows
+from gpuce.targets.batch.inventory import HeldCard, device_rows
 from gpuce.targets.batch.scheduler import BatchSettings, Scheduler
 from gpuce.targets.batch.shell import NotInstalled
+from gpuce.targets.described import request_comments
 from gpuce.targets.target import (
     Approval,
     DeviceStatus,
@@ -62,6 +65,7 @@ class BatchTarget(Target[BatchHandle]):
         super().__init__(name, site, settings)
         self._cluster = Cluster(name, site, self.kind(settings))
         self._followers = Followers(self, self._cluster)
+        self._forecasts = Forecasts(self._cluster)
         self._submitter = Submitter(self, self._cluster, self._expect_news)
         site.spawn(self._followers.run())
         self.expresses = expressed_by(self._cluster.scheduler)
@@ -97,9 +101,12 @@ class BatchTarget(Target[BatchHandle]):
             if len(first) < len(jobs)
             else ""
         )
+        request = "\n".join(request_comments(jobs[0], self.site.home))
         # A manifest in JSON has no comments, and stays usable as it is.
         is_json = handover.text.lstrip().startswith("{")
-        return handover.text if is_json else f"{handover.text}\n# submitted with: {command}\n{rest}"
+        return (
+            handover.text if is_json else f"{handover.text}\n# submitted with: {command}\n{request}\n{rest}"
+        )
 
     async def accept(self, first: StoredJob) -> None:
         if refusal := await self._submitter.first_answer(first):
@@ -209,17 +216,33 @@ class BatchTarget(Target[BatchHandle]):
 
     async def details(self, job: StoredJob) -> list[str]:
         await self._followers.of(job.submission).await_news(job)
-        return []
+        if job.state is not State.WAITING or job.native_id is None or job.stale:
+            return []
+        if (start := await self._forecasts.of(job, job.native_id)) is None:
+            return []
+        when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start))
+        left = format_duration(start - time.time()) if start > time.time() + 60 else None
+        return [f"{self.name} expects to start it " + (f"in {left}, at {when}" if left else "at any moment")]
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
         nodes = await self._cluster.nodes(environ)
         if nodes is None:
             raise GpuceError(f"{self.name} does not let you list its nodes")
-        ours: dict[tuple[str | None, int | None], list[int]] = {}
+        ours: dict[str, list[HeldCard]] = {}
         async for job in in_slices([attempt.job for attempt in self.attempts.values()]):
             receipt = self.queue.receipt(job)
-            for device in receipt.get("devices", []):
-                ours.setdefault((receipt.get("node"), device.get("index")), []).append(job.id)
+            # On a shared site, everyone may read this, and a job's name is private.
+            whose = f"of {job.submission.owner.user}" if self.site.home.system else f"({job.name})"
+            ours.setdefault(receipt.get("node") or "", []).extend(
+                HeldCard(
+                    job.id,
+                    f"job {job.id} {whose}",
+                    card.get("kind", "gpu"),
+                    card.get("index"),
+                    job.spec.share,
+                )
+                for card in receipt.get("devices", [])
+            )
         return device_rows(nodes, self.name, self.site.drains.get(self.name), ours)
 
     async def traits(self, environ: Mapping[str, str]) -> Traits:

@@ -17,6 +17,7 @@ from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Running, Suspended, Timing
 from gpuce.model.units import counted, format_size
+from gpuce.targets.described import request_comments
 from gpuce.targets.local import diagnosis, loads, preflight, reasons
 from gpuce.targets.local.dispatcher import Dispatcher, LocalSettings
 from gpuce.targets.local.occupancy import LocalTerms, need_of
@@ -123,7 +124,13 @@ class LocalTarget(Target[LocalHandle]):
         spec = jobs[0].spec
         folder = spec.cwd if spec.sandbox is None else "a folder of its own"
         heading = f"# {counted(len(jobs), 'job')} for {self.name}, with {wanted(spec)}, in {folder}"
-        return "\n".join([heading, *(shlex.join(command_of(job)) for job in jobs)])
+        return "\n".join(
+            [
+                heading,
+                *request_comments(jobs[0], self.site.home),
+                *(shlex.join(command_of(job)) for job in jobs),
+            ]
+        )
 
     async def dispatch(self) -> None:
         for job_id, since in list(self._unattached_since.items()):

@@ -14,6 +14,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuce.targets.batch import CommandFailed, Shell, Status
+from gpuce.targets.batch.replies import moment
 from gpuce.targets.batch.shell import unexpected
 from gpuce.targets.slurm.commands import numbers, on, plain
 from gpuce.targets.slurm.nodes import reason_of
@@ -115,6 +116,16 @@ def status(shell: Shell, ids: Sequence[str], resource: str) -> dict[str, Status]
     if failures and len(failures) == len(groups):
         raise failures[0]
     return statuses
+
+
+def expected_start(shell: Shell, native: str) -> float | None:
+    """What `squeue --start` shows. Slurm has none until its backfill has planned the job."""
+    job, _, cluster = native.partition(";")
+    fields = {"job": "JobArrayID", "state": "State", "start": "StartTime"}
+    rows = _listed(shell, fields, *on(cluster), "--array", f"--jobs={job}")
+    return next(
+        (moment(row["start"]) for row in rows if (row["job"], row["state"]) == (job, "PENDING")), None
+    )
 
 
 def history(shell: Shell, ids: Sequence[str], resource: str) -> dict[str, Status]:

@@ -23,7 +23,7 @@ from gpuce.targets.batch import (
     Status,
     Unreadable,
 )
-from gpuce.targets.slurm import judging, listings, nodes, request, site
+from gpuce.targets.slurm import deadline, judging, listings, nodes, request, site
 from gpuce.targets.slurm.commands import UNREACHED, config, on, plain
 from gpuce.targets.slurm.exported import write_exported
 from gpuce.targets.slurm.settings import SlurmSettings
@@ -107,6 +107,7 @@ class Slurm(Scheduler):
 
     def prepare(self, shell: Shell, batch: Batch) -> None:
         write_exported(shell, batch)
+        deadline.tell_shepherds(batch, shell.environ)
         if clusters := batch.words.get("clusters"):
             Path(batch.folder, _CLUSTERS).write_text(clusters)
 
@@ -133,6 +134,9 @@ class Slurm(Scheduler):
 
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         return listings.status(shell, ids, self.settings.gres)
+
+    def expected_start(self, shell: Shell, native_id: str) -> float | None:
+        return listings.expected_start(shell, native_id)
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         return listings.history(shell, ids, self.settings.gres)
