@@ -34,7 +34,13 @@ def die_at(monkeypatch, *fatal_moments):
 def test_no_byte_is_lost_or_repeated_wherever_the_daemon_dies(tmp_path, monkeypatch, append, fatal_write):
     log = tmp_path / "log"
     log.write_bytes(b"earlier\n")
-    order = {"files": str(tmp_path / "job/1"), "stdout": str(log), "stderr": str(log), "append": append}
+    order = {
+        "files": str(tmp_path / "job/1"),
+        "stdout": str(log),
+        "stderr": str(log),
+        "attempt": 2,
+        "append": append,
+    }
     die_at(monkeypatch, fatal_write)
     for source in b"same\n", b"same\n" * 2, b"same\n" * 3:
         with contextlib.suppress(Killed):

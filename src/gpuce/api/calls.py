@@ -123,6 +123,14 @@ class OneJob(TypedDict):
     job: str
 
 
+class SomeJobs(TypedDict):
+    ids: Annotated[list[str], Parameter(list, "Ids, ranges such as 12-40, and sweep:12")]
+
+
+class JobFileParams(TypedDict):
+    id: Annotated[str, Parameter(description="A job's id, or sweep:12")]
+
+
 class JobFilter(TypedDict):
     """The jobs with these ids, or else all; then narrowed by the other keys."""
 
@@ -235,9 +243,27 @@ SHOW = Call[OneJob, types.JobHistory](
 )
 WHY = Call[OneJob, types.JobExplanation](
     "why",
-    "A job after a fresh look, with `details` of what is in its way.",
+    "A job after a fresh look, with `details` of what is in its way, or `advice` on what it lacked.",
     "compute.read",
     RestRoute("GET", "/jobs/{id}/why", "why"),
+)
+WHY_JOBS = Call[SomeJobs, types.JobsExplanation](
+    "why_jobs",
+    "Several jobs, such as a sweep's, grouped by why they failed or wait.",
+    "compute.read",
+    RestRoute("GET", "/why", "why_jobs"),
+)
+TAILS = Call[SomeJobs, list[types.JobTail]](
+    "tails",
+    "The `log_tail`, which a listing leaves out, of the first 200 of these jobs that have failed or were lost.",
+    "compute.read",
+    RestRoute("GET", "/tails", "tails"),
+)
+JOB_FILE = Call[JobFileParams, types.JobFileText](
+    "job_file",
+    "A job file that submits a job or a sweep again.",
+    "compute.read",
+    RestRoute("GET", "/jobfile", "job_file"),
 )
 SELECT = Call[SelectParams, list[str]](
     "select", "The ids of your own jobs, as ranges.", "compute.read", RestRoute("GET", "/ids", "ids")

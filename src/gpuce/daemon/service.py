@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpuce.daemon.binding import Binding
+from gpuce.daemon.explaining import ExplainingHandlers
 from gpuce.daemon.jobs import JobHandlers
 from gpuce.daemon.machine import MachineHandlers
 from gpuce.daemon.offer import OfferHandlers
@@ -19,6 +20,7 @@ def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) ->
     """One for every call but those that the server answers itself."""
     return [
         *jobs.bindings(),
+        *ExplainingHandlers(queue, settings, jobs).bindings(),
         *MachineHandlers(queue, settings).bindings(),
         *OfferHandlers(queue, settings).bindings(),
         *RemoteSubmissionHandlers(queue.site, settings, jobs).bindings(),

@@ -82,6 +82,9 @@ class CopiedLogs:
                 with suppress(OSError), self._open(each) as file:
                     if not self._order["append"] and os.path.isfile(file.name):
                         file.truncate(0)
+            if self._order["append"]:
+                start = files.LogStart(self._order["attempt"], *map(self._size, STREAMS))
+                files.write_log_start(self._order["files"], start)
         if text:
             self._write(stream, text)
         if self._streams.get(stream) != {"position": position}:
@@ -107,11 +110,14 @@ class CopiedLogs:
         """Both streams may go to one log, so what is written from now on is no part of a write that broke off."""
         for stream in STREAMS:
             if "writing_at" in (state := self._streams.get(stream, {})):
-                try:
-                    arrived = max(os.path.getsize(self._order[stream] or os.devnull) - state["writing_at"], 0)
-                except OSError:
-                    arrived = 0
+                arrived = max(self._size(stream) - state["writing_at"], 0)
                 state["writing"] = min(state.get("writing", arrived), arrived)
+
+    def _size(self, stream: Stream) -> int:
+        try:
+            return os.path.getsize(self._order[stream] or os.devnull)
+        except OSError:
+            return 0
 
     def remark(self, message: str) -> None:
         """Tells the logs' reader that they are not whole."""
