@@ -185,8 +185,9 @@ class LocalTarget(Target[LocalHandle]):
                     and attempt.opened_at + seconds > drain.at
                 ):
                     raise Refused(f"a card of job {attempt.job.id} {drain}")
-        for attempt in attempts:
-            self.queue.after_commit(partial(self.shepherding.instruct, attempt))
+
+    def revised(self, attempt: LocalAttempt) -> None:
+        self.queue.after_commit(partial(self.shepherding.instruct, attempt))
 
     def ended(self, job: StoredJob) -> None:
         self.shepherding.ended(job)
