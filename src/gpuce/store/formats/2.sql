@@ -120,6 +120,9 @@ CREATE TABLE identities (
     UNIQUE (kind, key)
 );
 
+-- Lines that the journal may not have yet; see `store/journal.py`.
+CREATE TABLE unjournalled (number INTEGER PRIMARY KEY, line TEXT NOT NULL);
+
 CREATE TABLE tokens (
     hash TEXT PRIMARY KEY,
     uid INTEGER NOT NULL,
