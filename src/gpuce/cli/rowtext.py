@@ -59,15 +59,21 @@ def row_note(row: ListingRow, with_values: bool = True) -> str:
 
 def sweep_note(sweep: SweepView) -> str:
     """Such as `8 running, 67 waiting, 5 failed, 120 succeeded; about 35m left`."""
-    counts, left = sweep["counts"], sweep["seconds_left"]
+    counts = sweep["counts"]
     parts = [tally({state: counts.get(state, 0) for state in _MOST_TELLING})]
-    if left is not None:
-        # Seconds would be a false precision.
-        rounded = round(left / 60) * 60 if left > 120 else max(round(left), 1)
-        parts.append(f"{'at most' if sweep['left_at_most'] else 'about'} {format_duration(rounded)} left")
+    if left := time_left(sweep):
+        parts.append(left)
     if sweep["reason"] and "running" not in counts:
         parts.append(sweep["reason"])
     return "; ".join(parts)
+
+
+def time_left(sweep: SweepView) -> str:
+    if (left := sweep["seconds_left"]) is None:
+        return ""
+    # Seconds would be a false precision.
+    rounded = round(left / 60) * 60 if left > 120 else max(round(left), 1)
+    return f"{'at most' if sweep['left_at_most'] else 'about'} {format_duration(rounded)} left"
 
 
 def place_of(view: JobView | SweepView) -> str:
