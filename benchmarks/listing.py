@@ -84,8 +84,14 @@ CASES = {
 MEASURES = {
     "ls on a terminal": lambda gpuce, connection: lines_on_terminal(gpuce, "ls"),
     "ls in a pipe": lambda gpuce, connection: gpuce("ls"),
-    "the listing call": lambda gpuce, connection: connection.call(calls.LISTING, calls.listing_params()),
+    "the listing call": lambda gpuce, connection: find(connection),
+    "the same for failed jobs": lambda gpuce, connection: find(connection, states=["failed"]),
+    "a name that no job has": lambda gpuce, connection: find(connection, search="nothing"),
 }
+
+
+def find(connection, **wanted):
+    return connection.call(calls.LISTING, calls.listing_params(calls.job_filter(**wanted)))
 
 
 def compare(prepare):
@@ -100,7 +106,7 @@ def compare(prepare):
             stack.callback(stop, gpuce)
             prepare(gpuce, size)
             connection = stack.enter_context(SocketConnection({**os.environ, **gpuce.environ}))
-            assert sum(connection.call(calls.LISTING, calls.listing_params())["counts"].values()) == size
+            assert sum(find(connection)["counts"].values()) == size
             queues.append((gpuce, connection))
         for what, measure in MEASURES.items():
             rounds = [[seconds(measure, *queue) for queue in queues] for _ in range(ROUNDS)]

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from gpuce.cli.output import print_table
+from gpuce.cli.terminal import wrapped
 
 HEADER = ["ID", "NAME", "NOTE"]
 ROWS = [[1, "a-name-of-some-length", "a note that is too long to stand beside it"], [2, None, "short"]]
@@ -33,3 +34,8 @@ def test_on_a_narrow_terminal_a_long_note_goes_beneath_its_row(capsys, monkeypat
         "    beside it",
         "2   -                      short",
     ]
+
+
+def test_wrapping_measures_wide_characters_and_keeps_a_count_with_its_word():
+    assert wrapped("12 running, 1,300 waiting", 20) == ["12 running,", "1,300 waiting"]
+    assert wrapped("a 日本語日本語", 5) == ["a", "日本", "語日", "本語"]

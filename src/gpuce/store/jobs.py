@@ -225,7 +225,10 @@ class Jobs:
         for start in range(0, len(ids), _PAGE):
             some = to_json(ids[start : start + _PAGE])
             yield self._select(
-                "WHERE id IN (SELECT value FROM json_each(?)) AND state = ?", some, state, outlines=True
+                "NOT INDEXED WHERE id IN (SELECT value FROM json_each(?)) AND state = ?",
+                some,
+                state,
+                outlines=True,
             )
 
     def add(self, jobs: Sequence[StoredJob]) -> None:
