@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ class Tail:
         }
         # The attempt whose output was copied last.
         self._attempt: int | None = None
+        # The streams that have been copied from since the last heading, and so may have left a line open.
+        self._unended: set[Stream] = set()
 
     @property
     def printed(self) -> bool:
@@ -57,6 +60,7 @@ class Tail:
         if sizes == self._offsets:
             return
         self._offsets = {stream: at if at <= sizes[stream] else 0 for stream, at in self._offsets.items()}
+        self._unended &= {stream for stream, at in self._offsets.items() if at}
         history = self._connection.show(self._job["id"]).get("attempt_history", [])
         attempts = [one for one in history if one["stdout_offset"] is not None]
         for attempt, following in pairwise([None, *attempts, None]):
@@ -70,6 +74,12 @@ class Tail:
             self._copy_up_to(ends)
 
     def mark(self, heading: str) -> None:
+        for stream in self._unended:
+            last, end = io.BytesIO(), self._offsets[stream]
+            self._connection.copy_log(self._job, stream, end - 1, last, end)
+            self._sinks[stream].write(b"" if last.getvalue() == b"\n" else b"\n")
+            self._sinks[stream].flush()
+        self._unended.clear()
         sink = self._sinks["stdout"]
         sink.write(f"--- {heading} ---\n".encode(sys.stdout.encoding, "backslashreplace"))
         sink.flush()
@@ -79,6 +89,7 @@ class Tail:
             offset, end = self._offsets[stream], ends[stream]
             if end is None or end > offset:
                 self._offsets[stream] = self._connection.copy_log(self._job, stream, offset, sink, end)
+                self._unended |= {stream} if self._offsets[stream] > offset else set()
                 sink.flush()
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, BinaryIO, Self
 
 from gpuce.api import calls
@@ -13,9 +14,11 @@ from gpuce.api.calls import Call, Given, JobFilter, ListParams, Params, Result, 
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Changed, JobHistory, JobView, WaitResult
 from gpuce.model.errors import NotFound
+from gpuce.model.ids import to_ranges
 
 # A log is searched from its end, in pieces that grow between these sizes.
 _FIRST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
+_TAILS_AT_ONCE = 200
 
 
 class Connection(ABC):
@@ -85,6 +88,17 @@ class Connection(ABC):
         )
         result.setdefault("warnings", [])  # A service of 0.1.1 has none.
         return result
+
+    def with_tails(self, jobs: Iterable[JobView]) -> Iterator[JobView]:
+        """The jobs of a listing, with the `log_tail` that it leaves out."""
+        rest = iter(jobs)
+        while some := list(islice(rest, _TAILS_AT_ONCE)):
+            failed = {
+                job["id"]: job for job in some if job["state"] in ("failed", "lost") and "log_tail" in job
+            }
+            for tail in self.call(calls.TAILS, {"ids": to_ranges(failed)}) if failed else ():
+                failed[tail["id"]]["log_tail"] = tail["log_tail"]
+            yield from some
 
     def every_job(self, wanted: JobFilter, strict: bool = True) -> Iterator[JobView]:
         """Fetched a page at a time. With `strict`, an id that has no job is an error."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NoReturn
 
 from gpuce.model.errors import Refused
@@ -16,6 +17,7 @@ from gpuce.targets.described import options_of
 from gpuce.targets.orders import command_of
 
 _TAKING_PARAMETERS = "name", "cwd", "stdout", "stderr"
+_MOST_ROWS = 5000
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 
 
@@ -25,21 +27,25 @@ def job_file(job: StoredJob) -> str:
     draft.leave_out("max_running")
     if job.submission.count > 1:
         draft.leave_out("after_each", "It waited for the job at its own place in that sweep")
-    used = {name: [value] for name, value in job.params.items() if name in draft.names_used()}
-    if used and job.line is None and "name" not in used and job.submission.edition > 1:
-        return draft.text(job.spec.command, used)
+    if job.line is None and job.submission.edition > 1:
+        return draft.text(job.spec.command, rows=[job.params] if job.params else [])
+    # A line is no list of words, and its `{id}` is text.
     for name in draft.options.keys() & _TAKING_PARAMETERS:
         draft.options[name] = (expand_folder if name == "cwd" else expand)(draft.options[name], job.params)
     if job.line is not None:
         draft.options["name"] = job.name
-    return draft.text(command_of(job), {})
+    return draft.text(command_of(job))
 
 
 def sweep_file(record: SubmissionRecord, example: StoredJob, are_alike: bool, has_started: bool) -> str:
     """It has the options of one `example` of its jobs."""
     draft = _JobFileDraft(f"sweep:{record.submission.id}", example.submission, has_started)
-    if record.lines is not None or record.table:
-        flag = "--commands" if record.lines is not None else "--params"
+    rows = [
+        dict(zip(record.table, row, strict=True))
+        for row in islice(zip(*record.table.values(), strict=True), _MOST_ROWS + 1)
+    ]
+    if record.lines is not None or len(rows) > _MOST_ROWS:
+        flag = "--commands" if record.lines is not None else "a long table of --params"
         draft.refuse(
             f"its jobs are from {flag}; submit that file again, or name one job, such as {example.id}"
         )
@@ -51,7 +57,7 @@ def sweep_file(record: SubmissionRecord, example: StoredJob, are_alike: bool, ha
         draft.remarks.append(
             f"Only a variable used {{{name}}}, so give that one its value again, as K={{{name}}}."
         )
-    return draft.text(example.spec.command, record.parameters)
+    return draft.text(example.spec.command, rows, record.parameters)
 
 
 class _JobFileDraft:
@@ -81,7 +87,12 @@ class _JobFileDraft:
     def refuse(self, why: str) -> NoReturn:
         raise Refused(f"there is no job file for {self._subject}, since {why}")
 
-    def text(self, command: Sequence[str], parameters: Mapping[str, list[str]]) -> str:
+    def text(
+        self,
+        command: Sequence[str],
+        rows: Sequence[Mapping[str, str]] = (),
+        parameters: Mapping[str, list[str]] = {},
+    ) -> str:
         if (script := self._spec.script) and script.interpreter:
             self.options.setdefault("name", command[0].rpartition("/")[2])
             self.remarks.append(
@@ -94,10 +105,10 @@ class _JobFileDraft:
             lines += [
                 f"{key} = {_toml(value)}" for key, value in {"command": command, **self.options}.items()
             ]
+            lines += ["params = [", *(f"    {_toml(row)}," for row in rows), "]"] * bool(rows)
             lines += ["", "[param]"] * bool(parameters)
             for name, values in parameters.items():
-                key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name)
-                lines.append(f"{key} = {_toml(_as_range(values) or values)}")
+                lines.append(f"{_key(name)} = {_toml(_as_range(values) or values)}")
         except UnicodeEncodeError as error:
             self.refuse(f"{error.object[:60]!r} is not UTF-8, which is all that TOML can hold")
         return "\n".join(lines) + "\n"
@@ -132,7 +143,13 @@ def _as_range(values: list[str]) -> str | None:
     return f"{values[0]}..{values[-1]}" if counts_up else None
 
 
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name)
+
+
 def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_key(name)} = {_toml(one)}" for name, one in value.items()) + " }"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_toml, value))}]"
     if not isinstance(value, str):
