@@ -14,7 +14,7 @@ from gpuce.api import calls
 from gpuce.api.calls import Stream, Verb, job_filter
 from gpuce.api.options import JobOptions, Options, Path, Value
 from gpuce.api.requests import SweepTable
-from gpuce.api.types import JobView, UsageReport
+from gpuce.api.types import JobsExplanation, JobView, UsageReport
 from gpuce.client.records import Gpu, Job, Logs, Usage, gpu_from, job_from
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
@@ -95,10 +95,24 @@ class Client:
         return job_from(shown, shown["events"])
 
     def why(self, job: Job | int) -> Job:
-        """The job after a fresh look. Its `reason` says why it waits or ended, and `details` what is in its way."""
+        """The job after a fresh look. Its `reason` says why it waits or ended, and `details` what is in its way.
+
+        A failed job has its `log_tail`, and `advice` if it lacked memory or time.
+        """
         with self._connect() as connection:
             explained = connection.call(calls.WHY, {"job": str(_plain(job))})
         return job_from(explained, explained["events"], explained["details"])
+
+    def why_all(self, jobs: Jobs | str) -> JobsExplanation:
+        """Some jobs, or `"sweep:12"`, grouped by why they failed or wait, as `gpuce why --json` has them."""
+        ids = [jobs] if isinstance(jobs, str) else to_ranges(_ids(jobs))
+        with self._connect() as connection:
+            return connection.call(calls.WHY_JOBS, {"ids": ids})
+
+    def job_file(self, job: Job | int | str) -> str:
+        """The text of a job file that submits a job, or `"sweep:12"`, again."""
+        with self._connect() as connection:
+            return connection.call(calls.JOB_FILE, {"id": str(_plain(job))})["text"]
 
     def jobs(
         self,
@@ -119,7 +133,7 @@ class Client:
         with self._connect() as connection:
             ids = None if sweep is None else [f"sweep:{_plain(sweep)}"]
             wanted = job_filter(ids, for_daemon(name), [state] if state else [], user=user, target=on)
-            return list(map(job_from, connection.every_job(wanted)))
+            return list(map(job_from, connection.with_tails(connection.every_job(wanted))))
 
     def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
@@ -136,14 +150,18 @@ class Client:
                     break
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"the jobs did not end within {timeout} s")
-            found = {view["id"]: view for view in connection.every_job(job_filter(ranges))}
+            found = {
+                view["id"]: view for view in connection.with_tails(connection.every_job(job_filter(ranges)))
+            }
             return [job_from(found.get(job_id) or connection.show(job_id)) for job_id in ids]
 
-    def logs(self, job: Job | int) -> Logs:
-        """What the job has written so far. Bytes that are not UTF-8 are replaced."""
+    def logs(self, job: Job | int, *, lines: int | None = None) -> Logs:
+        """What the job has written so far, or each log's last `lines`. Bytes that are not UTF-8 are replaced."""
+        if lines is not None and not (isinstance(lines, int) and lines >= 0):
+            raise Refused(f"lines is a number of lines, not {lines!r}")
         with self._connect() as connection:
             shown = connection.show(_plain(job))
-            return Logs(_log(connection, shown, "stdout"), _log(connection, shown, "stderr"))
+            return Logs(_log(connection, shown, "stdout", lines), _log(connection, shown, "stderr", lines))
 
     def output(self, job: Job | int, folder: Path) -> list[str]:
         """Copies the output files of an ended job's sandbox into a folder, and returns their paths."""
@@ -266,9 +284,9 @@ def _canonical(options: JobOptions) -> Options:
     return given
 
 
-def _log(connection: Connection, job: JobView, stream: Stream) -> str:
+def _log(connection: Connection, job: JobView, stream: Stream, lines: int | None) -> str:
     sink = io.BytesIO()
-    connection.copy_log(job, stream, 0, sink)
+    connection.copy_log(job, stream, 0 if lines is None else connection.last_lines(job, stream, lines), sink)
     return sink.getvalue().decode(errors="replace")
 
 

@@ -107,7 +107,7 @@ class Notifier:
         failed = (
             await jobs.only(VERBS["retry"]).first(_FAILURES_NAMED) if VERBS["retry"] & counts.keys() else []
         )
-        views = [view async for view in self._reader.views(caller, [last] if last else [])]
+        views = await self._reader.views_with_tails(caller, [last] if last else [])
         state = next((state for state in _WORST_FIRST if counts[state]), State.LOST)
         if submission.sweep:
             name = sweep_name(last) if last else ""
@@ -127,7 +127,7 @@ class Notifier:
             "counts": {one.value: count for one, count in counts.items()},
             "summary": _one_line(summary),
             "job": views[0] if views else None,
-            "failures": [view async for view in self._reader.views(caller, failed)],
+            "failures": await self._reader.views_with_tails(caller, failed),
         }
 
     def _context(self, submission: Submission) -> Context | None:
