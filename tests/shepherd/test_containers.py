@@ -84,6 +84,22 @@ def test_its_files_arguments_variables_and_streams_are_the_users(box):
     assert box.is_clear()
 
 
+def test_it_leaves_a_result_and_says_that_it_is_done(box):
+    gpuce = box.gpuce
+    gpuce.write("vars", "OUT=$GPUCE_RESULT")
+    script = (
+        "echo '{\"n\": 1}' >$OUT.new && mv $OUT.new $GPUCE_RESULT && touch $GPUCE_DONE up && exec sleep 600"
+    )
+    job = box.start("--env-file", "vars", script=script)
+    gpuce("cancel", job)
+    assert gpuce.finish(job)["result"] == {"n": 1}
+    (mark,) = gpuce.home.rglob("*.taken")
+    assert '"done": true' in mark.read_text()
+    (warning,) = gpuce.finish(box.submit(script="echo precious >$GPUCE_RESULT"))["warnings"]
+    assert Path(warning.rpartition("the file is ")[2]).read_text() == "precious\n"
+    assert box.is_clear()
+
+
 def test_the_command_is_optional_and_follows_the_entry_point(box):
     gpuce = box.gpuce
     assert gpuce.output(gpuce.submit(*box.options)) == "its own command\n"

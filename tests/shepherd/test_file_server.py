@@ -36,6 +36,13 @@ def close(descriptor, really=os.close):
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 os.close = close
 """
+ONE_BLOCK = """
+def write(descriptor, data, really=os.write):
+    if len(data) > 4096:
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+    return really(descriptor, data)
+os.write = write
+"""
 
 
 @pytest.fixture
@@ -91,3 +98,10 @@ def test_output_that_is_refused_on_closing_leaves_the_true_status_and_a_warning(
     assert shepherd.wait() == 0
     assert (receipt()["exit_code"], receipt().get("cause")) == (0, None)
     assert receipt()["warnings"] == ["some of its output was lost: Disk quota exceeded"]
+
+
+def test_a_result_for_which_the_receipt_has_no_room_stays_in_its_file(start, tmp_path):
+    shepherd, receipt = start("""printf '{"a": "%05000d"}' 0 >"$GPUCE_RESULT"; exit 3""", ONE_BLOCK)
+    assert shepherd.wait() == 0
+    assert receipt()["exit_code"] == 3 and "quota was full" in receipt()["warnings"][0]
+    assert json.loads((tmp_path / "1.result.json").read_text()) == {"a": "0" * 5000}

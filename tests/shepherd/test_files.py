@@ -91,7 +91,7 @@ def test_a_mark_that_was_made_on_a_full_disk_still_takes_the_receipt(path, monke
     "ending",
     [
         {"exit_code": 0, "signal": None, "cause": None},
-        {"exit_code": None, "signal": 15, "cause": "shepherd_failure"},
+        {"exit_code": None, "signal": 15, "cause": "shepherd_failure", "warned": True, "done": True},
     ],
 )
 def test_a_status_fits_in_an_inode_where_there_is_no_room_for_a_receipt(path, ending):

@@ -51,6 +51,14 @@ class TestKubernetes(SchedulerContract):
         eventually(lambda: words in (gpuce.show(job)["reason"] or ""), f"the reason {words!r}")
         assert gpuce.show(job)["state"] == "waiting"
 
+    def test_a_job_that_is_stopped_keeps_its_result_and_a_long_one_is_a_warning(self, gpuce):
+        script = """trap 'echo {} >$GPUCE_RESULT; exit 0' TERM; echo up; sleep 900 & wait"""
+        stopped = self.start(gpuce, command=["sh", "-c", script])
+        long = self.submit(gpuce, "--", "sh", "-c", """printf '{"a": "%05000d"}' 0 >$GPUCE_RESULT""")
+        gpuce("cancel", stopped)
+        assert gpuce.finish(stopped)["result"] == {}
+        assert "4 KiB" in gpuce.finish(long)["warnings"][-1]
+
     def test_the_log_is_whole_after_a_restart_a_cancel_and_a_time_limit(self, gpuce, cluster):
         script = r"""
             trap 'printf "saved\r\377"; exit 5' TERM; echo up

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import stat
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from gpuce.model.results import MOST_BYTES, UnusableResult, parse_result
 from gpuce.shepherd import files
 
 _NOT_PLAIN = "is not a plain file"
+_BYTES_TO_SPARE = 1000
 
 
 def paths(stem: str) -> dict[str, str]:
@@ -29,7 +31,7 @@ class Answers:
         # A node with no shared folder has them in one that goes with the job.
         self._lasting = os.path.isabs(own)
         self._so_far: Receipt = {}
-        self._spent: list[str] = []
+        self._spent: set[str] = set()
 
     def so_far(self) -> Receipt:
         """For the progress, which is all that is left if the node fails. The program may be writing just now."""
@@ -43,14 +45,21 @@ class Answers:
         stem, self.stem = self.stem, self.own
         if os.path.lexists(stem + files.DONE):
             receipt["done"] = True
-            self._spent.append(files.DONE)
+            self._spent.add(files.DONE)
         try:
             if (result := _read(stem + files.RESULT)) is not None:
                 receipt["result"] = result
-                self._spent.append(files.RESULT)
+                self._spent.add(files.RESULT)
         except UnusableResult as fault:
             kept = self._keep(stem + files.RESULT) and self._lasting
             warn(f"{fault}; the file is {self.own}{files.RESULT}" if kept else str(fault))
+
+    def shorten(self, receipt: Receipt) -> None:
+        """For a full disk. A long result stays in its file."""
+        if len(json.dumps(receipt.get("result"))) > _BYTES_TO_SPARE:
+            del receipt["result"]
+            receipt["warnings"].append("it has no result, since the disk or its quota was full")
+            self._spent.discard(files.RESULT)
 
     def tidy(self) -> None:
         """Once the receipt has all that they held."""

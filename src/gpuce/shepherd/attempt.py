@@ -121,7 +121,7 @@ class Attempt:
         return self.receipt
 
     def write_receipt(self, durable: bool) -> None:
-        """Where there is no room for all of it, the series go, and the rest fits in the mark's own block."""
+        """Where there is no room for all of it, the series and a long result go, and the rest fits in one block."""
         path, token = self.order["files"], self.order["token"]
         try:
             written = files.add_receipt(path, token, self.receipt, durable)
@@ -131,6 +131,7 @@ class Attempt:
             brief = copy.deepcopy(self.receipt)
             for device in brief.get("devices", ()):
                 device.pop("series", None)
+            self.answers.shorten(brief)
             written = files.add_receipt(path, token, brief, durable)
         if written:
             self.answers.tidy()

@@ -154,7 +154,8 @@ def write_status(files: str, token: str, receipt: Receipt) -> None:
     if _may_write(taker(files), token):
         ending = receipt.get("exit_code"), receipt.get("signal"), receipt.get("cause")
         times = int(receipt.get("ended_at") or 0), round(receipt.get("seconds") or 0)
-        words = ["" if word is None else str(word) for word in (_digest(token), *times, *ending)]
+        facts = "w" * receipt.get("warned", False) + "d" * receipt.get("done", False)
+        words = ["" if word is None else str(word) for word in (_digest(token), *times, *ending, facts)]
         os.symlink(",".join(words), files + _STATUS)
 
 
@@ -246,7 +247,7 @@ def _read_mark(files: str) -> tuple[Taker, bytes] | None:
 
 def _read_status(files: str, token: str) -> Receipt | None:
     try:
-        digest, ended_at, seconds, exit_code, signal, cause = os.readlink(files + _STATUS).split(",")
+        digest, ended_at, seconds, exit_code, signal, cause, facts = os.readlink(files + _STATUS).split(",")
         receipt: Receipt = {
             "started_at": int(ended_at) - int(seconds),
             "ended_at": int(ended_at),
@@ -260,6 +261,8 @@ def _read_status(files: str, token: str) -> Receipt | None:
         }
     except (OSError, ValueError):
         return None
+    if facts:
+        receipt["warned"], receipt["done"] = "w" in facts, "d" in facts
     return receipt if digest == _digest(token) else None
 
 

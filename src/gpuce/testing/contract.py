@@ -6,6 +6,7 @@ A subclass states the facts below, and has a fixture `gpuce`: a `Driver` in whic
 from __future__ import annotations
 
 import shlex
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -138,6 +139,32 @@ class TargetContract:
     def test_a_time_limit_ends_the_job(self, gpuce: Driver) -> None:
         shown = gpuce.finish(self.submit(gpuce, "--time", "4s", "--", *FOREVER))
         assert (shown["state"], shown["reason_code"]) == ("failed", "timeout"), shown
+
+    def test_a_failed_job_has_its_result_and_a_bad_result_is_a_warning(self, gpuce: Driver) -> None:
+        script = 'touch "$GPUCE_DONE" && echo "$0" >"$GPUCE_RESULT" && exit $1'
+        good = self.submit(gpuce, "--", "sh", "-c", script, '{"loss": NaN, "é": [0.5]}', 3)
+        bad = self.submit(gpuce, "--", "sh", "-c", script, "0.5", 0)
+        shown = gpuce.finish(good)
+        assert (shown["exit_code"], shown["result"]) == (3, {"loss": None, "é": [0.5]}), shown
+        shown = gpuce.finish(bad)
+        assert (shown["state"], shown["result"]) == ("succeeded", None), shown
+        assert any("not a JSON object" in warning for warning in shown["warnings"]), shown
+
+    def test_a_job_is_resumed_until_it_is_done(self, gpuce: Driver) -> None:
+        if self.runs_shepherd:
+            # It sends its warning to its shepherd, as a scheduler may, and so need not wait for it.
+            options = "--time", "1h", "--signal", "USR1@1s"
+            first = 'trap "exit 0" USR1; kill -USR1 $PPID; while :; do sleep 0.1; done'
+        else:
+            options, first = ("--time", "8s", "--grace", "0s"), "exec sleep 900"
+        last = 'echo "{\\"deadline\\": ${GPUCE_DEADLINE:-null}}" >"$GPUCE_RESULT"; touch "$GPUCE_DONE"'
+        script = f"if [ $GPUCE_ATTEMPT = 1 ]; then {first}; fi; {last}"
+        began = time.time()
+        shown = gpuce.finish(self.submit(gpuce, "--resume-on", "timeout", *options, "--", "sh", "-c", script))
+        assert shown["state"] == "succeeded" and shown["attempts"] > 1, shown
+        if self.runs_shepherd:
+            # Schedulers count whole seconds.
+            assert began - 2 < shown["result"]["deadline"] - 3600 < time.time()
 
     def test_a_running_job_outlives_the_daemon_and_is_cancelled_with_grace(self, gpuce: Driver) -> None:
         script = "trap 'echo saved; exit 0' TERM; echo up; sleep 900 & wait"

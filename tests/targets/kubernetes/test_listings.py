@@ -68,6 +68,19 @@ def test_a_deletion_counts_only_if_it_came_before_the_end(deleted_at, cause):
     assert listings.statuses([pod, named("Job", "ok")])["ok"].cause == cause
 
 
+def test_only_the_programs_own_termination_message_is_its_result():
+    def ended(reason, message):
+        pod = named("Pod", "fails")
+        pod["status"]["containerStatuses"][0]["state"]["terminated"] |= {"reason": reason, "message": message}
+        return listings.statuses([pod])["fails"]
+
+    killed = ended("OOMKilled", '{"step": 7}')
+    assert (killed.answer, killed.reason) == ({"result": {"step": 7}}, "OOMKilled")
+    unstarted = ended("StartError", "no such file")
+    assert (unstarted.answer, unstarted.reason) == (None, "StartError: no such file")
+    assert "4 KiB" in ended("Error", "x" * 4094 + '"}').answer["warnings"][0]
+
+
 def test_what_is_not_understood_is_no_ending():
     pod, job = named("Pod", "run"), named("Job", "run")
     pod["status"]["phase"] = "Hibernating"

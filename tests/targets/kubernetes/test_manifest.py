@@ -43,6 +43,8 @@ def test_the_request_is_in_the_pod():
         "GPUCE_JOB_ID": "7",
         "GPUCE_ATTEMPT": "2",
         "GPUCE_GPU_COUNT": "2",
+        "GPUCE_RESULT": container["terminationMessagePath"],
+        "GPUCE_DONE": "/dev/shm/gpuce.done",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "4",
     }

@@ -98,4 +98,4 @@ def _made_from(status: Status, known: Receipt, gpus: int) -> Receipt:
         made |= {"started_at": started_at, "node": status.node or known.get("node"), "devices": [{}] * gpus}
         if status.ended_at is not None:
             made["seconds"] = max(status.ended_at - started_at, 0)
-    return made
+    return made | (status.answer or {})

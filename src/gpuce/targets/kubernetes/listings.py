@@ -10,7 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gpuce.model.attempt import Receipt
+from gpuce.model.results import UnusableResult
 from gpuce.targets.batch import Card, Node, Status, Unreadable
+from gpuce.targets.direct import answer_in
 from gpuce.targets.kubernetes.kubectl import Object
 from gpuce.targets.kubernetes.manifest import CONTAINER, KubernetesSettings
 
@@ -27,6 +30,8 @@ _CAUSES = {
     **dict.fromkeys(["PreemptionByScheduler", "EvictionByEvictionAPI", "TerminationByKubelet"], "preempted"),
     **dict.fromkeys(["Evicted", "Preempting"], "preempted"),
 }
+# With one of these reasons a container's message is its program's, of which the kubelet keeps the last 4 KiB.
+_RAN, _MESSAGE_BYTES = ("Completed", "Error", "OOMKilled"), 4096
 _FACTORS: dict[str, float] = {
     "": 1,
     "m": 1e-3,
@@ -134,7 +139,17 @@ def _ending(pod: Object, exited: Object) -> Status:
         exit_code=exited.get("exitCode"),
         started_at=moment(exited.get("startedAt")),
         ended_at=moment(exited.get("finishedAt")),
+        answer=_answer(exited),
     )
+
+
+def _answer(exited: Object) -> Receipt | None:
+    if exited.get("reason") not in _RAN or not exited.get("message"):
+        return None
+    answer = answer_in(written := exited["message"].encode(errors="replace"))
+    if "result" not in answer and len(written) >= _MESSAGE_BYTES:
+        return {"warnings": [str(UnusableResult("is larger than the 4 KiB that Kubernetes keeps"))]}
+    return answer
 
 
 def _with_cause(ended: Status, pod: Object, exited: Object) -> Status:
@@ -213,7 +228,9 @@ def _deleted(pod: Object) -> bool:
 
 
 def _words(source: Object) -> str:
-    return ": ".join(source[key].strip() for key in ("reason", "message") if source.get(key))
+    is_result = "exitCode" in source and source.get("reason") in _RAN
+    keys = ["reason"] if is_result else ["reason", "message"]
+    return ": ".join(source[key].strip() for key in keys if source.get(key))
 
 
 def moment(stamp: Any) -> float | None:

@@ -18,6 +18,8 @@ from gpuce.targets.kubernetes.kubectl import Object
 CONTAINER = "main"
 _CLAIM = "gpus"
 MANAGED_BY = "app.kubernetes.io/managed-by"
+# A result travels as the container's termination message. No warning is sent here, so nothing reads the other.
+_ANSWER_FILES = {"GPUCE_RESULT": "/dev/termination-log", "GPUCE_DONE": "/dev/shm/gpuce.done"}
 # These make the Job itself record how its pod failed, which matters once the pod is gone.
 _FAILURE_RULES = [
     {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
@@ -143,7 +145,7 @@ def _pod(batch: Batch, settings: KubernetesSettings) -> Object:
 def _container(batch: Batch, settings: KubernetesSettings) -> Object:
     spec, order, named = batch.spec, batch.orders[0], batch.variables[0]
     require_utf8([*order["command"], *named, *named.values()], "Kubernetes")
-    own = own_variables(order, named)
+    own = own_variables(order, named) | _ANSWER_FILES
     if not spec.gpus:
         # CUDA's images ask for all of a node's GPUs unless they are told otherwise.
         own["NVIDIA_VISIBLE_DEVICES"] = "void"
@@ -164,6 +166,8 @@ def _container(batch: Batch, settings: KubernetesSettings) -> Object:
         name=CONTAINER,
         image=spec.image,
         **{"args" if spec.entrypoint is None else "command": words},
+        terminationMessagePath=_ANSWER_FILES["GPUCE_RESULT"],
+        terminationMessagePolicy="File",
         env=variables + [{"name": name, "value": value} for name, value in own.items()],
         resources=_given(requests=_given(**amounts), limits=_given(**amounts), claims=claims),
     )

@@ -13,8 +13,10 @@ from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import Submission
 from gpuce.model.life import Ended, InTouch, Missing, NeverStarted, OutOfTouch, Started
+from gpuce.model.results import UnusableResult
+from gpuce.shepherd import files
 from gpuce.system.owners import OwnerPool, on_behalf_of
-from gpuce.targets.direct import STREAMS, CopiedLogs, Stream
+from gpuce.targets.direct import STREAMS, CopiedLogs, Stream, answer_in
 from gpuce.targets.mesos import tasks
 from gpuce.targets.mesos.api import MesosClient, Message, Rejected
 from gpuce.targets.orders import order_for
@@ -122,7 +124,7 @@ class MesosAttempts:
         if copier.no_sandbox and handle.get("unlaunched"):
             attempt.report(NeverStarted())
             return False
-        receipt: Receipt = {**_progress(attempt), **handle["ending"]}
+        receipt: Receipt = {**_progress(attempt), **handle["ending"], **copier.answer}
         if copier.failure:
             # An agent that Mesos has given up is not waited for again.
             hopeless = copier.final or receipt.get("cause") in ("lost", "node_failure")
@@ -145,7 +147,8 @@ class _Copier:
         self.failure: str | None = None
         # The agent's answer will not change.
         self.final = self.no_sandbox = False
-        self._client, self._order = client, order
+        self.answer: Receipt = {}
+        self._client, self._order, self._ended = client, order, "ending" in handle
         self._url = f"{handle['url']}/api/v1"
         self._sandbox = f"/frameworks/{handle['framework']}/executors/{task_id}/runs/latest"
 
@@ -158,6 +161,8 @@ class _Copier:
                         break
                 else:
                     self.more = True
+            if self._ended and not self.more:
+                self._read_result()
         except (GpuceError, OSError, KeyError, ValueError) as error:
             status = error.status if isinstance(error, Rejected) else None
             self.failure, self.more = str(error), False
@@ -166,11 +171,22 @@ class _Copier:
     def _read(self, logs: CopiedLogs, stream: Stream) -> bool:
         """Returns whether the file has more."""
         offset = logs.position(stream, 0)
-        call = {"type": "READ_FILE", "read_file": {"path": f"{self._sandbox}/{stream}", "offset": offset}}
-        answer = self._client.post(self._url, call)["read_file"]
-        data = base64.b64decode(answer["data"])
+        data, size = self._piece(stream, offset)
         logs.add(stream, data, offset + len(data))
-        return offset + len(data) < int(answer["size"])
+        return offset + len(data) < size
+
+    def _read_result(self) -> None:
+        try:
+            self.answer = answer_in(self._piece(tasks.ANSWERS + files.RESULT, 0)[0])
+        except Rejected as error:
+            if error.status != 404:
+                self.answer = {"warnings": [str(UnusableResult(f"cannot be read ({error})"))]}
+
+    def _piece(self, name: str, offset: int) -> tuple[bytes, int]:
+        """Of a file in the sandbox, with the file's size."""
+        call = {"type": "READ_FILE", "read_file": {"path": f"{self._sandbox}/{name}", "offset": offset}}
+        reply = self._client.post(self._url, call)["read_file"]
+        return base64.b64decode(reply["data"]), int(reply["size"])
 
 
 def _progress(attempt: MesosAttempt) -> Receipt:

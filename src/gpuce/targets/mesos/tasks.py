@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from gpuce.model.attempt import Order, Receipt
 from gpuce.model.job import StoredJob
+from gpuce.shepherd import answers
 from gpuce.targets.direct import own_variables, require_utf8
 from gpuce.targets.mesos.api import Message
 
@@ -33,6 +34,9 @@ _CAUSES = {
 }
 # Mesos's own limit gives no grace. It comes this much later, for when no daemon is there to stop the task.
 _LIMIT_MARGIN = 5
+# How `$GPUCE_RESULT` and `$GPUCE_DONE` begin, in the sandbox. A task starts there, unless its image names a folder.
+ANSWERS = "gpuce"
+_SANDBOX_IN_IMAGE = "/mnt/mesos/sandbox"
 
 
 def task_id(job: StoredJob) -> str:
@@ -44,7 +48,8 @@ def task(job: StoredJob, order: Order, named: Mapping[str, str], user: str) -> M
     spec = job.spec
     words = [*filter(None, [spec.entrypoint]), *order["command"]]
     require_utf8([*words, *named, *named.values()], "Mesos")
-    variables = {**named, **own_variables(order, named)}
+    stem = f"{_SANDBOX_IN_IMAGE if spec.image else '.'}/{ANSWERS}"
+    variables = {**named, **own_variables(order, named), **answers.paths(stem)}
     made: Message = {
         "name": job.name.encode(errors="replace").decode(),
         "task_id": {"value": task_id(job)},
