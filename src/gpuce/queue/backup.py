@@ -1,6 +1,6 @@
 """A backup: one ZIP file with the stores, the accounts, the audit log, and what waiting jobs need to start.
 
-It is made beside the daemon and asks nothing of it. Logs and sandboxes are left out, as they may be of any size.
+It is made beside the daemon and asks nothing of it. Logs, sandboxes and snapshots may be of any size, and are left out.
 """
 
 from __future__ import annotations

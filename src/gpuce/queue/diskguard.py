@@ -27,6 +27,7 @@ from gpuce.system import owners
 from gpuce.system.reserve import keep_room_in
 from gpuce.targets import jobfiles
 from gpuce.targets.target import Site
+from gpuce.targets.workspaces import workspace_of
 
 log = logging.getLogger(__name__)
 
@@ -164,4 +165,6 @@ class DiskGuard:
             return [home.job_folder(job.id)]
         if submission.count == 1:
             return [home.submission_folder(submission.id)]
-        return [jobfiles.prefix_of(job, home) + stream for stream in jobfiles.STREAMS]
+        logs = [jobfiles.prefix_of(job, home) + stream for stream in jobfiles.STREAMS]
+        # Nothing tells which of a sweep's jobs has written what in their copy.
+        return [*logs, workspace.folder] if (workspace := workspace_of(submission, home)) else logs

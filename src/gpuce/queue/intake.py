@@ -23,6 +23,7 @@ from gpuce.system import disk, export, owners
 from gpuce.system.slices import in_slices
 from gpuce.targets import jobfiles
 from gpuce.targets.target import Site
+from gpuce.workspace.layout import SNAPSHOT
 
 _JOBS_AT_ONCE = 25
 
@@ -37,11 +38,11 @@ class Intake:
         self._prerequisites, self._arriving = prerequisites, arriving
 
     async def take(
-        self, draft: SubmissionRecord, context: Context, inputs: str | None, key: str | None
+        self, draft: SubmissionRecord, context: Context, copies: str | None, key: str | None
     ) -> Submission:
-        """`draft` has no id yet. `inputs` is a folder to move into the submission's, and `key` is the user's own."""
+        """`draft` has no id yet. `copies` is a folder to move into the submission's, and `key` is the user's own."""
         record = await asyncio.to_thread(
-            self._write_files, draft, context, inputs, key, self._store.next_id.get()
+            self._write_files, draft, context, copies, key, self._store.next_id.get()
         )
         await self.add(record, record.jobs())
         return record.submission
@@ -86,7 +87,7 @@ class Intake:
         yield from self._prerequisites.add(record.submission, record.after, restored)
 
     def _write_files(
-        self, draft: SubmissionRecord, context: Context, inputs: str | None, key: str | None, next_id: int
+        self, draft: SubmissionRecord, context: Context, copies: str | None, key: str | None, next_id: int
     ) -> SubmissionRecord:
         home, reserve, uid = self._site.home, self._site.reserve, draft.submission.owner.uid
         with owners.acting_as(os.geteuid()):
@@ -100,11 +101,11 @@ class Intake:
                 record = replace(draft, submission=replace(draft.submission, id=first_id))
                 shared = self._site.settings.system.shared_folder if home.system else None
                 if shared and jobfiles.nodes_see(draft.submission):
-                    self._fill_on_export(os.path.normpath(shared), record.submission, context, inputs)
+                    self._fill_on_export(os.path.normpath(shared), record.submission, context, copies)
                 else:
                     with owners.filling(home.submission_folder(first_id), uid) as folder:
-                        if inputs is not None:
-                            os.rename(inputs, f"{folder}/{INPUTS}")
+                        if copies is not None:
+                            os.rename(copies, f"{folder}/{_name_of_copies(record.submission)}")
                         disk.write_json(home.context_file(first_id), context, durable=True)
                 records.write_draft(home, record)
             except OSError as error:
@@ -120,7 +121,7 @@ class Intake:
         return record
 
     def _fill_on_export(
-        self, shared: str, submission: Submission, context: Context, inputs: str | None
+        self, shared: str, submission: Submission, context: Context, copies: str | None
     ) -> None:
         """A full export, or a user's quota there, says nothing about the daemon's own disk."""
         home, uid = self._site.home, submission.owner.uid
@@ -128,13 +129,18 @@ class Intake:
         try:
             export.provide(folder, export.own_folder(shared, home.export_link(uid), uid), uid)
             with owners.acting_as(uid):
-                if inputs is not None:
-                    shutil.copytree(inputs, f"{folder}/{INPUTS}", symlinks=True, copy_function=_copy_file)
+                if copies is not None:
+                    place = f"{folder}/{_name_of_copies(submission)}"
+                    shutil.copytree(copies, place, symlinks=True, copy_function=_copy_file)
                 disk.write_json(home.context_file(submission.id), context, durable=True)
         except OSError as error:
             export.remove_folder(folder, uid)
-            cause = error.strerror or "its input files could not be copied"
+            cause = error.strerror or "its files could not be copied"
             raise GpuceError(f"cannot write to the site's shared_folder {shared}: {cause}") from None
+
+
+def _name_of_copies(submission: Submission) -> str:
+    return SNAPSHOT if submission.project else INPUTS
 
 
 def _copy_file(source: str, destination: str) -> None:
@@ -142,5 +148,7 @@ def _copy_file(source: str, destination: str) -> None:
     with open(source, "rb", opener=owners.open_to_read) as original, open(destination, "xb") as copy:
         shutil.copyfileobj(original, copy, 1 << 20)
         copy.flush()
-        os.fchmod(copy.fileno(), os.fstat(original.fileno()).st_mode & 0o777)
+        status = os.fstat(original.fileno())
+        os.fchmod(copy.fileno(), status.st_mode & 0o777)
+        os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
         os.fsync(copy.fileno())

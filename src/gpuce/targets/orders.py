@@ -23,7 +23,10 @@ from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
 from gpuce.shepherd.script import from_variable
 from gpuce.targets.jobfiles import context_file, files_of, prefix_of
+from gpuce.targets.workspaces import workspace_of
 
+# Many scripts begin by changing to it.
+SUBMIT_DIR = "SLURM_SUBMIT_DIR"
 # Only the node or the image knows whether it has bash.
 _BASH_OR_SH = 'command -v bash >/dev/null && exec bash --norc -c "$0"; exec sh -c "$0"'
 # Waits for all of a line's background work, and ends with the status of the last.
@@ -42,6 +45,12 @@ def command_of(job: StoredJob) -> list[str]:
 
 def folder_of(job: StoredJob, home: Home) -> str:
     """Where the program runs."""
+    folder, workspace = _folder_asked_for(job, home), workspace_of(job.submission, home)
+    return workspace.in_copy(folder) if workspace else folder
+
+
+def _folder_asked_for(job: StoredJob, home: Home) -> str:
+    """With `--snapshot` it is in the live project, where the job's logs stay so that they can be followed."""
     if job.spec.sandbox is not None:
         return f"{home.job_folder(job.id)}/{WORK}"
     return expand_folder(job.spec.cwd, job.params) if job.submission.edition > 1 else job.spec.cwd
@@ -57,7 +66,7 @@ def log_paths(job: StoredJob, home: Home) -> tuple[str, str]:
         if job.spec.script:
             values[ARRAY_JOB] = str(job.submission.id)
             template = expand_padded(template, values)
-        return os.path.join(folder_of(job, home), expand(template, values))
+        return os.path.join(_folder_asked_for(job, home), expand(template, values))
 
     return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stderr")
 
@@ -91,6 +100,10 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
         order["command"] = ["sh", "-c", _BASH_OR_SH, order["line"]]
     if script := job.spec.script:
         _add_script(order, script, job)
+    if workspace := workspace_of(job.submission, home):
+        order["workspace"] = {"project": workspace.project, "folder": workspace.folder}
+        if script and SUBMIT_DIR in (variables := order["script"]["variables"]):
+            variables[SUBMIT_DIR] = workspace.in_copy(variables[SUBMIT_DIR])
     if shared and job.submission.edition > 1 and not (script and script.append):
         # The other log is appended to as well, so it too must start empty.
         order["shared_logs"] = [path for path, template in templates.items() if template]

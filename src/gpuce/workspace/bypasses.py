@@ -100,7 +100,7 @@ class BypassFinder:
             text = file.read(_LONGEST_FILE)
             # A finder has the path of each package, and the others have a line for each folder of packages.
             places = (
-                map(os.path.dirname, re.findall(r"""["'](/[^"'\n]+)["']""", text))
+                map(os.path.dirname, re.findall(r"""["'](/[^"'\n]+?)(?:/__init__\.py)?["']""", text))
                 if path.endswith(".py")
                 else (os.path.join(os.path.dirname(path), line) for line in text.splitlines() if line)
             )

@@ -38,6 +38,7 @@ _SECOND = 10**9
 
 
 class Returned(NamedTuple):
+    paths: list[str]
     warnings: list[str]
     # Why some files are only in the copy.
     problem: str | None = None
@@ -46,12 +47,12 @@ class Returned(NamedTuple):
 def bring_back(workspace: Workspace, job: int, being_written: Callable[[], Container[int]] = set) -> Returned:
     """`being_written` gives the inodes of files that other jobs are in the middle of, and will bring back."""
     if not os.path.isdir(workspace.copy):
-        return Returned([])
+        return Returned([], [])
     try:
         with workspace.locked("returned") as is_locked:
             return _Bringer(workspace, job, is_locked).bring_all(being_written)
     except OSError as error:
-        return Returned([], _problem(workspace, ["its files"], error))
+        return Returned([], [], _problem(workspace, ["its files"], error))
 
 
 def unlock_folders(workspace: Workspace) -> None:
@@ -94,10 +95,9 @@ class _Bringer:
                 note = {"seen": self._seen, "placed": self._placed}
                 disk.write_json(self._workspace.note("returned.json"), note)
         self._drop_large_outputs()
-        problems = [
-            _problem(self._workspace, list(self._failed), error) for error in list(self._failed.values())[:1]
-        ]
-        return Returned(self._warnings(), *problems)
+        failed = list(self._failed)
+        problem = _problem(self._workspace, failed, self._failed[failed[0]]) if failed else None
+        return Returned(changed, self._warnings(), problem)
 
     def _try(self, action: Callable[[str], object], path: str) -> object:
         """One file's trouble must not keep the others back."""
@@ -298,7 +298,7 @@ class _Bringer:
 def _problem(workspace: Workspace, names: list[str], error: OSError) -> str:
     return (
         f"cannot bring {some_of(names)} back to {workspace.project}: {error.strerror}. "
-        f"Nothing is lost: the job's files are in {workspace.copy}, and `gpuce purge` tries again"
+        f"`gpuce purge` tries again, and until it succeeds the job's files stay in {workspace.copy}"
     )
 
 

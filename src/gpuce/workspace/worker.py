@@ -13,7 +13,7 @@ from gpuce.system import tree
 from gpuce.workspace.bypasses import BypassFinder
 from gpuce.workspace.checkout import commit_around
 from gpuce.workspace.freezing import freeze
-from gpuce.workspace.layout import Workspace
+from gpuce.workspace.layout import Workspace, some_of
 from gpuce.workspace.listing import ProjectFiles
 from gpuce.workspace.returning import bring_back, unlock_folders
 
@@ -108,7 +108,10 @@ def _return(task: ReturnTask) -> WorkspaceOutcome:
     workspace = Workspace(task["project"], task["folder"])
     if task["do"] == "finish":
         unlock_folders(workspace)
-    warnings, problem = bring_back(workspace, task["job"])
+    paths, warnings, problem = bring_back(workspace, task["job"])
+    if task["do"] == "finish":
+        # Its jobs have had the warnings about earlier files.
+        warnings = [f"brought back to {workspace.project}: {some_of(paths)}", *warnings] if paths else []
     outcome: WorkspaceOutcome = {"warnings": warnings}
     if problem:
         outcome["error"] = GpuceError.__name__, problem

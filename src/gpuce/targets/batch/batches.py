@@ -17,7 +17,7 @@ from gpuce.system import export
 from gpuce.targets.batch.attempts import terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.scheduler import Batch, Scheduler
-from gpuce.targets.orders import order_for
+from gpuce.targets.orders import SUBMIT_DIR, order_for
 
 # The attempts of one array are opened in one turn of the loop.
 MAX_ARRAY = 1000
@@ -71,6 +71,10 @@ def _move_paths(order: Order, moved: Callable[[str], str]) -> None:
     for key in "files", "context", "cwd", "stdout", "stderr":
         if path := order[key]:
             order[key] = moved(path)
+    if "workspace" in order:
+        order["workspace"]["folder"] = moved(order["workspace"]["folder"])
+        if "script" in order and SUBMIT_DIR in (variables := order["script"]["variables"]):
+            variables[SUBMIT_DIR] = moved(variables[SUBMIT_DIR])
     if "shared_logs" in order:
         order["shared_logs"] = list(map(moved, order["shared_logs"]))
 

@@ -25,8 +25,8 @@ _INVENTORY_SECONDS = 60
 
 def expressed_by(scheduler: Scheduler) -> frozenset[str]:
     shepherd = BY_SHEPHERD if scheduler.runs_shepherd else frozenset()
-    # A sandbox's files are in the state folder.
-    return scheduler.expresses | (shepherd if scheduler.shared_folder else shepherd - {"sandbox"})
+    # A sandbox's files and a snapshot's are in the state folder.
+    return scheduler.expresses | (shepherd if scheduler.shared_folder else shepherd - {"sandbox", "snapshot"})
 
 
 def check(
@@ -51,6 +51,11 @@ def check(
         runs_shepherd=scheduler.runs_shepherd,
         shepherd_in_sight=scheduler.runs_shepherd and words.get("shared_folder", scheduler.shared_folder),
     )
+    if spec.snapshot and not terms["shepherd_in_sight"]:
+        raise Refused(
+            f"the target {cluster.name} cannot honour --snapshot, since its nodes do not share this machine's "
+            "folders; leave that out, or use another target"
+        )
     pool = cluster.which(environ)
     return Approval(
         terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd

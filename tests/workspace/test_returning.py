@@ -1,0 +1,236 @@
+"""Bringing files back loses neither the job's work nor the user's."""
+
+import errno
+import fcntl
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpuce.workspace import returning
+from tests.support.projects import contents, write
+
+FILES = {"train.py": "code", "notes/log": "log"}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return write(tmp_path / "project", FILES)
+
+
+def save(path, text):
+    """As checkpoints are saved: by a rename, which replaces a link."""
+    path.with_name("saving").write_text(text)
+    path.with_name("saving").rename(path)
+
+
+def gained(project, files):
+    """Files from before the job's start, by a clock whose ticks are milliseconds."""
+    write(project, files)
+    time.sleep(0.03)
+
+
+def fail(number):
+    def action(*arguments, **keywords):
+        raise OSError(number, os.strerror(number))
+
+    return action
+
+
+def test_new_and_changed_files_come_back_and_deletions_do_not(project, frozen):
+    one = frozen(project)
+    copy = write(
+        one.start(), {"notes/log": "more", "out/deep/model": "m", "__pycache__/a.pyc": "", "../x": "x"}
+    )
+    (copy / "train.py").unlink()
+    (copy / "empty").mkdir()
+    (copy / "out/deep/model").chmod(0o750)
+    (copy / "latest").symlink_to(copy / "out/deep")
+    os.mkfifo(copy / "pipe")
+    assert one.end()[1:] == ([], None)
+    assert contents(project) == {"train.py": "code", "notes/log": "more", "out/deep/model": "m"}
+    assert (project / "out/deep/model").stat().st_mode & 0o777 == 0o750
+    assert (project / "latest").readlink() == project / "out/deep"
+    assert (project / "empty").is_dir() and (project / "../x").read_text() == "x"
+
+
+def test_a_change_that_keeps_the_size_and_the_time_is_seen_on_either_side(project, frozen):
+    os.utime(project / "train.py", (5, 5))
+    one = frozen(project)
+    time.sleep(0.03)
+    for folder, text in (one.start(), "jobs"), (project, "mine"):
+        write(folder, {"train.py": text})
+        os.utime(folder / "train.py", (5, 5))
+    one.end()
+    assert contents(project) == {**FILES, "train.py": "mine", "train.py.gpuce-7": "jobs"}
+
+
+def test_an_edit_is_never_overwritten_and_neither_is_an_edit_of_what_was_kept_beside_it(project, frozen):
+    one = frozen(project)
+    write(one.start(), {"notes/log": "job 1", "new": "job", "same": "same"})
+    write(project, {"notes/log": "mine", "new": "mine", "same": "same"})
+    (warning,) = one.end().warnings
+    assert "kept as new.gpuce-7, notes/log.gpuce-7" in warning
+    write(one.start(), {"notes/log": "job 2", "new": "job 2"})
+    write(project, {"new.gpuce-7": "merged"})
+    one.end()
+    assert contents(project) == {
+        "train.py": "code",
+        "same": "same",
+        "notes/log": "mine",
+        "notes/log.gpuce-7": "job 2",
+        "new": "mine",
+        "new.gpuce-7": "merged",
+        "new.gpuce-7.2": "job 2",
+    }
+
+
+def test_an_edit_during_the_copy_is_kept(project, frozen, monkeypatch):
+    one, copy_content = frozen(project), returning.copy_content
+    write(one.start(), {"train.py": "job"})
+    edits = ["edited just now"]
+    monkeypatch.setattr(
+        returning,
+        "copy_content",
+        lambda *given: (edits and write(project, {"train.py": edits.pop()}), copy_content(*given))[1],
+    )
+    one.end()
+    assert contents(project) == {**FILES, "train.py": "edited just now", "train.py.gpuce-7": "job"}
+
+
+def test_a_file_and_a_folder_of_one_name_and_the_longest_name_are_kept_too(project, frozen):
+    one, long = frozen(project), "n" * 255
+    write(one.start(), {"a/inner": "job", "b": "job", long: "job"})
+    write(project, {"a": "mine", "b/inner": "mine", long: "mine"})
+    assert one.end().problem is None
+    mine = {**FILES, "a": "mine", "b/inner": "mine", long: "mine"}
+    kept = dict.fromkeys(["a.gpuce-7/inner", "b.gpuce-7", long[:247] + ".gpuce-7"], "job")
+    assert contents(project) == mine | kept
+
+
+def test_a_later_attempt_replaces_the_earlier_ones_checkpoint(project, frozen):
+    one = frozen(project)
+    for step in "123":
+        save(one.start() / "checkpoint", step)
+        write(one.copy, {"notes/log": step})
+        assert not one.end().warnings
+        assert contents(project) == {**FILES, "checkpoint": step, "notes/log": step}
+
+
+def test_what_the_user_has_deleted_or_edited_since_does_not_come_back_again(project, frozen):
+    one = frozen(project)
+    write(one.start(), {"out/a": "a", "b": "b"})
+    one.end()
+    shutil.rmtree(project / "out")
+    write(project, {"b": "mine"})
+    assert one.end() == ([], [], None) and contents(project) == {**FILES, "b": "mine"}
+
+
+def test_a_job_may_replace_a_linked_file_or_folder_unless_that_was_edited(project, frozen):
+    one = frozen(project)
+    gained(project, {"model": "old", "edited": "old", "out/a": "old", "out/b": "old"})
+    copy = one.start()
+    write(project, {"edited": "mine", "out/b": "mine"})
+    (copy / "out").unlink()
+    write(copy, {"out/a": "new", "out/b": "new"})
+    save(copy / "model", "new")
+    save(copy / "edited", "new")
+    one.end()
+    kept = {"edited": "mine", "edited.gpuce-7": "new", "out/b": "mine", "out/b.gpuce-7": "new"}
+    assert contents(project) == {**FILES, "model": "new", "out/a": "new", **kept}
+
+
+def test_what_a_job_sets_aside_by_renaming_a_link_survives(project, frozen):
+    one = frozen(project)
+    gained(project, {"model": "old", "out/a": "old"})
+    copy = one.start()
+    (copy / "model").rename(copy / "previous")
+    (copy / "out").rename(copy / "backup")
+    write(copy, {"model": "new", "out/a": "new"})
+    one.end()
+    assert contents(project) == {
+        **FILES,
+        "model": "new",
+        "previous": "old",
+        "out/a": "old",
+        "out/a.gpuce-7": "new",
+    }
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_a_large_output_is_not_kept_twice_once_no_job_runs(project, frozen, monkeypatch, has_hard_links):
+    monkeypatch.setattr(returning, "LARGE_OUTPUT", 10)
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", fail(errno.EXDEV))
+    one = frozen(project)
+    one.start(job=8)
+    with open(one.start() / "model", "w", buffering=1) as other_jobs:
+        other_jobs.write("the first half\n")
+        one.end()
+        assert not (one.copy / "model").is_symlink()
+        assert (one.copy / "model").samefile(project / "model") == has_hard_links
+        other_jobs.write("the second\n")
+    assert not one.end(job=8).warnings
+    assert contents(project) == {**FILES, "model": "the first half\nthe second\n"}
+    assert contents(one.copy) == FILES and (project / "model").stat().st_nlink == 1
+
+    (one.start() / "model").rename(one.copy / "previous")
+    save(one.copy / "model", "a newer checkpoint")
+    assert not one.end().warnings
+    assert contents(project) == {
+        **FILES,
+        "model": "a newer checkpoint",
+        "previous": "the first half\nthe second\n",
+    }
+
+
+def test_a_full_disk_leaves_the_project_whole_and_the_files_for_another_try(project, frozen, monkeypatch):
+    one = frozen(project)
+    write(one.start(), {"train.py": "changed", "new": "new"})
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "write", fail(errno.ENOSPC))
+        problem = one.end().problem
+    assert "No space left" in problem and str(one.copy) in problem and contents(project) == FILES
+    assert one.end().problem is None and contents(project) == {**FILES, "train.py": "changed", "new": "new"}
+
+
+def test_a_project_that_has_gone_is_not_made_again(project, frozen):
+    one = frozen(project)
+    write(one.start(), {"out/a": "a"})
+    project.rename(project.with_name("renamed"))
+    assert "has gone" in one.end().problem and not project.exists()
+
+
+def test_a_lost_note_makes_no_false_conflict(project, frozen):
+    one = frozen(project)
+    write(one.start(), {"train.py": "changed", "new": "new"})
+    one.end()
+    os.truncate(one.workspace.note("returned.json"), 5)
+    assert not one.end().warnings and contents(project) == {**FILES, "train.py": "changed", "new": "new"}
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_jobs_that_start_write_and_end_at_once_lose_nothing(project, frozen, monkeypatch, has_locks):
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", fail(errno.ENOSYS))
+    one = frozen(project)
+
+    def run(job):
+        (one.start(job) / "out").mkdir(exist_ok=True)
+        for _ in range(5):
+            for name in "shared", f"out/{job}":
+                with open(one.copy / name, "a") as file:
+                    file.write(f"{job}\n")
+        return one.end(job)
+
+    with ThreadPoolExecutor(8) as threads:
+        ended = list(threads.map(run, range(24)))
+    assert not any(problem for _, _, problem in ended)
+    found = contents(project)
+    if has_locks:
+        assert not any(warnings for _, warnings, _ in ended) and len(found) == len(FILES) + 25
+    # Without locks, a version may be kept beside an earlier one.
+    whole = {(name.partition(".gpuce-")[0], len(text.split())) for name, text in found.items()}
+    assert whole >= {("shared", 120), *((f"out/{job}", 5) for job in range(24))}
