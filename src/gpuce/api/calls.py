@@ -21,7 +21,7 @@ from typing import (
 
 from gpuce.api import identity, listing, publishing, types
 from gpuce.api.parameters import Parameter
-from gpuce.api.requests import JobRequest, RemoteJob
+from gpuce.api.requests import COMMIT, JobRequest, RemoteJob
 
 Params = TypeVar("Params")
 Result = TypeVar("Result")
@@ -103,6 +103,7 @@ PREVIEW = Call[JobRequest, types.Preview]("preview", "Check a submission, and sh
 
 class RemoteSubmission(RemoteJob):
     nonce: str
+    commit: Annotated[str | None, Parameter(None, pattern=COMMIT)]
 
 
 SUBMIT_REMOTE = Call[RemoteSubmission, types.Accepted](

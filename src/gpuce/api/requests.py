@@ -8,6 +8,7 @@ from gpuce.model.context import Context
 from gpuce.model.variables import FileVariable
 
 UPLOAD_ID = r"^[A-Za-z0-9_-]{1,64}$"
+COMMIT = r"^([0-9a-f]{40}|[0-9a-f]{64})$"
 
 # A sweep's parameters by name. Each is text such as `1..5` or `a,b`, or a list of single values.
 SweepParams = dict[str, Any]
@@ -73,6 +74,8 @@ class JobRequest(TypedDict):
     spelling: dict[str, str]
     warnings: list[str]
     cwd: str
+    # Of the git work tree around the job's folder.
+    commit: Annotated[str | None, Parameter(None, pattern=COMMIT)]
     context: Context
     default_target: str | None
     # Whether it is from `gpuce run`, and the mount namespace in which such a job starts.

@@ -47,11 +47,17 @@ class HttpSession:
         self._client.close()
 
     def json(
-        self, method: str, path: str, query: Mapping[str, object], body: object = None, once: bool = False
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object],
+        body: object = None,
+        once: bool = False,
+        headers: Mapping[str, str] | None = None,
     ) -> object:
         # ASCII, which can carry the escapes that stand for bytes that are not UTF-8.
         content = None if body is None else json.dumps(body)
-        headers = {"Content-Type": "application/json"}
+        headers = {**(headers or {}), "Content-Type": "application/json"}
         reply = self.retrying(lambda: self.send(method, path, query, content, headers).read(), once)
         try:
             return json.loads(reply)

@@ -108,7 +108,10 @@ class RestConnection(Connection):
             self._upload(upload, request, empty=True)
         else:
             self.send_inputs(request)
-        answer = cast(Accepted | Preview, self._session.json("POST", "/jobs", {"dry_run": dry_run}, job))
+        # A service that does not know a header passes over it, and would refuse such a parameter.
+        headers = {"Gpuce-Commit": request["commit"]} if request["commit"] else {}
+        reply = self._session.json("POST", "/jobs", {"dry_run": dry_run}, job, headers=headers)
+        answer = cast(Accepted | Preview, reply)
         answer["warnings"] = request["warnings"] + answer["warnings"]
         return answer
 

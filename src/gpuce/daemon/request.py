@@ -56,6 +56,7 @@ class Request:
         self.warnings = params["warnings"] + sweep.range_warnings(self.typed_parameters)
         self.warnings += script.warnings if script else []
         self.mounts = params["mounts"]
+        self.current_folder, self.commit = params["cwd"], params["commit"]
         # Whether its checks may look at this machine's programs, and so tell the submitter about them.
         self.may_see_machine = True
         # A grid job says whose it is, and has its own words for the options.
@@ -93,6 +94,8 @@ class Request:
             # A probe leaves nothing behind, so it has no use for the user's usual log files.
             for name in _LOGS - given.keys() - forced.keys():
                 values.pop(name, None)
+        if "snapshot" not in given and (params["sandbox"] or probe.VARIABLE in self.context["named"]):
+            values.pop("snapshot", None)  # It has no use for the project.
         if from_files:
             typed["env"] = (*map(named.as_typed, from_files), *typed.get("env", ()))
         values.pop("no_directives", None)

@@ -14,11 +14,13 @@ from itertools import islice
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from gpuce.api.calls import job_filter
 from gpuce.api.options import Options
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
-from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, specs, variables
+from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, snapshots, specs, variables
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
@@ -116,6 +118,10 @@ class Submitting:
         target = self._queue.targets.get(request.spec.target)
         await self._dependencies(request, caller, check_ids)
         draft = await self._check(request, target, caller.principal, dry_run=True)
+        quota = bounds.StoreQuota.of(draft.owner, self._site.settings.limits, self._site.home.system)
+        draft = await asyncio.to_thread(
+            snapshots.take, draft, request, None, self._site.home, quota.input_size
+        )
         record = SubmissionRecord(
             submission=draft,
             key=Key("", ""),
@@ -169,7 +175,8 @@ class Submitting:
                 await asyncio.to_thread(bounds.check_room, footprint, self._site.home)
             if target.name != "local":
                 await asyncio.to_thread(presence.note_batch_jobs, self._site.home)
-            async with self._copied_inputs(request, draft.tag, quota.input_size) as copies:
+            async with self._with_copies(request, draft, quota.input_size) as (draft, copies):
+                record = replace(record, submission=draft)
                 return await self._queue.intake.take(record, request.context, copies, request.key)
         finally:
             del self._arriving[key]
@@ -204,6 +211,7 @@ class Submitting:
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
         warnings, fault = await asyncio.to_thread(self._foresee, request)
+        project = await asyncio.to_thread(snapshots.project_of, request) if request.spec.snapshot else None
         await notifying.check(request.context, self._site)
         approval = await target.check(request.spec, request.context, dry_run)
         if fault and self._is_certain(fault, request, owner, dry_run):
@@ -224,6 +232,8 @@ class Submitting:
             warnings=bounds.first_warnings([*request.warnings, *approval.warnings]),
             terms=approval.terms,
             pool=approval.pool,
+            git=(request.commit, None) if request.commit else None,
+            project=project,
             variable_names=tuple(dict(cast(Options, request.identity["options"]).get("env", ()))),
             waits_for={option: tuple(words) for option, words in waits.items() if words},
         )
@@ -251,19 +261,23 @@ class Submitting:
         return not (fault.may_be_made and self._store.tallies.total(Whose(owner.uid), UNFINISHED))
 
     @asynccontextmanager
-    async def _copied_inputs(
-        self, request: Request, tag: str, most_bytes: float
-    ) -> AsyncIterator[str | None]:
-        """A folder with copies of its local input files, if it has any. It is removed unless it is moved."""
-        if not (paths := inputs.local_inputs(request.spec)):
-            yield None
+    async def _with_copies(
+        self, request: Request, draft: Submission, most_bytes: float
+    ) -> AsyncIterator[tuple[Submission, str | None]]:
+        """With a folder for its project or its local input files, if it has any. That is removed unless it is moved."""
+        if not ((paths := inputs.local_inputs(request.spec)) or draft.project):
+            yield draft, None
             return
-        folder = f"{self._incoming}/{tag}"
+        folder = f"{self._incoming}/{draft.tag}"
         try:
             await asyncio.to_thread(owners.provide_folder, folder, owners.current_uid())
             async with self._copying[owners.current_uid()]:
-                await asyncio.to_thread(inputs.copy, paths, folder, most_bytes)
-            yield folder
+                if paths:
+                    await asyncio.to_thread(inputs.copy, paths, folder, most_bytes)
+                else:
+                    home = self._site.home
+                    draft = await asyncio.to_thread(snapshots.take, draft, request, folder, home, most_bytes)
+            yield draft, folder
         finally:
             await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
 

@@ -32,7 +32,7 @@ from gpuce.store.tallies import EVERY_ID
 from gpuce.system import export, owners, ownertasks
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
-from gpuce.targets import jobfiles
+from gpuce.targets import jobfiles, workspaces
 from gpuce.targets.target import Site
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,12 @@ _BYTES_TO_DELETE = 1 << 20
 class Purged(NamedTuple):
     jobs: list[StoredJob]
     problems: list[str]
+    warnings: list[str]
+
+    def add(self, more: Purged) -> None:
+        self.jobs.extend(more.jobs)
+        self.problems.extend(more.problems)
+        self.warnings.extend(more.warnings)
 
 
 class Cleaner:
@@ -81,13 +87,13 @@ class Cleaner:
 
     async def purge(self, jobs: Sequence[StoredJob]) -> Purged:
         """Takes jobs in the order of their ids, and passes over any retried or purged since they were chosen."""
-        purged, owned = Purged([], []), defaultdict(list)
+        purged, owned = Purged([], [], []), defaultdict(list)
         for job in jobs:
             owned[job.submission.owner.uid].append(job)
         if self._site.home.system:
             await asyncio.gather(*(self._purge_on_site(uid, own, purged) for uid, own in owned.items()))
         else:
-            purged.jobs.extend(await self._purge(jobs))
+            purged.add(await self._purge(jobs))
         return purged
 
     async def _purge_on_site(self, uid: int, jobs: list[StoredJob], purged: Purged) -> None:
@@ -98,11 +104,12 @@ class Cleaner:
 
         async def work() -> None:
             for start in range(0, len(jobs), _JOBS_IN_A_STEP):
-                step = Purged(jobs[start : start + _JOBS_IN_A_STEP], [])
+                step = Purged(jobs[start : start + _JOBS_IN_A_STEP], [], [])
                 if shared:
                     with owners.on_behalf_of(uid):
                         step = await asyncio.to_thread(_within_reach, step.jobs, home, shared)
-                steps.put_nowait(Purged(await self._purge(step.jobs), step.problems))
+                done = await self._purge(step.jobs)
+                steps.put_nowait(done._replace(problems=step.problems + done.problems))
             self._hung.discard(uid)
             steps.put_nowait(None)
 
@@ -110,14 +117,14 @@ class Cleaner:
             if patience is None or uid not in self._hung:
                 self._site.spawn(work())
                 while step := await asyncio.wait_for(steps.get(), patience):
-                    purged.jobs.extend(step.jobs)
-                    purged.problems.extend(step.problems)
+                    purged.add(step)
                 return
         if steps.empty():
             self._hung.add(uid)
         purged.problems.append(f"not all jobs are purged yet, since {ownertasks.hung_files(uid)}")
 
-    async def _purge(self, jobs: Sequence[StoredJob]) -> list[StoredJob]:
+    async def _purge(self, jobs: Sequence[StoredJob]) -> Purged:
+        purged = Purged([], [], [])
         jobs = [
             job
             for job in jobs
@@ -128,6 +135,16 @@ class Cleaner:
             some = list(group)
             submission = some[0].submission
             await self._notices.until_read(submission.id)
+            try:
+                purged.warnings.extend(await self._empty_workspace(some[-1]))
+            except GpuceError as error:
+                log.warning("job %d is not purged: %s", some[0].id, error)
+                purged.problems.append(
+                    f"job {some[0].id} is not purged: {error}. To give them up, delete that folder"
+                )
+                self.purging.difference_update(job.id for job in some)
+                continue
+            purged.jobs.extend(some)
             if submission is not self._last_purged:
                 # Restored from its record, a purged job would look as if it had never run.
                 await _as(os.geteuid(), records.remove, self._site.home, submission.id)
@@ -145,7 +162,19 @@ class Cleaner:
                 self._note_if_unneeded(submission)
             else:
                 await self._remove(submission)
-        return jobs
+        return purged
+
+    async def _empty_workspace(self, job: StoredJob) -> list[str]:
+        """Brings back what is only in its copy of the project, unless others of its sweep will. Returns warnings."""
+        submission = job.submission
+        if (
+            submission.project is None
+            or submission.id in self._arriving
+            or self._store.tallies.any(UNFINISHED, submission.id)
+        ):
+            return []
+        with owners.on_behalf_of(submission.owner.uid):
+            return await asyncio.to_thread(workspaces.bring_back, job, self._site.home, is_last=True)
 
     def withdraw(self, submission: Submission) -> Coroutine[None, None, None]:
         """Forgets a submission that was never acknowledged. From this call on, none of its jobs starts."""
@@ -238,8 +267,8 @@ def _within_reach(jobs: list[StoredJob], home: Home, shared: str) -> Purged:
         if len(others) < len(jobs):
             export.check(shared)
     except GpuceError as error:
-        return Purged(others, [f"jobs whose files are on the export cannot be purged now: {error}"])
-    return Purged(jobs, [])
+        return Purged(others, [f"jobs whose files are on the export cannot be purged now: {error}"], [])
+    return Purged(jobs, [], [])
 
 
 def _has_room(folder: str) -> bool:

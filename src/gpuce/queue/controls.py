@@ -31,6 +31,9 @@ _AIMS = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDE
 _MAX_PROBLEMS = 10
 # Each leaves a receipt, and showing a job reads them all.
 _MAX_ATTEMPTS = 2000
+_OLD_FILES = (
+    "a job with --snapshot runs its files as they were at submission; to run your edits, submit it anew"
+)
 
 # Checks a change of options as a submission is checked, and returns the job's submission as it would then be.
 Revise = Callable[[StoredJob], Awaitable[Submission]]
@@ -156,7 +159,8 @@ class Control:
             except GpuceError as error:
                 self._problem(error)
         if self._verb == "purge":
-            acted, problems = await self._queue.cleaner.purge(acted)
+            acted, problems, warnings = await self._queue.cleaner.purge(acted)
+            self.warnings += warnings
             for problem in problems:
                 self._problem(problem)
         self.changed.update(job.id for job in acted)
@@ -189,6 +193,8 @@ class Control:
             ledger.release(job)
         elif verb == "retry":
             ledger.retry(job, blocked=self._queue.prerequisites.blocks(job))
+            if job.spec.snapshot and _OLD_FILES not in self.warnings:
+                self.warnings.append(_OLD_FILES)
             if len(self._with_dependants) < _MAX_PROBLEMS and self._queue.store.dependencies.has_dependants(
                 job.id
             ):

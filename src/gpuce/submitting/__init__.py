@@ -12,6 +12,7 @@ from gpuce.model.errors import Refused
 from gpuce.submitting.scripts import ScriptUse, script_of
 from gpuce.system import context
 from gpuce.system.localtext import for_daemon
+from gpuce.workspace.checkout import commit_around
 
 
 def submission(
@@ -45,8 +46,9 @@ def submission(
     inputs, outputs = options.pop("input", []), options.pop("output", [])
     with waiting_for("the file system of the current folder"):
         cwd = _working_folder(environ)
-    if inputs or outputs or (sandbox and sandbox["inputs"]):
         folder = os.path.join(cwd, str(options.get("cwd", "")))
+        commit = (commit_around(folder) if "cwd" in options else None) or commit_around(cwd)
+    if inputs or outputs or (sandbox and sandbox["inputs"]):
         sandbox = _with_files(sandbox or {"inputs": [], "outputs": []}, inputs, outputs, folder)
     request: JobRequest = {
         "command": command,
@@ -61,6 +63,7 @@ def submission(
         "spelling": spelling or {},
         "warnings": warnings or [],
         "cwd": cwd,
+        "commit": commit,
         "context": {**context.capture(), "environ": context.outside_job(environ)},
         "default_target": environ.get("GPUCE_TARGET"),
         "foreground": foreground,

@@ -44,7 +44,18 @@ EVERYWHERE = frozenset(
 )
 # What the shepherd sees to, on every target that runs it.
 BY_SHEPHERD = frozenset(
-    {"grace", "signal", "gpu_mode", "isolate", "image", "runtime", "mount", "entrypoint", "sandbox"}
+    {
+        "grace",
+        "signal",
+        "gpu_mode",
+        "isolate",
+        "image",
+        "runtime",
+        "mount",
+        "entrypoint",
+        "sandbox",
+        "snapshot",
+    }
 )
 
 

@@ -26,7 +26,10 @@ class SubmitQuery(Struct):
 
 @route("POST", "/jobs", Accepted | Preview, SubmitQuery, {JSON: RemoteJob, "text/plain": None}, 201)
 async def submit(exchange: Exchange, asked: SubmitQuery) -> Accepted | Preview:
-    """Submit a job or a sweep, as JSON or as JDL. An `Idempotency-Key` header makes repeating it safe."""
+    """Submit a job or a sweep, as JSON or as JDL. An `Idempotency-Key` header makes repeating it safe.
+
+    A `Gpuce-Commit` header is recorded as its git commit.
+    """
     # Before the body is read, let alone parsed.
     await exchange.call(calls.MAY_SUBMIT, {})
     warnings: list[str] = []
@@ -43,6 +46,7 @@ async def submit(exchange: Exchange, asked: SubmitQuery) -> Accepted | Preview:
         "options": job["options"] | {name: value for name, value in given.items() if value},
         "upload": asked.upload or job["upload"],
         "nonce": secrets.token_hex(16),
+        "commit": exchange.request.headers.get("gpuce-commit"),
     }
     answer: Accepted | Preview
     if asked.dry_run:

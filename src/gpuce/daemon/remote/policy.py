@@ -59,6 +59,7 @@ def request_for(
         "spelling": {},
         "warnings": [],
         "cwd": uploads,
+        "commit": job["commit"],
         "context": {"environ": dict(environ), "umask": 0o077},
         "default_target": None,
         "foreground": False,

@@ -19,6 +19,7 @@ from math import inf
 from typing import NotRequired, TypedDict, TypeVar
 
 from gpuce.home import Home
+from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob
 from gpuce.model.life import Ended, NeverStarted, Phase, Started
 from gpuce.model.receipts import checked
@@ -27,6 +28,7 @@ from gpuce.shepherd.stopping import Stop
 from gpuce.system import owners, tree
 from gpuce.system.cgroups import Cgroup
 from gpuce.system.interpreter import python_command
+from gpuce.targets import workspaces
 from gpuce.targets.jobfiles import files_of
 from gpuce.targets.target import OpenAttempt, Site
 
@@ -137,9 +139,11 @@ async def ending_of(
 
 async def _lost(attempt: LocalAttempt, site: Site, message: str) -> Ended:
     progress = await _as_owner(attempt.job, lambda: files.read_progress(attempt.files, attempt.token))
-    return Ended(
-        {**site.queue.receipt(attempt.job), **(checked(progress) or {}), "cause": "lost", "message": message}
-    )
+    known: Receipt = {**site.queue.receipt(attempt.job), **(checked(progress) or {})}
+    if attempt.job.spec.snapshot:
+        with owners.on_behalf_of(attempt.job.submission.owner.uid):
+            known = await asyncio.to_thread(workspaces.after_lost_shepherd, attempt.job, site.home, known)
+    return Ended({**known, "cause": "lost", "message": message})
 
 
 async def _as_owner(job: StoredJob, action: Callable[[], T]) -> T | None:

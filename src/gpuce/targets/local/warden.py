@@ -97,7 +97,7 @@ class Warden:
         late = time.monotonic() - force.since
         stopped = orphans.is_alive(attempt.handle) and tree.is_stopped(pid)
         hopeless = late > overrun or (stopped and again)
-        clears_up = spec.sandbox is not None or spec.image or spec.gpu_mode
+        clears_up = spec.sandbox is not None or spec.snapshot or spec.image or spec.gpu_mode
         if (hopeless or stopped or not clears_up) and not force.killing.locked():
             async with force.killing:
                 await asyncio.to_thread(confinement.kill, attempt, hopeless)
