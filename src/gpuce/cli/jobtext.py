@@ -43,7 +43,7 @@ def in_order(sort: str, pairs: Iterable[tuple[JobView, T]]) -> list[T]:
 
 
 def print_all_json(connection: Connection, chosen: JobFilter, strict: bool = True) -> None:
-    print_json_lines(map(json.dumps, connection.every_job(chosen, strict)))
+    print_json_lines(map(json.dumps, connection.with_tails(connection.every_job(chosen, strict))))
 
 
 def print_json_lines(documents: Iterable[str]) -> None:

@@ -29,7 +29,6 @@ from gpuce.api.requests import JobRequest
 from gpuce.api.types import (
     Accepted,
     Changed,
-    JobExplanation,
     JobHistory,
     JobPage,
     JobView,
@@ -90,7 +89,6 @@ class JobHandlers:
             bind(calls.JOBS, self.jobs),
             bind(calls.LISTING, self.listing),
             bind(calls.SHOW, self.show),
-            bind(calls.WHY, self.why),
             bind(calls.SELECT, self.select),
             bind(calls.WAIT, self.wait),
             bind(calls.CONTROL, self.control),
@@ -184,18 +182,6 @@ class JobHandlers:
         reader, job = await self.one(caller, params["job"])
         return await reader.show(caller, job)
 
-    async def why(self, caller: Caller, params: OneJob) -> JobExplanation:
-        reader, job = await self.one(caller, params["job"])
-        details = []
-        if reader is not self.own:
-            details = [f"it is in the queue of {reader.host}"]
-        elif job.state is State.WAITING:
-            with suppress(Refused):  # Its reason says what is wrong with the settings.
-                details = await self._queue.targets.get(job.spec.target).details(job)
-        if caller.principal.subject is not None:
-            details = []  # They say who holds each card.
-        return {**await reader.show(caller, job), "details": details}
-
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
         await self.readers(caller, params["ids"] or [], strict=True, looking=False)
         selection = await select(self._queue.store, caller, params, looking=False)
@@ -221,7 +207,7 @@ class JobHandlers:
         if done and VERBS["retry"] & counts.keys():
             for reader, selection in zip(readers, selections, strict=True):
                 failed = await selection.only(VERBS["retry"]).first(_FAILURES_SHOWN)
-                failures += [view async for view in reader.views(caller, failed)]
+                failures += await reader.views_with_tails(caller, failed)
         return {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
 
     async def control(self, caller: Caller, params: ControlParams) -> Changed:

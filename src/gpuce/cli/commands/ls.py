@@ -145,12 +145,14 @@ class _Ls:
     def _print_json(self, sort: str | None) -> None:
         if self._is_plain:
             recent = self._connection.call(calls.RECENT, {})
-            print_json(recent["jobs"])
+            print_json(list(self._connection.with_tails(recent["jobs"])))
             if recent["others"]:
                 note(f"not shown: {_more(recent['others'])}")
         elif sort:
             jobs = self._connection.every_job(self._chosen)
-            print_json_lines(in_order(sort, ((job, json.dumps(job)) for job in jobs)))
+            print_json_lines(
+                in_order(sort, ((job, json.dumps(job)) for job in self._connection.with_tails(jobs)))
+            )
         else:
             print_all_json(self._connection, self._chosen)
 
