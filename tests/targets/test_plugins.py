@@ -67,21 +67,37 @@ def daemon_log(gpuce):
     return Path(gpuce.json("daemon", "status")["log"]).read_text()
 
 
+UNTIL_MENDED = '(Status("waiting") if is_mended() else {})'
+IS_MENDED = """
+def is_mended():
+    import pathlib
+    return pathlib.Path(__file__).with_name("mended").exists()
+"""
+
+
+def mend(gpuce, job):
+    """Until a status shows whose a job is, a cancel has to wait."""
+    (gpuce.folder.parent / "site/mended").touch()
+    eventually(lambda: not gpuce.show(job)["stale"], "the state to be fresh again")
+
+
 def test_a_state_that_does_not_exist_makes_jobs_stale_and_spares_the_daemon(draft):
-    gpuce = draft('Status("R")')
+    gpuce = draft(UNTIL_MENDED.format('Status("R")'), IS_MENDED)
     job = gpuce.submit("--on", "draft", "--", "true")
     eventually(lambda: "'R'" in daemon_log(gpuce), "the complaint")
     assert "ERROR" not in daemon_log(gpuce)
     assert gpuce.show(job)["stale"]
+    mend(gpuce, job)
 
 
 @pytest.mark.slow
 def test_the_log_says_once_where_a_plug_in_raised(draft):
-    gpuce = draft("Status(misspelt)")
-    gpuce.submit("--on", "draft", "--", "true")
+    gpuce = draft(UNTIL_MENDED.format("Status(misspelt)"), IS_MENDED)
+    job = gpuce.submit("--on", "draft", "--", "true")
     eventually(lambda: daemon_log(gpuce).count("no status from draft") >= 2, "two polls")
     log = daemon_log(gpuce)
     assert 'draft.py", line' in log and log.count("Traceback") == 1
+    mend(gpuce, job)
 
 
 SLOW_TO_HOLD = """
