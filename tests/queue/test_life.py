@@ -119,9 +119,30 @@ def test_the_sites_limit_runs_while_suspended():
     assert told == [(301, ASK)] and "site's time limit" in closed(life, Ended({"signal": 15})).reason
 
 
-def test_an_attempt_that_is_out_of_touch_is_not_timed_out():
-    _, told = live((0, REPORTS["started"]), (90, OutOfTouch()), (200, InTouch()), until=205)
-    assert told == [(200, ASK)]
+@pytest.mark.parametrize(
+    ("receipt", "code"),
+    [
+        ({"cause": "cancelled", "seconds": 102}, "timeout"),
+        ({"signal": 9, "seconds": 116}, "timeout"),
+        ({"exit_code": 0, "seconds": 95}, None),
+        ({"exit_code": 3, "seconds": 95}, "exit_code"),
+        ({"signal": 9, "seconds": 95}, "signal"),
+        ({"cause": "cancelled", "seconds": 95}, "cancelled"),
+        ({"cause": "lost", "seconds": 500}, "lost"),
+    ],
+)
+def test_an_attempt_that_is_out_of_touch_is_stopped_at_its_limit_and_may_have_ended_before(receipt, code):
+    life, told = live((0, REPORTS["started"]), (90, OutOfTouch()), until=120)
+    assert told == [(101, ASK), (116, FORCE)]
+    assert closed(life, Ended(receipt)).code == code
+
+
+def test_an_attempt_that_hides_before_its_start_is_stopped_and_one_whose_target_is_down_is_not():
+    accepted, hiding = (0, REPORTS["accepted"]), OutOfTouch(hidden=True)
+    life, told = live(accepted, (10, hiding), (50, InTouch()), (50, hiding), until=115)
+    assert told == [(111, ASK)] and "hid it" in closed(life, Ended({"cause": "cancelled"})).reason
+    assert live(accepted, (10, hiding), (90, REPORTS["accepted"]), until=300)[1] == []
+    assert live(accepted, (10, OutOfTouch()), until=300)[1] == []
 
 
 def test_a_missing_attempt_is_given_up_once_and_a_sign_of_life_starts_the_wait_anew():

@@ -1,5 +1,6 @@
 """Grid Engine's builders and parsers. The recordings are of Son of Grid Engine 8.1.9."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,17 @@ def test_state_letters_and_ranges_of_tasks(letters, state):
 def test_accounting_says_why(failed, category, cause):
     record = QACCT.replace("100 : assumedly after job", failed).replace("gpu=1", category)
     assert listings.accounted(QACCT + record)["9"].cause == cause
+
+
+def test_a_rescheduled_job_keeps_its_first_time_and_a_later_job_under_its_id_does_not():
+    def record(hour, failed):
+        text = re.sub(r"(?m)^qsub_time .*", f"qsub_time 2026-01-01 {hour}:00:00", QACCT)
+        return text.replace("100 : assumedly after job", failed)
+
+    first, again, other = record(10, "25  : rescheduling"), record(11, "0"), record(12, "0")
+    owner, at = listings.submissions(first)["9"]
+    assert listings.submissions(first + again)["9"] == (owner, at)
+    assert listings.submissions(first + again + other)["9"] == (owner, at + 7200)
 
 
 def test_the_cluster_schedulers_output():

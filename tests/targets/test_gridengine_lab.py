@@ -223,18 +223,31 @@ def test_a_sweep_waits_for_the_limit_on_a_users_jobs(gpuce, cell):
         limit(0)
 
 
-def test_another_job_under_the_same_id_is_left_alone_and_its_name_adds_no_row(gpuce):
+def stop_master(cell):
+    pid = (cell.folder / "spool/qmaster/qmaster.pid").read_text().strip()
+    cell.admin("qconf", "-km")
+    eventually(lambda: not cell.admin("ls", f"/proc/{pid}/fd", check=False), "the master to stop")
+
+
+def test_another_job_under_the_same_id_is_left_alone_and_its_name_adds_no_row(gpuce, cell):
     gpuce.configure(SETTINGS + 'patience = "1s"')
     jobs = [gpuce.submit(*ON, "--native=-h", "--", "echo", "ran") for _ in range(2)]
-    stranger, ours = (gpuce.reach(job, "held")["native_id"] for job in jobs)
+    ours, stranger = (gpuce.reach(job, "held")["native_id"] for job in jobs)
     gpuce("daemon", "stop")
+    gpuce.execute("qalter", "-N", "renamed", ours)
+    gpuce.execute("qdel", stranger)
+    stop_master(cell)
+    (cell.folder / "spool/qmaster/jobseqnum").write_text(ours)
+    cell.admin("sge_qmaster")
+    eventually(lambda: not gpuce.execute("qstat", status=None).returncode, "the master to start")
+    assert gpuce.execute("qsub", "-terse", "-h", input="true").stdout.strip() == stranger
     assert gpuce.execute("qalter", "-N", "x\ny", stranger, status=None).returncode
     gpuce.execute("qalter", "-N", f"<job_list><JB_job_number>{ours}<state>Eqw&", stranger)
-    gpuce("release", jobs[0], status=None)
-    gpuce("cancel", jobs[0], status=None)
-    assert gpuce.finish(jobs[0])["state"] == "cancelled"
-    gpuce("release", jobs[1])
-    assert gpuce.output(jobs[1]) == "ran\n"
+    gpuce("release", jobs[1], status=None)
+    gpuce("cancel", jobs[1], status=None)
+    assert gpuce.finish(jobs[1])["state"] == "cancelled"
+    gpuce("release", jobs[0])
+    assert gpuce.output(jobs[0]) == "ran\n"
     assert "hqw" in gpuce.execute("qstat").stdout
     gpuce.execute("qdel", stranger)
 
@@ -270,17 +283,23 @@ def test_under_the_system_daemon_the_figures_are_grid_engines(folder, cell):
         assert found == ("failed", min(starts), ended - min(starts), 3)
 
 
-def test_under_the_system_daemon_a_job_that_is_renamed_is_still_followed_and_cancelled(folder, cell):
+def test_under_the_system_daemon_jobs_renamed_while_it_is_down_are_counted_and_cancelled(folder, cell):
     with site_on(folder, cell, "gridengine") as site:
         alice = alice_of(site, cell)
-        job = alice.submit("--on", "gridengine", "--native=-h", "--", "sleep", 900)
-        native_id = alice.reach(job, "held")["native_id"]
-        alice.execute("qalter", "-N", "renamed", native_id)
-        alice("release", job)
-        alice.reach(job, "running")
-        site.root("cancel", job)
-        assert alice.finish(job)["state"] == "cancelled"
+        short, long = (alice.submit(*ON, "--native=-h", "--", "sleep", seconds) for seconds in (2, 900))
+        ids = [alice.reach(job, "held")["native_id"] for job in (short, long)]
+        site.stop()
+        for native_id in ids:
+            alice.execute("qalter", "-N", "renamed", "-v", "A<&\1=<&\1", "-h", "U", native_id)
+        eventually(lambda: "renamed" in cell.admin("qacct", "-j", ids[0], check=False), "its record")
+        site.start()
+        state, _, seconds, gpus = figures(alice, short)
+        assert (state, gpus) == ("succeeded", 1) and seconds >= 2
+        alice.reach(long, "running")
+        alice("suspend", long)
+        site.root("cancel", long)
         eventually(lambda: "renamed" not in alice.execute("qstat").stdout)
+        assert alice.finish(long)["state"] == "cancelled"
 
 
 def test_a_job_waits_while_the_master_is_down(gpuce, cell):
@@ -288,10 +307,8 @@ def test_a_job_waits_while_the_master_is_down(gpuce, cell):
     environ = TestGridEngine().wrap(gpuce, ("qsub", "*"), stop)
     with gpuce.start("submit", *ON, "--native=-h", "--", "true", env=environ) as submit:
         eventually((gpuce.folder / "asked").exists, "qsub to be run")
-        pid = (cell.folder / "spool/qmaster/qmaster.pid").read_text().strip()
-        cell.admin("qconf", "-km")
         try:
-            eventually(lambda: not cell.admin("ls", f"/proc/{pid}/fd", check=False), "the master to stop")
+            stop_master(cell)
             gpuce.write("down", "")
             assert submit.wait() == 0
             (job,) = gpuce.json("ls")

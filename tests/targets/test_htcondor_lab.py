@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import time
 
 import pytest
 
@@ -296,6 +297,49 @@ def test_under_the_system_daemon_the_figures_are_the_historys(folder, pool):
         found = figures(alice, job)
         ended = int(eventually(lambda: attribute(alice, "condor_history", job, "CompletionDate")))
         assert found == ("failed", began, ended - began, 3)
+
+
+def disguise(user, native_id):
+    edits = {"JobBatchName": '"renamed"', "Iwd": '"/usr"', "QDate": 2_000_000_000, "GlobalJobId": '"x"'}
+    user.execute("condor_qedit", native_id, *(f"{name}={value}" for name, value in edits.items()))
+
+
+def test_under_the_system_daemon_jobs_disguised_while_it_is_down_are_followed(folder, pool):
+    with site_on(folder, pool, "htcondor") as site:
+        alice = alice_of(site, pool)
+        jobs = [alice.submit("--on", "htcondor", "--native=hold=true", "--", "true") for _ in range(2)]
+        held, removed = (alice.reach(job, "held")["native_id"] for job in jobs)
+        site.stop()
+        disguise(alice, held)
+        disguise(alice, removed)
+        alice.execute("condor_rm", removed)
+        site.start()
+        assert "condor_rm" in alice.finish(jobs[1])["reason"]
+        site.root("cancel", jobs[0])
+        assert alice.finish(jobs[0])["state"] == "cancelled"
+        assert alice.execute("condor_q", held, "-af", "JobStatus").stdout == ""
+
+
+def test_under_the_system_daemon_a_job_under_the_same_id_after_a_cold_start_is_left_alone(folder, pool):
+    with site_on(folder, pool, "htcondor", 'patience = "1s"') as site:
+        alice = alice_of(site, pool)
+        job = alice.submit("--on", "htcondor", "--native=hold=true", "--", "true")
+        native_id = alice.reach(job, "held")["native_id"]
+        site.stop()
+        alice.execute("condor_off", "-fast", "-schedd")
+        eventually(lambda: alice.execute("condor_q", status=None).returncode, "the schedd to stop")
+        # The queue's age is in whole seconds.
+        time.sleep(1)
+        alice.execute("sh", "-c", 'rm "$(condor_config_val JOB_QUEUE_LOG)" && condor_on -schedd')
+        eventually(lambda: not alice.execute("condor_q", status=None).returncode, "the schedd to start")
+        stranger = "executable = /bin/true\nhold = true\nqueue\n"
+        while alice.execute("condor_submit", "-terse", input=stranger).stdout.split()[0] != native_id:
+            alice.execute("condor_rm", "-all")
+        site.start()
+        site.root("cancel", job, status=None)
+        assert alice.finish(job)["state"] == "cancelled"
+        assert alice.execute("condor_q", native_id, "-af", "JobStatus").stdout == "5\n"
+        alice.execute("condor_rm", native_id)
 
 
 def test_a_job_waits_while_the_schedd_is_down(gpuce):

@@ -9,7 +9,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs, system
 from tests.support.marks import slow_after
 from tests.support.schedulers import lsf, pbs
-from tests.targets.owned import end, figures, forge_receipt, outlast_a_poll, start_gated
+from tests.targets.owned import end, figures, files_of, forge_receipt, outlast_a_poll, start_gated
 
 OWNER, ADMINISTRATOR = "daemon", "bin"
 THIS_ROOT = f"root@{os.uname().nodename}"
@@ -21,16 +21,18 @@ SITES = {
     "lsf": (lsf.LSF, system.USERS[ADMINISTRATOR], ["-n", "3", "-gpu", "num=2"]),
     "lsf-legacy": (lsf.LegacyLSF, system.USERS[ADMINISTRATOR], ["-n", "3", "-R", "rusage[ngpus_excl_p=2]"]),
 }
+SHORT_OVERRUN = 'device_wait = "1s"\n[system]\nmax_overrun = "1s"\n'
+LIKE_A_ROW = "x<\n    job_state = C\nx"
 STATUS_COMMANDS = "qstat", "qselect", "bjobs", "bhist"
 
 
 @contextlib.contextmanager
-def site_with(folder, target, **configuration):
+def site_with(folder, target, settings="", **configuration):
     needs.root()
     cluster = SITES[target][0](folder / "cluster")
     environ = cluster.install(**{"operators": THIS_ROOT, "administrator": ADMINISTRATOR, **configuration})
     cluster.share()
-    with system.running(folder, f'[targets.{target}]\npoll_interval = "0.4s"\n', environ) as site:
+    with system.running(folder, f'[targets.{target}]\npoll_interval = "0.4s"\n{settings}', environ) as site:
         yield site, site.user(OWNER), cluster
 
 
@@ -104,3 +106,60 @@ def test_a_job_that_ended_before_its_id_was_known_is_found_and_counted(folder, t
         job = owner.submit("--on", target, "--gpus", 0, "--", "true")
         shown = owner.finish(job)
         assert (shown["state"], shown["native_id"].partition(".")[0]) == ("succeeded", "1")
+
+
+def rename(job, target, name):
+    """PBS lets an owner change the variable that has the job's folder too."""
+    job.name = name
+    if not target.startswith("lsf"):
+        job.cwd = "/elsewhere"
+
+
+@pytest.mark.parametrize("target", slow_after(1, ["openpbs", "torque", "lsf-legacy"]))
+def test_a_job_renamed_behind_the_daemons_back_is_cancelled_and_another_under_its_id_is_not(folder, target):
+    hold = "--native=" + ("-H" if target.startswith("lsf") else "-h")
+    with site_with(folder, target, 'patience = "1s"') as (site, owner, cluster):
+        jobs = [owner.submit("--on", target, hold, "--", "true") for _ in range(3)]
+        owner.reach(jobs[-1], "held")
+        site.stop()
+        with cluster.opened():
+            renamed, later, anothers = cluster.jobs
+            rename(renamed, target, "renamed")
+            later.name, later.cwd = anothers.name, anothers.cwd = "stranger", "/elsewhere"
+            later.submitted_at += 600
+            anothers.uid = system.USERS["sys"]
+        site.start()
+        site.root("cancel", *jobs, status=None)
+        assert [owner.finish(job)["state"] for job in jobs] == ["cancelled"] * 3
+        with cluster.opened():
+            assert [job.state for job in cluster.jobs] == ["ended", "held", "held"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "when"), [("torque", "running"), ("lsf-legacy", "running"), ("torque", "held")]
+)
+def test_a_job_whose_name_spoils_the_listing_is_stopped_at_its_limit(folder, target, when):
+    with site_with(folder, target, SHORT_OVERRUN, careless=True) as (_, owner, cluster):
+        hold = "--native=" + ("-H" if target.startswith("lsf") else "-h")
+        words = "--gpus", 0, "--time", "3s", "--grace", "1s", hold
+        job = owner.submit("--on", target, *words, "--", "sleep", 900)
+        owner.reach(job, "held")
+        # Neither its shepherd nor its scheduler keeps to the limit.
+        owner.execute("sh", "-c", 'mkdir -p "${0%/*}"; ln -s 3600 "$0.limit"', files_of(owner, job))
+        with cluster.opened():
+            cluster.jobs[0].seconds = None
+        if when == "running":
+            owner("release", job)
+            eventually(lambda: owner.show(job)["started_at"], "its start")
+        with cluster.opened():
+            cluster.jobs[0].name = LIKE_A_ROW
+
+        def ended():
+            with cluster.opened():
+                return cluster.jobs[0].state == "ended"
+
+        eventually(ended, "the job to be stopped")
+        with cluster.opened():
+            cluster.jobs[0].name = "plain"
+        assert owner.finish(job)["reason_code"] == "timeout"

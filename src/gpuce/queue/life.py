@@ -62,6 +62,9 @@ STATES = {
     Phase.SUSPENDED: State.SUSPENDED,
 }
 _TIMED_OUT = StopRequest("timeout", "it reached its time limit")
+_HIDDEN = StopRequest(
+    "timeout", "its name or variables hid it in its scheduler's listing for longer than its time limit", True
+)
 _OUTSTAYED = StopRequest("cancelled", "it held its cards for longer than the site's time limit")
 
 
@@ -103,7 +106,7 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
         case Ended(receipt) if life.recall and receipt.get("started_at") is None:
             return advance(life, NeverStarted(), now, timing)
         case Ended(receipt):
-            receipt = _with_cause(receipt, life.stop)
+            receipt = _with_cause(receipt, life.stop, timing)
             if life.warnings:
                 receipt = {**receipt, "warnings": [*life.warnings, *receipt.get("warnings", ())]}
             return life, [Close(receipt, outcome(receipt, life.stop))]
@@ -119,13 +122,15 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
             return replace(life, gpus=gpus), []
         case OutOfMemory(reason):
             return (life, []) if life.stop else _stop(life, StopRequest("oom", reason), now, timing)
-        case OutOfTouch(reason):
+        case OutOfTouch(reason, hidden):
             shown = reason is not None and life.phase is Phase.OFFERED
-            life = replace(life, clocks=replace(life.clocks, stale=True))
+            since = min(life.clocks.hidden_since, now if hidden else inf)
+            life = replace(life, clocks=replace(life.clocks, stale=True, hidden_since=since))
             return life, [Show(State.WAITING, "unreachable", reason)] if shown else []
         case Missing(stale):
             since = min(life.clocks.missing_since, now)
-            return replace(life, clocks=replace(life.clocks, stale=stale, missing_since=since)), []
+            clocks = replace(life.clocks, stale=stale, hidden_since=inf, missing_since=since)
+            return replace(life, clocks=clocks), []
         case Cancel(reason):
             return _stop(life, StopRequest("cancelled", reason), now, timing)
         case Tick():
@@ -154,12 +159,19 @@ def _unstarted_state(life: Life) -> Literal["waiting", "held"]:
     return "held" if life.phase is Phase.HELD else "waiting"
 
 
-def _with_cause(receipt: Receipt, stop: StopRequest | None) -> Receipt:
+def _with_cause(receipt: Receipt, stop: StopRequest | None, timing: Timing) -> Receipt:
     """A target that ends an attempt for the queue cannot know the queue's reason."""
+    if stop and stop.blind and not _may_have_overrun(receipt, timing):
+        return receipt
     killed = receipt.get("cause") is None and receipt.get("signal") == SIGKILL
     if stop and stop.cause != "cancelled" and (killed or receipt.get("cause") in ("cancelled", "lost")):
         return {**receipt, "cause": stop.cause, "message": stop.reason}
     return receipt
+
+
+def _may_have_overrun(receipt: Receipt, timing: Timing) -> bool:
+    seconds = receipt.get("seconds")
+    return receipt.get("cause") != "lost" and (seconds is None or seconds >= timing.max_run)
 
 
 def _wound(life: Life, now: float) -> Life:
@@ -174,6 +186,8 @@ def _wound(life: Life, now: float) -> Life:
 def _seen(life: Life, event: Event, now: float, timing: Timing) -> Step:
     instructions: list[Instruction] = []
     clocks = replace(life.clocks, stale=False, missing_since=inf, given_up=False)
+    if not isinstance(event, InTouch):
+        clocks = replace(clocks, hidden_since=inf)
     if isinstance(event, Acknowledged):
         life = replace(life, warnings=event.warnings)
     if isinstance(event, Started):
@@ -201,9 +215,10 @@ def _tick(life: Life, now: float, timing: Timing) -> Step:
     if not clocks.given_up and now - clocks.missing_since > timing.patience:
         return replace(life, clocks=replace(clocks, given_up=True)), [GiveUp()]
     if life.stop is None:
-        # One that is out of touch may have ended in good time.
-        if clocks.ran > timing.max_run and not clocks.stale:
-            return _stop(life, _TIMED_OUT, now, timing)
+        if clocks.ran > timing.max_run:
+            return _stop(life, replace(_TIMED_OUT, blind=clocks.stale), now, timing)
+        if now - clocks.hidden_since > timing.max_run:
+            return _stop(life, _HIDDEN, now, timing)
         return _stop(life, _OUTSTAYED, now, timing) if clocks.held > timing.max_hold else (life, [])
     if clocks.force_at is None:
         return _tell(life, now, timing)

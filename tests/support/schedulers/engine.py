@@ -21,7 +21,7 @@ class Job:
     """A job, or one task of an array. `held` is the GPU indices that it has on each of its nodes."""
 
     task, throttle, state, gpus, cpus, nodes, features, seconds = 0, None, "waiting", 0, 1, 1, (), None
-    held = pid = exit = cause = started_at = ended_at = None
+    held = pid = exit = cause = submitted_at = started_at = ended_at = None
     uid = 0
 
     def __init__(self, **fields):
@@ -99,6 +99,7 @@ class Cluster:
         number = 1 + max((job.number for job in self.jobs), default=0)
         with open(f"{self.folder}/script.{number}", "w") as file:
             file.write(script)
+        fields["submitted_at"] = time.time()
         self.jobs += [
             Job(number=number, task=task, cwd=os.getcwd(), uid=os.getuid(), **fields) for task in tasks
         ]

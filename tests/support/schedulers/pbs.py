@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import re
 import sys
 import time
@@ -85,6 +86,7 @@ class PBS(Cluster):
     def attributes(self, job, ended):
         letter = {"waiting": "Q", "held": "H", "running": "R", "suspended": "S", "ended": ended}[job.state]
         record = {"Job_Name": job.name, "job_state": letter, "queue": "batch"}
+        record |= {"Job_Owner": f"{pwd.getpwuid(job.uid).pw_name}@head", **times(ctime=job.submitted_at)}
         if job.held:
             record["exec_host"] = "+".join(f"{node}/{self.slots(job.cpus)}" for node in job.held)
         return record | {"Variable_List": f"PBS_O_QUEUE=batch,PBS_O_WORKDIR={job.cwd},PBS_O_HOST=head"}

@@ -18,7 +18,7 @@ from gpuce.model.life import OutOfTouch
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch import taskfiles
 from gpuce.targets.batch.cluster import Cluster, Session
-from gpuce.targets.batch.scheduler import Status
+from gpuce.targets.batch.scheduler import Origin, Status
 from gpuce.targets.batch.watch import Answer, Question, Watch
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def _answers(cluster: Cluster, questions: list[Question], with_history: bool) ->
                 statuses = {**scheduler.history(shell, [one.native_id for one in unlisted]), **statuses}
         if with_history and cluster.site.home.system:
             _add_models(cluster, Session(scheduler, shell), statuses, ids)
-    return [_answer(question, statuses.get(question.native_id)) for question in questions]
+        return _recognised(Session(scheduler, shell), questions, statuses)
 
 
 def _add_models(cluster: Cluster, session: Session, statuses: dict[str, Status], ids: list[str]) -> None:
@@ -124,7 +124,25 @@ def _add_models(cluster: Cluster, session: Session, statuses: dict[str, Status],
             statuses[job] = replace(statuses[job], gpu_model=models.get(node))
 
 
-def _answer(question: Question, status: Status | None) -> Answer:
-    if status is None or question.watch.owns(status):
-        return Answer(question, status)
-    return Answer(question, None, taken_over=True)
+def _recognised(session: Session, questions: list[Question], statuses: dict[str, Status]) -> list[Answer]:
+    """A job whose label lacks its tag has been renamed, or is another under the same id."""
+    answers = [Answer(question, statuses.get(question.native_id)) for question in questions]
+    doubtful = {
+        position: status
+        for position, (question, status, _) in enumerate(answers)
+        if status is not None and not question.watch.owns(status)
+    }
+    asked = {questions[position].native_id: status for position, status in doubtful.items()}
+    origins, unknown = {}, None
+    try:
+        origins = session.scheduler.origins(session.shell, asked) if asked else {}
+    except GpuceError as error:
+        log.warning("cannot tell whose the job %s is: %s", min(asked), error)
+        unknown = Status("unknown", unanswered=str(error))
+    for position, status in doubtful.items():
+        question = questions[position]
+        if unknown and status.state != "ended":
+            answers[position] = Answer(question, unknown, taken_over=True)
+        elif not question.watch.comes_from(origins.get(question.native_id, Origin())):
+            answers[position] = Answer(question, None, taken_over=True)
+    return answers

@@ -21,11 +21,13 @@ T = TypeVar("T")
 # A job's number in a complaint, unless that is about only one of its tasks.
 _NUMBER = re.compile(r"(?<![\w.\[-])\d+(?!\d*\[\d)")
 _TAG = re.compile(r"g[0-9a-f]{13}")
+# The reason of a job whose own text makes its listing unreadable.
+SPOILT = "its name or variables look like a row of the listing"
 _Ask = Callable[[T, Shell, Sequence[str]], dict[str, Status]]
 
 
 class _Spoilt(Unreadable):
-    """The reply does list jobs of gpuce's, which have these tags."""
+    """The reply does list jobs, and has these of gpuce's tags."""
 
     def __init__(self, message: str, tags: list[str]) -> None:
         super().__init__(message)
@@ -33,12 +35,12 @@ class _Spoilt(Unreadable):
 
 
 @contextmanager
-def reading(reply: str) -> Iterator[None]:
-    """Around the parsing of a listing, for `around_spoilt`."""
+def reading(reply: str, has_heading: bool = False) -> Iterator[None]:
+    """Around the parsing of a listing, for `around_spoilt`. Its heading or a tag shows that it is one at all."""
     try:
         yield
     except Unreadable as error:
-        if tags := _TAG.findall(re.sub(r"\n\s+", "", reply)):
+        if (tags := _TAG.findall(re.sub(r"\n\s+", "", reply))) or has_heading:
             raise _Spoilt(str(error), tags) from None
         raise
 
@@ -51,7 +53,7 @@ def around_spoilt(status: _Ask[T]) -> _Ask[T]:
             return status(scheduler, shell, ids)
         except _Spoilt as error:
             if len(numbers := sorted(set(map(_number, ids)))) == 1:
-                return dict.fromkeys(ids, Status("unknown", label=" ".join(set(error.tags))))
+                return dict.fromkeys(ids, Status("unknown", SPOILT, label=" ".join(set(error.tags))))
         first = set(numbers[: len(numbers) // 2])
         found: dict[str, Status] = {}
         for side in True, False:

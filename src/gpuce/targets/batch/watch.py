@@ -30,15 +30,14 @@ from gpuce.model.states import State
 from gpuce.targets.batch.attempts import ScheduledAttempt, changed_limit, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import REQUEUED, Evidence, ending
-from gpuce.targets.batch.scheduler import Status
+from gpuce.targets.batch.rows import SPOILT
+from gpuce.targets.batch.scheduler import Origin, Status
 from gpuce.targets.batch.vouching import Sightings, as_granted, vouched_ending, vouched_progress
 
 # How long a job that is back in the queue gets for its receipt to appear.
 _RECEIPT_SECONDS = 3.0
 # On a shared site, a job that is listed as running for this long has started, whatever its files say.
 _SILENT_SECONDS = 30
-# Twice the longest gap between polls. An id that was a job's own so lately has not gone to another.
-_UNBROKEN_INTERVALS = 24
 
 
 class Question(NamedTuple):
@@ -91,6 +90,11 @@ class Watch:
         self._last_seconds: float | None = None
 
     @property
+    def listed_on(self) -> tuple[str | None, str | None]:
+        """Its nodes and its GPUs' model, as the scheduler last named them."""
+        return self._seen.node, self._seen.gpu_model
+
+    @property
     def started(self) -> bool:
         life = self.attempt.life
         return life is not None and life.phase in (Phase.RUNNING, Phase.SUSPENDED)
@@ -126,15 +130,15 @@ class Watch:
             status.label is None
             or self.attempt.handle["batch"] in status.label
             or (status.started_at is not None and status.started_at == self._seen.started_at)
-            or (self._shared and self._never_out_of_sight())
         )
 
-    def _never_out_of_sight(self) -> bool:
-        """On a shared site, its owner must not be able to hide it from the accounts and limits by a new name."""
-        seen, settings = self._seen, self._cluster.settings
-        unseen_for = time.time() - max(seen.queued_at, seen.running_at or 0)
-        longest = _UNBROKEN_INTERVALS * settings.poll_interval + settings.command_timeout
-        return seen.gone_at is None and unseen_for < longest
+    def comes_from(self, origin: Origin) -> bool:
+        """For a job that its label does not show to be this one. A new name must not hide it from a shared site."""
+        handle, opened_at = self.attempt.handle, self._seen.opened_at
+        earliest, latest = origin.submitted or (inf, -inf)
+        return handle["batch"] in origin.text or (
+            earliest <= handle.get("handed_at", opened_at) and opened_at <= latest
+        )
 
     def interpret(self, question: Question, evidence: Evidence) -> Receipt | None:
         """Reports what the evidence shows. Returns the receipt if the attempt has ended."""
@@ -155,7 +159,7 @@ class Watch:
         elif status is None or status.state == "ended":
             attempt.report(Missing(stale=status is None))
         elif status.state == "unknown":
-            attempt.report(OutOfTouch())
+            attempt.report(OutOfTouch(hidden=status.reason == SPOILT))
         elif self.controlled_at <= question.asked_at:
             self._report_status(status)
         return receipt

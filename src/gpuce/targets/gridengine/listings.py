@@ -23,6 +23,8 @@ _CAUSES = {
     **dict.fromkeys([37, 44, 45], "timeout"),
     46: "oom",
 }
+# A job's variables may have these, and Grid Engine passes them on.
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 class Complex(NamedTuple):
@@ -137,16 +139,38 @@ def reasons(listing: str) -> dict[str, str]:
     return found
 
 
+def scripts(listing: str) -> dict[str, str]:
+    """From `qstat -xml -j`: each job's script by its number, as it was named to qsub."""
+    if "<unknown_jobs" in listing[:100]:
+        return {}
+    jobs = _xml(listing, "detailed_job_info").iterfind("djob_info/*")
+    return {job.findtext("JB_job_number", ""): job.findtext("JB_script_file", "") for job in jobs}
+
+
+def submissions(listing: str) -> dict[str, tuple[str, float | None]]:
+    """From `qacct -j`: each job's owner and time. Rescheduling a job renews that time, so its first run's counts."""
+    found, rescheduled = {}, set()
+    for job, record in _records(listing):
+        if job not in rescheduled:
+            found[job] = record.get("owner", ""), moment(record.get("qsub_time"))
+        rescheduled.discard(job)
+        if _ending(record, _NO_GPUS).cause == "preempted":
+            rescheduled.add(job)
+    return found
+
+
 def accounted(listing: str, gpu: GpuComplex = _NO_GPUS) -> dict[str, Status]:
     """From `qacct -j`. Of several records of one job, the last counts."""
-    found = {}
+    return {job: _ending(record, gpu) for job, record in _records(listing)}
+
+
+def _records(listing: str) -> Iterator[tuple[str, dict[str, str]]]:
     for record in map(fields, _blocks(listing)):
         if not {"jobnumber", "failed", "exit_status"} <= record.keys():
             raise unexpected("Grid Engine", listing)
         task = record.get("taskid", "")
         suffix = f".{task}" if task.isdecimal() and int(task) else ""
-        found[record["jobnumber"] + suffix] = _ending(record, gpu)
-    return found
+        yield record["jobnumber"] + suffix, record
 
 
 def _status(letters: str, node: str | None) -> Status:
@@ -208,7 +232,7 @@ def _values(parent: ElementTree.Element, tag: str) -> dict[str, str]:
 
 def _xml(listing: str, tag: str) -> ElementTree.Element:
     try:
-        root = ElementTree.fromstring(listing.strip())
+        root = ElementTree.fromstring(_NOT_XML.sub("?", listing.strip()))
     except ElementTree.ParseError:
         raise unexpected("Grid Engine", listing) from None
     if root.tag != tag:

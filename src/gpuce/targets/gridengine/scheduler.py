@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from gpuce.targets.batch import (
     Handover,
     JobSpec,
     Node,
+    Origin,
     Refused,
     Scheduler,
     Shell,
@@ -27,6 +28,7 @@ from gpuce.targets.batch import (
     Unreadable,
     site_word,
 )
+from gpuce.targets.batch.origins import as_submitted
 from gpuce.targets.batch.replies import if_told, submitted
 from gpuce.targets.batch.shell import failure
 from gpuce.targets.gridengine import listings
@@ -215,8 +217,10 @@ class GridEngine(Scheduler):
         # `-w e` refuses what no queue could ever run.
         named = {"-w": words["verify"], "-q": spec.queue, "-A": spec.account, "-l": spec.constraint}
         options = [word for option, value in named.items() if value for word in (option, value)]
-        # The name goes last, so that no native argument can make the job unfindable.
-        return Handover(text, ["qsub", "-terse", *options, *spec.native, "-cwd", "-N", batch.name, "script"])
+        # The name goes last, so that no native argument can make the job unfindable. qalter can change that,
+        # but not the script's path, which therefore has the tag too.
+        ours = "-cwd", "-N", batch.name, f"../{batch.tag}/script"
+        return Handover(text, ["qsub", "-terse", *options, *spec.native, *ours])
 
     def submit(self, shell: Shell, batch: Batch, handover: Handover) -> list[str]:
         return self.parse_ids(submitted(shell, handover, _ID_LINE), batch.size)
@@ -252,12 +256,23 @@ class GridEngine(Scheduler):
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         statuses: dict[str, Status] = {}
-        for number in _numbers(ids):
-            # It fails for a job whose record has not been written yet.
-            if (result := shell.run(["qacct", "-j", number], ok=(0, 1))).returncode == 0:
-                records = listings.accounted(result.stdout, self._gpu_complex)
-                statuses |= {job: one for job, one in records.items() if _numbers([job]) == [number]}
+        for number, listing in _accounts(shell, ids):
+            records = listings.accounted(listing, self._gpu_complex)
+            statuses |= {job: one for job, one in records.items() if _numbers([job]) == [number]}
         return statuses
+
+    def origins(self, shell: Shell, statuses: Mapping[str, Status]) -> dict[str, Origin]:
+        """The accounting has no script."""
+        gone = [job for job, status in statuses.items() if status.state == "ended" and not status.parked]
+        origins = {
+            job: as_submitted(shell, owner, at)
+            for _, listing in _accounts(shell, gone if shell.about else [])
+            for job, (owner, at) in listings.submissions(listing).items()
+        }
+        if listed := statuses.keys() - gone:
+            scripts = listings.scripts(shell("qstat", "-xml", "-j", ",".join(_numbers(listed))))
+            origins |= {job: Origin(scripts.get(job.partition(".")[0], "")) for job in listed}
+        return origins
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         result = shell.run([*_COMMANDS[verb], *ids], ok=None)
@@ -299,7 +314,14 @@ def _own_jobs(shell: Shell, *options: str) -> str:
     return shell("qstat", "-xml", "-s", "prs", "-u", shell.user.name, *options)
 
 
-def _numbers(ids: Sequence[str]) -> list[str]:
+def _accounts(shell: Shell, ids: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for number in _numbers(ids):
+        # It fails for a job whose record has not been written yet.
+        if (result := shell.run(["qacct", "-j", number], ok=(0, 1))).returncode == 0:
+            yield number, result.stdout
+
+
+def _numbers(ids: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(native_id.partition(".")[0] for native_id in ids))
 
 

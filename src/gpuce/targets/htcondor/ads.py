@@ -39,8 +39,10 @@ def parse(listing: str) -> list[Ad]:
 
 
 def statuses(listing: str) -> dict[str, Status]:
+    """The history has the latest first, and that one counts if an id has been used again."""
     try:
-        return {f"{ad['clusterid']}.{ad['procid']}": _with_use(_status(ad), ad) for ad in parse(listing)}
+        listed = reversed(parse(listing))
+        return {f"{ad['clusterid']}.{ad['procid']}": _with_use(_status(ad), ad) for ad in listed}
     except KeyError as missing:
         raise Unreadable(f"HTCondor listed a job without its {missing}") from None
 

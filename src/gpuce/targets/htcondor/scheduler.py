@@ -8,7 +8,7 @@ import os
 import pwd
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -26,6 +26,7 @@ from gpuce.targets.batch import (
     Handover,
     JobSpec,
     Node,
+    Origin,
     Refused,
     Scheduler,
     Shell,
@@ -36,7 +37,7 @@ from gpuce.targets.batch import (
 )
 from gpuce.targets.batch.inventory import models_for
 from gpuce.targets.batch.replies import if_told
-from gpuce.targets.batch.shell import failure
+from gpuce.targets.batch.shell import failure, unexpected
 from gpuce.targets.htcondor import ads, transfer
 
 # HTCondor gives a job no PATH at all.
@@ -260,6 +261,17 @@ class HTCondor(Scheduler):
         # With an exact count, the search stops at the last of them.
         return self._jobs(shell, "condor_history", _among(ids[:5000]), "-match", str(len(ids[:5000])))
 
+    def origins(self, shell: Shell, statuses: Mapping[str, Status]) -> dict[str, Origin]:
+        """An owner can edit all of a job but its id and owner, even QDate. So its queue's age has to tell."""
+        if not shell.about or (since := _ids_unique_since(_for_root(shell))) is None:
+            return {}
+        ids, owned = list(statuses), f"Owner == {json.dumps(shell.user.name)}"
+        found = set(self._jobs(shell, "condor_q", f"{owned} && {_in_clusters(ids)}"))
+        if gone := [job for job in ids if job not in found and statuses[job].state == "ended"][:5000]:
+            constraint = f"{owned} && {_among(gone)}"
+            found |= set(self._jobs(shell, "condor_history", constraint, "-match", str(len(gone))))
+        return dict.fromkeys(found, Origin(submitted=(since, math.inf)))
+
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         # A hold would evict a job that has just started.
         jobs = ["-constraint", f"JobStatus == 1 && {_among(ids)}"] if verb == "hold" else ids
@@ -290,6 +302,17 @@ def _for_root(shell: Shell) -> Shell:
     except KeyError:
         return replace(shell, environ={"CONDOR_IDS": "65534.65534", **shell.environ})
     return shell
+
+
+def _ids_unique_since(shell: Shell) -> float | None:
+    """When the schedd's queue was begun, unless its ids wrap around. The collector's word could be out of date."""
+    highest = shell.run(["condor_config_val", "-schedd", "SCHEDD_CLUSTER_MAXIMUM_VALUE"], ok=(0, 1)).stdout
+    if re.search("[1-9]", highest):
+        return None
+    listing = shell("condor_status", "-schedd", "-direct", "", "-json", "-attributes", "JobQueueBirthdate")
+    if len(schedds := ads.parse(listing)) != 1:
+        raise unexpected("HTCondor", listing)
+    return schedds[0].get("jobqueuebirthdate")
 
 
 def _slots(shell: Shell) -> list[ads.Ad]:

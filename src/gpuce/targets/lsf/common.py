@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuce.model.device import ALLOCATED, FREE
-from gpuce.targets.batch import Batch, Card, Handover, Node, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch import Batch, Card, Handover, Node, Origin, Scheduler, Shell, Status, Unreadable
 from gpuce.targets.batch.replies import despite, if_told, log_to, size, submitted, tolerated
-from gpuce.targets.batch.rows import reading, require_asked
+from gpuce.targets.batch.rows import around_spoilt, reading, require_asked
 from gpuce.targets.lsf.administrator import as_administrator
 from gpuce.targets.lsf.listings import (
     NO_JOB,
@@ -127,6 +127,17 @@ class AnyLSF(Scheduler):
         jobs = self.in_detail(shell, "bhist", arrays_of(ids))
         return {native_id: status for native_id, status in jobs.items() if status.state == "ended"}
 
+    def origins(self, shell: Shell, statuses: Mapping[str, Status]) -> dict[str, Origin]:
+        """The table has only a job's name. The long listing has the folder that it was submitted in."""
+        details = self._details_apart(shell, list(statuses))
+        if error := next((one.unanswered for one in details.values() if one.unanswered), None):
+            raise Unreadable(error)
+        return {job: Origin(status.label or "") for job, status in details.items()}
+
+    @around_spoilt
+    def _details_apart(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
+        return self.in_detail(shell, "bjobs", ids)
+
     def in_detail(self, shell: Shell, program: str, ids: Sequence[str]) -> dict[str, Status]:
         return _listing(shell, [program, "-l"], lambda reply: jobs_from_long(reply, self.gpu_resources), ids)
 
@@ -155,7 +166,7 @@ def _listing(
 ) -> dict[str, Status]:
     program, *options = command
     result = shell.run([program, *whose(shell), *options, *ids], ok=None)
-    with reading(result.stdout):
+    with reading(result.stdout, has_heading=result.stdout.startswith("JOBID ")):
         jobs = read(tolerated(NO_JOB, result))
         require_asked("LSF", jobs, ids, denials(result.stderr))
     return jobs

@@ -155,8 +155,8 @@ def jobs_from_long(reply: str, gpus: GpuResources = _NO_GPUS) -> dict[str, Statu
 def _long(text: str, gpus: GpuResources) -> Status:
     """The earliest start, the latest end and the most slots count, so a made-up event cannot lessen its use."""
     summary, _, rest = text.partition("\n")
-    stat = exit_code = term = folder = ""
-    starts, ends = [], []
+    stat = exit_code = term = ""
+    starts, ends, folders = [], [], []
     slots: Counter[str] = Counter()
     for when, event in _EVENT.findall(rest):
         if dispatch := _DISPATCH.match(event):
@@ -171,7 +171,7 @@ def _long(text: str, gpus: GpuResources) -> Status:
             term = event if event.startswith("Completed") else term
             exit_code = _first(r"^Exited with exit code (\d+)", event) or exit_code
         elif event.startswith("Submitted"):
-            folder = _first(r"CWD <([^>]*)>", event)
+            folders.append(_first(r"CWD <([^>]*)>", event))
     waits = _first(r"PENDING REASONS:\n((?: *\S.*\n?)+)", rest)
     status = status_of(stat or _first(r"Status <([A-Z]+)>", summary), next(iter(slots), ""), term, waits)
     return replace(
@@ -181,7 +181,7 @@ def _long(text: str, gpus: GpuResources) -> Status:
         ended_at=max(filter(None, map(_moment, ends)), default=None) if starts else None,
         gpus=gpus.total(rest, slots),
         cpus=slots.total() or None,
-        label=f"{_first(r'Job Name <([^>]*)>', summary)} {folder}".strip() or None,
+        label=" ".join([_first(r"Job Name <([^>]*)>", summary), *folders]).strip() or None,
     )
 
 

@@ -8,7 +8,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from gpuce.targets.batch import Batch, Handover, Node, Refused, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch import Batch, Handover, Node, Origin, Refused, Scheduler, Shell, Status, Unreadable
+from gpuce.targets.batch.origins import as_submitted
 from gpuce.targets.batch.replies import if_told, log_to, moment, submitted, tolerated
 from gpuce.targets.batch.rows import reading, require_asked
 from gpuce.targets.pbs.records import Records, jobs_from_text
@@ -70,6 +71,10 @@ class PBS(Scheduler):
     def nodes(self, shell: Shell) -> list[Node]:
         """All that `pbsnodes` lists."""
 
+    @abstractmethod
+    def records(self, shell: Shell, ids: Sequence[str]) -> Records:
+        """Of those jobs that PBS still has, whether or not they have ended."""
+
     def inventory(self, shell: Shell) -> list[Node] | None:
         # A server that only routes jobs has no nodes.
         return if_told(self, shell, self.nodes) or None
@@ -103,6 +108,17 @@ class PBS(Scheduler):
             raise Unreadable(f"PBS printed no job id: {reply.strip()!r}")
         number, server = match[1], match[3] or ""
         return [number + server] if size == 1 else [f"{number}[{n}]{server}" for n in range(1, size + 1)]
+
+    def origins(self, shell: Shell, statuses: Mapping[str, Status]) -> dict[str, Origin]:
+        """An owner can change a job's variables too, and with them the folder in its label."""
+        readable = [job for job, status in statuses.items() if status.state != "unknown"]
+        jobs = self.records(shell, readable) if readable and shell.about else {}
+        origins = {}
+        for native_id, job in jobs.items():
+            # A task may have been made long after its array.
+            made_at = moment(jobs.get(array_of(native_id), job).get("ctime"))
+            origins[native_id] = as_submitted(shell, str(job.get("Job_Owner", "")), made_at)
+        return origins
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         if verb == "cancel":

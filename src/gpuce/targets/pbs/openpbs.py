@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -141,18 +142,17 @@ class OpenPBS(PBS):
 
     @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        try:
-            # Without -E, the JSON has only the first of the jobs.
-            return statuses(
-                listing(shell, ["-f", "-F", "json", "-E"], jobs_from_json, ids), self.settings.gpu_resource
-            )
-        except CommandFailed as error:
-            if "usage" not in str(error):
-                raise
-            return statuses(qstat(shell, ["-f"], jobs_from_text, ids), self.settings.gpu_resource)
+        return statuses(_listed(shell, ids), self.settings.gpu_resource)
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return statuses(qstat(shell, ["-x", "-f"], jobs_from_text, ids), self.settings.gpu_resource)
+        return statuses(_finished(shell, ids), self.settings.gpu_resource)
+
+    def records(self, shell: Shell, ids: Sequence[str]) -> Records:
+        jobs = _listed(shell, ids)
+        if gone := [job for job in ids if job not in jobs]:
+            with suppress(CommandFailed):  # It may keep no history.
+                jobs = _finished(shell, gone) | jobs
+        return jobs
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         tasks = {native_id for native_id in ids if array_of(native_id) != native_id}
@@ -162,6 +162,20 @@ class OpenPBS(PBS):
                     raise Refused(f"a sweep is one array there, so {verb} all of its waiting jobs together")
             ids = list(dict.fromkeys(map(array_of, ids)))
         super().control(shell, verb, ids)
+
+
+def _listed(shell: Shell, ids: Sequence[str]) -> Records:
+    try:
+        # Without -E, the JSON has only the first of the jobs.
+        return listing(shell, ["-f", "-F", "json", "-E"], jobs_from_json, ids)
+    except CommandFailed as error:
+        if "usage" not in str(error):
+            raise
+        return qstat(shell, ["-f"], jobs_from_text, ids)
+
+
+def _finished(shell: Shell, ids: Sequence[str]) -> Records:
+    return qstat(shell, ["-x", "-f"], jobs_from_text, ids)
 
 
 def statuses(jobs: Records, gpu_resource: str = "ngpus") -> dict[str, Status]:

@@ -17,7 +17,10 @@ _JOB = re.compile(r"Job Id: (\S+)\s*")
 _SERVER = re.compile(r"Server: (\S+)\s*")
 _NODE = re.compile(r"(\S+)\s*")
 # PBS may print a user's text unescaped. If one of these comes twice, nothing tells which is PBS's own.
-_DECISIVE = {"job_state", "exit_status", "Exit_status", "start_time", "stime", "comp_time", "obittime"}
+_DECISIVE = {
+    *("job_state", "exit_status", "Exit_status", "start_time", "stime", "comp_time", "obittime"),
+    *("Job_Owner", "ctime"),
+}
 
 
 def jobs_from_xml(reply: str) -> Records:

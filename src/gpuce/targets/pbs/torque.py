@@ -170,7 +170,10 @@ class Torque(PBS):
 
     @around_spoilt
     def status(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
-        return statuses(listing(shell, ["-x"], jobs_from_xml, ids))
+        return statuses(self.records(shell, ids))
+
+    def records(self, shell: Shell, ids: Sequence[str]) -> Records:
+        return listing(shell, ["-x"], jobs_from_xml, ids)
 
 
 def _gpus(job: Mapping[str, str]) -> int | None:
