@@ -19,6 +19,7 @@ from gpuce.store.repair import hold_waiting_jobs
 
 _HELD = "held when a backup was restored, since it may have been cancelled; `gpuce release` lets it start"
 _LOST = "it may have run since the backup that was restored, and nothing shows; `gpuce retry` runs it"
+_CARRY_OVER_LINES = "INSERT INTO main.unjournalled (line) SELECT line FROM later.unjournalled ORDER BY number"
 _CARRY_OVER_JOBS = """
     CREATE TEMP TABLE newer AS SELECT id FROM later.submissions
         WHERE whole AND id >= coalesce((SELECT value + 0 FROM main.meta WHERE name = 'next_id'), 1);
@@ -69,6 +70,8 @@ def rewind(path: str, since: Since, has_evidence: HasEvidence) -> Rewound:
         with store:
             # A token may have been revoked since.
             store.execute("DELETE FROM main.tokens")
+            if since.store is not None:
+                store.execute(_CARRY_OVER_LINES)
             journal.replay(store, since.journal_path, since.is_repeated)
             if since.store is not None:
                 _carry_over(store)
