@@ -76,9 +76,9 @@ def test_every_control_works_from_another_host(gpuce, login2):
     batch, local = gpuce.submit(*ON_TORQUE, *gated(3)), gpuce.submit(*gated())
     later = gpuce.submit(*ON_TORQUE, "--after-any", batch, "--", "echo", "later")
     started(gpuce, local)
-    assert {job["id"]: job["host"] for job in login2.json("ls")} == dict.fromkeys(
-        [batch, local, later], os.uname().nodename
-    )
+    # Its copy of the other host's queue may be a second old.
+    hosts = dict.fromkeys([batch, local, later], os.uname().nodename)
+    eventually(lambda: {job["id"]: job["host"] for job in login2.json("ls")} == hosts, "all three jobs")
     assert f"local@{os.uname().nodename}" in login2("ls").stdout
 
     for verb, job, state in [
