@@ -15,7 +15,7 @@ from gpuce.model.receipts import checked
 from gpuce.model.states import State
 from gpuce.shepherd import files
 from gpuce.shepherd.batch import UNCOUNTED
-from gpuce.targets import jobfiles
+from gpuce.targets import jobfiles, workspaces
 from gpuce.targets.batch.attempts import ScheduledAttempt, changed_limit, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import Evidence
@@ -54,7 +54,20 @@ def gather(cluster: Cluster, answers: Sequence[Answer]) -> list[Evidence]:
             if not cluster.site.home.system:
                 raise
             gathered.append(Evidence(status=answer.status, unread=True))
+    # One look at a copy serves all the jobs that share it.
+    cut_short = {
+        job.submission.id: (job, evidence)
+        for answer, evidence in zip(answers, gathered, strict=True)
+        if (job := answer.question.attempt.job).spec.snapshot and _has_lost_its_shepherd(evidence)
+    }
+    for job, evidence in cut_short.values():
+        evidence.receipt = workspaces.after_lost_shepherd(job, cluster.site.home, evidence.receipt)
     return gathered
+
+
+def _has_lost_its_shepherd(evidence: Evidence) -> bool:
+    over = evidence.status is None or evidence.status.state == "ended"
+    return over and bool(evidence.receipt) and "ended_at" not in evidence.receipt
 
 
 def _tracked(cluster: Cluster, answer: Answer) -> Tracked:
