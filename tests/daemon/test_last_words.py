@@ -122,6 +122,7 @@ def test_a_lack_of_memory_that_the_program_survived_is_not_its_cause():
 def test_another_process_is_blamed_only_if_the_job_would_have_fitted_without_it():
     assert said(CROWDED).gpu_shortage.taken_by_others / GIB == pytest.approx(30)
     assert not said(CROWDED.replace("allocate 2.00", "allocate 35.00")).gpu_shortage.taken_by_others
+    assert not said(NEW_TORCH.partition(" Including")[0]).gpu_shortage.taken_by_others
     in_a_container = NEW_TORCH.replace("Including non-PyTorch memory, this process", "Process 4711")
     assert said(in_a_container).gpu_shortage == said(NEW_TORCH).gpu_shortage
     old = (

@@ -249,3 +249,31 @@ def test_on_a_node_with_the_oldest_python_a_trainer_saves_and_work_left_running_
     gpuce.reach(trainer, "cancelled")
     assert lines(gpuce, "course") == ["up", "saved on SIGTERM"]
     assert gpuce.finish(careless)["reason_code"] == "left_running"
+
+
+def test_why_has_the_expected_start_and_gpus_knows_the_queues_own_jobs(gpuce):
+    whole = "--on", "slurm", "--gpus", 4, "--time", "2h", "--native=--nodelist=n1"
+    running = gpuce.submit("--name", "mine", *whole, "--", "sleep", 900)
+    held = eventually(lambda: [card for card in gpuce.json("gpus", "--on", "slurm") if card["jobs"]])
+    seen = [(card["node"], card["reason"], card["queues"]) for card in held]
+    assert seen == [("n1", f"job {running} (mine)", ["gpu"])] * 4
+    waiting = gpuce.submit(*whole, "--", "true")
+    asking = "squeue", "--start", "-h", "-o", "%S", "-j", gpuce.show(waiting)["native_id"]
+
+    def as_slurm_plans():
+        planned, said = gpuce.execute(*asking).stdout[:16].replace("T", " "), gpuce("why", waiting).stdout
+        return "slurm expects to start it in " in said and f", at {planned}" in said
+
+    eventually(as_slurm_plans, "the start that squeue gives")
+
+
+def test_a_job_that_lacked_gpu_memory_is_advised_a_model_that_slurm_has(gpuce):
+    script = (
+        'echo $GPUCE_ATTEMPT; [ $GPUCE_ATTEMPT = 2 ] || { echo "CUDA error: out of memory" >&2; exit 1; }'
+    )
+    gpuce.finish(job := gpuce.submit("--on", "slurm", "--gpu-model", "k20m", "--", "sh", "-c", script))
+    command = gpuce.json("why", job)["advice"]["command"]
+    assert command == f"gpuce retry {job} --gpu-mem 40G --unset gpu-model"
+    gpuce(*command.split()[1:])
+    assert [one["stdout_offset"] for one in gpuce.finish(job)["attempt_history"]] == [0, 2]
+    assert gpuce.show(job)["state"] == "succeeded"

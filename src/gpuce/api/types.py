@@ -105,6 +105,8 @@ class JobFields(TypedDict):
     # The JSON object that its latest attempt wrote to `$GPUCE_RESULT`.
     result: dict[str, Any] | None
     git: GitState | None
+    # The copy of the project in which it runs, with `--snapshot`.
+    snapshot: str | None
     # The last lines of a failed or lost job's latest attempt. A listing reads no logs, and has null.
     log_tail: str | None
 
@@ -151,7 +153,6 @@ class JobHistory(JobView):
     options: dict[str, Any]
     # Whether it runs in a folder of its own, and so may have output files.
     sandbox: bool
-    advice: "Advice | None"
 
 
 class Advice(TypedDict):
@@ -167,6 +168,7 @@ class JobExplanation(JobHistory):
     """A job with the `details` of what is in its way, as `gpuce why --json` prints it."""
 
     details: list[str]
+    advice: Advice | None
 
 
 class JobTail(TypedDict):
@@ -175,7 +177,10 @@ class JobTail(TypedDict):
 
 
 class ParameterValues(TypedDict):
-    """A group's jobs have these `values` and `more` others, as do `among` jobs in all, if those were counted."""
+    """A group's jobs have these `values` and `more` others.
+
+    Of all the jobs, `among` have them and those of the parameters before it. It is null if there were too many.
+    """
 
     name: str
     values: list[str]

@@ -46,19 +46,23 @@ def _heading(group: WaitingGroup, cause: str | None = None) -> str:
 
 
 def _failure_lines(group: FailureGroup) -> list[str]:
-    lines = [_heading(group), *(f"  {_with(one, group['count'])}" for one in group["params"])]
+    lines = [_heading(group)]
+    if group["params"]:
+        lines.append(f"  {_with(group['params'], group['count'])}")
     if group["log_tail"]:
         lines += [f"  the last lines of job {group['job']}:", *_quoted(_excerpt(group))]
     lines += [f"  {detail}" for detail in group["details"]]
     return lines + (_advice_lines(group["advice"]) or [f"  gpuce retry {' '.join(group['ids'])}"])
 
 
-def _with(parameter: ParameterValues, count: int) -> str:
-    values = ",".join(parameter["values"]) + (f" and {parameter['more']:,} more" if parameter["more"] else "")
-    if (among := parameter["among"]) is None:
-        return f"with {parameter['name']}={values}"
-    which = "every job" if among == count else f"{count:,} of the {among:,} jobs"
-    return f"{which} with {parameter['name']}={values}"
+def _with(parameters: list[ParameterValues], count: int) -> str:
+    having = " and ".join(
+        f"{one['name']}={','.join(one['values'])}" + (f" or {one['more']:,} others" if one["more"] else "")
+        for one in parameters
+    )
+    if (among := parameters[-1]["among"]) is None:
+        return f"with {having}"
+    return f"{'every job' if among == count else f'{count:,} of the {among:,} jobs'} with {having}"
 
 
 def _excerpt(group: FailureGroup) -> list[str]:

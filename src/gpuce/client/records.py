@@ -81,6 +81,7 @@ class Job:
     usage: Usage
     result: dict[str, Any] | None
     git: GitState | None
+    snapshot: str | None
     log_tail: str | None = field(default=None, compare=False)
     # Only `Client.job` and `Client.why` fetch these.
     events: list[JobEvent] | None = field(default=None, compare=False)
@@ -153,6 +154,7 @@ def job_from(view: JobView, events: list[EventView] | None = None, details: list
         usage=_usage_from(view["usage"]),
         result=view.get("result"),
         git=view.get("git"),
+        snapshot=view.get("snapshot"),
         events=None
         if events is None
         else [JobEvent(datetime.fromisoformat(one["at"]), one["event"]) for one in events],

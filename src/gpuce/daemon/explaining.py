@@ -26,7 +26,7 @@ from gpuce.daemon import bounds, resubmission
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.failures.advice import Change, Trial, advice_for
-from gpuce.daemon.failures.grouping import FailedJob, grouped, pattern_of, telling_parameters
+from gpuce.daemon.failures.grouping import Census, FailedJob, grouped, pattern_of, telling_parameters
 from gpuce.daemon.failures.logfiles import Testimony
 from gpuce.daemon.jobreader import WITH_A_TAIL, JobReader
 from gpuce.daemon.jobs import JobHandlers
@@ -55,7 +55,7 @@ _NOT_STARTED = State.WAITING, State.HELD
 _DOUBT = "other jobs write to its log too, or have done so since, so these lines may be theirs"
 
 
-class _Part(NamedTuple):
+class _HostsJobs(NamedTuple):
     """The chosen jobs that one host has."""
 
     reader: JobReader
@@ -112,7 +112,7 @@ class ExplainingHandlers:
         return [{"id": job_id, "log_tail": tail} for job_id, tail in found.items()]
 
     async def job_file(self, caller: Caller, params: JobFileParams) -> JobFileText:
-        if IdWord.parse(params["id"]).is_sweep:
+        if is_sweep := IdWord.parse(params["id"]).is_sweep:
             parts = await self._parts(caller, [params["id"]], strict=True)
             found = [
                 (part.reader, job) for part in parts for job in await _first(caller, part, set(State), 1)
@@ -123,7 +123,7 @@ class ExplainingHandlers:
             if not caller.may_see(job):
                 raise Forbidden(f"job {job.id} is another user's")
             async with self._turns[caller.principal.uid]:
-                if IdWord.parse(params["id"]).is_sweep and job.submission.sweep:
+                if is_sweep and job.submission.sweep:
                     return {"text": await self._sweep_file(reader, job)}
                 return {"text": await asyncio.to_thread(resubmission.job_file, job)}
         raise NotFound(f"there is no job {params['id']}")
@@ -139,16 +139,16 @@ class ExplainingHandlers:
         are_alike = len(reader.store.tallies.revisions(first.submission.id)) == 1
         return await asyncio.to_thread(resubmission.sweep_file, record, first, are_alike, first.attempts > 0)
 
-    async def _parts(self, caller: Caller, ids: list[str], strict: bool) -> list[_Part]:
+    async def _parts(self, caller: Caller, ids: list[str], strict: bool) -> list[_HostsJobs]:
         if not ids:
             raise Refused("which jobs? Give their ids, such as sweep:12")
         return [
-            _Part(reader, await select(reader.store, caller, job_filter(ids), looking=True))
+            _HostsJobs(reader, await select(reader.store, caller, job_filter(ids), looking=True))
             for reader in await self._jobs.readers(caller, ids, strict)
         ]
 
     async def _failure_groups(
-        self, caller: Caller, parts: Sequence[_Part], census: dict[str, Counter[str]] | None
+        self, caller: Caller, parts: Sequence[_HostsJobs], census: Census | None
     ) -> list[FailureGroup]:
         failures: list[FailedJob] = []
         readers: dict[int, JobReader] = {}
@@ -182,7 +182,7 @@ class ExplainingHandlers:
             )
         return groups
 
-    async def _waiting_groups(self, caller: Caller, parts: Sequence[_Part]) -> list[WaitingGroup]:
+    async def _waiting_groups(self, caller: Caller, parts: Sequence[_HostsJobs]) -> list[WaitingGroup]:
         alike: dict[tuple[str | None, ...], list[int]] = defaultdict(list)
         examples: dict[tuple[str | None, ...], tuple[JobReader, JobView]] = {}
         for part in parts:
@@ -244,6 +244,8 @@ class ExplainingHandlers:
 
         async def check(change: Change) -> None:
             refuse_if_elsewhere()
+            if job.spec.foreground:
+                return  # It cannot be retried, and its next `run` will be checked.
             settings = await self._settings.for_submission(caller.settings, local=caller.scopes is None)
             await Reviser(self._queue, settings, caller, changes_asked(change, "retry", caller, settings))(
                 job
@@ -269,20 +271,19 @@ class ExplainingHandlers:
         return self._queue.site.environ if environ is None else environ
 
 
-async def _first(caller: Caller, part: _Part, states: Collection[State], count: int) -> list[StoredJob]:
+async def _first(caller: Caller, part: _HostsJobs, states: Collection[State], count: int) -> list[StoredJob]:
     outlines = await part.selection.only(states).first(count) if count > 0 else []
     return [job async for one in in_slices(outlines) if (job := part.reader.as_seen_by(caller, one))]
 
 
-async def _census(caller: Caller, parts: Sequence[_Part]) -> dict[str, Counter[str]]:
-    """How many of the jobs have each value of each parameter."""
-    census: dict[str, Counter[str]] = defaultdict(Counter)
+async def _census(caller: Caller, parts: Sequence[_HostsJobs]) -> Census:
+    census: Census = defaultdict(lambda: defaultdict(list))
     for reader, selection in parts:
         async for page in selection.pages():
             async for outline in in_slices(page):
                 job = reader.as_seen_by(caller, outline)
                 for name, value in job.params.items() if job and caller.may_see(job) else ():
-                    census[name][value] += 1
+                    census[name][value].append(outline.id)
     return census
 
 

@@ -91,7 +91,6 @@ class JobReader:
             "attempt_history": _attempts(job, receipts, starts) if is_open else [],
             "options": options_of(job.submission) if is_open else {},
             "sandbox": is_open and job.spec.sandbox is not None,
-            "advice": None,
         }
 
     async def views_with_tails(self, caller: Caller, outlines: Sequence[StoredJob]) -> list[JobView]:

@@ -16,6 +16,7 @@ from gpuce.queue.life import outcome
 from gpuce.shepherd.files import LogStart
 from gpuce.targets.described import options_of
 from gpuce.targets.orders import command_of, folder_of, log_paths
+from gpuce.targets.workspaces import workspace_of
 
 _BYTES_OF_A_VIEW, _BYTES_OF_A_WORD = 1000, 16
 
@@ -29,6 +30,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
     # A job that waits for another attempt shows no trace of the last one, except in its usage.
     last: Receipt = receipts[-1] if receipts and (job.life is not None or job.ended_at) else {}
     stdout, stderr = log_paths(job, home)
+    workspace = workspace_of(submission, home)
     started_at = last.get("started_at")
     on_terminal = spec.foreground and spec.target == "local"
     warnings = [*submission.warnings, *(warning for one in receipts for warning in one.get("warnings", []))]
@@ -67,6 +69,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
         "usage": usage_view(job, receipts),
         "result": last.get("result"),
         "git": submission.git and {"commit": submission.git[0], "dirty": submission.git[1]},
+        "snapshot": workspace and workspace.copy,
         "log_tail": None,
     }
 

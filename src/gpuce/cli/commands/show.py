@@ -22,7 +22,17 @@ _REQUEST_UNITS = {"gpu_mem": format_size, "mem": format_size, "time": format_dur
 
 
 # These have rows of their own.
-_SHOWN_APART = {"on", "name", "cwd", "stdout", "stderr", "image", "queue", *Resources.__annotations__}
+_SHOWN_APART = {
+    "on",
+    "name",
+    "cwd",
+    "stdout",
+    "stderr",
+    "image",
+    "queue",
+    "snapshot",
+    *Resources.__annotations__,
+}
 _MOST_LISTED = 20
 
 
@@ -107,6 +117,7 @@ def _facts(job: JobHistory) -> list[tuple[str, str | None]]:
         ("image", job["image"]),
         ("sweep", f"sweep:{job['sweep']}  {params}" if job["sweep"] else None),
         ("folder", job["cwd"]),
+        ("snapshot", job.get("snapshot")),
         ("commit", _commit(job)),
         ("on", ", ".join(part for part in where if part)),
         *(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpuce.api.types import Advice
 from gpuce.daemon.failures.grouping import BY_ITSELF
@@ -43,29 +43,22 @@ async def advice_for(
     job: StoredJob, receipt: Receipt, words: LastWords | None, trial: Trial, ids: Sequence[str]
 ) -> Advice | None:
     """`ids` are of the jobs that the command is to retry."""
-    said = words if job.reason_code in BY_ITSELF else None
+    said, spec = words if job.reason_code in BY_ITSELF else None, job.spec
+    shortage = GpuShortage() if job.reason_code == "over_share" else said and said.gpu_shortage
+    cause: Literal["gpu_memory", "memory", "time"]
     if job.reason_code == "timeout":
-        advice = _advice("time", await _more_time(job.spec, receipt, trial), ids)
-    elif job.reason_code == "over_share":
-        advice = _advice("gpu_memory", await _more_gpu_memory(job.spec, receipt, GpuShortage(), trial), ids)
-    elif said and said.gpu_shortage is not None and job.spec.gpus:
-        remedy = await _more_gpu_memory(job.spec, receipt, said.gpu_shortage, trial)
-        advice = _advice("gpu_memory", remedy, ids)
+        cause, (text, change) = "time", await _more_time(spec, receipt, trial)
+    elif shortage is not None and spec.gpus:
+        cause, (text, change) = "gpu_memory", await _more_gpu_memory(spec, receipt, shortage, trial)
     elif job.reason_code == "oom" or (said and said.lacked_host_memory):
-        advice = _advice("memory", await _more_memory(job.spec, receipt, trial), ids)
+        cause, (text, change) = "memory", await _more_memory(spec, receipt, trial)
     else:
         return None
-    return advice
-
-
-def _advice(cause: Any, remedy: _Remedy, ids: Sequence[str]) -> Advice:
-    command = " ".join(["gpuce retry", *ids, as_flags(remedy.change or {})]).strip()
-    return {
-        "cause": cause,
-        "text": remedy.text,
-        "options": remedy.change or {},
-        "command": None if remedy.change is None else command,
-    }
+    if change is not None and spec.foreground:
+        wanted = {name: value for name, value in change.items() if value is not None}
+        text, change = f"{text} Run it again{f' with {as_flags(wanted)}' if wanted else ''}.", None
+    command = None if change is None else " ".join(["gpuce retry", *ids, as_flags(change)]).strip()
+    return {"cause": cause, "text": text, "options": change or {}, "command": command}
 
 
 async def _first_allowed(changes: Iterable[Change], trial: Trial) -> tuple[Change | None, str]:
@@ -123,7 +116,7 @@ async def _more_gpu_memory(spec: JobSpec, receipt: Receipt, shortage: GpuShortag
         cards = [card for card in await trial.cards() if card.kind == "gpu"]
     except GpuceError as error:
         return _Remedy(f"It ran out of GPU memory{needs}. A larger --gpu-mem cannot be checked: {error}.")
-    had = max(_memory_of(receipt, cards), shortage.capacity)
+    had = max(_memory_of(spec, receipt, cards), shortage.capacity)
     if spec.share and spec.gpu_mem and max(spec.gpu_mem, shortage.needed) < had:
         part = min(ceil(max(2 * spec.gpu_mem, shortage.needed) / _GIB), ceil(had / _GIB))
         if change := (await _first_allowed([{"gpu_mem": f"{part}G"}], trial))[0]:
@@ -131,7 +124,7 @@ async def _more_gpu_memory(spec: JobSpec, receipt: Receipt, shortage: GpuShortag
                 f"It ran out of GPU memory with a share of {format_size(spec.gpu_mem)}{needs}.", change
             )
     text = f"It ran out of GPU memory{f' on a card of {format_size(had)}' if had else ''}{needs}."
-    remedy = await _larger_card(spec, cards, had or spec.gpu_mem or 0, shortage.needed, trial)
+    remedy = await _larger_card(spec, cards, had, shortage.needed, trial)
     return _Remedy(f"{text} {remedy.text}", remedy.change)
 
 
@@ -151,18 +144,22 @@ async def _larger_card(
     spec: JobSpec, cards: Sequence[DeviceStatus], had: int, needed: int, trial: Trial
 ) -> _Remedy:
     where = "here" if spec.target == "local" else f"on {spec.target}"
-    if not had or not any(card.memory_bytes for card in cards):
+    if not any(card.memory_bytes for card in cards):
         models = ", ".join(sorted({card.model for card in cards if card.model})[:8])
         choose = f"choose a larger one with --gpu-model (there are {models}), or " if models else ""
         return _Remedy(f"The memory of the cards {where} is not known; {choose}{_USE_LESS}.")
     larger = [card for card in cards if not memory_suffices(_nominal(card), had)]
     if not larger:
         unknown = " that tells its memory" * (not all(card.memory_bytes for card in cards))
-        return _Remedy(f"No card {where}{unknown} is larger, so {_USE_LESS}.")
+        return _Remedy(f"No card {where}{unknown} is larger, so --gpu-mem cannot help; {_USE_LESS}.")
     if not (enough := [card for card in larger if (card.memory_bytes or 0) >= needed]):
         most = format_size(max(map(_nominal, larger)))
-        return _Remedy(f"No card {where} has that much, as the largest has {most}, so {_USE_LESS}.")
-    change, refusal = await _first_allowed(_ways_to(sorted(enough, key=_nominal), spec), trial)
+        return _Remedy(
+            f"No card {where} has that much, as the largest has {most}, so --gpu-mem cannot help; {_USE_LESS}."
+        )
+    # If it is not known which card it had, only the largest is sure to be no smaller.
+    enough.sort(key=_nominal, reverse=not had)
+    change, refusal = await _first_allowed(_ways_to(enough, spec), trial)
     if change is None:
         return _Remedy(f"It cannot have a larger card: {refusal}. So {_USE_LESS}.")
     return _Remedy(f"There are cards of {change['gpu_mem']} {where}.", change)
@@ -186,13 +183,22 @@ def _nominal(card: DeviceStatus) -> int:
     return ceil((card.memory_bytes or 0) / _GIB) * _GIB
 
 
-def _memory_of(receipt: Receipt, cards: Sequence[DeviceStatus]) -> int:
-    """Of the smallest card that the attempt had, or 0. A scheduler knows a card only by its node and number."""
-    sizes = []
-    for used in receipt.get("devices", ()):
-        place = receipt.get("node"), used.get("index")
-        same = [card for card in cards if card.uuid and card.uuid == used.get("uuid")]
-        same = same or [card for card in cards if (card.node, card.index) == place]
-        same = same or [card for card in cards if card.node == place[0]]
-        sizes += [card.memory_bytes for card in same if card.memory_bytes]
-    return min(sizes, default=0)
+def _memory_of(spec: JobSpec, receipt: Receipt, cards: Sequence[DeviceStatus]) -> int:
+    """Of the attempt's cards, or 0 if that cannot be told. A scheduler knows a card only by its node and model."""
+    used = receipt.get("devices", ())
+    if own := [
+        card.memory_bytes or 0
+        for card in cards
+        if card.uuid and card.uuid in [one.get("uuid") for one in used]
+    ]:
+        return min(own)
+    clues: list[Callable[[DeviceStatus], bool]] = [
+        lambda card: model_matches(spec.gpu_model, card.model),
+        lambda card: memory_suffices(spec.gpu_mem, card.memory_bytes),
+        lambda card: card.node == receipt.get("node"),
+        lambda card: any(model_matches(card.model, one.get("model")) for one in used[:1]),
+    ]
+    for clue in clues:
+        cards = list(filter(clue, cards)) or cards
+    sizes = {card.memory_bytes or 0 for card in cards}
+    return sizes.pop() if len(sizes) == 1 else 0

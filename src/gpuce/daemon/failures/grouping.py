@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from gpuce.api.types import ParameterValues
@@ -13,6 +14,9 @@ from gpuce.daemon.failures.logfiles import Testimony
 from gpuce.daemon.failures.shortage import GpuShortage
 from gpuce.model.job import StoredJob
 from gpuce.model.states import State
+
+# The ids of all the jobs, failed or not, that have each value of each parameter.
+Census = dict[str, dict[str, list[int]]]
 
 # With any other reason, what the program said last is only where it happened to be.
 BY_ITSELF = "exit_code", "signal"
@@ -78,23 +82,32 @@ def pattern_of(line: str, ignored: Collection[str] = ()) -> str:
     return re.sub(r"[\W_]*#[\W_]*", "#", line)[:120]
 
 
-def telling_parameters(
-    jobs: Sequence[FailedJob], census: Mapping[str, Counter[str]] | None
-) -> list[ParameterValues]:
-    """Those of which the jobs have only some values, the most telling first.
+def telling_parameters(jobs: Sequence[FailedJob], census: Census | None) -> list[ParameterValues]:
+    """The few whose values best pick these jobs out, each narrowing down what those before it have left.
 
-    `census` counts the values of all jobs, failed or not. Without it, a parameter tells if it has few values here.
+    Without a census, they are those that have few values here.
     """
+    values = _values(jobs)
+    if census is None:
+        few = sorted(
+            (name for name in values if len(values[name]) <= _MOST_VALUES), key=lambda name: len(values[name])
+        )
+        return [_shown(name, values[name], None) for name in few[:_MOST_PARAMETERS]]
+    having = {name: {job for value in own for job in census[name][value]} for name, own in values.items()}
+    left = {job for name in values for ids in census[name].values() for job in ids}
     found: list[ParameterValues] = []
-    for name, values in _values(jobs).items():
-        among = None if census is None else sum(census[name][value] for value in values)
-        if len(values) <= _MOST_VALUES if census is None else len(values) < len(census[name]):
-            shown = [value[:100] for value in list(values)[:_MOST_VALUES]]
-            found.append({"name": name, "values": shown, "more": len(values) - len(shown), "among": among})
-    found.sort(key=lambda one: (one["among"] or 0, len(one["values"])))
-    # Once one parameter accounts for all, those that merely happen to differ would mislead.
-    exact = [one for one in found if one["among"] == len(jobs)]
-    return (exact or found)[:_MOST_PARAMETERS]
+    while having and len(found) < _MOST_PARAMETERS:
+        name = min(having, key=lambda name: (len(having[name] & left), len(values[name])))
+        if (narrowed := having.pop(name) & left) == left:
+            break
+        left = narrowed
+        found.append(_shown(name, values[name], len(left)))
+    return found
+
+
+def _shown(name: str, values: Collection[str], among: int | None) -> ParameterValues:
+    shown = [value[:100] for value in islice(values, _MOST_VALUES)]
+    return {"name": name, "values": shown, "more": len(values) - len(shown), "among": among}
 
 
 def _values(jobs: Iterable[FailedJob]) -> dict[str, dict[str, None]]:

@@ -18,8 +18,8 @@ from gpuce.targets.orders import log_paths
 
 ATTEMPTS_SHOWN = 100
 _READ_BYTES = 64 << 10
-# Logs that are copied from a node arrive late, and clocks differ.
-_LATE_SECONDS = 120
+# How long after a job's end its log may seem to be written. A node's clock differs, and copied logs arrive late.
+_LATE_SECONDS, _LATE_SECONDS_ON_A_CLUSTER = 1, 120
 
 
 class Testimony(NamedTuple):
@@ -40,6 +40,7 @@ def testimony(job: StoredJob, home: Home, within: str | None) -> Testimony | Non
     start = log_starts(job, home, attempts=2).get(job.attempts, LogStart(job.attempts, 0, 0))
     paths, ends = log_paths(job, home), {}
     doubtful = job.attempts == 1 and job.submission.sweep and bool(start.stdout or start.stderr)
+    lateness = _LATE_SECONDS if job.spec.target == "local" else _LATE_SECONDS_ON_A_CLUSTER
     for stream in STREAMS:
         if (path := log_file(stream, *paths)) is None:
             continue
@@ -49,7 +50,7 @@ def testimony(job: StoredJob, home: Home, within: str | None) -> Testimony | Non
                 ends[stream] = _end(log.fileno(), getattr(start, stream), status.st_size)
         except NotFound:
             continue
-        is_late = job.ended_at is not None and status.st_mtime > job.ended_at + _LATE_SECONDS
+        is_late = job.ended_at is not None and status.st_mtime > job.ended_at + lateness
         doubtful |= is_late and getattr(job.spec, stream) is not None
     return Testimony(last_words(*(ends.get(stream, b"") for stream in STREAMS)), doubtful) if ends else None
 

@@ -75,13 +75,12 @@ def gpu_shortage(message: str) -> GpuShortage:
     listed = [one for one in sizes(r"Process \d+ has {}") if one >= reserved]
     measured = size("this process has {}") or min(listed, default=0)
     others = capacity - free - (measured or reserved + _CONTEXT_BYTES)
+    is_itemised = measured or re.search("allocated by PyTorch|already allocated", message)
     own, limit = measured or reserved, size("{} allowed", "limit set to: {}")
     return GpuShortage(
         asked,
         own,
         capacity,
-        taken_by_others=others
-        if reserved + free and others > _TRIFLE_BYTES and asked <= free + others
-        else 0,
+        taken_by_others=others if is_itemised and others > _TRIFLE_BYTES and asked <= free + others else 0,
         own_limit=limit if reserved + asked > limit and (not capacity or asked <= free) else 0,
     )

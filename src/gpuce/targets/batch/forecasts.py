@@ -8,9 +8,11 @@ from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob
 from gpuce.targets.batch.cluster import Cluster
 
+_POLL_INTERVALS = 6
+
 
 class Forecasts:
-    """About any one job, the scheduler is asked at most once a poll interval."""
+    """About any one job, the scheduler is asked only now and then, since a waiting `gpuce run` keeps asking why."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -22,7 +24,7 @@ class Forecasts:
             scheduler, shell = self._cluster.session_of(job.submission)
             return scheduler.expected_start(shell, native_id)
 
-        now, interval = time.monotonic(), self._cluster.settings.poll_interval
+        now, interval = time.monotonic(), _POLL_INTERVALS * self._cluster.settings.poll_interval
         self._answers = {one: answer for one, answer in self._answers.items() if now < answer[0] + interval}
         if job.id in self._answers:
             return self._answers[job.id][1]

@@ -21,6 +21,8 @@ from gpuce.targets.wording import wanted
 
 # The other fields of a card are listed as they are.
 _JUDGED_HERE = {"index", "state", "reason"}
+# Of one range in a job's list, which its owner may have written.
+_MOST_NODES = 1024
 
 
 def with_site_memory(nodes: Sequence[Node], settings: BatchSettings) -> list[Node]:
@@ -185,8 +187,21 @@ class HeldCard(NamedTuple):
     job: int
     label: str
     kind: str
+    # The site's word, if it is known.
+    model: str | None
     number: int | None
     is_shared: bool
+
+
+def node_names(listed: str) -> list[str]:
+    """`n[08-09,12],m1` gives n08, n09, n12 and m1."""
+    names = []
+    for before, ranges, after in re.findall(r"([^,\[]+)(?:\[([\d,-]+)\]([^,]*))?", listed):
+        for first, last in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", ranges):
+            numbers = range(int(first), int(last or first) + 1)[:_MOST_NODES]
+            names += [f"{before}{number:0{len(first)}}{after}" for number in numbers]
+        names += [before] * (not ranges)
+    return names
 
 
 def device_rows(
@@ -221,13 +236,9 @@ def _holders(node: Node, ours: Mapping[str, list[HeldCard]]) -> list[list[HeldCa
 
     def place(held: HeldCard, number: int | None) -> bool:
         for card, others in zip(node.cards, holders, strict=True):
+            is_like = card.kind == held.kind and held.model in (None, card.model)
             has_room = all(held.is_shared and one.is_shared and one.job != held.job for one in others)
-            if (
-                card.kind == held.kind
-                and card.state == ALLOCATED
-                and has_room
-                and number in (None, card.index)
-            ):
+            if is_like and card.state == ALLOCATED and has_room and number in (None, card.index):
                 others.append(held)
                 return True
         return False
@@ -235,7 +246,7 @@ def _holders(node: Node, ours: Mapping[str, list[HeldCard]]) -> list[list[HeldCa
     for held in ours.get(node.name, ()):
         if held.number is None or not place(held, held.number):
             unplaced.append(held)
-    for held in unplaced:
+    for held in sorted(unplaced, key=lambda held: held.model is None):
         place(held, None)
     return holders
 

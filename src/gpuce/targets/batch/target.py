@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import ClassVar
 
@@ -33,7 +34,7 @@ from gpuce.targets.batch.diagnosis import diagnose
 from gpuce.targets.batch.follower import Followers
 from gpuce.targets.batch.forecasts import Forecasts
 from gpuce.targets.batch.handover import Submitter
-from gpuce.targets.batch.inventory import HeldCard, device_rows
+from gpuce.targets.batch.inventory import HeldCard, device_rows, node_names
 from gpuce.targets.batch.scheduler import BatchSettings, Scheduler
 from gpuce.targets.batch.shell import NotInstalled
 from gpuce.targets.described import request_comments
@@ -228,22 +229,26 @@ class BatchTarget(Target[BatchHandle]):
         nodes = await self._cluster.nodes(environ)
         if nodes is None:
             raise GpuceError(f"{self.name} does not let you list its nodes")
-        ours: dict[str, list[HeldCard]] = {}
-        async for job in in_slices([attempt.job for attempt in self.attempts.values()]):
-            receipt = self.queue.receipt(job)
-            # On a shared site, everyone may read this, and a job's name is private.
-            whose = f"of {job.submission.owner.user}" if self.site.home.system else f"({job.name})"
-            ours.setdefault(receipt.get("node") or "", []).extend(
-                HeldCard(
-                    job.id,
-                    f"job {job.id} {whose}",
-                    card.get("kind", "gpu"),
-                    card.get("index"),
-                    job.spec.share,
-                )
-                for card in receipt.get("devices", [])
-            )
+        ours: dict[str, list[HeldCard]] = defaultdict(list)
+        async for attempt in in_slices(list(self.attempts.values())):
+            if attempt.life is not None and attempt.job.state in (State.RUNNING, State.SUSPENDED):
+                for node, card in self._cards_of(attempt):
+                    ours[node].append(card)
         return device_rows(nodes, self.name, self.site.drains.get(self.name), ours)
+
+    def _cards_of(self, attempt: ScheduledAttempt) -> Iterator[tuple[str, HeldCard]]:
+        """With each one's node, whose name in the scheduler need not be its host's."""
+        job, receipt = attempt.job, self.queue.receipt(attempt.job)
+        listed, model = self._followers.of(job.submission).watch(attempt).listed_on
+        # On a shared site, everyone may read this, and a job's name is private.
+        label = f"job {job.id} " + (
+            f"of {job.submission.owner.user}" if self.site.home.system else f"({job.name})"
+        )
+        for place, node in enumerate(node_names(listed or receipt.get("node") or "")):
+            for card in receipt.get("devices", []):
+                # Only the first node has a shepherd to tell their numbers.
+                number = None if place else card.get("index")
+                yield node, HeldCard(job.id, label, card.get("kind", "gpu"), model, number, job.spec.share)
 
     async def traits(self, environ: Mapping[str, str]) -> Traits:
         scheduler, shell = await self._cluster.call(self._cluster.session, environ)
