@@ -44,6 +44,21 @@ def wrapped(folder, program, script):
     return {"PATH": f"{wrappers}:/usr/bin:/bin"}
 
 
+def test_a_job_that_is_renamed_and_moved_and_ends_while_the_daemon_is_down_is_counted(folder, slurm):
+    with slurm.changed("MinJobAge=2"), site_on(folder, slurm, "slurm", SHORT_PATIENCE) as site:
+        ann = site.user("daemon")
+        job = ann.submit(*ON, "--native=--hold", "--", "true")
+        native_id = ann.reach(job, "held")["native_id"]
+        site.stop()
+        ann.execute("scontrol", "update", f"JobId={native_id}", "JobName=renamed", "WorkDir=/tmp")
+        ann.execute("scontrol", "release", native_id)
+        listed = "squeue", "--noheader", "--states=all", "--format=%i"
+        eventually(lambda: native_id not in slurm.admin(*listed).split(), "Slurm to forget it", 200)
+        assert slurm.admin("sacct", "-XnP", "-oJobName,WorkDir", "-j", native_id).strip() == "renamed|/tmp"
+        site.start()
+        assert figures(ann, job)[1:] == in_sacct(slurm, ann, job)
+
+
 def test_a_forged_receipt_changes_neither_the_outcome_nor_the_accounts(folder, slurm):
     with site_on(folder, slurm, "slurm") as site:
         ann = site.user("daemon")

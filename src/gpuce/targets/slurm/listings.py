@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuce.targets.batch import CommandFailed, Shell, Status
+from gpuce.targets.batch import CommandFailed, Origin, Shell, Status
 from gpuce.targets.batch.replies import moment
 from gpuce.targets.batch.shell import unexpected
 from gpuce.targets.slurm.commands import numbers, on, plain
@@ -138,6 +138,15 @@ def history(shell: Shell, ids: Sequence[str], resource: str) -> dict[str, Status
     return statuses
 
 
+def origins(shell: Shell, ids: Iterable[str]) -> dict[str, Origin]:
+    """An owner can change the name and the folder in the accounting. Slurm 21.08 added the submit command."""
+    found = {}
+    for cluster, jobs in by_cluster(ids).items():
+        for job, row in _accounts_of(shell, cluster, jobs, {"job": "JobID", "line": "SubmitLine"}).items():
+            found[native_id(job, cluster)] = Origin(row["line"])
+    return found
+
+
 def _cancelled_on_a_node(shell: Shell, cluster: str, statuses: Mapping[str, Status]) -> dict[str, Status]:
     """When a prolog fails, Slurm cancels the job in root's name. Its accounting or the node's reason shows that."""
     # A script that had started would have failed, or died of SIGKILL or SIGTERM.
@@ -181,12 +190,14 @@ def _prolog_failed(shell: Shell, cluster: str, nodes: str) -> bool:
     return False
 
 
-def _accounts_of(shell: Shell, cluster: str, jobs: Iterable[str]) -> dict[str, _Row]:
+def _accounts_of(
+    shell: Shell, cluster: str, jobs: Iterable[str], fields: Mapping[str, str] = _ACCOUNTED
+) -> dict[str, _Row]:
     arrays = sorted({job.partition("_")[0] for job in jobs})
     accounts: dict[str, _Row] = {}
     for first in range(0, len(arrays), _IDS_AT_ONCE):
         wanted = f"--jobs={','.join(arrays[first : first + _IDS_AT_ONCE])}"
-        rows = _accounted(shell, _ACCOUNTED, *on(cluster), wanted)
+        rows = _accounted(shell, fields, *on(cluster), wanted)
         accounts |= {job: row for row in rows for job in _expand(row["job"])}
     return accounts
 

@@ -17,6 +17,7 @@ from gpuce.targets.batch import (
     Handover,
     JobSpec,
     Node,
+    Origin,
     Refused,
     Scheduler,
     Shell,
@@ -140,6 +141,10 @@ class Slurm(Scheduler):
 
     def history(self, shell: Shell, ids: Sequence[str]) -> dict[str, Status]:
         return listings.history(shell, ids, self.settings.gres)
+
+    def origins(self, shell: Shell, statuses: Mapping[str, Status]) -> dict[str, Origin]:
+        """The label of a job that squeue lists has its script's path."""
+        return listings.origins(shell, [job for job, status in statuses.items() if status.state == "ended"])
 
     def control(self, shell: Shell, verb: str, ids: Sequence[str]) -> None:
         for cluster, jobs in listings.by_cluster(ids).items():
