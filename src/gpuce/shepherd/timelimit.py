@@ -84,7 +84,7 @@ class Asker:
         self._asking.wait()
         if (answer := self.take_answer()) is None or answer.used is None:
             return None
-        return inf if answer.limit >= MAX_SECONDS else time.time() + answer.limit - answer.used
+        return inf if answer.limit > _AS_GOOD_AS_NEVER else time.time() + answer.limit - answer.used
 
     def _ask(self) -> None:
         try:
