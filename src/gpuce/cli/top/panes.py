@@ -1,0 +1,135 @@
+"""The parts of `top`'s screen. They take `Text`, never markup, and repaint only the lines that have changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.geometry import Region, Size
+from textual.message import Message
+from textual.screen import ModalScreen
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+from textual.widgets import Static
+
+
+class LinesPane(ScrollView):
+    """Textual's own table and log lay out all their rows at each change, which is too much for every second."""
+
+    class Resized(Message):
+        pass
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id)
+        self.lines: Sequence[Text] = []
+        self.heading = Text()
+
+    @property
+    def columns(self) -> int:
+        """One is the scroll bar's."""
+        return max(self.size.width - 1, 10)
+
+    def entitle(self, heading: Text) -> None:
+        if heading != self.heading:
+            self.heading = heading
+            self.border_title = heading
+
+    def show(self, lines: Sequence[Text]) -> None:
+        before, self.lines = self.lines, lines
+        if len(before) != len(lines):
+            self.virtual_size = Size(0, len(lines))
+            self.refresh(layout=True)
+            return
+        for y in range(self.size.height):
+            index = y + self.scroll_offset.y
+            if before[index : index + 1] != lines[index : index + 1]:
+                self.refresh(Region(0, y, self.size.width, 1))
+
+    def jump_to(self, top: int) -> None:
+        self.scroll_to(y=top, animate=False, force=True, immediate=True)
+        # Textual does not move a scroll bar that is only about to appear.
+        self.vertical_scrollbar.position = self.scroll_offset.y
+
+    def render_line(self, y: int) -> Strip:
+        index, style = y + self.scroll_offset.y, self.rich_style
+        line = self.lines[index] if index < len(self.lines) else Text()
+        return Strip(line.render(self.app.console)).apply_style(style).crop_extend(0, self.size.width, style)
+
+    def on_resize(self) -> None:
+        self.post_message(self.Resized())
+
+
+class QueuePane(LinesPane):
+    """Its first line is the header, which stays where it is."""
+
+    class Clicked(Message):
+        def __init__(self, place: int) -> None:
+            super().__init__()
+            self.place = place
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "app.move(-1)", show=False),
+        Binding("down,j", "app.move(1)", show=False),
+        Binding("pageup", "app.move_page(-1)", show=False),
+        Binding("pagedown", "app.move_page(1)", show=False),
+        Binding("home", "app.move(-1000000)", show=False),
+        Binding("end", "app.move(1000000)", show=False),
+        Binding("right", "app.open(True)", show=False),
+        Binding("left", "app.open(False)", show=False),
+    ]
+
+    def show(self, lines: Sequence[Text]) -> None:
+        if len(lines) != len(self.lines):
+            # The log gets the room that a short queue does not need.
+            self.styles.max_height = len(lines) + 2
+        super().show(lines)
+
+    def render_line(self, y: int) -> Strip:
+        return super().render_line(y or -self.scroll_offset.y)
+
+    def reveal(self, place: int) -> None:
+        top = min(max(self.scroll_offset.y, place + 2 - self.size.height), place)
+        self.jump_to(top)
+
+    def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) and offset.y:
+            self.post_message(self.Clicked(offset.y + self.scroll_offset.y - 1))
+
+
+class LogPane(LinesPane):
+    """It follows the end, and stands still while it is scrolled back."""
+
+    _left_the_end = False
+
+    @property
+    def following(self) -> bool:
+        return not self._left_the_end or self.scroll_y >= self.max_scroll_y
+
+    def follow(self, lines: Sequence[Text]) -> None:
+        self.show(lines)
+        self.jump_to(self.max_scroll_y)
+        self._left_the_end = False
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self._left_the_end = new_value < self.max_scroll_y
+
+
+class Confirmation(ModalScreen[bool]):
+    """Enter is no answer, since it also opens a sweep."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y,Y", "dismiss(True)"),
+        Binding("n,N,escape,q", "dismiss(False)"),
+    ]
+
+    def __init__(self, question: Text) -> None:
+        super().__init__()
+        self.question = question
+
+    def compose(self) -> ComposeResult:
+        yield Static(Text.assemble(self.question, "\n\n", ("y", "bold"), " yes   ", ("n", "bold"), " no"))
