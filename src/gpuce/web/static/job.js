@@ -1,50 +1,108 @@
-// One job: its figures, its chart, its logs and its files.
+// One job: why it waits or failed, its figures, its result, its logs and its files.
 
-const LOG_KIB = 64;
+const EXPLAIN_EVERY_MS = 15_000;
 
-async function jobView(id, me) {
-  let job = await json(`jobs/${id}`);
-  if (job.state === "waiting") job = await json(`jobs/${id}/why`);
-  const mine = me.admin || job.user === me.user;
-  const { usage } = job;
-  const [logs, files] = mine ? await Promise.all([logPanels(job), filesPanel(job)]) : [];
-  const mayCancel = mine && !job.ended_at && me.scopes.includes("compute.cancel");
+function jobView(id) {
+  const found = feed(`jobs/${id}`), job = found.value;
+  if (!job) return [heading(el("h1", {}, `Job ${id}`)), pending(found)];
+  const { usage } = job, hasFailed = ["failed", "lost"].includes(job.state);
+  const why = (hasFailed || job.state === "waiting") && explanation(job);
   const charts = usage.devices.filter((device) => device.series?.length).map(chart);
   return [
     heading(
       el("h1", {}, `Job ${jobTitle(job)}`),
       badge(job.state),
-      mayCancel && el("button.danger.end", { id: "cancel", "data-cancel": job.id }, "Cancel job"),
+      job.sweep != null && el("a", { id: "its-sweep", href: `#/sweeps/${job.sweep}` }, `in sweep ${job.sweep}`),
+      jobControls(job),
     ),
-    el("div", {}, notes(present([
+    !hasFailed && detailedNote(job.reason, why?.details),
+    el("div", { id: "notes" }, notes(
       job.stale && "Its batch system does not answer, so this may be out of date.",
-      job.reason, job.details, job.warnings, usage.hints,
-    ]))),
+      job.warnings,
+      usage.hints,
+      !isOpenToMe(job) && "Only its owner sees its command and its logs, and can act on it.",
+    )),
+    hasFailed && isOpenToMe(job) && failurePanel(job, why),
     terms("figures", {
       "Run time": runTime(job),
       "Mean load": percent(usage.mean_utilization),
-      "Peak GPU memory": gibibytes(usage.peak_memory_bytes),
+      "Peak GPU memory": size(usage.peak_memory_bytes),
       Energy: energy(usage.energy_joules),
     }),
-    el("div", {}, charts.length > 0 && panel("Load", null, el("div.charts", {}, charts))),
-    el("div", {}, mine ? [logs, files] : notes(["Only its owner sees its command and its logs."])),
-    panel("Details", null, terms("facts", {
-      Command: job.command.length > 0 && el("code", {}, job.command.map(quoted).join(" ")),
-      User: job.vo ? `${job.user} (${job.vo})` : job.user,
-      Target: present([job.target, job.queue, job.native_id]).join(" · "),
-      Node: job.node,
-      GPUs: job.gpus.map((gpu) => `${gpu.index}: ${gpu.model}`).join("\n") || `${job.request.gpus} requested`,
-      "Time limit": duration(job.request.time),
-      Submitted: moment(job.submitted_at),
-      Started: moment(job.started_at),
-      Ended: moment(job.ended_at),
-      "Exit code": job.exit_code?.toString(),
-      Attempts: job.attempts > 1 && job.attempts,
-    })),
+    el("div.pair", { id: "values" }, valuesPanel("params", "Parameters", job.params), valuesPanel("result", "Result", job.result)),
+    charts.length > 0 && panel("load", "Load", el("div.charts", {}, charts)),
+    isOpenToMe(job) && [Object.keys(STREAMS).map((stream) => logPanel(job, stream)), filesPanel(job)],
+    job.attempt_history.length > 1 && attemptsPanel(job),
+    detailsPanel(job),
   ];
 }
 
-const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+/** It takes a fresh look at the cards or the scheduler, which the rest of the page does not wait for. */
+function explanation({ id, state, attempts, ended_at: ended, reason_code: code, request }) {
+  const version = JSON.stringify([attempts, code, request]);
+  const { value } = feed(`jobs/${id}/why`, { slow: true, every: ended ? Infinity : EXPLAIN_EVERY_MS, version: `${state} ${version}` });
+  return value?.state === state && value.attempts === attempts ? value : null;
+}
+
+function failurePanel(job, why) {
+  return panel("failure", [job.state === "lost" ? "Why it was lost" : "Why it failed", el("span.dim", {}, job.reason)],
+    lastLines("tail", job.log_tail) ?? (job.log_tail === "" && el("p.dim", {}, "It wrote nothing.")),
+    detailedNote(why?.advice?.text, why?.details),
+    why?.advice && el("div.actions", {}, remedy("remedy", why.advice, [`${job.id}`])),
+  );
+}
+
+function valuesPanel(id, title, values) {
+  const texts = [...flattened(values)].map(([key, value]) => [key, resultText(value) || '""']);
+  return texts.length > 0 && panel(id, title, terms("facts", Object.fromEntries(texts)));
+}
+
+function filesPanel(job) {
+  if (!job.sandbox || !job.ended_at) return null;
+  const path = `jobs/${job.id}/output`;
+  const { value: files = [], failure } = feed(path, { slow: true, every: Infinity, version: job.ended_at });
+  const buttons = files.map(({ name, size: bytes }, place) =>
+    button(`file-${place}`, [name, " ", el("span.dim", {}, size(bytes))], () => download(`${path}/${encodeURIComponent(name)}`, name)),
+  );
+  return (files.length > 0 || failure?.status > 0) && panel("files", "Files", notes(failure?.message), el("div.actions", {}, buttons));
+}
+
+function attemptsPanel(job) {
+  const columns = [
+    { title: "Attempt", cell: ({ number }) => number },
+    { title: "State", cell: ({ state }) => state && badge(state) },
+    { title: "Started", cell: ({ started_at: start }) => moment(start) },
+    { title: "Time", kind: "number", cell: runTime },
+    { title: "Note", kind: "long dim", cell: ({ reason }) => reason },
+  ];
+  return panel("attempts", "Attempts", table(columns, job.attempt_history));
+}
+
+function detailsPanel(job) {
+  const flags = Object.entries(job.options).flatMap(([name, values]) =>
+    [values].flat().map((value) => (value === true ? flagOf(name) : `${flagOf(name)} ${quoted(`${value}`)}`)),
+  );
+  const saveJobFile = async () => save(new Blob([(await json(`jobfile?id=${job.id}`)).text]), `job-${job.id}.toml`);
+  return panel("details", ["Details", isOpenToMe(job) && button("job-file", "Job file", saveJobFile, "small.end")], terms("facts", {
+    Command: job.command.length > 0 && el("code", {}, job.command.map(quoted).join(" ")),
+    Options: flags.length > 0 && el("code.flags", {}, flags.map((flag) => [el("span", {}, flag), " "])),
+    User: job.vo ? `${job.user} (${job.vo})` : job.user,
+    Target: present([job.target, job.queue, job.native_id]).join(" · "),
+    Node: job.node,
+    GPUs: job.gpus.map((gpu) => `${gpu.index}: ${gpu.model}`).join("\n") || `${gpusAsked(job.request)} requested`,
+    "Time limit": duration(job.request.time),
+    Submitted: moment(job.submitted_at),
+    Started: moment(job.started_at),
+    Ended: moment(job.ended_at),
+    "Exit code": job.exit_code?.toString(),
+    Commit: job.git && job.git.commit.slice(0, 12) + (job.git.dirty ? ", with changes" : ""),
+  }));
+}
+
+function quoted(word) {
+  if (/^[\w@%+=:,./-]+$/.test(word)) return word;
+  return word.includes("'") && !/["$`\\!]/.test(word) ? `"${word}"` : `'${word.replaceAll("'", `'"'"'`)}'`;
+}
 
 /** A step for each point of the series, and a gap where nothing was measured. */
 function chart({ index, series, series_seconds: step, mean_utilization: mean }) {
@@ -62,37 +120,4 @@ function chart({ index, series, series_seconds: step, mean_utilization: mean }) 
     el("svg", frame, el("path.area", { d: area }), el("path.line", { d: line })),
     axis("along", "start", duration(series.length * step)),
   ));
-}
-
-/** Only the end of each log is fetched, so a flood of output costs the page nothing. */
-function logPanels(job) {
-  return Promise.all(Object.entries({ stdout: "Output", stderr: "Errors" }).map(async ([stream, title]) => {
-    const response = await request(`jobs/${job.id}/logs/${stream}?offset=${-1024 * LOG_KIB}`).catch((failure) => failure);
-    if (response instanceof Failure) return panel(title, response.message);
-    const text = asOnTerminal(await response.text());
-    if (!text) return stream === "stdout" && panel(title, job.ended_at ? "none" : "none yet");
-    const cut = response.headers.get("Gpuce-Offset") > 0 && `the last ${LOG_KIB} KiB; gpuce logs ${job.id} has all`;
-    return panel(title, cut, el("pre.log", { id: stream, tabindex: 0, role: "region", "aria-label": title }, text));
-  }));
-}
-
-/** Without colour codes, and with only the last state of a progress bar. */
-function asOnTerminal(text) {
-  const lines = text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "").split("\n");
-  return lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
-}
-
-async function filesPanel(job) {
-  // A job with no sandbox has no such list.
-  const files = job.ended_at ? await json(`jobs/${job.id}/output`).catch(() => []) : [];
-  const buttons = files.map(({ name }) => el("button", { "data-job": job.id, "data-download": name }, name));
-  return files.length > 0 && panel("Files", null, el("div.actions", {}, buttons));
-}
-
-/** A plain link could not carry the token. */
-async function download(job, name) {
-  const response = await request(`jobs/${job}/output/${encodeURIComponent(name)}`);
-  const href = URL.createObjectURL(await response.blob());
-  el("a", { href, download: name }).click();
-  URL.revokeObjectURL(href);
 }

@@ -1,132 +1,118 @@
-// Signing in, choosing the view, and keeping it fresh.
+// Choosing the view, drawing it, and going back to where the reader was.
 
-const REFRESH_MS = { live: 2000, usage: 60000 };
+const VIEWS = [
+  [/^\/$/, overview],
+  [/^\/usage$/, usageView],
+  [/^\/jobs\/(\d{1,18})$/, jobView],
+  [/^\/sweeps\/(\d{1,18})$/, sweepView],
+];
 
-let me = null;
-// Counts refreshes, so that a slow reply for an earlier one is dropped.
-let turn = 0;
-let timer;
-// A refresh that works clears the complaint of an earlier refresh, but not that of something the user did.
-let complaintLasts = false;
+// For each entry of the browser's history, how far it was scrolled and what had the focus.
+const places = new Map();
+let visit = {};
+let isDue = false;
 
-function complain(message, lasts = false) {
-  if (byId("problem").textContent !== message) byId("problem").textContent = message;
-  complaintLasts = lasts;
+function render() {
+  if (isDue) return;
+  isDue = true;
+  queueMicrotask(() => {
+    isDue = false;
+    draw();
+  });
 }
 
-function fail(failure, lasts) {
-  if (failure.status === 401 || (failure.status === 403 && !me)) signOut();
-  complain(failure.message, lasts);
-}
-
-function signOut() {
-  sessionStorage.removeItem(TOKEN);
-  me = null;
-  byId("submit").reset();
-  navigate();
-}
-
-async function identify() {
-  me = await json("me");
-  byId("user").textContent = me.user;
-  const options = me.targets.map((name) => new Option(name, name, name === me.default_target, name === me.default_target));
-  byId("submit").elements.on.replaceChildren(...options);
-}
-
-function showFrame(path) {
-  const signedIn = sessionStorage.getItem(TOKEN) !== null;
-  byId("sign-in").hidden = signedIn;
-  byId("submit").hidden = !me || path !== "/submit";
-  for (const part of document.querySelectorAll("[data-signed-in]")) part.hidden = !signedIn;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${path}` ? "page" : null;
-  if (!signedIn) byId("token").focus();
-  return signedIn;
-}
-
-function contentOf(path, query) {
-  const job = path.match(/^\/jobs\/(\d+)$/);
-  if (job) return jobView(job[1], me);
-  if (path === "/usage") return usageView(query);
-  return path === "/submit" ? [] : overview(query, me);
-}
-
-function show(content) {
-  const logs = () => [...document.querySelectorAll(".log")];
-  const scrolledBack = logs().filter((log) => log.scrollHeight - log.scrollTop > log.clientHeight + 8);
-  const focused = document.activeElement;
-  update(byId("view"), present(content));
+function draw() {
+  const { path, query } = here(), focused = document.activeElement;
+  const content = withFeeds(() => {
+    if (hasToken()) identify();
+    return me ? viewOf(path, query) : [];
+  });
+  drawFrame(path);
+  followingLogs(() => update(byId("view"), present([content])));
   if (!focused.isConnected) (byId(focused.id) ?? byId("main")).focus({ preventScroll: true });
-  for (const log of logs()) if (!scrolledBack.includes(log)) log.scrollTop = log.scrollHeight;
-  document.title = `${document.querySelector("main > :not([hidden]) h1").textContent} · gpuce`;
+  document.title = present([document.querySelector("main > :not([hidden]) h1")?.textContent, "gpuce"]).join(" · ");
 }
 
-async function refresh() {
-  const mine = ++turn;
-  clearTimeout(timer);
-  const [path, search] = (location.hash.slice(1) || "/").split("?");
-  if (!showFrame(path)) return show([]);
-  try {
-    if (!me) await identify();
-    const content = await contentOf(path, Object.fromEntries(new URLSearchParams(search)));
-    if (mine !== turn) return;
-    showFrame(path);
-    show(content);
-    if (!complaintLasts) complain("");
-  } catch (failure) {
-    if (mine === turn) fail(failure, false);
+function viewOf(path, query) {
+  const message = (title, ...text) => el("section.panel.narrow", {}, el("h1", {}, title), el("p", {}, text));
+  const lacking = (scope) => [`That needs a token with the scope compute.${scope}, as from `, el("code", {}, "gpuce token create"), "."];
+  if (path === "/submit") return may("create") ? [] : message("This token may not submit jobs", lacking("create"));
+  if (!may("read")) {
+    return message("This token may not read jobs", lacking("read"), may("create") && [" It can ", el("a", { href: "#/submit" }, "submit a job"), "."]);
   }
-  if (mine === turn && !document.hidden) timer = setTimeout(refresh, path === "/usage" ? REFRESH_MS.usage : REFRESH_MS.live);
+  const [pattern, view] = VIEWS.find(([pattern]) => pattern.test(path)) ?? [];
+  return view ? view(...path.match(pattern).slice(1), query) : message("There is no such page", el("a", { href: "#/" }, "Go to the overview."));
 }
 
-/** Leaves nothing of the last page. */
-function navigate() {
-  complain("");
-  byId("confirm").close();
-  byId("view").replaceChildren();
-  byId("main").focus({ preventScroll: true });
-  refresh();
+function drawFrame(path) {
+  const wasAsking = !byId("sign-in").hidden;
+  byId("sign-in").hidden = hasToken();
+  if (!hasToken() && !wasAsking) byId("token").focus();
+  byId("account").hidden = !hasToken();
+  byId("submit").hidden = !(me && path === "/submit" && may("create"));
+  byId("pretend").hidden = !me?.pretend;
+  for (const link of byId("pages").children) {
+    link.hidden = !(me && may(link.dataset.scope));
+    link.ariaCurrent = link.hash === `#${path}` ? "page" : null;
+  }
+  setText("user", me?.user ?? "");
+  byId("user").title = me ? allowance() : "";
+  setText("allowance", me && !Object.keys(DEEDS).every(may) ? allowance() : "");
+  drawSilence(hasToken() ? silentFeeds() : []);
 }
 
-/** Does what a button stands for, once at a time, and shows why if it fails. */
-async function act(button, work) {
-  complain("");
-  button.disabled = true;
-  await work().catch((failure) => fail(failure, true));
-  button.disabled = false;
+function drawSilence(silent) {
+  const since = moment(silent[0]?.answeredAt);
+  const cause = silent.find(({ failure }) => failure?.status)?.failure.message;
+  const text = `The service has given no answer since ${since}, so this page may be out of date.${cause ? `\n${cause}` : ""}`;
+  setText("silence", silent.length ? text : "");
+  byId("view").classList.toggle("stale", silent.length > 0);
 }
 
-addEventListener("hashchange", ({ oldURL, newURL }) => (oldURL.split("?")[0] === newURL.split("?")[0] ? refresh() : navigate()));
-document.addEventListener("visibilitychange", () => document.hidden || !me || refresh());
+/** Shows what the address now names. Another view starts at its top, and Back returns to the very place. */
+function arrive() {
+  const before = visit, { path, query } = here();
+  places.set(before.key, { top: scrollY, focus: document.activeElement.id });
+  if (!history.state) history.replaceState({ key: Math.random() }, "");
+  visit = { key: history.state.key, path, page: query.page };
+  const place = places.get(visit.key);
+  byId("dialog").close();
+  clearMessages();
+  if (path !== before.path) {
+    byId("view").replaceChildren();
+    byId("main").focus({ preventScroll: true });
+  }
+  draw();
+  if (place) {
+    byId(place.focus)?.focus({ preventScroll: true });
+    scrollTo(0, place.top);
+  } else if (path !== before.path) scrollTo(0, 0);
+  else if (query.page !== before.page && byId("rows")?.getBoundingClientRect().top < 0) byId("rows").scrollIntoView();
+}
+
+history.scrollRestoration = "manual";
+addEventListener("hashchange", arrive);
+addEventListener("pagehide", () => sending && discardUpload(sending.upload));
+document.addEventListener("visibilitychange", render);
 byId("sign-out").addEventListener("click", signOut);
+byId("dismiss").addEventListener("click", () => {
+  clearMessages();
+  byId("main").focus({ preventScroll: true });
+});
 
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   const token = byId("token").value.trim();
   event.target.reset();
-  if (!/^[!-~]+$/.test(token)) return complain("That is not a token. Paste it whole, with nothing else.");
-  sessionStorage.setItem(TOKEN, token);
-  navigate();
+  signIn(token);
 });
 
+byId("inputs").addEventListener("change", ({ target }) => attach([...target.files]));
+byId("stop").addEventListener("click", () => sending?.stop.abort());
 byId("submit").addEventListener("input", () => (submissionKey = null));
 byId("submit").addEventListener("submit", (event) => {
   event.preventDefault();
-  act(event.target.querySelector("button"), async () => (location.hash = `/jobs/${await submitJob(event.target)}`));
+  act(byId("send"), submitJob);
 });
 
-byId("view").addEventListener("click", ({ target }) => {
-  const { cancel, job, download: name } = target.dataset;
-  if (name) act(target, () => download(job, name));
-  if (cancel) {
-    byId("question").textContent = `Cancel job ${cancel}?`;
-    byId("really").value = cancel;
-    byId("confirm").showModal();
-  }
-});
-byId("keep").addEventListener("click", () => byId("confirm").close());
-byId("really").addEventListener("click", ({ target }) => {
-  byId("confirm").close();
-  act(target, () => request(`jobs/${target.value}/controls/cancel`, { method: "POST" }).then(refresh));
-});
-
-refresh();
+arrive();

@@ -1,40 +1,58 @@
-// GPU-hours held, used and wasted.
+// GPU-hours held, used and wasted, as `gpuce usage` reports them.
 
 const GROUPINGS = { user: "User", vo: "VO", model: "Model", target: "Target", day: "Day", month: "Month" };
-const PERIODS = { month: "This month", year: "This year", all: "All time" };
+const PERIODS = { month: "This month", previous: "Last month", year: "This year", all: "All time" };
+const USAGE_EVERY_MS = 60_000;
 
-async function usageView(query) {
+function usageView(query) {
   const by = Object.hasOwn(GROUPINGS, query.by) ? query.by : "user";
   const period = Object.hasOwn(PERIODS, query.period) ? query.period : "month";
-  const today = new Date().toISOString();
-  const span = { month: { month: today.slice(0, 7) }, year: { since: `${today.slice(0, 4)}-01-01` } }[period];
-  const { rows, total, warnings } = await json(`usage?${new URLSearchParams({ by, timezone: "UTC", ...span })}`);
+  const asked = { by, ...spanOf(period) };
+  const found = feed(withQuery("usage", asked), { slow: true, every: USAGE_EVERY_MS });
+  const { rows, total, warnings } = found.value ?? {};
+  const overall = total && usageCells(total, total);
   const columns = [
-    [GROUPINGS[by], "", (row) => [row[by] ?? "none", bar(row.gpu_hours / total.gpu_hours)]],
-    ["Jobs", "number", (row) => amount(row.jobs)],
-    ["GPU-hours", "number", (row) => amount(row.gpu_hours)],
-    ["Used", "number", (row) => amount(row.used_gpu_hours)],
-    ["Wasted", "number", (row) => amount(row.wasted_gpu_hours)],
-    ["Load", "number", (row) => percent(row.mean_utilization)],
-    ["kWh", "number", (row) => amount(row.energy_kwh)],
+    { title: GROUPINGS[by], cell: (row) => [row[by] ?? "not given", bar(row.gpu_hours / total.gpu_hours)] },
+    ...Object.entries(USAGE_TITLES).map(([key, title]) => ({ title, kind: "number", cell: (row) => usageCells(row, total)[key] ?? "-" })),
   ];
+  const command = ["gpuce usage", ...Object.entries(asked).map(([name, value]) => `${flagOf(name)} ${value}`)].join(" ");
   return [
     heading(
-      el("h1", {}, "Usage"),
-      el("span.dim", {}, "of jobs that have ended, with dates in UTC"),
-      el("div.end", {}, choices("/usage", query, "period", period, PERIODS)),
+      el("h1", {}, me.pretend ? "Usage of pretend GPUs" : "Usage"),
+      el("div.end", {}, choices("Period", "period", period, PERIODS)),
     ),
-    el("div", {}, notes(warnings)),
-    terms("figures", {
-      Jobs: amount(total.jobs),
-      "GPU-hours held": amount(total.gpu_hours),
-      "GPU-hours wasted": amount(total.wasted_gpu_hours),
-      "Mean load": percent(total.mean_utilization),
-      "Energy in kWh": amount(total.energy_kwh),
+    el("p.dim.lead", {}, `Of jobs that have ended, with dates in the site's zone, ${zoneName()}. The same as `, el("code", {}, command), "."),
+    notes(warnings),
+    total && terms("figures", {
+      Jobs: overall.jobs,
+      "GPU-hours held": overall.gpu_hours,
+      Used: overall.used_gpu_hours,
+      Wasted: overall.wasted_gpu_hours,
+      Unmeasured: overall.unmeasured_gpu_hours,
+      "Energy in kWh": overall.energy_kwh,
     }),
-    el("section.panel", {},
-      heading(el("h2", {}, "By"), choices("/usage", query, "by", by, GROUPINGS)),
-      rows.length > 0 ? table(columns, rows) : el("p", {}, "Nothing ran in this period."),
+    panel("report", ["By", choices("By", "by", by, GROUPINGS)],
+      !rows ? pending(found) : rows.length ? table(columns, rows) : el("p", {}, "Nothing ran in this period."),
     ),
+    el("p.dim", {}, "Used is the time held, weighted by the GPU's load, and wasted is the rest of the measured time. Unmeasured time had no readings."),
   ];
+}
+
+/** By the site's calendar, which may be a day ahead of the browser's or behind it. */
+function spanOf(period) {
+  const [year, month] = me.now.split("-").map(Number);
+  const monthName = (number) => new Date(Date.UTC(year, number - 1)).toISOString().slice(0, 7);
+  return { month: { month: monthName(month) }, previous: { month: monthName(month - 1) }, year: { since: `${year}-01-01` } }[period];
+}
+
+function zoneName() {
+  const offset = `UTC${me.now.slice(-6)}`;
+  return me.timezone === "UTC" ? "UTC" : /^[A-Z]/.test(me.timezone) ? `${me.timezone} (${offset})` : offset;
+}
+
+/** As in accounting/tables.py, the total sets the decimals. */
+function usageCells(row, total) {
+  const like = (whole) => known((value) => fixed(value, whole >= 10_000 ? 0 : whole >= 100 ? 1 : whole >= 1 ? 2 : 4));
+  const formats = { jobs: decimal, mean_utilization: percent, energy_kwh: like(total.energy_kwh) };
+  return Object.fromEntries(Object.keys(USAGE_TITLES).map((key) => [key, (formats[key] ?? like(total.gpu_hours))(row[key])]));
 }
