@@ -2,10 +2,10 @@
 
 import errno
 import fcntl
+import multiprocessing
 import os
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -159,6 +159,23 @@ def test_what_a_job_sets_aside_by_renaming_a_link_survives(project, frozen):
     }
 
 
+def test_a_renamed_link_whose_content_cannot_be_kept_protects_that_content(project, frozen, monkeypatch):
+    one, copy = frozen(project), returning._copy
+    gained(project, {"model": "old"})
+    (one.start() / "model").rename(one.copy / "previous")
+    write(one.copy, {"model": "new"})
+    with monkeypatch.context() as patched:
+        full = fail(errno.ENOSPC)
+        patched.setattr(
+            returning,
+            "_copy",
+            lambda source, draft, durable: (full if str(one.copy) in draft else copy)(source, draft, durable),
+        )
+        assert "previous" in one.end().problem
+    assert one.end().problem is None
+    assert contents(project) == {**FILES, "model": "old", "previous": "old", "model.gpuce-7": "new"}
+
+
 @pytest.mark.parametrize("has_hard_links", [True, False])
 def test_a_large_output_is_not_kept_twice_once_no_job_runs(project, frozen, monkeypatch, has_hard_links):
     monkeypatch.setattr(returning, "LARGE_OUTPUT", 10)
@@ -214,8 +231,11 @@ def test_a_lost_note_makes_no_false_conflict(project, frozen):
 @pytest.mark.parametrize("has_locks", [True, False])
 def test_jobs_that_start_write_and_end_at_once_lose_nothing(project, frozen, monkeypatch, has_locks):
     if not has_locks:
-        monkeypatch.setattr(fcntl, "flock", fail(errno.ENOSYS))
+        monkeypatch.setattr(fcntl, "lockf", fail(errno.ENOSYS))
     one = frozen(project)
+
+    forking = multiprocessing.get_context("fork")
+    outcomes = forking.Queue()
 
     def run(job):
         (one.start(job) / "out").mkdir(exist_ok=True)
@@ -223,14 +243,19 @@ def test_jobs_that_start_write_and_end_at_once_lose_nothing(project, frozen, mon
             for name in "shared", f"out/{job}":
                 with open(one.copy / name, "a") as file:
                     file.write(f"{job}\n")
-        return one.end(job)
+        outcomes.put(one.end(job)[1:])
 
-    with ThreadPoolExecutor(8) as threads:
-        ended = list(threads.map(run, range(24)))
-    assert not any(problem for _, _, problem in ended)
+    processes = [forking.Process(target=run, args=(job,)) for job in range(24)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert not any(process.exitcode for process in processes)
+    ended = [outcomes.get() for _ in processes]
+    assert not any(problem for _, problem in ended)
     found = contents(project)
     if has_locks:
-        assert not any(warnings for _, warnings, _ in ended) and len(found) == len(FILES) + 25
+        assert not any(warnings for warnings, _ in ended) and len(found) == len(FILES) + 25
     # Without locks, a version may be kept beside an earlier one.
     whole = {(name.partition(".gpuce-")[0], len(text.split())) for name, text in found.items()}
     assert whole >= {("shared", 120), *((f"out/{job}", 5) for job in range(24))}

@@ -64,7 +64,8 @@ class Workspace(NamedTuple):
         descriptor, held = os.open(self.note(f"{name}.lock"), os.O_RDWR), True
         try:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # More cluster file systems share this kind between nodes than `flock`.
+                fcntl.lockf(descriptor, fcntl.LOCK_EX)
             except OSError as error:
                 if error.errno not in _NO_LOCKS:
                     raise

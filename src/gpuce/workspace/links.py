@@ -7,9 +7,8 @@ from collections.abc import Container
 from contextlib import suppress
 from itertools import islice
 
-from gpuce.system import disk
 from gpuce.workspace.layout import BESIDE, Workspace, folders_above, is_scratch, is_within
-from gpuce.workspace.manifest import read_note
+from gpuce.workspace.manifest import read_note, write_note
 
 # A project may lie in a folder that has everyone else's too.
 _MOST_BESIDE = 1000
@@ -32,7 +31,7 @@ def enter(workspace: Workspace, job: int, cwd: str) -> None:
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 todo += _complete(workspace, todo.pop(), frozen, links)
         if links != known:
-            disk.write_json(workspace.note("links.json"), links)
+            write_note(workspace.note("links.json"), links)
 
 
 def leave(workspace: Workspace, job: int) -> None:
@@ -56,9 +55,9 @@ def _make_real(workspace: Workspace, folder: str) -> None:
     for path in reversed([folder, *folders_above(folder)]):
         if os.path.islink(workspace.live(path)) or not os.path.isdir(workspace.live(path)):
             return
-        if is_live_link(workspace, path):
-            os.unlink(workspace.own(path))
-        with suppress(FileExistsError):
+        with suppress(FileExistsError, FileNotFoundError, IsADirectoryError):
+            if is_live_link(workspace, path):
+                os.unlink(workspace.own(path))
             os.mkdir(workspace.own(path))
 
 

@@ -54,6 +54,12 @@ def read_note(path: str) -> dict[str, Any]:
     return note if isinstance(note, dict) else {}
 
 
+def write_note(path: str, note: object) -> None:
+    """Where there are no locks, several jobs may write one at once."""
+    disk.write_json(own := f"{path}.{os.urandom(6).hex()}", note)
+    os.rename(own, path)
+
+
 def trusted_stamp(status: os.stat_result) -> str:
     """To be taken before the file is read."""
     return _stamp(status) if time.time() - status.st_mtime > COARSEST_SECONDS else ""

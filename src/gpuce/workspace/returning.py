@@ -29,11 +29,13 @@ from gpuce.workspace.manifest import (
     read_note,
     trusted_stamp,
     unread,
+    write_note,
 )
 
 # A new file of this size moves to the project, and is not kept twice.
 LARGE_OUTPUT = 8 << 20
 _LONGEST_NAME = 255
+_TRIES_WITHOUT_LOCKS = 3
 _SECOND = 10**9
 
 
@@ -78,7 +80,7 @@ class _Bringer:
         word = zlib.crc32(os.fsencode(os.path.realpath(workspace.folder)))
         self._draft = DRAFT + (f"{word:08x}" if self._is_exclusive else os.urandom(6).hex())
         self._folders = {"": "", BESIDE: BESIDE}
-        # Live folders that a job has tried to keep under another name.
+        # What a job has tried to keep under another name, and so must stay as it is.
         self._set_aside: set[str] = set()
         self._failed: dict[str, OSError] = {}
 
@@ -93,7 +95,7 @@ class _Bringer:
         if (self._seen, self._placed) != before:
             with suppress(OSError):  # The files are safe, and the next look will find them the same.
                 note = {"seen": self._seen, "placed": self._placed}
-                disk.write_json(self._workspace.note("returned.json"), note)
+                write_note(self._workspace.note("returned.json"), note)
         self._drop_large_outputs()
         failed = list(self._failed)
         problem = _problem(self._workspace, failed, self._failed[failed[0]]) if failed else None
@@ -121,6 +123,8 @@ class _Bringer:
                     if links.is_live_link(self._workspace, path):
                         continue
                     self._try(self._mend_if_renamed, path)
+                    if path in self._failed:
+                        continue
                 elif not entry.is_file():
                     continue
                 paths.append(path)
@@ -142,9 +146,14 @@ class _Bringer:
             self._set_aside.add(old)
         elif os.path.isfile(text):
             draft = f"{os.path.dirname(workspace.own(path))}/{self._draft}"
-            _remove(draft)
-            _copy(os.path.realpath(text), draft, durable=True)
-            os.rename(draft, workspace.own(path))
+            try:
+                _remove(draft)
+                _copy(os.path.realpath(text), draft, durable=True)
+                os.rename(draft, workspace.own(path))
+            except OSError:
+                _remove(draft)
+                self._set_aside.add(old)
+                raise
 
     def _has_changed(self, path: str) -> bool:
         own = self._workspace.own(path)
@@ -164,8 +173,12 @@ class _Bringer:
             self._folder_for(path)
             self._seen[path] = Version(stat.S_IFDIR)
         elif status.st_ino not in busy:
-            for place in self._places_for(path):
-                if self._put(path, place, status):
+            # Without a lock, it may have replaced a newer version that another job brought back at that moment.
+            for _ in range(1 if self._is_exclusive else _TRIES_WITHOUT_LOCKS):
+                for place in self._places_for(path):
+                    if self._put(path, place, status):
+                        break
+                if is_unchanged(status, status := os.lstat(self._workspace.own(path))):
                     return
 
     def _places_for(self, path: str) -> Iterator[str]:
@@ -223,7 +236,7 @@ class _Bringer:
 
     def _may_replace(self, place: str, there: os.stat_result) -> bool:
         live = self._workspace.live(place)
-        if stat.S_ISDIR(there.st_mode) or not self._set_aside.isdisjoint(folders_above(place)):
+        if stat.S_ISDIR(there.st_mode) or not self._set_aside.isdisjoint([place, *folders_above(place)]):
             return False
         if known := self._placed.get(place) or self._frozen.get(place):
             with suppress(PermissionError):
