@@ -184,3 +184,18 @@ def test_on_a_site_all_is_done_as_the_owner_and_within_the_limit(folder, standin
         eventually(lambda: not Path(shown["cwd"]).parents[2].exists(), "the copy to go", timeout=10)
         write(project, {"large": "x" * (2 << 20)})
         assert "may have 1M" in ann.refusal("submit", *shell("true"))
+
+
+@pytest.mark.slow
+def test_a_sweep_that_fills_a_sites_disk_through_its_copy_is_stopped(folder, standin):
+    with system.small_disk(folder) as prefix, system.running(folder, "", standin.environ, prefix) as site:
+        ann = site.user("daemon")
+        ann.folder = write(ann.folder / "project", FILES)
+        shutil.chown(ann.folder, "daemon")
+        with open(ann.folder / "large", "w") as sparse:
+            sparse.truncate(200 << 20)
+        assert "free" in ann("submit", *shell("true"), status=None).stderr
+        (ann.folder / "large").unlink()
+        line = "while :; do head -c 2M /dev/zero >> out.{n}; sleep 0.1; done"
+        job, _ = ann.sweep(*shell(line, "--param", "n=1,2", "--max-running", 1))
+        assert "filling the disk" in ann.finish(job)["reason"]

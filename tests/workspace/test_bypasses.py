@@ -46,6 +46,13 @@ def test_an_install_of_something_else_is_no_matter(tmp_path, project, finder):
     assert not finder.in_installs("python", {"VIRTUAL_ENV": f"{tmp_path}/env"})
 
 
+def test_uv_is_warned_of_where_it_would_install_the_copy(project, finder):
+    assert not finder.in_uv("uv run train.py", {})
+    write(project, {".venv/lib/python3.12/site-packages/net.pth": f"{project}/src"})
+    assert "--no-sync" in finder.in_uv("uv run train.py", {})[0]
+    assert not finder.in_uv("uv run --no-sync train.py", {}) and not finder.in_uv("python train.py", {})
+
+
 def test_only_paths_of_frozen_files_are_warned_of(project, finder):
     harmless = [
         f"{project}/data/set",

@@ -58,6 +58,19 @@ class BypassFinder:
                     ]
         return []
 
+    def in_uv(self, text: str, environ: Mapping[str, str]) -> list[str]:
+        """uv installs the project that it finds itself in, which is the copy, into the live environment."""
+        syncs = (
+            re.search(r"\buv (run|sync)\b", text) and "--no-sync" not in text and "UV_NO_SYNC" not in environ
+        )
+        own = (path for path in self._editable_files("", {}) if path.startswith(f"{self._project}/.venv/"))
+        if not (syncs and any(folder for path in own for folder in self._imported_by(path))):
+            return []
+        return [
+            "--snapshot: uv would install the copy into your .venv, so that your own runs import the old files; "
+            "use `uv run --no-sync`"
+        ]
+
     def _frozen_in(self, text: str) -> Iterator[str]:
         """Ignored files are live anyway, and new ones may as well be."""
         for match in self._mention.finditer(text):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from itertools import chain
 from typing import Literal, TypedDict, Union
 
 from gpuce.model.errors import GpuceError, Refused
@@ -78,6 +79,7 @@ def _freeze(task: FreezeTask) -> WorkspaceOutcome:
     warnings = finder.in_texts(task["texts"]) + finder.in_command(task["command"])
     if task["variables"] is not None:
         warnings += finder.in_installs("".join(task["command"][:1]), task["variables"])
+        warnings += finder.in_uv(" ".join(chain(*task["texts"].values())), task["variables"])
     outcome: WorkspaceOutcome = {"warnings": warnings}
     if commit := commit_around(project):
         outcome["commit"] = commit
