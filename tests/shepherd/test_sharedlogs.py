@@ -34,6 +34,6 @@ def test_logs_that_are_copied_from_a_node_are_emptied_once_too(tmp_path):
     log.write_text("old ")
     order = {"context": str(tmp_path / "context.json"), "shared_logs": [str(log)], "append": True}
     for job in "12":
-        own = {"files": str(tmp_path / job / "1"), "stdout": str(log), "stderr": None}
+        own = {"attempt": 1, "files": str(tmp_path / job / "1"), "stdout": str(log), "stderr": None}
         CopiedLogs(order | own).add("stdout", job.encode(), 1)
     assert log.read_text() == "12"

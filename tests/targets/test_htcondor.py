@@ -130,12 +130,14 @@ def test_streams_are_copied_once_and_then_the_receipt(tmp_path, append, expected
         "token": "t",
         "stdout": str(log),
         "stderr": f"{tmp_path}/stderr",
+        "attempt": 2,
         "append": append,
     }
     attempt = Tracked("1.1", str(tmp_path), 2, order, Status("running"))
     for so_far in "one", "one", "one two":
         (tmp_path / "out.2").write_text(so_far)
         transfer.unpack(attempt)
+    assert files.read_log_start(order["files"]) == ((2, 4, 0) if append else None)
     assert log.read_text() == expected and files.read_receipt(order["files"], "t") is None
     (tmp_path / "2.receipt").write_text('{"ended_at": 5}')
     transfer.unpack(attempt)
