@@ -37,34 +37,39 @@ def first_screen(page, url):
     return milliseconds
 
 
-def compare(browser, prepare):
+def site(stack, prepare, size):
+    """The address of a service with that many jobs, and a token for it."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuce-benchmark-", dir="/var/tmp"))
+    gpuce = Driver(Path(folder), {"GPUCE_PRETEND": "2"})
+    stack.callback(stop, gpuce)
+    prepare(gpuce, size)
+    token = gpuce("token", "create").stdout.strip()
+    assert sum(gpuce.json("daemon", "status")["jobs"].values()) == size
+    return stack.enter_context(serving(gpuce)), token
+
+
+def signed_in(browser, url, token):
+    page = browser.new_page()
+    page.add_init_script(STOPWATCH)
+    page.goto(url)
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+    page.evaluate("drawn")
+    return page, url
+
+
+def compare(prepare):
     """Both queues are there at once and take turns, so that the machine's load falls on both alike."""
     with ExitStack() as stack:
-        sites = []
-        for size in SIZES:
-            folder = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="gpuce-benchmark-", dir="/var/tmp")
-            )
-            gpuce = Driver(Path(folder), {"GPUCE_PRETEND": "2"})
-            stack.callback(stop, gpuce)
-            prepare(gpuce, size)
-            url = stack.enter_context(serving(gpuce))
-            page = stack.enter_context(browser.new_context()).new_page()
-            page.add_init_script(STOPWATCH)
-            page.goto(url)
-            page.get_by_label("Token").fill(gpuce("token", "create").stdout)
-            page.keyboard.press("Enter")
-            page.evaluate("drawn")
-            assert sum(gpuce.json("daemon", "status")["jobs"].values()) == size
-            sites.append((page, url))
-        rounds = [[first_screen(*site) for site in sites] for _ in range(ROUNDS)]
-    return map(median, zip(*rounds, strict=True))
+        sites = [site(stack, prepare, size) for size in SIZES]
+        browser = launch(stack.enter_context(sync_playwright()))
+        pages = [signed_in(browser, *one) for one in sites]
+        rounds = [[first_screen(*one) for one in pages] for _ in range(ROUNDS)]
+    return tuple(map(median, zip(*rounds, strict=True)))
 
 
 def main():
-    with sync_playwright() as driver:
-        browser = launch(driver)
-        results = {case: tuple(compare(browser, prepare)) for case, prepare in CASES.items()}
+    results = {case: compare(prepare) for case, prepare in CASES.items()}
     print(f"{'':30}{SIZES[0]:13,}{SIZES[1]:13,}")
     for case, (few, many) in results.items():
         print(f"{case:30}{few:10.1f} ms{many:10.1f} ms{many / few:7.2f} times")

@@ -37,7 +37,7 @@ class Site:
         for operation in operations:
             for verb in ("cancel", "suspend") if "{verb}" in operation.path else ("",):
                 path = operation.path.format(id=job, verb=verb, stream="stdout", name="out", upload="u")
-                body = {"ids": [str(job)]} if "controls" in path else JOB
+                body = {"ids": [str(job)]} if "/v1/controls" in path else {} if "controls" in path else JOB
                 options = {"json": body} if operation.takes else {}
                 statuses[operation.method, path] = self.ask(
                     token, operation.method, path, **options

@@ -555,6 +555,9 @@ def test_on_a_shared_site_others_jobs_are_seen_but_not_opened_or_touched(browser
             expect(page.get_by_role("dialog")).to_contain_text("Cancel job 4?")
             button(page, "Cancel the job").click()
             expect(page.locator("#notice")).to_have_text("Cancelled job 4.")
+            press(page, link(page, "daemon"))
+            expect(column(page, "Job")).to_have_text(["sweep:1"])
+            assert button(page, "Cancel").count() == 0
             link(page, "Mine").click()
             expect(column(page, "Job")).to_have_text(["4 mine"])
             for view, sign in ("/sweeps/1", "#job-3"), ("/jobs/1", "#details"):

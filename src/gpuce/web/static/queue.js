@@ -40,7 +40,7 @@ function queueColumns(query, filter) {
     present([tally(inOrder(sweep.counts)), timeLeft(sweep) && `${timeLeft(sweep)} left`, !sweep.counts.running && sweep.reason]).join("; "),
     progressBar(sweep.counts),
   ];
-  const userLink = ({ user }) => el("a.quiet", { href: changed({ user }), tabindex: -1 }, user);
+  const userLink = ({ user }) => (user === me.user ? user : el("a", { href: changed({ user }) }, user));
   return [
     { title: "Job", cell: ({ job, sweep }) => (job ? jobLink(job) : sweepLink(sweep)) },
     { title: "State", cell: ({ job, sweep }) => badge(job?.state ?? stateOfSweep(sweep)) },
