@@ -92,6 +92,7 @@ def restore(path, model, optimizer):
 def train(options):
     torch.manual_seed(options.seed)
     model = torch.nn.Linear(16, 1).to(DEVICE)
+    model.ballast = torch.empty(options.ballast << 30, dtype=torch.uint8, device=DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), lr=options.lr)
     step = restore(options.checkpoint, model, optimizer)
     # Each rank and each attempt gets points of its own.
@@ -126,6 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("--lr", type=float, default=0.001)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ballast", type=int, default=0, help="GiB to take up, as a larger model would")
     parser.add_argument("--workers", type=int, default=2, help="processes that load data")
     parser.add_argument("--checkpoint", default=CHECKPOINT)
     options = parser.parse_args()
