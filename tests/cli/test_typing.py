@@ -105,7 +105,7 @@ def test_a_word_from_elsewhere_leads_to_ours(line, advice, capsys):
 def test_the_advice_names_only_what_gpuce_has():
     commands = re.findall(r"gpuce (\w+)", " ".join([*foreignwords._COMMANDS, *foreignwords._JOB_OPTIONS]))
     flags = re.findall(r"(?<!=)--\w[\w-]*", " ".join(foreignwords._JOB_OPTIONS))
-    assert set(commands) - {"top"} <= set(command_names())
+    assert set(commands) <= set(command_names())
     assert set(flags) <= {*map(flag, OPTIONS), "--param", "--wait", "--dry-run"}
 
 
