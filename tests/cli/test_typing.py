@@ -145,3 +145,10 @@ def test_options_may_come_before_the_subcommands_of_usage(gpuce):
     assert gpuce.json("usage", "correct", "--faulty") == gpuce.json("usage", "--faulty", "--json", "correct")
     assert "which runs?" in gpuce.refusal("usage", "--json", "correct", "--set", "time=1h", "--reason", "r")
     assert gpuce.json("usage", "--user", "correct")["rows"] == []
+
+
+def test_a_switch_of_the_default_settings_is_turned_off_for_one_job(gpuce):
+    gpuce.configure("[defaults]\nclean_env = true\n")
+    says = "sh", "-c", "echo ${WORD:-none}"
+    jobs = [gpuce.submit(*off, *says, env={"WORD": "mine"}) for off in ([], ["--no-clean-env"])]
+    assert list(map(gpuce.output, jobs)) == ["none\n", "mine\n"]

@@ -62,6 +62,12 @@ def add_job_options(parser: Parser, to_change: bool = False) -> None:
                 group.add_argument(
                     *_flags(option), dest=option.name, help=text, action="store_true", default=None
                 )
+                if not option.name.startswith("no_"):
+                    # For one that the default settings turn on.
+                    off = flag(f"no_{option.name}")
+                    group.add_argument(
+                        off, dest=option.name, help=argparse.SUPPRESS, action="store_false", default=None
+                    )
             else:
                 action = "append" if option.many else "store"
                 group.add_argument(

@@ -189,7 +189,7 @@ class Submitting:
         async with self._parsing[caller.principal.uid] if self._site.home.system else nullcontext():
             request = await asyncio.to_thread(bounds.bounded_request, params, settings)
         if caller.scopes is not None:
-            policy.check_directives(request, settings.serve)
+            policy.check_request(request, settings.serve)
             notifiable.check(request.spec.notify, settings.serve)
         request.spec = notifying.with_urls_hidden(request.spec, request.context)
         # A site may let remote callers use its other targets, and keep them off this machine.

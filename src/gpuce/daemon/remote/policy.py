@@ -68,7 +68,7 @@ def request_for(
     }
 
 
-def check_directives(request: Request, settings: ServeSettings) -> None:
+def check_request(request: Request, settings: ServeSettings) -> None:
     """A script may ask for no more than could have been typed, and a sweep's values may lead no log astray."""
     _check_filled_in(request.typed, request.values)
     if request.script is None or (job := request.script.job) is None:

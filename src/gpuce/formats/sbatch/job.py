@@ -262,7 +262,7 @@ class ScriptJob:
                 self.overridden.add(option)
             elif name == "requeue":
                 self.warnings.append(
-                    f"{directive} is not used, since gpuce reruns jobs itself; give --retries"
+                    f"{directive} is not used, since gpuce reruns jobs itself; give --resume-on preempted"
                 )
             elif around.on_slurm and name in _SLURMS_NAMES:
                 self._set(_SLURMS_NAMES[name], directive.value, directive)
