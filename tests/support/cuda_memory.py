@@ -1,4 +1,4 @@
-"""As `sitecustomize`, it has PyTorch's large allocations fail as on the job's stand-in card, and otherwise cost nothing.
+"""As `sitecustomize`: PyTorch's large allocations fail as on the job's stand-in card, or else cost nothing.
 
 They also wait for the file that ALLOCATION_GATE names, so that a test decides how long its jobs run.
 """
