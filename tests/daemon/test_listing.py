@@ -107,7 +107,8 @@ async def test_a_sweeps_row_has_its_counts_why_it_waits_and_the_time_left(bench)
     start(bench, 3, ago=400), start(bench, 4, ago=400)
     (row,) = (await listing(bench))["rows"]
     sweep = row["sweep"]
-    assert sweep["counts"] == {"waiting": 6, "running": 2, "succeeded": 1, "failed": 1}
+    assert list(sweep["counts"].items()) == [("running", 2), ("waiting", 6), ("failed", 1), ("succeeded", 1)]
+    assert sweep["state"] == "running"
     assert (sweep["name"], sweep["params"], sweep["count"], sweep["gpus_running"]) == ("n-{n}", ["n"], 10, 8)
     assert (sweep["reason_code"], sweep["left_at_most"]) == ("throttled", False)
     assert sweep["seconds_left"] == pytest.approx(600 + 3 * 1000, abs=100)
@@ -120,6 +121,14 @@ async def test_a_sweeps_row_has_its_counts_why_it_waits_and_the_time_left(bench)
 )
 def test_the_time_left_is_that_of_the_last_job_to_start(elapsed, waiting, left):
     assert time_to_finish(100, elapsed, len(elapsed), waiting) == left
+
+
+def test_the_time_left_grows_while_jobs_overrun():
+    assert time_to_finish(17, [300, 300], 2, waiting=2) == 283 + 583
+    assert time_to_finish(17, [300, 300], 2, waiting=2, limit=400) == 100 + 400
+    assert time_to_finish(17, [300, 1], 2, waiting=0) == 283
+    # One straggler does not slow down a thousand others.
+    assert time_to_finish(10, [5, 5, 5, 900], 4, waiting=1000) == 250 * 10 + 10
 
 
 @on_bench

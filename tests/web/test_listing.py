@@ -14,3 +14,5 @@ def test_a_listing_is_narrowed_by_user_and_tells_a_subject_of_nobody_else(folder
         account, roots = site.root.show(hers)["user"], site.root("token", "create").stdout.strip()
         assert (ids(roots, account), ids(roots, "bob")) == ([hers], [his])
         assert (ids(subject, account), ids(subject, "bob"), ids(subject, "nobody-here")) == ([hers], [], [])
+        latest = [site.get(token, "/latest").json()["id"] for token in (subject, roots)]
+        assert latest == [hers, None]

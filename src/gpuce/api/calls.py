@@ -266,6 +266,12 @@ JOB_FILE = Call[JobFileParams, types.JobFileText](
     "compute.read",
     RestRoute("GET", "/jobfile", "job_file"),
 )
+LATEST = Call[NoParams, types.LatestJob](
+    "latest",
+    "The id of your own latest job, if you have any.",
+    "compute.read",
+    RestRoute("GET", "/latest", "latest"),
+)
 SELECT = Call[SelectParams, list[str]](
     "select", "The ids of your own jobs, as ranges.", "compute.read", RestRoute("GET", "/ids", "ids")
 )

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from gpuce.api.types import JobView, Resources
+from gpuce.api.types import JobView, Resources, StateName
 
 # In the order in which they are listed. A sweep is in the first that one of its jobs is in.
 RowGroup = Literal["running", "waiting", "ended"]
@@ -17,7 +17,9 @@ class SweepView(TypedDict):
     user: str
     target: str
     host: str | None
-    # Of its jobs that have not been purged, in all and by state.
+    # That of its most active job or, once all have ended, of its worst.
+    state: StateName
+    # Of its jobs that have not been purged, in all and by state. The most telling state comes first.
     count: int
     counts: dict[str, int]
     # The names of its parameters.

@@ -222,6 +222,10 @@ class JobFileText(TypedDict):
     text: str
 
 
+class LatestJob(TypedDict):
+    id: int | None
+
+
 class JobPage(TypedDict):
     """`next` is the `after` of the next page, or null on the last."""
 
@@ -446,3 +450,7 @@ class UsageReport(TypedDict):
     rows: list[UsageRow]
     total: UsageFigures
     warnings: list[str]
+    # The period's ends, as the site has read them. A service of 0.1.1 leaves these three out.
+    since: NotRequired[str | None]
+    until: NotRequired[str | None]
+    pretend: NotRequired[bool]

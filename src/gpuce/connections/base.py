@@ -62,6 +62,14 @@ class Connection(ABC):
     def show(self, job: int | str) -> JobHistory:
         return self.call(calls.SHOW, {"job": str(job)})
 
+    def latest_job(self) -> int | None:
+        """The caller's own."""
+        try:
+            return self.call(calls.LATEST, {})["id"]
+        except NotFound:  # A service of 0.1.1 can only list them all.
+            own = self.call(calls.SELECT, {**calls.job_filter(), "unfinished": False})
+            return int(own[-1].rpartition("-")[2]) if own else None
+
     def last_lines(self, job: JobView, stream: Stream, count: int) -> int:
         """The offset at which they begin. Little more than they are is read."""
         size, start = _FIRST_PIECE, None

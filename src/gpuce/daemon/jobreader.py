@@ -67,6 +67,11 @@ class JobReader:
                 (recent.ended if ended else recent.unfinished).extend(page)
         return recent
 
+    def latest(self, caller: Caller) -> int | None:
+        """The id of the caller's own."""
+        first = self.store.tallies.last_submission(whose_jobs(caller, looking=False))
+        return first and self.store.jobs.last_id(below=self.store.submissions.outline(first).ids.stop)
+
     def as_seen_by(self, caller: Caller, outline: StoredJob) -> StoredJob | None:
         """The whole job for those who may see it. None if it has been purged meanwhile."""
         return self.store.jobs.get(outline.id) if caller.may_see(outline) else outline

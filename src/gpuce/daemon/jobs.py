@@ -32,6 +32,7 @@ from gpuce.api.types import (
     JobHistory,
     JobPage,
     JobView,
+    LatestJob,
     Preview,
     RecentJobs,
     WaitResult,
@@ -89,6 +90,7 @@ class JobHandlers:
             bind(calls.JOBS, self.jobs),
             bind(calls.LISTING, self.listing),
             bind(calls.SHOW, self.show),
+            bind(calls.LATEST, self.latest),
             bind(calls.SELECT, self.select),
             bind(calls.WAIT, self.wait),
             bind(calls.CONTROL, self.control),
@@ -181,6 +183,10 @@ class JobHandlers:
     async def show(self, caller: Caller, params: OneJob) -> JobHistory:
         reader, job = await self.one(caller, params["job"])
         return await reader.show(caller, job)
+
+    async def latest(self, caller: Caller, params: NoParams) -> LatestJob:
+        readers = self.own, *await self._neighbourhood.listed(lately=True)
+        return {"id": max(filter(None, (reader.latest(caller) for reader in readers)), default=None)}
 
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
         await self.readers(caller, params["ids"] or [], strict=True, looking=False)

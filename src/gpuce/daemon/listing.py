@@ -149,8 +149,7 @@ class Lister:
 
     def _place(self, ordering: Ordering, reader: JobReader, outline: StoredJob) -> Place:
         """Others' parameters and results are private, and must not show through the order."""
-        may_see = self._caller.admin or self._caller.owns(outline)
-        if not may_see or (job := reader.store.jobs.get(outline.id)) is None:
+        if not self._caller.may_see(outline) or (job := reader.store.jobs.get(outline.id)) is None:
             return ordering.place(outline.id, {}, None)
         receipt = reader.store.history.last_receipt(job) if job.life or job.ended_at else None
         return ordering.place(job.id, job.params, receipt.get("result") if receipt else None)

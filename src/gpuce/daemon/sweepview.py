@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from math import inf
+from statistics import fmean, median
 
 from gpuce.api.listing import SweepView
 from gpuce.api.types import JobView
@@ -20,6 +21,11 @@ from gpuce.system.slices import in_slices
 
 # An estimate rests on so many of the running jobs, and so many that have succeeded.
 _SAMPLE = 16
+# A sweep is in the first of these that one of its jobs is in.
+_MOST_TELLING = (
+    *(State.RUNNING, State.SUSPENDED, State.WAITING, State.HELD),
+    *(State.FAILED, State.LOST, State.CANCELLED, State.SUCCEEDED),
+)
 
 
 async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) -> SweepView | None:
@@ -34,6 +40,8 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
         if tally.state is State.RUNNING:
             spec = store.submissions.outline(submission.id, tally.revision).spec
             gpus += tally.jobs * spec.gpus * spec.nodes
+    if not counts:
+        return None
     ended_at = store.tallies.last_ending(submission.id) if counts.keys() <= FINAL else None
     running = store.jobs.in_state(State.RUNNING, ids, _SAMPLE, outlines=True)
     waiting = store.jobs.in_state(
@@ -49,8 +57,9 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
         "user": shown["user"],
         "target": shown["target"],
         "host": shown["host"],
+        "state": next(filter(counts.get, _MOST_TELLING)).value,
         "count": counts.total(),
-        "counts": {state.value: counts[state] for state in State if counts[state]},
+        "counts": {state.value: counts[state] for state in _MOST_TELLING if counts[state]},
         "params": list(shown["params"]),
         "request": shown["request"],
         "gpus_running": gpus,
@@ -74,9 +83,7 @@ async def seconds_run(store: Store, caller: Caller, job: StoredJob) -> float | N
     if not job.attempts:
         return None
     history, now = store.history, time.time()
-    receipts = (
-        history.each_receipt(job) if caller.admin or caller.owns(job) else [history.last_receipt(job) or {}]
-    )
+    receipts = history.each_receipt(job) if caller.may_see(job) else [history.last_receipt(job) or {}]
     spans = [
         max((receipt.get("ended_at") or now) - started_at, 0)
         async for receipt in in_slices(receipts)
@@ -85,13 +92,22 @@ async def seconds_run(store: Store, caller: Caller, job: StoredJob) -> float | N
     return sum(spans) if spans else None
 
 
-def time_to_finish(each: float, elapsed: Sequence[float], running: int, waiting: int) -> float | None:
-    """If a waiting job starts whenever one ends. `elapsed` is of some running jobs. None once it is overdue."""
-    remaining = sorted(max(each - seconds, 0) for seconds in elapsed)
+def time_to_finish(
+    usual: float, elapsed: Sequence[float], running: int, waiting: int, limit: float = inf
+) -> float | None:
+    """If a waiting job starts whenever one ends. `elapsed` is of some running jobs. None if only late ones are left."""
+    if not waiting and min(elapsed) >= usual:
+        return None
+    # A job that is late is taken to need as long again as it is late.
+    lengths = [max(usual, min(2 * seconds - usual, limit)) for seconds in elapsed]
+    remaining = sorted(max(length - seconds, 0) for length, seconds in zip(lengths, elapsed, strict=True))
     if not waiting:
-        return remaining[-1] or None
+        return remaining[-1]
+    # If most are late, those that wait will be too. One straggler holds up only itself.
+    each = median(lengths)
     full_rounds, place = divmod(waiting - 1, running)
-    return remaining[place * len(remaining) // running] + (full_rounds + 1) * each
+    last_start = min(remaining[place * len(remaining) // running], each) + full_rounds * each
+    return max(last_start + each, remaining[-1])
 
 
 async def _estimate(
@@ -109,11 +125,12 @@ async def _estimate(
     taken = [await seconds_run(store, caller, job) or 0 async for job in in_slices(succeeded.values())]
     spec = running[0].spec
     # A job that is resumed may run for many times its limit.
-    each = fmean(taken) if taken else None if spec.resume_on else spec.time
-    if each is None:
+    limit = None if spec.resume_on else spec.time
+    if (usual := fmean(taken) if taken else limit) is None:
         return None, False
     elapsed = [await seconds_run(store, caller, job) or 0 async for job in in_slices(running)]
-    return time_to_finish(each, elapsed, counts[State.RUNNING], counts[State.WAITING]), not taken
+    left = time_to_finish(usual, elapsed, counts[State.RUNNING], counts[State.WAITING], limit or inf)
+    return left, not taken
 
 
 def _first_start(store: Store, job: StoredJob) -> float | None:

@@ -119,8 +119,8 @@ class Jobs:
         """False once it has been purged."""
         return self._known.get(job.id) is job
 
-    def last_id(self) -> int:
-        return int(self._database.value("SELECT max(id) FROM jobs") or 0)
+    def last_id(self, below: int = 1 << 62) -> int:
+        return int(self._database.value("SELECT max(id) FROM jobs WHERE id < ?", below) or 0)
 
     def with_open_attempts(self, chosen: Criteria | None = None) -> list[StoredJob]:
         condition, values = (chosen or Criteria()).condition()

@@ -44,6 +44,16 @@ class Tallies:
         query = f"SELECT 1 FROM tallies WHERE {chosen} LIMIT 1"
         return bool(self._database.value(query, *State, submissions.start, submissions.stop - 1, *values))
 
+    def last_submission(self, whose: Whose) -> int | None:
+        """Of those that still have a job."""
+        condition, values = whose.condition()
+        query = (
+            f"SELECT submission FROM tallies WHERE state = ? AND {condition} ORDER BY submission DESC LIMIT 1"
+        )
+        return max(
+            filter(None, (self._database.value(query, state, *values) for state in State)), default=None
+        )
+
     def windows(self, submissions: range) -> Iterator[range]:
         """The range in parts, each of which holds only a few submissions."""
         query = f"SELECT id FROM submissions WHERE id >= ? AND id < ? ORDER BY id LIMIT 1 OFFSET {_PAGE}"

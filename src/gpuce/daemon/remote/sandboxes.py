@@ -76,7 +76,7 @@ class SandboxHandlers:
 
     async def _own(self, caller: Caller, word: str) -> StoredJob:
         job = await self._find_job(caller, word)
-        if not (caller.admin or caller.owns(job)):
+        if not caller.may_see(job):
             raise Forbidden(f"job {job.id} is another user's")
         return job
 

@@ -37,9 +37,10 @@ function jobControls(job) {
 }
 
 /** For all jobs that a listing's `filter` finds, on whatever page. `states` are those that they may be in. */
-function listControls(caption, filter, states) {
+function listControls(caption, { isComing }, filter, states) {
   const buttons = controlsFor(states).map(([name, control]) => {
     const work = async () => {
+      if (isComing) throw new Failure("These are still the rows from before. Wait until the new ones are listed.");
       // The answer is about these very jobs, and not about any that come to match meanwhile.
       const state = VERBS[control.verb].filter((one) => !filter.state || one === filter.state);
       const ids = await json(withQuery("ids", { ...filter, state }));

@@ -20,8 +20,6 @@ function listing(parameters) {
   return { value: lastListed.value, failure, isComing: !value };
 }
 
-const inOrder = (counts) => Object.fromEntries(STATES.filter((state) => counts[state]).map((state) => [state, counts[state]]));
-
 function stateChoices(counts, chosen = "") {
   const labels = { "": "All" };
   for (const state of STATES.filter((one) => counts[one] || one === chosen)) {
@@ -64,10 +62,6 @@ function progressBar(counts) {
   const stripes = states.map((state, at) => el(`rect.${state}`, { x: sum(widths.slice(0, at)), width: widths[at], height: 1 }));
   return el("svg.bar.stripes", { viewBox: `0 0 ${sum(widths)} 1`, preserveAspectRatio: "none", "aria-hidden": true }, stripes);
 }
-
-/** That of its most active job or, once all have ended, of its worst. */
-const stateOfSweep = ({ counts }) =>
-  ["running", "suspended", "waiting", "held", "failed", "lost", "cancelled", "succeeded"].find((state) => counts[state]);
 
 const timeLeft = ({ seconds_left: left, left_at_most: atMost }) =>
   left == null ? null : `${atMost ? "at most" : "about"} ${duration(left)}`;

@@ -23,7 +23,7 @@ function queuePanel(query) {
   const states = query.state ? [query.state] : Object.keys(counts);
   return panel("rows", ["Queue", choices("Whose", "user", query.user ?? "", whose), searchBox("Name or id", query.q, addressFor)],
     stateChoices(counts, query.state),
-    rows?.length > 0 && isOpenToMe(owner) && listControls(caption, { ...filter, ...owner }, states),
+    rows?.length > 0 && isOpenToMe(owner) && listControls(caption, found, { ...filter, ...owner }, states),
     !rows ? pending(found)
     : rows.length ? rowsTable(found, queueColumns(query, filter))
     : narrowed ? el("p", {}, "No job matches. ", el("a", { href: "#/" }, "List them all."))
@@ -37,13 +37,13 @@ function queueColumns(query, filter) {
   const sweepLink = (sweep) =>
     el("a", { id: `sweep-${sweep.id}`, href: withQuery(`#/sweeps/${sweep.id}`, { state: query.state, q: filter.search }) }, sweepTitle(sweep));
   const sweepNote = (sweep) => [
-    present([tally(inOrder(sweep.counts)), timeLeft(sweep) && `${timeLeft(sweep)} left`, !sweep.counts.running && sweep.reason]).join("; "),
+    present([tally(sweep.counts), timeLeft(sweep) && `${timeLeft(sweep)} left`, !sweep.counts.running && sweep.reason]).join("; "),
     progressBar(sweep.counts),
   ];
   const userLink = ({ user }) => (user === me.user ? user : el("a", { href: changed({ user }) }, user));
   return [
     { title: "Job", cell: ({ job, sweep }) => (job ? jobLink(job) : sweepLink(sweep)) },
-    { title: "State", cell: ({ job, sweep }) => badge(job?.state ?? stateOfSweep(sweep)) },
+    { title: "State", cell: ({ job, sweep }) => badge((job ?? sweep).state) },
     { title: "User", cell: ({ job, sweep }) => userLink(job ?? sweep) },
     { title: "GPUs", kind: "number", cell: ({ job, sweep }) => sweep?.gpus_running || gpusAsked((job ?? sweep).request) },
     { title: "Time", kind: "number", cell: ({ seconds }) => duration(seconds) },

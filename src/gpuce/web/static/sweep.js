@@ -22,7 +22,7 @@ function sweepView(id, query) {
   const { rows, next } = found.value ?? {};
   const states = query.state ? [query.state] : Object.keys(sweep.counts);
   return [
-    heading(el("h1", {}, `Sweep ${jobTitle(sweep)}`), badge(stateOfSweep(sweep)), el("span.dim", {}, `${sweep.user}, on ${sweep.target}`)),
+    heading(el("h1", {}, `Sweep ${jobTitle(sweep)}`), badge(sweep.state), el("span.dim", {}, `${sweep.user}, on ${sweep.target}`)),
     progressBar(sweep.counts),
     notes(sweep.reason && `Why its next job waits: ${sweep.reason}`),
     terms("figures", {
@@ -33,7 +33,7 @@ function sweepView(id, query) {
     }),
     isOpenToMe(sweep) && failuresPanel(sweep, query),
     panel("rows", ["Jobs", stateChoices(sweep.counts, query.state), (query.q || sweep.name.includes("{")) && searchBox("Name", query.q)],
-      isOpenToMe(sweep) && listControls("All that are listed", { ...filter, user: sweep.user }, states),
+      rows?.length > 0 && isOpenToMe(sweep) && listControls("All that are listed", found, { ...filter, user: sweep.user }, states),
       !rows ? [pending(found), found.failure?.status === 400 && el("a", { href: `#/sweeps/${id}` }, "List them all.")]
       : rows.length ? el("div.sortable", {}, rowsTable(found, sweepColumns(sweep, rows, query.sort)))
       : el("p", {}, "No job matches."),
@@ -71,11 +71,12 @@ function failuresPanel({ id, counts, ended_at: end }, query) {
   const found = feed(withQuery("why", { id: `sweep:${id}` }), { slow: true, every: end ? Infinity : EXPLAIN_EVERY_MS, version: `${count} ${end}` });
   const groups = found.value?.failures.filter(({ state }) => state !== "cancelled") ?? [];
   const shown = query.failures === "all" ? groups : groups.slice(0, GROUPS_AT_FIRST);
+  const { failed = 0, lost = 0 } = found.value?.ungrouped ?? {};
   const summary = groups.length > 0 && `${counted(count, "job")}, in ${counted(groups.length, "way")}`;
   return panel("failures", ["Why they failed", el("span.dim", {}, summary)],
     found.value ? shown.map(failureGroup) : pending(found, "Reading their logs…"),
     shown.length < groups.length && el("a", { href: changed({ failures: "all", page: query.page }) }, `Show ${decimal(groups.length - shown.length)} more`),
-    found.value?.ungrouped > 0 && el("p.dim", {}, `The logs of ${counted(found.value.ungrouped, "more job")} were not read.`),
+    failed + lost > 0 && el("p.dim", {}, `These groups leave out ${counted(failed + lost, "more job")}.`),
   );
 }
 
