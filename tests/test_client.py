@@ -118,7 +118,7 @@ def test_every_control_and_why(client, standin):
 def test_usage_and_purging_by_age(client, gpuce):
     first, _ = client.wait(client.sweep(["echo", "{n}"], {"n": range(2)}))
     report = client.usage(by=["model", "month"], since="1d")
-    assert client.usage(by="model,month", since=first.submitted_at) == report
+    assert client.usage(by="model,month", since=first.submitted_at)["rows"] == report["rows"]
     printed = gpuce.json("usage", "--by", "model,month", "--since", "1d")
     assert (report["rows"], report["total"]) == (printed["rows"], printed["total"])
     assert report["total"]["jobs"] == 2 and client.usage(until="2001-01")["rows"] == []

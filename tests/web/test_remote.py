@@ -187,3 +187,12 @@ def test_what_cannot_start_is_refused_there_too(far):
     assert "no such program" in far("run", "--", "no-such-program", status=127).stderr
     assert "chmod +x" in far("run", "--input", "job.sh", "--", "./job.sh", status=126).stderr
     assert far.json("ls") == []
+
+
+def test_usage_goes_by_the_sites_zone_and_says_that_its_gpus_are_pretend(gpuce, folder):
+    gpuce.environ |= {"TZ": "Asia/Tokyo", "GPUCE_PRETEND": "2"}
+    (folder / "far").mkdir()
+    with serving(gpuce) as url:
+        environ = {"GPUCE_SERVER": url, "BEARER_TOKEN": gpuce("token", "create").stdout, "TZ": "UTC"}
+        report = type(gpuce)(folder / "far", environ).json("usage", "--month", "2021-02")
+    assert (report["since"], report["pretend"]) == ("2021-01-31T15:00:00Z", True)

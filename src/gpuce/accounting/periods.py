@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator
-from datetime import datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -23,6 +23,13 @@ class Period(NamedTuple):
 
     since: float = 0.0
     until: float = _NEVER
+
+    def ends_in_utc(self) -> tuple[str | None, str | None]:
+        """None for an end that is open."""
+        since, until = (
+            None if at in ALWAYS else f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S}Z" for at in self
+        )
+        return since, until
 
 
 ALWAYS = Period()

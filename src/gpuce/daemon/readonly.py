@@ -34,7 +34,7 @@ from gpuce.system.reserve import DiskReserve
 
 _READING = (
     *(calls.RECENT, calls.JOBS, calls.LISTING, calls.SHOW, calls.WHY, calls.WAIT),
-    *(calls.WHY_JOBS, calls.TAILS, calls.JOB_FILE),
+    *(calls.WHY_JOBS, calls.TAILS, calls.JOB_FILE, calls.LATEST),
     *(calls.OPEN_LOG, calls.OUTPUTS, calls.OPEN_OUTPUT, calls.USAGE),
 )
 

@@ -40,16 +40,26 @@ class UsageHandlers:
         """Only an administrator gets other users'. A subject gets its own, whoever else has had its account."""
         by = list(dict.fromkeys(",".join(params["by"]).replace(",", " ").split())) or ["user"]
         unit, zone = _unit_of(by), parse_zone(params["timezone"])
+        period = parse_period(params["since"], params["until"], params["month"], zone)
         report: ReportOrder = {
             "by": by,
-            "period": parse_period(params["since"], params["until"], params["month"], zone),
+            "period": period,
             "unit": unit,
             "timezone": params["timezone"],
             "user": None if caller.admin else caller.principal.user,
             "subject": caller.principal.subject,
         }
         result, rows = await self._work(caller, {**self._order(caller), "report": report})
-        return {"by": by, "rows": rows, "total": result["total"], "warnings": result["warnings"]}
+        since, until = period.ends_in_utc()
+        return {
+            "by": by,
+            "rows": rows,
+            "total": result["total"],
+            "warnings": result["warnings"],
+            "since": since,
+            "until": until,
+            "pretend": self._site.home.pretend,
+        }
 
     async def correct(self, caller: Caller, params: CorrectionParams) -> CorrectionResult:
         caller.must_be_admin("correct the accounts")

@@ -5,15 +5,17 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from datetime import UTC, datetime, tzinfo
+from datetime import tzinfo
 from functools import cache, partial
 from itertools import pairwise
+from typing import NamedTuple
 
 from gpuce.accounting.page import render_page
-from gpuce.accounting.periods import ALWAYS, Period, Unit, parse_period, parse_zone
+from gpuce.accounting.periods import Period, Unit, parse_period, parse_zone
 from gpuce.accounting.report import Part, Report, gather
 from gpuce.accounting.tables import TITLES, figure_cells, write_csv
 from gpuce.api import calls
+from gpuce.api.types import UsageReport
 from gpuce.cli.correcting import correct_runs
 from gpuce.cli.importing import import_logs
 from gpuce.cli.output import note, print_json, print_table
@@ -34,6 +36,14 @@ SUBCOMMANDS = {
 }
 
 
+class _Scope(NamedTuple):
+    """What a report covers, in the words of whoever has made it."""
+
+    since: str | None
+    until: str | None
+    pretend: bool
+
+
 @command("machine", "report GPU-hours held, used and wasted", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
     if (place := _place_of_subcommand(arguments)) is not None:
@@ -45,26 +55,21 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parsed = _parse(parser, arguments)
     by, zone = _columns(parsed.by), parse_zone(parsed.timezone)
     period = parse_period(parsed.since, parsed.until, parsed.month, zone)
-    home = Home()
-    report_by = partial(_report, home, period, zone, parsed)
-    report = report_by("day" if "day" in by else "month" if "month" in by or parsed.html else None)
+    report_by = partial(_report, period, zone, parsed)
+    report, scope = report_by("day" if "day" in by else "month" if "month" in by or parsed.html else None)
     for complaint in report.left_out:
         note(f"warning: {complaint}")
     if parsed.html:
         brief = report.unit == "month" and "month" not in by and len(report.rows(["month"])) <= _MONTHS_BY_DAY
-        _write_page(report_by("day") if brief else report, parsed, home)
+        _write_page(report_by("day")[0] if brief else report, parsed, scope.pretend)
     elif parsed.csv:
         write_csv(by, report.rows(by), sys.stdout)
     elif parsed.json:
-        ends = {
-            name: None if at in ALWAYS else f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S}Z"
-            for name, at in period._asdict().items()
-        }
         found = {"rows": report.rows(by), "total": report.total(), "warnings": report.left_out}
-        print_json({**ends, "by": by, "pretend": home.pretend, **found})
+        print_json({"since": scope.since, "until": scope.until, "by": by, "pretend": scope.pretend, **found})
     else:
         _print_report(report, by)
-        if home.pretend:
+        if scope.pretend:
             note("these are pretend GPUs")
     return 0
 
@@ -93,7 +98,9 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     )
     parser.add_period()
     parser.add_argument(
-        "--timezone", metavar="ZONE", help="of dates, days and months (default: this machine's)"
+        "--timezone",
+        metavar="ZONE",
+        help="of dates, days and months (default: this machine's, or the server's)",
     )
     parser.add_argument("--user", metavar="NAME", help="only this user's jobs")
     parser.add_argument("--vo", metavar="NAME", help="only this VO's")
@@ -125,27 +132,38 @@ def _columns(words: list[str] | None) -> list[str]:
 
 
 def _report(
-    home: Home, period: Period, zone: tzinfo | None, parsed: argparse.Namespace, unit: Unit | None
-) -> Report:
-    connection = open_connection()
+    period: Period, zone: tzinfo | None, parsed: argparse.Namespace, unit: Unit | None
+) -> tuple[Report, _Scope]:
+    home, connection = Home(), open_connection()
+    scope = _Scope(*period.ends_in_utc(), connection.pretend)
     # Only root can read the store of a system daemon.
     if connection.url or (home.system and os.geteuid() != 0):
-        parts, left_out = _ask_for_parts(connection, period, unit, parsed.timezone)
+        answer = _ask(connection, parsed, unit)
+        parts, left_out = _parts_of(answer, unit), answer["warnings"]
+        if "pretend" in answer:
+            scope = _Scope(answer["since"], answer["until"], answer["pretend"])
     else:
         parts, left_out = gather(home, period, unit, zone, parsed.user)
     wanted = cache(partial(_is_wanted, parsed))
-    return Report(period, unit, zone, [part for part in parts if wanted(*part[0][:-1])], left_out)
+    return Report(period, unit, zone, [part for part in parts if wanted(*part[0][:-1])], left_out), scope
 
 
-def _ask_for_parts(
-    connection: Connection, period: Period, unit: Unit | None, zone: str | None
-) -> tuple[list[Part], list[str]]:
-    """The finest rows of the daemon's report, turned back into the sums that they were made from."""
-    since, until = (None if at in ALWAYS else datetime.fromtimestamp(at, UTC).isoformat() for at in period)
-    by = [*UsageGroup._fields, unit] if unit else list(UsageGroup._fields)
-    report = connection.call(
-        calls.USAGE, {"by": by, "since": since, "until": until, "month": None, "timezone": zone}
+def _ask(connection: Connection, parsed: argparse.Namespace, unit: Unit | None) -> UsageReport:
+    """The dates go as they were typed, since the site's zone says where its days begin."""
+    return connection.call(
+        calls.USAGE,
+        {
+            "by": [*UsageGroup._fields, unit] if unit else list(UsageGroup._fields),
+            "since": parsed.since,
+            "until": parsed.until,
+            "month": parsed.month,
+            "timezone": parsed.timezone,
+        },
     )
+
+
+def _parts_of(report: UsageReport, unit: Unit | None) -> list[Part]:
+    """The finest rows of the daemon's report, turned back into the sums that they were made from."""
     parts: list[Part] = []
     for row in report["rows"]:
         used, wasted = row["used_gpu_hours"] or 0, row["wasted_gpu_hours"] or 0
@@ -154,7 +172,7 @@ def _ask_for_parts(
         parts.append(
             (names, (row["jobs"], 3600 * row["gpu_hours"], 3600 * (used + wasted), 3600 * used, joules))
         )
-    return parts, report["warnings"]
+    return parts
 
 
 def _is_wanted(parsed: argparse.Namespace, user: str, vo: str | None, model: str | None, target: str) -> bool:
@@ -184,10 +202,10 @@ def _print_report(report: Report, by: list[str]) -> None:
     )
 
 
-def _write_page(report: Report, parsed: argparse.Namespace, home: Home) -> None:
+def _write_page(report: Report, parsed: argparse.Namespace, pretend: bool) -> None:
     chosen = {"user": parsed.user, "VO": parsed.vo, "model": parsed.gpu_model, "target": parsed.on}
     notes = [f"{name} {value}" for name, value in chosen.items() if value is not None]
-    title = "Usage of pretend GPUs" if home.pretend else "GPU usage"
+    title = "Usage of pretend GPUs" if pretend else "GPU usage"
     page = render_page(report, title, notes + report.left_out).encode(errors="backslashreplace")
     if parsed.html == "-":
         sys.stdout.buffer.write(page)
