@@ -146,6 +146,10 @@ def test_a_service_that_the_line_names_is_asked(here, monkeypatch):
 SHELLS = {
     "bash": (["bash", "--norc"], 'eval "$(gpuce completion bash)"'),
     "zsh": (["zsh", "-f"], 'eval "$(gpuce completion zsh)"'),
+    "zsh-from-fpath": (
+        ["zsh", "-f"],
+        "gpuce completion zsh >_gpuce; fpath+=$PWD; autoload compinit; compinit -u",
+    ),
     "fish": (["fish", "--no-config"], "set fish_autosuggestion_enabled 0; gpuce completion fish | source"),
 }
 # It notes the command line that the shell would have run.
@@ -159,7 +163,8 @@ lookups.PATIENCE_SECONDS = 90; main()' "$@"
 
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_in_the_real_shell(gpuce, shell):
-    needs.programs(shell)
+    program, setup = SHELLS[shell]
+    needs.programs(program[0])
     fill(gpuce)
     (gpuce.folder / "bin").mkdir()
     (gpuce.folder / "results").mkdir()
@@ -175,7 +180,6 @@ def test_tab_in_the_real_shell(gpuce, shell):
         "submit --cwd=res\tx": "submit --cwd=results/x",
         "submit gpuc\tmy\t": "submit gpuce my train.py",
     }
-    program, setup = SHELLS[shell]
     environ = {"PATH": f"{gpuce.folder}/bin:/usr/bin:/bin", "HOME": str(gpuce.folder)}
     with at_keyboard(gpuce, *program, env=environ, size=(200, 24)) as keyboard:
 

@@ -6,10 +6,11 @@ import threading
 
 import pytest
 
-from gpuce.cli.top import sources
+from gpuce.cli.top import app, sources
 from gpuce.testing.driver import eventually
 from tests.support import system
 from tests.support.keyboard import at_keyboard
+from tests.support.schedulers import pbs
 from tests.support.service import serving
 from tests.support.watching import watching
 
@@ -31,6 +32,7 @@ def piloted(test):
 def hurried(monkeypatch):
     for name in "_QUEUE_SECONDS", "_LONG_POLL_SECONDS", "_CARD_SECONDS":
         monkeypatch.setattr(sources, name, 0.3)
+    monkeypatch.setattr(app, "_NOTICE_SECONDS", 600)
 
 
 @piloted
@@ -212,7 +214,9 @@ async def test_a_silent_daemon_is_reported_until_it_answers_again(gpuce):
 
 @piloted
 async def test_a_card_that_hangs_does_not_hold_up_the_queue(gpuce, standin, monkeypatch):
-    gpuce.submit("--name", "kept", "--", "sleep", "600")
+    gpuce.configure('[devices]\ntimeout = "3s"\n')
+    gpuce.reach(gpuce.submit("--name", "kept", "--", "sleep", "600"), "running")
+    standin.hang(5)
     hung, read = threading.Event(), sources.CardSource.read
     # The daemon gives such a card up in the end. This keeps the answer back until the test has looked.
     monkeypatch.setattr(sources.CardSource, "read", lambda *given: hung.wait(90) and read(*given))
@@ -220,8 +224,8 @@ async def test_a_card_that_hangs_does_not_hold_up_the_queue(gpuce, standin, monk
         await top.sees("queue", "kept")
         await top.sees("cards", "no answer since")
         hung.set()
-        await top.sees("cards", "7 free")
-        assert "no answer" not in top.text("cards")
+        await top.until(lambda: "unhealthy" in top.text("cards").splitlines()[0])
+        standin.set(5, fail=None)
 
 
 @piloted
@@ -245,6 +249,24 @@ async def test_through_a_service_with_a_token_that_only_reads(gpuce):
             await top.sees("log", "hello")
             await top.press("c", "y")
             await top.is_told("the token lacks the scope compute.cancel")
+
+
+@piloted
+async def test_one_batch_targets_cards_and_jobs(make_driver, standin, folder):
+    cluster = pbs.Torque(folder / "cluster")
+    standin.resize(2)
+    gpuce = make_driver(standin.environ | cluster.install())
+    gpuce.configure('[targets.torque]\npoll_interval = "0.4s"\n')
+    gpuce.submit("--gpus", 0, "--name", "nearby", "--", "true")
+    job = gpuce.submit("--on", "torque", "--name", "afar", "--", "sh", "-c", "echo hello; sleep 600")
+    gpuce.reach(job, "running")
+    async with watching(gpuce.environ, target="torque") as top:
+        await top.sees("cards", "Cards on torque", "node01", "1 free")
+        await top.sees("log", "afar", "hello")
+        assert "nearby" not in top.text("queue")
+        await top.press("c", "y")
+        await top.sees("queue", "cancelled")
+    eventually(lambda: not cluster.busy(), "the scheduler's jobs to end")
 
 
 def test_on_a_shared_queue_anothers_job_is_listed_and_stays_private(folder, standin):
@@ -284,7 +306,14 @@ def test_on_a_real_terminal(gpuce):
         assert b"title" not in keyboard.written and b"\x1b[?1049l" in keyboard.written
 
 
-def test_refusals(gpuce):
+def test_the_terminal_is_put_back_when_it_is_killed(gpuce):
+    with at_keyboard(gpuce, *gpuce.program, "top") as keyboard:
+        keyboard.expect("8 free")
+        keyboard.process.terminate()
+        assert keyboard.status() == 143 and b"\x1b[?1049l" in keyboard.written
+
+
+def test_a_pipe_and_an_unknown_target_are_refused(gpuce):
     assert "`gpuce ls`" in gpuce.refusal("top")
     with at_keyboard(gpuce, *gpuce.program, "top", "--on", "slurn") as keyboard:
         assert keyboard.status() == 2

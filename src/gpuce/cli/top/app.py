@@ -5,6 +5,8 @@ A line is chosen by its id and not by its place, so a key acts on the job that i
 
 from __future__ import annotations
 
+import asyncio
+import signal
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -91,6 +93,10 @@ class TopApp(App[Refused]):
         self._queue_feed = self._feed(QueueSource(self._question, lambda: self.chosen), self._draw_queue)
         self._sender = ControlSender(self._environ)
         self.set_interval(1, self._tick)
+        if not self.is_headless:
+            # Otherwise `kill` would leave the terminal unusable.
+            leave = partial(self.exit, return_code=128 + signal.SIGTERM)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave)
 
     def on_unmount(self) -> None:
         for one in self._cards_feed, self._queue_feed, self._log_feed, self._sender:
@@ -114,8 +120,6 @@ class TopApp(App[Refused]):
         line = self.chosen
         if action == "control":
             return bool(line and line.row and _affected(line.row, str(parameters[0]))) or None
-        if action == "open":
-            return bool(line and (line.parent or not (line.row and line.row["job"]))) or None
         return True
 
     def action_move(self, by: int) -> None:
@@ -127,23 +131,27 @@ class TopApp(App[Refused]):
     def action_move_page(self, by: int) -> None:
         self.action_move(by * max(self.queue_pane.size.height - 2, 1))
 
-    def action_open(self, wanted: bool | None = None) -> None:
-        line, question = self.chosen, self._question
-        if line is None or self.state is None:
+    def action_open(self) -> None:
+        """What Enter does."""
+        if (line := self.chosen) is None:
             return
-        if line.row is None and wanted is not False:
-            extended = {**question.extended, line.key: question.extended.get(line.key, 0) + 1}
+        if line.row is None:
+            extended = {**self._question.extended, line.key: self._question.extended.get(line.key, 0) + 1}
             # The mark would otherwise move on with this line, past the new ones.
             self.action_move(-1)
-            self._ask(question._replace(extended=extended))
-        elif (sweep := line.parent or line.key) not in question.opened:
-            if wanted is not False and line.row and line.row["sweep"]:
-                self._ask(question._replace(opened=question.opened | {sweep}))
-        elif wanted is False or (wanted is None and not line.parent):
-            self._choose(next(one for one in self.state.lines if one.key == sweep))
-            self._ask(question._replace(opened=question.opened - {sweep}))
-        elif wanted is None:
+            self._ask(self._question._replace(extended=extended))
+        elif line.row["sweep"]:
+            self.action_unfold(line.key not in self._question.opened)
+        else:
             self.action_enlarge_log()
+
+    def action_unfold(self, wanted: bool) -> None:
+        """The sweep that the chosen line is, or is under."""
+        key, opened = self.chosen and (self.chosen.parent or self.chosen.key), self._question.opened
+        for line in self.state.lines if self.state else ():
+            if line.key == key and line.row and line.row["sweep"] and wanted != (key in opened):
+                self._choose(line)
+                self._ask(self._question._replace(opened=opened ^ {line.key}))
 
     def action_mine(self) -> None:
         self.chosen = self._place = self.state = None
@@ -216,9 +224,12 @@ class TopApp(App[Refused]):
     # Drawing
 
     def _tick(self) -> None:
+        """Nothing else would say that an answer is late."""
         if self._cards_feed.is_late:
             self._draw_cards()
-        self._draw_queue()
+        if self._log_feed and self._log_feed.is_late:
+            self._draw_log()
+        self._draw_notice()
 
     def _draw_cards(self) -> None:
         feed, pane = self._cards_feed, self.cards_pane
@@ -254,7 +265,7 @@ class TopApp(App[Refused]):
         self._follow(self.chosen.row["job"] if self.chosen and self.chosen.row else None)
         self._draw_log()
         self._draw_notice()
-        usable = [self.check_action("open", ()), *(self.check_action("control", (verb,)) for verb in _DONE)]
+        usable = [self.check_action("control", (verb,)) for verb in _DONE]
         if usable != self._usable_keys:
             self._usable_keys = usable
             self.screen_stack[0].refresh_bindings()

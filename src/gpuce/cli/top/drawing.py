@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
@@ -30,6 +29,8 @@ _COLOURS = {
     **dict.fromkeys(["failed", "lost", "unhealthy"], RED),
 }
 _WARM, _HOT = 80, 90
+# In columns. The more there are, the more bars are drawn.
+_NARROW, _WIDE = 70, 96
 _WIDEST_CELL, _LEAST_CELL, _LEAST_NOTE, _LONGEST_TEXT = 28, 8, 20, 2000
 _CONSOLE = Console()
 
@@ -68,7 +69,7 @@ def card_lines(devices: Sequence[DeviceView], width: int, headed: bool) -> list[
     """Of a cluster's many, those with this queue's jobs come first, and then the free ones."""
     if devices[0]["target"] != "local":
         devices = sorted(devices, key=lambda device: (not device["jobs"], device["state"] != "free"))
-    meter = 0 if width < 70 else 5 if width < 96 else 8
+    meter = 0 if width < _NARROW else 5 if width < _WIDE else 8
     rows = [_card(device, meter) for device in devices]
     header = {name: cell(name if any(_width(row[name]) for row in rows) else "", GREY) for name in rows[0]}
     return _table([header] * headed + rows, width, shrinking={"MODEL", "NODE", "QUEUES"})
@@ -97,8 +98,7 @@ def _card(device: DeviceView, meter: int) -> dict[str, Cell]:
 
 def queue_lines(state: QueueState, opened: Collection[str], chosen: str | None, width: int) -> list[Text]:
     """A header, and a line for each of the state's."""
-    age = time.monotonic() - state.read_at
-    rows = [_row(line, line.row, line.key in opened, age) for line in state.lines if line.row]
+    rows = [_row(line, line.row, line.key in opened, width) for line in state.lines if line.row]
     # These are left out where they would be the same in every row.
     same = {name for name in ("USER", "ON") if len({row[name] for row in rows}) < 2}
     rows = [{name: one for name, one in row.items() if name not in same} for row in rows]
@@ -116,10 +116,8 @@ def queue_lines(state: QueueState, opened: Collection[str], chosen: str | None, 
     return lines
 
 
-def _row(line: QueueLine, row: ListingRow, is_open: bool, age: float) -> dict[str, Cell]:
+def _row(line: QueueLine, row: ListingRow, is_open: bool, width: int) -> dict[str, Cell]:
     job, subject = row["job"], row_view(row)
-    if job and job["state"] == "running" and row["seconds"] is not None:
-        row = {**row, "seconds": max(round(row["seconds"] + age), 1)}
     sign = "    " if line.parent else "  " if job else "- " if is_open else "+ "
     state = row_state(row)
     return {
@@ -130,17 +128,17 @@ def _row(line: QueueLine, row: ListingRow, is_open: bool, age: float) -> dict[st
         "ON": cell(place_of(subject)),
         "GPUS": cell(row_gpus(row)),
         "TIME": cell(row_time(row)),
-        "NOTE": _progress(row["sweep"]) if row["sweep"] else cell(row_note(row), GREY),
+        "NOTE": _progress(row["sweep"], width) if row["sweep"] else cell(row_note(row), GREY),
     }
 
 
-def _progress(sweep: SweepView) -> Cell:
+def _progress(sweep: SweepView, width: int) -> Cell:
     """What matters most comes first, since a narrow terminal cuts it."""
     counts, left = sweep["counts"], time_left(sweep)
     ended = sum(counts.get(state, 0) for state in FINAL)
     notable = counts_cell({state: counts.get(state, 0) for state in ("failed", "lost", "held", "cancelled")})
-    parts = cell(f" {ended:,}/{sweep['count']:,}"), notable, cell(left, GREY) if left else ()
-    return _sweep_bar(sweep, 8) + _with_commas(parts)
+    parts = cell(f"{ended:,}/{sweep['count']:,}"), notable, cell(left, GREY) if left else ()
+    return (_sweep_bar(sweep, 10) + cell(" ") if width >= _WIDE else ()) + _with_commas(parts)
 
 
 def _sweep_bar(sweep: SweepView, width: int) -> Cell:
@@ -190,8 +188,8 @@ def _bar(shares: Sequence[tuple[float, str]], width: int) -> Cell:
     pieces, filled, total = [], 0, 0.0
     for share, colour in shares:
         total += share
-        # Even one failure in a thousand shows.
-        length = min(max(round(total * width) - filled, colour == RED and share > 0), width - filled)
+        # Even one failure in a thousand shows, and the successes beside it.
+        length = min(max(round(total * width) - filled, colour in (RED, GREEN) and share > 0), width - filled)
         pieces.append(("━" * length, colour))
         filled += length
     return (*pieces, ("─" * (width - filled), _TRACK))
@@ -210,6 +208,7 @@ def _table(rows: Sequence[Mapping[str, Cell]], width: int, shrinking: Collection
     return [_table_line(tuple((row[name], size) for name, size in widths.items())) for row in rows]
 
 
+@lru_cache(1024)
 def _width(one: Cell) -> int:
     return sum(cell_len(text) for text, _ in one)
 

@@ -41,21 +41,28 @@ class LinesPane(ScrollView):
     def show(self, lines: Sequence[Text]) -> None:
         before, self.lines = self.lines, lines
         if len(before) != len(lines):
-            self.virtual_size = Size(0, len(lines))
-            self.refresh(layout=True)
+            self.make_room(len(lines))
             return
         for y in range(self.size.height):
             index = y + self.scroll_offset.y
             if before[index : index + 1] != lines[index : index + 1]:
                 self.refresh(Region(0, y, self.size.width, 1))
 
+    def make_room(self, lines: int) -> None:
+        self.virtual_size = Size(0, lines)
+        self.refresh(layout=True)
+
     def jump_to(self, top: int) -> None:
         self.scroll_to(y=top, animate=False, force=True, immediate=True)
         # Textual does not move a scroll bar that is only about to appear.
         self.vertical_scrollbar.position = self.scroll_offset.y
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._line_style = self.rich_style  # It takes long to work out.
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        index, style = y + self.scroll_offset.y, self.rich_style
+        index, style = y + self.scroll_offset.y, self._line_style
         line = self.lines[index] if index < len(self.lines) else Text()
         return Strip(line.render(self.app.console)).apply_style(style).crop_extend(0, self.size.width, style)
 
@@ -78,15 +85,14 @@ class QueuePane(LinesPane):
         Binding("pagedown", "app.move_page(1)", show=False),
         Binding("home", "app.move(-1000000)", show=False),
         Binding("end", "app.move(1000000)", show=False),
-        Binding("right", "app.open(True)", show=False),
-        Binding("left", "app.open(False)", show=False),
+        Binding("right", "app.unfold(True)", show=False),
+        Binding("left", "app.unfold(False)", show=False),
     ]
 
-    def show(self, lines: Sequence[Text]) -> None:
-        if len(lines) != len(self.lines):
-            # The log gets the room that a short queue does not need.
-            self.styles.max_height = len(lines) + 2
-        super().show(lines)
+    def make_room(self, lines: int) -> None:
+        # The log gets what a short queue does not need.
+        self.styles.max_height = lines + 2
+        super().make_room(lines)
 
     def render_line(self, y: int) -> Strip:
         return super().render_line(y or -self.scroll_offset.y)
@@ -108,6 +114,11 @@ class LogPane(LinesPane):
     @property
     def following(self) -> bool:
         return not self._left_the_end or self.scroll_y >= self.max_scroll_y
+
+    def make_room(self, lines: int) -> None:
+        """Without laying out the screen again, which would be the larger part of `top`'s work."""
+        self.set_reactive(LogPane.virtual_size, Size(0, lines))
+        self.refresh()
 
     def follow(self, lines: Sequence[Text]) -> None:
         self.show(lines)

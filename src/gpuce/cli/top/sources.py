@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,11 +17,11 @@ from gpuce.connections.base import Connection
 from gpuce.formats.logtext import plain_lines
 from gpuce.system.context import outside_job
 
-_CARD_SECONDS = 2.0
+_CARD_SECONDS = 3.0
 # Each reading of a batch system's cards is a command to its controller.
 _CLUSTER_SECONDS = 30.0
-_QUEUE_SECONDS, _LONG_POLL_SECONDS = 2.0, 5.0
-_ROWS, _ENDED_ROWS, _MORE_ROWS = 40, 10, 50
+_QUEUE_SECONDS, _LONG_POLL_SECONDS = 2.0, 3.0
+_ROWS, _ENDED_ROWS, _MORE_ROWS = 20, 5, 50
 # A larger sweep is listed by these parts, each with this many jobs at first.
 _WHOLE_SWEEP = 30
 _PARTS = {
@@ -64,8 +63,6 @@ class QueueLine(NamedTuple):
 class QueueState(NamedTuple):
     lines: list[QueueLine]
     counts: dict[str, int]
-    # By the monotonic clock.
-    read_at: float
 
 
 class QueueQuestion(NamedTuple):
@@ -85,7 +82,9 @@ class QueueSource(FeedSource[QueueState]):
     def __init__(self, question: QueueQuestion, chosen: Callable[[], QueueLine | None]) -> None:
         self._question, self._chosen = question, chosen
         self._cursor: str | None = None
-        self.pause, self.patience = _QUEUE_SECONDS, _LONG_POLL_SECONDS
+        # Each open sweep costs the daemon more calls.
+        self.pause = _QUEUE_SECONDS * (1 + len(question.opened) / 2)
+        self.patience = _LONG_POLL_SECONDS
 
     def read(self, connection: Connection) -> QueueState:
         question, cursor, self._cursor = self._question, self._cursor, None
@@ -96,7 +95,7 @@ class QueueSource(FeedSource[QueueState]):
             calls.LISTING,
             {**params, "limit": question.limit("more", _ROWS), "cursor": cursor, "timeout": timeout},
         )
-        read_at, lines = time.monotonic(), list(map(_line, listing["rows"]))
+        lines = list(map(_line, listing["rows"]))
         if listing["next"]:
             lines.append(QueueLine("more", left_out="more"))
             if not any(row["group"] == "ended" for row in listing["rows"]):
@@ -111,7 +110,7 @@ class QueueSource(FeedSource[QueueState]):
         # A job that changed its state between two calls is in both.
         found = {one.key: one for line in lines for one in (line, *self._under(connection, line, chosen))}
         self._cursor = listing["cursor"]
-        return QueueState(list(found.values()), listing["counts"], read_at)
+        return QueueState(list(found.values()), listing["counts"])
 
     def _under(self, connection: Connection, line: QueueLine, chosen: QueueLine | None) -> list[QueueLine]:
         if not (line.key in self._question.opened and line.row and line.row["sweep"]):
