@@ -165,3 +165,29 @@ def test_python_and_rest_change_jobs_within_what_the_token_allows(drained):
         drained("undrain", "local")
         assert client.wait(job)[0].request["time"] is None
         assert client.logs(job).stdout == "2 far\n"
+
+
+def test_a_running_job_keeps_a_name_that_its_log_is_called_by(gpuce):
+    named = gpuce.submit("--name", "a", "--stdout", "{name}.out", *jobs.gated())
+    plain = gpuce.submit("--name", "a", *jobs.gated())
+    for job in named, plain:
+        jobs.started(gpuce, job)
+    assert "--name cannot change" in gpuce.refusal("update", named, "--name", "b")
+    gpuce("update", plain, "--name", "b")
+    assert [job["name"] for job in gpuce.json("ls")] == ["a", "b"]
+
+
+def test_a_new_name_is_bounded_for_each_job_of_a_sweep(drained):
+    first, _ = drained.sweep("--param", f"n=a,{'b' * 900}", "--", "echo", "{n}")
+    assert "--name" in drained.refusal("update", f"sweep:{first}", "--name", "{n}" * 100)
+    assert drained.json("ls")[1]["name"] == "echo"
+
+
+def test_a_token_changes_what_a_job_runs_only_on_a_target_that_it_could_submit_to(drained):
+    job = drained.submit(*SAYS)
+    drained.configure('[targets.far]\nkind = "slurm"\n')
+    with serving(drained) as url:
+        client = Client(server=url, token=drained("token", "create").stdout.strip())
+        assert client.update(job, priority=1) == 1
+        with pytest.raises(Refused, match="does not offer the target 'local'"):
+            client.update(job, env={"LD_PRELOAD": "x"})

@@ -146,3 +146,23 @@ def test_on_a_site_the_command_runs_as_its_owner_and_not_for_one_who_is_banned(f
         assert told(ann) == [1]
         site.root("purge", banned)
         assert not (bob.folder / "told").exists()
+
+
+def test_a_url_is_added_to_a_running_job_and_replaced(gpuce, listener):
+    jobs.started(gpuce, job := gpuce.submit(*jobs.gated()))
+    for path in "old", "new":
+        gpuce("update", job, "--notify", f"json://{listener.place}/{path}")
+    assert "--env cannot change" in gpuce.refusal("update", job, "--env", "WORD=late")
+    jobs.open_gate(gpuce)
+    variables_are_gone(gpuce)
+    assert [path for path, _ in listener.posts] == ["/new"]
+
+
+def test_a_url_of_the_settings_own_needs_no_allowing(gpuce, listener):
+    gpuce.configure(f'[defaults]\nnotify = "json://{listener.place}/mine"\n')
+    with serving(gpuce) as url:
+        client = Client(server=url, token=gpuce("token", "create").stdout.strip())
+        client.submit(["true"])
+        with pytest.raises(Refused, match="it allows none"):
+            client.submit(["true"], notify=f"json://{listener.place}/other")
+        assert eventually(lambda: listener.posts)[0][0] == "/mine"

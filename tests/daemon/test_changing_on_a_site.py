@@ -53,3 +53,14 @@ def test_a_running_job_gets_more_time_only_while_no_other_user_waits(site):
     ann("update", job, "--time", "15m")
     root("update", job, "--time", "40m")
     assert ann.show(job)["request"]["time"] == 2400
+
+
+def test_a_forced_option_comes_with_the_gpus_that_it_describes(folder, standin):
+    settings = '[defaults]\nmem_per_gpu = "100M"\n[system.force]\ngpu_vendor = "nvidia"\nmem = "100M"\n'
+    with system.running(folder, settings, standin.environ) as site:
+        ann = site.user("daemon")
+        site.root("drain", "local")
+        ids = [ann.submit("--gpus", gpus, "--", "true") for gpus in (0, 1)]
+        ann("update", *ids, "--gpus", 2)
+        requests = [ann.show(job)["request"] for job in ids]
+        assert [(one["gpu_vendor"], one["mem"] >> 20) for one in requests] == [("nvidia", 100)] * 2

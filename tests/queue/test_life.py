@@ -2,6 +2,7 @@
 
 from math import inf
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,7 @@ from gpuce.model.life import (
     Timing,
 )
 from gpuce.queue.life import Close, GiveUp, Show, TellToStop, advance, outcome
+from gpuce.store.jobs import life_document
 
 TIMING = Timing(max_run=100, max_hold=300, force_after=15, force_every=30, patience=90)
 ASK, FORCE = TellToStop(False), TellToStop(True)
@@ -197,3 +199,12 @@ def test_no_order_of_events_breaks_a_rule(history, timing):
         assert 0 <= life.clocks.ran <= life.clocks.held <= now
     if cancelled:
         assert closed(life, Ended({"signal": 15})).state == closed(life, NeverStarted()).state == "cancelled"
+
+
+def test_a_new_daemon_goes_on_from_the_time_that_was_stored():
+    life, _ = live((0, REPORTS["started"]), (10, Suspended()), (30, Running()), until=70)
+    stored = msgspec.json.decode(life_document(life), type=Life)
+    assert stored.spent == (40, 60)
+    stored, _ = advance(stored, Tick(), 5000, TIMING)
+    assert advance(stored, Tick(), 5060, TIMING)[1] == []
+    assert advance(stored, Tick(), 5061, TIMING)[1] == [ASK]

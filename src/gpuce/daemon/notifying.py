@@ -152,7 +152,9 @@ class Notifier:
         if owner.remote:
             # Its job could have rewritten the file.
             environ, wanted = None, len(urls)
-            urls = [url for url in urls if notifiable.is_allowed(url, self._site.settings.serve)]
+            settings = self._site.settings
+            sites_own = (settings.defaults_for(asking[0].spec.target) | settings.forced()).get("notify", ())
+            urls = [url for url in urls if url in sites_own or notifiable.is_allowed(url, settings.serve)]
             complaints += ["the site does not allow one of its URLs"] * (len(urls) < wanted)
         order: MessengerOrder = {
             "urls": urls[:_MOST_URLS],

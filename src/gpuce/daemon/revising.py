@@ -69,7 +69,7 @@ class Reviser:
     def __init__(self, queue: Queue, settings: Settings, caller: Caller, changes: Options) -> None:
         self.warnings: list[str] = []
         self._queue, self._home = queue, queue.site.home
-        self._settings, self._caller, self._changes = settings, caller, changes
+        self._settings, self._caller, self.changes = settings, caller, changes
         self._revised: dict[tuple[int, str], Submission | GpuceError] = {}
 
     async def __call__(self, job: StoredJob) -> Submission:
@@ -82,13 +82,16 @@ class Reviser:
                 self._revised[alike] = type(error)(f"cannot change job {job.id}: {error}")
         if isinstance(after := self._revised[alike], GpuceError):
             raise after.with_traceback(None)
+        bounds.check_options(after.spec, {name: len(value) for name, value in job.params.items()})
         if self._home.system:
             self._check_on_a_site(job, after)
         return after
 
     async def _revise(self, job: StoredJob, before: Submission) -> Submission:
-        if (theirs := OWNERS_ONLY & self._changes.keys()) and not self._caller.owns(job):
+        if (theirs := OWNERS_ONLY & self.changes.keys()) and not self._caller.owns(job):
             raise Forbidden(f"only its owner may change its {flag(min(theirs))}")
+        if theirs and self._caller.scopes is not None:
+            policy.allowed_target(before.spec.target, self._settings)
         target = self._queue.targets.get(before.spec.target)
         context, as_it_was = await asyncio.to_thread(self._contexts, before)
         spec = within_limits(
@@ -102,11 +105,11 @@ class Reviser:
             policy.check_option(
                 "native", "words that go to the batch system as they are", self._settings.serve
             )
-        bounds.check_options(spec, {name: len(value) for name, value in job.params.items()})
+        bounds.check_options(spec, {})
         if beyond := unexpressed(spec, EVERYWHERE | target.expresses):
             raise Refused(f"the target {target.name} cannot honour {', '.join(map(flag, beyond))}")
         warnings = variables.check_size(spec, context) + specs.warnings(spec)
-        if self._changes.get("notify"):
+        if self.changes.get("notify"):
             await notifying.check(context, self._queue.site)
         approval = await target.check(spec, context, dry_run=False)
         if target.name != "local" and approval.pool != before.pool:
@@ -114,7 +117,7 @@ class Reviser:
         self.warnings += [one for one in (*warnings, *approval.warnings) if one not in before.warnings]
 
         original = self._queue.store.submissions.get(before.id)
-        names = dict.fromkeys([*before.variable_names, *(name for name, _ in self._changes.get("env", ()))])
+        names = dict.fromkeys([*before.variable_names, *(name for name, _ in self.changes.get("env", ()))])
         revision = Revision(
             fields={
                 name: msgspec.to_builtins(value)
@@ -139,24 +142,30 @@ class Reviser:
         """It also puts changed variables into the context."""
         fields: dict[str, Any] = {
             name: getattr(_UNSET, name) if value is None else value
-            for name, value in self._changes.items()
+            for name, value in self.changes.items()
             if hasattr(_UNSET, name)
         }
-        if (gpus := fields.get("gpus", old.gpus)) != old.gpus:
+        gpus, image = fields.get("gpus", old.gpus), fields.get("image", old.image)
+        # At submission, what the site forces is left out of a job that has no GPUs or no image.
+        gained = [*specs.DESCRIBE_GPUS] * bool(gpus and not old.gpus)
+        gained += [*specs.NEED_IMAGE] * bool(image and not old.image)
+        forced = self._settings.forced()
+        fields |= {name: forced[name] for name in gained if name in forced}
+        if gpus != old.gpus:
             for name, each in self._settings.per_gpu_for(old.target).items():
-                if getattr(old, name) == (each * old.gpus or None):
+                if name not in forced and getattr(old, name) == (each * old.gpus or None):
                     fields.setdefault(name, each * gpus or None)
         moot = [*specs.DESCRIBE_GPUS, "share"] * (not gpus)
-        moot += [*specs.NEED_IMAGE, "entrypoint"] * (not fields.get("image", old.image))
+        moot += [*specs.NEED_IMAGE, "entrypoint"] * (not image)
         spec = replace(old, **{name: getattr(_UNSET, name) for name in moot} | fields)
         if (tasks := spec.tasks_per_node or 1) > 1 and fields.keys() & {"cpus", "tasks_per_node"}:
-            spec = replace(spec, cpus=specs.cpus_for(tasks, spec.cpus, is_typed="cpus" in self._changes))
-        if "notify" in self._changes:
+            spec = replace(spec, cpus=specs.cpus_for(tasks, spec.cpus, is_typed="cpus" in self.changes))
+        if "notify" in self.changes:
             spec = notifying.with_urls_hidden(spec, context)
-        if pairs := self._changes.get("env"):
-            named.add(named.typed([*pairs, *self._settings.forced().get("env", ())]), context)
+        if pairs := self.changes.get("env"):
+            named.add(named.typed([*pairs, *forced.get("env", ())]), context)
         spec = scripts.revised(
-            spec, {name: fields[name] for name in self._changes if name in fields}, self._settings
+            spec, {name: fields[name] for name in self.changes if name in fields}, self._settings
         )
         return scripts.carried_if_unseen(spec, context, "sandbox" in expresses)
 

@@ -190,7 +190,7 @@ class Submitting:
             request = await asyncio.to_thread(bounds.bounded_request, params, settings)
         if caller.scopes is not None:
             policy.check_request(request, settings.serve)
-            notifiable.check(request.spec.notify, settings.serve)
+            notifiable.check(request.typed.get("notify", ()), settings.serve)
         request.spec = notifying.with_urls_hidden(request.spec, request.context)
         # A site may let remote callers use its other targets, and keep them off this machine.
         request.may_see_machine = caller.scopes is None or request.spec.target == "local"

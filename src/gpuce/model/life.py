@@ -59,6 +59,8 @@ class Life(Struct, frozen=True, kw_only=True, omit_defaults=True):
     from_files: bool = False
     # It is being taken back from its target's queue, and its job is then to be in this state.
     recall: Literal["waiting", "held"] | None = None
+    # Its clocks' `ran` and `held` as they were a little while ago, for the next daemon to go on from.
+    spent: tuple[float, float] = 0, 0
     clocks: Clocks = Clocks()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from gpuce.model.errors import GpuceError, Refused
@@ -35,9 +35,6 @@ _OLD_FILES = (
     "a job with --snapshot runs its files as they were at submission; to run your edits, submit it anew"
 )
 
-# Checks a change of options as a submission is checked, and returns the job's submission as it would then be.
-Revise = Callable[[StoredJob], Awaitable[Submission]]
-
 
 class Control:
     """One command. It acts on the jobs that its verb applies to; one that was named, and is not such, is a problem.
@@ -55,7 +52,7 @@ class Control:
         asked_at: float,
         reason: str = ON_REQUEST,
         by: Principal | None = None,
-        revise: Revise | None = None,
+        revise: updates.JobChange | None = None,
     ) -> None:
         self.changed = IdRanges()
         self.problems: list[str] = []
@@ -121,6 +118,8 @@ class Control:
                     self._verb, [target.attempts[job.id] for job in its_jobs if job.id in target.attempts]
                 )
                 self.changed.update(job.id for job in its_jobs)
+                async for job in in_slices(its_jobs):
+                    self._queue.renew_recall(job)
             except GpuceError as error:
                 self._problem(error)
 
@@ -129,7 +128,7 @@ class Control:
         before, after = jobs[0].submission, await self._revise(jobs[0])
         async for job in in_slices(jobs[1:]):
             await self._revise(job)  # A site has rules for each job too.
-        updated = await updates.prepare(self._queue, jobs, before, after)
+        updated = await updates.prepare(self._queue, jobs, before, after, self._revise.changes)
         async for job in in_slices(updated.ready):
             if job.state not in FINAL:
                 self._apply_revision(job, before, after)

@@ -155,6 +155,8 @@ class Ledger:
         assert before is not None
         life, instructions = advance(before, self._believed(event, before), time.monotonic(), timing)
         changed = any(getattr(life, name) != getattr(before, name) for name in _STORED_AT_ONCE)
+        # In a private queue, the shepherd's own clock can be trusted.
+        changed |= self._shared and life.spent != before.spent
         if life.gpus != before.gpus:
             self.load.add(job, -1)
             job.life, changed = life, True

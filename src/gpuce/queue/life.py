@@ -61,6 +61,7 @@ STATES = {
     Phase.RUNNING: State.RUNNING,
     Phase.SUSPENDED: State.SUSPENDED,
 }
+_LEAST_SPENT_STEP = 60
 _TIMED_OUT = StopRequest("timeout", "it reached its time limit")
 _HIDDEN = StopRequest(
     "timeout", "its name or variables hid it in its scheduler's listing for longer than its time limit", True
@@ -134,7 +135,7 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
         case Cancel(reason):
             return _stop(life, StopRequest("cancelled", reason), now, timing)
         case Tick():
-            return _tick(_wound(life, now), now, timing)
+            return _tick(_with_time_spent(_wound(life, now), timing), now, timing)
         case _:
             return _seen(_wound(life, now), event, now, timing)
 
@@ -175,12 +176,21 @@ def _may_have_overrun(receipt: Receipt, timing: Timing) -> bool:
 
 
 def _wound(life: Life, now: float) -> Life:
-    """With the time since the last event counted. The time before a daemon's first look is not."""
+    """With the time since the last event counted. While no daemon looked it may have been suspended, so that is not."""
     clocks = life.clocks
+    if clocks.read_at is None:
+        clocks = replace(clocks, ran=life.spent[0], held=life.spent[1])
     passed = 0 if clocks.read_at is None else now - clocks.read_at
     ran = clocks.ran + passed * (life.phase is Phase.RUNNING)
     held = clocks.held + passed * (life.phase in (Phase.RUNNING, Phase.SUSPENDED))
     return replace(life, clocks=replace(clocks, read_at=now, ran=ran, held=held))
+
+
+def _with_time_spent(life: Life, timing: Timing) -> Life:
+    """Each change is a write to the store, so they are seldom, and there are none for a job without a limit."""
+    step = max(min(timing.max_run, timing.max_hold) / 100, _LEAST_SPENT_STEP)
+    clocks = life.clocks
+    return replace(life, spent=(clocks.ran, clocks.held)) if clocks.held - life.spent[1] >= step else life
 
 
 def _seen(life: Life, event: Event, now: float, timing: Timing) -> Step:

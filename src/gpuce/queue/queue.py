@@ -167,13 +167,20 @@ class Queue:
 
     async def take_back(self, target: Target[Any], attempts: Sequence[OpenAttempt[Any]]) -> None:
         """Closes those that the target can be sure have not started. Keep their jobs back from admission first."""
-        for attempt in attempts:
-            self._apply(attempt.job, Recall())
+        async for attempt in in_slices(attempts):
+            if attempt.life is not None:
+                self._apply(attempt.job, Recall())
         await self.durable()
         taken = set(await target.take_back(attempts))
         async for attempt in in_slices(attempts):
             if attempt.life is not None:
                 self._apply(attempt.job, NeverStarted() if attempt in taken else Recall(wanted=False))
+
+    def renew_recall(self, job: StoredJob) -> None:
+        """A `take_back` that failed may yet take effect, and must not undo a hold or release that came after it."""
+        if job.life is not None and job.life.recall:
+            self._apply(job, Recall(wanted=False))
+            self._apply(job, Recall())
 
     def wake_all(self) -> None:
         for woken in self._woken.values():

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from math import inf
+from typing import Any, NamedTuple, Protocol
 
-from gpuce.api.options import OPTIONS, flag
+from gpuce.api.options import OPTIONS, Options, flag
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission
+from gpuce.model.placeholders import names_in
 from gpuce.model.states import UNSTARTED
 from gpuce.model.units import format_duration
 from gpuce.queue.queue import Queue
+from gpuce.system.slices import in_slices
 from gpuce.targets.target import Target
 
 _ONLY_THE_QUEUES = {name for name, option in OPTIONS.items() if option.change == "always"} - {"time"}
+
+
+class JobChange(Protocol):
+    """What an `update`, or a `retry` with options, asks for."""
+
+    changes: Options
+
+    async def __call__(self, job: StoredJob) -> Submission:
+        """Checks it as a submission is checked, and returns the job's submission as it would then be."""
 
 
 class Updated(NamedTuple):
@@ -26,22 +38,17 @@ class Updated(NamedTuple):
     why: str
 
 
-def differences(before: Submission, after: Submission) -> set[str]:
-    """By the options' names."""
-    fields = {name for name in OPTIONS if getattr(before.spec, name, None) != getattr(after.spec, name, None)}
-    return fields | ({"env"} if before.variables_tag != after.variables_tag else set())
-
-
-async def prepare(queue: Queue, jobs: Sequence[StoredJob], before: Submission, after: Submission) -> Updated:
+async def prepare(
+    queue: Queue, jobs: Sequence[StoredJob], before: Submission, after: Submission, asked: Collection[str]
+) -> Updated:
     """Has the target change or give back the attempts of jobs that all have the options `before`."""
     target = queue.targets.get(before.spec.target)
-    changed = differences(before, after)
-    needed = changed - _ONLY_THE_QUEUES
+    needed = _for_the_target(before, after, asked)
     in_place = not needed or (needed == {"time"} and bool(after.spec.time) and target.changes_time_limits)
     unstarted = [job for job in jobs if job.life is not None and job.state in UNSTARTED]
     # A longer time may call for another of the target's queues, which shows in its terms.
     asks_anew = bool(needed) and not (in_place and before.terms == after.terms)
-    if unstarted and (asks_anew or ("max_running" in changed and target.throttles(unstarted[0]))):
+    if unstarted and (asks_anew or _throttle_changes(before, after, target.throttles(unstarted[0]))):
         await queue.take_back(target, [target.attempts[job.id] for job in unstarted])
     taken_back = sum(job.life is None for job in unstarted)
     still_open = [job for job in jobs if job.life is not None]
@@ -58,11 +65,28 @@ async def prepare(queue: Queue, jobs: Sequence[StoredJob], before: Submission, a
     return Updated([job for job in jobs if job.life is None], taken_back, still_open, why)
 
 
+def _for_the_target(before: Submission, after: Submission, asked: Collection[str]) -> set[str]:
+    """The options that differ, less those of which only the queue needs to know."""
+    old, new = before.spec, after.spec
+    names = {name for name in OPTIONS if getattr(old, name, None) != getattr(new, name, None)}
+    # The URLs of `--notify` are in the same file as the variables.
+    if "env" in asked and before.variables_tag != after.variables_tag:
+        names.add("env")
+    logs_are_named = "name" in names_in(f"{old.stdout} {old.stderr}")
+    return names - (_ONLY_THE_QUEUES - {"name"} if logs_are_named else _ONLY_THE_QUEUES)
+
+
+def _throttle_changes(before: Submission, after: Submission, target_throttles: bool) -> bool:
+    """Whether jobs that were handed over would not keep to the new `max_running`."""
+    old, new = before.spec.max_running or inf, after.spec.max_running or inf
+    return new != old if target_throttles else new < old
+
+
 async def _change_time_limit(
     queue: Queue, target: Target[Any], jobs: list[StoredJob], seconds: float
 ) -> None:
     drain = queue.site.planned_drains.get(target.name)
-    for job in jobs:
+    async for job in in_slices(jobs):
         if (started_at := queue.receipt(job).get("started_at")) is None:
             continue
         if seconds > (job.spec.time or seconds):
@@ -73,4 +97,4 @@ async def _change_time_limit(
             raise Refused(
                 f"job {job.id} has run for {format_duration(ran)} already; --time is its whole limit"
             )
-    await target.change_time_limit([target.attempts[job.id] for job in jobs], seconds)
+    await target.change_time_limit([target.attempts[job.id] for job in jobs if job.life is not None], seconds)

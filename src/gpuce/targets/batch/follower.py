@@ -92,7 +92,9 @@ class Follower:
         self.answers: dict[str, list[Answer]] = {}
         self._target, self._cluster, self._uid, self._poller = target, cluster, uid, poller
         self._shared = cluster.site.home.system
+        # The latest work on the user's files, and when it counts as hung.
         self._file_work: asyncio.Future[Any] | None = None
+        self._hung_at = 0.0
         self._watches: dict[ScheduledAttempt, Watch] = {}
         # The attempts to stop, and whether by force.
         self._to_stop: dict[ScheduledAttempt, bool] = {}
@@ -200,13 +202,19 @@ class Follower:
         """On a shared site, a user whose files hang must still have their jobs stopped and counted."""
         if not self._shared:
             return await self._cluster.call_for(job, work, *arguments)
-        if self._file_work is None or self._file_work.done():
-            self._file_work = call = asyncio.ensure_future(self._cluster.call_for(job, work, *arguments))
-            call.add_done_callback(lambda call: call.cancelled() or call.exception())
-            await asyncio.wait([call], timeout=self._cluster.settings.command_timeout)
-            if call.done():
-                return call.result()
-        raise GpuceError("the jobs' files do not answer")
+        # An `update` comes between the rounds, or during one.
+        while self._file_work is not None and not self._file_work.done():
+            await self._await_files(self._file_work)
+        self._file_work = call = asyncio.ensure_future(self._cluster.call_for(job, work, *arguments))
+        self._hung_at = time.monotonic() + self._cluster.settings.command_timeout
+        call.add_done_callback(lambda call: call.cancelled() or call.exception())
+        await self._await_files(call)
+        return call.result()
+
+    async def _await_files(self, call: asyncio.Future[Any]) -> None:
+        await asyncio.wait([call], timeout=max(self._hung_at - time.monotonic(), 0))
+        if not call.done():
+            raise GpuceError("the jobs' files do not answer")
 
     async def _read_inbox(self, any_job: StoredJob) -> None:
         notes = await self._with_files(any_job, taskfiles.empty_inbox, self._cluster, self._uid)
