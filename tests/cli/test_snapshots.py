@@ -1,5 +1,6 @@
 """`--snapshot`, and the commit that every job records, through the real commands."""
 
+import fcntl
 import os
 import shutil
 from pathlib import Path
@@ -95,6 +96,20 @@ def test_files_come_back_however_the_attempt_ends(gpuce, project, ending):
     assert (project / "out").read_text() == "work\n"
 
 
+def test_a_job_that_has_finished_is_not_lost_with_a_shepherd_that_was_bringing_its_files_back(gpuce, project):
+    line = f"echo ran >> out; echo $PPID > $GATES/shepherd; {AWAIT.format('go')}; echo {{}} > $GPUCE_RESULT"
+    job = gpuce.submit(*shell(line))
+    shepherd = psutil.Process(int(jobs.lines(gpuce, "../shepherd")[0]))
+    lock = str(Path(gpuce.show(job)["snapshot"]).parents[1] / "notes/returned.lock")
+    with open(lock, "w") as held:
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        write(project, {"../go": ""})
+        eventually(lambda: lock in [file.path for file in shepherd.open_files()], "it to wait for the lock")
+        jobs.kill(shepherd)
+    shown = gpuce.finish(job)
+    assert (shown["state"], shown["result"]) == ("succeeded", {}) and (project / "out").read_text() == "ran\n"
+
+
 def test_purge_keeps_a_job_whose_files_cannot_come_back(gpuce, project):
     away = project.with_name("away")
     job = gpuce.submit(*shell(f"echo work > out; mv {project} {away}"))
@@ -105,6 +120,13 @@ def test_purge_keeps_a_job_whose_files_cannot_come_back(gpuce, project):
     away.rename(project)
     assert "brought back" in gpuce("purge", job).stderr
     assert (project / "out").read_text() == "work\n" and not copies(gpuce)
+
+
+def test_a_job_that_failed_keeps_its_reason_when_its_files_cannot_come_back(gpuce, project):
+    job = gpuce.submit(*shell(f"echo work > out; mv {project} {project}.away; exit 3"))
+    gpuce.folder = project.parent
+    shown = gpuce.reach(job, "failed")
+    assert shown["reason_code"] == "exit_code" and "cannot bring" in shown["warnings"][-1]
 
 
 def test_run_a_script_and_python_use_the_copy(gpuce, project, monkeypatch):

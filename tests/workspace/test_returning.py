@@ -10,6 +10,7 @@ import time
 import pytest
 
 from gpuce.workspace import returning
+from gpuce.workspace.manifest import read_note, write_note
 from tests.support.projects import contents, write
 
 FILES = {"train.py": "code", "notes/log": "log"}
@@ -176,31 +177,107 @@ def test_a_renamed_link_whose_content_cannot_be_kept_protects_that_content(proje
     assert contents(project) == {**FILES, "model": "old", "previous": "old", "model.gpuce-7": "new"}
 
 
-@pytest.mark.parametrize("has_hard_links", [True, False])
-def test_a_large_output_is_not_kept_twice_once_no_job_runs(project, frozen, monkeypatch, has_hard_links):
-    monkeypatch.setattr(returning, "LARGE_OUTPUT", 10)
-    if not has_hard_links:
-        monkeypatch.setattr(os, "link", fail(errno.EXDEV))
+def test_a_large_output_is_apart_from_the_projects_like_any_other(project, frozen):
+    one, checkpoint = frozen(project), "x" * (9 << 20)
+    write(one.start(), {"edited": checkpoint, "cleaned": checkpoint})
+    one.end()
+    write(project, {"edited": "mine"})
+    (project / "cleaned").unlink()
+    assert (one.start() / "cleaned").stat().st_size == len(checkpoint)
+    write(one.copy, {"edited": "the next attempt's"})
+    one.end()
+    assert contents(project) == {**FILES, "edited": "mine", "edited.gpuce-7": "the next attempt's"}
+
+
+def test_an_output_that_was_cleared_away_comes_back_if_it_is_written_again(project, frozen):
+    one = frozen(project)
+    write(one.start(), {"out/config": "the same each time"})
+    os.utime(one.copy / "out/config", (5, 5))
+    one.end()
+    shutil.rmtree(project / "out")
+    write(one.start(), {"out/config": "the same each time"})
+    assert not one.end().warnings
+    assert contents(project) == {**FILES, "out/config": "the same each time"}
+
+
+def test_a_change_that_was_reverted_is_kept_beside_it_if_it_is_made_again(project, frozen):
+    one = frozen(project)
+    write(one.start(), {"notes/log": "job"})
+    os.utime(one.copy / "notes/log", (5, 5))
+    one.end()
+    write(project, FILES)
+    write(one.start(), {"notes/log": "job", "train.py": FILES["train.py"]})
+    assert one.end().paths == ["notes/log"]
+    assert contents(project) == {**FILES, "notes/log.gpuce-7": "job"}
+
+
+def test_a_file_with_holes_comes_back_whole_and_takes_no_more_room(project, frozen):
+    one = frozen(project)
+    with open(one.start() / "array", "wb") as array:
+        array.seek(10 << 20)
+        array.write(b"middle")
+        array.truncate(20 << 20)
+    one.end()
+    assert (project / "array").read_bytes() == (one.copy / "array").read_bytes()
+    assert (project / "array").stat().st_blocks * 512 < 5 << 20
+
+
+def test_what_a_job_has_removed_is_not_there_for_the_next(project, frozen):
+    one = frozen(project)
+    gained(project, {"stop": "", "out/step-900": "of another run"})
+    copy = write(one.start(), {"lock": ""})
+    one.end()
+    for name in "stop", "out", "lock":
+        (copy / name).unlink()
+    write(copy, {"out/step-1": "new"})
+    one.start(job=8)
+    assert sorted(os.listdir(copy)) == ["notes", "out", "train.py"] and os.listdir(copy / "out") == ["step-1"]
+
+
+def test_a_renamed_link_keeps_its_content_although_another_job_starts(project, frozen):
+    one = frozen(project)
+    gained(project, {"model": "old"})
+    (one.start() / "model").rename(one.copy / "previous")
+    one.start(job=8)
+    write(one.copy, {"model": "new"})
+    one.end()
+    assert contents(project) == {**FILES, "model": "new", "previous": "old"}
+
+
+def test_what_a_running_job_puts_in_a_renamed_links_place_stays(project, frozen, monkeypatch):
+    one, copy_content = frozen(project), returning.copy_content
+    gained(project, {"model": "old"})
+    (one.start() / "model").rename(one.copy / "previous")
+    saves = ["newer"]
+    monkeypatch.setattr(
+        returning,
+        "copy_content",
+        lambda *given: (saves and save(one.copy / "previous", saves.pop()), copy_content(*given))[1],
+    )
+    one.end(job=8)
+    assert (one.copy / "previous").read_text() == "newer"
+
+
+def test_an_edit_of_a_linked_file_is_seen_although_the_projects_clock_is_behind(project, frozen):
+    one = frozen(project)
+    gained(project, {"model": "old"})
+    one.start()
+    note = one.workspace.note("links.json")
+    write_note(note, {path: [made + 10**12, *rest] for path, (made, *rest) in read_note(note).items()})
+    write(project, {"model": "mine"})
+    save(one.copy / "model", "new")
+    one.end()
+    assert contents(project) == {**FILES, "model": "mine", "model.gpuce-7": "new"}
+
+
+def test_a_workspace_can_be_deleted_by_hand_once_no_job_runs(project, frozen):
     one = frozen(project)
     one.start(job=8)
-    with open(one.start() / "model", "w", buffering=1) as other_jobs:
-        other_jobs.write("the first half\n")
-        one.end()
-        assert not (one.copy / "model").is_symlink()
-        assert (one.copy / "model").samefile(project / "model") == has_hard_links
-        other_jobs.write("the second\n")
-    assert not one.end(job=8).warnings
-    assert contents(project) == {**FILES, "model": "the first half\nthe second\n"}
-    assert contents(one.copy) == FILES and (project / "model").stat().st_nlink == 1
-
-    (one.start() / "model").rename(one.copy / "previous")
-    save(one.copy / "model", "a newer checkpoint")
-    assert not one.end().warnings
-    assert contents(project) == {
-        **FILES,
-        "model": "a newer checkpoint",
-        "previous": "the first half\nthe second\n",
-    }
+    one.start()
+    one.end()
+    assert os.stat(one.workspace.folder).st_mode & 0o777 == 0o500
+    one.end(job=8)
+    assert os.stat(one.workspace.folder).st_mode & 0o777 == 0o700
 
 
 def test_a_full_disk_leaves_the_project_whole_and_the_files_for_another_try(project, frozen, monkeypatch):

@@ -287,6 +287,8 @@ class Receipt(TypedDict, total=False):
     # It was sent its warning signal, and it made `$GPUCE_DONE`. `queue.reruns` says what follows from these.
     warned: bool
     done: bool
+    # Only in the progress: all is over but for bringing a snapshot's files back, and the rest is final.
+    delivering: bool
     warnings: list[str]
 
 

@@ -9,6 +9,7 @@ import os
 import select
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -196,6 +197,13 @@ class Attempt:
         self._saving.start(lambda: files.write_progress(path, token, {**self.answers.so_far(), **progress}))
         if wait:
             self._saving.wait()
+
+    def save_ending(self) -> None:
+        """Before a slow delivery. If this shepherd is killed during that, the program need not run again."""
+        self._saved_progress, progress = True, self.receipt.copy()
+        del progress["ended_at"]
+        with suppress(OSError):
+            files.write_progress(self.order["files"], self.order["token"], {**progress, "delivering": True})
 
     def prepare(self) -> None:
         """The job's context, streams and devices, before any step."""

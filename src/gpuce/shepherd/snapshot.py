@@ -7,6 +7,7 @@ from contextlib import suppress
 from glob import glob
 from typing import TYPE_CHECKING
 
+from gpuce.model.attempt import Receipt
 from gpuce.shepherd.steps import Failure, Step
 from gpuce.system import tree
 from gpuce.workspace import links
@@ -44,11 +45,12 @@ class InCopy(Step):
     def deliver(self) -> None:
         links.leave(self._workspace, self.attempt.order["job"])
         if self._has_entered:
+            self.attempt.save_ending()
             _, warnings, problem = bring_back(self._workspace, self.attempt.order["job"], self._being_written)
             for warning in warnings:
                 self.attempt.warn(warning)
             if problem:
-                raise Failure("transfer", problem)
+                note_undelivered(self.attempt.receipt, problem)
 
     def _being_written(self) -> set[int]:
         """By the sweep's other jobs on this node. A file that is only appended to is whole at any time."""
@@ -61,6 +63,16 @@ class InCopy(Step):
                         if os.readlink(link).startswith(folder) and _overwrites(link):
                             inodes.add(os.stat(link).st_ino)
         return inodes
+
+
+def note_undelivered(receipt: Receipt, problem: str) -> None:
+    """A job that would succeed fails instead, so that its dependants do not start. Any other keeps its own reason."""
+    cause = receipt.get("cause")
+    was_only_slow_to_exit = receipt.get("done") and cause in ("timeout", "terminated")
+    if receipt.get("exit_code") == 0 and (cause is None or was_only_slow_to_exit):
+        receipt["cause"], receipt["message"] = "transfer", problem
+    else:
+        receipt["warnings"] = [*receipt.get("warnings", ()), problem]
 
 
 def _overwrites(link: str) -> bool:

@@ -14,6 +14,7 @@ from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import KINDS, GpuceError
 from gpuce.model.job import StoredJob, Submission
+from gpuce.shepherd.snapshot import note_undelivered
 from gpuce.system import owners
 from gpuce.system.interpreter import missing_installation, python_command
 from gpuce.workspace.layout import SNAPSHOT, Workspace
@@ -76,9 +77,13 @@ def bring_back(job: StoredJob, home: Home, is_last: bool = False) -> list[str]:
 
 
 def after_lost_shepherd(job: StoredJob, home: Home, progress: Receipt) -> Receipt:
-    """Does the part of a shepherd that was killed, and adds what there is to say."""
+    """Does the part of a shepherd that was killed. If that was all that it had left to do, this is its receipt."""
+    receipt = progress.copy()
+    if receipt.pop("delivering", False):
+        receipt["ended_at"] = (receipt.get("started_at") or 0) + (receipt.get("seconds") or 0)
     try:
-        warnings = bring_back(job, home)
+        if warnings := bring_back(job, home):
+            receipt["warnings"] = [*receipt.get("warnings", ()), *warnings]
     except GpuceError as error:
-        warnings = [str(error)]
-    return {**progress, "warnings": [*progress.get("warnings", ()), *warnings]} if warnings else progress
+        note_undelivered(receipt, str(error))
+    return receipt

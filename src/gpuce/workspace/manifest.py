@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from gpuce.system import disk
 
 _PIECE_BYTES = 1 << 20
+_HOLE = bytes(_PIECE_BYTES)
 # Some file systems keep times no finer than this, so a second write so soon may leave them as they were.
 COARSEST_SECONDS = 2
 
@@ -21,10 +22,12 @@ class Version(NamedTuple):
 
     mode: int
     size: int = 0
-    # A file's SHA-256, or a link's text. It is empty for a large output that was never read.
+    # A file's SHA-256, or a link's text.
     content: str = ""
     # While a file has this stamp, it need not be read again.
     stamp: str = ""
+    # A file's modification time, in nanoseconds.
+    written: int = 0
 
     def is_at(self, path: str, status: os.stat_result) -> bool:
         """Permissions aside."""
@@ -36,8 +39,6 @@ class Version(NamedTuple):
             return True
         if self.size != status.st_size:
             return False
-        if not self.content:
-            return self.stamp == unread(status).stamp
         return self.stamp == _stamp(status) or self.content == digest_of(path)
 
 
@@ -65,11 +66,6 @@ def trusted_stamp(status: os.stat_result) -> str:
     return _stamp(status) if time.time() - status.st_mtime > COARSEST_SECONDS else ""
 
 
-def unread(status: os.stat_result) -> Version:
-    """Its stamp stays the same when the file gets or loses another name."""
-    return Version(status.st_mode, status.st_size, "", f"{status.st_ino}:{status.st_mtime_ns}")
-
-
 def is_unchanged(before: os.stat_result, after: os.stat_result) -> bool:
     return (before.st_size, _stamp(before)) == (after.st_size, _stamp(after))
 
@@ -93,6 +89,10 @@ def copy_content(source: int, status: os.stat_result, destination: int) -> Versi
     while size < status.st_size and (piece := os.read(source, min(status.st_size - size, _PIECE_BYTES))):
         digest.update(piece)
         size += len(piece)
+        # A file with holes, such as an array that is mapped and half filled, must not grow to its full size.
+        if piece == _HOLE and size < status.st_size:
+            os.lseek(destination, len(piece), os.SEEK_CUR)
+            continue
         while piece:
             piece = piece[os.write(destination, piece) :]
     try:
@@ -100,7 +100,7 @@ def copy_content(source: int, status: os.stat_result, destination: int) -> Versi
         os.utime(destination, ns=(status.st_atime_ns, status.st_mtime_ns))
     except PermissionError:
         pass  # A Windows share or a USB disk has the same for all its files.
-    return Version(stat.S_IFREG | status.st_mode & 0o777, size, digest.hexdigest())
+    return Version(stat.S_IFREG | status.st_mode & 0o777, size, digest.hexdigest(), "", status.st_mtime_ns)
 
 
 def _stamp(status: os.stat_result) -> str:

@@ -2,6 +2,7 @@
 
 A file there is replaced only if it is known not to have been edited since the jobs got it. Whenever that is in doubt,
 as after a note was lost, both are kept. So this can be cut short, repeated, or done while other jobs write.
+Even the largest files are copied. If the two shared one, the next attempt could write over an edit.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import os
 import stat
 import zlib
 from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import NamedTuple
 
@@ -19,7 +20,6 @@ from gpuce.system import disk
 from gpuce.workspace import links
 from gpuce.workspace.layout import BESIDE, DRAFT, Workspace, folders_above, is_within, some_of
 from gpuce.workspace.manifest import (
-    COARSEST_SECONDS,
     Version,
     as_manifest,
     copy_content,
@@ -28,15 +28,13 @@ from gpuce.workspace.manifest import (
     open_plain,
     read_note,
     trusted_stamp,
-    unread,
     write_note,
 )
 
-# A new file of this size moves to the project, and is not kept twice.
-LARGE_OUTPUT = 8 << 20
+# A file of this size is on the disk before it gets its name, as is any that replaces another.
+_WORTH_WAITING_FOR = 8 << 20
 _LONGEST_NAME = 255
 _TRIES_WITHOUT_LOCKS = 3
-_SECOND = 10**9
 
 
 class Returned(NamedTuple):
@@ -71,7 +69,7 @@ class _Bringer:
     def __init__(self, workspace: Workspace, job: int, is_locked: bool) -> None:
         self._workspace, self._suffix = workspace, f".gpuce-{job}"
         self._frozen = as_manifest(read_note(workspace.note("manifest.json")))
-        self._links = read_note(workspace.note("links.json"))
+        self._links = links.made(workspace)
         note = read_note(workspace.note("returned.json"))
         # What the copy held when it was last brought back, and what that left at each place in the project.
         self._seen, self._placed = as_manifest(note.get("seen", {})), as_manifest(note.get("placed", {}))
@@ -96,7 +94,6 @@ class _Bringer:
             with suppress(OSError):  # The files are safe, and the next look will find them the same.
                 note = {"seen": self._seen, "placed": self._placed}
                 write_note(self._workspace.note("returned.json"), note)
-        self._drop_large_outputs()
         failed = list(self._failed)
         problem = _problem(self._workspace, failed, self._failed[failed[0]]) if failed else None
         return Returned(changed, self._warnings(), problem)
@@ -136,34 +133,38 @@ class _Bringer:
     def _mend_if_renamed(self, path: str) -> None:
         """A job that renames `model.pt` to `previous.pt` before it saves means the content, and not our link."""
         workspace = self._workspace
-        text = os.readlink(workspace.own(path))
+        link = os.lstat(own := workspace.own(path))
+        text = os.readlink(own)
         old = text.removeprefix(workspace.live(""))
-        if not (os.path.isabs(text) and (old in self._links or old in self._placed)):
-            return
-        if links.is_live_link(workspace, old):
+        if not os.path.isabs(text) or old not in self._links or links.is_live_link(workspace, old):
             return
         if os.path.isdir(text):
             self._set_aside.add(old)
         elif os.path.isfile(text):
-            draft = f"{os.path.dirname(workspace.own(path))}/{self._draft}"
             try:
-                _remove(draft)
-                _copy(os.path.realpath(text), draft, durable=True)
-                os.rename(draft, workspace.own(path))
+                with self._draft_for(own) as draft:
+                    _copy(os.path.realpath(text), draft, durable=True)
+                    # A job that is still running may have renamed or replaced it meanwhile.
+                    if not (os.path.lexists(own) and _rename(draft, own, link)):
+                        self._set_aside.add(old)
             except OSError:
-                _remove(draft)
                 self._set_aside.add(old)
                 raise
 
     def _has_changed(self, path: str) -> bool:
         own = self._workspace.own(path)
         status, known = os.lstat(own), self._seen.get(path) or self._frozen.get(path)
-        is_file, stamp = stat.S_ISREG(status.st_mode), trusted_stamp(status)
-        if known is None or (is_file and (known.mode ^ status.st_mode) & stat.S_IXUSR):
+        if known is None:
             return True
-        if not known.is_at(own, status):
+        if not stat.S_ISREG(status.st_mode):
+            return not known.is_at(own, status)
+        # An output that is written again is wanted again, although the first may have been cleared away.
+        is_output = path not in self._frozen or self._frozen[path].content != known.content
+        is_rewritten = is_output and known.written != status.st_mtime_ns
+        stamp = trusted_stamp(status)
+        if is_rewritten or (known.mode ^ status.st_mode) & stat.S_IXUSR or not known.is_at(own, status):
             return True
-        if is_file and known.content and stamp and stamp != known.stamp:
+        if stamp and stamp != known.stamp:
             self._seen[path] = known._replace(stamp=stamp)
         return False
 
@@ -210,29 +211,27 @@ class _Bringer:
         """False if something is in the way."""
         own, live = self._workspace.own(path), self._workspace.live(place)
         there = _status(live)
-        if there and os.path.samestat(there, status):
-            self._seen[path] = self._placed[place] = unread(status)
-            return True
         if there and not self._may_replace(place, there):
             return self._note_if_the_same(path, place, status, there)
-        draft = f"{os.path.dirname(live)}/{self._draft}"
-        try:
-            _remove(draft)
+        with self._draft_for(live) as draft:
             if stat.S_ISLNK(status.st_mode):
                 seen = Version(stat.S_IFLNK, 0, os.readlink(own))
-                os.symlink(text := self._aimed(seen.content), draft)
-                placed = seen._replace(content=text)
-            elif place == path and self._may_move(path, status.st_size) and _link(own, status, draft):
-                seen = placed = unread(status)
+                os.symlink(self._in_project(seen).content, draft)
             else:
-                seen = _copy(own, draft, durable=bool(there) or status.st_size >= LARGE_OUTPUT)
-                placed = seen._replace(stamp="")
+                seen = _copy(own, draft, durable=bool(there) or status.st_size >= _WORTH_WAITING_FOR)
             if not _rename(draft, live, there):
                 return self._put(path, place, os.lstat(own))  # It was edited just now.
+        self._seen[path], self._placed[place] = seen, self._in_project(seen)
+        return True
+
+    @contextmanager
+    def _draft_for(self, path: str) -> Iterator[str]:
+        """A free name beside it."""
+        _remove(draft := f"{os.path.dirname(path)}/{self._draft}")
+        try:
+            yield draft
         finally:
             _remove(draft)
-        self._seen[path], self._placed[place] = seen, placed
-        return True
 
     def _may_replace(self, place: str, there: os.stat_result) -> bool:
         live = self._workspace.live(place)
@@ -245,55 +244,30 @@ class _Bringer:
         # The jobs had it through a link, to it or to a folder above it, which one of them has replaced.
         for linked in place, *folders_above(place):
             if linked in self._links:
-                linked_at, inode = self._links[linked]
-                doubt = 0 if there.st_ctime_ns % _SECOND else COARSEST_SECONDS * _SECOND
-                is_the_same = os.lstat(self._workspace.live(linked)).st_ino == inode
-                return bool(is_the_same and there.st_ctime_ns + doubt < linked_at)
+                return self._links[linked].shows_unedited(self._workspace.live(linked), there)
         return False
 
     def _note_if_the_same(self, path: str, place: str, status: os.stat_result, there: os.stat_result) -> bool:
         own, live = self._workspace.own(path), self._workspace.live(place)
         if stat.S_ISLNK(status.st_mode):
             seen = Version(stat.S_IFLNK, 0, os.readlink(own))
-            placed = seen._replace(content=self._aimed(seen.content))
         elif status.st_size == there.st_size and os.access(live, os.R_OK):
             stamp = trusted_stamp(status)
-            placed = Version(status.st_mode, status.st_size, digest_of(own))
-            seen = placed._replace(stamp=stamp)
+            seen = Version(status.st_mode, status.st_size, digest_of(own), stamp, status.st_mtime_ns)
         else:
             return False
-        if not placed.is_at(live, there):
+        if not self._in_project(seen).is_at(live, there):
             return False
-        self._seen[path], self._placed[place] = seen, placed
+        self._seen[path], self._placed[place] = seen, self._in_project(seen)
         return True
 
-    def _aimed(self, text: str) -> str:
-        """A link into the copy would dangle after a purge."""
-        for copy in self._workspace.copy, os.path.realpath(self._workspace.copy):
-            if is_within(text, copy):
-                return self._workspace.project + text[len(copy) :]
-        return text
-
-    def _may_move(self, path: str, size: int) -> bool:
-        return size >= LARGE_OUTPUT and path not in self._frozen
-
-    def _drop_large_outputs(self) -> None:
-        """They become links, like all that the project has gained. A running job may have one open, though."""
-        workspace = self._workspace
-        large = [path for path, placed in self._placed.items() if self._may_move(path, placed.size)]
-        if not (large and self._is_exclusive):
-            return
-        with suppress(OSError), workspace.locked("links"):
-            for path in () if links.is_in_use(workspace) else large:
-                own, seen, placed = workspace.own(path), self._seen.get(path), self._placed[path]
-                status, there = _status(own), _status(workspace.live(path))
-                # Its latest version may have been kept beside an edit instead.
-                if not (seen and status and there) or seen._replace(stamp="") != placed._replace(stamp=""):
-                    continue
-                if seen.is_at(own, status) and placed.is_at(workspace.live(path), there):
-                    _remove(draft := f"{os.path.dirname(own)}/{self._draft}")
-                    os.symlink(workspace.live(path), draft)
-                    os.rename(draft, own)
+    def _in_project(self, version: Version) -> Version:
+        """What one of the copy's files is once it is there. A link into the copy would dangle after a purge."""
+        if stat.S_ISLNK(version.mode):
+            for copy in self._workspace.copy, os.path.realpath(self._workspace.copy):
+                if is_within(version.content, copy):
+                    return version._replace(content=self._workspace.project + version.content[len(copy) :])
+        return version._replace(stamp="")
 
     def _warnings(self) -> list[str]:
         """From the notes, so that a repeat says the same."""
@@ -323,18 +297,6 @@ def _copy(source: str, draft: str, durable: bool) -> Version:
         if durable:
             os.fsync(copy.fileno())
     return version._replace(stamp=stamp)
-
-
-def _link(source: str, status: os.stat_result, draft: str) -> bool:
-    """Within one file system, that takes no time and no room. It would not get the group of a shared folder."""
-    folder = os.stat(os.path.dirname(draft))
-    if folder.st_mode & stat.S_ISGID and folder.st_gid != status.st_gid:
-        return False
-    try:
-        os.link(source, draft)
-    except OSError:
-        return False
-    return True
 
 
 def _rename(draft: str, live: str, expected: os.stat_result | None) -> bool:

@@ -11,6 +11,7 @@ from typing import Literal, TypedDict, Union
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.units import format_size
 from gpuce.system import tree
+from gpuce.workspace import links
 from gpuce.workspace.bypasses import BypassFinder
 from gpuce.workspace.checkout import commit_around
 from gpuce.workspace.freezing import freeze
@@ -110,6 +111,7 @@ def _return(task: ReturnTask) -> WorkspaceOutcome:
     workspace = Workspace(task["project"], task["folder"])
     if task["do"] == "finish":
         unlock_folders(workspace)
+    links.leave(workspace, task["job"])
     paths, warnings, problem = bring_back(workspace, task["job"])
     if task["do"] == "finish":
         # Its jobs have had the warnings about earlier files.

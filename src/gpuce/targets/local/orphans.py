@@ -143,6 +143,8 @@ async def _lost(attempt: LocalAttempt, site: Site, message: str) -> Ended:
     if attempt.job.spec.snapshot:
         with owners.on_behalf_of(attempt.job.submission.owner.uid):
             known = await asyncio.to_thread(workspaces.after_lost_shepherd, attempt.job, site.home, known)
+        if "ended_at" in known:
+            return Ended(known)
     return Ended({**known, "cause": "lost", "message": message})
 
 
