@@ -12,7 +12,7 @@ from gpuce.cli.parsing import Parser, command
 _LONGEST_REMARK = 70
 
 
-@command("machine", "print what makes Tab complete commands, options and job ids", remote=True)
+@command("machine", "print the script for Tab in bash, zsh or fish", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
     if arguments[:1] == ["--"]:
         _answer(arguments[1:] or [""])
