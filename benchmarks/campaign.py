@@ -122,6 +122,7 @@ class Campaign:
         """How many jobs ended in each state, and the broken promises."""
         events = [line.split() for line in self.trace.read_text().splitlines()]
         seen = Counter((kind, int(number)) for kind, number, *_ in events)
+        cards = {int(number): rest[0].count(",") + 1 for kind, number, *rest in events if kind == "start"}
         states, broken = Counter(), list(misuse_of_cards(events))
         for user in self.users:
             jobs = {job["id"]: job for job in user.gpuce.json("ls", "--all")}
@@ -130,6 +131,10 @@ class Campaign:
             for job, number in user.numbers.items():
                 if wrong := self.untruth(user, jobs.get(job), number, seen):
                     broken.append(f"job {number} {wrong}")
+                elif (
+                    job in jobs and number in cards and not user.is_shown_as_it_ran(jobs[job], cards[number])
+                ):
+                    broken.append(f"job {number} had {cards[number]} cards, which is not its request")
         return states, broken + self.leftovers()
 
     def untruth(self, user, job, number, seen):

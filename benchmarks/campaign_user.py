@@ -1,8 +1,9 @@
 """The user in a fault campaign, who does what a person would, and knows what gpuce has acknowledged.
 
-Damage excuses one thing: a job may lack its exit code if its receipt was on a zeroed page. Its state must
+Damage excuses little. A job may lack its exit code if its receipt was on a zeroed page. Its state must
 still be true. Damage may also undo a cancel, which the user then repeats. As with any cancel that comes too late,
-the job must then be reported as it really ended.
+the job must then be reported as it really ended. An update that damage has undone is not repeated, and a job that
+had started with it may then be shown with the request that it was submitted with.
 """
 
 import contextlib
@@ -18,9 +19,9 @@ from gpuce.testing.driver import eventually
 
 class User:
     # The commands that may be killed, and are then given again.
-    REPEATABLE = "submit", "cancel", "wait", "release", "ls"
+    REPEATABLE = "submit", "update", "cancel", "wait", "release", "ls"
 
-    def __init__(self, gpuce, host, seed, job, options=()):
+    def __init__(self, gpuce, host, seed, job, options=(), updates=True):
         self.gpuce, self.host = gpuce, host
         self.clients = []
         # The number of each job that was acknowledged, by its id.
@@ -28,9 +29,11 @@ class User:
         self.cancelled = set()
         self.excused = Counter()
         self.called_off = False
-        self._job, self._options = job, options
+        self._job, self._options, self._updates = job, options, updates
         self._random, self._damage_random = random.Random(seed), random.Random(-seed)
         self._destroyed_receipts = set()
+        # The GPUs that each updated job was submitted with, and the same for those updated before the last damage.
+        self._updated, self._updated_before_damage = {}, {}
         self._mending = threading.RLock()
         self._mender = ThreadPoolExecutor(1)
         self.mended = self._mender.submit(lambda: None)
@@ -38,7 +41,8 @@ class User:
     def work(self, batches):
         previous = []
         for numbers in batches:
-            options = ["--key", numbers[0], "--gpus", self._random.choice([1, 1, 1, 2]), "--grace", "1s"]
+            gpus = self._random.choice([1, 1, 1, 2])
+            options = ["--key", numbers[0], "--gpus", gpus, "--grace", "1s"]
             sweep = "--param", f"n={numbers[0]}..{numbers[-1]}", "--", "sh", "-c", self._job
             printed = self.command(
                 "submit", *self._options, *options, *sweep, self.gpuce.folder.parent, "{n}"
@@ -47,6 +51,9 @@ class User:
             if reused := self.numbers.keys() & ids:
                 raise RuntimeError(f"the ids {reused} were given out twice")
             self.numbers.update(zip(ids, numbers, strict=True))
+            if self._updates and self._random.random() < 0.5:
+                self._updated.update(dict.fromkeys(ids, gpus))
+                self.command("update", f"sweep:{ids[0]}", "--gpus", 3 - gpus)
             if self._random.random() < 0.5:
                 self.cancelled.add(victim := self._random.choice(previous + ids))
                 self.command("cancel", victim)
@@ -61,6 +68,7 @@ class User:
             with self._mending:
                 self._destroyed_receipts |= mishaps.damage_store(self.gpuce, self._damage_random, page)
                 self._mend(repair=page)
+                self._updated_before_damage = self._updated.copy()
 
         if ready := self.mended.done():
             self.mended.result()
@@ -81,7 +89,7 @@ class User:
                 self._mend(repair=True)
             elif status == 0 or (verb == "wait" and status == 1 and "gpuce: job" in stderr):
                 return stdout
-            elif status != -signal.SIGKILL:
+            elif status != -signal.SIGKILL and not (verb == "update" and "try again" in stderr):
                 raise RuntimeError(f"gpuce {verb} exited with {status}: {stderr}")
         raise RuntimeError("the campaign was called off")
 
@@ -96,6 +104,14 @@ class User:
             self.excused["exit codes on a zeroed page"] += 1
             return True
         return (job["state"], job["exit_code"]) == truth
+
+    def is_shown_as_it_ran(self, job, gpus):
+        """Whether its request is for as many GPUs as it had."""
+        shown = job["request"]["gpus"]
+        if gpus != shown == self._updated_before_damage.get(job["id"]):
+            self.excused["updates that damage undid"] += 1
+            return True
+        return gpus == shown
 
     def _mend(self, repair):
         with self._mending:

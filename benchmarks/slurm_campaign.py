@@ -110,6 +110,9 @@ def main():
     parser.add_argument("--kills", type=int, default=60)
     mishaps.add_options(parser, damages=9, renames=9)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--updates", action="store_true", help="also take jobs back from Slurm to change them"
+    )
     options = parser.parse_args()
     planned = mishaps.Plan(options)
     with lab.running("slurm") as slurm, mishaps.own_host(slurm.root) as host:
@@ -120,7 +123,7 @@ def main():
         for path in folder, folder / "user", trace:
             path.chmod(0o777)
         gpuce = Driver(folder / "user", prefix=[*host.enter, *lab.AS_ALICE])
-        user = User(gpuce, host, options.seed, JOB, options=("--on", "slurm"))
+        user = User(gpuce, host, options.seed, JOB, options=("--on", "slurm"), updates=options.updates)
         # A killed shepherd's receipt is waited for this long.
         user.gpuce.configure('[targets.slurm]\npatience = "5s"')
         batches = [range(first, min(first + 10, options.jobs)) for first in range(0, options.jobs, 10)]

@@ -54,7 +54,12 @@ def main() -> None:
     logging.disable()  # Apprise's messages quote URLs.
     services = {url: _service(url, order["may_redirect"]) for url in order["urls"]}
     for url in (url for url, service in services.items() if service is None):
-        print(f"Apprise does not understand {scheme_of(url)}; see its manual for that service's URLs")
+        if "://" in url:
+            print(f"Apprise does not understand {scheme_of(url)}; see its manual for that service's URLs")
+        else:
+            print(
+                "it takes one of Apprise's URLs, such as mailtos://USER:PASSWORD@HOST or ntfys://HOST/TOPIC"
+            )
     if notice := order.get("notice"):
         # Each has the whole time, whatever the others do with it.
         threads, deadline = (

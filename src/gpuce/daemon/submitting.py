@@ -316,6 +316,8 @@ class Submitting:
                 raise Refused(
                     f"after_each: {' '.join(words)[:60]} has {counted(awaited - earlier, 'job')}, and this has "
                     f"{request.count:,}; each waits for the one at its place, so there must be as many"
+                    + f". For its whole sweep, write sweep:{words[0]}"
+                    * " ".join(words).isdecimal()
                 )
         return after, awaited
 

@@ -245,4 +245,6 @@ def _wrong_state(verb: str, job: StoredJob) -> str:
         )
     if VERBS[verb] == FINAL:
         return f"cannot {verb} job {job.id}: it has not ended{remedy}"
-    return f"cannot {verb} job {job.id}: its state is {job.state}, not {' or '.join(sorted(VERBS[verb]))}{remedy}"
+    *others, last = sorted(VERBS[verb])
+    wanted = f"{', '.join(others)} or {last}" if others else last
+    return f"cannot {verb} job {job.id}: its state is {job.state}, not {wanted}{remedy}"
