@@ -239,6 +239,12 @@ def test_controls_act_on_one_job_or_on_all_that_are_listed(visit, gpuce):
     go(page, "/?q=many")
     expect(column(page, "Job")).to_have_text(["sweep:2 many"])
     answered("Hold", "Hold 70 jobs", "Held 70 jobs.")
+    page.route(slow := re.compile(r"/listing\?search=other"), lambda route: None)
+    find(page, "other")
+    expect(page.locator("#rows [aria-busy=true] table")).to_contain_text("many")
+    button(page, "Cancel").click()
+    expect(page.locator("#problem")).to_contain_text("still the rows from before")
+    page.unroute(slow)
     assert states(gpuce) == ["running", *["held"] * 70, "waiting"]
     gpuce("release", "2-4")
     go(page, "/sweeps/2?state=held")
@@ -312,6 +318,12 @@ def test_a_sweeps_failures_are_grouped_and_its_results_sorted(visit, gpuce, stan
     expect(groups.first).to_contain_text("n=3,4")
     expect(column(page, "seed").first).to_have_text("18446744073709551615")
     assert fits(page) and page.locator("main img, main script, main table b").count() == 0
+    too_many = {"failures": [], "ungrouped": {"failed": 2, "lost": 1, "waiting": 9}}
+    page.route("**/why?*", lambda route: route.fulfill(json=too_many))
+    page.reload()
+    expect(page.locator("#failures")).to_contain_text("leave out 3 more jobs")
+    page.unroute("**/why?*")
+    page.reload()
 
     # The best and the worst are on different pages.
     press(page, link(page, "acc ↕"))

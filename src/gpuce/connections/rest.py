@@ -8,6 +8,7 @@ import stat
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
+from http import HTTPStatus
 from typing import Any, BinaryIO, cast
 from urllib.parse import quote
 
@@ -20,7 +21,7 @@ from gpuce.connections.base import Connection
 from gpuce.connections.delays import waiting_for
 from gpuce.connections.http import HttpSession
 from gpuce.connections.remotejob import local_inputs, remote_job, upload_id
-from gpuce.model.errors import Refused
+from gpuce.model.errors import NotFound, Refused
 
 _PIECE = 1 << 20
 
@@ -53,7 +54,14 @@ class RestConnection(Connection):
             query, body = {}, {**given, "all": True} if chooses_jobs else given
         once = not call.is_repeatable(cast(Params, params))
         with waiting_for(f"{self.url} to answer", arguments.get("timeout", 0)):
-            return cast(Result, self._session.json(call.route.method, path, query, body, once))
+            try:
+                return cast(Result, self._session.json(call.route.method, path, query, body, once))
+            except NotFound as error:
+                if str(error) != HTTPStatus.NOT_FOUND.phrase:
+                    raise
+                raise NotFound(
+                    f"that needs a newer gpuce at {self.url}, which has no {call.route.path}"
+                ) from None
 
     def glue(self, site: str, target: str) -> dict[str, list[dict[str, Any]]]:
         query = {"site": site, "on": target, "format": "json"}

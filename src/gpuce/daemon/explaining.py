@@ -94,14 +94,11 @@ class ExplainingHandlers:
             census = await _census(caller, parts) if counts.total() <= _MOST_COUNTED else None
             failures = await self._failure_groups(caller, parts, census)
             waits = await self._waiting_groups(caller, parts)
-        left = Counter({state: counts[state] for state in State if state in (*VERBS["retry"], *_NOT_STARTED)})
-        for group in *failures, *waits:
-            left[State(group["state"])] -= group["count"]
         return {
             "counts": {state.value: counts[state] for state in State if counts[state]},
             "failures": failures,
             "waits": waits,
-            "ungrouped": {state.value: count for state, count in (+left).items()},
+            "ungrouped": left_out(counts, VERBS["retry"], failures) | left_out(counts, _NOT_STARTED, waits),
         }
 
     async def tails(self, caller: Caller, params: SomeJobs) -> list[JobTail]:
@@ -285,6 +282,18 @@ async def _census(caller: Caller, parts: Sequence[_HostsJobs]) -> Census:
                 for name, value in job.params.items() if job and caller.may_see(job) else ():
                     census[name][value].append(outline.id)
     return census
+
+
+def left_out(
+    counts: Counter[State], states: Collection[State], groups: Sequence[WaitingGroup]
+) -> dict[str, int]:
+    """Only by a limit. Jobs that have moved on since they were counted are in no group either."""
+    left = Counter({state.value: counts[state] for state in State if state in states})
+    if left.total() <= _MOST_GROUPED and len(groups) < _MOST_GROUPS:
+        return {}
+    for group in groups:
+        left[group["state"]] -= group["count"]
+    return dict(+left)
 
 
 def _doubts(*said: Testimony | None) -> list[str]:

@@ -189,9 +189,11 @@ class JobHandlers:
         return {"id": max(filter(None, (reader.latest(caller) for reader in readers)), default=None)}
 
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
-        await self.readers(caller, params["ids"] or [], strict=True, looking=False)
-        selection = await select(self._queue.store, caller, params, looking=False)
-        return await _words(await (selection.only(UNFINISHED) if params["unfinished"] else selection).ids())
+        found = IdRanges()
+        for reader in await self.readers(caller, params["ids"] or [], strict=True, looking=False):
+            selection = await select(reader.store, caller, params, looking=False)
+            await (selection.only(UNFINISHED) if params["unfinished"] else selection).add_ids_to(found)
+        return await _words(found)
 
     async def wait(self, caller: Caller, params: WaitParams) -> WaitResult:
         deadline, strict = time.monotonic() + params["timeout"], params["strict"]

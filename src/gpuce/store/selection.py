@@ -64,10 +64,12 @@ class Selection:
         return jobs[:count]
 
     async def ids(self) -> IdRanges:
-        found = IdRanges()
+        await self.add_ids_to(found := IdRanges())
+        return found
+
+    async def add_ids_to(self, found: IdRanges) -> None:
         async for page in self._states(self.ranges):
             found.update(job_id for job_id, _ in page)
-        return found
 
     async def counts(self) -> Counter[State]:
         """Of a selection that is narrowed only by owner."""

@@ -111,7 +111,7 @@ async def _more_gpu_memory(spec: JobSpec, receipt: Receipt, shortage: GpuShortag
         return _Remedy(f"It ran out of GPU memory at {limit}, which is a limit that the program set itself.")
     if shortage.taken_by_others:
         return await _room_from_others(spec, shortage, trial)
-    needs = f", and needed at least {format_size(shortage.needed)}" if shortage.needed else ""
+    needs = _what_it_needed(shortage)
     try:
         cards = [card for card in await trial.cards() if card.kind == "gpu"]
     except GpuceError as error:
@@ -126,6 +126,13 @@ async def _more_gpu_memory(spec: JobSpec, receipt: Receipt, shortage: GpuShortag
     text = f"It ran out of GPU memory{f' on a card of {format_size(had)}' if had else ''}{needs}."
     remedy = await _larger_card(spec, cards, had, shortage.needed, trial)
     return _Remedy(f"{text} {remedy.text}", remedy.change)
+
+
+def _what_it_needed(shortage: GpuShortage) -> str:
+    """Not every library says what the process had already."""
+    if shortage.own:
+        return f", and needed at least {format_size(shortage.needed)}"
+    return f", when it asked for another {format_size(shortage.asked)}" if shortage.asked else ""
 
 
 async def _room_from_others(spec: JobSpec, shortage: GpuShortage, trial: Trial) -> _Remedy:
