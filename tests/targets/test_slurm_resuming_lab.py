@@ -54,6 +54,17 @@ def test_the_deadline_is_the_partitions(gpuce):
 
 
 @pytest.mark.parametrize("slurm", lab.SLURM_RELEASES[-1:], indirect=True)
+def test_the_deadline_follows_a_limit_that_was_raised_while_the_job_waited(gpuce):
+    script = "echo $((GPUCE_DEADLINE - $(date +%s)))"
+    job = gpuce.submit("--time", "5m", "--native=--hold", "--", "sh", "-c", script)
+    native_id = gpuce.reach(job, "held")["native_id"]
+    gpuce("update", job, "--time", "30m")
+    gpuce("release", job)
+    assert 5 * 60 < int(gpuce.output(job)) <= 30 * 60
+    assert gpuce.show(job)["native_id"] == native_id
+
+
+@pytest.mark.parametrize("slurm", lab.SLURM_RELEASES[-1:], indirect=True)
 def test_jobs_go_on_after_slurms_warnings_its_time_limit_and_preemption(gpuce):
     on_signal, on_term = SAVES.format("USR1"), SAVES.format("TERM")
     jobs = [

@@ -161,6 +161,9 @@ class BatchAttempt(Attempt):
     def _learn_limit(self, node: dict[str, str]) -> None:
         allocation, spec = self.order["allocation"], self.order["spec"]
         end = timelimit.end_in(node.get(allocation.get("end_variable", ""), ""))
+        if "time" in spec and (changed := files.read_limit(self.order["files"])):
+            # It was changed while the job waited, after the order had been written.
+            self.deadline = time.time() + timelimit.followed(spec["time"], changed)
         if command := allocation.get("limit_command"):
             self._asker = timelimit.Asker(command, node)
             if "time" in spec:
