@@ -52,6 +52,16 @@ def test_a_pause_outlives_the_daemon_and_ends_also_if_the_clock_is_set_back(fold
     on_a_bench(folder, test)
 
 
+@pytest.mark.parametrize(("snapshot", "state"), [(True, State.FAILED), (False, State.WAITING)])
+def test_work_is_not_done_again_because_a_snapshots_files_could_not_come_back(folder, snapshot, state):
+    async def test(bench):
+        job = bench.queue.job((await bench.submit(retries=1, snapshot=snapshot))[0])
+        pauses(bench, job, [{"exit_code": 0, "cause": "transfer", "message": "the disk is full"}])
+        assert job.state is state
+
+    on_a_bench(folder, test)
+
+
 def test_resumes_are_counted_apart_from_retries(folder):
     async def test(bench):
         job = bench.queue.job((await bench.submit(retries=1, resume_on=("timeout",), max_resumes=2))[0])

@@ -37,7 +37,9 @@ def judged(job: StoredJob, receipt: Receipt) -> Receipt:
 def rerun_after(job: StoredJob, receipt: Receipt) -> Rerun | None:
     if _wants_resume(job, receipt) and job.resumes < job.spec.max_resumes:
         return Rerun(is_resume=True)
-    if not job.retries_left:
+    # Such a job has done its work, and only its files could not be brought back.
+    is_undelivered = job.spec.snapshot and receipt.get("cause") == "transfer"
+    if is_undelivered or not job.retries_left:
         return None
     # The first retry comes at once. Later ones start ever further apart, which a long attempt never notices.
     used = job.spec.retries - job.retries_left

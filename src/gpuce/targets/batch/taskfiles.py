@@ -54,14 +54,13 @@ def gather(cluster: Cluster, answers: Sequence[Answer]) -> list[Evidence]:
             if not cluster.site.home.system:
                 raise
             gathered.append(Evidence(status=answer.status, unread=True))
-    # One look at a copy serves all the jobs that share it.
-    cut_short = {
-        job.submission.id: (job, evidence)
-        for answer, evidence in zip(answers, gathered, strict=True)
-        if (job := answer.question.attempt.job).spec.snapshot and _has_lost_its_shepherd(evidence)
-    }
-    for job, evidence in cut_short.values():
-        evidence.receipt = workspaces.after_lost_shepherd(job, cluster.site.home, evidence.receipt)
+    looked_at = set()
+    for answer, evidence in zip(answers, gathered, strict=True):
+        if (job := answer.question.attempt.job).spec.snapshot and _has_lost_its_shepherd(evidence):
+            # One look at a copy serves all the jobs that share it, but for those whose ending depends on it.
+            if job.submission.id not in looked_at or evidence.receipt.get("delivering"):
+                evidence.receipt = workspaces.after_lost_shepherd(job, cluster.site.home, evidence.receipt)
+            looked_at.add(job.submission.id)
     return gathered
 
 
