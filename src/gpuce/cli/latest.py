@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 
-from gpuce.api import calls
 from gpuce.cli.output import note
 from gpuce.connections.base import Connection
 from gpuce.model.errors import NotFound
@@ -14,13 +13,11 @@ def named_or_latest(connection: Connection, words: list[str]) -> list[str]:
     """An empty word, as from a variable that was not set, stays to be refused."""
     if words:
         return [part for word in words for part in word.replace(",", " ").split() or [word]]
-    own = connection.call(calls.SELECT, {**calls.job_filter(), "unfinished": False})
-    if not own:
+    if (latest := connection.latest_job()) is None:
         raise NotFound(f"you have no {'pretend ' * connection.pretend}jobs yet")
-    latest = own[-1].rpartition("-")[2]
     if sys.stderr.isatty():
         note(f"your latest job is {latest}")
-    return [latest]
+    return [str(latest)]
 
 
 def is_one_job(words: list[str]) -> bool:

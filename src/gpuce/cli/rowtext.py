@@ -10,9 +10,6 @@ from gpuce.cli.output import tally
 from gpuce.model.ordering import as_text, flattened
 from gpuce.model.units import format_duration
 
-# A sweep is in the first of these that one of its jobs is in.
-_MOST_TELLING = "running", "suspended", "waiting", "held", "failed", "lost", "cancelled", "succeeded"
-
 
 def row_view(row: ListingRow) -> JobView | SweepView:
     """Both have a name, a user, a target and a request."""
@@ -29,8 +26,7 @@ def row_id(row: ListingRow) -> str:
 def row_state(row: ListingRow) -> str:
     if job := row["job"]:
         return job["state"] + " (stale)" * job["stale"]
-    counts = row["sweep"]["counts"] if row["sweep"] else {}
-    return next(filter(counts.get, _MOST_TELLING), "-")
+    return row_view(row)["state"]
 
 
 def row_gpus(row: ListingRow) -> int:
@@ -60,7 +56,7 @@ def row_note(row: ListingRow, with_values: bool = True) -> str:
 def sweep_note(sweep: SweepView) -> str:
     """Such as `8 running, 67 waiting, 5 failed, 120 succeeded; about 35m left`."""
     counts = sweep["counts"]
-    parts = [tally({state: counts.get(state, 0) for state in _MOST_TELLING})]
+    parts = [tally(counts)]
     if left := time_left(sweep):
         parts.append(left)
     if sweep["reason"] and "running" not in counts:
