@@ -77,6 +77,37 @@ def test_on_a_terminal_a_sweep_is_one_row_and_unfinished_work_is_first(week):
     assert " running 2 " in words and "on GPU 0,1" in words
 
 
+@pytest.mark.parametrize(
+    ("changes", "columns", "note"),
+    [
+        ({}, 120, "8 running, 67 waiting, 5 failed, 120 succeeded; about 4h20m left"),
+        ({}, 80, "125/200, 5 failed; about 4h20m left"),
+        ({"target": "slurm"}, 80, "125/200, 5 failed; ~4h20m left"),
+        ({"name": "train_" * 9, "left_at_most": True}, 80, "125/200, 5 failed; <4h20m left"),
+        ({"counts": {"waiting": 200}, "seconds_left": None}, 80, "200 waiting; it waits and waits and wai…"),
+    ],
+)
+def test_a_sweeps_note_is_shortened_to_keep_it_on_one_line(week, monkeypatch, changes, columns, note):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    with SocketConnection(week.environ) as connection:
+        row = connection.call(calls.LISTING, calls.listing_params())["rows"][1]
+    counts = {"running": 8, "waiting": 67, "failed": 5, "succeeded": 120}
+    row["sweep"] |= {"counts": counts, "seconds_left": 15600, "left_at_most": False}
+    row["sweep"] |= {"reason": "it waits" + " and waits" * 9, **changes}
+    [[line]] = listing_table([row], None, None, shared=False).rows
+    assert line.endswith(f"  {note}")
+
+
+def test_an_opened_sweep_says_once_why_its_jobs_wait(week):
+    with SocketConnection(week.environ) as connection:
+        page = connection.call(calls.LISTING, calls.listing_params(calls.job_filter(["sweep:6"])))
+    page["sweep"]["reason"] = "needs 1 GPU; starts within 2h"
+    for row, reason in zip(page["rows"], ["needs 1 GPU", "needs 1"], strict=False):
+        row["job"]["reason"] = reason
+    table = listing_table(page["rows"][:2], page["sweep"], None, shared=False)
+    assert ["needs" in line for [line] in table.rows] == [False, True]
+
+
 def test_in_a_pipe_each_job_has_a_row_with_the_same_columns(ls):
     header, *rows = ls("--all").splitlines()
     assert header.split() == ["ID", "NAME", "STATE", "ON", "GPUS", "TIME", "NOTE"]
@@ -123,6 +154,15 @@ def test_jobs_are_chosen_by_target_and_a_backward_range_is_named(ls, week):
     client = package.Client()
     assert [job.id for job in client.jobs(sweep=2, on="local")] == [1, 2, 3]
     assert client.jobs(on="slurm") == []
+
+
+def test_python_sorts_as_the_command_does(ls):
+    client = package.Client()
+    assert [job.id for job in client.jobs(sweep=1, sort="-acc")] == [1, 3, 2]
+    with pytest.raises(Refused, match="did you mean acc"):
+        client.jobs(sweep=1, sort="acu")
+    with pytest.raises(Refused, match="give it to `sweep`"):
+        client.submit(["true"], params="runs.csv")
 
 
 def test_over_rest_it_shows_the_same(ls, week, monkeypatch):

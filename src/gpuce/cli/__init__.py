@@ -30,8 +30,8 @@ Run jobs on GPUs that are really idle.
 {commands}
 
 options:
-  --pretend N   use N pretend GPUs, kept apart from real jobs (or set GPUCE_PRETEND)
-  --server URL  use the queue that `gpuce serve` offers there (or set GPUCE_SERVER)
+  --pretend N   use N pretend GPUs, apart from real jobs (or set GPUCE_PRETEND)
+  --server URL  use the queue of `gpuce serve` there (or set GPUCE_SERVER)
   --version     print the version
 
 examples:
@@ -126,7 +126,10 @@ def load_command(name: str) -> CliCommand:
 def _help() -> str:
     loaded = {name: load_command(name) for name in command_names()}
     sections = [
-        [f"{title}:", *(f"  {name:9}{one.summary}" for name, one in loaded.items() if one.section == section)]
+        [
+            f"{title}:",
+            *(f"  {name:12}{one.summary}" for name, one in loaded.items() if one.section == section),
+        ]
         for section, title in _SECTIONS.items()
     ]
     return _HELP.format(commands="\n\n".join(map("\n".join, sections)))

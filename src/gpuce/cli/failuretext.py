@@ -18,6 +18,7 @@ _GROUPS_SHOWN, _LINES_OF_A_GROUP, _RANGES_NAMED = 10, 6, 12
 
 def job_lines(job: JobExplanation) -> list[str]:
     lines = [state_in_words(job), *(f"  {detail}" for detail in job["details"])]
+    lines += [f"  warning: {warning}" for warning in job["warnings"]]
     if tail := job.get("log_tail"):
         attempt = f" in attempt {job['attempts']}" if job["attempts"] > 1 else ""
         lines += [f"  its last lines{attempt}:", *_quoted(tail.split("\n"))]

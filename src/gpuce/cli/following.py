@@ -133,10 +133,12 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[dict[str, int]], None]]:
 
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task("")
+        task = bar.add_task("", visible=False)
 
         def show(counts: dict[str, int]) -> None:
             ended = sum(counts.get(state, 0) for state in FINAL)
-            bar.update(task, total=sum(counts.values()), completed=ended, description=tally(counts))
+            bar.update(
+                task, total=sum(counts.values()), completed=ended, description=tally(counts), visible=True
+            )
 
         yield show

@@ -18,7 +18,9 @@ from gpuce.cli.rowtext import (
     row_state,
     row_time,
     row_view,
+    standstill,
     sweep_note,
+    sweep_summaries,
 )
 from gpuce.model.units import counted
 
@@ -59,7 +61,7 @@ def listing_table(
         values, left_out = _value_columns(rows, sort_key, columns)
         columns += values
     else:
-        _make_room(columns, min(terminal.width_of(notes) - terminal.GAP, terminal.ROOM_FOR_LAST))
+        _fit_notes(rows, columns, notes)
     notes[0] = "NOTE" if any(notes[1:]) else ""
     header, *cells = zip(*columns, notes, strict=True)
     title_lines, *lines = terminal.fitted(header, cells, state_column=header.index("STATE"))
@@ -110,9 +112,28 @@ def _fixed_columns(
 
 
 def _note(row: ListingRow, sweep: SweepView | None, comparing: bool) -> str:
-    if sweep and (job := row["job"]) and job["state"] == "waiting" and job["reason"] == sweep["reason"]:
-        row = {**row, "job": {**job, "reason": None}}  # The title has said it.
+    job, in_title = row["job"], (sweep and sweep["reason"]) or ""
+    # The title may add when the next job starts.
+    if job and job["state"] == "waiting" and f"{in_title};".startswith(f"{job['reason']};"):
+        row = {**row, "job": {**job, "reason": None}}
     return terminal.cut(row_note(row, with_values=not comparing), _LONGEST_NOTE)
+
+
+def _fit_notes(rows: Sequence[ListingRow], columns: list[_Column], notes: _Column) -> None:
+    """Cuts names to make room for the notes, and then shortens each sweep's to one line."""
+    sweeps = {place: row["sweep"] for place, row in enumerate(rows, 1) if row["sweep"]}
+    usual = min(terminal.width_of(notes) - terminal.GAP, terminal.ROOM_FOR_LAST)
+    _make_room(columns, max([usual, *(len(sweep_summaries(sweep)[-1]) for sweep in sweeps.values())]))
+    for place, sweep in sweeps.items():
+        notes[place] = _one_line(sweep, _room_beside(columns))
+
+
+def _one_line(sweep: SweepView, room: int) -> str:
+    """Only the reason is ever cut, so on a terminal too narrow for the counts they wrap."""
+    summaries, reason = sweep_summaries(sweep), standstill(sweep)
+    ending = f"; {printable(reason[:_LONGEST_NOTE])}" if reason else ""
+    summary = next((one for one in summaries if len(one + ending) <= room), summaries[-1])
+    return terminal.cut(summary + ending, max(room, len(summary) + bool(ending)))
 
 
 def _room_beside(columns: Sequence[_Column]) -> int:

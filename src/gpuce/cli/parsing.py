@@ -1,6 +1,7 @@
 """What the commands' argument parsers share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Literal, NamedTuple, NoReturn
@@ -15,7 +16,8 @@ BEFORE_COMMAND = {"--pretend": "N", "--server": "URL"}
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
     # Without a width, argparse imports shutil, and with it three compression libraries.
-    return argparse.RawDescriptionHelpFormatter(prog, max_help_position=26, width=100)
+    width = (os.isatty(1) and os.get_terminal_size(1).columns) or 100
+    return argparse.RawDescriptionHelpFormatter(prog, max_help_position=26, width=min(width, 100))
 
 
 class Parser(argparse.ArgumentParser):

@@ -8,6 +8,7 @@ from gpuce.api.listing import ListingRow, SweepView
 from gpuce.api.types import JobView
 from gpuce.cli.output import tally
 from gpuce.model.ordering import as_text, flattened
+from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
 
 
@@ -54,22 +55,38 @@ def row_note(row: ListingRow, with_values: bool = True) -> str:
 
 
 def sweep_note(sweep: SweepView) -> str:
-    """Such as `8 running, 67 waiting, 5 failed, 120 succeeded; about 35m left`."""
-    counts = sweep["counts"]
-    parts = [tally(counts)]
-    if left := time_left(sweep):
-        parts.append(left)
-    if sweep["reason"] and "running" not in counts:
-        parts.append(sweep["reason"])
-    return "; ".join(parts)
+    return "; ".join(filter(None, (sweep_summaries(sweep)[0], standstill(sweep))))
 
 
-def time_left(sweep: SweepView) -> str:
+def sweep_summaries(sweep: SweepView) -> list[str]:
+    """From `8 running, 67 waiting, 5 failed, 120 succeeded; about 35m left` to `125/200, 5 failed; ~35m left`."""
+    whole = tally(sweep["counts"])
+    progress = ", ".join(filter(None, (ended_share(sweep), tally(mishaps(sweep)))))
+    short = progress if len(sweep["counts"]) > 1 else whole
+    forms = (whole, time_left(sweep)), (short, time_left(sweep)), (short, time_left(sweep, terse=True))
+    return ["; ".join(filter(None, form)) for form in forms]
+
+
+def standstill(sweep: SweepView) -> str | None:
+    """Why none of its jobs runs."""
+    return None if "running" in sweep["counts"] else sweep["reason"]
+
+
+def ended_share(sweep: SweepView) -> str:
+    return f"{sum(sweep['counts'].get(state, 0) for state in FINAL):,}/{sweep['count']:,}"
+
+
+def mishaps(sweep: SweepView) -> dict[str, int]:
+    return {state: sweep["counts"].get(state, 0) for state in ("failed", "lost", "held", "cancelled")}
+
+
+def time_left(sweep: SweepView, terse: bool = False) -> str:
     if (left := sweep["seconds_left"]) is None:
         return ""
     # Seconds would be a false precision.
     rounded = round(left / 60) * 60 if left > 120 else max(round(left), 1)
-    return f"{'at most' if sweep['left_at_most'] else 'about'} {format_duration(rounded)} left"
+    words, sign = ("at most ", "<") if sweep["left_at_most"] else ("about ", "~")
+    return f"{sign if terse else words}{format_duration(rounded)} left"
 
 
 def place_of(view: JobView | SweepView) -> str:

@@ -44,7 +44,7 @@ def cut(text: str, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, width - 1).rstrip() + "…"
 
 
-def wrapped(text: str, width: int) -> list[str]:
+def wrapped(text: str, width: int, whole_paths: bool = False) -> list[str]:
     if cell_len(text) <= width:
         return [text]
     lines: list[str] = []
@@ -53,7 +53,7 @@ def wrapped(text: str, width: int) -> list[str]:
         if lines and cell_len(lines[-1]) + 1 + cell_len(word) <= width:
             lines[-1] += " " + word
             continue
-        while cell_len(word) > width:
+        while cell_len(word) > width and not (whole_paths and word.startswith("/")):
             lines.append(set_cell_size(word, width).rstrip() or word[0])
             word = word[len(lines[-1]) :]
         lines.append(word)
@@ -63,7 +63,10 @@ def wrapped(text: str, width: int) -> list[str]:
 def fitted(
     header: Sequence[str] | None, cells: Sequence[Sequence[str]], state_column: int
 ) -> list[list[str]]:
-    """The lines of each row, after those of the header. The cells must be printable. The last column wraps."""
+    """The lines of each row, after those of the header. The cells must be printable. The last column wraps.
+
+    With no header the rows are facts, and a long path is left for the terminal to fold, so that it can be copied.
+    """
     rows, room = [header, *cells] if header else cells, screen_size().columns
     widths = [width_of(column) for column in zip(*rows, strict=True)][:-1]
     every = range(len(widths))
@@ -74,10 +77,13 @@ def fitted(
             if widths[widest := max(numbers, key=widths.__getitem__)] <= least + GAP:
                 break
             widths[widest] -= 1
-    return [_lines(row, widths, room, state_column, is_header=row is header) for row in rows]
+    return [_lines(row, widths, room, state_column, header) for row in rows]
 
 
-def _lines(row: Sequence[str], widths: list[int], room: int, state_column: int, is_header: bool) -> list[str]:
+def _lines(
+    row: Sequence[str], widths: list[int], room: int, state_column: int, header: Sequence[str] | None
+) -> list[str]:
+    is_header, whole_paths = row is header, header is None
     styles: list[int | None] = [_BOLD if is_header else None] * len(row)
     styles[state_column] = styles[state_column] or _COLOURS.get(
         row[state_column].partition(" ")[0].rstrip(":")
@@ -88,10 +94,12 @@ def _lines(row: Sequence[str], widths: list[int], room: int, state_column: int, 
         line += _styled(text, style) + " " * (width - cell_len(text))
     indent, last = sum(widths), row[-1]
     if not last or room - indent >= min(cell_len(last), ROOM_FOR_LAST):
-        first, *rest = (_styled(part, styles[-1]) for part in wrapped(last, max(room - indent, 0)))
+        first, *rest = (
+            _styled(part, styles[-1]) for part in wrapped(last, max(room - indent, 0), whole_paths)
+        )
         return [(line + first).rstrip(), *(" " * indent + part for part in rest)]
     indent = min(widths[0] if widths else 0, room // 2)
-    beneath = [] if is_header else wrapped(last, room - indent)
+    beneath = [] if is_header else wrapped(last, room - indent, whole_paths)
     return [line.rstrip(), *(" " * indent + _styled(part, _DIM) for part in beneath)]
 
 

@@ -23,6 +23,7 @@ from gpuce.formats.options import canonical
 from gpuce.formats.sweep import MAX_JOBS, as_text
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import to_ranges
+from gpuce.model.ordering import Ordering
 from gpuce.submitting import submission
 from gpuce.submitting.changes import changes
 from gpuce.submitting.scripts import ScriptUse
@@ -122,9 +123,11 @@ class Client:
         user: str | None = None,
         sweep: Job | int | None = None,
         on: str | None = None,
+        sort: str | None = None,
     ) -> list[Job]:
         """The queue's stored jobs, or those with this name, state, user or target. `sweep` is any job of one.
 
+        `sort` is a parameter or a key of the results, as for `gpuce ls --sort`, such as `"-accuracy"`.
         A system daemon lists other users' too, without their private fields; `Job.user` says whose each is.
         Unless you are an administrator, `name` finds only yours. A WLCG token sees only its subject's jobs.
         """
@@ -133,7 +136,14 @@ class Client:
         with self._connect() as connection:
             ids = None if sweep is None else [f"sweep:{_plain(sweep)}"]
             wanted = job_filter(ids, for_daemon(name), [state] if state else [], user=user, target=on)
-            return list(map(job_from, connection.with_tails(connection.every_job(wanted))))
+            jobs = list(map(job_from, connection.with_tails(connection.every_job(wanted))))
+        if sort is not None:
+            ordering = Ordering(as_text(sort))
+            jobs.sort(
+                key=lambda job: ordering.place(job.id, job.params, job.result), reverse=ordering.descending
+            )
+            ordering.check()
+        return jobs
 
     def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
@@ -275,7 +285,9 @@ class Client:
 
 
 def _canonical(options: JobOptions) -> Options:
-    given = canonical(_plain(options), "job option")
+    if "params" in (plain := _plain(options)):
+        raise Refused("`params` makes several jobs, and is not a job option; give it to `sweep`")
+    given = canonical(plain, "job option")
     for name in given:
         if name in ("input", "output"):
             given[name] = list(map(as_text, given[name]))

@@ -24,10 +24,13 @@ from gpuce.submitting import read_jdl, submission
 
 @command("jobs", "queue a command, a script, a job file or a sweep", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.usage = "%(prog)s [options] ([--] COMMAND... | SCRIPT [ARG...] | FILE | --commands FILE)"
+    parser.usage = (
+        "%(prog)s [options] [--] COMMAND...\n"
+        "       %(prog)s [options] (SCRIPT [ARG...] | FILE | --commands FILE)"
+    )
     parser.examples(
         "gpuce submit -g 2 -t 12h python train.py",
-        "gpuce submit --param lr=0.1,0.01 --param seed=1..5 -- python train.py --lr {lr} --seed {seed}",
+        "gpuce submit --param lr=0.1,0.01 --param seed=1..5 python train.py {lr} {seed}",
         "gpuce submit --params runs.csv -- python train.py --model {model} --lr {lr}",
         "gpuce submit --after 12 --gpus 0 -- python plot.py",
         "gpuce submit --time 2h job.sbatch data.csv",
@@ -133,7 +136,10 @@ def _report(connection: Connection, accepted: Accepted, wait: bool, as_json: boo
     first, count = accepted["id"], accepted["count"]
     everything = [f"sweep:{first}"]
     if not as_json:
-        print("\n".join(map(str, range(first, first + count))), flush=True)
+        ids = range(first, first + count)
+        # A sweep's ids would push its warnings off the screen.
+        as_range = count > 1 and sys.stdout.isatty()
+        print(f"{first}-{ids[-1]}" if as_range else "\n".join(map(str, ids)), flush=True)
     if accepted["sweep"] and sys.stderr.isatty() and not wait:
         note(f"queued as sweep:{first}; `gpuce wait sweep:{first}` shows its progress")
     status = 0

@@ -12,7 +12,7 @@ from gpuce.model.units import format_size
 _HEADER = "USER", "RUNNING", "WAITING", "GPUS", "OUTSIDE", "WANTED", "RECENT", "SHARE", "WEIGHT", "DISK"
 
 
-@command("site", "show who holds and waits for what, with each user's fair share and disk use", remote=True)
+@command("site", "show each user's jobs, GPUs, fair share and disk use", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "GPUS are those of a user's running jobs, over their limit. OUTSIDE are cards that they hold without\n"

@@ -15,9 +15,19 @@ from gpuce.api.listing import ListingRow, SweepView
 from gpuce.api.types import DeviceView, JobView
 from gpuce.cli.cardtext import card_cells
 from gpuce.cli.output import printable
-from gpuce.cli.rowtext import pairs, place_of, row_gpus, row_note, row_state, row_time, row_view, time_left
+from gpuce.cli.rowtext import (
+    ended_share,
+    mishaps,
+    pairs,
+    place_of,
+    row_gpus,
+    row_note,
+    row_state,
+    row_time,
+    row_view,
+    time_left,
+)
 from gpuce.cli.top.sources import LogLine, QueueLine, QueueState
-from gpuce.model.states import FINAL
 from gpuce.model.units import counted
 
 GREEN, BLUE, YELLOW, RED, GREY = "#9ece6a", "#7dcfff", "#e0af68", "#f7768e", "#8b93b8"
@@ -134,10 +144,8 @@ def _row(line: QueueLine, row: ListingRow, is_open: bool, width: int) -> dict[st
 
 def _progress(sweep: SweepView, width: int) -> Cell:
     """What matters most comes first, since a narrow terminal cuts it."""
-    counts, left = sweep["counts"], time_left(sweep)
-    ended = sum(counts.get(state, 0) for state in FINAL)
-    notable = counts_cell({state: counts.get(state, 0) for state in ("failed", "lost", "held", "cancelled")})
-    parts = cell(f"{ended:,}/{sweep['count']:,}"), notable, cell(left, GREY) if left else ()
+    left = time_left(sweep, terse=width < _WIDE)
+    parts = cell(ended_share(sweep)), counts_cell(mishaps(sweep)), cell(left, GREY) if left else ()
     return (_sweep_bar(sweep, 10) + cell(" ") if width >= _WIDE else ()) + _with_commas(parts)
 
 
