@@ -191,3 +191,10 @@ def test_a_token_changes_what_a_job_runs_only_on_a_target_that_it_could_submit_t
         assert client.update(job, priority=1) == 1
         with pytest.raises(Refused, match="does not offer the target 'local'"):
             client.update(job, env={"LD_PRELOAD": "x"})
+
+
+def test_python_is_warned_as_the_command_would_warn(gpuce):
+    job = gpuce.submit("--", "false")
+    gpuce.finish(dependant := gpuce.submit("--after", job, "--", "true"))
+    with serving(gpuce) as url, pytest.warns(UserWarning, match=f"`gpuce retry {dependant}`"):
+        Client(server=url, token=gpuce("token", "create").stdout.strip()).retry(job)

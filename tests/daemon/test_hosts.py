@@ -94,6 +94,7 @@ def test_every_control_works_from_another_host(gpuce, login2):
     open_gate(gpuce)
     login2("retry", local)
     assert (login2.output(later), login2.finish(local)["attempts"]) == ("later\n", 2)
+    assert login2.json("why")["id"] == later
     assert [job["id"] for job in login2.json("wait", later, "--state", "succeeded")] == [later]
     login2("purge", f"{batch}-{later}")
     assert gpuce.json("ls", "--all") == login2.json("ls", "--all") == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from itertools import islice
@@ -44,7 +45,8 @@ class Client:
     and `GpuceError` for other failures.
 
     The controls, from `cancel` to `purge`, return how many jobs they changed. Given one job that is in the
-    wrong state they raise `Refused`, and given a list they skip such jobs.
+    wrong state they raise `Refused`, and given a list they skip such jobs. What the command would warn
+    of is a Python warning.
     """
 
     def __init__(
@@ -279,6 +281,8 @@ class Client:
     ) -> int:
         with self._connect() as connection:
             result = connection.control(verb, job_filter(ids, older_than=older_than), options)
+        for warning in result["warnings"]:
+            warnings.warn(warning, stacklevel=3)
         if result["problems"]:
             raise Refused("; ".join(result["problems"]))
         return result["count"]
