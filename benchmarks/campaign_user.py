@@ -34,7 +34,7 @@ class User:
         self._destroyed_receipts = set()
         # The GPUs that each updated job was submitted with, and the same for those updated before the last damage.
         self._updated, self._updated_before_damage = {}, {}
-        self._mending = threading.RLock()
+        self._mending, self._repairing = threading.RLock(), threading.Lock()
         self._mender = ThreadPoolExecutor(1)
         self.mended = self._mender.submit(lambda: None)
 
@@ -77,8 +77,9 @@ class User:
 
     def command(self, verb, *words):
         while not self.called_off:
-            with self.gpuce.start(verb, *words) as client:
-                self.clients.append(client)
+            with self._repairing:
+                self.clients.append(client := self.gpuce.start(verb, *words))
+            with client:
                 try:
                     stdout, stderr = client.communicate(timeout=600)
                 finally:
@@ -122,9 +123,12 @@ class User:
             self.command("release", "--all")
 
     def _repair(self):
-        """False if a shepherd or a command has started another daemon first."""
-        self.gpuce("daemon", "stop", status=None)
-        result = self.gpuce("repair", status=None)
+        """False if a shepherd has started another daemon first. Open commands would too, so they are repeated later."""
+        with self._repairing:
+            for client in list(self.clients):
+                client.kill()
+            self.gpuce("daemon", "stop", status=None)
+            result = self.gpuce("repair", status=None)
         if "a daemon is using the store" in result.stderr:
             return False
         assert result.returncode == 0, result.stderr

@@ -180,3 +180,17 @@ os._exit(0)
     gpuce.execute(sys.executable, "-c", killed)
     assert damages.store_of(gpuce).with_name("store.db-journal").exists()
     assert gpuce.show(job)["name"] == "true"
+
+
+def test_a_spoilt_last_page_of_a_long_value_is_found_and_repaired(gpuce):
+    script = f"""echo '{{"long": "{"x" * 6000}", "last": "here"}}' >"$GPUCE_RESULT" """
+    gpuce.finish(job := gpuce.submit("--", "sh", gpuce.write("job.sh", script)))
+    gpuce("daemon", "stop")
+    store = host_folder(gpuce) / "store.db"
+    damages.zero_page(store, store.read_bytes().index(b'"last":"here"') // damages.PAGE_BYTES + 1)
+    with damages.reading(store) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert "`gpuce repair`" in gpuce("show", job, status=1).stderr
+    gpuce("daemon", "stop")
+    assert gpuce.json("repair")["jobs"] == 1
+    assert gpuce.show(job)["state"] == "succeeded"

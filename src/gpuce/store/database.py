@@ -77,10 +77,12 @@ def explain(error: sqlite3.Error | OSError, path: str) -> str:
             "Free some space; no job is lost."
         )
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return (
-            f"the store {path} is damaged ({error}) and was left as it is. `gpuce repair` saves what it can."
-        )
+        return _damaged(path, error)
     return f"cannot use the store {path}: {error}"
+
+
+def _damaged(path: str, sign: object) -> str:
+    return f"the store {path} is damaged ({sign}) and was left as it is. `gpuce repair` saves what it can."
 
 
 def _is_disk_fault(error: sqlite3.Error) -> bool:
@@ -148,6 +150,13 @@ class Database:
         """The first column of the first row, or None."""
         rows = self.rows(query, *values)
         return rows[0][0] if rows else None
+
+    def parsed(self, document: str) -> Any:
+        """A column of JSON. SQLite does not notice if the last page of a long value is spoilt."""
+        try:
+            return json.loads(document)
+        except ValueError:
+            raise GpuceError(_damaged(self.path, "a value cannot be read")) from None
 
     def write(self, statement: str, *values: object) -> None:
         self.write_many(statement, [values])

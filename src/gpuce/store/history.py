@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 
 from gpuce.model.attempt import Receipt
@@ -30,16 +29,18 @@ class History:
         serial, more = 0, True
         while more and (page := self._database.rows(query, job.id, serial)):
             serial, more = page[-1][0], len(page) == _PAGE
-            yield from (json.loads(receipt) for _, receipt in page)
+            yield from (self._database.parsed(receipt) for _, receipt in page)
 
     def last_receipt(self, job: StoredJob) -> Receipt | None:
         query = "SELECT receipt FROM attempts WHERE job = ? ORDER BY serial DESC LIMIT 1"
-        receipt: Receipt | None = json.loads(self._database.value(query, job.id) or "null")
+        receipt: Receipt | None = self._database.parsed(self._database.value(query, job.id) or "null")
         return receipt
 
     def receipts_by_serial(self, job: StoredJob) -> dict[int, Receipt]:
         query = "SELECT serial, receipt FROM attempts WHERE job = ? ORDER BY serial"
-        return {serial: json.loads(receipt) for serial, receipt in self._database.rows(query, job.id)}
+        return {
+            serial: self._database.parsed(receipt) for serial, receipt in self._database.rows(query, job.id)
+        }
 
     def keep_receipt(self, job: StoredJob, serial: int, receipt: Receipt) -> None:
         self._database.write(

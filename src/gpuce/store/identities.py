@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import Any, NamedTuple
 
@@ -70,4 +69,4 @@ class BanTable:
 
 
 def _rows(database: Database, kind: Identity) -> list[list[Any]]:
-    return [json.loads(document) for (document,) in database.rows(OF_KIND, kind)]
+    return [database.parsed(document) for (document,) in database.rows(OF_KIND, kind)]

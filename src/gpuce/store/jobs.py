@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
@@ -314,7 +313,7 @@ class Jobs:
 
     def _load(self, row: Any, outline: bool) -> StoredJob:
         job_id, submission, revision, name, variant, state, life, ended_at, due_at, details = row
-        params, line = json.loads(variant) if variant else ({}, None)
+        params, line = self._database.parsed(variant) if variant else ({}, None)
         job = StoredJob(
             id=job_id,
             submission=(self._submissions.outline if outline else self._submissions.get)(
@@ -324,10 +323,10 @@ class Jobs:
             params=params,
             line=line,
             state=State(state),
-            life=life and msgspec.convert(json.loads(life), Life),
+            life=life and msgspec.convert(self._database.parsed(life), Life),
             ended_at=ended_at,
             due_at=due_at,
-            **json.loads(details),
+            **self._database.parsed(details),
         )
         if not outline:
             self._known[job_id] = job

@@ -25,6 +25,14 @@ _PAGE_BYTES = 4096
 _STEP_PART = 256
 _LAST_KEY = 1 << 36
 _KEPT_BY_TRIGGERS = "tallies", "totals", "subject_totals", "footprints"
+# Those of every format.
+_JSON_COLUMNS = {
+    "meta": {"value"},
+    "submissions": {"document", "outline"},
+    "jobs": {"details", "standing", "life", "revision", "variant"},
+    "attempts": {"receipt"},
+    "identities": {"document"},
+}
 _DROP_UNREADABLE = """
     DELETE FROM meta WHERE NOT json_valid(value) OR name = 'compared_up_to';
     DELETE FROM submissions WHERE NOT json_valid(document);
@@ -49,9 +57,21 @@ class Repaired(NamedTuple):
 def is_sound(path: str) -> bool:
     try:
         with closing(sqlite3.connect(path)) as store:
-            return bool(store.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",))
-    except sqlite3.DatabaseError:
+            if store.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                return False
+            for document in _doubtful_documents(store):
+                json.loads(document)
+    except (sqlite3.DatabaseError, ValueError):
         return False
+    return True
+
+
+def _doubtful_documents(store: sqlite3.Connection) -> Iterator[str]:
+    """SQLite's own check passes over the last page of a long value. Its JSON is stricter than Python's."""
+    for table, columns in _JSON_COLUMNS.items():
+        for column in columns & {row[1] for row in store.execute(f"PRAGMA table_info({table})")}:
+            query = f"SELECT {column} FROM {table} WHERE {column} != '' AND NOT json_valid({column})"
+            yield from (document for (document,) in store.execute(query))
 
 
 def repair(home: Home) -> Repaired | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import OrderedDict
 from typing import NamedTuple
@@ -109,6 +108,7 @@ class Submissions:
             self._cache.move_to_end(name)
             return known[0]
         if revision:
+            self._database.parsed(revision)  # It may be damaged.
             # It shares the rest with the one that it was made from.
             submission, size = self._cached(first_id, "", outlined).revised(revision), _size(revision)
         else:
@@ -116,7 +116,7 @@ class Submissions:
             document = self._database.value(f"SELECT {column} FROM submissions WHERE id = ?", first_id)
             if outlined and document is None:
                 return self.get(first_id)
-            submission, size = msgspec.convert(json.loads(document), Submission), _size(document)
+            submission, size = msgspec.convert(self._database.parsed(document), Submission), _size(document)
         self._cache[name] = submission, size
         self._cached_bytes += size
         self.bytes_read += size

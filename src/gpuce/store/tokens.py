@@ -46,6 +46,6 @@ class TokenTable:
     def _select(self, condition: str, value: object) -> list[StoredToken]:
         rows = self._database.rows(f"SELECT * FROM tokens WHERE {condition}", value)
         return [
-            StoredToken(hashed, uid, json.loads(name), scopes.split(), *rest)
+            StoredToken(hashed, uid, self._database.parsed(name), scopes.split(), *rest)
             for hashed, uid, name, scopes, *rest in rows
         ]

@@ -16,7 +16,7 @@ class StoredValue(Generic[T]):
         self._text = database.value("SELECT value FROM meta WHERE name = ?", name) or json.dumps(default)
 
     def get(self) -> T:
-        value: T = json.loads(self._text)
+        value: T = self._database.parsed(self._text)
         return value
 
     def set(self, value: T) -> None:
