@@ -1,6 +1,7 @@
 """The queue under random histories, with restarts, against a plain account of what must hold."""
 
 import random
+import time
 from collections import Counter
 
 import msgspec
@@ -19,6 +20,7 @@ STEPS = [
     *["add", "begin", "succeed", "fail"] * 3,
     "lose",
     "void",
+    "end_pause",
     "cancel",
     "hold",
     "release",
@@ -50,6 +52,8 @@ class History:
 
     @staticmethod
     def suits(step, job):
+        if step == "end_pause":
+            return job.due_at
         return job.state in VERBS[step] if step in VERBS else job.ready if step == "begin" else job.life
 
     async def act(self, step, job):
@@ -61,6 +65,8 @@ class History:
             assert job.token not in self.tokens
             self.tokens.add(job.token)
             self.attempts[job.id] += 1
+        elif step == "end_pause":
+            bench.queue.ledger.end_pause(job)
         elif step == "void":
             bench.target.attempts[job.id].report(NeverStarted())
             self.attempts[job.id] -= 1
@@ -110,6 +116,8 @@ class History:
 @pytest.mark.parametrize("seed", slow_after(4, range(30)))
 def test_no_history_breaks_a_promise(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
+    # A pause between attempts is then ended only by a step.
+    monkeypatch.setattr(time, "time", lambda: 1.8e9)
     # With none taken at once, every consequence is still pending when the daemon is restarted.
     if seed % 2:
         monkeypatch.setattr(dependencies, "_STEPS_AT_ONCE", ())

@@ -64,6 +64,8 @@ def assert_kept(make_driver, standin, released):
         text = json.dumps(tour(gpuce))
         gpuce.close()
         text = text.replace(str(gpuce.folder), "FOLDER")
+        # A dry run has gained comments with the first job's whole request.
+        text = re.sub(r'\\n# (the first job|name|command|folder|stdout|stderr|options):[^\\"]*', "", text)
         # Where in the state folder a job's logs are is no promise. That each has two of its own is.
         return json.loads(re.sub(r"state/\w+/0/(?:\d+/)?(\d+)[./](stdout|stderr)", r"LOGS/\1/\2", text))
 
