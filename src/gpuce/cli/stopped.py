@@ -20,6 +20,9 @@ def without_daemon(home: Home) -> ExitStack:
         if time.monotonic() > deadline:
             # systemd would start a site's daemon again.
             or_else = ", or `systemctl stop gpuce` if systemd runs it" * home.system
-            raise Refused(f"a daemon is using the store; first run `gpuce daemon stop`{or_else}")
+            raise Refused(
+                f"a daemon is using the store; first run `gpuce daemon stop`{or_else}. "
+                "A command that is still open, such as `gpuce wait` or `gpuce top`, starts one again"
+            )
         time.sleep(0.05)
     return lock
