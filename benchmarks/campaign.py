@@ -131,9 +131,7 @@ class Campaign:
             for job, number in user.numbers.items():
                 if wrong := self.untruth(user, jobs.get(job), number, seen):
                     broken.append(f"job {number} {wrong}")
-                elif (
-                    job in jobs and number in cards and not user.is_shown_as_it_ran(jobs[job], cards[number])
-                ):
+                elif job in jobs and number in cards and jobs[job]["request"]["gpus"] != cards[number]:
                     broken.append(f"job {number} had {cards[number]} cards, which is not its request")
         return states, broken + self.leftovers()
 

@@ -1,9 +1,8 @@
 """The user in a fault campaign, who does what a person would, and knows what gpuce has acknowledged.
 
-Damage excuses little. A job may lack its exit code if its receipt was on a zeroed page. Its state must
+Damage excuses one thing: a job may lack its exit code if its receipt was on a zeroed page. Its state must
 still be true. Damage may also undo a cancel, which the user then repeats. As with any cancel that comes too late,
-the job must then be reported as it really ended. An update that damage has undone is not repeated, and a job that
-had started with it may then be shown with the request that it was submitted with.
+the job must then be reported as it really ended.
 """
 
 import contextlib
@@ -32,8 +31,6 @@ class User:
         self._job, self._options, self._updates = job, options, updates
         self._random, self._damage_random = random.Random(seed), random.Random(-seed)
         self._destroyed_receipts = set()
-        # The GPUs that each updated job was submitted with, and the same for those updated before the last damage.
-        self._updated, self._updated_before_damage = {}, {}
         self._mending, self._repairing = threading.RLock(), threading.Lock()
         self._mender = ThreadPoolExecutor(1)
         self.mended = self._mender.submit(lambda: None)
@@ -52,7 +49,6 @@ class User:
                 raise RuntimeError(f"the ids {reused} were given out twice")
             self.numbers.update(zip(ids, numbers, strict=True))
             if self._updates and self._random.random() < 0.5:
-                self._updated.update(dict.fromkeys(ids, gpus))
                 self.command("update", f"sweep:{ids[0]}", "--gpus", 3 - gpus)
             if self._random.random() < 0.5:
                 self.cancelled.add(victim := self._random.choice(previous + ids))
@@ -68,7 +64,6 @@ class User:
             with self._mending:
                 self._destroyed_receipts |= mishaps.damage_store(self.gpuce, self._damage_random, page)
                 self._mend(repair=page)
-                self._updated_before_damage = self._updated.copy()
 
         if ready := self.mended.done():
             self.mended.result()
@@ -105,14 +100,6 @@ class User:
             self.excused["exit codes on a zeroed page"] += 1
             return True
         return (job["state"], job["exit_code"]) == truth
-
-    def is_shown_as_it_ran(self, job, gpus):
-        """Whether its request is for as many GPUs as it had."""
-        shown = job["request"]["gpus"]
-        if gpus != shown == self._updated_before_damage.get(job["id"]):
-            self.excused["updates that damage undid"] += 1
-            return True
-        return gpus == shown
 
     def _mend(self, repair):
         with self._mending:

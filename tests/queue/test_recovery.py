@@ -342,3 +342,21 @@ def test_a_journal_that_has_lost_its_end_lifts_no_ban(folder, standin):
         journal.write_text("\n".join(journal.read_text().split("\n")[:-2]))
         system.start()
         assert system.root.json("ban") == banned
+
+
+def test_a_change_that_the_store_has_lost_comes_back(gpuce):
+    gpuce("drain", "local")
+    first, second, third = gpuce.sweep("--param", "n=1..3", "--name", "{n}", *gated())
+    gpuce("daemon", "stop")
+    gpuce("update", second, third, "--gpus", 2)
+    gpuce("update", third, "--gpus", 8, "--name", "last")
+    gpuce("undrain", "local")
+    for job in first, second:
+        started(gpuce, job)
+    lose_commits(gpuce)
+    shown = gpuce.json("ls")
+    assert [(job["request"]["gpus"], job["name"]) for job in shown] == [(1, "1"), (2, "2"), (8, "last")]
+    assert shown[2]["reason_code"] == "drained", "the store has lost nothing"
+    gpuce("undrain", "local")
+    open_gate(gpuce)
+    assert [len(gpuce.finish(job)["gpus"]) for job in (first, second, third)] == [1, 2, 8]

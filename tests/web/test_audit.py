@@ -46,6 +46,8 @@ def test_it_says_who_did_what_from_where_and_with_which_token(site):
         ("pool01", "127.0.0.1", "first", "open_log", False),
         ("pool01", "127.0.0.1", "first", "submit", True),
         ("alice", None, None, "add_token", False),
+        # A token is checked before a control's options are read.
+        ("alice", "127.0.0.1", own_id, "read", False),
         ("alice", "127.0.0.1", own_id, "cancel", True),
         (None, "127.0.0.1", forged_id, "whoami", True),
         ("alice", None, None, "submit", False),
@@ -53,10 +55,10 @@ def test_it_says_who_did_what_from_where_and_with_which_token(site):
     ]
     assert entries[1]["details"] == {"id": str(job), "count": "1", "target": "local"}
     assert (entries[1]["subject"], entries[1]["peer_user"]) == (site.subject("ann"), "sys")
-    assert entries[4]["details"]["token_id"] == own_id and entries[8]["details"] == {"who": "alice"}
+    assert entries[4]["details"]["token_id"] == own_id and entries[9]["details"] == {"who": "alice"}
 
     assert site.root.json("audit", "--subject", site.subject("ann"), "--refused") == entries[3:4]
-    assert site.root.json("audit", "--user", "alice", "-n", 2, "--since", "1h") == [entries[5], entries[7]]
+    assert site.root.json("audit", "--user", "alice", "-n", 2, "--since", "1h") == [entries[6], entries[8]]
     assert site.root.json("audit", "--token", own_id, "--until", "1h") == []
     assert len(site.root("audit").stdout.splitlines()) == 1 + len(entries)
     assert "administrator" in site.user("bob").refusal("audit")

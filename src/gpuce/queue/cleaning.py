@@ -254,7 +254,7 @@ def remove_files(home: Home, first_id: int, uid: int, key: str | None) -> None:
     with owners.acting_as(os.geteuid()):
         records.remove(home, first_id)
         export.remove_folder(home.submission_folder(first_id), uid)
-        records.forget_purges(home, first_id)
+        records.forget_notes(home, first_id)
         if key is not None:
             names.release_key(home, key)
 

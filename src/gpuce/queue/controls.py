@@ -58,6 +58,8 @@ class Control:
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self._revise = revise
+        # The jobs that now have each revision of each submission.
+        self._revised: dict[tuple[int, str], IdRanges] = defaultdict(IdRanges)
         # A few of the retried jobs that others have waited for.
         self._with_dependants: list[StoredJob] = []
         self._queue, self._verb, self._selection, self._asked_at = queue, verb, selection, asked_at
@@ -66,7 +68,7 @@ class Control:
         self._needs = Needs(0)
 
     async def carry_out(self) -> None:
-        queue, stopping = self._queue, self._verb in ("cancel", "hold", "update")
+        queue, stopping = self._queue, self._verb in ("cancel", "hold") or self._revise is not None
         with queue.admission.keeping_back(self._selection) if stopping else nullcontext():
             # Those that run hear first, however many wait.
             running = self._selection.with_open_attempts()
@@ -75,6 +77,7 @@ class Control:
             await self._on_attempts(running)
             async for page in self._selection.pages():
                 await self._on_jobs([job for job in page if job.id not in done])
+            await updates.note(queue, self._revised)
         queue.wake_all()
         left = {
             word: None for job in self._with_dependants for word in queue.prerequisites.cancelled_with(job)
@@ -148,6 +151,7 @@ class Control:
             raise Refused(f"job {job.id} was changed by another command meanwhile; look at it, and try again")
         if after.revision != before.revision:
             self._queue.revise(job, after)
+        self._revised[after.id, after.revision].update([job.id])
 
     async def _on_jobs(self, jobs: list[StoredJob]) -> None:
         acted = []

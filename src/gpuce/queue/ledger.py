@@ -63,13 +63,16 @@ class Ledger:
         self._show(job, Show(State.WAITING))
 
     def revise(self, job: StoredJob, revised: Submission) -> None:
-        """An open attempt must hold the same under the new options as under the old."""
         before, after = job.spec, revised.spec
         job.retries_left = max(job.retries_left + after.retries - before.retries, 0)
         job.due_at = None
         name = job.name if after.name == before.name else name_of(after, job.params, job.line)
         self._store.history.log(job, time.time(), "updated")
+        if job.life is not None:
+            self.load.add(job, -1)
         self._store.jobs.revise(job, revised, name)
+        if job.life is not None:
+            self.load.add(job)
 
     def warn(self, job: StoredJob, warnings: Sequence[str]) -> None:
         job.warnings = warnings

@@ -2,6 +2,7 @@
 
 The file is a draft until the store has the submission on the disk, so a draft was never acknowledged. A purge
 removes it, and notes in another file which jobs it deletes, since nothing else would show that they have ended.
+A third file has the changes that `update` and `retry` have made.
 These block.
 """
 
@@ -12,6 +13,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +24,8 @@ from gpuce.model.job import StoredJob, Submission
 from gpuce.model.names import name_of
 from gpuce.queue.dependencies import After
 from gpuce.store.submissions import Key
+
+N = TypeVar("N", bound=Struct)
 
 
 class SubmissionRecord(Struct, frozen=True, kw_only=True):
@@ -56,6 +60,14 @@ class Purge(Struct, frozen=True, array_like=True):
     serials: dict[int, int]
 
 
+class Revised(Struct, frozen=True, array_like=True):
+    # The store has the highest number that it knows of.
+    number: int
+    revision: str
+    # Each as its start and its stop.
+    ids: list[tuple[int, int]]
+
+
 def write_draft(home: Home, record: SubmissionRecord) -> None:
     path = _path(home, record.submission.id) + ".draft"
     with open(path, "w", opener=_private) as file:
@@ -87,24 +99,40 @@ def remove(home: Home, first_id: int) -> None:
 
 
 def note_purge(home: Home, first_id: int, jobs: Sequence[StoredJob]) -> None:
-    purge = Purge(time.time(), {job.id: job.serial for job in jobs})
-    with open(_path(home, first_id) + ".purged", "ab", opener=_private) as file:
-        # The line before may have been cut short by a full disk.
-        file.write(b"\n" + msgspec.json.encode(purge))
+    _append(_path(home, first_id) + ".purged", Purge(time.time(), {job.id: job.serial for job in jobs}))
 
 
 def purges(home: Home, first_id: int) -> list[Purge]:
+    return _notes(_path(home, first_id) + ".purged", Purge)
+
+
+def note_revision(home: Home, first_id: int, revised: Revised) -> None:
+    _append(_path(home, first_id) + ".revised", revised)
+
+
+def revisions(home: Home, first_id: int) -> list[Revised]:
+    return _notes(_path(home, first_id) + ".revised", Revised)
+
+
+def forget_notes(home: Home, first_id: int) -> None:
+    for suffix in ".purged", ".revised":
+        with suppress(FileNotFoundError):
+            os.unlink(_path(home, first_id) + suffix)
+
+
+def _append(path: str, note: Struct) -> None:
+    with open(path, "ab", opener=_private) as file:
+        # The line before may have been cut short by a full disk.
+        file.write(b"\n" + msgspec.json.encode(note))
+
+
+def _notes(path: str, kind: type[N]) -> list[N]:
     found = []
-    with suppress(OSError), open(_path(home, first_id) + ".purged", "rb") as file:
+    with suppress(OSError), open(path, "rb") as file:
         for line in file:
             with suppress(msgspec.MsgspecError):
-                found.append(msgspec.json.decode(line, type=Purge))
+                found.append(msgspec.json.decode(line, type=kind))
     return found
-
-
-def forget_purges(home: Home, first_id: int) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(_path(home, first_id) + ".purged")
 
 
 def _private(path: str, flags: int) -> int:

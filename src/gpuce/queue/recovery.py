@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import dropwhile
 
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
@@ -46,7 +47,9 @@ _Step = Callable[[], Awaitable[None]]
 async def recover(queue: Queue) -> None:
     await _compare_submissions(queue)
     steps, noted = [], await _notes_of_lost_attempts(queue)
-    for first_id in sorted({*queue.store.tallies.submissions(UNFINISHED), *noted}):
+    first_ids = sorted({*queue.store.tallies.submissions(UNFINISHED), *noted})
+    await _revise_as_noted(queue, first_ids)
+    for first_id in first_ids:
         submission = queue.store.submissions.get(first_id)
         if submission.count > 1:
             await _cancel_purged(queue, submission)
@@ -54,6 +57,20 @@ async def recover(queue: Queue) -> None:
             queue.targets.get(submission.spec.target)
         steps.append((submission.owner.uid, partial(_compare_attempts, queue, submission, noted[first_id])))
     await _as_owners(queue, steps)
+
+
+async def _revise_as_noted(queue: Queue, first_ids: list[int]) -> None:
+    store, home = queue.store, queue.site.home
+    known = store.revised_up_to.get()
+    for first_id, notes in await asyncio.to_thread(
+        lambda: [(one, records.revisions(home, one)) for one in first_ids]
+    ):
+        # Those that follow a lost one are repeated too, whichever host has numbered them.
+        for note in dropwhile(lambda note: note.number <= known, notes):
+            store.revised_up_to.set(max(store.revised_up_to.get(), note.number))
+            async for job_id in in_slices(job_id for ids in note.ids for job_id in range(*ids)):
+                if (job := queue.job(job_id)) and job.submission.revision != note.revision:
+                    queue.ledger.revise(job, store.submissions.get(first_id, note.revision))
 
 
 async def _notes_of_lost_attempts(queue: Queue) -> defaultdict[int, list[OpenNote]]:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
 from gpuce.api.options import OPTIONS, Options, flag
 from gpuce.model.errors import Refused
+from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.placeholders import names_in
 from gpuce.model.states import UNSTARTED
 from gpuce.model.units import format_duration
+from gpuce.queue import records
 from gpuce.queue.queue import Queue
+from gpuce.system import owners
 from gpuce.system.slices import in_slices
 from gpuce.targets.target import Target
 
@@ -98,3 +104,20 @@ async def _change_time_limit(
                 f"job {job.id} has run for {format_duration(ran)} already; --time is its whole limit"
             )
     await target.change_time_limit([target.attempts[job.id] for job in jobs if job.life is not None], seconds)
+
+
+async def note(queue: Queue, revised: Mapping[tuple[int, str], IdRanges]) -> None:
+    """Before the jobs can start, so that a store which loses the change does not show them as they were."""
+    if not revised:
+        return
+    home, latest = queue.site.home, queue.store.revised_up_to
+
+    def write(number: int) -> None:
+        for (first_id, revision), ids in revised.items():
+            ranges = [(some.start, some.stop) for some in ids.ranges()]
+            with suppress(OSError):  # Without it, only a mending is lost.
+                records.note_revision(home, first_id, records.Revised(number, revision, ranges))
+
+    latest.set(latest.get() + 1)
+    with owners.on_behalf_of(os.geteuid()):
+        await asyncio.to_thread(write, latest.get())

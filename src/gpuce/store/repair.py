@@ -34,7 +34,7 @@ _JSON_COLUMNS = {
     "identities": {"document"},
 }
 _DROP_UNREADABLE = """
-    DELETE FROM meta WHERE NOT json_valid(value) OR name = 'compared_up_to';
+    DELETE FROM meta WHERE NOT json_valid(value) OR name IN ('compared_up_to', 'revised_up_to');
     DELETE FROM submissions WHERE NOT json_valid(document);
     DELETE FROM attempts WHERE NOT json_valid(receipt);
     DELETE FROM jobs WHERE submission NOT IN (SELECT id FROM submissions)

@@ -41,6 +41,8 @@ class Store:
         self.next_id = StoredValue(database, "next_id", 1)
         # Each submission that was given a lower id has been compared with its files.
         self.compared_up_to = StoredValue(database, "compared_up_to", 1)
+        # The number of the latest change to jobs' options that is noted beside their submission's record.
+        self.revised_up_to = StoredValue(database, "revised_up_to", 0)
         # The submission that is being copied from another host's store.
         self.taking_over = StoredValue[int | None](database, "taking_over", None)
         # The reason for each target and device that is out of service, by name or UUID.
