@@ -9,12 +9,14 @@ import psutil
 import pytest
 
 from gpuce.api.calls import job_filter
+from gpuce.connections.local import SocketConnection
 from gpuce.daemon.access import Caller
 from gpuce.daemon.hosts import messages
 from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.home import Home
+from gpuce.model.errors import Forbidden
 from gpuce.model.job import Principal
 from gpuce.testing.driver import Driver, eventually
 from tests.support import damage, needs
@@ -261,6 +263,19 @@ def test_no_job_starts_inside_a_batch_job_that_has_ended(gpuce):
     gpuce.finish(outer)
     assert gpuce.finish(outer + 2)["state"] == "cancelled"
     assert not (gpuce.folder / "ran").exists()
+
+
+def test_another_hosts_job_is_changed_but_a_token_cannot_change_what_it_runs(gpuce, login2):
+    login2("drain", "local")
+    job = login2.submit("--", "sh", "-c", "echo $GPUCE_GPU_COUNT $WORD")
+    gpuce("update", job, "--env", "WORD=mine")
+    with SocketConnection(gpuce.environ) as connection:
+        connection.bearer = gpuce("token", "create").stdout.strip()
+        assert connection.control("update", job_filter([str(job)]), {"gpus": 2})["count"] == 1
+        with pytest.raises(Forbidden, match="cannot change --env"):
+            connection.control("update", job_filter([str(job)]), {"env": ["WORD=theirs"]})
+    login2("undrain", "local")
+    assert login2.output(job) == "2 mine\n"
 
 
 def test_a_subjects_control_reaches_only_its_own_jobs_on_another_host(tmp_path):

@@ -25,6 +25,7 @@ from gpuce.api.calls import (
     job_filter,
 )
 from gpuce.api.listing import Listing
+from gpuce.api.options import OWNERS_ONLY, flag
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import (
     Accepted,
@@ -219,9 +220,20 @@ class JobHandlers:
         return {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
 
     async def control(self, caller: Caller, params: ControlParams) -> Changed:
-        await self._reviser(caller, params)  # Another host would take our word for the caller's rights.
+        reviser = await self._reviser(
+            caller, params
+        )  # Another host would take our word for the caller's rights.
         # What an unanswered purge has removed is no longer there to be found.
         _, *others = await self.readers(caller, params["ids"] or [], strict=not caller.repeats, looking=False)
+        if (
+            others
+            and reviser
+            and caller.scopes is not None
+            and (names := OWNERS_ONLY & reviser.changes.keys())
+        ):
+            raise Forbidden(
+                f"a token cannot change {flag(min(names))} of the jobs in the queue of {others[0].host}"
+            )
         # First, since it may take their jobs over.
         parts = [await self._neighbourhood.control(reader, caller, params) for reader in others]
         parts.insert(0, await self.control_own(caller, params))

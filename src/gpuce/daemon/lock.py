@@ -15,7 +15,7 @@ from gpuce.system import disk
 
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 # A rival that has bound the lock's name may be about to listen, or may just have ended.
-_PAUSES = 0, 0.02, 0.1, 0.4
+_PAUSES = 0.02, 0.1, 0.4, 0
 
 
 def lock_queue(home: Home) -> ExitStack | None:
@@ -66,12 +66,12 @@ def _lock(home: Home) -> ExitStack | None:
         status = os.fstat(descriptor)
         name = f"gpuce-lock/{os.geteuid()}/{status.st_dev}/{status.st_ino}"
         for pause in _PAUSES:
-            time.sleep(pause)
             if named := _take_name(name, held):
                 break
             if holder := connect_abstract(home, name):
                 holder.close()
                 return None
+            time.sleep(pause)
         try:
             if not disk.try_lock(descriptor):
                 return None

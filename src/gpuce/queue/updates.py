@@ -1,4 +1,4 @@
-"""Changing the options of jobs that are with their target already."""
+"""What a change of options needs besides the ledger: the consent of a target that has the job, and a second record."""
 
 from __future__ import annotations
 
