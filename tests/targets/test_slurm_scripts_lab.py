@@ -230,4 +230,5 @@ def test_only_operators_give_a_running_job_more_time(gpuce):
     gpuce.reach(1, "running")
     assert "operators" in gpuce.refusal("update", "sweep:1", "--time", "20m")
     assert [job["request"]["time"] for job in gpuce.json("ls")] == [600, 1200]
-    assert [job["TimeLimit"] for job in shapes(gpuce)] == ["00:20:00"]
+    limits = gpuce.execute("squeue", "--noheader", "--array", "--format=%T %l").stdout.splitlines()
+    assert sorted(limits) == ["PENDING 20:00", "RUNNING 10:00"]
