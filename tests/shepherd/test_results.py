@@ -50,7 +50,7 @@ def test_a_result_becomes_strict_json_that_a_shared_queue_believes(written, resu
         (b'{"a": "\xff"}', "not UTF-8"),
         (b'{"a": %s}' % (b"1" * 5000), "too many digits"),
         (nested(17), "more than 16 levels"),
-        (b"[" * MOST_BYTES, "more than 16 levels"),
+        (b'{"a": %s}' % (b"[" * 8000 + b"]" * 8000), "more than 16 levels"),
         (b'{"a":"%s"}' % (b"x" * (MOST_BYTES - 7)), "larger than 16 KiB"),
     ],
     ids=range(10),
