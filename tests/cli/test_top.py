@@ -174,7 +174,11 @@ async def test_a_huge_log_is_only_tailed_and_stays_put_when_scrolled_back(gpuce)
     append("".join(f"\nline {number}." for number in range(20000)) + "\n")
     async with watching(gpuce.environ) as top:
         await top.sees("log", "line 19999.")
-        await top.press("l", "pageup")
+        await top.press("l")
+        await top.sees("log", "line 19980.", "line 19999.")
+        # New lines come just after the key.
+        top.app.log_pane.action_page_up()
+        top.app._draw_log()
         await top.sees("log", "scrolled back")
         before = top.text("log")
         append("more\n" * 100_000 + "the end\n")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rich.text import Text
 from textual import events
@@ -119,6 +119,11 @@ class LogPane(LinesPane):
         """Without laying out the screen again, which would be the larger part of `top`'s work."""
         self.set_reactive(LogPane.virtual_size, Size(0, lines))
         self.refresh()
+
+    def scroll_to(self, x: float | None = None, y: float | None = None, **how: Any) -> None:
+        """At once. Textual's keys scroll a moment later, by when new lines may have taken it to the end instead."""
+        how.update(animate=False, immediate=True)
+        super().scroll_to(x, y, **how)
 
     def follow(self, lines: Sequence[Text]) -> None:
         self.show(lines)
