@@ -207,7 +207,7 @@ def test_python_reads_directives_as_the_command_does(gpuce, monkeypatch):
     monkeypatch.chdir(gpuce.folder)
     client = Client()
     assert client.submit(["./" + script(gpuce, "-G2", mode=0o755)]).request["gpus"] == 2
-    name = script(gpuce, "-a 3,4", "echo $SLURM_ARRAY_TASK_ID $1", mode=0o755)
+    name = script(gpuce, "-a 3,4", "echo $SLURM_ARRAY_TASK_ID $1", "array.sbatch", 0o755)
     assert [client.logs(job).stdout for job in client.wait(client.submit_script(name, 1))] == [
         "3 1\n",
         "4 1\n",

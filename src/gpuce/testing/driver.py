@@ -65,8 +65,11 @@ class Driver:
 
     def write(self, name: str, content: str | bytes, mode: int = 0o644) -> Path:
         path = self.folder / name
-        path.write_bytes(os.fsencode(content))
-        path.chmod(mode)
+        # A program cannot be written to while a job is starting it.
+        draft = path.with_name(f".{path.name}.new") if mode & 0o111 else path
+        draft.write_bytes(os.fsencode(content))
+        draft.chmod(mode)
+        draft.replace(path)
         return path
 
     def spawn(
