@@ -19,7 +19,7 @@ from typing import (
     get_args,
 )
 
-from gpuce.api import identity, listing, publishing, types
+from gpuce.api import handover, identity, listing, publishing, types
 from gpuce.api.parameters import Parameter
 from gpuce.api.requests import COMMIT, JobRequest, RemoteJob
 
@@ -325,6 +325,22 @@ CONTROL_JOB = Call[ControlJobParams, types.Changed](
     _scope_of_verb,
     RestRoute("POST", "/jobs/{id}/controls/{verb}", "control_job"),
     _changes_nothing_twice,
+)
+
+
+# For a queue that has handed jobs to this one
+
+FOLLOW = Call[handover.FollowParams, handover.QueueNews](
+    "follow",
+    "The states of the jobs that another queue has handed over, with the receipts and logs of some.",
+    "compute.read",
+    RestRoute("POST", "/handed/follow", "follow"),
+)
+GIVE_BACK = Call[SomeJobs, list[str]](
+    "give_back",
+    "Cancel those of these jobs that have never started and that no other waits for, and return their ids.",
+    "compute.cancel",
+    RestRoute("POST", "/handed/give-back", "give_back"),
 )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
+from gpuce.api.handover import HandedBatch
 from gpuce.api.options import Options
 from gpuce.api.parameters import Parameter
 from gpuce.model.context import Context
@@ -69,6 +70,9 @@ class JobRequest(TypedDict):
     file_variables: list[FileVariable]
     sandbox: SandboxRequest | None
     script: Annotated[ScriptFile | None, Parameter(None)]
+    batch: Annotated[HandedBatch | None, Parameter(None)]
+    # Its files are not here yet, so nothing that needs them is checked. It is only for a preview.
+    unseen: Annotated[bool, Parameter(False)]
     identity: GridIdentity
     # A grid job's own word for each option and part of the sandbox, for messages.
     spelling: dict[str, str]
@@ -118,5 +122,6 @@ class RemoteJob(TypedDict):
     file_variables: Annotated[list[FileVariable], Parameter(list, "The lines of an --env-file")]
     sandbox: Annotated[SandboxRequest, Parameter(dict)]
     script: Annotated[ScriptText | None, Parameter(None, "A script with #SBATCH lines")]
+    batch: Annotated[HandedBatch | None, Parameter(None, "For another queue that hands its jobs over")]
     upload: Annotated[str | None, Parameter(None, pattern=UPLOAD_ID)]
     vo: Annotated[str | None, Parameter(None)]

@@ -37,6 +37,7 @@ def remote_job(request: JobRequest, upload: str) -> RemoteJob:
         ],
         "sandbox": {**sandbox, "inputs": inputs},
         "script": _script(request),
+        "batch": request["batch"],
         "upload": upload if local else None,
         "vo": request["identity"]["vo"],
     }

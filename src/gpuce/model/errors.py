@@ -9,6 +9,10 @@ class GpuceError(Exception):
     """Something failed that was not the caller's mistake."""
 
 
+class Unreachable(GpuceError):
+    """Another machine did not answer, so a call that was sent to it may or may not have been carried out."""
+
+
 class Refused(GpuceError):
     """A wrong call, an invalid job, or a request that cannot be honoured."""
 

@@ -59,6 +59,8 @@ def submission(
         "file_variables": file_variables,
         "sandbox": sandbox,
         "script": None,
+        "batch": None,
+        "unseen": False,
         "identity": identity or {"subject": None, "vo": None},
         "spelling": spelling or {},
         "warnings": warnings or [],

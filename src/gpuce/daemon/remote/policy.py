@@ -55,6 +55,8 @@ def request_for(
         "file_variables": job["file_variables"],
         "sandbox": msgspec.to_builtins(sandbox),
         "script": {**job["script"], "variables": {}, "one_job": False} if job["script"] else None,
+        "batch": job["batch"],
+        "unseen": False,
         "identity": {"subject": None, "vo": job["vo"]},
         "spelling": {},
         "warnings": [],

@@ -1,0 +1,1 @@
+"""Another machine's gpuce as a target."""
