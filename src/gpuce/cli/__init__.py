@@ -12,6 +12,7 @@ from gpuce import __version__
 from gpuce.cli import commands
 from gpuce.model.errors import GpuceError, NotRunnable, Refused
 from gpuce.system.interpreter import prefer_own_packages, restore_locale
+from gpuce.system.portability import require_linux
 
 if TYPE_CHECKING:
     from gpuce.cli.parsing import CliCommand, Section
@@ -22,6 +23,8 @@ _SECTIONS: dict[Section, str] = {
     "machine": "the machine",
     "site": "serving a site",
 }
+# It sets up SSH and the settings, which any system can do.
+_NEEDS_NO_QUEUE = "host"
 _HELP = """\
 usage: gpuce [--pretend N | --server URL] COMMAND ...
 
@@ -31,7 +34,7 @@ Run jobs on GPUs that are really idle.
 
 options:
   --pretend N   use N pretend GPUs, apart from real jobs (or set GPUCE_PRETEND)
-  --server URL  use the queue of `gpuce serve` there (or set GPUCE_SERVER)
+  --server URL  use the queue at ssh://DESTINATION or https://SITE (or set GPUCE_SERVER)
   --version     print the version
 
 examples:
@@ -83,7 +86,7 @@ def _pretend(count: str) -> None:
 
 def _server(url: str) -> None:
     if not url.strip() or url in command_names():
-        raise Refused("--server takes an address, such as https://ce.example.org:8443")
+        raise Refused("--server takes an address, such as ssh://me@box2 or https://ce.example.org:8443")
     os.environ["GPUCE_SERVER"] = url
 
 
@@ -102,8 +105,10 @@ def _dispatch(name: str, arguments: list[str]) -> int:
 
         raise Refused(f"unknown command {name!r}{instead_of_command(name, names) or '; see `gpuce --help`'}")
     command = load_command(name)
-    if os.environ.get("GPUCE_SERVER") and not command.remote and "--help" not in arguments:
-        raise Refused(f"`{name}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
+    if not command.remote and name != _NEEDS_NO_QUEUE and "--help" not in arguments:
+        if os.environ.get("GPUCE_SERVER"):
+            raise Refused(f"`{name}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
+        require_linux()
     return command.run(name, arguments)
 
 

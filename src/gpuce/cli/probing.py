@@ -30,6 +30,7 @@ from gpuce.settings import SITE_FILE, read_for_command
 from gpuce.shepherd.probe import VARIABLE
 from gpuce.submitting import submission
 from gpuce.system.context import outside_job
+from gpuce.system.signals import HeldSignals
 
 # What a site may demand of a job, or what chooses its node.
 _OPTIONS: tuple[OptionName, ...] = (
@@ -83,7 +84,7 @@ def probe(
     # A short job is let in sooner than one with the user's usual time.
     options: Options = {"name": "probe", "time": "5m", "retries": 0, "cwd": ".", **request.options}
     # A signal must not leave the job behind, so each is taken at a time of our choosing.
-    with _signals_held() as signals, _marker() as marker:
+    with HeldSignals(_ENDING) as signals, _marker() as marker:
         options["env"] = [f"{VARIABLE}={marker}"]
         try:
             accepted = connection.call(
@@ -116,13 +117,13 @@ def probe(
     return probefindings.added_to(before, outcome)
 
 
-def _await(connection: Connection, job_id: str, wait_limit: float, signals: set[signal.Signals]) -> JobView:
+def _await(connection: Connection, job_id: str, wait_limit: float, signals: HeldSignals) -> JobView:
     """The job once it has ended, or has waited for too long. Says why it waits."""
     began, said = time.monotonic(), ""
     look_at = began
     while not connection.wait([job_id], timeout=0.3)["done"]:
-        if caught := signal.sigtimedwait(signals, 0):
-            raise SystemExit(128 + caught.si_signo)
+        if caught := signals.take():
+            raise SystemExit(128 + caught)
         if (now := time.monotonic()) >= look_at:
             look_at = min(now + min(1 + (now - began) / 10, 10), max(began + wait_limit, now + 1))
             job = connection.show(job_id)
@@ -134,12 +135,12 @@ def _await(connection: Connection, job_id: str, wait_limit: float, signals: set[
     return connection.show(job_id)
 
 
-def _remove(connection: Connection, job_id: str, signals: set[signal.Signals]) -> None:
+def _remove(connection: Connection, job_id: str, signals: HeldSignals) -> None:
     """The daemon sees the cancel through, even if a second signal cuts our wait short."""
     connection.control("cancel", job_filter([job_id]))
     deadline = time.monotonic() + _LEAVING_SECONDS
     while not connection.wait([job_id], timeout=0.3)["done"]:
-        if signal.sigtimedwait(signals, 0) or time.monotonic() > deadline:
+        if signals.take() or time.monotonic() > deadline:
             note(f"job {job_id} is still being cancelled; after that, `gpuce purge {job_id}` deletes it")
             return
     connection.control("purge", job_filter([job_id]))
@@ -165,16 +166,6 @@ def _settings(target: str) -> dict[str, Any]:
         return read_for_command().targets.get(target, {})
     except GpuceError:
         return {}
-
-
-@contextmanager
-def _signals_held() -> Iterator[set[signal.Signals]]:
-    held = {number for number in _ENDING if signal.getsignal(number) != signal.SIG_IGN}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
-    try:
-        yield held
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from gpuce.model.errors import Refused
 from gpuce.submitting.scripts import ScriptUse, script_of
 from gpuce.system import context
 from gpuce.system.localtext import for_daemon
+from gpuce.system.portability import is_linux
 from gpuce.workspace.checkout import commit_around
 
 
@@ -66,10 +67,10 @@ def submission(
         "warnings": warnings or [],
         "cwd": cwd,
         "commit": commit,
-        "context": {**context.capture(), "environ": context.outside_job(environ)},
+        "context": {**(context.capture() if is_linux() else {}), "environ": context.outside_job(environ)},
         "default_target": environ.get("GPUCE_TARGET"),
         "foreground": foreground,
-        "mounts": os.readlink("/proc/self/ns/mnt") if foreground else None,
+        "mounts": os.readlink("/proc/self/ns/mnt") if foreground and is_linux() else None,
         "nonce": os.urandom(16).hex(),
     }
     if script and command:

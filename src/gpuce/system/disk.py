@@ -105,7 +105,7 @@ def _mount(path: str) -> tuple[str | None, list[str]]:
     while not os.path.exists(path) and path != "/":
         path = os.path.dirname(path)
     try:
-        descriptor = os.open(path, os.O_PATH)
+        descriptor = os.open(path, getattr(os, "O_PATH", os.O_RDONLY))
         try:
             with open(f"/proc/self/fdinfo/{descriptor}", "rb") as about:
                 mount_id = about.read().partition(b"mnt_id:")[2].split()[:1]
