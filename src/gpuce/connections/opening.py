@@ -11,6 +11,7 @@ from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import Refused
 
 if TYPE_CHECKING:
+    from gpuce.api.agent import HostSetup
     from gpuce.connections.rest import RestConnection
 
 
@@ -29,3 +30,26 @@ def open_service(
     from gpuce.connections.rest import RestConnection
 
     return RestConnection(address, environ, token, timeout)
+
+
+def open_host(
+    address: str,
+    environ: Mapping[str, str],
+    setup: HostSetup | None,
+    timeout: float,
+    unattended: bool,
+    name: str | None = None,
+) -> Connection:
+    """To the queue at an ssh:// or https:// address, which messages call by its `name` as a target.
+
+    It connects when it is called, and threads may call at once. Any trouble with the link, the login or the agent
+    is raised as `Unreachable`, and so is a silence of `timeout` seconds. If it is `unattended`, it never prompts.
+    """
+    if not address.startswith("ssh://"):
+        from gpuce.connections.service import ServiceConnection
+
+        return ServiceConnection(address, environ, timeout)
+    from gpuce.connections.ssh.connection import SshConnection
+    from gpuce.connections.ssh.openssh import OpenSsh
+
+    return SshConnection(OpenSsh(address, environ, unattended, timeout, name), setup)
