@@ -23,6 +23,7 @@ from gpuce.connections.channel import Channel
 from gpuce.connections.daemonprocess import DaemonProcess
 from gpuce.connections.envelope import DaemonReply, Envelope
 from gpuce.connections.logs import log_file
+from gpuce.connections.sharedstore import refuse_to_migrate
 from gpuce.connections.starting import DaemonFailed, connect, read_only_cause, start_daemon, start_reader
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import KINDS, GpuceError
@@ -51,6 +52,8 @@ class SocketConnection(Connection):
         self.address = ""
         self._channel: Channel | None = None
         self._has_sent = False
+        # Whether the daemon on this channel may be an older one, which a call would end.
+        self._is_unchecked = True
 
     def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         """A parameter named `timeout` counts from now, however often the call is made."""
@@ -77,6 +80,7 @@ class SocketConnection(Connection):
         repeats, failed_writes = count(), 0
         while True:
             if not self._connected():
+                refuse_to_migrate(self.home)
                 with delays.waiting_for(f"a daemon to start in {self.home.local}", expected_seconds=5):
                     if read_only_cause(self.home):
                         self._channel = start_reader(self.home, self.environ)
@@ -168,13 +172,16 @@ class SocketConnection(Connection):
     def _connected(self) -> Channel | None:
         if self._channel is None:
             with delays.waiting_for(f"the file system of the state folder {self.home.base}"):
-                self._channel = connect(self.home)
+                self._channel, self._is_unchecked = connect(self.home), True
         return self._channel
 
     def _exchange(self, method: str, arguments: Mapping[str, Any], repeats: int) -> DaemonReply:
         """The reply, which is empty if there was none."""
         if (channel := self._connected()) is None:
             return {}
+        if self._is_unchecked and method not in (calls.STATUS.name, calls.STOP.name):
+            refuse_to_migrate(self.home)
+            self._is_unchecked = False
         request: Envelope = {
             "method": method,
             "arguments": arguments,

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from gpuce.connections.channel import Channel
+from gpuce.connections.sharedstore import noting_who_serves
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.system.disk import FULL
@@ -67,10 +68,11 @@ def start_daemon(home: Home, environ: Mapping[str, str]) -> None:
     if home.system:
         _await_system_daemon(home)
         return
-    if complaint := _spawn(home, environ, "main", (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)):
-        if (channel := connect(home)) is None:
-            raise DaemonFailed(complaint)
-        channel.close()
+    with noting_who_serves(home):
+        if complaint := _spawn(home, environ, "main", (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)):
+            if (channel := connect(home)) is None:
+                raise DaemonFailed(complaint)
+            channel.close()
 
 
 def read_only_cause(home: Home) -> GpuceError | None:

@@ -20,8 +20,8 @@ from urllib.parse import quote
 
 from gpuce.model.errors import GpuceError
 from gpuce.system import disk
+from gpuce.system.storeformat import FORMAT as FORMAT
 
-FORMAT = 2
 # Writes that nobody waits for ride along with the next commit, or go alone after this long.
 _LAZY_SECONDS = 0.05
 # Twice what SQLite lets its write-ahead log grow to between checkpoints.

@@ -38,6 +38,13 @@ def missing_installation() -> str | None:
     return None
 
 
+def laptops_installation() -> str | None:
+    """The folder with all its versions, if a laptop has installed this gpuce over SSH."""
+    version = os.path.abspath(f"{_INSTALLED_IN}/../../..")
+    root, versions = os.path.split(os.path.dirname(version))
+    return root if versions == "versions" and os.path.exists(f"{version}/record.json") else None
+
+
 def prefer_own_packages() -> None:
     """For a process that the user started."""
     own = _own_folders()

@@ -1,0 +1,1 @@
+"""The actions of `gpuce host`."""
