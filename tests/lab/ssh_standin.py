@@ -9,12 +9,15 @@ calls      gains a line for each use, with its arguments as a Python list
 received   gains all that commands there are sent
 cut        while it exists the link is down. It holds `HOW BYTES WORDS`, and counts once `received` is that long.
            HOW is `silent` or `closing`, and WORDS are ssh's last
-master     exists while a master is open
+
+A master listens at its `-S` path. It ends with a closing cut or by its ServerAlive settings, and so do its commands.
 """
 
 import getopt
 import os
 import select
+import signal
+import socket
 import sys
 import time
 
@@ -30,27 +33,55 @@ def fail(words):
 class Link:
     def __init__(self, folder):
         self.folder = folder
-        self.master = f"{folder}/master"
         self.received = os.open(f"{folder}/received", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        # A connection to the master that carries this command.
+        self.master = None
+
+    def trouble(self):
+        """How much may be sent now, and ssh's last words if the link has closed."""
+        try:
+            with open(f"{self.folder}/cut") as file:
+                how, limit, words = file.read().split(" ", 2)
+        except FileNotFoundError:
+            return sys.maxsize, None
+        left = max(int(limit) - os.fstat(self.received).st_size, 0)
+        return left, words if how == "closing" and not left else None
 
     def room(self):
-        """How much may be sent now. It waits while the link is silent, and ends ssh if it has closed."""
+        """Waits while the link is silent, and ends ssh if it has closed."""
         while True:
-            try:
-                with open(f"{self.folder}/cut") as file:
-                    how, limit, words = file.read().split(" ", 2)
-            except FileNotFoundError:
-                return sys.maxsize
-            if (left := int(limit) - os.fstat(self.received).st_size) > 0:
+            left, last_words = self.trouble()
+            if last_words is not None:
+                tell(self.master, b"exit")
+                fail(last_words)
+            if self.master and select.select([self.master], [], [], 0)[0]:
+                fail("mux_client_read_packet: read header failed: Broken pipe")
+            if left:
                 return left
-            if how == "closing":
-                self.close_master()
-                fail(words)
             time.sleep(LOOK_SECONDS)
 
-    def close_master(self):
-        if os.path.exists(self.master):
-            os.rename(self.master, f"{self.master}.closed")
+    def serve_as_master(self, listener, path, silent_seconds):
+        clients, heard_at = [], time.monotonic()
+        try:
+            while listener or clients:
+                left, last_words = self.trouble()
+                heard_at = time.monotonic() if left else heard_at
+                if last_words is not None or 0 < silent_seconds < time.monotonic() - heard_at:
+                    return
+                for ready in select.select([*clients, *[listener] * bool(listener)], [], [], LOOK_SECONDS)[0]:
+                    if ready is listener:
+                        clients.append(listener.accept()[0])
+                    elif (order := ready.recv(4)) == b"exit":
+                        return
+                    else:
+                        if order == b"stop" and listener:
+                            os.unlink(path)
+                            listener = listener.close()
+                        clients.remove(ready)
+                        ready.close()
+        finally:
+            if listener:
+                os.unlink(path)
 
     def relay(self, sink, outputs, reading):
         """Copies standard input to `sink`, and each of `outputs` to its own descriptor, until those have ended."""
@@ -81,6 +112,35 @@ class Link:
                     del outputs[source]
 
 
+def reach_master(path):
+    connection = socket.socket(socket.AF_UNIX)
+    return connection if path and connection.connect_ex(path) == 0 else None
+
+
+def tell(master, order):
+    """Returns once the master has done it."""
+    if master:
+        try:
+            master.send(order)
+            master.recv(1)
+        except OSError:
+            pass  # It has ended already.
+
+
+def become_master(link, path, settings, in_background):
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen()
+    if in_background:
+        if os.fork():
+            return
+        os.setsid()
+        for number in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+    patience = int(settings.get("serveraliveinterval", 0)) * int(settings.get("serveralivecountmax", 3))
+    link.serve_as_master(listener, path, patience)
+
+
 def read(descriptor):
     try:
         return os.read(descriptor, 1 << 16)
@@ -91,8 +151,6 @@ def read(descriptor):
 def start(command, environ, streams):
     if child := os.fork():
         return child
-    import signal
-
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
     os.setsid()
@@ -115,7 +173,6 @@ def with_pipes(link, command, environ, reading):
 
 
 def with_terminal(link, command, environ, reading):
-    import signal
     import termios
     import tty
 
@@ -156,21 +213,18 @@ def main(hosts, *arguments):
     link = Link(f"{hosts}/{name}")
     with open(f"{link.folder}/calls", "a") as file:
         file.write(f"{list(arguments)!a}\n")
-    if not os.path.exists(link.master):
-        if "-O" in flags:
-            fail("Control socket connect(master): No such file or directory")
-        if settings.get("proxycommand") == "false":
-            fail("Connection closed by UNKNOWN port 65535")
+    path = flags.get("-S", settings.get("controlpath", "")).replace("%%", "%")
+    link.master = reach_master(path)
     if "-O" in flags:
-        if flags["-O"] in ("exit", "stop"):
-            link.close_master()
+        if not link.master:
+            fail(f"Control socket connect({path}): No such file or directory")
+        tell(link.master, flags["-O"][:4].encode())
         return 0
+    if not link.master and settings.get("proxycommand") == "false":
+        fail("Connection closed by UNKNOWN port 65535")
     link.room()
-    if "-M" in flags or settings.get("controlmaster") in ("yes", "auto"):
-        open(link.master, "w").close()
-    if "-N" in flags:
-        while "-f" not in flags and link.room() and os.path.exists(link.master):
-            time.sleep(LOOK_SECONDS)
+    if "-M" in flags and "-N" in flags:
+        become_master(link, path, settings, "-f" in flags)
         return 0
 
     with open(f"{link.folder}/environ") as file:
