@@ -88,6 +88,10 @@ def test_a_home_over_its_quota_is_named_and_can_be_purged(login, cluster):
     gpuce("wait", gpuce.submit("--", "head", "-c", "30M", "/dev/zero"))
     running = gpuce.submit(*jobs.gated())
     jobs.lines(gpuce, f"started.{running}")
+    # The daemon's log then has no room left in its last block either.
+    gpuce.execute(
+        "truncate", "--size=%4096", f"{gpuce.environ['GPUCE_HOME']}/pretend/hosts/login1/daemon.log"
+    )
     cluster.admin("setquota", "-u", "alice", 0, "25M", 0, 0, "/export")
     gpuce.kill_daemon()
     jobs.open_gate(gpuce)

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 from gpuce.connections.starting import locate, unusable
 from gpuce.daemon.listeners import listen
@@ -123,4 +124,6 @@ def _log_to(path: str) -> None:
     except OSError:
         log = os.open(os.devnull, os.O_WRONLY)
     os.dup2(log, 2)
-    os.close(log)
+    # On NFS, closing the log reports a write of an earlier daemon's that failed, also once there is room again.
+    with suppress(OSError):
+        os.close(log)
