@@ -26,8 +26,8 @@ def publish(site, server):
 
 def readers(site):
     """The daemon's processes that read the accounts."""
-    children = psutil.Process(site.root.daemon_pid()).children()
-    return [one for one in children if "accounting.worker" in str(one.as_dict(["cmdline"]))]
+    daemon, everything = site.root.daemon_pid(), psutil.process_iter(["ppid", "cmdline"])
+    return [one for one in everything if one.info["ppid"] == daemon and "accounting.worker" in str(one.info)]
 
 
 def test_users_of_a_system_daemon_see_their_own_usage_and_administrators_all(folder):

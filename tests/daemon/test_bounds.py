@@ -220,7 +220,8 @@ sys.stdin.read()
         assert bob.json("why", running)["state"] == "running"
         assert [job["id"] for job in system.root.json("ls", "--all")] == [running]
         assert bob("run", "--", "echo", "his").stdout == "his\n"
-        assert hung() == 32
+        # A reading of that file can miss a lock, or have it twice, while other programs take theirs.
+        eventually(lambda: hung() == 32, "them to be seen hanging still")
 
 
 def test_anothers_text_does_not_drive_an_administrators_terminal(system, ann):

@@ -13,6 +13,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import system as systems
 from tests.support.containers import OPENABLE
+from tests.support.jobs import alive
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +54,7 @@ def seconds_of(job):
 
 
 def sleepers(system):
-    return [one for one in system.processes() if one.cmdline()[-1:] == ["900"]]
+    return [one for one in system.processes("cmdline") if (one.info["cmdline"] or [])[-1:] == ["900"]]
 
 
 @pytest.mark.parametrize("way", ["cgroups", "version 2", "namespaces"])
@@ -240,7 +241,7 @@ def test_a_job_that_ends_while_no_daemon_runs_is_not_charged_for_the_wait(system
     shepherd = psutil.Process(int(ann("logs", job).stdout))
     system.stop()
     ann.write("go", "")
-    eventually(lambda: not shepherd.is_running() or shepherd.status() == "zombie")
+    eventually(lambda: not alive(shepherd))
     gone = time.time()
     time.sleep(1)
     system.start()
@@ -264,7 +265,9 @@ def test_a_job_that_is_found_running_without_its_shepherd_is_charged_until_then(
 
 
 def test_a_job_whose_shepherd_died_before_it_was_anyones_is_run(system, ann):
-    (spare,) = eventually(lambda: [one for one in system.processes() if one.name() == "gpuce-shepherd"])
+    (spare,) = eventually(
+        lambda: [one for one in system.processes("name") if one.info["name"] == "gpuce-shepherd"]
+    )
     spare.suspend()
     ann.reach(job := ann.submit("--", "true"), "running")
     time.sleep(3.5)  # After this long, a missing mark alone would not be believed.

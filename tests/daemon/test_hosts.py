@@ -61,13 +61,13 @@ def crash(gpuce):
 
 @contextlib.contextmanager
 def unreachable(gpuce):
-    qstat = gpuce.folder.parent / "cluster/bin/qstat"
-    working = qstat.read_text()
-    qstat.write_text("#!/bin/sh\necho cannot connect to server >&2; exit 1\n")
+    qstat = "../cluster/bin/qstat"
+    working = (gpuce.folder / qstat).read_text()
+    gpuce.write(qstat, "#!/bin/sh\necho cannot connect to server >&2; exit 1\n", 0o755)
     try:
         yield
     finally:
-        qstat.write_text(working)
+        gpuce.write(qstat, working, 0o755)
 
 
 def inside(gpuce, *words):
@@ -332,7 +332,12 @@ def test_a_batch_job_lasts_until_the_queue_inside_it_is_empty_and_those_jobs_can
     assert [gpuce("logs", job).stdout for job in ids] == ["1\n", "2\n", "3\n"]
     assert [job["id"] for job in gpuce.json("ls")] == [outer, *ids]
     (allocation,) = gpuce.home.glob("hosts/*+*")
-    eventually(lambda: sum(path.lstat().st_size for path in allocation.rglob("*")) < 200_000)
+
+    def is_small():
+        with contextlib.suppress(FileNotFoundError):  # Its daemon is still clearing up.
+            return sum(path.lstat().st_size for path in allocation.rglob("*")) < 200_000
+
+    eventually(is_small)
     gpuce("purge", f"sweep:{ids[0]}")
     assert [job["id"] for job in gpuce.json("ls", "--all")] == [outer]
 

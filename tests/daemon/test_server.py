@@ -1,11 +1,10 @@
 """When the daemon starts and stops."""
 
-import shutil
-
 import pytest
 
 from gpuce.connections.local import SocketConnection
 from gpuce.testing.driver import eventually
+from tests.support.damage import remove_state
 from tests.support.jobs import gated, kill, open_gate, services, started
 
 
@@ -24,7 +23,7 @@ def test_one_daemon_starts_on_demand_and_leaves_when_idle(gpuce):
 
 def test_a_daemon_whose_state_folder_is_removed_leaves(gpuce):
     gpuce("run", "--", "true")
-    shutil.rmtree(gpuce.home)
+    remove_state(gpuce)
     eventually(lambda: not services(gpuce, "daemon") and not services(gpuce, "shepherd"))
     assert not gpuce.home.exists()
 

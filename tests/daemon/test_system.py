@@ -136,7 +136,7 @@ def test_a_job_that_stops_its_shepherd_still_ends_after_the_sites_limit(system, 
     assert "--grace of up to 1s" in ann.refusal("submit", "--grace", "1d", *SLEEPER)
     job = ann.submit("--grace", "1s", "--", "sh", "-c", "kill -STOP $PPID; exec sleep 900")
     assert ann.finish(job)["state"] != "succeeded"
-    assert not [one for one in system.processes() if one.name() == "sleep"]
+    assert not [one for one in system.processes("name") if one.info["name"] == "sleep"]
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """A store that has lost its last commits, and files that are of another job."""
 
 import os
-import shutil
 import subprocess
 from contextlib import suppress
 from unittest import mock
@@ -216,7 +215,7 @@ def test_a_receipt_counts_only_for_the_attempt_that_it_names(gpuce):
     old = gpuce.submit(*gated(3, "first"))
     program, shepherd = started(gpuce, old)
     daemon = psutil.Process(gpuce.daemon_pid())
-    shutil.rmtree(gpuce.home)
+    damage.remove_state(gpuce)
     eventually(lambda: not alive(daemon))
     (gpuce.folder / f"started.{old}").unlink()
 

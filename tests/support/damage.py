@@ -1,6 +1,7 @@
 """Damaging a store, as a failing disk would."""
 
 import contextlib
+import shutil
 import sqlite3
 
 from gpuce.system import disk
@@ -32,6 +33,16 @@ def daemon_kept_away(gpuce):
     with eventually(opened) as lock:
         eventually(locked, "the daemon's lock")
         yield store_of(gpuce)
+
+
+def remove_state(gpuce):
+    """Its daemon and its shepherds may be making and deleting files in it meanwhile."""
+
+    def removed():
+        shutil.rmtree(gpuce.home, ignore_errors=True)
+        return not gpuce.home.exists()
+
+    eventually(removed, "the state folder to go")
 
 
 def lose_log(store):

@@ -54,8 +54,9 @@ class System:
         self.stop()
         print((self.folder / "system.log").read_text())
 
-    def processes(self):
-        everything = psutil.process_iter(["environ"])
+    def processes(self, *facts):
+        """Each has these facts in its `info`, since it may have gone by the time that it is asked."""
+        everything = psutil.process_iter(["environ", *facts])
         return [
             one for one in everything if (one.info["environ"] or {}).get("GPUCE_SYSTEM") == str(self.state)
         ]

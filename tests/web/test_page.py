@@ -16,7 +16,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import system as systems
 from tests.support.browser import launch
-from tests.support.jobs import gated, open_gate, states
+from tests.support.jobs import gated, host_folder, open_gate, states
 from tests.support.metered import OFTEN
 from tests.support.service import serving
 from tests.support.site import bearing
@@ -128,7 +128,8 @@ def downloaded(page, locator):
 
 
 def uploaded(gpuce):
-    return [path.name for path in gpuce.home.glob("hosts/*/uploads/**/*") if path.is_file()]
+    """Unlike `glob`, `os.walk` passes over a folder that is deleted meanwhile."""
+    return [name for _, _, names in os.walk(host_folder(gpuce) / "uploads") for name in names]
 
 
 def test_watching_and_cancelling_by_keyboard_on_a_phone(visit, gpuce, standin):
@@ -255,6 +256,8 @@ def test_controls_act_on_one_job_or_on_all_that_are_listed(visit, gpuce):
     button(page, "Cancel 67 jobs").click()
     expect(page.locator("#notice")).to_have_text("Cancelled 67 jobs.")
     link(page, "67 cancelled").click()
+    # Purge is offered at once, and refuses while the rows from before are shown.
+    expect(column(page, "State").first).to_have_text("cancelled")
     answered("Purge", "Purge 67 jobs", "Purged 67 jobs.")
     assert states(gpuce) == ["running", "held", "waiting", "waiting", "waiting"]
 

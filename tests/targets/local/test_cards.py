@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import psutil
@@ -352,8 +352,10 @@ def test_a_drained_or_faulty_card_is_let_go_while_jobs_run_and_wait(gpuce, stand
     eventually(lambda: (gpuce.show(running)["usage"] or {}).get("mean_utilization") is not None)
 
     def held():
-        files = [file.path for reader in services(gpuce, "reader") for file in reader.open_files()]
-        return {int(path[-1]) for path in files if path.startswith(f"{folder}/nvidia")}
+        """None if a reader ends as it is looked at."""
+        with suppress(psutil.Error):
+            files = [file.path for reader in services(gpuce, "reader") for file in reader.open_files()]
+            return {int(path[-1]) for path in files if path.startswith(f"{folder}/nvidia")}
 
     eventually(lambda: len(services(gpuce, "reader")) == 2 and held() == {0, 3})
     standin.set(2, ecc_uncorrected=0)
