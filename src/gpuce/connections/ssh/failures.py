@@ -8,6 +8,8 @@ from gpuce.connections.answers import plain
 from gpuce.model.errors import Unreachable
 
 SSH_FAILED = 255
+# So many of the last bytes are kept.
+MOST_COMPLAINTS = 64 << 10
 _REFUSED = re.compile(
     r"^\S+: Permission denied \(.*\)\.|^Received disconnect .*Too many authentication failures", re.MULTILINE
 )

@@ -8,21 +8,16 @@ from __future__ import annotations
 
 import math
 import os
-import selectors
-import signal
 import subprocess
-import sys
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL
 
-from gpuce.connections.answers import plain
 from gpuce.connections.ssh import failures
 from gpuce.connections.ssh.destination import SCHEME, SshDestination
 from gpuce.connections.ssh.failures import SSH_FAILED, LoginRefused
 from gpuce.connections.ssh.loginfiles import LoginFiles, is_listening
-from gpuce.connections.ssh.wire import Selector
+from gpuce.connections.ssh.prompting import can_prompt, log_in_quietly, log_in_with_prompts
 from gpuce.model.errors import Unreachable
 
 # From the home folder. No quoting suits every shell, so a remote command is only plain words.
@@ -42,8 +37,9 @@ _OVERRIDES = {
 }
 _IDENTITY = "user", "hostname", "port", "proxyjump", "proxycommand"
 # Even a host that answers may take this long over a login, or over the shell's own files.
-LEAST_SECONDS_TO_START = 15
-_MOST_COMPLAINTS = 64 << 10
+_SLOW_SECONDS = 15
+_CUT_MASTER_SECONDS = 65
+_MASTER_FULL = b"Session open refused by peer"
 
 
 class OpenSsh:
@@ -67,14 +63,16 @@ class OpenSsh:
         self._login_command = f"gpuce host login {name or SCHEME + self.name}"
         self._refusal: str | None = None
         self._master: str | None = None
+        # Masters that have proved full or cut off.
         self._passed_over: set[str] = set()
-        self._users_master: str | None = None
+        self._is_users_master = False
 
     def command(self, remote: str) -> list[str]:
         """The whole command line, to be run with `environ`. It logs in first if it must."""
         with self._local_faults():
             settings = self._settings()
-            self._master = self._find_master(settings, by_hand=False)
+            self._master = self._live_master(settings) or self._new_master(settings, by_hand=False)
+            self._is_users_master = self._master == settings.get("controlpath")
         return self._through(self._master, settings, remote)
 
     def run(
@@ -96,16 +94,16 @@ class OpenSsh:
         """Prompts if need be, and leaves a master that unattended commands then use."""
         with self._local_faults():
             settings = self._settings()
+            files = self._files(settings)
             self._passed_over.clear()
-            while True:
-                self._master = self._find_master(settings, by_hand=True)
-                if self._carries_commands(self._master, settings):
-                    break
-                if self._master != self._users_master:
-                    self._tell_master(self._master, "stop")
-                self._passed_over.add(self._master)
-            self._passed_over.clear()
-            self._files(settings).lift_refusal()
+            while (master := self._live_master(settings)) and not self._carries_commands(master, settings):
+                if master in files.sockets():
+                    self._tell_master(master, "stop")
+                self._passed_over.add(master)
+            self._passed_over -= set(files.sockets())
+            if master is None:
+                self._new_master(settings, by_hand=True)
+            files.lift_refusal()
             self._refusal = None
 
     def log_out(self) -> None:
@@ -121,73 +119,60 @@ class OpenSsh:
         with self._local_faults():
             return self._files(self._settings()).refusal()
 
-    def has_another_way(self, complaints: bytes) -> bool:
-        """After a `command` has failed: whether it never started because its master was full."""
-        if self._master is None or b"Session open refused by peer" not in complaints:
-            return False
-        self._passed_over.add(self._master)
-        return True
+    @property
+    def seconds_to_start(self) -> float:
+        """How long the last `command` may take to show a sign of life."""
+        # A person waits for a master on a cut link to end, so that their next command works.
+        least = _SLOW_SECONDS if self.unattended or self._is_users_master else _CUT_MASTER_SECONDS
+        return max(self.timeout, least)
+
+    def has_another_way(self, complaints: bytes | None) -> bool:
+        """Whether to run the last `command` again, after these complaints, or after it never showed a sign of life.
+
+        A master may be full. Ours end when their link is cut, but the user's may never.
+        """
+        is_masters_fault = self._is_users_master if complaints is None else _MASTER_FULL in complaints
+        if self._master is not None and is_masters_fault:
+            self._passed_over.add(self._master)
+        return is_masters_fault
 
     def silence(self, seconds: float) -> Unreachable:
-        """The error for a `command` that hangs. Ours end when their link is cut, but the user's master may never."""
-        if self._master is not None and self._master == self._users_master:
-            self._passed_over.add(self._master)
         return Unreachable(f"{self.name} has not answered for {seconds:g} s")
 
     def loss(self, complaints: bytes) -> Unreachable:
         words = failures.last_words(complaints)
         return Unreachable(f"the connection to {self.name} was lost" + f" ({words})" * bool(words))
 
-    def _find_master(self, settings: dict[str, str], by_hand: bool) -> str:
+    def _live_master(self, settings: dict[str, str]) -> str | None:
+        masters = *self._files(settings).sockets(), settings.get("controlpath")
+        return next(
+            (one for one in masters if one and one not in self._passed_over and is_listening(one)), None
+        )
+
+    def _new_master(self, settings: dict[str, str], by_hand: bool) -> str:
         files = self._files(settings)
-        self._users_master = settings.get("controlpath")
-        own = [path for path in files.sockets() if path not in self._passed_over]
-        for path in *own, self._users_master:
-            if path is not None and path not in self._passed_over and is_listening(path):
-                return path
+        master = next((one for one in files.sockets() if one not in self._passed_over), None)
         try:
-            if not own:
+            if master is None:
                 raise Unreachable(f"{self.name} takes no more commands at once; end some, and try again")
             with files.lock(self._login_seconds) as is_ours:
-                if not is_listening(own[0]):
-                    if not is_ours:
-                        raise Unreachable(f"another gpuce is still logging in to {self.name}")
-                    self._log_in(own[0], settings, files, by_hand)
-        except Unreachable:
+                if is_listening(master):
+                    return master
+                if not is_ours:
+                    raise Unreachable(f"another gpuce is still logging in to {self.name}")
+                self._log_in(master, settings, files, by_hand)
+                return master
+        except BaseException:
             self._passed_over.clear()  # They may do better the next time.
             raise
-        return own[0]
 
     def _log_in(self, master: str, settings: dict[str, str], files: LoginFiles, by_hand: bool) -> None:
-        prompts = (by_hand or not self.unattended) and _can_prompt(self.environ)
         refusal = self._refusal or (files.refusal() if self.unattended else None)
         if refusal is not None and not by_hand:
             raise LoginRefused(refusal or f"{self.name} refused a login; run `{self._login_command}`")
         with suppress(FileNotFoundError):
             os.unlink(master)  # Its master was killed.
-        environ, seconds = dict(self.environ), math.ceil(self.timeout)
-        options = ["-M", "-N", "-f", "-S", _escaped(master), "-o", f"ConnectTimeout={seconds}"]
-        if settings.get("stricthostkeychecking") in ("false", "no"):
-            options += ["-o", "StrictHostKeyChecking=accept-new"]
-        if is_indirect := "proxyjump" in settings or "proxycommand" in settings:
-            options.append("-v")  # Without it, a master that is to persist discards what a jump host says.
-        if prompts:
-            # Such a login is dear, so it is kept longer, and bears more silence.
-            options += ["-o", "ControlPersist=12h", "-o", "ServerAliveInterval=15"]
-        else:
-            options += ["-o", "ControlPersist=10m", "-o", f"ServerAliveInterval={math.ceil(seconds / 3)}"]
-            options += ["-o", "BatchMode=yes"]
-            if "proxyjump" in settings:
-                options += ["-F", files.settings_without_prompts(seconds)]
-            if is_indirect:
-                # Before OpenSSH 8.4 it takes a display to make ssh use that program.
-                environ = {"DISPLAY": ":", **environ, "SSH_ASKPASS_REQUIRE": "force"}
-                environ["SSH_ASKPASS"] = files.askpass()
-        command = self._ssh(settings, *options, "-o", "ServerAliveCountMax=3")
-        if prompts and is_indirect:
-            # The ssh for a jump host stays in our process group, and must outlast a Ctrl-C that is meant for us.
-            command = ["/bin/sh", "-c", 'trap "" INT QUIT TSTP; exec "$@"', "sh", *command]
-        status, complaints = self._await_login(command, environ, prompts)
+        status, complaints = self._start_master(master, settings, files, by_hand)
         if status == 0:
             files.lift_refusal()
             return
@@ -197,40 +182,40 @@ class OpenSsh:
             self._refusal = str(failure)
         raise failure
 
-    def _await_login(self, command: list[str], environ: dict[str, str], prompts: bool) -> tuple[int, bytes]:
-        """The master may keep ssh's standard error open, so only ssh's exit says that the login is over."""
-        deadline = math.inf if prompts else time.monotonic() + self._login_seconds
-        complaints, unshown = b"", b""
-        ssh = subprocess.Popen(
-            command,
-            stdin=DEVNULL,
-            stdout=DEVNULL,
-            stderr=PIPE,
-            env=environ,
-            cwd="/",
-            start_new_session=not prompts,
-        )
-        with ssh, Selector() as selector:
-            assert ssh.stderr is not None
-            selector.register(ssh.stderr, selectors.EVENT_READ)
-            try:
-                while time.monotonic() < deadline:
-                    status = ssh.poll()
-                    if selector.select(0.02 if status is None else 0):
-                        if not (data := os.read(ssh.stderr.fileno(), _MOST_COMPLAINTS)):
-                            return ssh.wait(), complaints
-                        complaints = (complaints + data)[-_MOST_COMPLAINTS:]
-                        unshown = _show(unshown + data) if prompts else b""
-                    elif status is not None:
-                        return status, complaints
-                os.killpg(ssh.pid, signal.SIGKILL)
-                raise Unreachable(f"{self.name} has not answered for {self._login_seconds:g} s")
-            finally:
-                ssh.terminate()
+    def _start_master(
+        self, master: str, settings: dict[str, str], files: LoginFiles, by_hand: bool
+    ) -> tuple[int, bytes]:
+        environ, seconds = self.environ, math.ceil(self.timeout)
+        options = ["-M", "-N", "-f", "-S", _escaped(master), "-oServerAliveCountMax=3"]
+        options.append(f"-oConnectTimeout={seconds}")
+        if settings.get("stricthostkeychecking") in ("false", "no"):
+            options.append("-oStrictHostKeyChecking=accept-new")
+        if is_indirect := "proxyjump" in settings or "proxycommand" in settings:
+            options.append("-v")  # Without it, a master that is to persist discards what a jump host says.
+        if (by_hand or not self.unattended) and can_prompt(environ):
+            # Such a login may be dear, so it is kept longer, and bears more silence.
+            options += ["-oControlPersist=12h", "-oServerAliveInterval=15"]
+            return log_in_with_prompts(self._ssh(settings, *options), environ, is_indirect)
+        options += [
+            "-oBatchMode=yes",
+            "-oControlPersist=10m",
+            f"-oServerAliveInterval={math.ceil(seconds / 3)}",
+        ]
+        if "proxyjump" in settings:
+            options += ["-F", files.settings_without_prompts(seconds)]
+        if is_indirect:
+            # Before OpenSSH 8.4 it takes a display to make ssh use that program.
+            environ = {
+                "DISPLAY": ":",
+                **environ,
+                "SSH_ASKPASS_REQUIRE": "force",
+                "SSH_ASKPASS": files.askpass(),
+            }
+        return log_in_quietly(self._ssh(settings, *options), environ, self._login_seconds)
 
     def _carries_commands(self, master: str, settings: dict[str, str]) -> bool:
         """A master whose link is cut still says that it runs."""
-        command, seconds = self._through(master, settings, "exit"), self._login_seconds
+        command, seconds = self._through(master, settings, "exit"), max(self.timeout, _SLOW_SECONDS)
         try:
             done = subprocess.run(
                 command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, env=self.environ, timeout=seconds
@@ -270,7 +255,7 @@ class OpenSsh:
 
     @property
     def _login_seconds(self) -> float:
-        return self.timeout + LEAST_SECONDS_TO_START
+        return self.timeout + _SLOW_SECONDS
 
     @contextmanager
     def _local_faults(self) -> Iterator[None]:
@@ -282,25 +267,6 @@ class OpenSsh:
             raise Unreachable(f"cannot run ssh for {self.name}: {error}") from None
         except subprocess.TimeoutExpired as late:
             raise self.silence(late.timeout) from None
-
-
-def _can_prompt(environ: Mapping[str, str]) -> bool:
-    """With nobody to ask, ssh would send empty passwords."""
-    try:
-        os.close(os.open("/dev/tty", os.O_RDWR))
-    except OSError:
-        has_screen = any(map(environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
-        return "SSH_ASKPASS" in environ and (has_screen or environ.get("SSH_ASKPASS_REQUIRE") == "force")
-    return True
-
-
-def _show(said: bytes) -> bytes:
-    """Passes on the host's banner and instructions, and returns the line that is not whole yet."""
-    *lines, rest = said.split(b"\n")
-    for line in lines:
-        if not failures.is_chatter(text := line.decode(errors="replace").rstrip("\r")):
-            print(plain(text), file=sys.stderr, flush=True)
-    return rest
 
 
 def _escaped(path: str) -> str:

@@ -15,7 +15,7 @@ from subprocess import PIPE
 from gpuce.api.agent import HostSetup
 from gpuce.connections import delays
 from gpuce.connections.answers import plain
-from gpuce.connections.ssh.failures import SSH_FAILED, NotInstalled, last_words
+from gpuce.connections.ssh.failures import MOST_COMPLAINTS, SSH_FAILED, NotInstalled, last_words
 from gpuce.connections.ssh.messages import (
     NO_CALL,
     AgentGreeting,
@@ -25,7 +25,7 @@ from gpuce.connections.ssh.messages import (
     pack,
     unpack,
 )
-from gpuce.connections.ssh.openssh import LAUNCHER, LEAST_SECONDS_TO_START, OpenSsh
+from gpuce.connections.ssh.openssh import LAUNCHER, OpenSsh
 from gpuce.connections.ssh.wire import (
     HEARTBEATS_IN_A_TIMEOUT,
     MARKER,
@@ -40,13 +40,13 @@ from gpuce.model.errors import Unreachable
 _MOST_BANNER = 1 << 20
 
 
-class _MasterFull(Exception):
-    pass
+class _TryAgain(Exception):
+    """The master was at fault, and there may be another."""
 
 
 def start_session(ssh: OpenSsh, setup: HostSetup) -> AgentSession:
     while True:
-        with suppress(_MasterFull):
+        with suppress(_TryAgain):
             return AgentSession(ssh, setup)
 
 
@@ -115,8 +115,7 @@ class AgentSession:
 
     def _skip_banner(self) -> bytes:
         """Returns what has come after the marker. Nothing is sent before it, since a shell's files might read it."""
-        # A person can wait until a master on a cut link has ended, and is then told of that.
-        seconds = max(self._ssh.timeout, LEAST_SECONDS_TO_START if self._ssh.unattended else 65)
+        seconds = self._ssh.seconds_to_start
         deadline, printed = time.monotonic() + seconds, b""
         with Selector() as selector, delays.waiting_for(f"{self._ssh.name} to answer"):
             selector.register(self._stdout, selectors.EVENT_READ)
@@ -125,7 +124,7 @@ class AgentSession:
                 if len(printed) > _MOST_BANNER:
                     raise self._explain(WireGarbled())
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise self._ssh.silence(seconds)
+                    raise _TryAgain if self._ssh.has_another_way(None) else self._ssh.silence(seconds)
                 ready = {key.fd for key, _ in selector.select(left)}
                 if self._stderr in ready and not self._read_complaints():
                     selector.unregister(self._stderr)
@@ -143,7 +142,7 @@ class AgentSession:
         self._read_complaints()
         if status == SSH_FAILED or status < 0:
             return (
-                _MasterFull()
+                _TryAgain()
                 if self._ssh.has_another_way(self._complaints)
                 else self._ssh.loss(self._complaints)
             )
@@ -197,7 +196,7 @@ class AgentSession:
             data = os.read(self._stderr, 1 << 16)
         except BlockingIOError:
             return True
-        self._complaints = (self._complaints + data)[-(1 << 16) :]
+        self._complaints = (self._complaints + data)[-MOST_COMPLAINTS:]
         return bool(data)
 
     def _end_process(self) -> None:
