@@ -96,7 +96,9 @@ def test_case_11_idle_time_shows_live_and_a_rule_warns_then_stops(gpuce, standin
 
     gpuce.configure(OFTEN + 'stop_idle = "1s"\n' + ANY_LOAD)
     standin.set(0, util=50)
-    half_busy = gpuce.submit("--gpus", 2, *waiting())
+    # It starts no child, since a shell that is doing so does not show as stopped.
+    script = "echo $$ $PPID >> started.$GPUCE_JOB_ID; exec sleep 900"
+    half_busy = gpuce.submit("--gpus", 2, "--", "sh", "-c", script)
     stopped = gpuce.finish(gpuce.submit(*waiting()))
     assert (stopped["state"], stopped["reason_code"]) == ("failed", "idle")
     assert stopped["warnings"] == ["its GPU was idle for 0.5s; after 1s a job is stopped"]
@@ -234,3 +236,23 @@ def test_a_container_that_is_still_starting_is_not_read_at_first_and_is_never_id
         inside[:] = [os.getpid()] * (clock[0] >= 60)
         meter.tick()
     assert (asked[0], stops[0]) == (5, 69)
+
+
+@pytest.mark.parametrize(("states", "is_idle"), [("TT", False), ("DT", False), ("ST", True), ("DD", True)])
+def test_a_job_is_not_idle_if_it_was_suspended_even_while_it_started_a_child(monkeypatch, states, is_idle):
+    order = {
+        "spec": {},
+        "devices": [Device("nvidia", 0, "GPU-a")._asdict()],
+        "settings": {"meter": {"stop_idle": 10}},
+    }
+    stops, clock = [], [0]
+    supervisor = SimpleNamespace(processes=lambda: [0, 1], stop=lambda cause, _: stops.append(cause))
+    statuses = [{b"State": state.encode(), b"VmRSS": b"1", b"VmHWM": b"1"} for state in states]
+    monkeypatch.setattr(meter_module, "_status", statuses.__getitem__)
+    monkeypatch.setattr(meter_module, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=int))
+    meter = Meter(SimpleNamespace(order=order, supervisor=supervisor, warn=lambda _: None))
+    meter._ask = lambda now: meter._gauges["GPU-a"].add(now, Reading(utilization=0))
+    meter.begin()
+    for clock[0] in range(1, 20):
+        meter.tick()
+    assert ("idle" in stops) == is_idle

@@ -195,7 +195,9 @@ class Meter(Step):
         resident = sum(int(status[b"VmRSS"]) for status in statuses)
         highest = max((int(status[b"VmHWM"]) for status in statuses), default=0)
         self._memory = max(self._memory, resident << 10, highest << 10)
-        self._suspended = all(status[b"State"] == b"T" for status in statuses)
+        states = {status[b"State"] for status in statuses}
+        # A shell whose child was stopped between vfork and exec waits for it in the kernel, and never shows as stopped.
+        self._suspended = states <= {b"T"} or states == {b"T", b"D"}
         self._list_at = time.monotonic() + (time.thread_time() - started) / _LISTING_SHARE
 
     def _mind_idleness(self) -> None:
