@@ -1,15 +1,16 @@
+import fcntl
 import json
 import os
 import re
 import sys
 
-import psutil
 import pytest
 
 from gpuce.shepherd import undo
 from gpuce.system import tree
 from gpuce.testing.driver import eventually
 from tests.support.crashes import keepers, kill_together
+from tests.support.jobs import alive
 
 DEFAULT, PROHIBITED, EXCLUSIVE = 0, 2, 3
 PRINT_MODES = """
@@ -72,7 +73,7 @@ def test_a_guardian_puts_it_back_with_no_daemon(gpuce, standin):
     gpuce("daemon", "stop")
     shepherd.kill()
     eventually(lambda: history(standin, 0) == [PROHIBITED, DEFAULT])
-    eventually(lambda: not program.is_running() or program.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: not alive(program))
     assert gpuce.finish(job)["state"] == "lost"
 
 
@@ -139,3 +140,13 @@ def test_a_note_is_obeyed_once_and_only_if_nobody_else_could_have_written_it(tmp
     assert undo.recover(["GPU-b"]) == []
     assert undo.recover(["GPU-a"]) == ["obeyed"]
     assert os.listdir(tmp_path) == []
+
+
+def test_a_job_that_starts_on_another_card_does_not_keep_a_note_from_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(undo, "_folder", lambda: str(tmp_path))
+    note = {"action": ["shlex", "split"], "facts": "obeyed", "devices": ["GPU-a"], "boot": tree.boot_id()}
+    (tmp_path / "note").write_text(json.dumps({**note, "namespace": os.readlink("/proc/self/ns/pid")}))
+    locked = []
+    monkeypatch.setattr(fcntl, "flock", lambda file, how: locked.append(file.name))
+    assert (undo.recover(["GPU-b"]), locked) == ([], [])
+    assert (undo.recover(["GPU-a"]), locked) == (["obeyed"], [str(tmp_path / "note")])

@@ -104,12 +104,8 @@ class Undo:
 
 def recover(devices: Sequence[str]) -> list[str]:
     """Undoes what this user's killed attempts left on the node, for a job that holds `devices`."""
-    return [
-        complaint
-        for path, note in _abandoned("", wait=False)
-        if not note["devices"] or set(note["devices"]) & set(devices)
-        for complaint in _act(path, note)
-    ]
+    notes = _abandoned("", wait=False, devices=set(devices))
+    return [complaint for path, note in notes for complaint in _act(path, note)]
 
 
 def settle(token: str) -> list[str]:
@@ -123,17 +119,23 @@ def main() -> None:
         print(complaint)
 
 
-def _abandoned(prefix: str, wait: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each note is locked until the next is asked for."""
+def _abandoned(
+    prefix: str, wait: bool, devices: set[str] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each note is locked until the next is asked for. With `devices`, those about other devices are left out."""
     for name in os.listdir(_folder()) if _is_ours(_folder()) else ():
         if not name.startswith(prefix) or name.endswith(".new"):
             continue
         path = f"{_folder()}/{name}"
         try:
             with open(path) as file:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 note = json.load(file)
-                if note["boot"] != tree.boot_id():
+                is_outdated = note["boot"] != tree.boot_id()
+                is_anothers = devices is not None and note["devices"] and devices.isdisjoint(note["devices"])
+                if is_anothers and not is_outdated:
+                    continue  # Even a moment's lock could make the job that has them pass it over.
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                if is_outdated:
                     _remove(path)
                 elif note["namespace"] == _namespace() and os.path.exists(path):
                     yield path, note
