@@ -80,7 +80,9 @@ def test_a_terminal_gets_attempt_after_attempt_and_a_pipe_the_bare_logs(gpuce, r
 
 def test_a_follower_marks_an_attempt_that_starts_meanwhile(gpuce):
     gpuce("drain", "local")
-    job = gpuce.submit("--retries", 1, "--", "sh", "-c", FAILS_ONCE)
+    # Each attempt writes to one stream, since a follower cannot tell which of two was written first.
+    script = '[ $GPUCE_ATTEMPT = 2 ] && echo out 2 || { printf "first trouble" >&2; exit 1; }'
+    job = gpuce.submit("--retries", 1, "--", "sh", "-c", script)
     with gpuce.start("undrain", "local"):
         shown = on_terminal(gpuce, "logs", "-f", job)
     assert shown[-3] == "first trouble" and shown[-2].startswith("--- attempt 2") and shown[-1] == "out 2"

@@ -50,7 +50,8 @@ def test_a_sweep_is_told_of_once_and_its_url_is_never_shown(gpuce, listener):
 
     shown += "".join(gpuce(*words).stdout for words in (["ls", "--json"], ["show", 1], ["why", 3, "--json"]))
     assert "s3cret" not in shown + json.dumps(outcome)
-    holders = gpuce.execute("grep", "-rl", "s3cret", gpuce.home).stdout.split()
+    # grep also fails if the daemon renames or removes a file under it.
+    holders = gpuce.execute("grep", "-rl", "s3cret", gpuce.home, status=None).stdout.split()
     assert [path.rpartition("/")[2] for path in holders] == ["context.json"]
 
     gpuce("retry", 3)

@@ -59,17 +59,18 @@ async def test_keys_hold_release_cancel_and_retry(gpuce):
     job = gpuce.submit("--name", "[b]old[/]", "--", "true")
     async with watching(gpuce.environ) as top:
         await top.sees("log", "job 1 ([b]old[/])", "it has not started", "drained")
+        # A key goes by the marked line, which may be older than the counts in the title.
         await top.press("h")
-        await top.sees("queue", "held")
+        await top.until(lambda: "held" in top.marked)
         await top.is_told("held job 1 ([b]old[/])")
         await top.press("u")
-        await top.sees("queue", "waiting")
+        await top.until(lambda: "waiting" in top.marked)
         await top.press("c", "enter", "n", "h")
-        await top.sees("queue", "held")
+        await top.until(lambda: "held" in top.marked)
         await top.press("c", "y")
-        await top.sees("queue", "cancelled")
+        await top.until(lambda: "cancelled" in top.marked)
         await top.press("r")
-        await top.sees("queue", "waiting")
+        await top.until(lambda: "waiting" in top.marked)
     events = [event["event"] for event in gpuce.show(job)["events"]]
     assert sum("cancel" in event for event in events) == 1, events
 
@@ -94,7 +95,7 @@ async def test_a_key_acts_on_the_marked_job_however_the_rows_move(gpuce):
         await top.press("r", "h", "c", "y")
         assert top.marked == ""
         await top.press("up")
-        assert "three" in top.marked
+        await top.until(lambda: "three" in top.marked)
     assert [gpuce.show(job)["state"] for job in (1, 3)] == ["cancelled", "waiting"]
 
 

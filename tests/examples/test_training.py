@@ -101,7 +101,8 @@ def test_it_saves_on_a_cancel_the_warning_and_the_time_limit_and_goes_on_when_re
 @pytest.mark.timeout(900)
 def test_it_is_resumed_until_it_has_finished_and_leaves_its_loss(desktop):
     options = "--time", "1h", "--signal", "USR1@1m", "--grace", "10m", "--resume-on", "timeout"
-    job = desktop.submit(*options, "--", "python", "train.py", "--workers=0", "--lr=0.1", "@arguments")
+    # After some thousand steps Adam's loss comes back in bursts, which grow with the learning rate.
+    job = desktop.submit(*options, "--", "python", "train.py", "--workers=0", "--lr=0.03", "@arguments")
     eventually(
         lambda: "this attempt has until" in desktop("logs", job).stdout, "PyTorch to start", timeout=240
     )

@@ -52,8 +52,10 @@ def test_a_trainer_whose_shepherd_is_killed_saves_too(gpuce):
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS[:4])
 def test_the_warning_reaches_a_wrapped_trainer(gpuce, wrapper):
-    limits = "--time", "1h", "--signal", "USR1@3595s"
-    job = submit(gpuce, wrapper.format(f"{TRAINER} SIGUSR1"), *limits)
+    job = submit(gpuce, wrapper.format(f"{TRAINER} SIGUSR1"), "--time", "2h", "--signal", "USR1@1h")
+    lines(gpuce, "course")
+    # The warning falls due only now that the trainer has its handler.
+    gpuce("update", job, "--time", "3600.1s")
     assert lines(gpuce, "course", 2) == ["up", "saved on SIGUSR1"]
     shown = gpuce.show(job)
     assert (shown["state"], shown["warnings"]) == ("running", [])

@@ -39,7 +39,8 @@ class Keyboard:
         fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
     def status(self):
-        eventually(lambda: (self.shown(), self.process.poll())[1] is not None, "the program to end")
+        # In this order, so that its last words are read too.
+        eventually(lambda: (self.process.poll(), self.shown())[0] is not None, "the program to end")
         return self.process.returncode
 
 
