@@ -97,9 +97,10 @@ def train(options):
     step = restore(options.checkpoint, model, optimizer)
     # Each rank and each attempt gets points of its own.
     torch.manual_seed(hash((options.seed, RANK, step)))
+    # The next line waits for all ranks, so each has its handlers by the time that the first says it starts.
+    requests = Requests()
     forward = torch.nn.parallel.DistributedDataParallel(model) if distributed.is_initialized() else model
     batches = iter(DataLoader(Points(), batch_size=options.batch_size, num_workers=options.workers))
-    requests = Requests()
     say(f"starting at step {step} on {DEVICE}, CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}")
     if deadline := os.environ.get("GPUCE_DEADLINE"):
         say(f"this attempt has until {time.ctime(int(deadline))}")
