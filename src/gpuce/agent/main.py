@@ -31,7 +31,7 @@ _TIMEOUTS_OF_PATIENCE = 3
 def serve() -> None:
     """Returns at the end of the input, or after a silence. Calls may still be under way."""
     reader, writer = _take_channel()
-    greeting: AgentGreeting = {"release": __version__, "node": os.uname().nodename, "installation": None}
+    greeting: AgentGreeting = {"release": __version__, "node": os.uname().nodename}
     os.write(writer, MARKER)
     wire = Wire(reader, writer, _SECONDS_TO_GREET, _SECONDS_TO_GREET)
     wire.send(NO_CALL, pack(greeting))

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Mapping
 from typing import BinaryIO
 
+from gpuce import __version__
 from gpuce.api import calls
 from gpuce.api.agent import HostSetup
 from gpuce.api.calls import Call, Given, Params, Result, Stream
 from gpuce.api.pieces import PIECE_BYTES, READ_LOG, READ_OUTPUT
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import JobView
+from gpuce.connections import delays
 from gpuce.connections.answers import checked_result, plain
 from gpuce.connections.base import Connection
 from gpuce.connections.ssh.destination import SCHEME
+from gpuce.connections.ssh.failures import NotInstalled
 from gpuce.connections.ssh.messages import AgentGreeting
 from gpuce.connections.ssh.openssh import OpenSsh
 from gpuce.connections.ssh.session import AgentSession, start_session
@@ -106,4 +110,40 @@ class SshConnection(Connection):
             return self._session
 
     def _start(self) -> AgentSession:
+        try:
+            session = start_session(self.ssh, self.setup)
+        except NotInstalled:
+            if not self._installs:
+                raise
+            self._install()
+            return start_session(self.ssh, self.setup)
+        if not (self._installs and _is_older(session.greeting["release"])):
+            return session
+        session.close()
+        try:
+            self._install()
+        except Unreachable as failure:
+            self._tell(f"going on with the older gpuce there: {failure}")
         return start_session(self.ssh, self.setup)
+
+    def _install(self) -> None:
+        from gpuce.connections.ssh.install import install
+
+        with delays.waiting_for(f"gpuce to be installed on {self.ssh.name}"):
+            installed = install(self.ssh)
+        if installed.action in ("installed", "upgraded"):
+            self._tell(f"installed gpuce {__version__} on {self.ssh.name}")
+
+    def _tell(self, news: str) -> None:
+        if self.ssh.unattended:
+            logging.getLogger("gpuce").info("%s", news)
+        else:
+            delays.say(news)
+
+
+def _is_older(theirs: str) -> bool:
+    if theirs == __version__:
+        return False  # The installer takes a while to load.
+    from gpuce.connections.ssh.install.there import release
+
+    return release(theirs) < release(__version__)

@@ -23,8 +23,6 @@ class AgentGreeting(TypedDict):
     release: str
     # One address may lead to several machines.
     node: str
-    # What the installer has noted of this installation, if it made it.
-    installation: Any
 
 
 class LaptopGreeting(TypedDict):

@@ -111,7 +111,7 @@ class AgentSession:
         except WireBroken as broken:
             self._wire.close()
             raise self._explain(broken) from None
-        return {**theirs, "release": plain(theirs["release"], 40), "node": plain(theirs["node"], 255)}
+        return {"release": plain(theirs["release"], 40), "node": plain(theirs["node"], 255)}
 
     def _skip_banner(self) -> bytes:
         """Returns what has come after the marker. Nothing is sent before it, since a shell's files might read it."""
