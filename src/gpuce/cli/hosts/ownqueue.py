@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import suppress
 
 from gpuce.api import calls
@@ -12,6 +11,7 @@ from gpuce.connections.starting import locate
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.system.context import outside_job
+from gpuce.system.portability import is_linux
 
 
 def unfinished(name: str) -> list[str]:
@@ -43,7 +43,7 @@ def try_again(name: str) -> None:
 
 
 def _exists() -> bool:
-    if sys.platform != "linux" or (home := Home()).system:
+    if not is_linux() or (home := Home()).system:
         return False
     locate(home)
     return os.path.exists(home.store)

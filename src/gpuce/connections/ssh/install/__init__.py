@@ -96,7 +96,7 @@ def _probe(ssh: OpenSsh, python: str | None) -> HostFacts:
     found = plain(text.removeprefix("Linux").strip("; "))
     if python:
         raise InstallFailed(
-            f"--python: {found or f'there is no {python}'} on {ssh.name}. Name Python 3.11 or later"
+            f"on {ssh.name}, {found or f'there is no {python}'}. Give --python a Python of 3.11 or later"
         )
     raise InstallFailed(
         f"gpuce needs Python 3.11 or later on {ssh.name}, and found none{f' ({found})' * bool(found)}. "

@@ -37,8 +37,8 @@ try_on_path() {
 # A profile may read its input or start another shell, and tcsh takes -l only by itself.
 login_variables() {
     limit=$(command -v timeout) && limit="$limit -s KILL 15"
-    found=$($limit "$SHELL" -lc env </dev/null | grep -E '^(PATH|LD_LIBRARY_PATH)=') ||
-        found=$(echo env | $limit "$SHELL" -l | grep -E '^(PATH|LD_LIBRARY_PATH)=')
+    found=$($limit "$SHELL" -lc env </dev/null | grep -aE '^(PATH|LD_LIBRARY_PATH)=') ||
+        found=$(echo env | $limit "$SHELL" -l | grep -aE '^(PATH|LD_LIBRARY_PATH)=')
     printf '%s\n' "$found"
 } 2>/dev/null
 

@@ -196,7 +196,7 @@ def _tidy() -> None:
             if folder.name.startswith(".draft-"):
                 if _has_settled(folder):
                     shutil.rmtree(folder)
-            elif folder != present and not _is_in_use(folder):
+            elif folder != present and (folder / "lib").exists() and not _is_in_use(folder):
                 # The rest is a few bytes, and a batch job that is queued or running may need that link to Python.
                 (folder / "bin/gpuce").unlink(missing_ok=True)
                 shutil.rmtree(folder / "lib")
