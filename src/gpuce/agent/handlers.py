@@ -2,9 +2,34 @@
 
 from __future__ import annotations
 
-from gpuce.agent import pieces
+import threading
+
+from gpuce.agent import pieces, written
+from gpuce.agent.copies import Copies
 from gpuce.agent.dispatch import Agent
+from gpuce.agent.submitting import Submitter
+from gpuce.api import copies as rows
+from gpuce.api.agent import PREVIEW_THERE, SUBMIT_THERE, TravellingJob
+from gpuce.api.types import Accepted
 
 
 def bind_all(agent: Agent) -> None:
+    submitter = Submitter(agent)
+
+    def copies() -> Copies:
+        """Only once a call needs them, since the login's variables take time."""
+        return Copies(agent.setup, agent.environ)
+
+    def submit(job: TravellingJob) -> Accepted:
+        accepted = submitter.submit(job, copies())
+        threading.Thread(target=copies().clear_up, daemon=True).start()
+        return accepted
+
     pieces.bind(agent)
+    agent.bind(SUBMIT_THERE, submit)
+    agent.bind(PREVIEW_THERE, lambda job: submitter.preview(job, copies()))
+    agent.bind(rows.STORE_CONTENTS, lambda parcel: copies().store(parcel))
+    agent.bind(rows.MAKE_COPY, lambda order: copies().make(order))
+    agent.bind(rows.LIST_WRITTEN, lambda asked: written.page_of(copies().find(asked["copy"]), asked["after"]))
+    agent.bind(rows.READ_WRITTEN, lambda asked: written.read(copies().find(asked["copy"]), asked["pieces"]))
+    agent.bind(rows.DISCARD_COPY, lambda asked: copies().discard(asked["copy"]))

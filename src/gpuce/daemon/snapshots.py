@@ -1,9 +1,7 @@
-"""`--snapshot` at submission: which folder is the project, and having it copied. These block."""
+"""`--snapshot`, or a job for a host, at submission: which folder is the project, and having it copied. These block."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -18,11 +16,10 @@ from gpuce.model.job import Submission
 from gpuce.model.placeholders import expand, expand_folder, names_in
 from gpuce.shepherd.environment import inherited_variables, named_variables
 from gpuce.system import owners
-from gpuce.system.paths import same_file
 from gpuce.targets import workspaces
-from gpuce.workspace.checkout import is_work_tree, work_tree
 from gpuce.workspace.layout import is_within
-from gpuce.workspace.listing import MOST_BYTES
+from gpuce.workspace.listing import MOST_BYTES, purpose
+from gpuce.workspace.roots import find_project
 
 if TYPE_CHECKING:
     from gpuce.workspace.worker import FreezeTask
@@ -33,22 +30,27 @@ _TEXTS_LOOKED_AT = 1000
 _LONGEST_WARNING = 2000
 
 
-def project_of(request: Request) -> str:
-    """It is spelt as the start of the job's folder is, since a node may know it by no other name."""
+def project_of(request: Request) -> str | None:
+    """None for a job that travels without one: it has a sandbox, or was submitted from the home folder."""
     if request.spec.sandbox is not None:
+        if _travels(request):
+            return None
         raise Refused(
             "--snapshot runs a job in a copy of the project, and --input and --output in a sandbox; choose one"
         )
-    root = _root(request)
-    if (project := _name_of(root, _first_folder(request))) is None:
-        # A link has led into the middle of the project.
-        fixed = next(folder for folder in _upwards(request.spec.cwd) if os.path.isdir(folder))
-        cwd = os.path.realpath(fixed) + request.spec.cwd[len(fixed) :]
-        project, request.spec = root, replace(request.spec, cwd=cwd)
+    homes = [request.context["environ"].get("HOME") or "/", owners.account(owners.current_uid()).home]
+    travels = _travels(request)
+    project, cwd, warnings = find_project(
+        request.current_folder, request.spec.cwd, _first_folder(request), homes, travels
+    )
+    request.spec = replace(request.spec, cwd=cwd)
+    request.warnings += warnings
+    if project is None:
+        return None
     varies = names_in(request.spec.cwd) & {*request.parameters, *request.table}
     for params in islice(sweep.combinations(request.parameters, request.table), None if varies else 1):
         if not is_within(folder := expand_folder(request.spec.cwd, params), project):
-            raise Refused(f"--snapshot: a job would run in {folder}, which is outside the project {project}")
+            raise Refused(f"{purpose(travels)}: a job would run in {folder}, which is outside the project {project}")
     return project
 
 
@@ -61,7 +63,7 @@ def take(
     spec, context, params = request.spec, request.context, request.first_params
     inherited = inherited_variables(context, spec.clean_env, False)
     named = named_variables({"params": params}, context, inherited)
-    searched = {} if spec.image else {name: inherited[name] for name in _SEARCH_PATHS if name in inherited}
+    searched = {} if spec.image or _travels(request) else {name: inherited[name] for name in _SEARCH_PATHS if name in inherited}
     texts = {
         "the command": [*spec.command, *(request.lines or ())[:_TEXTS_LOOKED_AT]],
         "its script": [request.script.text] if request.script else [],
@@ -76,6 +78,7 @@ def take(
         "folder": folder,
         "state": home.base,
         "most_bytes": int(min(most_bytes, MOST_BYTES)),
+        "travels": _travels(request),
         "submitters_variables": context["environ"],
         "cwd": _first_folder(request),
         "command": [expand(word, params) for word in words[:_TEXTS_LOOKED_AT]],
@@ -91,41 +94,9 @@ def take(
     )
 
 
-def _root(request: Request) -> str:
-    """That of the current folder, unless `--cwd` leads out of it, or from outside git into a work tree."""
-    folder = _first_folder(request)
-    root, around = (work_tree(one) or os.path.realpath(one) for one in (request.current_folder, folder))
-    homes = ["/", request.context["environ"].get("HOME") or "/", owners.account(owners.current_uid()).home]
-    only_cwd_is_in_git = is_work_tree(around) and not is_work_tree(root) and folder == request.spec.cwd
-    if only_cwd_is_in_git or _is_among(root, homes):
-        root = around
-    elif not (_name_of(root, folder) or is_within(os.path.realpath(folder), root)):
-        request.warnings.append(f"--snapshot: the job runs outside {root}, so it is {around} that is copied")
-        root = around
-    if _is_among(root, homes):
-        what = "the whole file system" if root == "/" else f"your home folder, {root}"
-        remedy = (
-            "submit from the project's own folder"
-            if same_file(root, folder)
-            else f"that is the git work tree around {folder}, so run `git init` in the project's own folder"
-        )
-        raise Refused(f"--snapshot will not copy {what}; {remedy}")
-    return root
-
-
 def _first_folder(request: Request) -> str:
     return expand_folder(request.spec.cwd, request.first_params)
 
 
-def _is_among(folder: str, others: Iterable[str]) -> bool:
-    return any(same_file(folder, other) for other in others)
-
-
-def _name_of(root: str, inner: str) -> str | None:
-    return next((folder for folder in _upwards(inner) if os.path.realpath(folder) == root), None)
-
-
-def _upwards(folder: str) -> Iterator[str]:
-    yield folder
-    while folder != os.path.dirname(folder):
-        yield (folder := os.path.dirname(folder))
+def _travels(request: Request) -> bool:
+    return getattr(request, "travels", False)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from glob import escape, glob
+from itertools import islice
 from shutil import which
 
 from gpuce.workspace.layout import folders_above, is_within, some_of
@@ -15,6 +16,8 @@ from gpuce.workspace.listing import ProjectFiles
 # What pip, uv, setuptools, hatchling and the like leave among the packages, to lead to a project's own files.
 _EDITABLE = re.compile(r".*\.pth|.*\.egg-link|_.*editable.*\.py")
 _LONGEST_FILE = 1 << 20
+_BETWEEN_WORDS = re.compile(r"""[\s=,:;&|<>()'"`]+""")
+_MOST_WORDS = 5000
 _SCRIPTS = ".py", ".sh", ".ipynb", ".R", ".jl"
 
 
@@ -34,6 +37,22 @@ class BypassFinder:
             for what, some in texts.items()
             if (found := list(dict.fromkeys(path for text in some for path in self._frozen_in(text))))
         ]
+
+    def on_a_host(self, texts: Mapping[str, Sequence[str]]) -> list[str]:
+        """For a project that travels, in place of all the others."""
+        return [
+            f"{what} names {some_of(found)} by its path on this machine, and on a host the project is elsewhere; "
+            "use a relative path"
+            for what, some in texts.items()
+            if (found := list(dict.fromkeys(one[0] for text in some for one in self._mention.finditer(text))))
+        ]
+
+    def named_in(self, texts: Iterable[str]) -> list[str]:
+        """The project's files and folders that some word stands for, whether or not they are copied."""
+        words = dict.fromkeys(word for text in texts for word in (text, *_BETWEEN_WORDS.split(text)) if word)
+        places = (os.path.normpath(os.path.join(self._cwd, word)) for word in islice(words, _MOST_WORDS))
+        inside = (place for place in places if place.startswith(f"{self._project}/") and place != self._cwd)
+        return sorted({place[len(self._project) + 1 :] for place in inside if os.path.lexists(place)})
 
     def in_command(self, words: Sequence[str]) -> list[str]:
         paths = (os.path.normpath(os.path.join(self._cwd, word)) for word in words if word.endswith(_SCRIPTS))

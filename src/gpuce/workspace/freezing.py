@@ -36,7 +36,7 @@ def freeze(files: ProjectFiles, workspace: Workspace) -> list[str]:
         try:
             if os.path.islink(workspace.live(path)):
                 text = os.readlink(workspace.live(path))
-                os.symlink(own := _aimed(text, path, workspace.project), workspace.own(path))
+                os.symlink(own := aimed(text, path, workspace.project), workspace.own(path))
                 manifest[path] = Version(stat.S_IFLNK, 0, text)
                 if own != text:
                     reaimed[path] = Version(stat.S_IFLNK, 0, own)
@@ -52,9 +52,9 @@ def freeze(files: ProjectFiles, workspace: Workspace) -> list[str]:
     for name in "links", "returned":
         # Made now, since the disk may be full when they are needed.
         os.close(os.open(workspace.note(f"{name}.lock"), os.O_WRONLY | os.O_CREAT, 0o600))
-    _sync(workspace.folder)
+    sync_copy(workspace.folder)
     faults = {"kept changing while it was copied": restless, "cannot be read, and is left out": unreadable}
-    return [f"--snapshot: {some_of(paths)} {fault}" for fault, paths in faults.items() if paths]
+    return [f"{files.purpose}: {some_of(paths)} {fault}" for fault, paths in faults.items() if paths]
 
 
 def _copy_steadily(source: str, destination: str) -> tuple[Version, bool]:
@@ -78,7 +78,7 @@ def _copy_steadily(source: str, destination: str) -> tuple[Version, bool]:
     return version, False
 
 
-def _aimed(text: str, path: str, project: str) -> str:
+def aimed(text: str, path: str, project: str) -> str:
     """A link's text in the copy. It leads into the copy if it led into the project, and otherwise where it did."""
     folder = os.path.dirname(path)
     if not os.path.isabs(text):
@@ -90,7 +90,7 @@ def _aimed(text: str, path: str, project: str) -> str:
     return text
 
 
-def _sync(folder: str) -> None:
+def sync_copy(folder: str) -> None:
     """After a power failure, files that were left empty would run, and be brought back as the job's work."""
     if not disk.on_network(folder) and _unwritten_bytes() < _LITTLE_UNWRITTEN:
         descriptor = os.open(folder, os.O_RDONLY)

@@ -5,6 +5,7 @@ copy/                 links to what lies beside the project, so that `../data` l
 notes/manifest.json   the project's files as they were at submission
 notes/links.json      when each link to the live project was made
 notes/returned.json   what has been brought back since
+notes/named.json      for a host, the project's paths that the command names
 notes/running/ID      an empty file for each job that may be using the copy
 
 A file's path is taken from the project, or from the copy, and may start with `..` once.
@@ -23,6 +24,7 @@ from typing import NamedTuple
 SNAPSHOT = "snapshot"
 BESIDE = ".."
 DRAFT = ".gpuce-draft-"
+SIGNS_OF_AN_ENVIRONMENT = "pyvenv.cfg", "conda-meta"
 # Python takes bytecode for current if the source has the same size and second, so versions must not share it.
 _CACHES = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
 # Some cluster file systems are mounted without locks.
@@ -78,6 +80,11 @@ class Workspace(NamedTuple):
 def is_scratch(name: str) -> bool:
     """Such a file is neither copied, nor linked, nor brought back. NFS renames deleted files that are open."""
     return name in _CACHES or name.startswith(DRAFT) or (name.startswith(".nfs") and len(name) >= 20)
+
+
+def is_environment(folder: str) -> bool:
+    """Whether it is a virtual environment, or one of conda's."""
+    return any(os.path.lexists(f"{folder}/{sign}") for sign in SIGNS_OF_AN_ENVIRONMENT)
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -15,20 +15,27 @@ from collections.abc import Iterator, Mapping
 from gpuce.model.errors import Refused, TooLarge
 from gpuce.model.units import format_size
 from gpuce.workspace.checkout import is_work_tree
-from gpuce.workspace.layout import is_scratch
+from gpuce.workspace.layout import is_environment, is_scratch
 
 MOST_BYTES, MOST_FILES = 1 << 30, 50_000
-_SIGNS_OF_AN_ENVIRONMENT = "pyvenv.cfg", "conda-meta"
 # A git hook has these, and they would lead git to another repository than the one that is meant.
 _NAME_A_REPOSITORY = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"
 _LARGEST_SHOWN = 5
 
 
+def purpose(travels: bool) -> str:
+    """Why a project is copied, to start a message with."""
+    return "sending the project" if travels else "--snapshot"
+
+
 class ProjectFiles:
-    """`environ` is the submitter's, for git. A project past the limits is refused before anything is read."""
+    """`environ` is the submitter's, for git. A project past the limits is refused before anything is read.
+
+    One that `travels` is for a host.
+    """
 
     def __init__(
-        self, project: str, state: str, environ: Mapping[str, str], most_bytes: int = MOST_BYTES
+        self, project: str, state: str, environ: Mapping[str, str], most_bytes: int = MOST_BYTES, travels: bool = False
     ) -> None:
         # The files and links, with their sizes, and the folders that lead to them, parents first.
         self.sizes: dict[str, int] = {}
@@ -36,6 +43,10 @@ class ProjectFiles:
         self._project, self._in_git = project, is_work_tree(project)
         self._environ = {name: value for name, value in environ.items() if name not in _NAME_A_REPOSITORY}
         self._state = os.path.relpath(os.path.realpath(state), os.path.realpath(project))
+        self.travels = travels
+        # What messages call it.
+        self.purpose = purpose(travels)
+        self._kind = "a project that travels" if travels else "a snapshot"
         self._wanted = {"": True}
         self._has_untracked = False
         todo = [""]
@@ -45,7 +56,7 @@ class ProjectFiles:
             for path, is_tracked in self._from_git(folder) if by_git else self._from_disk(folder):
                 todo += self._add(path, is_tracked)
         if (size := sum(self.sizes.values())) > most_bytes:
-            self._refuse(f"{format_size(size)}, and a snapshot may have {format_size(most_bytes)}")
+            self._refuse(f"{format_size(size)}, and {self._kind} may have {format_size(most_bytes)}")
 
     def is_dirty(self) -> bool:
         """Whether they differ from the commit."""
@@ -68,7 +79,7 @@ class ProjectFiles:
             self.sizes[path] = status.st_size
             self._has_untracked |= not is_tracked
             if len(self.sizes) > MOST_FILES:
-                self._refuse(f"more than the {MOST_FILES:,} files that a snapshot may have")
+                self._refuse(f"more than the {MOST_FILES:,} files that {self._kind} may have")
         return []
 
     def _is_wanted(self, folder: str) -> bool:
@@ -79,7 +90,7 @@ class ProjectFiles:
                 folder != self._state
                 and not is_scratch(name)
                 and self._is_wanted(parent)
-                and not any(os.path.lexists(f"{live}/{sign}") for sign in _SIGNS_OF_AN_ENVIRONMENT)
+                and not is_environment(live)
                 and os.access(live, os.R_OK | os.X_OK)
                 # Git goes on listing the files of a folder that has been replaced by a link.
                 and stat.S_ISDIR(mode := os.lstat(live).st_mode)
@@ -102,19 +113,20 @@ class ProjectFiles:
         folder = os.path.join(self._project, tree).rstrip("/")
         try:
             done = subprocess.run(
-                # A lock on the index would make the user's own git fail meanwhile.
-                ["git", "--no-optional-locks", "-C", folder, *words],
+                # A lock on the index would make the user's own git fail meanwhile. A monitor is often
+                # a script in the project, which a job may have written.
+                ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "-C", folder, *words],
                 env=self._environ,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
             )
         except OSError as error:
             raise Refused(
-                f"--snapshot asks git which files it ignores, and cannot run git: {error.strerror}; put it on PATH"
+                f"{self.purpose} asks git which files it ignores, and cannot run git: {error.strerror}; put it on PATH"
             ) from None
         if done.returncode:
             said = " ".join(os.fsdecode(done.stderr).split())[:500]
-            raise Refused(f"--snapshot: git cannot list the files of {folder}: {said}")
+            raise Refused(f"{self.purpose}: git cannot list the files of {folder}: {said}")
         return os.fsdecode(done.stdout)
 
     def _refuse(self, excess: str) -> None:
@@ -126,6 +138,7 @@ class ProjectFiles:
             if 2 * count > MOST_FILES:
                 facts += f", and most files are in {folder}/"
         remedy = "Name data and outputs in .gitignore" + ("" if self._in_git else ", after `git init`")
+        comfort = "the host's setting `folders` gives jobs the data that is there" if self.travels else "jobs still see what git ignores"
         raise TooLarge(
-            f"--snapshot: the project {self._project} has {excess}. {facts}. {remedy}; jobs still see what git ignores"
+            f"{self.purpose}: the project {self._project} has {excess}. {facts}. {remedy}; {comfort}"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import stat
@@ -29,6 +30,10 @@ class Version(NamedTuple):
     # A file's modification time, in nanoseconds.
     written: int = 0
 
+    def is_current(self, status: os.stat_result) -> bool:
+        """Whether the file that it was taken from is known to be the same without reading it."""
+        return self.size == status.st_size and self.stamp == _stamp(status)
+
     def is_at(self, path: str, status: os.stat_result) -> bool:
         """Permissions aside."""
         if stat.S_IFMT(self.mode) != stat.S_IFMT(status.st_mode):
@@ -39,7 +44,7 @@ class Version(NamedTuple):
             return True
         if self.size != status.st_size:
             return False
-        return self.stamp == _stamp(status) or self.content == digest_of(path)
+        return self.is_current(status) or self.content == digest_of(path)
 
 
 Manifest = dict[str, Version]
@@ -83,24 +88,42 @@ def digest_of(path: str) -> str:
     return digest.hexdigest()
 
 
-def copy_content(source: int, status: os.stat_result, destination: int) -> Version:
-    """With its permissions and times. What the file has grown by since `status` is left out."""
+def version_of(path: str) -> Version:
+    """Of a plain file. What it grows by while it is read is left out."""
+    with open(open_plain(path), "rb", buffering=0) as file:
+        if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+            raise OSError(errno.EINVAL, "it is not a plain file", path)
+        stamp = trusted_stamp(status)
+        size, content = copy_bytes(file.fileno(), status.st_size, None)
+    return Version(stat.S_IFREG | status.st_mode & 0o777, size, content, stamp, status.st_mtime_ns)
+
+
+def copy_bytes(source: int, most: int, destination: int | None) -> tuple[int, str]:
+    """Returns how many there were, and their hash."""
     digest, size = hashlib.sha256(), 0
-    while size < status.st_size and (piece := os.read(source, min(status.st_size - size, _PIECE_BYTES))):
+    while size < most and (piece := os.read(source, min(most - size, _PIECE_BYTES))):
         digest.update(piece)
         size += len(piece)
+        if destination is None:
+            continue
         # A file with holes, such as an array that is mapped and half filled, must not grow to its full size.
-        if piece == _HOLE and size < status.st_size:
+        if piece == _HOLE and size < most:
             os.lseek(destination, len(piece), os.SEEK_CUR)
             continue
         while piece:
             piece = piece[os.write(destination, piece) :]
+    return size, digest.hexdigest()
+
+
+def copy_content(source: int, status: os.stat_result, destination: int) -> Version:
+    """With its permissions and times. What the file has grown by since `status` is left out."""
+    size, content = copy_bytes(source, status.st_size, destination)
     try:
         os.fchmod(destination, status.st_mode & 0o777)
         os.utime(destination, ns=(status.st_atime_ns, status.st_mtime_ns))
     except PermissionError:
         pass  # A Windows share or a USB disk has the same for all its files.
-    return Version(stat.S_IFREG | status.st_mode & 0o777, size, digest.hexdigest(), "", status.st_mtime_ns)
+    return Version(stat.S_IFREG | status.st_mode & 0o777, size, content, "", status.st_mtime_ns)
 
 
 def _stamp(status: os.stat_result) -> str:

@@ -13,7 +13,7 @@ import stat
 import zlib
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from gpuce.system import disk
@@ -32,7 +32,7 @@ from gpuce.workspace.manifest import (
 )
 
 # A file of this size is on the disk before it gets its name, as is any that replaces another.
-_WORTH_WAITING_FOR = 8 << 20
+WORTH_WAITING_FOR = 8 << 20
 _LONGEST_NAME = 255
 _TRIES_WITHOUT_LOCKS = 3
 
@@ -63,6 +63,13 @@ def unlock_folders(workspace: Workspace) -> None:
             if (mode := os.lstat(folder := todo.pop()).st_mode) & 0o700 != 0o700:
                 os.chmod(folder, mode | 0o700)
             todo += [entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]
+
+
+def kept_names(name: str, suffix: str) -> Iterator[str]:
+    """The names for a file that is kept beside another."""
+    for number in count(1):
+        ending = suffix + f".{number}" * (number > 1)
+        yield os.fsdecode(os.fsencode(name)[: _LONGEST_NAME - len(ending)]) + ending
 
 
 class _Bringer:
@@ -145,7 +152,7 @@ class _Bringer:
                 with self._draft_for(own) as draft:
                     _copy(os.path.realpath(text), draft, durable=True)
                     # A job that is still running may have renamed or replaced it meanwhile.
-                    if not (os.path.lexists(own) and _rename(draft, own, link)):
+                    if not (os.path.lexists(own) and rename_over(draft, own, link)):
                         self._set_aside.add(old)
             except OSError:
                 self._set_aside.add(old)
@@ -186,10 +193,7 @@ class _Bringer:
         """Its own name in the project, and then the names for keeping it beside an edit."""
         folder, name = os.path.split(path)
         folder = self._folder_for(folder)
-        yield os.path.join(folder, name)
-        for number in count(1):
-            suffix = self._suffix + f".{number}" * (number > 1)
-            yield os.path.join(folder, os.fsdecode(os.fsencode(name)[: _LONGEST_NAME - len(suffix)]) + suffix)
+        return (os.path.join(folder, one) for one in chain([name], kept_names(name, self._suffix)))
 
     def _folder_for(self, path: str) -> str:
         """Makes it if need be."""
@@ -210,7 +214,7 @@ class _Bringer:
     def _put(self, path: str, place: str, status: os.stat_result) -> bool:
         """False if something is in the way."""
         own, live = self._workspace.own(path), self._workspace.live(place)
-        there = _status(live)
+        there = status_of(live)
         if there and not self._may_replace(place, there):
             return self._note_if_the_same(path, place, status, there)
         with self._draft_for(live) as draft:
@@ -218,8 +222,8 @@ class _Bringer:
                 seen = Version(stat.S_IFLNK, 0, os.readlink(own))
                 os.symlink(self._in_project(seen).content, draft)
             else:
-                seen = _copy(own, draft, durable=bool(there) or status.st_size >= _WORTH_WAITING_FOR)
-            if not _rename(draft, live, there):
+                seen = _copy(own, draft, durable=bool(there) or status.st_size >= WORTH_WAITING_FOR)
+            if not rename_over(draft, live, there):
                 return self._put(path, place, os.lstat(own))  # It was edited just now.
         self._seen[path], self._placed[place] = seen, self._in_project(seen)
         return True
@@ -299,7 +303,7 @@ def _copy(source: str, draft: str, durable: bool) -> Version:
     return version._replace(stamp=stamp)
 
 
-def _rename(draft: str, live: str, expected: os.stat_result | None) -> bool:
+def rename_over(draft: str, live: str, expected: os.stat_result | None) -> bool:
     """Unless what is there is no longer what was expected."""
     if expected is None:
         try:
@@ -307,13 +311,13 @@ def _rename(draft: str, live: str, expected: os.stat_result | None) -> bool:
             return True
         except OSError:
             pass  # Something has come there, or the file system has no hard links.
-    if (now := _status(live)) and not (expected and is_unchanged(expected, now)):
+    if (now := status_of(live)) and not (expected and is_unchanged(expected, now)):
         return False
     os.rename(draft, live)
     return True
 
 
-def _status(path: str) -> os.stat_result | None:
+def status_of(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):

@@ -10,13 +10,13 @@ from typing import Literal, TypedDict, Union
 
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.units import format_size
-from gpuce.system import tree
+from gpuce.system import disk, tree
 from gpuce.workspace import links
 from gpuce.workspace.bypasses import BypassFinder
 from gpuce.workspace.checkout import commit_around
 from gpuce.workspace.freezing import freeze
 from gpuce.workspace.layout import Workspace, some_of
-from gpuce.workspace.listing import ProjectFiles
+from gpuce.workspace.listing import ProjectFiles, purpose
 from gpuce.workspace.returning import bring_back, unlock_folders
 
 # A copy must leave the queue room to go on.
@@ -30,6 +30,8 @@ class FreezeTask(TypedDict):
     folder: str | None
     state: str
     most_bytes: int
+    # It is for a host, and so may never run here.
+    travels: bool
     submitters_variables: dict[str, str]
     # Of the first job, to see what would bypass the snapshot. In a container, its Python is not this machine's.
     cwd: str
@@ -71,38 +73,46 @@ def main() -> None:
 
 
 def _freeze(task: FreezeTask) -> WorkspaceOutcome:
-    project = task["project"]
+    project, label = task["project"], purpose(task["travels"])
     try:
-        files = ProjectFiles(project, task["state"], task["submitters_variables"], task["most_bytes"])
+        files = ProjectFiles(project, task["state"], task["submitters_variables"], task["most_bytes"], task["travels"])
     except OSError as error:
-        raise Refused(f"--snapshot: cannot list {error.filename}: {error.strerror}") from None
+        raise Refused(f"{label}: cannot list {error.filename}: {error.strerror}") from None
     finder = BypassFinder(project, files, task["cwd"])
-    warnings = finder.in_texts(task["texts"]) + finder.in_command(task["command"])
-    if task["variables"] is not None:
-        warnings += finder.in_installs("".join(task["command"][:1]), task["variables"])
-        warnings += finder.in_uv(" ".join(chain(*task["texts"].values())), task["variables"])
+    warnings = finder.on_a_host(task["texts"]) if task["travels"] else _bypasses(task, finder)
     outcome: WorkspaceOutcome = {"warnings": warnings}
     if commit := commit_around(project):
         outcome["commit"] = commit
     if folder := task["folder"]:
         try:
-            _check_room(folder, sum(files.sizes.values()), task["state"])
-            warnings += freeze(files, Workspace(project, folder))
+            _check_room(folder, sum(files.sizes.values()), task["state"], label)
+            warnings += freeze(files, workspace := Workspace(project, folder))
+            if task["travels"]:
+                named = finder.named_in(chain(task["command"], *task["texts"].values()))
+                disk.write_json(workspace.note("named.json"), named, durable=bool(named))
         except OSError as error:
             raise GpuceError(
-                f"--snapshot: cannot copy {project} to {task['state']}: {error.strerror}"
+                f"{label}: cannot copy {project} to {task['state']}: {error.strerror}"
             ) from None
         # An edit that was made during the copy counts too.
         outcome["dirty"] = bool(commit) and (files.is_dirty() or commit_around(project) != commit)
     return outcome
 
 
-def _check_room(folder: str, size: int, state: str) -> None:
+def _bypasses(task: FreezeTask, finder: BypassFinder) -> list[str]:
+    warnings = finder.in_texts(task["texts"]) + finder.in_command(task["command"])
+    if task["variables"] is not None:
+        warnings += finder.in_installs("".join(task["command"][:1]), task["variables"])
+        warnings += finder.in_uv(" ".join(chain(*task["texts"].values())), task["variables"])
+    return warnings
+
+
+def _check_room(folder: str, size: int, state: str, label: str) -> None:
     space = os.statvfs(folder)
     # Some file systems do not count their blocks, and say zero.
     if space.f_blocks and (free := space.f_bavail * space.f_frsize) < size + _BYTES_TO_SPARE:
         raise GpuceError(
-            f"--snapshot: the copy needs {format_size(size + _BYTES_TO_SPARE)} on the disk that holds {state}, "
+            f"{label}: the copy needs {format_size(size + _BYTES_TO_SPARE)} on the disk that holds {state}, "
             f"which has {format_size(free)} free; `gpuce purge` deletes the copies of ended jobs"
         )
 

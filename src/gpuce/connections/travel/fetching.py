@@ -1,0 +1,191 @@
+"""Bringing back what jobs wrote in a host's copy. It may be cut short, repeated, or done while they run.
+
+A file here is replaced only if it is the one that was sent, or the one that this same copy gave last time.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import gpuce
+from gpuce.api import copies
+from gpuce.api.copies import WrittenPage
+from gpuce.connections.base import Connection
+from gpuce.connections.travel import parcels
+from gpuce.home import Home, user_settings_file
+from gpuce.model.errors import GpuceError
+from gpuce.workspace.landing import Landing, can_land
+from gpuce.workspace.layout import some_of
+from gpuce.workspace.manifest import Manifest, Version, read_note, write_note
+from gpuce.workspace.returning import Returned
+from gpuce.workspace.secrets import looks_secret
+
+MOST_FILES = 1_000_000
+_LONGEST_SHOWN = 200
+
+
+class Destination(NamedTuple):
+    folder: str
+    # What the jobs were given, if the folder is their project. Any other is made, and gets all that it lacks.
+    sent: Manifest | None = None
+
+
+def fetch(connection: Connection, copy: str, destination: Destination, notes: str, job: int) -> Returned:
+    """`notes` is a folder for this copy on this host alone. The paths are in full. No such copy is `NotFound`."""
+    note = f"{notes}/" + hashlib.sha256(os.fsencode(os.path.realpath(destination.folder))).hexdigest()[:16]
+    try:
+        os.makedirs(notes, mode=0o700, exist_ok=True)
+        with _locked(f"{note}.lock"):
+            return _Fetcher(connection, copy, destination, f"{note}.json", job).fetch_all()
+    except OSError as error:
+        return Returned([], [], f"cannot bring job {job}'s files to {destination.folder}: {error.strerror}")
+
+
+def guarded_paths(environ: Mapping[str, str]) -> list[str]:
+    """Where gpuce, git and ssh come from, and their settings. Any of it may be in a project."""
+    searched = [*os.get_exec_path(environ), *os.get_exec_path()]
+    own = [sys.prefix, os.path.dirname(gpuce.__file__), Home(environ).base, user_settings_file(environ)]
+    return [*filter(os.path.isabs, searched), *own]
+
+
+def shown(names: list[str]) -> str:
+    """Some names that a host has chosen, fit for a message."""
+    return some_of(["".join(c if c.isprintable() else "?" for c in one[:_LONGEST_SHOWN]) for one in names])
+
+
+class _Fetcher:
+    def __init__(self, connection: Connection, copy: str, destination: Destination, note: str, job: int) -> None:
+        self._connection, self._copy, self._destination, self._note = connection, copy, destination, note
+        draft = hashlib.sha256(os.fsencode(note)).hexdigest()[:8]
+        self._landing = Landing(destination.folder, f".gpuce-{job}", guarded_paths(connection.environ), draft)
+        # For each path, the version that came last, and the place and version of the last that was put here.
+        known = read_note(note)
+        self._seen = {path: Version(*fields) for path, fields in known.get("seen", {}).items()}
+        self._placed = {path: (one[0], Version(*one[1])) for path, one in known.get("placed", {}).items()}
+        self._arrived: dict[str, str] = {}
+        self._left: list[str] = []
+        self._restless: list[str] = []
+        self._failed: dict[str, str | None] = {}
+
+    def fetch_all(self) -> Returned:
+        before = dict(self._seen)
+        try:
+            for page in self._pages():
+                self._fetch(self._wanted(page))
+        finally:
+            if self._seen != before:
+                with suppress(OSError):  # The files are safe, and the next look will find them the same.
+                    write_note(self._note, {"seen": self._seen, "placed": self._placed})
+        paths = [os.path.join(self._destination.folder, place) for place in self._arrived.values()]
+        return Returned(paths, self._warnings(), self._problem())
+
+    def _pages(self) -> Iterator[WrittenPage]:
+        after, count = "", 0
+        while True:
+            page = self._connection.call(copies.LIST_WRITTEN, {"copy": self._copy, "after": after})
+            if (count := count + max(len(page["files"]), 1000)) > MOST_FILES:
+                raise GpuceError(f"the jobs wrote over {MOST_FILES:,} files; pack them with tar on the host")
+            yield page
+            if page["next"] is None:
+                return
+            after = page["next"]
+
+    def _wanted(self, page: WrittenPage) -> Manifest:
+        self._left += page["left"][:10]
+        self._failed |= dict.fromkeys(page["unreadable"][:10], "it cannot be read on the host")
+        wanted = {}
+        for file in page["files"]:
+            path, mode = file["path"], stat.S_IFREG | file["mode"] & 0o777
+            version = Version(mode, file["size"], file["content"], "", file["written"])
+            if not (can_land(path) and version.size >= 0 and re.fullmatch("[0-9a-f]{64}", version.content)):
+                self._left.append(path)
+            # What has been deleted from the project stays away, until a job writes it again.
+            elif self._destination.sent is None or self._seen.get(path) != version:
+                wanted[path] = version
+        if wanted and self._destination.sent is None:
+            os.makedirs(self._destination.folder, exist_ok=True)
+        return wanted
+
+    def _fetch(self, wanted: Manifest) -> None:
+        for path, version in list(wanted.items()):
+            with self._trying(path):
+                if self._landing.find(path, version):
+                    # It may be another host's result, so that gives no right to replace it later.
+                    self._seen[path] = wanted.pop(path)
+                else:
+                    self._landing.check_room(version.size)
+        wanted = {path: version for path, version in wanted.items() if path not in self._failed}
+        for path, group in groupby(self._pieces(wanted), lambda pair: pair[0][0]):
+            with self._trying(path):
+                pieces, version = (data for _, data in group), wanted[path]
+                if place := self._landing.put(path, version, pieces, partial(self._may_replace, path)):
+                    self._seen[path], self._placed[path], self._arrived[path] = version, (place, version), place
+                else:
+                    self._restless.append(path)
+
+    def _pieces(self, wanted: Manifest) -> Iterator[tuple[parcels.Piece, bytes]]:
+        for pieces in parcels.cut((path, 0, version.size) for path, version in wanted.items()):
+            parcel = self._connection.call(copies.READ_WRITTEN, {"copy": self._copy, "pieces": pieces})
+            yield from parcels.unpack(pieces, parcel["data"])
+
+    @contextmanager
+    def _trying(self, path: str) -> Iterator[None]:
+        """One file's trouble must not keep the others back."""
+        try:
+            yield
+        except OSError as error:
+            self._failed[path] = error.strerror
+
+    def _may_replace(self, path: str, place: str, there: os.stat_result) -> bool:
+        last, known = self._placed.get(path, (None, None))
+        if last != place:
+            # A secret may have stayed at home, and then the job's file is no later version of it.
+            known = (self._destination.sent or {}).get(path) if place == path and not looks_secret(path) else None
+        with suppress(PermissionError):
+            return known is not None and known.is_at(f"{self._destination.folder}/{place}", there)
+        return False
+
+    def _warnings(self) -> list[str]:
+        kept = {path: place for path, place in self._arrived.items() if place != path}
+        warnings = []
+        if kept:
+            warnings.append(
+                f"the job's {shown(list(kept))} {'is' if len(kept) == 1 else 'are'} kept as "
+                f"{shown(list(kept.values()))}, since something else is in that place, or programs act on it"
+            )
+        if self._restless:
+            warnings.append(f"{shown(self._restless)} changed on the way, and will come back next time")
+        if self._left:
+            warnings.append(
+                f"not brought back: {shown(self._left)}; only plain files in the project come, and none of an "
+                "environment or of git's"
+            )
+        return warnings
+
+    def _problem(self) -> str | None:
+        if not self._failed:
+            return None
+        why = next(iter(self._failed.values()))
+        return (
+            f"cannot bring {shown(list(self._failed))} to {self._destination.folder}: {why}. "
+            "The host keeps the job's files, and `gpuce output` tries again"
+        )
+
+
+@contextmanager
+def _locked(path: str) -> Iterator[None]:
+    """Unlike a snapshot's, it also keeps out the other threads of this process."""
+    with open(path, "ab") as file:
+        with suppress(OSError):  # Some file systems have none.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,169 @@
+"""A submission's files on their way to a host, and its results on their way back. These block."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import cast
+from urllib.parse import quote
+
+import msgspec
+
+from gpuce.api import calls, copies
+from gpuce.api.requests import SandboxRequest
+from gpuce.api.types import SandboxFile
+from gpuce.connections.base import Connection
+from gpuce.connections.travel import choosing
+from gpuce.connections.travel.fetching import Destination, fetch, guarded_paths, shown
+from gpuce.connections.travel.sending import make_copy
+from gpuce.home import Home
+from gpuce.model.context import Context
+from gpuce.model.errors import GpuceError, NotFound, Refused
+from gpuce.model.job import StoredJob, Submission
+from gpuce.model.placeholders import expand
+from gpuce.model.sandbox import Sandbox, scheme_of
+from gpuce.shepherd.sandbox import INPUTS, OUTPUT
+from gpuce.system import disk
+from gpuce.targets.host.settings import HostSettings
+from gpuce.targets.workspaces import workspace_of
+from gpuce.workspace.landing import Landing, can_land
+from gpuce.workspace.layout import DRAFT, Workspace, folders_above
+from gpuce.workspace.manifest import Manifest, as_manifest, read_note, version_of
+from gpuce.workspace.returning import Returned
+from gpuce.workspace.roots import existing_folder
+
+_PIECE_BYTES = 1 << 20
+
+
+def send(
+    connection: Connection, submission: Submission, context: Context, settings: HostSettings, home: Home
+) -> list[str]:
+    """Makes its private copy there, unless that has been done. Returns warnings."""
+    try:
+        luggage = _luggage(submission, settings, home)
+    except Refused:
+        # Its jobs may be running there, and then a refusal would be taken for their end.
+        with suppress(NotFound):
+            connection.call(copies.READ_WRITTEN, {"copy": submission.tag, "pieces": []})
+            return []
+        raise
+    make_copy(connection, submission.tag, luggage)
+    return list(luggage.warnings)
+
+
+def sandbox_for_host(sandbox: Sandbox) -> SandboxRequest:
+    """Its files here are in the copy, and `gather_outputs` sees to its destinations here."""
+    return {
+        **cast(SandboxRequest, msgspec.to_builtins(sandbox)),
+        "inputs": [(name, source if scheme_of(source) else name) for name, source in sandbox.inputs],
+        "outputs": [(pattern, None if _is_here(place) else place) for pattern, place in sandbox.outputs],
+        "keep_paths": bool(sandbox.keep_paths),
+    }
+
+
+def bring_back(connection: Connection, job: StoredJob, home: Home, folder: str | None) -> Returned:
+    """All that its submission's jobs wrote on its host, into `folder` or else the project."""
+    submission = job.submission
+    if job.spec.sandbox is not None:
+        return Returned([], [])
+    if folder is None and (workspace := workspace_of(submission, home)):
+        destination = Destination(workspace.project, _frozen(workspace))
+    else:
+        destination = Destination(folder or f"{existing_folder(job.spec.cwd)}/job-{submission.id}")
+    notes = f"{home.submission_folder(submission.id)}/returned/{quote(job.spec.target, safe='')}"
+    try:
+        return fetch(connection, submission.tag, destination, notes, job.id)
+    except NotFound:
+        gone = f"{job.spec.target} no longer has the copy in which job {job.id} ran, or what it wrote there"
+        return Returned([], [gone] if job.attempts else [])
+
+
+def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> None:
+    """Puts an ended job's output sandbox where a local job's would be, and sends on what has a destination here."""
+    if job.spec.sandbox is None or job.native_id is None:
+        return
+    outputs = [one for one in connection.call(calls.OUTPUTS, {"job": job.native_id}) if can_land(one["name"])]
+    kept = f"{home.job_folder(job.id)}/{OUTPUT}"
+    try:
+        shutil.rmtree(kept, ignore_errors=True)
+        os.makedirs(kept, mode=0o700)
+        for output in outputs:
+            _keep(connection, int(job.native_id), output, kept)
+    except OSError as error:
+        raise GpuceError(f"cannot keep its outputs in {kept}: {error.strerror}") from None
+    if job.cancelling:
+        return
+    values = {**job.params, "id": str(job.id)}
+    for pattern, place in job.spec.sandbox.outputs:
+        if place and _is_here(place):
+            names = dict(_matching(expand(pattern, values), [one["name"] for one in outputs]))
+            _deliver(kept, names, expand(place, values), job, guarded_paths(connection.environ))
+
+
+def discard(connection: Connection, submission: Submission) -> None:
+    connection.call(copies.DISCARD_COPY, {"copy": submission.tag})
+
+
+def _luggage(submission: Submission, settings: HostSettings, home: Home) -> choosing.Luggage:
+    if (workspace := workspace_of(submission, home)) is None:
+        inputs = submission.spec.sandbox.inputs if submission.spec.sandbox else ()
+        stored = f"{home.submission_folder(submission.id)}/{INPUTS}"
+        return choosing.of_inputs({name: f"{stored}/{name}" for name, source in inputs if not scheme_of(source)})
+    if disk.read_json(workspace.note("manifest.json"), 1 << 30) is None:
+        raise Refused(f"the copy of its project, {workspace.copy}, has gone; submit the job again")
+    named = disk.read_json(workspace.note("named.json")) or []
+    return choosing.of_project(
+        workspace.project, _frozen(workspace), named, settings.folders, settings.send, workspace.copy
+    )
+
+
+def _frozen(workspace: Workspace) -> Manifest:
+    return as_manifest(read_note(workspace.note("manifest.json")))
+
+
+def _is_here(place: str | None) -> bool:
+    return bool(place and not scheme_of(place))
+
+
+def _keep(connection: Connection, far_id: int, output: SandboxFile, kept: str) -> None:
+    Landing(kept, "", ()).check_room(output["size"])
+    mode = 0o755 if output["executable"] else 0o644
+    with open(os.open(draft := f"{kept}/{DRAFT}output", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        connection.copy_output(far_id, output["name"], file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.makedirs(os.path.dirname(path := f"{kept}/{output['name']}"), exist_ok=True)
+    os.rename(draft, path)
+
+
+def _matching(pattern: str, names: list[str]) -> Iterator[tuple[str, str]]:
+    """The outputs that it stands for, each with its name at a destination. They may have kept their paths."""
+    patterns = os.path.normpath(pattern), os.path.basename(os.path.normpath(pattern))
+    for name in names:
+        for top in name, *folders_above(name):
+            if any(top == one or (top.count("/") == one.count("/") and fnmatchcase(top, one)) for one in patterns):
+                yield name, os.path.basename(top) + name[len(top) :]
+                break
+
+
+def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, guarded: list[str]) -> None:
+    """A file that has been edited since the job was submitted stays."""
+    folder, only = os.path.split(place)
+    if only and len(names) > 1:
+        raise GpuceError(f"{shown(list(names))} cannot all be {place}; send them to a folder")
+    landing = Landing(folder, f".gpuce-{job.id}", guarded)
+    for name, there in names.items():
+        try:
+            version = version_of(source := f"{kept}/{name}")
+            if not landing.find(only or there, version):
+                with open(source, "rb") as file:
+                    pieces = iter(partial(file.read, _PIECE_BYTES), b"")
+                    landing.put(only or there, version, pieces, lambda _, old: old.st_ctime < job.submission.submitted_at)
+        except OSError as error:
+            raise GpuceError(
+                f"cannot deliver the output {shown([name])} to {place}: {error.strerror}; `gpuce output` fetches it"
+            ) from None
