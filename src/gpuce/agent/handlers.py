@@ -8,9 +8,11 @@ from gpuce.agent import pieces, written
 from gpuce.agent.copies import Copies
 from gpuce.agent.dispatch import Agent
 from gpuce.agent.submitting import Submitter
+from gpuce.api import calls
 from gpuce.api import copies as rows
 from gpuce.api.agent import PREVIEW_THERE, SUBMIT_THERE, TravellingJob
 from gpuce.api.types import Accepted
+from gpuce.model.errors import Refused
 
 
 def bind_all(agent: Agent) -> None:
@@ -25,7 +27,16 @@ def bind_all(agent: Agent) -> None:
         threading.Thread(target=copies().clear_up, daemon=True).start()
         return accepted
 
+    def variables() -> dict[str, str]:
+        """A setup line may bring a scheduler's commands. One that fails must not hide the cards."""
+        try:
+            return submitter.variables()
+        except Refused:
+            return agent.environ
+
     pieces.bind(agent)
+    agent.bind(calls.GPUS, lambda asked: agent.call(calls.GPUS, {**asked, "environ": variables()}))
+    agent.bind(calls.DOCTOR, lambda asked: agent.call(calls.DOCTOR, {**asked, "environ": variables()}))
     agent.bind(SUBMIT_THERE, submit)
     agent.bind(PREVIEW_THERE, lambda job: submitter.preview(job, copies()))
     agent.bind(rows.STORE_CONTENTS, lambda parcel: copies().store(parcel))

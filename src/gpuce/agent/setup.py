@@ -20,7 +20,9 @@ conda() { unset -f conda; eval "$("${CONDA_EXE:-conda}" shell.posix hook)" && co
 """
 
 
-def after_setup(lines: Sequence[str], environ: Mapping[str, str], seconds: float = SETUP_SECONDS) -> dict[str, str]:
+def after_setup(
+    lines: Sequence[str], environ: Mapping[str, str], seconds: float = SETUP_SECONDS
+) -> dict[str, str]:
     """One bash runs them all, in the home folder and with no input."""
     if not lines:
         return dict(environ)

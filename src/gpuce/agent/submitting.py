@@ -44,16 +44,16 @@ class Submitter:
         if job["copy"] is None:
             copies.folder_links()
         top = None if job["copy"] is None else copies.find(job["copy"]).copy
-        return self._agent.call(calls.PREVIEW, _request(job, top, self._variables()))
+        return self._agent.call(calls.PREVIEW, _request(job, top, self.variables()))
 
     def submit(self, job: TravellingJob, copies: Copies) -> Accepted:
         if job["copy"] is None:
-            return self._agent.call(calls.SUBMIT, _request(job, os.path.expanduser("~"), self._variables()))
+            return self._agent.call(calls.SUBMIT, _request(job, os.path.expanduser("~"), self.variables()))
         workspace, key = copies.find(job["copy"]), str(job["options"].get("key", job["nonce"]))
         note = workspace.note(f"{REQUESTS}/{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}")
         # Only the daemon knows whether it took the first try, so no setup line may refuse a repeat in its place.
         if not (environ := read_note(note)):
-            write_note(note, environ := self._variables())
+            write_note(note, environ := self.variables())
             disk.sync_folder(os.path.dirname(note))
         try:
             return self._agent.call(calls.SUBMIT, _request(job, workspace.copy, environ))
@@ -63,7 +63,8 @@ class Submitter:
                 write_note(note, {})
             raise
 
-    def _variables(self) -> dict[str, str]:
+    def variables(self) -> dict[str, str]:
+        """Those of the login and the setup lines."""
         with self._setting_up:
             if time.monotonic() - self._set_up_at > _SETUP_LASTS_SECONDS:
                 self._environ = after_setup(self._agent.setup["setup"], self._agent.environ)
@@ -111,7 +112,9 @@ def _make_folders(job: TravellingJob, top: str) -> None:
         each = [one["params"] for one in job["batch"]["jobs"]]
     else:
         table = None if job["table"] is None else as_table(job["table"])
-        each = list(islice(sweep.combinations(sweep.parse_parameters(job["params"]), table), _MOST_FOLDERS_MADE))
+        each = list(
+            islice(sweep.combinations(sweep.parse_parameters(job["params"]), table), _MOST_FOLDERS_MADE)
+        )
     for folder in {os.path.normpath(expand_folder(os.path.join(top, job["folder"]), one)) for one in each}:
         if not is_within(folder, top):
             raise Refused(f"a job would run in {folder}, which is outside the copy of its project")

@@ -39,7 +39,9 @@ def page_of(workspace: Workspace, after: str) -> WrittenPage:
             continue
         if original is None or original.content != version.content:
             mode, size, content, _, written = version
-            page["files"].append({"path": path, "mode": mode, "size": size, "content": content, "written": written})
+            page["files"].append(
+                {"path": path, "mode": mode, "size": size, "content": content, "written": written}
+            )
     if hashed != before:
         with suppress(OSError):
             write_note(workspace.note("hashed.json"), hashed)

@@ -50,7 +50,9 @@ def project_of(request: Request) -> str | None:
     varies = names_in(request.spec.cwd) & {*request.parameters, *request.table}
     for params in islice(sweep.combinations(request.parameters, request.table), None if varies else 1):
         if not is_within(folder := expand_folder(request.spec.cwd, params), project):
-            raise Refused(f"{purpose(travels)}: a job would run in {folder}, which is outside the project {project}")
+            raise Refused(
+                f"{purpose(travels)}: a job would run in {folder}, which is outside the project {project}"
+            )
     return project
 
 
@@ -63,7 +65,11 @@ def take(
     spec, context, params = request.spec, request.context, request.first_params
     inherited = inherited_variables(context, spec.clean_env, False)
     named = named_variables({"params": params}, context, inherited)
-    searched = {} if spec.image or _travels(request) else {name: inherited[name] for name in _SEARCH_PATHS if name in inherited}
+    searched = (
+        {}
+        if spec.image or _travels(request)
+        else {name: inherited[name] for name in _SEARCH_PATHS if name in inherited}
+    )
     texts = {
         "the command": [*spec.command, *(request.lines or ())[:_TEXTS_LOOKED_AT]],
         "its script": [request.script.text] if request.script else [],

@@ -81,7 +81,9 @@ class Landing:
         if space.f_blocks and space.f_bavail * space.f_frsize < size + _BYTES_TO_SPARE:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def put(self, path: str, version: Version, pieces: Iterable[bytes], may_replace: MayReplace) -> str | None:
+    def put(
+        self, path: str, version: Version, pieces: Iterable[bytes], may_replace: MayReplace
+    ) -> str | None:
         """Returns its place. If the pieces are not that content, nothing is changed."""
         self.check_room(version.size)
         draft = os.path.join(self.root, self._folder_for(os.path.dirname(path)), self._draft)
@@ -117,7 +119,9 @@ class Landing:
         is_barred = _is_acted_on(name, stat.S_ISDIR(version.mode)) or self._is_guarded(f"{folder}/{name}")
         # The folder itself may be on the PATH.
         is_barred |= bool(not folder and version.mode & 0o111 and self._is_guarded(""))
-        own = [name] if not is_barred or (also_own and os.path.lexists(f"{self.root}/{folder}/{name}")) else []
+        own = (
+            [name] if not is_barred or (also_own and os.path.lexists(f"{self.root}/{folder}/{name}")) else []
+        )
         return (os.path.join(folder, one) for one in chain(own, kept_names(name, self._suffix)))
 
     def _folder_for(self, path: str) -> str:
@@ -128,7 +132,9 @@ class Landing:
                     os.mkdir(live := f"{self.root}/{place}")
                     with suppress(PermissionError):
                         os.chmod(live, os.stat(os.path.dirname(live)).st_mode & 0o2775 | 0o700)
-                if stat.S_ISDIR(os.lstat(live).st_mode) and not (is_environment(live) or _is_repository(live)):
+                if stat.S_ISDIR(os.lstat(live).st_mode) and not (
+                    is_environment(live) or _is_repository(live)
+                ):
                     break
             self._folders[path] = place
         return self._folders[path]

@@ -35,7 +35,12 @@ class ProjectFiles:
     """
 
     def __init__(
-        self, project: str, state: str, environ: Mapping[str, str], most_bytes: int = MOST_BYTES, travels: bool = False
+        self,
+        project: str,
+        state: str,
+        environ: Mapping[str, str],
+        most_bytes: int = MOST_BYTES,
+        travels: bool = False,
     ) -> None:
         # The files and links, with their sizes, and the folders that lead to them, parents first.
         self.sizes: dict[str, int] = {}
@@ -138,7 +143,11 @@ class ProjectFiles:
             if 2 * count > MOST_FILES:
                 facts += f", and most files are in {folder}/"
         remedy = "Name data and outputs in .gitignore" + ("" if self._in_git else ", after `git init`")
-        comfort = "the host's setting `folders` gives jobs the data that is there" if self.travels else "jobs still see what git ignores"
+        comfort = (
+            "the host's setting `folders` gives jobs the data that is there"
+            if self.travels
+            else "jobs still see what git ignores"
+        )
         raise TooLarge(
             f"{self.purpose}: the project {self._project} has {excess}. {facts}. {remedy}; {comfort}"
         )

@@ -23,7 +23,7 @@ class FoundProject(NamedTuple):
 def find_project(current: str, cwd: str, first: str, homes: Iterable[str], travels: bool) -> FoundProject:
     """That of the current folder, unless `cwd` leads out of it, or from outside git into a work tree.
 
-    `cwd` may hold parameters, and `first` is the first job's. A home folder is none, which only a job that `travels` can bear.
+    `cwd` may hold parameters, and `first` is the first job's. A home folder is refused, unless the job `travels`.
     """
     root, around = (work_tree(one) or os.path.realpath(one) for one in (current, first))
     homes, warnings = ["/", *homes], []
@@ -42,7 +42,9 @@ def find_project(current: str, cwd: str, first: str, homes: Iterable[str], trave
         )
         if not travels:
             raise Refused(f"--snapshot will not copy {what}; {remedy}")
-        return FoundProject(None, cwd, [f"the job runs in an empty folder, since gpuce will not send {what}; {remedy}"])
+        return FoundProject(
+            None, cwd, [f"the job runs in an empty folder, since gpuce will not send {what}; {remedy}"]
+        )
     if (project := _name_of(root, first)) is None:
         # A link has led into the middle of the project.
         fixed = existing_folder(cwd)

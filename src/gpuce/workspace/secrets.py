@@ -9,7 +9,18 @@ _FOLDERS = frozenset([".ssh", ".aws", ".azure", ".gnupg", ".kube", ".globus", ".
 _NAMES = (
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", "_netrc", ".pgpass", ".pypirc", ".npmrc", ".s3cfg"),
     *(".git-credentials", ".htpasswd", "kaggle.json", "rclone.conf", "kubeconfig", "*.tfvars", "*.keytab"),
-    *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "x509up_u*"),
+    *(
+        "id_rsa*",
+        "id_dsa*",
+        "id_ecdsa*",
+        "id_ed25519*",
+        "*.pem",
+        "*.key",
+        "*.p12",
+        "*.pfx",
+        "*.ppk",
+        "x509up_u*",
+    ),
     *("token", "token.txt", "token.json", "*.token", ".*_token", "*api_key", "*api_key.txt", "*.secret"),
     *("client_secret*.json", "*service[-_]account*.json"),
     *(

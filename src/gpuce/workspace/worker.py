@@ -75,7 +75,9 @@ def main() -> None:
 def _freeze(task: FreezeTask) -> WorkspaceOutcome:
     project, label = task["project"], purpose(task["travels"])
     try:
-        files = ProjectFiles(project, task["state"], task["submitters_variables"], task["most_bytes"], task["travels"])
+        files = ProjectFiles(
+            project, task["state"], task["submitters_variables"], task["most_bytes"], task["travels"]
+        )
     except OSError as error:
         raise Refused(f"{label}: cannot list {error.filename}: {error.strerror}") from None
     finder = BypassFinder(project, files, task["cwd"])
@@ -91,9 +93,7 @@ def _freeze(task: FreezeTask) -> WorkspaceOutcome:
                 named = finder.named_in(chain(task["command"], *task["texts"].values()))
                 disk.write_json(workspace.note("named.json"), named, durable=bool(named))
         except OSError as error:
-            raise GpuceError(
-                f"{label}: cannot copy {project} to {task['state']}: {error.strerror}"
-            ) from None
+            raise GpuceError(f"{label}: cannot copy {project} to {task['state']}: {error.strerror}") from None
         # An edit that was made during the copy counts too.
         outcome["dirty"] = bool(commit) and (files.is_dirty() or commit_around(project) != commit)
     return outcome

@@ -50,7 +50,7 @@ def of_project(
     send: Sequence[str],
     frozen: str | None = None,
 ) -> Luggage:
-    """`files` is what a snapshot would have, `named` the paths in the command, and the next two are the host's settings."""
+    """`files` is what a snapshot would have, and `named` the paths in the command. Then come the host's settings."""
     replaced = {os.path.normpath(path) for path in folders}
     above_replaced = {above for path in replaced for above in folders_above(path)}
 
@@ -93,7 +93,9 @@ def of_project(
         if paths
     ]
     roots = [frozen, project] if frozen else [project]
-    return Luggage(os.path.basename(project), manifest, lambda path: [f"{one}/{path}" for one in roots], warnings)
+    return Luggage(
+        os.path.basename(project), manifest, lambda path: [f"{one}/{path}" for one in roots], warnings
+    )
 
 
 def _is_named(path: str, named: Collection[str], send: Sequence[str]) -> bool:

@@ -64,7 +64,9 @@ def shown(names: list[str]) -> str:
 
 
 class _Fetcher:
-    def __init__(self, connection: Connection, copy: str, destination: Destination, note: str, job: int) -> None:
+    def __init__(
+        self, connection: Connection, copy: str, destination: Destination, note: str, job: int
+    ) -> None:
         self._connection, self._copy, self._destination, self._note = connection, copy, destination, note
         draft = hashlib.sha256(os.fsencode(note)).hexdigest()[:8]
         self._landing = Landing(destination.folder, f".gpuce-{job}", guarded_paths(connection.environ), draft)
@@ -129,7 +131,11 @@ class _Fetcher:
             with self._trying(path):
                 pieces, version = (data for _, data in group), wanted[path]
                 if place := self._landing.put(path, version, pieces, partial(self._may_replace, path)):
-                    self._seen[path], self._placed[path], self._arrived[path] = version, (place, version), place
+                    self._seen[path], self._placed[path], self._arrived[path] = (
+                        version,
+                        (place, version),
+                        place,
+                    )
                 else:
                     self._restless.append(path)
 
@@ -150,7 +156,9 @@ class _Fetcher:
         last, known = self._placed.get(path, (None, None))
         if last != place:
             # A secret may have stayed at home, and then the job's file is no later version of it.
-            known = (self._destination.sent or {}).get(path) if place == path and not looks_secret(path) else None
+            known = (
+                (self._destination.sent or {}).get(path) if place == path and not looks_secret(path) else None
+            )
         with suppress(PermissionError):
             return known is not None and known.is_at(f"{self._destination.folder}/{place}", there)
         return False

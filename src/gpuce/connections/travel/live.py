@@ -113,7 +113,11 @@ def _notes_of(connection: Connection, copy: str) -> tuple[str, dict[str, Any]]:
     """A host that names another host's copy does not get into that one's project."""
     folder = f"{own_state_folder(connection.environ)}/sent/{copy}"
     sent = read_note(f"{folder}/sent.json")
-    return (folder, sent) if sent.get("server") == connection.url else (f"{folder}-{_digest(connection.url)}", {})
+    return (
+        (folder, sent)
+        if sent.get("server") == connection.url
+        else (f"{folder}-{_digest(connection.url)}", {})
+    )
 
 
 def _place_of(request: JobRequest) -> tuple[str | None, str, list[str]]:
@@ -155,7 +159,9 @@ def _manifest_of(project: str, files: ProjectFiles, note: str) -> tuple[Manifest
             if stat.S_ISLNK((status := os.lstat(live := f"{project}/{path}")).st_mode):
                 manifest[path] = Version(stat.S_IFLNK, 0, os.readlink(live))
             else:
-                manifest[path] = last[path] if path in last and last[path].is_current(status) else version_of(live)
+                manifest[path] = (
+                    last[path] if path in last and last[path].is_current(status) else version_of(live)
+                )
         except FileNotFoundError:
             pass  # It has been deleted since it was listed.
         except OSError:

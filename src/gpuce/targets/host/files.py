@@ -112,7 +112,9 @@ def _luggage(submission: Submission, settings: HostSettings, home: Home) -> choo
     if (workspace := workspace_of(submission, home)) is None:
         inputs = submission.spec.sandbox.inputs if submission.spec.sandbox else ()
         stored = f"{home.submission_folder(submission.id)}/{INPUTS}"
-        return choosing.of_inputs({name: f"{stored}/{name}" for name, source in inputs if not scheme_of(source)})
+        return choosing.of_inputs(
+            {name: f"{stored}/{name}" for name, source in inputs if not scheme_of(source)}
+        )
     if disk.read_json(workspace.note("manifest.json"), 1 << 30) is None:
         raise Refused(f"the copy of its project, {workspace.copy}, has gone; submit the job again")
     named = disk.read_json(workspace.note("named.json")) or []
@@ -132,7 +134,9 @@ def _is_here(place: str | None) -> bool:
 def _keep(connection: Connection, far_id: int, output: SandboxFile, kept: str) -> None:
     Landing(kept, "", ()).check_room(output["size"])
     mode = 0o755 if output["executable"] else 0o644
-    with open(os.open(draft := f"{kept}/{DRAFT}output", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+    with open(
+        os.open(draft := f"{kept}/{DRAFT}output", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
+    ) as file:
         connection.copy_output(far_id, output["name"], file)
         file.flush()
         os.fsync(file.fileno())
@@ -145,7 +149,9 @@ def _matching(pattern: str, names: list[str]) -> Iterator[tuple[str, str]]:
     patterns = os.path.normpath(pattern), os.path.basename(os.path.normpath(pattern))
     for name in names:
         for top in name, *folders_above(name):
-            if any(top == one or (top.count("/") == one.count("/") and fnmatchcase(top, one)) for one in patterns):
+            if any(
+                top == one or (top.count("/") == one.count("/") and fnmatchcase(top, one)) for one in patterns
+            ):
                 yield name, os.path.basename(top) + name[len(top) :]
                 break
 
@@ -162,7 +168,12 @@ def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, guard
             if not landing.find(only or there, version):
                 with open(source, "rb") as file:
                     pieces = iter(partial(file.read, _PIECE_BYTES), b"")
-                    landing.put(only or there, version, pieces, lambda _, old: old.st_ctime < job.submission.submitted_at)
+                    landing.put(
+                        only or there,
+                        version,
+                        pieces,
+                        lambda _, old: old.st_ctime < job.submission.submitted_at,
+                    )
         except OSError as error:
             raise GpuceError(
                 f"cannot deliver the output {shown([name])} to {place}: {error.strerror}; `gpuce output` fetches it"
