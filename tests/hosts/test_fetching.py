@@ -158,7 +158,17 @@ def test_nothing_lands_through_a_link(project, host, frozen, copy, tmp_path):
 
 def test_no_name_leads_out_of_the_project_or_under_git(project, host, frozen, tmp_path):
     outside = ["../up", "a/../../up", f"{tmp_path}/up", "", ".", "a//b", "a\0b", "\ud800", "a/" * 70 + "b"]
-    gits = [".git", ".GIT", ".g\u200cit", "\ufeff.git", ".git.", ".git ", "GIT~1", ".git::$INDEX_ALLOCATION", "a\\.git"]
+    gits = [
+        ".git",
+        ".GIT",
+        ".g\u200cit",
+        "\ufeff.git",
+        ".git.",
+        ".git ",
+        "GIT~1",
+        ".git::$INDEX_ALLOCATION",
+        "a\\.git",
+    ]
     offer(host, *outside, *gits, *(f"sub/{one}/config" for one in gits), ".gpuce-draft-1", "\x1b[2J/../x")
     paths, (warning,), _ = frozen.fetch(host)
     assert paths == [] and sorted(os.listdir(project)) == sorted(FILES) and not (tmp_path / "up").exists()
@@ -167,7 +177,11 @@ def test_no_name_leads_out_of_the_project_or_under_git(project, host, frozen, tm
 
 def test_what_programs_act_on_is_kept_under_another_name(project, host, frozen):
     write(project, {"venv/pyvenv.cfg": "", ".bare/HEAD": "", "state/hosts/x": ""})
-    host.environ |= {"GPUCE_HOME": f"{project}/state", "GPUCE_CONFIG": f"{project}/c.toml", "PATH": f"{project}/bin"}
+    host.environ |= {
+        "GPUCE_HOME": f"{project}/state",
+        "GPUCE_CONFIG": f"{project}/c.toml",
+        "PATH": f"{project}/bin",
+    }
     places = {
         "venv/lib/a.pth": "venv.gpuce-7/lib/a.pth",
         ".bare/hooks/post-checkout": ".bare.gpuce-7/hooks/post-checkout",

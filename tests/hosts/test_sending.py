@@ -109,7 +109,10 @@ def test_a_frozen_file_that_a_local_job_changed_comes_from_the_project_or_is_ref
 
 
 def test_secrets_stay_at_home_unless_they_are_named(project, host):
-    write(project, {".env": "A=1", "conf/tls.key": "k", "conf/a.pem": "p", "kaggle.json": "j", ".env.example": ""})
+    write(
+        project,
+        {".env": "A=1", "conf/tls.key": "k", "conf/a.pem": "p", "kaggle.json": "j", ".env.example": ""},
+    )
     frozen = Frozen(project)
     copy = frozen.send(host, named=["kaggle.json", "conf"], send=["*.pem"])
     assert files_in(copy).keys() - FILES.keys() == {"conf/a.pem", "kaggle.json", ".env.example"}
@@ -118,8 +121,12 @@ def test_secrets_stay_at_home_unless_they_are_named(project, host):
 
 
 def test_ordinary_files_do_not_look_secret():
-    assert not any(map(looks_secret, ["secrets.py", "tokenizer.json", "id_rsa.pub", "envs/env.py", "keys.txt"]))
-    assert all(map(looks_secret, ["a/.ENV", ".env.local", ".aws/config", "gcp-credentials.json", ".hf_token"]))
+    assert not any(
+        map(looks_secret, ["secrets.py", "tokenizer.json", "id_rsa.pub", "envs/env.py", "keys.txt"])
+    )
+    assert all(
+        map(looks_secret, ["a/.ENV", ".env.local", ".aws/config", "gcp-credentials.json", ".hf_token"])
+    )
 
 
 def test_ignored_folders_come_empty_and_send_brings_ignored_files(project, host):
@@ -158,7 +165,11 @@ def test_the_hosts_folders_take_the_place_of_the_projects(project, host):
 
 @pytest.mark.parametrize(
     ("folders", "words"),
-    [({"data": "gone"}, "the host has no .*/gone"), ({"../up": "/"}, "not a path within"), ({"a": "$NO"}, "not set NO")],
+    [
+        ({"data": "gone"}, "the host has no .*/gone"),
+        ({"../up": "/"}, "not a path within"),
+        ({"a": "$NO"}, "not set NO"),
+    ],
 )
 def test_a_wrong_folder_is_refused(project, host, folders, words):
     host.setup["folders"] = folders

@@ -27,7 +27,9 @@ def connect(hosts, monkeypatch):
     host = hosts.installed("box")
     monkeypatch.chdir(hosts.laptop.folder)
     environ = os.environ | hosts.laptop.environ | {"ONLY_HERE": "laptop"}
-    return lambda *lines: open_host(host.address, environ, {"setup": list(lines), "folders": {}, "workdir": None}, 60, True)
+    return lambda *lines: open_host(
+        host.address, environ, {"setup": list(lines), "folders": {}, "workdir": None}, 60, True
+    )
 
 
 def send(connection, command, **options):
@@ -82,14 +84,18 @@ def test_a_job_from_the_home_folder_has_an_empty_copy_and_a_folder_of_its_own(co
 
 def test_setup_lines_share_one_shell_and_need_not_wait_for_what_they_start(tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
-    variables = after_setup(["f() { export A=\"it's $1\"; } # comment", "f here", f"cat {gate} &"], LOGIN)
+    variables = after_setup(['f() { export A="it\'s $1"; } # comment', "f here", f"cat {gate} &"], LOGIN)
     gate.write_text("")
     assert variables["A"] == "it's here"
 
 
 @pytest.mark.parametrize(
     ("line", "seconds", "words"),
-    [("sleep 600", 0.2, "had not ended"), ("exit", 60, "`exit` ended the shell"), ("if", 60, "`if` failed.*syntax")],
+    [
+        ("sleep 600", 0.2, "had not ended"),
+        ("exit", 60, "`exit` ended the shell"),
+        ("if", 60, "`if` failed.*syntax"),
+    ],
 )
 def test_a_setup_line_that_does_not_come_back_is_refused(line, seconds, words):
     with pytest.raises(Refused, match=words):

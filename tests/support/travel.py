@@ -91,7 +91,9 @@ class Frozen:
 def at_once(*actions):
     """Returns their results."""
     start, results = threading.Barrier(len(actions)), []
-    threads = [threading.Thread(target=lambda one=one: (start.wait(), results.append(one()))) for one in actions]
+    threads = [
+        threading.Thread(target=lambda one=one: (start.wait(), results.append(one()))) for one in actions
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
