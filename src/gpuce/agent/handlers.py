@@ -7,7 +7,7 @@ import threading
 from gpuce.agent import pieces, written
 from gpuce.agent.copies import Copies
 from gpuce.agent.dispatch import Agent
-from gpuce.agent.submitting import Submitter
+from gpuce.agent.submitting import FarSubmitter
 from gpuce.api import calls
 from gpuce.api import copies as rows
 from gpuce.api.agent import PREVIEW_THERE, SUBMIT_THERE, TravellingJob
@@ -16,7 +16,7 @@ from gpuce.model.errors import Refused
 
 
 def bind_all(agent: Agent) -> None:
-    submitter = Submitter(agent)
+    submitter = FarSubmitter(agent)
 
     def copies() -> Copies:
         """Only once a call needs them, since the login's variables take time."""

@@ -33,7 +33,7 @@ _SETUP_LASTS_SECONDS = 60
 _MOST_FOLDERS_MADE = 10_000
 
 
-class Submitter:
+class FarSubmitter:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._setting_up = threading.Lock()
