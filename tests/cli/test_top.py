@@ -7,8 +7,10 @@ import threading
 import pytest
 
 from gpuce.cli.top import app, sources
+from gpuce.system import tree
 from gpuce.testing.driver import eventually
 from tests.support import system
+from tests.support.jobs import services
 from tests.support.keyboard import at_keyboard
 from tests.support.schedulers import pbs
 from tests.support.service import serving
@@ -196,7 +198,15 @@ async def test_the_log_is_the_latest_attempts(gpuce):
     gpuce.finish(gpuce.submit("--", "sh", "-c", script))
     async with watching(gpuce.environ) as top:
         await top.sees("log", "broken", "failed: exited with status 3")
-        await top.press("r")
+        # The log is first read before the next attempt has got as far as opening it.
+        shepherds = [shepherd.pid for shepherd in services(gpuce, "shepherd")]
+        tree.send(shepherds, signal.SIGSTOP)
+        try:
+            await top.press("r")
+            await top.until(lambda: top.app.chosen.row["job"]["attempts"] == 2)
+            await top.until(lambda: top.app._log_feed.latest is not None)
+        finally:
+            tree.send(shepherds, signal.SIGCONT)
         await top.sees("log", "fine")
         assert "broken" not in top.text("log")
 

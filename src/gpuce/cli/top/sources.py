@@ -206,9 +206,16 @@ class _SmallSink(io.BytesIO):
 
 
 def _starts(connection: Connection, job: JobView) -> dict[Stream, int]:
-    if job["attempts"] > 1 and (attempts := connection.show(job["id"])["attempt_history"]):
-        return {"stdout": attempts[-1]["stdout_offset"] or 0, "stderr": attempts[-1]["stderr_offset"] or 0}
-    return {"stdout": 0, "stderr": 0}
+    starts: dict[Stream, int] = {"stdout": 0, "stderr": 0}
+    if job["attempts"] < 2:
+        return starts
+    # The sizes come first. An attempt that has yet to note where its output starts has written none.
+    sizes = {stream: connection.last_lines(job, stream, 0) for stream in starts}
+    if not (attempts := connection.show(job["id"])["attempt_history"]):
+        return starts
+    if (latest := attempts[-1])["stdout_offset"] is None and not latest["ended_at"]:
+        return sizes
+    return {"stdout": latest["stdout_offset"] or 0, "stderr": latest["stderr_offset"] or 0}
 
 
 def _log_lines(stream: Stream, data: bytes) -> list[LogLine]:
