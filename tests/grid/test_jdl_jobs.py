@@ -165,7 +165,7 @@ def test_a_second_attempt_follows_no_link_that_the_first_left(gpuce):
 def test_a_target_with_no_sandboxes_takes_only_a_job_that_needs_none():
     def fit(attributes):
         parts = parse_jdl(f'Executable = "/bin/x"; {attributes}', "job.jdl")
-        request = Request(submission({}, **parts), Settings())
+        request = Request(submission({}, **parts), Settings(), "local")
         return request.fit(EVERYWHERE | {"gpus"}), request.spec.sandbox
 
     assert fit('GPUNumber = 2; Environment = "A=1"') == ([], None)
@@ -175,7 +175,7 @@ def test_a_target_with_no_sandboxes_takes_only_a_job_that_needs_none():
 
 def test_a_proven_identity_cannot_be_replaced():
     request = Request(
-        submission({}, **parse_jdl('Executable = "/x"; VirtualOrganisation = "a"', "")), Settings()
+        submission({}, **parse_jdl('Executable = "/x"; VirtualOrganisation = "a"', "")), Settings(), "local"
     )
     assert request.owner(Principal(1)) == Principal(1, vo="a")
     assert request.owner(Principal(1, "/CN=x", "a")) == Principal(1, "/CN=x", "a")

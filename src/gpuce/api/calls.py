@@ -344,6 +344,24 @@ GIVE_BACK = Call[SomeJobs, list[str]](
 )
 
 
+# For jobs on hosts
+
+
+class BringBackParams(SomeJobs):
+    # In place of their project.
+    folder: Annotated[str | None, Parameter(None)]
+
+
+class OneTarget(TypedDict):
+    target: str
+
+
+BRING_BACK = Call[BringBackParams, types.BroughtBack](
+    "bring_back", "Fetch what these jobs, and the others of their sweeps, have written on hosts."
+)
+ABANDON = Call[OneTarget, int]("abandon", "Give up the unfinished jobs of a host, and return how many.")
+
+
 # Logs and sandboxes. A file crosses the socket as an open descriptor.
 
 

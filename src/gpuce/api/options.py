@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from gpuce.model.mounts import parse_mount
-from gpuce.model.parsers import OneOf, positive, switch, text, variable, whole, word
+from gpuce.model.parsers import OneOf, positive, switch, target_names, text, variable, whole, word
 from gpuce.model.units import parse_duration, parse_size
 
 GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
@@ -78,6 +78,10 @@ def job_ids(value: object) -> str:
 def endings(value: object) -> tuple[str, ...]:
     words = value if isinstance(value, list | tuple) else text(value).split(",")
     return tuple(dict.fromkeys(map(OneOf(*RESUMABLE), words)))
+
+
+def targets(value: object) -> str:
+    return ",".join(target_names(value))
 
 
 def secret_word(value: object) -> str:
@@ -291,9 +295,9 @@ GROUPS = {
     "where": [
         Option(
             "target",
-            word,
+            targets,
             "TARGET",
-            "local (the default, or $GPUCE_TARGET) or a batch system",
+            "local (the default, or $GPUCE_TARGET), a batch system or a host; a,b deals jobs among them",
             remote="always",
             change="never",
         ),
@@ -414,7 +418,7 @@ class JobOptions(TypedDict, total=False):
     notify: str | Sequence[str]
     notify_command: str
     key: str
-    on: str
+    on: str | Sequence[str]
     queue: str
     nodes: int
     tasks_per_node: int

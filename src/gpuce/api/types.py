@@ -297,6 +297,14 @@ class JobsOutcome(TypedDict):
     failures: list[JobView]
 
 
+class BroughtBack(TypedDict):
+    """`problems` says why some files are still only on their host."""
+
+    paths: list[str]
+    warnings: list[str]
+    problems: list[str]
+
+
 class SandboxFile(TypedDict):
     name: str
     size: int

@@ -5,16 +5,27 @@ from __future__ import annotations
 import ipaddress
 import json
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any, TypeVar
 
 import httpx
 
 from gpuce.connections.backoff import Backoff
 from gpuce.connections.credentials import find_token, trusted_authorities
-from gpuce.model.errors import KINDS, Forbidden, GpuceError, NotFound, Refused, TooLarge, Unauthorized
+from gpuce.model.errors import (
+    KINDS,
+    Forbidden,
+    GpuceError,
+    NotFound,
+    Refused,
+    TooLarge,
+    Unauthorized,
+    Unreachable,
+)
 
 T = TypeVar("T")
 DEFAULT_PORT = 8443
+_MOST_BYTES = 256 << 20
 _KINDS = {400: Refused, 401: Unauthorized, 403: Forbidden, 404: NotFound, 413: TooLarge, 429: Unauthorized}
 
 
@@ -27,7 +38,9 @@ class HttpSession:
 
     def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
         url = _parse(address.strip())
-        self._environ, self._token = environ, token
+        self.environ, self._token, self._timeout = environ, token, timeout
+        # Whether it waits for a service that has stopped answering.
+        self.is_patient = True
         self._reached = False
         if "://" not in address and _is_loopback(url.host) and _speaks_plainly(url):
             url = url.copy_with(scheme="http")
@@ -38,7 +51,6 @@ class HttpSession:
         self._client = httpx.Client(
             base_url=f"{self.url}/api/v1",
             verify=trusted_authorities(environ) if secure else False,
-            timeout=httpx.Timeout(timeout, connect=min(timeout, 20)),
             # A proxy would take what is meant for loopback elsewhere.
             trust_env=not _is_loopback(url.host),
         )
@@ -54,14 +66,18 @@ class HttpSession:
         body: object = None,
         once: bool = False,
         headers: Mapping[str, str] | None = None,
+        waits: float = 0,
     ) -> object:
+        """The service `waits` for so many seconds on purpose, which do not count towards the timeout."""
         # ASCII, which can carry the escapes that stand for bytes that are not UTF-8.
         content = None if body is None else json.dumps(body)
         headers = {**(headers or {}), "Content-Type": "application/json"}
-        reply = self.retrying(lambda: self.send(method, path, query, content, headers).read(), once)
+        reply = self.retrying(
+            lambda: self._body(self.send(method, path, query, content, headers, waits)), once
+        )
         try:
             return json.loads(reply)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise GpuceError(f"{self.url} does not answer as a gpuce service; check the address") from None
 
     def send(
@@ -71,12 +87,16 @@ class HttpSession:
         params: Mapping[str, Any],
         content: Any = None,
         headers: Mapping[str, str] | None = None,
+        waits: float = 0,
     ) -> httpx.Response:
         """One try, for use within `retrying`. The body of the reply is still to be read."""
         # Looked for each time, since tokens are renewed while a job is awaited.
-        headers = {**(headers or {}), "Authorization": f"Bearer {find_token(self._environ, self._token)}"}
+        headers = {**(headers or {}), "Authorization": f"Bearer {find_token(self.environ, self._token)}"}
         given = {name: value for name, value in params.items() if value is not None}
-        request = self._client.build_request(method, path, params=given, content=content, headers=headers)
+        timeout = httpx.Timeout(self._timeout + waits, connect=min(self._timeout, 20))
+        request = self._client.build_request(
+            method, path, params=given, content=content, headers=headers, timeout=timeout
+        )
         response = self._client.send(request, stream=True)
         self._reached = True
         if not response.is_success:
@@ -94,15 +114,25 @@ class HttpSession:
             except (httpx.RequestError, _Busy) as error:
                 unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
                 self._reached |= not (unsent or isinstance(error, httpx.TimeoutException))
-                if not self._reached or (once and not unsent) or not backoff.pause():
+                is_hopeless = not (self._reached and (self.is_patient or isinstance(error, _Busy)))
+                if is_hopeless or (once and not unsent) or not backoff.pause():
                     remedy = "; SSL_CERT_FILE names an authority to trust" * ("CERTIFICATE" in str(error))
-                    raise GpuceError(f"no answer from {self.url}: {error}{remedy}") from None
+                    raise Unreachable(f"no answer from {self.url}: {error}{remedy}") from None
+
+    def _body(self, response: httpx.Response) -> bytearray:
+        body = bytearray()
+        with closing(response):
+            for piece in response.iter_bytes():
+                body += piece
+                if len(body) > _MOST_BYTES:
+                    raise GpuceError(f"{self.url} sends more than any answer holds; check the address")
+        return body
 
     def _failure(self, response: httpx.Response) -> Exception:
         status = response.status_code
         try:
-            message = str(json.loads(response.read())["error"])
-        except (ValueError, LookupError, TypeError):
+            message = str(json.loads(self._body(response))["error"])
+        except (ValueError, LookupError, TypeError, RecursionError):
             if status in (429, 502, 503, 504):
                 return _Busy(f"HTTP {status}")
             return GpuceError(f"{self.url} answers with HTTP {status}; check the address")

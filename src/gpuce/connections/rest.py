@@ -53,9 +53,11 @@ class RestConnection(Connection):
             chooses_jobs = JobFilter.__required_keys__ <= arguments.keys()
             query, body = {}, {**given, "all": True} if chooses_jobs else given
         once = not call.is_repeatable(cast(Params, params))
-        with waiting_for(f"{self.url} to answer", arguments.get("timeout", 0)):
+        with waiting_for(f"{self.url} to answer", waits := arguments.get("timeout", 0)):
             try:
-                return cast(Result, self._session.json(call.route.method, path, query, body, once))
+                return cast(
+                    Result, self._session.json(call.route.method, path, query, body, once, waits=waits)
+                )
             except NotFound as error:
                 if str(error) != HTTPStatus.NOT_FOUND.phrase:
                     raise

@@ -76,14 +76,14 @@ class StoreQuota(NamedTuple):
                 )
 
 
-def bounded_request(params: JobRequest, settings: Settings) -> Request:
+def bounded_request(params: JobRequest, settings: Settings, target: str) -> Request:
     """It blocks."""
     _at_most(len(params["command"]), _MOST_ARGUMENTS, "arguments")
     _at_most(len(by_name(params["params"])), _MOST_PARAMETERS, "parameters")
     for name, claimed in params["identity"].items():
         _no_longer(len(str(claimed)), _LONGEST_IDENTITY, f"its {name}")
     check_context(params["context"])
-    request = Request(params, settings)
+    request = Request(params, settings, target)
     _at_most(len(request.values), _MOST_PARAMETERS, "parameters")
 
     spec, longest = request.spec, _longest_values(request)

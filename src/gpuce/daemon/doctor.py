@@ -33,8 +33,9 @@ async def examine(
     findings += [
         Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
     ]
-    target = targets.get(name or site.settings.defaults_for(None).get("target", "local"))
-    return findings + await target.diagnose(environ if target is targets.local else site.trusted(environ))
+    for target in map(targets.get, (name or site.settings.default_target).split(",")):
+        findings += await target.diagnose(environ if target is targets.local else site.trusted(environ))
+    return findings
 
 
 async def _settings(site: Site, settings: SettingsFollower, source: Source) -> Finding:

@@ -78,7 +78,7 @@ class JobReader:
 
     async def show(self, caller: Caller, job: StoredJob) -> JobHistory:
         token = job.token
-        progress = await self._progress(job) if job.life is not None and caller.may_see(job) else None
+        progress = await self.progress(job) if job.life is not None and caller.may_see(job) else None
         starts = await self._log_starts(caller, job)
         tail = (await self.tails(caller, [job]))[job.id]
         events = [(job.submission.submitted_at, "submitted"), *self.store.history.events(job)]
@@ -150,6 +150,11 @@ class JobReader:
                 wait = waits[alike]
             yield self._view(caller, job, receipts, wait)
 
+    def reason_of(self, caller: Caller, job: StoredJob) -> tuple[str | None, str | None]:
+        """With its code first."""
+        view = self._view(caller, job, [], self._explain(job))
+        return view["reason_code"], view["reason"]
+
     def _alike_in_waiting(self, job: StoredJob) -> object:
         """The same for jobs that wait for the same reason."""
         if job.due_at or (job.blocked and self.store.dependencies.waits(Waiter(job.submission.id, job.id))):
@@ -169,7 +174,7 @@ class JobReader:
             return [receipt async for receipt in in_slices(self.store.history.each_receipt(job))]
         return [] if (last := self.store.history.last_receipt(job)) is None else [last]
 
-    async def _progress(self, job: StoredJob) -> Receipt | None:
+    async def progress(self, job: StoredJob) -> Receipt | None:
         """It is read as the job's owner, whose files and threads may hang. The job is then shown without it."""
         path, token, uid = files_of(job, self._home), job.token, job.submission.owner.uid
         seconds = _PROGRESS_SECONDS if self._home.system else PATIENCE_SECONDS

@@ -101,15 +101,18 @@ class JobHandlers:
     async def find(self, caller: Caller, word: str) -> StoredJob:
         return (await self.one(caller, word))[1]
 
+    async def neighbours(self) -> list[JobReader]:
+        return await self._neighbourhood.listed(lately=True)
+
     async def submit(self, caller: Caller, params: JobRequest) -> Accepted:
-        submission = await self._submitting.submit(params, caller, self._check_own)
+        submission, remarks = await self._submitting.submit(params, caller, self._check_own)
         first = self._queue.job(submission.id)
         return {
             "id": submission.id,
             "count": submission.count,
             "sweep": submission.sweep,
-            "target": submission.spec.target,
-            "warnings": [*submission.warnings, *(first.life.warnings if first and first.life else ())],
+            "target": (first or submission).spec.target,
+            "warnings": list(dict.fromkeys([*submission.warnings, *remarks])),
         }
 
     async def preview(self, caller: Caller, params: JobRequest) -> Preview:

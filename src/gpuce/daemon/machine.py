@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import time
 from collections import Counter
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import msgspec
 
@@ -20,13 +22,14 @@ from gpuce.daemon.remote import policy
 from gpuce.daemon.selection import whose_jobs
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import timestamp
-from gpuce.model.errors import Refused
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.parsers import target_names
 from gpuce.model.states import UNFINISHED
 from gpuce.queue.queue import Queue
 from gpuce.settings import plain
 from gpuce.settings.remote import offered_targets
 from gpuce.system.slices import in_slices
-from gpuce.targets.target import Finding, NoDevices
+from gpuce.targets.target import DeviceStatus, Finding, NoDevices, Target
 
 
 class MachineHandlers:
@@ -52,9 +55,7 @@ class MachineHandlers:
         if caller.scopes is not None:
             name, environ = policy.allowed_target(params["target"], self._site.settings), self._site.environ
         try:
-            views = cast(
-                list[DeviceView], msgspec.to_builtins(await self._targets.get(name).devices(environ))
-            )
+            views = cast(list[DeviceView], msgspec.to_builtins(await self._devices(name, environ)))
         except NoDevices:
             if params["required"]:
                 raise
@@ -65,12 +66,39 @@ class MachineHandlers:
 
         return [caller.redacted_device(view, is_own) for view in views]
 
+    async def _devices(self, named: str, environ: Mapping[str, str]) -> list[DeviceStatus]:
+        """Of several targets, one that fails has a row that says why."""
+        try:
+            names = self._all_targets() if named == "all" else target_names(named)
+        except ValueError as error:
+            raise Refused(f"on: {error}") from None
+        targets = list(map(self._targets.get, dict.fromkeys(names)))
+        if named != "all" and len(targets) == 1:
+            return await targets[0].devices(environ)
+
+        async def rows(target: Target[Any]) -> list[DeviceStatus]:
+            try:
+                return await target.devices(environ)
+            except NoDevices:
+                return []
+            except GpuceError as error:
+                return [
+                    DeviceStatus(
+                        index=None, state="unreachable", reason=str(error), node="", target=target.name
+                    )
+                ]
+
+        return [row for some in await asyncio.gather(*map(rows, targets)) for row in some]
+
+    def _all_targets(self) -> list[str]:
+        return ["local", *self._site.settings.targets, *target_names(self._site.settings.default_target)]
+
     async def targets(self, caller: Caller, params: TargetsParams) -> list[TargetView]:
         await self._settings.follow(caller.settings)
         settings, names = self._site.settings, params["names"]
         if caller.scopes is not None:
             names = [policy.allowed_target(name, settings) for name in names or offered_targets(settings)]
-        names = names or ["local", *settings.targets, settings.default_target]
+        names = names or self._all_targets()
         jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
         store = self._queue.store
         async for first, revision, state, count in in_slices(store.tallies.by_submission(UNFINISHED)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from gpuce.api.handover import MOST_IN_A_BATCH, HandedBatch
 from gpuce.api.options import OptionName, Options, flag
 from gpuce.api.requests import JobRequest
 from gpuce.daemon import columns, named, scripts, specs
@@ -14,13 +15,16 @@ from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
 from gpuce.formats.sbatch.values import log_template
 from gpuce.formats.table import as_table
+from gpuce.model.context import HostsRequest
 from gpuce.model.errors import Refused
-from gpuce.model.job import JobSpec, Principal
+from gpuce.model.job import JobSpec, Origin, Principal
+from gpuce.model.parsers import target_names
 from gpuce.model.placeholders import ARRAY_INDEX, expand, expand_folder, names_in, names_in_log
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
 from gpuce.shepherd import probe
 from gpuce.system import owners
+from gpuce.targets.host.options import options_for_host
 from gpuce.targets.target import unexpressed
 from gpuce.textfile import read_env_files
 
@@ -32,17 +36,21 @@ _MOST_FOLDERS_CHECKED = 10_000
 
 
 class Request:
-    """A checked submission that has no ids yet. Nothing here depends on its target's answer."""
+    """A checked submission for one target, with no ids yet. Nothing here depends on that target's answer."""
 
-    def __init__(self, params: JobRequest, settings: Settings) -> None:
-        self.context = params["context"]
+    def __init__(self, params: JobRequest, settings: Settings, target: str) -> None:
+        self.context = params["context"].copy()
         self.lines = params["lines"]
+        self.batch = params["batch"]
+        self.handed = self.batch["jobs"] if self.batch else []
+        # Its files are sent to a host, or have not been sent here yet.
+        self.travels, self.unseen = settings.is_host(target), params["unseen"]
         self.typed_parameters = params["params"]
         self.typed = typed = parse_options(canonical(params["options"], "job"))
         forced = settings.forced()
-        target = {**typed, **forced}.get("target") or params["default_target"] or settings.default_target
         defaults = settings.defaults_for(target)
         self.context.pop("script", None)
+        self.context.pop("for_host", None)
         self.script = script = _script_of(params, typed | forced, target, settings)
         given = script.beneath(typed, defaults, self.context) if script else typed
         self.parameters = sweep.parse_parameters(self.typed_parameters)
@@ -52,13 +60,15 @@ class Request:
         self.is_sweep = bool(self.parameters or self.table) or self.lines is not None
         self.count = sweep.count_of(self.parameters, self.table)
         self.count *= 1 if self.lines is None else len(self.lines)
+        if self.batch:
+            self._take_jobs_from(self.batch)
         sweep.check_size(self.count)
         self.warnings = params["warnings"] + sweep.range_warnings(self.typed_parameters)
-        self.warnings += script.warnings if script else []
+        self.warnings += script.warnings if script and not self.travels else []
         self.mounts = params["mounts"]
         self.current_folder, self.commit = params["cwd"], params["commit"]
         # Whether its checks may look at this machine's programs, and so tell the submitter about them.
-        self.may_see_machine = True
+        self.may_see_machine = not (self.travels or self.unseen)
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {name: value for name, value in params["identity"].items() if value}
         by_script = script.job.spelling if script and script.job else {}
@@ -94,6 +104,11 @@ class Request:
             # A probe leaves nothing behind, so it has no use for the user's usual log files.
             for name in _LOGS - given.keys() - forced.keys():
                 values.pop(name, None)
+        if self.batch and not params["sandbox"]:
+            for name in _LOGS:
+                values.pop(name, None)  # They are copied to where its submitter wants them.
+        if self.travels or self.batch:
+            values.pop("snapshot", None)  # It runs in a copy anyway.
         if "snapshot" not in given and (params["sandbox"] or probe.VARIABLE in self.context["named"]):
             values.pop("snapshot", None)  # It has no use for the project.
         if from_files:
@@ -126,20 +141,22 @@ class Request:
             )
         # A script's None has kept a default out.
         values = {name: value for name, value in values.items() if value is not None}
+        if self.travels:
+            self.context["for_host"] = _for_host(params, script, values, typed | forced, defaults)
         self.spec = JobSpec(
             command=tuple(params["command"]), foreground=params["foreground"], sandbox=sandbox, **values
         )
         if script:
             folder = os.path.abspath(os.path.join(params["cwd"], {**defaults, **typed}.get("cwd", "")))
             self.spec = script.complete(self.spec, self.context, folder)
-        if self.parameters or self.table:
+        if (self.parameters or self.table) and not self.batch:
             self._match_placeholders(params["cwd"])
         self.first_params = next(sweep.combinations(self.parameters, self.table))
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
         self.identity = {
             "command": params["command"],
             "options": typed,
-            "target": self.spec.target,
+            "target": ",".join(targets_of(params, settings)),
             "cwd": self.spec.cwd,
             "parameters": self.parameters,
             "lines": self.lines,
@@ -151,7 +168,30 @@ class Request:
             self.identity |= {"script": script.text}
         if self.table:
             self.identity |= {"table": self.table}
+        if self.batch:
+            # Its key is unique, and its submitter's settings for this host may have changed since.
+            self.identity = {"options": {}}
         self._check()
+
+    def _take_jobs_from(self, batch: HandedBatch) -> None:
+        jobs = batch["jobs"]
+        if not 0 < len(jobs) <= MOST_IN_A_BATCH or len({job["line"] is None for job in jobs}) > 1:
+            raise Refused(
+                f"a batch has 1 to {MOST_IN_A_BATCH:,} jobs, and a line for all of them or for none"
+            )
+        self.parameters, self.count = {}, len(jobs)
+        self.table = as_table([job["params"] for job in jobs]) if jobs[0]["params"] else {}
+        self.lines = [job["line"] for job in jobs if job["line"] is not None] or None
+        self.is_sweep = bool(batch["sweep"] or self.table or self.lines or self.count > 1)
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.batch and Origin(
+            submission=self.batch["submission"],
+            ids=tuple(job["id"] for job in self.batch["jobs"]),
+            attempts=tuple(job["attempts"] for job in self.batch["jobs"]),
+            joined_logs=self.batch["joined_logs"],
+        )
 
     @property
     def values(self) -> dict[str, list[str]]:
@@ -160,7 +200,9 @@ class Request:
 
     @property
     def waits_for_others(self) -> bool:
-        return bool(self.after or self.after_any or self.after_each)
+        return bool(self.after or self.after_any or self.after_each) or any(
+            job["after"] for job in self.handed
+        )
 
     def owner(self, caller: Principal) -> Principal:
         """A job's word for its subject and VO is taken, unless the caller's have been proven."""
@@ -321,6 +363,30 @@ class Request:
         if spec.foreground and self.is_sweep:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
         specs.check(spec, self._named("signal"))
+
+
+def targets_of(params: JobRequest, settings: Settings) -> list[str]:
+    """One, or those of `--on a,b`."""
+    typed = canonical(params["options"], "job")
+    chosen = parse_options({"target": typed["target"]} if "target" in typed else {}) | settings.forced()
+    return target_names(chosen.get("target") or params["default_target"] or settings.default_target)
+
+
+def _for_host(
+    params: JobRequest,
+    script: scripts.SubmittedScript | None,
+    values: Options,
+    typed: Options,
+    defaults: Options,
+) -> HostsRequest:
+    """Nothing that follows from a script's directives is passed on, or it would override them there."""
+    if script and script.job:
+        values = {name: value for name, value in defaults.items() if name not in script.job.options} | typed
+    file = params["script"]
+    return {
+        "options": options_for_host(values, {}),
+        "script": file and {"name": file["name"], "text": file["text"], "role": file["role"]},
+    }
 
 
 def _script_of(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gpuce.api.options import OPTIONS, OWNERS_ONLY, Options, flag
@@ -18,19 +18,18 @@ from gpuce.daemon.remote import notifiable, policy
 from gpuce.formats.options import canonical, parse_options
 from gpuce.model.context import Context
 from gpuce.model.errors import Forbidden, GpuceError, Refused, TooLarge
-from gpuce.model.job import JobSpec, Revision, StoredJob, Submission
+from gpuce.model.job import JobSpec, StoredJob, Submission
 from gpuce.model.states import State
 from gpuce.queue.queue import Queue
 from gpuce.settings import Settings
-from gpuce.store.database import to_json
 from gpuce.store.footprints import Footprint
 from gpuce.store.jobs import Whose
 from gpuce.system import disk, owners
 from gpuce.targets import jobfiles
+from gpuce.targets.host.options import options_for_host
 from gpuce.targets.target import EVERYWHERE, unexpressed
 
 _LONGEST_REVISION = 16 << 10
-_LONGEST_CONTEXT = 64 << 20
 _UNSET = JobSpec()
 
 
@@ -118,18 +117,15 @@ class Reviser:
 
         original = self._queue.store.submissions.get(before.id)
         names = dict.fromkeys([*before.variable_names, *(name for name, _ in self.changes.get("env", ()))])
-        revision = Revision(
-            fields={
-                name: msgspec.to_builtins(value)
-                for name, value in msgspec.structs.asdict(spec).items()
-                if value != getattr(original.spec, name)
-            },
+        changed = replace(
+            original,
+            spec=spec,
             terms=approval.terms,
             pool=approval.pool,
             variables_tag=before.variables_tag if context == as_it_was else secrets.token_hex(6),
-            variable_names=tuple(names)[len(original.variable_names) :],
+            variable_names=tuple(names),
         )
-        if len(text := to_json(msgspec.to_builtins(revision))) > _LONGEST_REVISION:
+        if len(text := original.revision_to(changed)) > _LONGEST_REVISION:
             raise TooLarge(
                 f"its changed options may have {_LONGEST_REVISION:,} characters in all; submit it anew"
             )
@@ -164,6 +160,8 @@ class Reviser:
             spec = notifying.with_urls_hidden(spec, context)
         if pairs := self.changes.get("env"):
             named.add(named.typed([*pairs, *forced.get("env", ())]), context)
+        if "for_host" in context:
+            context["for_host"]["options"] = options_for_host(self.changes, context["for_host"]["options"])
         spec = scripts.revised(
             spec, {name: fields[name] for name in self.changes if name in fields}, self._settings
         )
@@ -189,13 +187,8 @@ class Reviser:
 
     def _contexts(self, submission: Submission) -> tuple[Context, Context]:
         """Two copies. Its owner can write the file, so it is checked like one that a client sends."""
-        try:
-            found = disk.read_json(jobfiles.context_file(submission, self._home), _LONGEST_CONTEXT)
-            copies = msgspec.convert(found, Context), msgspec.convert(found, Context)
-        except (OSError, msgspec.ValidationError):
-            raise Refused("its stored variables are gone or damaged; submit it anew") from None
-        bounds.check_context(copies[0])
-        return copies
+        bounds.check_context(context := jobfiles.read_context(submission, self._home))
+        return context, deepcopy(context)
 
     def _write_context(self, submission: Submission, context: Context) -> None:
         try:

@@ -53,7 +53,9 @@ class SubmittedScript:
         # None for an ordinary program.
         self.job: ScriptJob | None = None
         table, defaults = settings.targets.get(target, {}), settings.defaults_for(target)
-        self._target, self._on_slurm = target, table.get("kind", target) == "slurm"
+        # A host reads the directives again, and is the one to refuse or warn. Slurm's way lets them all pass.
+        self._for_host = settings.is_host(target)
+        self._target, self._on_slurm = target, self._for_host or table.get("kind", target) == "slurm"
         self._folder = params["cwd"]
         if {**defaults, **typed}.get("no_directives"):
             return
@@ -68,7 +70,7 @@ class SubmittedScript:
             return
         self._check_first_line()
         said = directives.read_directives(self.text, self._source)
-        said += directives.from_variables(file["variables"]) if self._on_slurm else []
+        said += directives.from_variables(file["variables"]) if self._on_slurm and not self._for_host else []
         around = Circumstances(
             source=self._source,
             typed=typed,
@@ -107,7 +109,7 @@ class SubmittedScript:
         copied = [
             (name, None)
             for name in _LOGIN_VARIABLES
-            if own.get("clean_env") and "image" not in defaults | typed
+            if own.get("clean_env") and "image" not in defaults | typed and not self._for_host
         ]
         # sbatch passes over a variable that is not set.
         exported = [
@@ -232,7 +234,8 @@ def _as_directives(said: dict[str, str]) -> dict[str, Directive]:
 
 def carried_if_unseen(spec: JobSpec, context: Context, nodes_see_files: bool) -> JobSpec:
     """Puts a copied script into a variable, for a job in a container or on a node without the state folder."""
-    if spec.script is None or "script" not in context or (nodes_see_files and not spec.image):
+    is_seen = "for_host" in context or (nodes_see_files and not spec.image)
+    if spec.script is None or "script" not in context or is_seen:
         return spec
     if len(value := on_node.as_variable(context.pop("script"))) > _MAX_VARIABLE:
         raise Refused(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from gpuce.daemon.binding import Binding
 from gpuce.daemon.explaining import ExplainingHandlers
+from gpuce.daemon.handed import HandedHandlers
 from gpuce.daemon.jobs import JobHandlers
 from gpuce.daemon.machine import MachineHandlers
 from gpuce.daemon.offer import OfferHandlers
+from gpuce.daemon.onhosts import HostHandlers
 from gpuce.daemon.remote.sandboxes import SandboxHandlers
 from gpuce.daemon.remote.submissions import RemoteSubmissionHandlers
 from gpuce.daemon.remote.tokens import TokenHandlers
@@ -21,6 +23,8 @@ def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) ->
     return [
         *jobs.bindings(),
         *ExplainingHandlers(queue, settings, jobs).bindings(),
+        *HandedHandlers(queue, jobs).bindings(),
+        *HostHandlers(queue, settings, jobs).bindings(),
         *MachineHandlers(queue, settings).bindings(),
         *OfferHandlers(queue, settings).bindings(),
         *RemoteSubmissionHandlers(queue.site, settings, jobs).bindings(),

@@ -20,7 +20,18 @@ from gpuce.api.calls import job_filter
 from gpuce.api.options import Options
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import Preview
-from gpuce.daemon import bounds, inputs, keys, missingfiles, notifying, program, snapshots, specs, variables
+from gpuce.daemon import (
+    bounds,
+    inputs,
+    keys,
+    missingfiles,
+    notifying,
+    places,
+    program,
+    snapshots,
+    specs,
+    variables,
+)
 from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import RestartNeeded
 from gpuce.daemon.hosts import presence
@@ -28,18 +39,19 @@ from gpuce.daemon.identities import vo_members, without_unproven_subject
 from gpuce.daemon.limits import check_waiting, within_limits
 from gpuce.daemon.logout import logout_warning
 from gpuce.daemon.remote import notifiable, policy
-from gpuce.daemon.request import Request
+from gpuce.daemon.request import Request, targets_of
 from gpuce.daemon.selection import select
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import planned_view
 from gpuce.model.context import Context
-from gpuce.model.errors import NoProgram, Refused, TooLarge
+from gpuce.model.errors import GpuceError, NoProgram, Refused, TooLarge
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.states import UNFINISHED
 from gpuce.model.units import counted
 from gpuce.queue.dependencies import After
 from gpuce.queue.queue import Queue
 from gpuce.queue.records import SubmissionRecord
+from gpuce.settings import Settings
 from gpuce.shepherd.program import script_hint
 from gpuce.store.footprints import DEPENDENCY_BYTES, Footprint
 from gpuce.store.jobs import Whose
@@ -54,10 +66,13 @@ _MAX_PREVIEW_BYTES = 32 << 20
 # For each user. A sweep may fill the memory, and every thread that computes slows the loop.
 _LARGE_AT_ONCE, _PARSED_AT_ONCE = 2, 4
 _FEW_WORDS = 1000
+_MOST_PLACES = 64
 
 
 # Refuses ids that a job cannot wait for.
 CheckIds = Callable[[Caller, Sequence[str]], Awaitable[None]]
+# By target.
+Requests = dict[str, Request]
 
 
 class Submitting:
@@ -77,7 +92,10 @@ class Submitting:
         # What the last daemon was still copying, it never acknowledged.
         shutil.rmtree(self._incoming, ignore_errors=True)
 
-    async def submit(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Submission:
+    async def submit(
+        self, params: JobRequest, caller: Caller, check_ids: CheckIds
+    ) -> tuple[Submission, list[str]]:
+        """With remarks for its client."""
         async with self._in_turn(params, caller):
             return await self._submit(params, caller, check_ids)
 
@@ -89,79 +107,85 @@ class Submitting:
         """A single job with a short command never waits behind large submissions."""
         words = params["command"]
         is_large = len(words) > _FEW_WORDS or sum(map(len, words)) > LARGE_BYTES
-        may_be_sweep = params["params"] or params["table"] or params["lines"] or params["script"]
+        may_be_sweep = (
+            params["params"] or params["table"] or params["lines"] or params["script"] or params["batch"]
+        )
         if self._site.home.system and (is_large or may_be_sweep):
             return self._large[caller.principal.uid]
         return nullcontext()
 
-    async def _submit(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Submission:
-        request = await self._request(params, caller)
+    async def _submit(
+        self, params: JobRequest, caller: Caller, check_ids: CheckIds
+    ) -> tuple[Submission, list[str]]:
+        refusals: dict[str, GpuceError] = {}
+        requests = await self._requests(params, caller, refusals)
+        request = next(iter(requests.values()))
         key = keys.key_of(caller.principal, request.key or params["nonce"])
-        target = self._queue.targets.get(request.spec.target)
         async with self._key_locks.setdefault(key, asyncio.Lock()):
             repeated = await self._repeated(key, request)
-            submission = repeated or await self._take(request, key, target, caller, check_ids)
+            submission = repeated or await self._take(requests, refusals, key, caller, check_ids)
             self._queue.targets.local.shepherding.pool.guard()
             if repeated and await self._queue.intake.is_confirmed(repeated):
-                return repeated  # Its id has been given out, so no refusal may withdraw it any more.
+                return repeated, []  # Its id has been given out, so no refusal may withdraw it any more.
             try:
-                if first := self._queue.job(submission.id):
-                    await target.accept(first)
+                remarks = await places.accept(self._queue, submission)
             except Refused:
                 await self._queue.cleaner.withdraw(submission)
                 raise
             await self._queue.intake.confirm(submission)
-        return submission
+            self._queue.router.watch(submission)
+        return submission, remarks
 
     async def _preview(self, params: JobRequest, caller: Caller, check_ids: CheckIds) -> Preview:
-        request = await self._request(params, caller)
-        target = self._queue.targets.get(request.spec.target)
-        await self._dependencies(request, caller, check_ids)
-        draft = await self._check(request, target, caller.principal, dry_run=True)
+        refusals: dict[str, GpuceError] = {}
+        requests = await self._requests(params, caller, refusals)
+        record, requests, _ = await self._record(
+            requests, refusals, Key("", ""), caller, check_ids, dry_run=True
+        )
+        draft, request = record.submission, _with_the_files(requests)
         quota = bounds.StoreQuota.of(draft.owner, self._site.settings.limits, self._site.home.system)
         draft = await asyncio.to_thread(
             snapshots.take, draft, request, None, self._site.home, quota.input_size
         )
-        record = SubmissionRecord(
-            submission=draft,
-            key=Key("", ""),
-            parameters=request.parameters,
-            table=request.table,
-            lines=request.lines,
-        )
         each = await asyncio.to_thread(lambda: size_of(draft) + bounds.largest_job(request))
         shown = min(max(_MAX_PREVIEW_BYTES // each, 1), _MAX_PREVIEW_JOBS)
-        jobs = [job async for job in in_slices(islice(record.jobs(), shown))]
+        jobs = [job async for job in in_slices(islice(replace(record, submission=draft).jobs(), shown))]
         warnings = list(draft.warnings)
         if len(jobs) < draft.count:
             warnings.append(f"only the first {len(jobs):,} of its {draft.count:,} jobs are shown")
+        texts = [
+            await asyncio.to_thread(self._queue.targets.get(name).preview, own, request.context)
+            for name, request in requests.items()
+            if (own := [job for job in jobs if job.spec.target == name])
+        ]
         return {
-            "text": await asyncio.to_thread(target.preview, jobs, request.context),
+            "text": "\n".join(texts),
             "jobs": [planned_view(job, self._site.home) async for job in in_slices(jobs)],
             "warnings": warnings,
         }
 
     async def _take(
-        self, request: Request, key: str, target: Target[Any], caller: Caller, check_ids: CheckIds
+        self,
+        requests: Requests,
+        refusals: dict[str, GpuceError],
+        key: str,
+        caller: Caller,
+        check_ids: CheckIds,
     ) -> Submission:
         self._queue.disk.refuse_if_held(caller.principal.uid)
         may_make_way = caller.repeats < 3 and caller.scopes is None and not self._site.home.system
-        request.warnings += self._context_warnings(request.context, may_make_way)
-        if target.name == "local" and not (self._site.home.system or request.spec.foreground):
-            request.warnings += filter(None, [logout_warning()])
-        draft = await self._check(request, target, caller.principal, dry_run=False)
-        after, awaited = await self._dependencies(request, caller, check_ids)
-        fingerprint, footprint = await asyncio.to_thread(
-            lambda: (keys.fingerprint(key, request), _footprint(draft, request, awaited))
+        for name, request in requests.items():
+            request.warnings += (
+                [] if request.travels else self._context_warnings(request.context, may_make_way)
+            )
+            if name == "local" and not (self._site.home.system or request.spec.foreground):
+                request.warnings += filter(None, [logout_warning()])
+        fingerprint = await asyncio.to_thread(keys.fingerprint, key, next(iter(requests.values())))
+        record, requests, awaited = await self._record(
+            requests, refusals, Key(key, fingerprint), caller, check_ids, dry_run=False
         )
-        record = SubmissionRecord(
-            submission=draft,
-            key=Key(key, fingerprint),
-            parameters=request.parameters,
-            table=request.table,
-            lines=request.lines,
-            after=after,
-        )
+        draft, request = record.submission, _with_the_files(requests)
+        footprint = await asyncio.to_thread(_footprint, draft, request, awaited)
         owner, limits = draft.owner, self._site.settings.limits
         check_waiting(
             draft.count, owner, limits, self._store.tallies, [one for one, _ in self._arriving.values()]
@@ -173,27 +197,81 @@ class Submitting:
         try:
             if footprint.size > LARGE_BYTES:
                 await asyncio.to_thread(bounds.check_room, footprint, self._site.home)
-            if target.name != "local":
+            if draft.targets != ("local",):
                 await asyncio.to_thread(presence.note_batch_jobs, self._site.home)
+            contexts = {one.variables_tag: requests[name].context for name, one in record.at_places().items()}
             async with self._with_copies(request, draft, quota.input_size) as (draft, copies):
-                record = replace(record, submission=draft)
-                return await self._queue.intake.take(record, request.context, copies, request.key)
+                return await self._queue.intake.take(
+                    replace(record, submission=draft), contexts, copies, request.key
+                )
         finally:
             del self._arriving[key]
 
-    async def _request(self, params: JobRequest, caller: Caller) -> Request:
+    async def _record(
+        self,
+        requests: Requests,
+        refusals: dict[str, GpuceError],
+        key: Key,
+        caller: Caller,
+        check_ids: CheckIds,
+        dry_run: bool,
+    ) -> tuple[SubmissionRecord, Requests, int]:
+        """With the requests that their targets have approved, and the number of jobs that it waits for."""
+        targets, request = self._queue.targets, _with_the_files(requests)
+        project = None
+        if request.spec.snapshot or (request.travels and request.spec.sandbox is None):
+            cwd, project = request.spec.cwd, await asyncio.to_thread(snapshots.project_of, request)
+            for name, other in requests.items():
+                # All the jobs of a sweep are to run the same files.
+                in_copy = bool(project) and (other.spec.snapshot or "snapshot" in targets.get(name).expresses)
+                its_cwd = request.spec.cwd if other.spec.cwd == cwd else other.spec.cwd
+                other.spec = replace(other.spec, cwd=its_cwd, snapshot=in_copy and not other.travels)
+        checks = {
+            name: self._check(one, targets.get(name), caller.principal, dry_run)
+            for name, one in requests.items()
+        }
+        drafts = await places.those_that_take(checks, refusals)
+        after, awaited = await self._dependencies(request, caller, check_ids)
+        draft = places.combined(list(drafts.values()))
+        warnings = bounds.first_warnings([*places.left_out(refusals), *draft.warnings])
+        record = SubmissionRecord(
+            submission=replace(draft, project=project, warnings=warnings),
+            key=key,
+            parameters=request.parameters,
+            table=request.table,
+            lines=request.lines,
+            after=after,
+            held=frozenset(place for place, job in enumerate(request.handed) if job["held"]),
+        )
+        if draft.places:
+            shares = await self._queue.router.shares(record.at_places(), request.context["environ"], after)
+            record = replace(record, shares=shares)
+        return record, {name: requests[name] for name in drafts}, awaited
+
+    async def _requests(
+        self, params: JobRequest, caller: Caller, refusals: dict[str, GpuceError]
+    ) -> Requests:
         settings = await self._settings.for_submission(caller.settings, local=caller.scopes is None)
         if self._site.home.system:
             params = without_unproven_subject(params, caller, settings)
+        names = targets_of(params, settings)
+        if len(names) > _MOST_PLACES:
+            raise TooLarge(f"on: a submission may name up to {_MOST_PLACES} targets")
+        for name in names:
+            self._queue.targets.get(name)  # A slip in one name must not pass for a refusal.
+        asked = {name: self._request(params, caller, settings, name) for name in names}
+        return await places.those_that_take(asked, refusals)
+
+    async def _request(self, params: JobRequest, caller: Caller, settings: Settings, target: str) -> Request:
         # In a thread, since default options may name files.
         async with self._parsing[caller.principal.uid] if self._site.home.system else nullcontext():
-            request = await asyncio.to_thread(bounds.bounded_request, params, settings)
+            request = await asyncio.to_thread(bounds.bounded_request, params, settings, target)
         if caller.scopes is not None:
             policy.check_request(request, settings.serve)
             notifiable.check(request.typed.get("notify", ()), settings.serve)
         request.spec = notifying.with_urls_hidden(request.spec, request.context)
         # A site may let remote callers use its other targets, and keep them off this machine.
-        request.may_see_machine = caller.scopes is None or request.spec.target == "local"
+        request.may_see_machine &= caller.scopes is None or target == "local"
         if self._site.home.system and caller.principal.subject is None:
             request.belong_to(vo_of(caller, request.owner(caller.principal).vo, vo_members(settings)))
         request.spec = within_limits(
@@ -211,7 +289,6 @@ class Submitting:
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
         warnings, fault = await asyncio.to_thread(self._foresee, request)
-        project = await asyncio.to_thread(snapshots.project_of, request) if request.spec.snapshot else None
         await notifying.check(request.context, self._site)
         approval = await target.check(request.spec, request.context, dry_run)
         if fault and self._is_certain(fault, request, owner, dry_run):
@@ -233,7 +310,7 @@ class Submitting:
             terms=approval.terms,
             pool=approval.pool,
             git=(request.commit, None) if request.commit else None,
-            project=project,
+            origin=request.origin,
             variable_names=tuple(dict(cast(Options, request.identity["options"]).get("env", ()))),
             waits_for={option: tuple(words) for option, words in waits.items() if words},
         )
@@ -319,7 +396,11 @@ class Submitting:
                     + f". For its whole sweep, write sweep:{words[0]}"
                     * " ".join(words).isdecimal()
                 )
-        return after, awaited
+        each = [(place, upon) for place, job in enumerate(request.handed) for upon in job["after"]]
+        if (awaited := awaited + len(each)) > bounds.MOST_AWAITED:
+            raise TooLarge(f"after: a job may wait for up to {bounds.MOST_AWAITED:,} others")
+        await check_ids(caller, [str(upon) for _, upon in each])
+        return after + [After(upon, upon + 1, True, place) for place, upon in each], awaited
 
     def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:
         """Only root can raise a hard limit or a priority, so a daemon may be unable to pass on the submitter's."""
@@ -330,6 +411,11 @@ class Submitting:
         return [
             f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
         ]
+
+
+def _with_the_files(requests: Requests) -> Request:
+    """The one by which the project is copied. They differ only in what their targets make of them."""
+    return next((one for one in requests.values() if one.travels), next(iter(requests.values())))
 
 
 def _interpreter_fault(request: Request, interpreter: Sequence[str]) -> program.Fault | None:

@@ -16,7 +16,7 @@ from typing import Unpack
 from gpuce import settings
 from gpuce.accounting.apel.records import job_record, message
 from gpuce.accounting.periods import ALWAYS
-from gpuce.api.options import JobOptions
+from gpuce.api.options import JobOptions, targets
 from gpuce.client import Client, Job
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_service
@@ -66,8 +66,11 @@ class Probes:
         self._options = options
         self._image = image
         self._wait_limit = wait_limit
+        on = options.get("on")
         self._cards = [
-            card for card in self._client.gpus(on=options.get("on")) if card.state in (FREE, "allocated")
+            card
+            for card in self._client.gpus(on=on if on is None else targets(on))
+            if card.state in (FREE, "allocated")
         ]
 
     def run(self, name: str) -> str:

@@ -204,6 +204,8 @@ class Order(TypedDict, total=False):
     job: int
     name: str
     attempt: int
+    # The id and the attempt's number that the program sees, if another queue has handed the job over.
+    known_as: tuple[int, int]
     token: str
     # The attempt's own files are this path with a suffix; see `shepherd.files`.
     files: str

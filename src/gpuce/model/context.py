@@ -1,8 +1,17 @@
 """What a job inherits from its submitter. It is apart from the other documents, since `submit` loads it."""
 
-from typing import TypedDict
+from typing import Any, Optional, TypedDict
 
 from gpuce.model.variables import FileVariable
+
+
+class HostsRequest(TypedDict):
+    """What a host is to be asked for. It reads a script's directives itself, since it knows its scheduler."""
+
+    # As a job file has them.
+    options: dict[str, Any]
+    # A `ScriptText`.
+    script: Optional[dict[str, str]]
 
 
 class Context(TypedDict, total=False):
@@ -17,6 +26,7 @@ class Context(TypedDict, total=False):
     script: str
     # The URLs of `--notify`.
     notify: list[str]
+    for_host: HostsRequest
     umask: int
     nice: int
     affinity: list[int]

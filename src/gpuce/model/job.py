@@ -136,6 +136,16 @@ class Revision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     variable_names: tuple[str, ...] = ()
 
 
+class Origin(Struct, frozen=True, kw_only=True):
+    """Of a submission that another queue has handed over. Its programs see the numbers that they have there."""
+
+    submission: int
+    # For each job in order, its id there and the attempts that it has had before.
+    ids: tuple[int, ...]
+    attempts: tuple[int, ...]
+    joined_logs: bool = False
+
+
 class Submission(Struct, frozen=True, kw_only=True):
     """One acknowledged request: the template of the jobs `id` to `id + count - 1`.
 
@@ -158,8 +168,11 @@ class Submission(Struct, frozen=True, kw_only=True):
     pool: str = ""
     # The commit of the checkout that it came from, and whether that had changes, if it was copied.
     git: tuple[str, bool | None] | None = None
-    # The folder that `--snapshot` has copied.
+    # The folder that has been copied, for `--snapshot` or to be sent to a host.
     project: str | None = None
+    # With `--on a,b`, the revision that a job has while it is at each target. The first is empty.
+    places: dict[str, str] = {}
+    origin: Origin | None = None
     # Only to be shown, also once its variables are deleted and its waits are over: the names that its submitter
     # gave, and the words for the jobs that it waits for, by option.
     variable_names: tuple[str, ...] = ()
@@ -172,8 +185,30 @@ class Submission(Struct, frozen=True, kw_only=True):
     def ids(self) -> range:
         return range(self.id, self.id + self.count)
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """All at which its jobs may be."""
+        return tuple(self.places) or (self.spec.target,)
+
+    def revision_to(self, changed: Submission) -> str:
+        """What `revised` makes `changed` from. Its `variable_names` start with ours."""
+        revision = Revision(
+            fields={
+                name: msgspec.to_builtins(value)
+                for name, value in msgspec.structs.asdict(changed.spec).items()
+                if value != getattr(self.spec, name)
+            },
+            terms=changed.terms,
+            pool=changed.pool,
+            variables_tag=changed.variables_tag,
+            variable_names=changed.variable_names[len(self.variable_names) :],
+        )
+        return json.dumps(msgspec.to_builtins(revision), separators=(",", ":"))
+
     def revised(self, revision: str) -> Submission:
         """Of the submission as it was accepted."""
+        if not revision:
+            return self
         change = msgspec.convert(json.loads(revision), Revision)
         changed = msgspec.convert(change.fields, JobSpec)
         return replace(
@@ -223,9 +258,29 @@ class StoredJob(Struct, kw_only=True, weakref=True, eq=False):
         return self.submission.spec
 
     @property
+    def known_id(self) -> int:
+        """The id that its program sees."""
+        origin = self.submission.origin
+        return origin.ids[self.id - self.submission.id] if origin else self.id
+
+    @property
+    def known_sweep(self) -> int:
+        return self.submission.origin.submission if self.submission.origin else self.submission.id
+
+    @property
+    def known_attempt(self) -> int:
+        origin = self.submission.origin
+        return self.attempts + (origin.attempts[self.id - self.submission.id] if origin else 0)
+
+    @property
+    def unoffered(self) -> bool:
+        """It waits in this queue, for its turn or for other jobs."""
+        return self.state is State.WAITING and self.life is None and not self.due_at
+
+    @property
     def ready(self) -> bool:
         """Whether it may be offered to its target."""
-        return self.state is State.WAITING and self.life is None and not (self.blocked or self.due_at)
+        return self.unoffered and not self.blocked
 
     @property
     def cancelling(self) -> bool:
@@ -251,3 +306,10 @@ class Wait(NamedTuple):
 
     code: str
     reason: str
+
+
+class Awaited(NamedTuple):
+    """A job that another waits for."""
+
+    id: int
+    needs_success: bool

@@ -153,6 +153,8 @@ class Ended(Struct, frozen=True):
     receipt: Receipt
     # A scheduler itself says that it ran, so it counts even if it was known only from files.
     confirmed: bool = False
+    # Whether the job gets another attempt, if that is the target's to say.
+    again: bool | None = None
 
 
 class NeverStarted(Struct, frozen=True):

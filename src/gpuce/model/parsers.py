@@ -65,3 +65,9 @@ def variable(value: object) -> tuple[str, str | None]:
     if not name or name.split() != [name]:
         raise ValueError(f"{name!r} is not a variable's name; write NAME=VALUE")
     return name, content if equals else None
+
+
+def target_names(value: object) -> list[str]:
+    """From `a,b` or a list."""
+    words = value if isinstance(value, (list, tuple)) else text(value).split(",")
+    return list(dict.fromkeys(word(one) for one in words if str(one).strip())) or [word(value)]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # Kinds of target that are stored under one name, since a log does not always say which of them wrote it.
 SYSTEMS = {"torque": "pbs", "maui": "pbs", "openpbs": "pbs", "lsf-legacy": "lsf"}
+# The kind of target that is another gpuce.
+HOST = "host"
 # For a record whose log names no user.
 UNKNOWN_USER = "unknown"
 # A device is idle at this utilisation or below, since a display or a monitor can cause as much.

@@ -86,7 +86,8 @@ class Admission:
 
     def room(self, job: StoredJob, target: Target[Any]) -> float:
         """For how many jobs like this one, itself included, an attempt may be opened now."""
-        if not job.ready or self._halted(target.name) or self._obstacle(job, target):
+        may_go = job.unoffered if target.is_a_queue else job.ready
+        if not may_go or self._halted(target.name) or self._obstacle(job, target):
             return 0
         return self._limit(job, target, _NOTHING)[0]
 

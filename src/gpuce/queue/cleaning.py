@@ -16,6 +16,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple, ParamSpec
 
+from msgspec.structs import replace
+
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
@@ -23,6 +25,7 @@ from gpuce.model.states import FINAL, UNFINISHED, VERBS, State
 from gpuce.queue import records
 from gpuce.queue.ledger import Ledger
 from gpuce.queue.notices import Notices
+from gpuce.queue.targets import Targets
 from gpuce.store import names
 from gpuce.store.chores import Chore
 from gpuce.store.jobs import Criteria
@@ -59,12 +62,12 @@ class Purged(NamedTuple):
 
 class Cleaner:
     def __init__(
-        self, site: Site, store: Store, ledger: Ledger, arriving: set[int], notices: Notices
+        self, site: Site, store: Store, ledger: Ledger, arriving: set[int], notices: Notices, targets: Targets
     ) -> None:
         # The jobs whose files are being deleted.
         self.purging: set[int] = set()
         self._site, self._store, self._ledger = site, store, ledger
-        self._arriving, self._notices = arriving, notices
+        self._arriving, self._notices, self._targets = arriving, notices, targets
         self._unneeded: dict[int, deque[Chore]] = defaultdict(deque)
         self._forgetting = OwnerTasks(site.spawn)
         # The users for whom a purge has stopped waiting, while it goes on.
@@ -136,12 +139,12 @@ class Cleaner:
             submission = some[0].submission
             await self._notices.until_read(submission.id)
             try:
-                purged.warnings.extend(await self._empty_workspace(some[-1]))
+                purged.warnings.extend(
+                    await self._clear_targets(some) + await self._empty_workspace(some[-1])
+                )
             except GpuceError as error:
                 log.warning("job %d is not purged: %s", some[0].id, error)
-                purged.problems.append(
-                    f"job {some[0].id} is not purged: {error}. To give them up, delete that folder"
-                )
+                purged.problems.append(f"job {some[0].id} is not purged: {error}")
                 self.purging.difference_update(job.id for job in some)
                 continue
             purged.jobs.extend(some)
@@ -169,12 +172,26 @@ class Cleaner:
         submission = job.submission
         if (
             submission.project is None
+            or not (submission.spec.snapshot or submission.places)
             or submission.id in self._arriving
             or self._store.tallies.any(UNFINISHED, submission.id)
         ):
             return []
-        with owners.on_behalf_of(submission.owner.uid):
-            return await asyncio.to_thread(workspaces.bring_back, job, self._site.home, is_last=True)
+        try:
+            with owners.on_behalf_of(submission.owner.uid):
+                return await asyncio.to_thread(workspaces.bring_back, job, self._site.home, is_last=True)
+        except GpuceError as error:
+            raise GpuceError(f"{error}. To give them up, delete that folder") from None
+
+    async def _clear_targets(self, jobs: list[StoredJob]) -> list[str]:
+        """What they keep of a submission goes with its last jobs."""
+        submission, warnings = jobs[0].submission, []
+        if sum(tally.jobs for tally in self._store.tallies.of(submission.id)) == len(jobs):
+            for name in filter(self._site.settings.is_host, submission.targets):
+                there = self._store.submissions.get(submission.id, submission.places.get(name, ""))
+                job = replace(jobs[-1], submission=there)
+                warnings += await self._targets.get(name).purge(job, submission.id in self._arriving)
+        return warnings
 
     def withdraw(self, submission: Submission) -> Coroutine[None, None, None]:
         """Forgets a submission that was never acknowledged. From this call on, none of its jobs starts."""

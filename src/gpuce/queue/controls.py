@@ -31,9 +31,7 @@ _AIMS = {"hold": State.HELD, "release": State.WAITING, "suspend": State.SUSPENDE
 _MAX_PROBLEMS = 10
 # Each leaves a receipt, and showing a job reads them all.
 _MAX_ATTEMPTS = 2000
-_OLD_FILES = (
-    "a job with --snapshot runs its files as they were at submission; to run your edits, submit it anew"
-)
+_OLD_FILES = "the job runs the project's files as they were at submission; to run your edits, submit it anew"
 
 
 class Control:
@@ -136,6 +134,11 @@ class Control:
             if job.state not in FINAL:
                 self._apply_revision(job, before, after)
                 self.changed.update([job.id])
+        is_asked_for = any(
+            job.id in self._selection.named or job.state in UNSTARTED for job in {*jobs} - {*updated.ready}
+        )
+        for problem in updated.problems:
+            self._problem(problem) if is_asked_for else self.warnings.append(f"not changed: {problem}")
         if updated.taken_back:
             moved = counted(updated.taken_back, "job")
             self.warnings.append(f"{before.spec.target} gets {moved} anew, so the wait there starts again")
@@ -196,7 +199,7 @@ class Control:
             ledger.release(job)
         elif verb == "retry":
             ledger.retry(job, blocked=self._queue.prerequisites.blocks(job))
-            if job.spec.snapshot and _OLD_FILES not in self.warnings:
+            if job.submission.project and _OLD_FILES not in self.warnings:
                 self.warnings.append(_OLD_FILES)
             if len(self._with_dependants) < _MAX_PROBLEMS and self._queue.store.dependencies.has_dependants(
                 job.id

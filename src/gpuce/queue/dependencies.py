@@ -10,12 +10,12 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 from weakref import WeakSet
 
 from gpuce.model.ids import to_ranges
-from gpuce.model.job import StoredJob, Submission, Wait
+from gpuce.model.job import Awaited, StoredJob, Submission, Wait
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.ledger import Ledger
 from gpuce.store.chores import Chore
@@ -88,6 +88,19 @@ class Prerequisites:
 
     def blocks(self, job: StoredJob) -> bool:
         return self._table.waits(*waiters_of(job))
+
+    def awaited(self, job: StoredJob, own: bool) -> Iterator[Awaited]:
+        """What it alone still waits for, or else what its whole submission does."""
+        for _, upon, needs_success in self._table.of(waiters_of(job)[own]):
+            yield Awaited(upon, needs_success)
+
+    def review(self, job: StoredJob) -> None:
+        """For a job that a target has given back, which may have been kept waiting there for what has ended since."""
+        for one in chain(*(self._table.of(waiter) for waiter in waiters_of(job))):
+            other = self._store.jobs.get(one.upon)
+            if one.needs_success and (other is None or other.state in FINAL - {State.SUCCEEDED}):
+                self._move_on(job, _cause(one.upon, other.state if other else State.LOST))
+                return
 
     def unblock_if_free(self, submission: int) -> None:
         if submission not in self._arriving and not self._table.waits(Waiter(submission)):
@@ -194,10 +207,12 @@ class Prerequisites:
                 yield
 
     def _move_on(self, job: StoredJob, cause_to_cancel: str | None) -> None:
-        if not job.blocked or job.state in FINAL or job.life is not None:
+        if not job.blocked or job.state in FINAL:
             return
         if cause_to_cancel:
-            self._ledger.cancel(job, cause_to_cancel, "dependency")
+            # A target that has the job has its dependencies too, and will give it back.
+            if job.life is None:
+                self._ledger.cancel(job, cause_to_cancel, "dependency")
         elif job.submission.id not in self._arriving and not self.blocks(job):
             self._ledger.unblock(job)
 
@@ -206,7 +221,7 @@ class Prerequisites:
         # One that is not met stays, so that a retry of the dependants waits for it again.
         if met := state is State.SUCCEEDED or not needs_success:
             self._table.remove(dependency)
-        cause = f"it needed job {upon} to succeed, and that ended as {state}"
+        cause = _cause(upon, state)
         if job_id:
             if job := self._store.jobs.get(job_id):
                 self._move_on(job, None if met else cause)
@@ -218,3 +233,7 @@ class Prerequisites:
                     needs.unmet = upon
             if self._store.tallies.any(UNFINISHED, submission):
                 self._note(Chore("cancel", submission, cause))
+
+
+def _cause(upon: int, state: State) -> str:
+    return f"it needed job {upon} to succeed, and that ended as {state}"

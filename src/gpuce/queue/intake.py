@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from msgspec.structs import replace
 
+from gpuce.home import Home
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
@@ -26,6 +27,8 @@ from gpuce.targets.target import Site
 from gpuce.workspace.layout import SNAPSHOT
 
 _JOBS_AT_ONCE = 25
+# By `variables_tag`.
+Contexts = Mapping[str, Context]
 
 
 class Intake:
@@ -38,11 +41,11 @@ class Intake:
         self._prerequisites, self._arriving = prerequisites, arriving
 
     async def take(
-        self, draft: SubmissionRecord, context: Context, copies: str | None, key: str | None
+        self, draft: SubmissionRecord, contexts: Contexts, copies: str | None, key: str | None
     ) -> Submission:
         """`draft` has no id yet. `copies` is a folder to move into the submission's, and `key` is the user's own."""
         record = await asyncio.to_thread(
-            self._write_files, draft, context, copies, key, self._store.next_id.get()
+            self._write_files, draft, contexts, copies, key, self._store.next_id.get()
         )
         await self.add(record, record.jobs())
         return record.submission
@@ -69,7 +72,8 @@ class Intake:
         self._arriving.remove(submission.id)
         if record.after:
             self._prerequisites.unblock_if_free(submission.id)
-        self._site.queue.wake(submission.spec.target)
+        for target in submission.targets:
+            self._site.queue.wake(target)
 
     async def fill_in(self, record: SubmissionRecord, jobs: Iterable[StoredJob]) -> None:
         """Adds jobs that are missing from a stored submission, whose others may be running."""
@@ -87,7 +91,7 @@ class Intake:
         yield from self._prerequisites.add(record.submission, record.after, restored)
 
     def _write_files(
-        self, draft: SubmissionRecord, context: Context, copies: str | None, key: str | None, next_id: int
+        self, draft: SubmissionRecord, contexts: Contexts, copies: str | None, key: str | None, next_id: int
     ) -> SubmissionRecord:
         home, reserve, uid = self._site.home, self._site.reserve, draft.submission.owner.uid
         with owners.acting_as(os.geteuid()):
@@ -100,13 +104,13 @@ class Intake:
                 first_id = names.take_ids(home, next_id, draft.submission.count)
                 record = replace(draft, submission=replace(draft.submission, id=first_id))
                 shared = self._site.settings.system.shared_folder if home.system else None
-                if shared and jobfiles.nodes_see(draft.submission):
-                    self._fill_on_export(os.path.normpath(shared), record.submission, context, copies)
+                if shared and any(map(jobfiles.nodes_see, draft.at_places().values())):
+                    self._fill_on_export(os.path.normpath(shared), record.submission, contexts, copies)
                 else:
                     with owners.filling(home.submission_folder(first_id), uid) as folder:
                         if copies is not None:
                             os.rename(copies, f"{folder}/{_name_of_copies(record.submission)}")
-                        disk.write_json(home.context_file(first_id), context, durable=True)
+                        _write_contexts(home, first_id, contexts)
                 records.write_draft(home, record)
             except OSError as error:
                 if first_id is not None:
@@ -121,7 +125,7 @@ class Intake:
         return record
 
     def _fill_on_export(
-        self, shared: str, submission: Submission, context: Context, copies: str | None
+        self, shared: str, submission: Submission, contexts: Contexts, copies: str | None
     ) -> None:
         """A full export, or a user's quota there, says nothing about the daemon's own disk."""
         home, uid = self._site.home, submission.owner.uid
@@ -132,11 +136,16 @@ class Intake:
                 if copies is not None:
                     place = f"{folder}/{_name_of_copies(submission)}"
                     shutil.copytree(copies, place, symlinks=True, copy_function=_copy_file)
-                disk.write_json(home.context_file(submission.id), context, durable=True)
+                _write_contexts(home, submission.id, contexts)
         except OSError as error:
             export.remove_folder(folder, uid)
             cause = error.strerror or "its files could not be copied"
             raise GpuceError(f"cannot write to the site's shared_folder {shared}: {cause}") from None
+
+
+def _write_contexts(home: Home, first_id: int, contexts: Contexts) -> None:
+    for tag, context in contexts.items():
+        disk.write_json(home.context_file(first_id, tag), context, durable=True)
 
 
 def _name_of_copies(submission: Submission) -> str:

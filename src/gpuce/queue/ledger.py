@@ -13,7 +13,7 @@ from gpuce.model.receipts import checked, unaccounted, within_holdings
 from gpuce.model.states import FINAL, State
 from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance, outcome
 from gpuce.queue.load import Load
-from gpuce.queue.reruns import judged, rerun_after
+from gpuce.queue.reruns import judged, rerun_after, rerun_as_told
 from gpuce.store import usage
 from gpuce.store.jobs import Criteria
 from gpuce.store.opennotes import OpenNote
@@ -62,12 +62,12 @@ class Ledger:
         self._store.history.log(job, time.time(), "retry")
         self._show(job, Show(State.WAITING))
 
-    def revise(self, job: StoredJob, revised: Submission) -> None:
+    def revise(self, job: StoredJob, revised: Submission, event: str = "updated") -> None:
         before, after = job.spec, revised.spec
         job.retries_left = max(job.retries_left + after.retries - before.retries, 0)
         job.due_at = None
         name = job.name if after.name == before.name else name_of(after, job.params, job.line)
-        self._store.history.log(job, time.time(), "updated")
+        self._store.history.log(job, time.time(), event)
         if job.life is not None:
             self.load.add(job, -1)
         self._store.jobs.revise(job, revised, name)
@@ -182,10 +182,11 @@ class Ledger:
                         self._show(job, instruction)
                         changed = False
                 case Close(receipt, shown):
-                    if receipt is not None:
+                    again = event.again if isinstance(event, Ended) else None
+                    if receipt is not None and again is None:
                         receipt = judged(job, receipt)
                         shown = outcome(receipt, life.stop)
-                    self._close(job, life, receipt, shown)
+                    self._close(job, life, receipt, shown, again)
                 case _:
                     for_target.append(instruction)
         if changed:
@@ -207,7 +208,7 @@ class Ledger:
         if not (self._may_count(life) or event.confirmed):
             receipt = unaccounted(receipt)
         receipt["ended_at"] = receipt.get("ended_at") or time.time()
-        return Ended(receipt)
+        return Ended(receipt, again=event.again)
 
     def _may_count(self, life: Life) -> bool:
         """Of an attempt that is known only from files, nothing shows that its owner did not make it up."""
@@ -221,7 +222,9 @@ class Ledger:
         self.open[job.id] = job
         self.load.add(job)
 
-    def _close(self, job: StoredJob, life: Life, receipt: Receipt | None, outcome: Show) -> None:
+    def _close(
+        self, job: StoredJob, life: Life, receipt: Receipt | None, outcome: Show, again: bool | None
+    ) -> None:
         self.load.add(job, -1)
         job.life = None
         del self.open[job.id]
@@ -232,17 +235,19 @@ class Ledger:
             self._store.history.drop_receipt(job)
             self._show(job, outcome)
             return
+        job.blocked = False  # A target that kept it waiting for other jobs may have known sooner.
         self._store.history.keep_receipt(job, job.serial, receipt)
         rows = usage.rows_of(job, life.target, self._kind_of(life.target), receipt)
         # Files do not say which attempt it was, but in a private queue they give the very times that were counted.
         is_counted = usage.has_times if life.from_files and not self._shared else usage.has_run
         if rows and not is_counted(self._store.database, rows[0]):
             self._store.journal.add_usage(rows)
-        if outcome.state is State.FAILED and (rerun := rerun_after(job, receipt)):
-            job.resumes, job.retries_left = (
-                job.resumes + rerun.is_resume,
-                job.retries_left - (not rerun.is_resume),
-            )
+        rerun = rerun_as_told(job, receipt) if again else None
+        if again is None and outcome.state is State.FAILED:
+            rerun = rerun_after(job, receipt)
+        if rerun:
+            job.resumes += rerun.is_resume
+            job.retries_left = max(job.retries_left - (not rerun.is_resume), 0)
             job.due_at = time.time() + rerun.pause if rerun.pause else None
             self._store.history.log(job, time.time(), "interrupted" if rerun.is_resume else "failed")
             outcome = Show(State.WAITING)

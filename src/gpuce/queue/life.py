@@ -104,7 +104,7 @@ Step = tuple[Life, list[Instruction]]
 
 def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
     match event:
-        case Ended(receipt) if life.recall and receipt.get("started_at") is None:
+        case Ended(receipt, again=None) if life.recall and receipt.get("started_at") is None:
             return advance(life, NeverStarted(), now, timing)
         case Ended(receipt):
             receipt = _with_cause(receipt, life.stop, timing)

@@ -7,14 +7,14 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 from gpuce.devices.vendor import mask_variables
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
-from gpuce.model.job import StoredJob, Submission, Wait
+from gpuce.model.job import Awaited, StoredJob, Submission, Wait
 from gpuce.model.life import Cancel, Ended, Event, Granted, Life, NeverStarted, Recall, Report, Tick, Timing
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.model.units import counted
@@ -30,6 +30,7 @@ from gpuce.queue.life import TellToStop
 from gpuce.queue.load import held_by
 from gpuce.queue.notices import Notices
 from gpuce.queue.reruns import LONGEST_PAUSE
+from gpuce.queue.routing import Router
 from gpuce.queue.targets import Targets
 from gpuce.settings import Settings
 from gpuce.store.opennotes import OpenNote
@@ -74,10 +75,11 @@ class Queue:
         )
         # Before the cleaner, which must not delete the variables that a notice needs.
         self.notices = Notices(store, self.ledger)
-        self.cleaner = Cleaner(self.site, store, self.ledger, arriving, self.notices)
+        self.cleaner = Cleaner(self.site, store, self.ledger, arriving, self.notices, self.targets)
         self.intake = Intake(self.site, store, self.prerequisites, arriving)
         self.changes = Changes()
         store.jobs.on_change = self.changes.note
+        self.router = Router(self)
         self._started = asyncio.Event()
         self._woken: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
@@ -88,6 +90,7 @@ class Queue:
         self._started.set()
         for work in self._keep_time(), self._watch_the_disk(), self.prerequisites.run(), self.cleaner.run():
             self.site.spawn(work)
+        self.site.spawn(self.router.run())
 
     def explain(self, job: StoredJob) -> Wait | None:
         """Worked out on demand, since storing it would cost a write for every waiting job at every change."""
@@ -198,12 +201,39 @@ class Queue:
         return self.store.jobs.ready_from(job, limit)
 
     def begin(self, job: StoredJob, target: Target[H], handle: H) -> OpenAttempt[H]:
-        assert job.ready
+        assert job.ready or (job.unoffered and target.is_a_queue)
         self.ledger.begin(job, Life(target=target.name, handle=handle, opened_at=time.time()), job.serial + 1)
         target.attempts[job.id] = attempt = OpenAttempt[H](job, self.site)
         return attempt
 
+    def go_on(self, attempt: OpenAttempt[H], receipt: Receipt, handle: H) -> OpenAttempt[H]:
+        job, life = attempt.job, attempt.life
+        assert life is not None
+        self._apply(job, Ended(receipt, again=True))
+        following = self.begin(job, self.targets.get(life.target), handle)
+        if life.stop is not None:
+            self.cancel(job, life.stop.reason)
+        return following
+
+    def blocked(self, target: Target[Any]) -> Iterator[Iterator[StoredJob | None]]:
+        store = self.store
+        for first_id in store.dependencies.submissions():
+            submission = store.tallies.any([State.WAITING], first_id) and store.submissions.outline(first_id)
+            jobs = self.unfinished(submission) if submission and target.name in submission.targets else ()
+            yield (job if job.blocked and job.spec.target == target.name else None for job in jobs)
+
+    def unfinished(self, submission: Submission) -> Iterator[StoredJob]:
+        return self.store.jobs.unfinished(submission.ids)
+
+    def awaited(self, job: StoredJob, own: bool) -> Iterator[Awaited]:
+        return self.prerequisites.awaited(job, own)
+
+    def why_blocked(self, job: StoredJob) -> Wait:
+        return self.prerequisites.explain(job)
+
     def report(self, job: StoredJob, report: Report) -> None:
+        if self.router.takes_elsewhere(job, report):
+            return
         more = isinstance(report, Granted) and report.gpus > held_by(job)["gpus"]
         self._apply(job, report)
         if more and self.admission.is_over_limit(job):
@@ -256,6 +286,8 @@ class Queue:
                     target.stop(attempt, instruction.force)
                 else:
                     target.give_up(attempt)
+        if job.life is None and job.blocked:
+            self.prerequisites.review(job)
 
     def _weigh(self, job: StoredJob) -> float:
         target = self.targets.if_made(job.spec.target)

@@ -13,6 +13,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, cycle, islice, repeat
 from typing import TypeVar
 
 import msgspec
@@ -22,6 +23,7 @@ from gpuce.formats import sweep
 from gpuce.home import Home
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.names import name_of
+from gpuce.model.states import State
 from gpuce.queue.dependencies import After
 from gpuce.store.submissions import Key
 
@@ -35,23 +37,41 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
     table: sweep.Table = {}
     lines: list[str] | None = None
     after: list[After] = []
+    # With several targets, how many jobs in a row were dealt to each.
+    shares: list[tuple[str, int]] = []
+    # The places in the submission of the jobs that are held from the start.
+    held: frozenset[int] = frozenset()
+
+    def at_places(self) -> dict[str, Submission]:
+        submission = self.submission
+        return {name: submission.revised(submission.places.get(name, "")) for name in submission.targets}
 
     def jobs(self) -> Iterator[StoredJob]:
-        spec = self.submission.spec
-        lines: Sequence[str | None] = self.lines or (None,)
-        variants = (
-            (line, params) for line in lines for params in sweep.combinations(self.parameters, self.table)
-        )
-        for job_id, (line, params) in zip(self.submission.ids, variants, strict=True):
-            yield StoredJob(
-                id=job_id,
-                submission=self.submission,
-                name=name_of(spec, params, line),
+        shares, at = self.shares or [(self.submission.spec.target, self.submission.count)], self.at_places()
+        dealt = chain.from_iterable(repeat(at[target], count) for target, count in shares)
+        for place, (submission, (line, params)) in enumerate(zip(dealt, self._variants(), strict=True)):
+            job = StoredJob(
+                id=submission.id + place,
+                submission=submission,
+                name=name_of(submission.spec, params, line),
                 params=params,
                 line=line,
                 blocked=bool(self.after),
-                retries_left=spec.retries,
+                retries_left=submission.spec.retries,
             )
+            if place in self.held:
+                job.state, job.reason, job.reason_code = State.HELD, "held by its submitter", "held"
+            yield job
+
+    def _variants(self) -> Iterator[tuple[str | None, dict[str, str]]]:
+        lines: Sequence[str | None] = self.lines or (None,)
+        if self.submission.origin is None:
+            return (
+                (line, params) for line in lines for params in sweep.combinations(self.parameters, self.table)
+            )
+        # Of another queue's sweep, there is a line and a row for each job.
+        rows = sweep.combinations({}, self.table)
+        return islice(zip(cycle(lines), cycle(rows)), self.submission.count)
 
 
 class Purge(Struct, frozen=True, array_like=True):

@@ -53,9 +53,14 @@ async def recover(queue: Queue) -> None:
         submission = queue.store.submissions.get(first_id)
         if submission.count > 1:
             await _cancel_purged(queue, submission)
-        with suppress(GpuceError):  # Its open attempts are followed from now on, however long its files take.
-            queue.targets.get(submission.spec.target)
-        steps.append((submission.owner.uid, partial(_compare_attempts, queue, submission, noted[first_id])))
+        for name in submission.targets:
+            with suppress(
+                GpuceError
+            ):  # Its open attempts are followed from now on, however long its files take.
+                queue.targets.get(name)
+            at_target = queue.store.submissions.get(first_id, submission.places.get(name, ""))
+            notes = [note for note in noted[first_id] if note.life.target == name]
+            steps.append((submission.owner.uid, partial(_compare_attempts, queue, at_target, notes)))
     await _as_owners(queue, steps)
 
 
@@ -133,7 +138,7 @@ async def _compare_attempts(queue: Queue, submission: Submission, notes: list[Op
         marked = {
             job: serial
             async for job_id, serial in in_slices(marks.items())
-            if (job := queue.job(job_id)) and serial > job.serial
+            if (job := queue.job(job_id)) and serial > job.serial and job.spec.target == target.name
         }
         lost = await target.find_lost(submission, marked)
     except (GpuceError, OSError) as error:
@@ -224,9 +229,8 @@ async def _kept_record(queue: Queue, first_id: int) -> SubmissionRecord | None:
 
 def _may_have_started(home: Home, submission: Submission) -> bool:
     names = jobfiles.listed(home.submission_folder(submission.id))
-    return any(map(jobfiles.BATCH_FOLDER.fullmatch, names)) or bool(
-        jobfiles.marks(submission, home, submission.id)
-    )
+    is_handed = jobfiles.HANDED in names or any(map(jobfiles.BATCH_FOLDER.fullmatch, names))
+    return is_handed or bool(jobfiles.marks(submission, home, submission.id))
 
 
 def _with_folders(home: Home, absent: list[int]) -> list[tuple[int, int]]:

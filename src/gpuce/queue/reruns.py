@@ -47,5 +47,10 @@ def rerun_after(job: StoredJob, receipt: Receipt) -> Rerun | None:
     return Rerun(is_resume=False, pause=max(apart - (receipt.get("seconds") or 0), 0))
 
 
+def rerun_as_told(job: StoredJob, receipt: Receipt) -> Rerun:
+    """One that its target has decided on, by these same rules."""
+    return Rerun(is_resume=_wants_resume(job, receipt) and job.resumes < job.spec.max_resumes)
+
+
 def _wants_resume(job: StoredJob, receipt: Receipt) -> bool:
     return receipt.get("cause") in job.spec.resume_on and not receipt.get("done")

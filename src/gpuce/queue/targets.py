@@ -40,6 +40,12 @@ class Targets:
             self._made(self._targets[name])
         return self._targets[name]
 
+    def is_known(self, name: str) -> bool:
+        try:
+            return bool(self.get(name))
+        except Refused:
+            return False
+
     def if_made(self, name: str) -> Target[Any] | None:
         return self._targets.get(name)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from math import inf
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gpuce.api.options import OPTIONS, Options, flag
 from gpuce.model.errors import Refused
@@ -18,10 +18,12 @@ from gpuce.model.placeholders import names_in
 from gpuce.model.states import UNSTARTED
 from gpuce.model.units import format_duration
 from gpuce.queue import records
-from gpuce.queue.queue import Queue
 from gpuce.system import owners
 from gpuce.system.slices import in_slices
 from gpuce.targets.target import Target
+
+if TYPE_CHECKING:
+    from gpuce.queue.queue import Queue
 
 _ONLY_THE_QUEUES = {name for name, option in OPTIONS.items() if option.change == "always"} - {"time"}
 
@@ -42,13 +44,18 @@ class Updated(NamedTuple):
     # These have started, and this is what they cannot take any more.
     too_late: list[StoredJob]
     why: str
+    # In a target's own words, why it has not changed some.
+    problems: Sequence[str] = ()
 
 
 async def prepare(
-    queue: Queue, jobs: Sequence[StoredJob], before: Submission, after: Submission, asked: Collection[str]
+    queue: Queue, jobs: Sequence[StoredJob], before: Submission, after: Submission, asked: Options
 ) -> Updated:
     """Has the target change or give back the attempts of jobs that all have the options `before`."""
     target = queue.targets.get(before.spec.target)
+    if target.is_a_queue:
+        ids, problems = await target.update([target.attempts[job.id] for job in jobs if job.life], asked)
+        return Updated([job for job in jobs if job.id in ids or job.life is None], 0, [], "", problems)
     needed = _for_the_target(before, after, asked)
     in_place = not needed or (needed == {"time"} and bool(after.spec.time) and target.changes_time_limits)
     unstarted = [job for job in jobs if job.life is not None and job.state in UNSTARTED]

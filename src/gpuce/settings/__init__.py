@@ -20,6 +20,7 @@ from gpuce.home import user_settings_file
 from gpuce.model.attempt import NodeSettings
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.units import parse_duration, parse_size
+from gpuce.model.usage import HOST
 from gpuce.settings import lastgood
 from gpuce.settings.limits import Limit, Limits, SystemSettings
 from gpuce.settings.remote import ServeSettings
@@ -69,6 +70,9 @@ class Settings(Struct, frozen=True, dict=True):
     @property
     def default_target(self) -> str:
         return str(self.defaults_for(None).get("target", "local"))
+
+    def is_host(self, target: str) -> bool:
+        return self.targets.get(target, {}).get("kind") == HOST
 
     def defaults_for(self, target: str | None) -> Options:
         """The checked default options of a target."""

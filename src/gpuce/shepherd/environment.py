@@ -116,11 +116,12 @@ def _login_variables(submitters: dict[str, str]) -> dict[str, str]:
 def job_facts(order: Order) -> dict[str, str]:
     """Those that are known before the job has a node."""
     script = order["script"]["variables"] if "script" in order else {}
+    job, attempt = order.get("known_as") or (order["job"], order["attempt"])
     return {
         # In a sandbox, a script's files are in the job's own folder.
         **({"SLURM_SUBMIT_DIR": order["cwd"] or ".", **script} if script else {}),
-        "GPUCE_JOB_ID": str(order["job"]),
-        "GPUCE_ATTEMPT": str(order["attempt"]),
+        "GPUCE_JOB_ID": str(job),
+        "GPUCE_ATTEMPT": str(attempt),
         "GPUCE_GPU_COUNT": str(order["spec"].get("gpus", 1)),
     }
 

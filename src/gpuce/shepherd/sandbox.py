@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from gpuce.model.patterns import files_in, matches
 from gpuce.model.placeholders import expand
 from gpuce.shepherd import transfers
+from gpuce.shepherd.environment import job_facts
 from gpuce.shepherd.steps import Failure, Step
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Staging(Step):
         super().__init__(attempt)
         self._sandbox = attempt.order["spec"]["sandbox"]
         self._folder = attempt.cwd
-        self._placeholders = {**attempt.order["params"], "id": str(attempt.order["job"])}
+        self._placeholders = {**attempt.order["params"], "id": job_facts(attempt.order)["GPUCE_JOB_ID"]}
         # The program's variables, before any later step has changed them. None until the inputs are there.
         self._environ: dict[str, str] | None = None
 
@@ -42,7 +43,7 @@ class Staging(Step):
         for name in attempt.order["spec"].get("stdout", "/"), attempt.order["spec"].get("stderr", "/"):
             if not os.path.isabs(name):
                 self._within(expand(name, self._placeholders))
-        attempt.variables.update(dict.fromkeys(["CREAM_JOBID", "GRID_JOBID"], str(attempt.order["job"])))
+        attempt.variables.update(dict.fromkeys(["CREAM_JOBID", "GRID_JOBID"], self._placeholders["id"]))
         if "proxy" in self._sandbox:
             attempt.variables["X509_USER_PROXY"] = f"{self._folder}/{self._sandbox['proxy']}"
         self._bring_inputs()

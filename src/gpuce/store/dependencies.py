@@ -54,6 +54,12 @@ class Dependencies:
         query = "SELECT 1 FROM dependencies WHERE submission = ? AND job = ? LIMIT 1"
         return any(self._database.value(query, *waiter) for waiter in waiters)
 
+    def submissions(self) -> Iterator[int]:
+        """Those that have any."""
+        query, first_id = "SELECT min(submission) FROM dependencies WHERE submission > ?", 0
+        while first_id := self._database.value(query, first_id):
+            yield first_id
+
     def span(self, waiter: Waiter) -> tuple[int, int] | None:
         """The first and the last job that it waits for."""
         query = "SELECT upon FROM dependencies WHERE submission = ? AND job = ? ORDER BY upon {} LIMIT 1"

@@ -86,7 +86,9 @@ class Criteria(NamedTuple):
             condition += " AND instr(CAST(lower(name) AS BLOB), ?)"
             values.append(os.fsencode(self.search).lower())
         if self.target is not None:
-            condition += " AND (SELECT target FROM submissions WHERE submissions.id = submission) = ?"
+            moved_to = "CAST(json_extract(nullif(revision, ''), '$.fields.target') AS BLOB)"
+            own = "SELECT target FROM submissions WHERE submissions.id = submission"
+            condition += f" AND coalesce({moved_to}, ({own})) = ?"
             values.append(_blob(self.target))
         return condition, values
 
@@ -190,12 +192,18 @@ class Jobs:
 
     def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         """The job, and those that follow it in its submission, as far as they are ready and ask for the same."""
-        query = (
-            "INDEXED BY jobs_ready WHERE lane = ? AND priority = ? AND id BETWEEN ? AND ? ORDER BY id LIMIT ?"
-        )
-        place = self._lane(job), job.spec.priority, job.id
-        ready = self._select(query, *place, job.submission.ids[-1], limit)
-        return [one for one in ready if one.submission.revision == job.submission.revision]
+        return self._ready(job.submission, job.id, limit, "ASC")
+
+    def last_ready(self, submission: Submission, limit: int) -> list[StoredJob]:
+        """Of those that have this revision of it."""
+        return self._ready(submission, submission.id, limit, "DESC")
+
+    def _ready(self, submission: Submission, first_id: int, limit: int, order: str) -> list[StoredJob]:
+        chosen = "lane = ? AND priority = ? AND id BETWEEN ? AND ?"
+        place = self._lanes(submission.id, submission.revision), submission.spec.priority, first_id
+        query = f"INDEXED BY jobs_ready WHERE {chosen} ORDER BY id {order} LIMIT ?"
+        ready = self._select(query, *place, submission.ids[-1], limit)
+        return [one for one in ready if one.submission.revision == submission.revision]
 
     def due(self, now: float, latest: float) -> list[StoredJob]:
         """A few whose pause is over. One that lasts beyond `latest` is from before the clock was set back."""

@@ -64,8 +64,11 @@ class Lanes:
         # A lane's first jobs, and whether those are all that it has.
         self._heads: dict[int, tuple[list[StoredJob], bool]] = {}
         query = """
-            SELECT lane, priority, jobs.id, jobs.uid,
-                coalesce(json_extract(coalesce(outline, document), '$.spec.target'), 'local')
+            SELECT lane, priority, jobs.id, jobs.uid, coalesce(
+                json_extract(nullif(revision, ''), '$.fields.target'),
+                json_extract(coalesce(outline, document), '$.spec.target'),
+                'local'
+            )
             FROM jobs INDEXED BY jobs_ready JOIN submissions ON submissions.id = submission
             WHERE lane > ? ORDER BY lane, priority DESC, jobs.id LIMIT 1
         """

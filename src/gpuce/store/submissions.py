@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -40,7 +40,8 @@ def to_row(submission: Submission, key: Key, whole: bool) -> tuple[object, ...]:
     document, outline = _to_document(submission), None
     if (size := _size(document)) > _OUTLINED_BYTES:
         spec = replace(submission.spec, command=(), sandbox=None, mount=(), native=())
-        outline = _to_document(replace(submission, spec=spec, warnings=(), variable_names=(), waits_for={}))
+        lists: dict[str, Any] = {"warnings": (), "variable_names": (), "waits_for": {}, "origin": None}
+        outline = _to_document(replace(submission, spec=spec, **lists))
     return (
         *(submission.id, *key, whole, submission.owner.uid, size, size > LARGE_BYTES),
         *(submission.count, os.fsencode(submission.spec.target), outline, document),

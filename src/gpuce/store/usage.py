@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.job import StoredJob
-from gpuce.model.usage import SYSTEMS, HeldDevices, RunUsage
+from gpuce.model.usage import HOST, SYSTEMS, HeldDevices, RunUsage
 from gpuce.store.database import Database
 
 _OF_RUN = RunUsage._fields.index("holdings")
@@ -40,9 +40,12 @@ def rows_of(job: StoredJob, target: str, kind: str, receipt: Receipt) -> list[tu
     if started_at is None:
         return []
     spec, owner = job.spec, job.submission.owner
+    attempt = f".{job.attempts}" if job.attempts > 1 else ""
+    native_id = job.native_id or f"{job.id}{attempt}"
     usage = RunUsage(
         system=kind,
-        native_id=job.native_id or str(job.id) + (f".{job.attempts}" if job.attempts > 1 else ""),
+        # Every host counts its jobs from 1, and a job keeps its id there through its attempts.
+        native_id=f"{target}:{native_id}{attempt}" if kind == HOST else native_id,
         target=target,
         user=owner.user,
         started_at=started_at,

@@ -12,18 +12,24 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
+import msgspec
+
 from gpuce.home import Home
-from gpuce.model.errors import GpuceError
+from gpuce.model.context import Context
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd import files
-from gpuce.system import export, owners
+from gpuce.system import disk, export, owners
 
 STREAMS = "stdout", "stderr"
 # A batch's folder is named by its tag.
 BATCH_FOLDER = re.compile("g[0-9a-f]{13}")
+# The folder with a note of each batch that was handed to a host.
+HANDED = "handed"
 # The files of a batch's folder that hold no variables.
 _WITHOUT_VARIABLES = re.compile(r"orders|submitting|log\..*")
 _JOBS_IN_A_FOLDER = 1000
+_LONGEST_CONTEXT = 64 << 20
 # A folder's owner can fill it with more names than the daemon has memory for.
 _MOST_LISTED = 2_000_000
 # Up to here, trying each name that an attempt's files may have is quicker than listing a folder.
@@ -60,6 +66,14 @@ def nodes_see(submission: Submission) -> bool:
 
 
 # These block.
+
+
+def read_context(submission: Submission, home: Home) -> Context:
+    """Its owner can write the file."""
+    try:
+        return msgspec.convert(disk.read_json(context_file(submission, home), _LONGEST_CONTEXT), Context)
+    except (OSError, msgspec.ValidationError):
+        raise Refused("its stored variables are gone or damaged; submit it anew") from None
 
 
 def provide(job: StoredJob, home: Home) -> None:
@@ -105,7 +119,7 @@ def remove_variables(submission: Submission, home: Home) -> None:
     """Its environment, and the copies of it that a scheduler was given."""
     folder = home.submission_folder(submission.id)
     paths = context_files(submission, home)
-    for batch in filter(BATCH_FOLDER.fullmatch, listed(folder) if submission.spec.target != "local" else ()):
+    for batch in filter(BATCH_FOLDER.fullmatch, listed(folder) if submission.targets != ("local",) else ()):
         paths += [
             f"{folder}/{batch}/{name}"
             for name in listed(f"{folder}/{batch}")

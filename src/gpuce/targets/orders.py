@@ -39,7 +39,7 @@ def command_of(job: StoredJob) -> list[str]:
     if job.line is not None:
         return ["bash" if current else "sh", "-c", expand(job.line, job.params)]
     if job.submission.sweep and current:
-        return [expand_with_id(word, job.params, job.id) for word in job.spec.command]
+        return [expand_with_id(word, job.params, job.known_id) for word in job.spec.command]
     return [expand(word, job.params) for word in job.spec.command]
 
 
@@ -62,13 +62,14 @@ def log_paths(job: StoredJob, home: Home) -> tuple[str, str]:
     def path(template: str | None, default: str) -> str:
         if template is None:
             return prefix_of(job, home) + default
-        values = {"name": job.name.replace("/", "_"), **job.params, "id": str(job.id)}
+        values = {"name": job.name.replace("/", "_"), **job.params, "id": str(job.known_id)}
         if job.spec.script:
-            values[ARRAY_JOB] = str(job.submission.id)
+            values[ARRAY_JOB] = str(job.known_sweep)
             template = expand_padded(template, values)
         return os.path.join(_folder_asked_for(job, home), expand(template, values))
 
-    return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stderr")
+    is_joined = job.submission.origin is not None and job.submission.origin.joined_logs
+    return path(job.spec.stdout, "stdout"), path(job.spec.stderr, "stdout" if is_joined else "stderr")
 
 
 def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
@@ -94,6 +95,8 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
         "grace": job.spec.grace,
         "settings": settings.for_nodes,
     }
+    if job.submission.origin:
+        order["known_as"] = job.known_id, job.known_attempt
     if job.line is not None and job.submission.edition > 1:
         line = order["command"][-1]
         order["line"] = line + _WAIT if ends_in_background(line) else line
@@ -111,7 +114,7 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
 
 
 def _add_script(order: Order, script: Script, job: StoredJob) -> None:
-    values = {**job.params, ARRAY_JOB: str(job.submission.id)}
+    values = {**job.params, ARRAY_JOB: str(job.known_sweep)}
     variables = {name: expand(value, values) for name, value in script.variables.items()}
     if script.in_variable:
         order["command"] = from_variable(script.interpreter, order["command"][1:])

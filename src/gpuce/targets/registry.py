@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from gpuce.model.errors import Refused, suggestion
+from gpuce.model.usage import HOST
 from gpuce.targets.target import Target
 
 ENTRY_POINTS = "gpuce.schedulers"
@@ -23,6 +24,7 @@ KINDS = {
     "lsf": "gpuce.targets.lsf.current:LSF",
     "lsf-legacy": "gpuce.targets.lsf.legacy:LegacyLSF",
     "mesos": "gpuce.targets.mesos.target:MesosTarget",
+    HOST: "gpuce.targets.host.target:HostTarget",
 }
 # The grid's names for them.
 ALIASES = {"sge": "gridengine", "condor": "htcondor"}
@@ -40,7 +42,7 @@ def plugins() -> dict[str, str]:
 def load_kind(kind: str, other_names: list[str]) -> type[Target[Any]]:
     path = KINDS.get(ALIASES.get(kind, kind)) or plugins().get(kind)
     if path is None:
-        known = sorted({*KINDS, *plugins(), *other_names} - {kind})
+        known = sorted({*KINDS, *plugins(), *other_names} - {kind, HOST})
         hint = suggestion(kind, known) or f"; there are {', '.join(known)}"
         if kind in other_names:
             hint = f", so [targets.{kind}] needs a `kind`{hint}"

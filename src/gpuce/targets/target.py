@@ -5,23 +5,25 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from msgspec import Struct, to_builtins
 
+from gpuce.api.options import Options
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
+from gpuce.model.job import Awaited, JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import HandleChanged, Life, Report, Timing
 from gpuce.model.traits import Traits
 from gpuce.settings import Settings
 from gpuce.system.reserve import DiskReserve
 from gpuce.targets.jobfiles import files_of
+from gpuce.workspace.returning import Returned
 
 H = TypeVar("H")
 
@@ -78,6 +80,21 @@ class QueueLink(Protocol):
 
     def begin(self, job: StoredJob, target: Target[H], handle: H) -> OpenAttempt[H]:
         """Opens an attempt, which must not start before that is on the disk."""
+
+    def go_on(self, attempt: OpenAttempt[H], receipt: Receipt, handle: H) -> OpenAttempt[H]:
+        """Closes an attempt, and opens the next, which the target has given its job by itself."""
+
+    def blocked(self, target: Target[Any]) -> Iterator[Iterator[StoredJob | None]]:
+        """For each submission, its jobs that wait here for others. None is a step of the search."""
+
+    def unfinished(self, submission: Submission) -> Iterator[StoredJob]: ...
+
+    def explain(self, job: StoredJob) -> Wait | None: ...
+
+    def awaited(self, job: StoredJob, own: bool) -> Iterator[Awaited]:
+        """What it alone still waits for, or else what its whole submission does."""
+
+    def why_blocked(self, job: StoredJob) -> Wait: ...
 
     def report(self, job: StoredJob, report: Report) -> None:
         """For `OpenAttempt.report`."""
@@ -173,6 +190,12 @@ class FoundAttempt(NamedTuple):
     handle: object
 
 
+class UpdatedThere(NamedTuple):
+    ids: set[int]
+    # Why others were not.
+    problems: list[str]
+
+
 class Approval(Struct, frozen=True, kw_only=True):
     """A target's answer to a request that it can honour. `terms` and `pool` go into the `Submission`."""
 
@@ -236,6 +259,8 @@ class Target(ABC, Generic[H]):
     expresses: frozenset[str] = frozenset()
     # Whether it has a `change_time_limit`.
     changes_time_limits = False
+    # It is another gpuce. It sees to retries and to dependencies among its jobs, and it has an `update`.
+    is_a_queue = False
 
     def __init__(self, name: str, site: Site, settings: Any) -> None:
         self.name = name
@@ -266,6 +291,10 @@ class Target(ABC, Generic[H]):
 
     async def accept(self, first: StoredJob) -> None:
         """The submission is stored, and its client waits. If this raises Refused, it is withdrawn."""
+
+    async def remarks(self, submission: Submission) -> list[str]:
+        """What that client is to be told afterwards."""
+        return []
 
     # Starting.
 
@@ -320,11 +349,27 @@ class Target(ABC, Generic[H]):
         """Their jobs get the new `time` once this has returned. Raises Refused if it cannot be done."""
         raise NotImplementedError
 
+    async def update(self, attempts: Sequence[OpenAttempt[H]], changes: Options) -> UpdatedThere:
+        """Has their jobs changed where they are."""
+        raise NotImplementedError
+
     def revised(self, attempt: OpenAttempt[H]) -> None:
         """Its job has just been given new options."""
 
     def ended(self, job: StoredJob) -> None:
         """A job of this target's has reached a final state."""
+
+    async def bring_back(self, job: StoredJob, folder: str | None) -> Returned:
+        """What the jobs of its submission have written where this machine cannot see it."""
+        return Returned([], [])
+
+    async def purge(self, job: StoredJob, withdrawn: bool) -> list[str]:
+        """The last jobs of its submission are about to be purged. Returns warnings, or raises to keep them."""
+        return []
+
+    async def abandon(self) -> None:
+        """Ends its attempts without a word to the place where they are, which is gone for good."""
+        raise NotImplementedError
 
     # After a restart.
 

@@ -26,7 +26,12 @@ _LONGEST_OUTCOME = 256 << 10
 
 
 def workspace_of(submission: Submission, home: Home) -> Workspace | None:
-    """It needs no look at the disk."""
+    """The copy in which its jobs run. It needs no look at the disk."""
+    return frozen_project(submission, home) if submission.spec.snapshot else None
+
+
+def frozen_project(submission: Submission, home: Home) -> Workspace | None:
+    """The same copy, which a job for a host has too."""
     if submission.project is None:
         return None
     return Workspace(submission.project, f"{home.submission_folder(submission.id)}/{SNAPSHOT}")
@@ -65,7 +70,7 @@ def carry_out(task: WorkspaceTask, uid: int) -> WorkspaceOutcome:
 
 def bring_back(job: StoredJob, home: Home, is_last: bool = False) -> list[str]:
     """Whatever its shepherds have not. Returns warnings."""
-    if (workspace := workspace_of(job.submission, home)) is None:
+    if (workspace := frozen_project(job.submission, home)) is None:
         return []
     task: WorkspaceTask = {
         "do": "finish" if is_last else "return",

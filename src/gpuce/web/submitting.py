@@ -70,6 +70,7 @@ def _from_jdl(text: str) -> tuple[RemoteJob, list[str]]:
         "file_variables": [],
         "sandbox": {**parts["sandbox"], "inputs": inputs},
         "script": None,
+        "batch": None,
         "upload": None,
         "vo": parts["identity"]["vo"],
     }

@@ -204,7 +204,7 @@ class Neighbourhood:
 
         if name not in self._rescues:
             unfinished = map(store.submissions.get, neighbour.unfinished)
-            if not (orphans := [one for one in unfinished if one.spec.target != "local"]):
+            if not (orphans := [one for one in unfinished if "local" not in one.targets]):
                 return False
             self._rescues[name] = asyncio.create_task(rescue(orphans))
         await asyncio.wait([self._rescues[name]], timeout=_TAKEOVER_SECONDS)

@@ -1,0 +1,204 @@
+"""The handlers for a queue that has handed jobs to this one. Nothing is kept between its calls."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from gpuce.api import calls
+from gpuce.api.calls import SomeJobs, Stream, job_filter
+from gpuce.api.handover import (
+    GIVEN_BACK,
+    MOST_ASKED_ABOUT,
+    MOST_IN_A_BATCH,
+    BatchStates,
+    FollowParams,
+    JobNews,
+    JobPosition,
+    LogPiece,
+    QueueNews,
+)
+from gpuce.connections.logs import log_file
+from gpuce.daemon import keys
+from gpuce.daemon.access import Caller
+from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.failures.logfiles import log_starts
+from gpuce.daemon.jobreader import JobReader
+from gpuce.daemon.jobs import JobHandlers
+from gpuce.daemon.remote.files import open_plain
+from gpuce.daemon.selection import select
+from gpuce.model.errors import NotFound, TooLarge
+from gpuce.model.ids import IdRanges
+from gpuce.model.job import StoredJob, Submission
+from gpuce.model.states import FINAL, UNSTARTED, State
+from gpuce.queue.queue import Queue
+from gpuce.store.jobs import Criteria
+from gpuce.system.ownertasks import PATIENCE_SECONDS
+from gpuce.system.slices import in_slices
+from gpuce.targets.direct import STREAMS
+from gpuce.targets.orders import log_paths
+
+# Of logs, in one answer.
+_MOST_BYTES = 1 << 20
+# A follower is answered no sooner, however busy the queue is. Nothing tells of a change on another login node.
+_SHORTEST_WAIT, _NEIGHBOUR_WAIT = 0.1, 2
+
+
+class HandedHandlers:
+    def __init__(self, queue: Queue, jobs: JobHandlers) -> None:
+        self._queue, self._home, self._jobs = queue, queue.site.home, jobs
+
+    def bindings(self) -> list[Binding]:
+        return [bind(calls.FOLLOW, self.follow), bind(calls.GIVE_BACK, self.give_back)]
+
+    async def follow(self, caller: Caller, params: FollowParams) -> QueueNews:
+        if len(params["keys"]) > MOST_IN_A_BATCH or len(params["jobs"]) > MOST_ASKED_ABOUT:
+            raise TooLarge(f"one call may name {MOST_IN_A_BATCH:,} batches and {MOST_ASKED_ABOUT} jobs")
+        batches = await self._batches(caller, params["keys"])
+        if timeout := params["timeout"]:
+            if any(reader is not self._jobs.own for reader, _ in batches.values()):
+                timeout = min(timeout, _NEIGHBOUR_WAIT)
+            await asyncio.sleep(pause := min(timeout, _SHORTEST_WAIT))
+            await self._queue.changes.after(params["cursor"], timeout - pause)
+            batches = await self._batches(caller, params["keys"])
+        cursor, room, jobs = self._queue.changes.cursor, _MOST_BYTES, []
+        states = {key: await _states(*batch) async for key, batch in in_slices(batches.items())}
+        async for position in in_slices(params["jobs"]):
+            reader = next((reader for reader, one in batches.values() if position["id"] in one.ids), None)
+            if reader and (job := reader.store.jobs.get(position["id"])):
+                jobs.append(news := await self._news(caller, reader, job, position, room))
+                room -= (
+                    sum(len(news["attempt"][stream]["data"]) for stream in STREAMS) if news["attempt"] else 0
+                )
+        return {"batches": states, "jobs": jobs, "cursor": cursor}
+
+    async def give_back(self, caller: Caller, params: SomeJobs) -> list[str]:
+        queue, given = self._queue, IdRanges()
+        selection = await select(queue.store, caller, job_filter(params["ids"]), looking=False)
+
+        def is_free(job: StoredJob) -> bool:
+            is_new = job.state in UNSTARTED and job.attempts == (job.life is not None) and not job.cancelling
+            return (
+                is_new
+                and job.submission.origin is not None
+                and not queue.store.dependencies.has_dependants(job.id)
+            )
+
+        with queue.admission.keeping_back(selection):
+            async for page in selection.only(UNSTARTED).pages():
+                for name in {job.spec.target for job in page if job.life is not None}:
+                    target = queue.targets.get(name)
+                    held = [
+                        target.attempts[job.id] for job in page if job.id in target.attempts and is_free(job)
+                    ]
+                    await queue.take_back(target, held)
+                for job in page:
+                    if job.life is None and is_free(job):
+                        queue.ledger.cancel(job, "its submitter has taken it back", GIVEN_BACK)
+                        given.update([job.id])
+        queue.wake_all()
+        return given.words()
+
+    async def _batches(self, caller: Caller, words: Sequence[str]) -> dict[str, tuple[JobReader, Submission]]:
+        """A key is its owner's alone. Its batch may be in the queue of another login node."""
+        found: dict[str, tuple[JobReader, Submission]] = {}
+        readers = [self._jobs.own]
+        async for word in in_slices(words):
+            key = keys.key_of(caller.principal, word)
+            if len(readers) == 1 and not self._queue.store.submissions.with_key(key):
+                readers += await self._jobs.neighbours()
+            for reader in readers:
+                if submission := reader.store.submissions.with_key(key):
+                    found[word] = reader, submission
+                    break
+        return found
+
+    async def _news(
+        self, caller: Caller, reader: JobReader, job: StoredJob, position: JobPosition, room: int
+    ) -> JobNews:
+        token = job.token
+        progress = await reader.progress(job) if job.life and job.state not in UNSTARTED else None
+        # From here to the next `await`, all is as it is at one moment.
+        receipts, number = reader.store.history.receipts(job), position["attempts"] + 1
+        reason_code, reason = reader.reason_of(caller, job)
+        news: JobNews = {
+            "id": job.id,
+            "state": job.state.value,
+            "reason": reason,
+            "reason_code": reason_code,
+            "stale": job.stale,
+            "attempt": None,
+        }
+        if not 0 < number <= len(receipts):
+            return news
+        receipt, is_last = receipts[number - 1], number == len(receipts)
+        is_open = is_last and job.life is not None
+        if is_open and progress and token == job.token:
+            receipt = receipt | progress
+        if is_open and receipt.get("started_at") is None:
+            return news
+        again = not (is_last and job.state in FINAL and job.ended_at == receipt.get("ended_at"))
+        # Subjects may share an account, so for them the account's rights are not enough.
+        within = None if caller.principal.subject is None else self._home.job_folder(job.id)
+        read = partial(self._logs, job, number, position, max(room, 0), within)
+        pieces = await reader.files.read(job.submission.owner.uid, read, PATIENCE_SECONDS)
+        if pieces is None:
+            return {**news, "stale": True}
+        logs, more = pieces
+        facts: dict[str, Any] = dict(receipt)
+        over = not (is_open or more)
+        news["attempt"] = {
+            "receipt": facts,
+            "stdout": logs["stdout"],
+            "stderr": logs["stderr"],
+            "more": more,
+            "over": over,
+            "again": over and again,
+        }
+        return news
+
+    def _logs(
+        self, job: StoredJob, attempt: int, position: JobPosition, room: int, within: str | None
+    ) -> tuple[dict[Stream, LogPiece], bool]:
+        """One attempt's output from that position on, and whether it has more. It blocks."""
+        paths = {stream: log_file(stream, *log_paths(job, self._home)) for stream in STREAMS}
+        # The sizes come first, so that nothing is sent of an attempt whose start is not known yet.
+        sizes = {stream: os.path.getsize(path) if path else 0 for stream, path in paths.items()}
+        starts = log_starts(job, self._home, job.serial) if job.attempts > 1 else {}
+        pieces: dict[Stream, LogPiece] = {}
+        more = False
+        for stream, path in paths.items():
+            offsets = {1: 0} | {number: getattr(start, stream) for number, start in starts.items()}
+            end = min([sizes[stream], *(at for number, at in offsets.items() if number > attempt)])
+            begin = offsets.get(attempt, end) if (known := position[stream]) is None else max(known, 0)
+            data = _read(path, begin, min(end - begin, room // 2), within) if path else b""
+            more |= end - begin > room // 2 and data is not None
+            pieces[stream] = {"data": b64encode(data or b"").decode(), "end": begin + len(data or b"")}
+        return pieces, more
+
+
+def _read(path: str, offset: int, size: int, within: str | None) -> bytes | None:
+    """None for a log that its job has made unreadable."""
+    try:
+        with open_plain(path, within) as log:
+            return os.pread(log.fileno(), size, offset) if size > 0 else b""
+    except NotFound:
+        return None
+
+
+async def _states(reader: JobReader, submission: Submission) -> BatchStates:
+    ids: dict[State, IdRanges] = defaultdict(IdRanges)
+    async for page in in_slices(reader.store.jobs.states(submission.ids, Criteria())):
+        for job_id, state in page:
+            ids[State(state)].update([job_id])
+    return {
+        "id": submission.id,
+        "states": {
+            state.value: [(some.start, some.stop) for some in own.ranges()] for state, own in ids.items()
+        },
+    }

@@ -1,0 +1,98 @@
+"""One submission from the requests for several targets. It goes to those that take it."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpuce.daemon import bounds
+from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.job import StoredJob, Submission
+from gpuce.model.states import UNFINISHED
+from gpuce.queue.queue import Queue
+from gpuce.system.slices import in_slices
+
+T = TypeVar("T")
+
+
+async def those_that_take(asked: Mapping[str, Awaitable[T]], refusals: dict[str, GpuceError]) -> dict[str, T]:
+    """Asks all targets at once, and adds to `refusals`. If none takes it, that is an error."""
+    if len(asked) == 1 and not refusals:
+        return {name: await answer for name, answer in asked.items()}
+    answers = await _answers(asked, refusals)
+    if not answers:
+        raise _refusal_by_all(refusals)
+    return answers
+
+
+def left_out(refusals: Mapping[str, GpuceError]) -> list[str]:
+    return [f"{name} gets none of it: {error}" for name, error in refusals.items()]
+
+
+def combined(drafts: Sequence[Submission]) -> Submission:
+    """The first, with a revision for each of the others."""
+    first, *others = drafts
+    if not others:
+        return first
+    places = {first.spec.target: ""}
+    for draft in others:
+        places[draft.spec.target] = first.revision_to(replace(draft, variables_tag=secrets.token_hex(6)))
+    warnings = dict.fromkeys(warning for draft in drafts for warning in draft.warnings)
+    return replace(first, places=places, warnings=bounds.first_warnings(list(warnings)))
+
+
+async def accept(queue: Queue, submission: Submission) -> list[str]:
+    """Returns, with remarks for its client, once its targets have what they can take of a stored submission."""
+    refusals: dict[str, GpuceError] = {}
+    while True:
+        firsts, new = await _first_jobs(queue, submission), dict[str, GpuceError]()
+        await _answers({name: queue.targets.get(name).accept(job) for name, job in firsts.items()}, new)
+        refusals |= new
+        for name in new:
+            if not (submission.places and await queue.router.leave(submission, name)):
+                raise _refusal_by_all(refusals)
+        if not new:
+            remarks = [
+                remark for name in firsts for remark in await queue.targets.get(name).remarks(submission)
+            ]
+            said = [warning for job in firsts.values() if job.life for warning in job.life.warnings]
+            return left_out(refusals) + said + remarks
+
+
+async def _answers(asked: Mapping[str, Awaitable[T]], refusals: dict[str, GpuceError]) -> dict[str, T]:
+    answers = {}
+    for name, answer in zip(
+        asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True
+    ):
+        if isinstance(answer, GpuceError):
+            refusals[name] = answer
+        elif isinstance(answer, BaseException):
+            raise answer
+        else:
+            answers[name] = answer
+    return answers
+
+
+def _refusal_by_all(refusals: Mapping[str, GpuceError]) -> GpuceError:
+    if len(set(map(str, refusals.values()))) == 1:
+        return next(iter(refusals.values()))
+    return Refused(
+        "no target takes it. " + ". ".join(f"On {name}: {error}" for name, error in refusals.items())
+    )
+
+
+async def _first_jobs(queue: Queue, submission: Submission) -> dict[str, StoredJob]:
+    """By target."""
+    if not submission.places:
+        return {submission.spec.target: first} if (first := queue.job(submission.id)) else {}
+    firsts: dict[str, StoredJob] = {}
+    dealt = {tally.revision for tally in queue.store.tallies.of(submission.id) if tally.state in UNFINISHED}
+    async for job in in_slices(queue.store.jobs.unfinished(submission.ids)):
+        firsts.setdefault(job.spec.target, job)
+        if len(firsts) >= len(dealt):
+            break
+    return firsts
