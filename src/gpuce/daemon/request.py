@@ -17,7 +17,7 @@ from gpuce.formats.sbatch.values import log_template
 from gpuce.formats.table import as_table
 from gpuce.model.context import HostsRequest
 from gpuce.model.errors import Refused
-from gpuce.model.job import JobSpec, Origin, Principal
+from gpuce.model.job import HandedFrom, JobSpec, Principal
 from gpuce.model.parsers import target_names
 from gpuce.model.placeholders import ARRAY_INDEX, expand, expand_folder, names_in, names_in_log
 from gpuce.model.sandbox import Sandbox
@@ -185,8 +185,8 @@ class Request:
         self.is_sweep = bool(batch["sweep"] or self.table or self.lines or self.count > 1)
 
     @property
-    def origin(self) -> Origin | None:
-        return self.batch and Origin(
+    def origin(self) -> HandedFrom | None:
+        return self.batch and HandedFrom(
             submission=self.batch["submission"],
             ids=tuple(job["id"] for job in self.batch["jobs"]),
             attempts=tuple(job["attempts"] for job in self.batch["jobs"]),

@@ -136,7 +136,7 @@ class Revision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     variable_names: tuple[str, ...] = ()
 
 
-class Origin(Struct, frozen=True, kw_only=True):
+class HandedFrom(Struct, frozen=True, kw_only=True):
     """Of a submission that another queue has handed over. Its programs see the numbers that they have there."""
 
     submission: int
@@ -172,7 +172,7 @@ class Submission(Struct, frozen=True, kw_only=True):
     project: str | None = None
     # With `--on a,b`, the revision that a job has while it is at each target. The first is empty.
     places: dict[str, str] = {}
-    origin: Origin | None = None
+    origin: HandedFrom | None = None
     # Only to be shown, also once its variables are deleted and its waits are over: the names that its submitter
     # gave, and the words for the jobs that it waits for, by option.
     variable_names: tuple[str, ...] = ()
