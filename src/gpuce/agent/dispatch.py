@@ -75,8 +75,6 @@ class Agent:
                 return {
                     "error": f"is release {__version__}, which has no `{method}`; `gpuce host add` upgrades it"
                 }
-            if method in (calls.GPUS.name, calls.DOCTOR.name):
-                arguments = {**arguments, "environ": self.environ}
             return {"result": self.call(_DAEMONS_CALLS[method], arguments)}
         except (GpuceError, OSError) as error:
             return refusal(error)

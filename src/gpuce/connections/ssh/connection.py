@@ -18,7 +18,7 @@ from gpuce.connections import delays
 from gpuce.connections.answers import checked_result, plain
 from gpuce.connections.base import Connection
 from gpuce.connections.ssh.destination import SCHEME
-from gpuce.connections.ssh.failures import NotInstalled
+from gpuce.connections.ssh.failures import AgentMissing
 from gpuce.connections.ssh.messages import AgentGreeting
 from gpuce.connections.ssh.openssh import OpenSsh
 from gpuce.connections.ssh.session import AgentSession, start_session
@@ -112,7 +112,7 @@ class SshConnection(Connection):
     def _start(self) -> AgentSession:
         try:
             session = start_session(self.ssh, self.setup)
-        except NotInstalled:
+        except AgentMissing:
             if not self._installs:
                 raise
             self._install()
@@ -136,7 +136,7 @@ class SshConnection(Connection):
 
     def _tell(self, news: str) -> None:
         if self.ssh.unattended:
-            logging.getLogger("gpuce").info("%s", news)
+            logging.getLogger(__name__).info("%s", news)
         else:
             delays.say(news)
 

@@ -26,7 +26,7 @@ class LoginRefused(Unreachable):
     """Trying again might lock the account."""
 
 
-class NotInstalled(Unreachable):
+class AgentMissing(Unreachable):
     """The login worked, but no agent started."""
 
 

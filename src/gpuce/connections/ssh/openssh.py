@@ -194,7 +194,7 @@ class OpenSsh:
             options.append("-v")  # Without it, a master that is to persist discards what a jump host says.
         if (by_hand or not self.unattended) and can_prompt(environ):
             # Such a login may be dear, so it is kept longer, and bears more silence.
-            options += ["-oControlPersist=12h", "-oServerAliveInterval=15"]
+            options += ["-oControlPersist=12h", "-oServerAliveInterval=15", *["-oBatchMode=no"] * by_hand]
             return log_in_with_prompts(self._ssh(settings, *options), environ, is_indirect)
         options += [
             "-oBatchMode=yes",
@@ -235,7 +235,8 @@ class OpenSsh:
 
     def _ssh(self, settings: dict[str, str], *options: str) -> list[str]:
         overrides = [f"-o{key}={value}" for key, value in _OVERRIDES.items() if key in settings]
-        return ["ssh", "-T", *overrides, *options, *self.destination.arguments]
+        # Of two values for a setting, ssh takes the first.
+        return ["ssh", "-T", *options, *overrides, *self.destination.arguments]
 
     def _settings(self) -> dict[str, str]:
         """What the user's files come to for this destination. They may have been edited since the last time."""

@@ -15,7 +15,7 @@ from subprocess import PIPE
 from gpuce.api.agent import HostSetup
 from gpuce.connections import delays
 from gpuce.connections.answers import plain
-from gpuce.connections.ssh.failures import MOST_COMPLAINTS, SSH_FAILED, NotInstalled, last_words
+from gpuce.connections.ssh.failures import MOST_COMPLAINTS, SSH_FAILED, AgentMissing, last_words
 from gpuce.connections.ssh.messages import (
     NO_CALL,
     AgentGreeting,
@@ -147,7 +147,7 @@ class AgentSession:
                 else self._ssh.loss(self._complaints)
             )
         words = last_words(self._complaints) or f"status {status}"
-        return NotInstalled(
+        return AgentMissing(
             f"gpuce does not start on {self._ssh.name} ({words}); `gpuce host add` installs it"
         )
 
