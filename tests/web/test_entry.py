@@ -15,7 +15,7 @@ from tests.support.service import Issuer, serving
 SHARING = '[serve]\nshared_accounts = ["daemon"]\n'
 RULES = 'subjects = { ann = "daemon", twin = "daemon", boss = "root" }\ngroups = { "/dteam/gpu" = "4242" }'
 JOB = {
-    "command": ["sh", "-c", "id -u; echo s3cret >out; exec sleep 900"],
+    "command": ["sh", "-c", "echo s3cret >out; id -u; exec sleep 900"],
     "sandbox": {"outputs": [["out", None]]},
 }
 GUARDED = [operation for operation in OPERATIONS if not operation.open_to_all]
