@@ -14,6 +14,7 @@ from gpuce.api.types import DeviceView
 from gpuce.cli.hosts import entries, ownqueue
 from gpuce.cli.output import print_json, printable, tally, warn
 from gpuce.connections import delays
+from gpuce.connections.answers import plain
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_host
 from gpuce.connections.sharedstore import CONSENT
@@ -21,10 +22,12 @@ from gpuce.connections.ssh.destination import SCHEME
 from gpuce.connections.ssh.install import HostInstallation, install
 from gpuce.connections.ssh.install.there import ROOT, release
 from gpuce.connections.ssh.openssh import OpenSsh
-from gpuce.model.errors import Forbidden, GpuceError, Refused, Unauthorized, Unreachable
+from gpuce.model.errors import Forbidden, GpuceError, Refused, Unreachable
 from gpuce.targets.host.settings import HostSettings
 from gpuce.targets.registry import ALIASES, KINDS, plugins
 
+# The shepherd of a running job may start the older daemon again, just as that has made way.
+_TRIES = 5
 _INSTALLATION = {
     "installed": "installed gpuce {version} in ~/{root} on {host}, with {python}",
     "upgraded": "upgraded gpuce on {host} to {version}, with {python}; its jobs go on",
@@ -138,18 +141,20 @@ def _bring_up_queue(there: Connection, name: str, installation: HostInstallation
         and there.call(calls.STATUS, {})["pid"] in installation.outdated
     ):
         there.call(calls.STOP, {})
-    try:
-        there.call(calls.FOLLOW, {"keys": [], "jobs": [], "cursor": None, "timeout": 0})
-    except (Unauthorized, Forbidden):
-        raise
-    except Refused as error:
-        version = there.call(calls.STATUS, {})["version"] if installation else ""
-        if release(version) >= release(__version__):
-            return  # TEMP
-        raise GpuceError(
-            f"the site's gpuce{f' {version}' * bool(version)} on {name} is too old to take jobs from this queue. "
-            f"Ask its administrators to upgrade it to {__version__} or later"
-        ) from error
+    for _ in range(_TRIES):
+        try:
+            there.call(calls.FOLLOW, {"keys": [], "jobs": [], "cursor": None, "timeout": 0})
+            return
+        except Forbidden:
+            raise
+        except Refused:
+            version = there.call(calls.STATUS, {})["version"] if installation else ""
+            if release(version) >= release(__version__):
+                raise
+    raise GpuceError(
+        f"the site's gpuce{f' {plain(version, 40)}' * bool(version)} on {name} is too old to take jobs from this "
+        f"queue. Ask its administrators to upgrade it to {__version__} or later"
+    )
 
 
 def _examine(

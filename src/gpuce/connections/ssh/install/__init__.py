@@ -19,7 +19,7 @@ import msgspec
 from gpuce import __version__
 from gpuce.connections.answers import plain
 from gpuce.connections.ssh.install import packing, wheels
-from gpuce.connections.ssh.install.there import HostFacts, Order, Placed, release
+from gpuce.connections.ssh.install.there import HostFacts, InstallOrder, Placed, release
 from gpuce.connections.ssh.openssh import OpenSsh
 from gpuce.model.errors import Unreachable
 
@@ -65,7 +65,12 @@ def install(ssh: OpenSsh, python: str | None = None, rebuild: bool = False) -> H
 
     for msgspec_files in wheels.builds_for(facts["platform"]):
         archive = packing.zipped(own | msgspec_files)
-        order: Order = {"version": __version__, "build": build, "rebuild": rebuild, "size": len(archive)}
+        order: InstallOrder = {
+            "version": __version__,
+            "build": build,
+            "rebuild": rebuild,
+            "size": len(archive),
+        }
         placed = _unpack(ssh, facts, order, archive)
         if not placed["wrong_msgspec"]:
             break
@@ -104,7 +109,7 @@ def _probe(ssh: OpenSsh, python: str | None) -> HostFacts:
     )
 
 
-def _unpack(ssh: OpenSsh, facts: HostFacts, order: Order, archive: bytes) -> Placed:
+def _unpack(ssh: OpenSsh, facts: HostFacts, order: InstallOrder, archive: bytes) -> Placed:
     marker = secrets.token_hex(8)
     program = f"{_source('there.py')}\nreply({marker!r}, place({order!r}, {facts['libraries']!r}))".encode()
     line = shlex.join([facts["python"], "-Ic", f"import sys; exec(sys.stdin.buffer.read({len(program)}))"])

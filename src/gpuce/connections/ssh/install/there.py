@@ -68,7 +68,7 @@ class HostFacts(TypedDict):
     present: InstalledRecord | None
 
 
-class Order(TypedDict):
+class InstallOrder(TypedDict):
     version: str
     build: str
     rebuild: bool
@@ -115,7 +115,7 @@ def probe() -> HostFacts:
     }
 
 
-def place(order: Order, libraries: str) -> Placed:
+def place(order: InstallOrder, libraries: str) -> Placed:
     placed: Placed = {"version": order["version"], "outdated": [], "fault": None, "wrong_msgspec": False}
     if len(archive := sys.stdin.buffer.read(order["size"])) < order["size"]:
         sys.exit("the link was cut")
@@ -149,7 +149,7 @@ def place(order: Order, libraries: str) -> Placed:
     return placed
 
 
-def _supersedes(order: Order, present: InstalledRecord) -> bool:
+def _supersedes(order: InstallOrder, present: InstalledRecord) -> bool:
     new, old = release(order["version"]), release(present["version"])
     return new > old or (new == old and order["rebuild"])
 
