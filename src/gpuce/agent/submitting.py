@@ -22,6 +22,7 @@ from gpuce.formats.options import canonical
 from gpuce.formats.table import as_table
 from gpuce.model.errors import Refused
 from gpuce.model.placeholders import expand_folder, names_in
+from gpuce.model.sandbox import scheme_of
 from gpuce.submitting import submission
 from gpuce.submitting.scripts import _FOR_SBATCH as FOR_SBATCH
 from gpuce.system import disk
@@ -52,16 +53,18 @@ class FarSubmitter:
         workspace, key = copies.find(job["copy"]), str(job["options"].get("key", job["nonce"]))
         note = workspace.note(f"{REQUESTS}/{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}")
         # Only the daemon knows whether it took the first try, so no setup line may refuse a repeat in its place.
-        if not (environ := read_note(note)):
+        if is_first := not (environ := read_note(note)):
             write_note(note, environ := self.variables())
             disk.sync_folder(os.path.dirname(note))
         try:
-            return self._agent.call(calls.SUBMIT, _request(job, workspace.copy, environ))
+            accepted = self._agent.call(calls.SUBMIT, _request(job, workspace.copy, environ))
         except Refused:
-            # The next try sets up anew. The empty note stays, since the key may belong to another job in this copy.
-            with suppress(OSError):
-                write_note(note, {})
+            if is_first:
+                _remove(note)
             raise
+        if job["sandbox"] is not None and job["batch"] is None:
+            _remove(note)  # The daemon has the inputs now, and nobody else would delete the copy.
+        return accepted
 
     def variables(self) -> dict[str, str]:
         """Those of the login and the setup lines."""
@@ -99,7 +102,11 @@ def _request(job: TravellingJob, top: str | None, environ: dict[str, str]) -> Jo
     if script := job["script"]:
         variables = {name: value for name, value in environ.items() if name.startswith(FOR_SBATCH)}
         request["script"] = {**script, "variables": variables, "one_job": False}
-    if top is not None:
+    if top is not None and (sandbox := job["sandbox"]) is not None:
+        # It must not need the copy later, as for a retry.
+        inputs = [(name, one if scheme_of(one) else f"{top}/{one}") for name, one in sandbox.get("inputs", ())]
+        request["cwd"], request["sandbox"] = os.path.expanduser("~"), {**sandbox, "inputs": inputs}
+    elif top is not None:
         _make_folders(job, top)
     return request
 
@@ -120,3 +127,9 @@ def _make_folders(job: TravellingJob, top: str) -> None:
             raise Refused(f"a job would run in {folder}, which is outside the copy of its project")
         with suppress(OSError):  # The daemon says that it is not there.
             os.makedirs(folder, exist_ok=True)
+
+
+def _remove(note: str) -> None:
+    """A copy that has no such note is cleared away in time."""
+    with suppress(OSError):
+        os.unlink(note)

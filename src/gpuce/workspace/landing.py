@@ -55,6 +55,13 @@ def can_land(path: str) -> bool:
     return not any(one in ("", ".", "..") or is_scratch(_folded(one)) for one in parts)
 
 
+def check_room(folder: str, size: int) -> None:
+    space = os.statvfs(folder)
+    # Some file systems do not count their blocks, and say zero.
+    if space.f_blocks and space.f_bavail * space.f_frsize < size + _BYTES_TO_SPARE:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 class Landing:
     """`guarded` are the files and folders that decide what gpuce runs. Paths must be such as `can_land`."""
 
@@ -76,16 +83,11 @@ class Landing:
                     return place
         return None
 
-    def check_room(self, size: int) -> None:
-        space = os.statvfs(self.root)
-        if space.f_blocks and space.f_bavail * space.f_frsize < size + _BYTES_TO_SPARE:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     def put(
         self, path: str, version: Version, pieces: Iterable[bytes], may_replace: MayReplace
     ) -> str | None:
         """Returns its place. If the pieces are not that content, nothing is changed."""
-        self.check_room(version.size)
+        check_room(self.root, version.size)
         draft = os.path.join(self.root, self._folder_for(os.path.dirname(path)), self._draft)
         with suppress(FileNotFoundError):
             os.unlink(draft)

@@ -24,7 +24,7 @@ from gpuce.connections.base import Connection
 from gpuce.connections.travel import parcels
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import GpuceError
-from gpuce.workspace.landing import Landing, can_land
+from gpuce.workspace.landing import Landing, can_land, check_room
 from gpuce.workspace.layout import some_of
 from gpuce.workspace.manifest import Manifest, Version, read_note, write_note
 from gpuce.workspace.returning import Returned
@@ -41,7 +41,10 @@ class Destination(NamedTuple):
 
 
 def fetch(connection: Connection, copy: str, destination: Destination, notes: str, job: int) -> Returned:
-    """`notes` is a folder for this copy on this host alone. The paths are in full. No such copy is `NotFound`."""
+    """`notes` is a folder for this copy on this host alone. The paths are in full. No such copy is `NotFound`.
+
+    `job` is the submission's first, which names the files that are kept beside others.
+    """
     note = f"{notes}/" + hashlib.sha256(os.fsencode(os.path.realpath(destination.folder))).hexdigest()[:16]
     try:
         os.makedirs(notes, mode=0o700, exist_ok=True)
@@ -125,7 +128,7 @@ class _Fetcher:
                     # It may be another host's result, so that gives no right to replace it later.
                     self._seen[path] = wanted.pop(path)
                 else:
-                    self._landing.check_room(version.size)
+                    check_room(self._destination.folder, version.size)
         wanted = {path: version for path, version in wanted.items() if path not in self._failed}
         for path, group in groupby(self._pieces(wanted), lambda pair: pair[0][0]):
             with self._trying(path):

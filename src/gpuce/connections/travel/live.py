@@ -58,6 +58,8 @@ def send_project(
 ) -> SentProject:
     """Or else its sandbox's inputs."""
     state = own_state_folder(connection.environ)
+    with suppress(OSError):
+        os.makedirs(state, mode=0o700, exist_ok=True)
     project, folder, warnings = (None, ".", []) if request["sandbox"] is not None else _place_of(request)
     if project is None:
         luggage = choosing.of_inputs(local_inputs(request))
@@ -68,13 +70,13 @@ def send_project(
     # A repeat names the same copy. A key that is used again, after an edit, must not run the old files.
     contents = {path: version[:3] for path, version in luggage.manifest.items()}
     copy = _digest([upload_id(request), connection.url, project, contents])
-    try:
-        os.makedirs(state, mode=0o700, exist_ok=True)
-        os.makedirs(notes := f"{state}/sent/{copy}", mode=0o700, exist_ok=True)
+    if project is not None:
         sent = {"server": connection.url, "project": project, "manifest": luggage.manifest}
-        write_note(f"{notes}/sent.json", sent)
-    except OSError as error:
-        raise Refused(f"cannot note in {state} what is sent: {error.strerror}") from None
+        try:
+            os.makedirs(notes := f"{state}/sent/{copy}", mode=0o700, exist_ok=True)
+            write_note(f"{notes}/sent.json", sent)
+        except OSError as error:
+            raise Refused(f"cannot note in {state} what is sent: {error.strerror}") from None
     make_copy(connection, copy, luggage)
     return SentProject(copy, folder, [*warnings, *luggage.warnings])
 
@@ -94,7 +96,7 @@ def fetch_results(connection: Connection, job: JobView, folder: str | None = Non
     else:
         destination = Destination(os.path.abspath(folder or f"job-{job['sweep'] or job['id']}"))
     try:
-        return fetch(connection, copy, destination, notes, job["id"])
+        return fetch(connection, copy, destination, notes, job["sweep"] or job["id"])
     except NotFound as error:
         return Returned([], [str(error)])
 

@@ -19,6 +19,7 @@ from gpuce.api.types import SandboxFile
 from gpuce.connections.base import Connection
 from gpuce.connections.travel import choosing
 from gpuce.connections.travel.fetching import Destination, fetch, guarded_paths, shown
+from gpuce.connections.travel.sandboxes import gather, land
 from gpuce.connections.travel.sending import make_copy
 from gpuce.home import Home
 from gpuce.model.context import Context
@@ -36,7 +37,6 @@ from gpuce.workspace.manifest import Manifest, as_manifest, read_note, version_o
 from gpuce.workspace.returning import Returned
 from gpuce.workspace.roots import existing_folder
 
-_PIECE_BYTES = 1 << 20
 
 
 def send(
@@ -76,7 +76,7 @@ def bring_back(connection: Connection, job: StoredJob, home: Home, folder: str |
         destination = Destination(folder or f"{existing_folder(job.spec.cwd)}/job-{submission.id}")
     notes = f"{home.submission_folder(submission.id)}/returned/{quote(job.spec.target, safe='')}"
     try:
-        return fetch(connection, submission.tag, destination, notes, job.id)
+        return fetch(connection, submission.tag, destination, notes, submission.id)
     except NotFound:
         gone = f"{job.spec.target} no longer has the copy in which job {job.id} ran, or what it wrote there"
         return Returned([], [gone] if job.attempts else [])
@@ -86,13 +86,11 @@ def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> None:
     """Puts an ended job's output sandbox where a local job's would be, and sends on what has a destination here."""
     if job.spec.sandbox is None or job.native_id is None:
         return
-    outputs = [one for one in connection.call(calls.OUTPUTS, {"job": job.native_id}) if can_land(one["name"])]
     kept = f"{home.job_folder(job.id)}/{OUTPUT}"
     try:
         shutil.rmtree(kept, ignore_errors=True)
         os.makedirs(kept, mode=0o700)
-        for output in outputs:
-            _keep(connection, int(job.native_id), output, kept)
+        outputs = gather(connection, int(job.native_id), kept)
     except OSError as error:
         raise GpuceError(f"cannot keep its outputs in {kept}: {error.strerror}") from None
     if job.cancelling:
@@ -100,7 +98,7 @@ def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> None:
     values = {**job.params, "id": str(job.id)}
     for pattern, place in job.spec.sandbox.outputs:
         if place and _is_here(place):
-            names = dict(_matching(expand(pattern, values), [one["name"] for one in outputs]))
+            names = dict(_matching(expand(pattern, values), outputs))
             _deliver(kept, names, expand(place, values), job, guarded_paths(connection.environ))
 
 
@@ -131,19 +129,6 @@ def _is_here(place: str | None) -> bool:
     return bool(place and not scheme_of(place))
 
 
-def _keep(connection: Connection, far_id: int, output: SandboxFile, kept: str) -> None:
-    Landing(kept, "", ()).check_room(output["size"])
-    mode = 0o755 if output["executable"] else 0o644
-    with open(
-        os.open(draft := f"{kept}/{DRAFT}output", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
-    ) as file:
-        connection.copy_output(far_id, output["name"], file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.makedirs(os.path.dirname(path := f"{kept}/{output['name']}"), exist_ok=True)
-    os.rename(draft, path)
-
-
 def _matching(pattern: str, names: list[str]) -> Iterator[tuple[str, str]]:
     """The outputs that it stands for, each with its name at a destination. They may have kept their paths."""
     patterns = os.path.normpath(pattern), os.path.basename(os.path.normpath(pattern))
@@ -164,16 +149,7 @@ def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, guard
     landing = Landing(folder, f".gpuce-{job.id}", guarded)
     for name, there in names.items():
         try:
-            version = version_of(source := f"{kept}/{name}")
-            if not landing.find(only or there, version):
-                with open(source, "rb") as file:
-                    pieces = iter(partial(file.read, _PIECE_BYTES), b"")
-                    landing.put(
-                        only or there,
-                        version,
-                        pieces,
-                        lambda _, old: old.st_ctime < job.submission.submitted_at,
-                    )
+            land(f"{kept}/{name}", only or there, landing, lambda _, old: old.st_ctime < job.submission.submitted_at)
         except OSError as error:
             raise GpuceError(
                 f"cannot deliver the output {shown([name])} to {place}: {error.strerror}; `gpuce output` fetches it"
