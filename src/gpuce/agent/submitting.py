@@ -104,7 +104,9 @@ def _request(job: TravellingJob, top: str | None, environ: dict[str, str]) -> Jo
         request["script"] = {**script, "variables": variables, "one_job": False}
     if top is not None and (sandbox := job["sandbox"]) is not None:
         # It must not need the copy later, as for a retry.
-        inputs = [(name, one if scheme_of(one) else f"{top}/{one}") for name, one in sandbox.get("inputs", ())]
+        inputs = [
+            (name, one if scheme_of(one) else f"{top}/{one}") for name, one in sandbox.get("inputs", ())
+        ]
         request["cwd"], request["sandbox"] = os.path.expanduser("~"), {**sandbox, "inputs": inputs}
     elif top is not None:
         _make_folders(job, top)

@@ -31,17 +31,14 @@ _LONGEST_WARNING = 2000
 
 
 def project_of(request: Request) -> str | None:
-    """None for a job that travels without one: it has a sandbox, or was submitted from the home folder."""
+    """None for a job that travels without one, since it was submitted from the home folder."""
     if request.spec.sandbox is not None:
-        if _travels(request):
-            return None
         raise Refused(
             "--snapshot runs a job in a copy of the project, and --input and --output in a sandbox; choose one"
         )
     homes = [request.context["environ"].get("HOME") or "/", owners.account(owners.current_uid()).home]
-    travels = _travels(request)
     project, cwd, warnings = find_project(
-        request.current_folder, request.spec.cwd, _first_folder(request), homes, travels
+        request.current_folder, request.spec.cwd, _first_folder(request), homes, request.travels
     )
     request.spec = replace(request.spec, cwd=cwd)
     request.warnings += warnings
@@ -51,7 +48,7 @@ def project_of(request: Request) -> str | None:
     for params in islice(sweep.combinations(request.parameters, request.table), None if varies else 1):
         if not is_within(folder := expand_folder(request.spec.cwd, params), project):
             raise Refused(
-                f"{purpose(travels)}: a job would run in {folder}, which is outside the project {project}"
+                f"{purpose(request.travels)}: a job would run in {folder}, which is outside the project {project}"
             )
     return project
 
@@ -67,7 +64,7 @@ def take(
     named = named_variables({"params": params}, context, inherited)
     searched = (
         {}
-        if spec.image or _travels(request)
+        if spec.image or request.travels
         else {name: inherited[name] for name in _SEARCH_PATHS if name in inherited}
     )
     texts = {
@@ -84,7 +81,7 @@ def take(
         "folder": folder,
         "state": home.base,
         "most_bytes": int(min(most_bytes, MOST_BYTES)),
-        "travels": _travels(request),
+        "travels": request.travels,
         "submitters_variables": context["environ"],
         "cwd": _first_folder(request),
         "command": [expand(word, params) for word in words[:_TEXTS_LOOKED_AT]],
@@ -102,7 +99,3 @@ def take(
 
 def _first_folder(request: Request) -> str:
     return expand_folder(request.spec.cwd, request.first_params)
-
-
-def _travels(request: Request) -> bool:
-    return getattr(request, "travels", False)

@@ -18,7 +18,9 @@ from gpuce.system.localtext import for_daemon, from_daemon
 
 @command("jobs", "fetch what a job wrote on a host, or its sandbox's outputs", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.examples("gpuce output 12", "gpuce output sweep:12", "gpuce wait 12; gpuce output 12 --dir results")
+    parser.examples(
+        "gpuce output 12", "gpuce output sweep:12", "gpuce wait 12; gpuce output 12 --dir results"
+    )
     parser.add_argument("id", metavar="ID", help="a job, or sweep:N")
     parser.add_argument(
         "--dir", metavar="D", help="the folder to put them in (default: the project, or job-ID for a sandbox)"
@@ -29,7 +31,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if parsed.id.startswith("sweep:"):
         brought, nothing = _of_sweep(connection, parsed.id, folder), f"{parsed.id} has no new files"
     elif not (job := connection.show(parsed.id)).get("sandbox", True) and _is_on_a_host(connection, job):
-        brought, nothing = _from_hosts(connection, str(job["id"]), folder), f"job {job['id']} has no new files"
+        brought, nothing = (
+            _from_hosts(connection, str(job["id"]), folder),
+            f"job {job['id']} has no new files",
+        )
     else:
         paths = _from_sandbox(connection, job, folder or f"job-{job['id']}")
         brought = {"paths": paths, "warnings": job["warnings"], "problems": []}
@@ -57,7 +62,9 @@ def _of_sweep(connection: Connection, word: str, folder: str | None) -> BroughtB
     for job in jobs:
         try:
             if job["state"] in FINAL:
-                brought["paths"] += _from_sandbox(connection, job, os.path.join(folder or "", f"job-{job['id']}"))
+                brought["paths"] += _from_sandbox(
+                    connection, job, os.path.join(folder or "", f"job-{job['id']}")
+                )
         except Unreachable:
             raise
         except GpuceError as error:

@@ -7,15 +7,13 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import cast
 from urllib.parse import quote
 
 import msgspec
 
-from gpuce.api import calls, copies
+from gpuce.api import copies
 from gpuce.api.requests import SandboxRequest
-from gpuce.api.types import SandboxFile
 from gpuce.connections.base import Connection
 from gpuce.connections.travel import choosing
 from gpuce.connections.travel.fetching import Destination, fetch, guarded_paths, shown
@@ -30,13 +28,12 @@ from gpuce.model.sandbox import Sandbox, scheme_of
 from gpuce.shepherd.sandbox import INPUTS, OUTPUT
 from gpuce.system import disk
 from gpuce.targets.host.settings import HostSettings
-from gpuce.targets.workspaces import workspace_of
-from gpuce.workspace.landing import Landing, can_land
-from gpuce.workspace.layout import DRAFT, Workspace, folders_above
-from gpuce.workspace.manifest import Manifest, as_manifest, read_note, version_of
+from gpuce.targets.workspaces import frozen_project
+from gpuce.workspace.landing import Landing
+from gpuce.workspace.layout import Workspace, folders_above
+from gpuce.workspace.manifest import Manifest, as_manifest, read_note
 from gpuce.workspace.returning import Returned
 from gpuce.workspace.roots import existing_folder
-
 
 
 def send(
@@ -70,7 +67,7 @@ def bring_back(connection: Connection, job: StoredJob, home: Home, folder: str |
     submission = job.submission
     if job.spec.sandbox is not None:
         return Returned([], [])
-    if folder is None and (workspace := workspace_of(submission, home)):
+    if folder is None and (workspace := frozen_project(submission, home)):
         destination = Destination(workspace.project, _frozen(workspace))
     else:
         destination = Destination(folder or f"{existing_folder(job.spec.cwd)}/job-{submission.id}")
@@ -107,7 +104,7 @@ def discard(connection: Connection, submission: Submission) -> None:
 
 
 def _luggage(submission: Submission, settings: HostSettings, home: Home) -> choosing.Luggage:
-    if (workspace := workspace_of(submission, home)) is None:
+    if (workspace := frozen_project(submission, home)) is None:
         inputs = submission.spec.sandbox.inputs if submission.spec.sandbox else ()
         stored = f"{home.submission_folder(submission.id)}/{INPUTS}"
         return choosing.of_inputs(
@@ -149,7 +146,12 @@ def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, guard
     landing = Landing(folder, f".gpuce-{job.id}", guarded)
     for name, there in names.items():
         try:
-            land(f"{kept}/{name}", only or there, landing, lambda _, old: old.st_ctime < job.submission.submitted_at)
+            land(
+                f"{kept}/{name}",
+                only or there,
+                landing,
+                lambda _, old: old.st_ctime < job.submission.submitted_at,
+            )
         except OSError as error:
             raise GpuceError(
                 f"cannot deliver the output {shown([name])} to {place}: {error.strerror}; `gpuce output` fetches it"
