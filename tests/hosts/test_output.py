@@ -6,21 +6,25 @@ from gpuce.testing.driver import eventually
 from tests.support.travel import files_in, write
 
 ON_BOX = "--on", "box", "--gpus", 0
+WAIT = 'until [ -e "$HOME/go" ]; do sleep 0.05; done'
 
 
 def test_a_job_runs_the_project_as_it_was_and_its_files_come_back(hosts, laptop):
     box = hosts.add("box", setup=["export A=set-up"], folders={"data": "sets"})
     write(box.home, {"sets/x": "far"})
     laptop.execute("git", "init", "-q")
-    script = 'echo $A $(cat data/x key.pem) $(ls .env 2>&-) > first; until [ -e "$HOME/go" ]; do sleep 0.05; done; echo 2 > second'
-    write(laptop.folder, {"run.sh": script, ".gitignore": "scratch", ".env": "", "key.pem": "k", "scratch/old": ""})
+    script = f"echo $A $(cat data/x key.pem) $(ls .en? 2>&-) > first; {WAIT}; echo 2 > second"
+    write(
+        laptop.folder,
+        {"run.sh": script, ".gitignore": "scratch", ".env": "", "key.pem": "k", "scratch/old": ""},
+    )
     done = laptop("submit", *ON_BOX, "--", "sh", "run.sh", "key.pem", laptop.folder / "scratch")
     assert "secret: .env;" in done.stderr and "by its path on this machine" in done.stderr
     assert "--snapshot" not in done.stderr
     job, first = int(done.stdout), laptop.folder / "first"
     write(laptop.folder, {"run.sh": "edited", "second": "own"})
     eventually(lambda: laptop("output", job) and first.exists() and first.read_text(), "the first file")
-    assert first.read_text() == "set-up far k\n"
+    assert first.read_text() == "set-up fark\n"
     write(box.home, {"go": ""})
     assert laptop.finish(job)["state"] == "succeeded"
     assert laptop.json("output", job) == [f"second.gpuce-{job}"]
@@ -38,7 +42,7 @@ def test_a_job_runs_the_project_as_it_was_and_its_files_come_back(hosts, laptop)
 def test_a_sweeps_files_come_from_all_its_hosts(hosts, laptop):
     for name in "a", "b":
         hosts.add(name, setup=[f"export PLACE={name}"])
-    script = 'echo {n} > {n}.txt; echo $PLACE > place; until [ -e "$HOME/go" ]; do sleep 0.05; done'
+    script = "echo {n} > {n}.txt; echo $PLACE > place; " + WAIT
     jobs = laptop.sweep("--on", "a,b", "--gpus", 4, "--param", "n=1,2", "--", "sh", "-c", script)
     assert {laptop.reach(job, "running")["target"] for job in jobs} == {"a", "b"}
     for name in "a", "b":
@@ -61,7 +65,19 @@ def test_a_sandbox_has_its_inputs_and_its_outputs_reach_their_destinations_here(
     expected = {"a.out": "sent", "b.out": "sent", "list": "a.out\nin\nlist\n"}
     assert files_in(results) == expected
 
-    jobs = laptop.sweep(*ON_BOX, "--input", "in", "--output", "d", "--param", "n=1,2", "--", "sh", "-c", "mkdir d; cp in d/{n}")
+    jobs = laptop.sweep(
+        *ON_BOX,
+        "--input",
+        "in",
+        "--output",
+        "d",
+        "--param",
+        "n=1,2",
+        "--",
+        "sh",
+        "-c",
+        "mkdir d; cp in d/{n}",
+    )
     laptop("wait", *jobs)
     (laptop.folder / f"job-{jobs[0]}").mkdir()
     (laptop.folder / f"job-{jobs[0]}/d").symlink_to(results)
