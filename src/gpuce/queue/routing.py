@@ -109,27 +109,29 @@ class Router:
 
     async def _balance(self, submission: Submission, cards: dict[object, list[DeviceStatus]]) -> None:
         """Fills each idle target with jobs that wait elsewhere. `cards` has what this look has found so far."""
-        waiting = Counter(
-            {
-                target: tally.jobs
-                for tally in self._store.tallies.of(submission.id)
-                for target, revision in submission.places.items()
-                if (tally.state, tally.revision) == (State.WAITING, revision)
-            }
-        )
         if not (idle := [target for target in self._willing(submission) if not self._waiting_at(target)]):
             return
-        places = {target: self._at(submission, target) for target in {*idle, *waiting}}
+        places = {target: self._at(submission, target) for target in {*idle, *self._waiting_of(submission)}}
         with owners.on_behalf_of(submission.owner.uid):
             context = await asyncio.to_thread(jobfiles.read_context, submission, self._queue.site.home)
             capacities = await self._capacities(places, context.get("environ", {}), cards)
+        waiting = self._waiting_of(submission)
         for target in idle:
             wanted = capacities[target].spare
             for source, count in waiting.most_common():
-                if wanted and source not in idle:
+                if wanted and source in places and source not in idle:
                     spare = max(count - capacities[source].free, 0)
                     moved = await self._pass_on(self._movable(places[source], spare, wanted), target)
                     wanted, waiting[source] = wanted - moved, count - moved
+
+    def _waiting_of(self, submission: Submission) -> Counter[str]:
+        """How many of its jobs wait at each target."""
+        tallies = {
+            one.revision: one.jobs
+            for one in self._store.tallies.of(submission.id)
+            if one.state is State.WAITING
+        }
+        return +Counter({target: tallies.get(revision, 0) for target, revision in submission.places.items()})
 
     def _movable(self, submission: Submission, spare: int, most: int) -> list[StoredJob]:
         """The last in line. Only `spare` of its waiting jobs lack a free card where they are."""
