@@ -91,7 +91,7 @@ def test_a_wrong_call_is_refused_before_any_host_is_asked(hosts, laptop):
 
 def test_a_target_that_the_host_lacks_is_not_added(hosts, laptop):
     hosts.installed("box")
-    assert "did you mean slurm" in laptop.refusal("host", "add", "big", "box", "--on", "slrum")
+    assert "did you mean slurm" in laptop.refusal("host", "add", "big", "--on", "slrum", "box")
     assert laptop.settings.read_text() == ""
 
 
@@ -119,7 +119,7 @@ def test_a_host_with_unfinished_jobs_is_removed_only_by_force(hosts, laptop):
     assert "unfinished jobs" in laptop.refusal("host", "add", "box", "elsewhere")
 
     host.cut(closing=True)
-    said = laptop("host", "remove", "box", "--force").stdout
+    said = laptop("host", "remove", "--force", "box").stdout
     assert "gave up 1 job," in said and "~/.local/share/gpuce" in said
     assert laptop.finish(job)["state"] != "succeeded" and "box" not in laptop.settings.read_text()
 
