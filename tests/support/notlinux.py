@@ -12,6 +12,7 @@ import os
 import re
 import resource
 import select
+import selectors
 import signal
 import socket
 import sys
@@ -55,6 +56,7 @@ def pretend():
     for module, pattern in LACKING.items():
         for name in [name for name in vars(module) if re.fullmatch(pattern, name)]:
             delattr(module, name)
+    selectors.DefaultSelector = selectors.PollSelector
     builtins.open = io.open = without_proc(open)
     for name in "open", "stat", "lstat", "readlink", "listdir", "scandir":
         setattr(os, name, without_proc(getattr(os, name)))

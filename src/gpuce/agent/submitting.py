@@ -24,7 +24,7 @@ from gpuce.model.errors import Refused
 from gpuce.model.placeholders import expand_folder, names_in
 from gpuce.model.sandbox import scheme_of
 from gpuce.submitting import submission
-from gpuce.submitting.scripts import _FOR_SBATCH as FOR_SBATCH
+from gpuce.submitting.scripts import FOR_SBATCH
 from gpuce.system import disk
 from gpuce.workspace.layout import is_within
 from gpuce.workspace.manifest import read_note, write_note

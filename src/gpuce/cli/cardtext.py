@@ -12,7 +12,7 @@ def card_cells(device: DeviceView) -> dict[str, str | None]:
     sizes = [size for size in (device["memory_used_bytes"], device["memory_bytes"]) if size is not None]
     memory = "/".join(format_size(size) if size else "0" for size in sizes)
     return {
-        "NODE": None if device["target"] == "local" else device["node"],
+        "NODE": None if device["target"] == "local" else device["node"] or None,
         "QUEUES": ",".join(device.get("queues") or ()) or None,
         "GPU": _name(device),
         "MODEL": device["model"],

@@ -45,8 +45,8 @@ class ForegroundJob:
     ) -> None:
         self._connection = connection
         self._id, self._known_as = str(job), known_as or job
-        self._wait_limit = wait_limit
-        self._signals = signals
+        self.wait_limit = wait_limit
+        self.signals = signals
         self._began = time.monotonic() - waited
         self._said: object = None
         self._started = False
@@ -56,14 +56,17 @@ class ForegroundJob:
     def waited(self) -> float:
         return time.monotonic() - self._began
 
-    def run_here(self) -> None:
-        """Its shepherd is our child, so the program has our terminal, and yet keeps its shepherd if we are killed."""
+    def run_here(self, leader: int | None = None) -> None:
+        """Its shepherd is our child, so the program has our terminal, and yet keeps its shepherd if we are killed.
+
+        The process `leader` sends a terminal's signals as a terminal does, to the whole group.
+        """
         from gpuce.shepherd.local import serve_foreground
 
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # Only a signal that is waited for tells who sent it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals.numbers | _WAKING)
-        while number := self._signals.take():
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self.signals.numbers | _WAKING)
+        while number := self.signals.take():
             os.kill(os.getpid(), number)
         self._connection.close()
         group = os.getpgrp()
@@ -74,9 +77,9 @@ class ForegroundJob:
             finally:
                 os._exit(not stayed)
         try:
-            self._stay_beside(shepherd)
+            self._stay_beside(shepherd, leader)
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals.numbers - mask)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals.numbers - mask)
         self.follow(logs=False)
 
     def handed_over(self) -> int | None:
@@ -88,7 +91,7 @@ class ForegroundJob:
             if (job["native_id"] or "").isdecimal():
                 return int(job["native_id"] or "")
             self._connection.wait([self._id], timeout=min(self._interval(), 1))
-            self._check_start(self._signals.take())
+            self._check_start(self.signals.take())
         return None
 
     def follow(self, logs: bool) -> None:
@@ -97,7 +100,7 @@ class ForegroundJob:
         done, next_look = False, 0.0
         while not done:
             done = self._connection.wait([self._id], timeout=0.3)["done"]
-            caught = None if done else self._signals.take()
+            caught = None if done else self.signals.take()
             if not self._started and not done and time.monotonic() >= next_look:
                 self._check_start(None)
                 next_look = time.monotonic() + self._interval()
@@ -126,13 +129,13 @@ class ForegroundJob:
     def cancel(self, states: tuple[str, ...] = ()) -> None:
         self._connection.control("cancel", job_filter([self._id], states=states))
 
-    def _stay_beside(self, shepherd: int) -> None:
+    def _stay_beside(self, shepherd: int, leader: int | None) -> None:
         from gpuce.shepherd.events import ECHOES
 
         while not (ended := os.waitpid(shepherd, os.WNOHANG))[0]:
             # Not `sigtimedwait`: after Ctrl-Z has outlasted its timeout, CPython returns a made-up signal.
             signal.setitimer(signal.ITIMER_REAL, SILENT_SECONDS if self._started else self._interval())
-            caught = signal.sigwaitinfo(self._signals.numbers | _WAKING)
+            caught = signal.sigwaitinfo(self.signals.numbers | _WAKING)
             if caught.si_signo == signal.SIGCHLD:
                 continue
             if not self._started:
@@ -140,7 +143,10 @@ class ForegroundJob:
             elif caught.si_signo == signal.SIGALRM and isinstance(self._connection, SocketConnection):
                 # The shepherd stays until the daemon has heard of the job's end.
                 self._connection.mention_stopped_daemon()
-            if self._started and caught.si_signo in RELAYED and caught.si_code != _FROM_KERNEL:
+            to_group = caught.si_code == _FROM_KERNEL or (
+                caught.si_pid == leader and caught.si_signo in ECHOES
+            )
+            if self._started and caught.si_signo in RELAYED and not to_group:
                 os.kill(shepherd, caught.si_signo)
             elif self._started and caught.si_signo in ECHOES:
                 os.kill(shepherd, ECHOES[caught.si_signo])
@@ -150,7 +156,7 @@ class ForegroundJob:
 
     def _interval(self) -> float:
         """Each look reads the devices, so they grow rarer."""
-        return min(0.3 + self.waited / 10, 5, max(self._wait_limit - self.waited, 0.3))
+        return min(0.3 + self.waited / 10, 5, max(self.wait_limit - self.waited, 0.3))
 
     def _check_start(self, number: int | None) -> None:
         """While the job has not started: says why, and gives up when told to or when it is time."""
@@ -163,9 +169,9 @@ class ForegroundJob:
         elif number in _ENDING:
             self._stopped_by = number
             self.cancel()
-        elif job["reason_code"] != "starting" and self.waited > self._wait_limit:
+        elif job["reason_code"] != "starting" and self.waited > self.wait_limit:
             self.cancel()
-            raise GpuceError(f"gave up after {format_duration(self._wait_limit)}: {job['reason']}")
+            raise GpuceError(f"gave up after {format_duration(self.wait_limit)}: {job['reason']}")
         elif (
             job["reason_code"] != "starting"
             and (reason := (job["reason_code"], DEAD_END in (job["reason"] or ""))) != self._said

@@ -104,7 +104,7 @@ def _fixed_columns(
         # In a sweep, names differ only by the parameters, unless it is a file of commands.
         "NAME": None if sweep and (sweep["params"] or len(set(names)) == 1) else names,
         "STATE": list(map(row_state, rows)),
-        "ON": None if sweep or set(places) == {"local"} else places,
+        "ON": None if set(places) == {place_of(sweep) if sweep else "local"} else places,
         "GPUS": None if comparing and len(set(gpus)) == 1 else gpus,
         "TIME": list(map(row_time, rows)),
     }

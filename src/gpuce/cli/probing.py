@@ -8,9 +8,9 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuce.api import calls
 from gpuce.api.calls import Stream, job_filter
@@ -22,11 +22,14 @@ from gpuce.cli.output import note, warn
 from gpuce.cli.parsing import Parser, duration
 from gpuce.connections.base import Connection
 from gpuce.connections.local import SocketConnection
+from gpuce.connections.ssh.destination import SCHEME
+from gpuce.direct.connection import DirectConnection
+from gpuce.direct.hosts import host_named
 from gpuce.home import user_settings_file
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
-from gpuce.settings import SITE_FILE, read_for_command
+from gpuce.settings import SITE_FILE, Settings, read_for_command
 from gpuce.shepherd.probe import VARIABLE
 from gpuce.submitting import submission
 from gpuce.system.context import outside_job
@@ -77,18 +80,36 @@ def request_from(parsed: argparse.Namespace) -> ProbeRequest | None:
     return ProbeRequest(options, duration("--wait-limit", parsed.wait_limit) if parsed.wait_limit else inf)
 
 
-def probe(
-    connection: SocketConnection, request: ProbeRequest, before: list[FindingView]
-) -> list[FindingView]:
+def probe(connection: Connection, request: ProbeRequest, before: list[FindingView]) -> list[FindingView]:
     """The findings from `before` that still stand, and those of the job."""
+    if connection.url:
+        return _probe(connection, request, before)
+    environ, options = dict(connection.environ), dict(request.options)
+    name = options.pop("target", None) or environ.get("GPUCE_TARGET") or _settings().default_target
+    if not _settings().is_host(name) or (host := host_named(name)) is None:
+        return _probe(connection, request, before)
+    if not host.server.startswith(SCHEME):
+        raise Refused(
+            f"--probe needs a login there, and {name} is a site's service; try `gpuce run --on {name} true`"
+        )
+    # It is the host's own queue that has a shepherd's report to compare with its cards and its settings.
+    environ.pop("GPUCE_TARGET", None)
+    with DirectConnection(host, environ) as direct:
+        return _probe(direct, request._replace(options=options), before)
+
+
+def _probe(connection: Connection, request: ProbeRequest, before: list[FindingView]) -> list[FindingView]:
     # A short job is let in sooner than one with the user's usual time.
     options: Options = {"name": "probe", "time": "5m", "retries": 0, "cwd": ".", **request.options}
+    is_here = isinstance(connection, SocketConnection)
     # A signal must not leave the job behind, so each is taken at a time of our choosing.
-    with HeldSignals(_ENDING) as signals, _marker() as marker:
+    with HeldSignals(_ENDING) as signals, _marker() if is_here else nullcontext("") as marker:
         options["env"] = [f"{VARIABLE}={marker}"]
         try:
+            asked = submission(connection.environ, command=["sh", "-c", _PROGRAM], options=options)
+            # From the home folder, no project travels.
             accepted = connection.call(
-                calls.SUBMIT, submission(connection.environ, command=["sh", "-c", _PROGRAM], options=options)
+                calls.SUBMIT, asked if is_here else {**asked, "cwd": os.path.expanduser("~")}
             )
         except Refused as error:
             return [*before, probefindings.finding("probe", "fault", f"its job was refused: {error}")]
@@ -110,9 +131,9 @@ def probe(
         output=output,
         errors=errors,
         cards=_cards(connection, job["target"]),
-        writable_here=bool(marker),
-        settings=_settings(job["target"]),
-        settings_file=SITE_FILE if connection.home.system else user_settings_file(connection.environ),
+        writable_here=bool(marker) or not is_here,
+        settings=_settings().targets.get(job["target"], {}) if is_here else {},
+        settings_file=_settings_file(connection),
     )
     return probefindings.added_to(before, outcome)
 
@@ -160,12 +181,18 @@ def _cards(connection: Connection, target: str) -> list[DeviceView]:
         return []
 
 
-def _settings(target: str) -> dict[str, Any]:
+def _settings() -> Settings:
     """Empty if only the daemon may read them."""
     try:
-        return read_for_command().targets.get(target, {})
+        return read_for_command()
     except GpuceError:
-        return {}
+        return Settings()
+
+
+def _settings_file(connection: Connection) -> str:
+    if not isinstance(connection, SocketConnection):
+        return f"~/.config/gpuce/config.toml at {connection.url}"
+    return SITE_FILE if connection.home.system else user_settings_file(connection.environ)
 
 
 @contextmanager

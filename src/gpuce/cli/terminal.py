@@ -17,7 +17,7 @@ _COLOURS = {
     **dict.fromkeys(["succeeded", "free", "ok", "passed"], _GREEN),
     **dict.fromkeys(["running", "allocated"], _CYAN),
     **dict.fromkeys(["waiting", "held", "suspended", "busy", "warning"], _YELLOW),
-    **dict.fromkeys(["failed", "lost", "unhealthy", "fault"], _RED),
+    **dict.fromkeys(["failed", "lost", "unhealthy", "unreachable", "fault"], _RED),
     **dict.fromkeys(["cancelled", "drained"], _DIM),
 }
 # Any column but the last is cut to the first of these, and towards the others if room is short.

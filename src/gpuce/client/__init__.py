@@ -29,7 +29,7 @@ from gpuce.submitting import submission
 from gpuce.submitting.changes import changes
 from gpuce.submitting.scripts import ScriptUse
 from gpuce.system.context import outside_job
-from gpuce.system.localtext import for_daemon
+from gpuce.system.localtext import for_daemon, from_daemon
 
 __all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
 
@@ -40,9 +40,9 @@ SweepValues = Mapping[str, Iterable[Value]] | Iterable[Mapping[str, Value]] | Pa
 class Client:
     """Your queue. It starts the daemon when it needs one, and may be shared between threads.
 
-    `home`, `pretend` and `server` stand for GPUCE_HOME, GPUCE_PRETEND and GPUCE_SERVER. Without `token`, a
-    server's is found as WLCG's tools find it. Methods raise `Refused` for a wrong call or an invalid job,
-    and `GpuceError` for other failures.
+    `home`, `pretend` and `server` stand for GPUCE_HOME, GPUCE_PRETEND and GPUCE_SERVER. A server is
+    `ssh://DESTINATION` or a site's `https://` address. Without `token`, a site's is found as WLCG's tools find it.
+    Methods raise `Refused` for a wrong call or an invalid job, and `GpuceError` for other failures.
 
     The controls, from `cancel` to `purge`, return how many jobs they changed. Given one job that is in the
     wrong state they raise `Refused`, and given a list they skip such jobs. What the command would warn
@@ -177,8 +177,27 @@ class Client:
 
     def output(self, job: Job | int, folder: Path) -> list[str]:
         """Copies the output files of an ended job's sandbox into a folder, and returns their paths."""
+        from gpuce.connections.travel.sandboxes import fetch_sandbox
+        from gpuce.direct.hosts import is_on_a_host
+
         with self._connect() as connection:
-            return fetch_outputs(connection, connection.show(_plain(job)), os.fspath(folder))
+            shown = connection.show(_plain(job))
+            fetch = fetch_sandbox if is_on_a_host(connection, shown["target"]) else fetch_outputs
+            return fetch(connection, shown, os.fspath(folder))
+
+    def results(self, jobs: Jobs, folder: Path | None = None) -> list[str]:
+        """Brings back what jobs have written on hosts, into their project or `folder`, and returns the paths.
+
+        A file that has been edited here since is never overwritten. Both versions are kept, with a warning.
+        """
+        into = None if folder is None else for_daemon(os.path.abspath(folder))
+        with self._connect() as connection:
+            brought = connection.call(calls.BRING_BACK, {"ids": to_ranges(_ids(jobs)), "folder": into})
+        for warning in brought["warnings"]:
+            warnings.warn(warning, stacklevel=2)
+        if brought["problems"]:
+            raise GpuceError("; ".join(brought["problems"]))
+        return list(map(from_daemon, brought["paths"]))
 
     def cancel(self, jobs: Jobs) -> int:
         """Returns at once; `wait` tells when they are gone. Jobs that have ended stay as they are."""
@@ -216,9 +235,10 @@ class Client:
             raise Refused(f'older_than is text with a unit, such as "30d", not {older_than!r}')
         return self._control("purge", None if jobs is None else _ids_to_control(jobs), older_than)
 
-    def gpus(self, *, on: str | None = None) -> list[Gpu]:
+    def gpus(self, *, on: str | Sequence[str] | None = None) -> list[Gpu]:
+        """`on` is a target, a list of them, or `"all"`. Of several, one that does not answer is `unreachable`."""
         environ = outside_job(self._environ())
-        target = on or environ.get("GPUCE_TARGET")
+        target = ",".join(map(as_text, _several(_plain(on or "")))) or environ.get("GPUCE_TARGET")
         with self._connect() as connection:
             devices = connection.call(calls.GPUS, {"target": target, "environ": environ, "required": True})
         return list(map(gpu_from, devices))

@@ -11,6 +11,7 @@ from gpuce.connections.base import Connection
 from gpuce.model.errors import GpuceError
 from gpuce.model.sandbox import is_plain_path
 from gpuce.system.localtext import from_daemon
+from gpuce.workspace.landing import is_gits
 
 
 def fetch_outputs(connection: Connection, job: JobView, folder: str) -> list[str]:
@@ -25,6 +26,8 @@ def fetch_outputs(connection: Connection, job: JobView, folder: str) -> list[str
         for output in outputs:
             if not is_plain_path(name := output["name"]):
                 raise GpuceError(f"the server calls an output {name[:60]!r}, which is not a file's name")
+            if is_gits(name):
+                continue  # Git would run what it finds there.
             mode = 0o777 if output["executable"] else 0o666
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 connection.copy_output(job["id"], name, file)

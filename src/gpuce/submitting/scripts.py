@@ -21,7 +21,7 @@ _INTERPRETERS = "sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "python", "pe
 _LAUNCHERS = "env", "nice", "nohup", "time", "timeout", "stdbuf", "srun"
 _MOST_ARGUMENTS_SEARCHED = 8
 _SUFFIXES = ".sbatch", ".slurm", ".sh"
-_FOR_SBATCH = "SBATCH_", "SLURM_CLUSTERS"
+FOR_SBATCH = "SBATCH_", "SLURM_CLUSTERS"
 
 
 def is_script(word: str) -> bool:
@@ -49,7 +49,7 @@ def script_of(request: JobRequest, use: ScriptUse) -> ScriptFile | None:
         "name": name,
         "text": os.fsdecode(data),
         "role": role,
-        "variables": {key: value for key, value in environ.items() if key.startswith(_FOR_SBATCH)},
+        "variables": {key: value for key, value in environ.items() if key.startswith(FOR_SBATCH)},
         "one_job": use == "one_job",
     }
 

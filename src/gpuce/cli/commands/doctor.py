@@ -11,11 +11,13 @@ from gpuce.cli import probing
 from gpuce.cli.output import note, print_json, print_table
 from gpuce.cli.parsing import Parser, command
 from gpuce.connections.local import SocketConnection
+from gpuce.connections.opening import open_connection
+from gpuce.connections.ssh.destination import SCHEME
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.system.context import outside_job
 
 
-@command("machine", "check drivers, targets and settings")
+@command("machine", "check drivers, targets and settings", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Check drivers, targets and settings, and say how to mend each fault. Exits 1 if there is one.\n"
@@ -39,15 +41,17 @@ def main(parser: Parser, arguments: list[str]) -> int:
     probing.add_options(parser)
     parsed = parser.parse(arguments)
     request = probing.request_from(parsed)
-    connection = SocketConnection()
+    connection = open_connection()
+    if connection.url and (parsed.record is not None or not connection.url.startswith(SCHEME)):
+        what = "doctor" if parsed.record is None else "doctor --record"
+        raise Refused(f"`{what}` works only on this machine; leave out --server, and unset GPUCE_SERVER")
     if parsed.record is not None:
         _record(parsed.record, connection.environ)
     environ = outside_job(connection.environ)
+    target = parsed.on or environ.get("GPUCE_TARGET")
     findings: list[FindingView] = []
     try:
-        findings = connection.call(
-            calls.DOCTOR, {"target": parsed.on or environ.get("GPUCE_TARGET"), "environ": environ}
-        )
+        findings = connection.call(calls.DOCTOR, {"target": target, "environ": environ})
         if request is not None:
             findings = probing.probe(connection, request, findings)
     except Refused:
@@ -55,7 +59,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
     except GpuceError as error:
         findings.append({"check": "daemon", "status": "fault", "detail": str(error)})
     # They are made here, and not by the daemon, since they matter most when that is down.
-    if connection.home.system and os.geteuid() == 0 and not environ.get("GPUCE_SYSTEM"):
+    is_a_site = isinstance(connection, SocketConnection) and connection.home.system
+    if is_a_site and os.geteuid() == 0 and not environ.get("GPUCE_SYSTEM"):
         from gpuce.daemon.setup.checks import check_site
 
         findings += check_site()

@@ -18,8 +18,10 @@ from gpuce.system.context import outside_job
 
 @command("machine", "show each device, and who or what is using it", remote=True)
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.examples("gpuce gpus", "gpuce gpus --watch", "gpuce gpus --json")
-    parser.add_target()
+    parser.examples("gpuce gpus", "gpuce gpus --watch", "gpuce gpus --on all", "gpuce gpus --json")
+    parser.add_argument(
+        "--on", metavar="TARGET", help="one, or a,b or all (default: local, or $GPUCE_TARGET)"
+    )
     parser.add_argument(
         "--watch",
         "-w",
@@ -41,15 +43,16 @@ def main(parser: Parser, arguments: list[str]) -> int:
         else:
             if pause and sys.stdout.isatty():
                 print(CLEAR_SCREEN + time.strftime("%H:%M:%S"))
-            _print_devices(devices)
+            _print_devices(devices, several=target == "all" or "," in (target or ""))
         if pause is None:
             return 0
         sys.stdout.flush()
         time.sleep(pause)
 
 
-def _print_devices(devices: list[DeviceView]) -> None:
-    rows = [card_cells(device) for device in devices]
+def _print_devices(devices: list[DeviceView], several: bool) -> None:
+    """With `several` places, one that is out of reach has a row with only its reason."""
+    rows = [{"ON": device["target"] if several else None, **card_cells(device)} for device in devices]
     if rows:
         # A column of which nothing is known is left out.
         header = [title for title in rows[0] if any(row[title] is not None for row in rows)]

@@ -1,4 +1,4 @@
-"""`gpuce run`. On a batch system or a server, the job has no terminal, and its logs are followed."""
+"""`gpuce run`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
         "Wait for idle GPUs, and run a command on this terminal. Exits with the command's status, 128 plus\n"
         "a signal's number, 126 or 127 if it cannot be started, and 125 if gpuce itself fails."
     )
-    parser.examples("gpuce run -g 2 python train.py", "gpuce run --gpu-mem 24G --wait-limit 30m -- bash")
+    parser.examples(
+        "gpuce run -g 2 python train.py",
+        "gpuce run --gpu-mem 24G --wait-limit 30m -- bash",
+        "gpuce run --on box2 -- python train.py",
+    )
     parser.add_argument("--wait-limit", metavar="TIME", help="give up if it has not started by then")
     parsed, program, options = parse_job(parser, arguments)
     if parsed.file:
@@ -51,6 +55,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         job = ForegroundJob(connection, accepted["id"], limit, signals)
         if accepted["target"] == "local" and not connection.url:
             job.run_here()
-        else:
-            job.follow(logs=True)
-        return job.exit_status(accepted["warnings"])
+            return job.exit_status(accepted["warnings"])
+        from gpuce.cli.elsewhere import run_elsewhere
+
+        return run_elsewhere(connection, job, accepted, has_project=request["sandbox"] is None)

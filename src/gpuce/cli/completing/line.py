@@ -71,7 +71,8 @@ def _offer(before: list[str], typed: str) -> TabOffer:
     while before and before[0].partition("=")[0] in _VARIABLES:
         name, equals, value = before.pop(0).partition("=")
         if not (equals or before):
-            return TabOffer()
+            hosts = Lookups(environ).hosts() if name == "--server" else {}
+            return TabOffer(words={f"ssh://{host}": remark for host, remark in hosts.items()})
         environ[_VARIABLES[name]] = value if equals else before.pop(0)
     if not before and typed.startswith("-"):
         return TabOffer(words=_BEFORE_COMMAND)
@@ -155,7 +156,9 @@ class _TypedCommand:
         if fixed := argument.choices or _FIXED.get(argument.dest):
             return dict.fromkeys(map(str, fixed), "")
         if argument.metavar in ("TARGET", "DEVICE|TARGET"):
-            return self._lookups.targets()
+            return self._lookups.targets() | ({"all": "every place"} if self._name == "gpus" else {})
+        if self._name == "host" and argument.dest == "name":
+            return {} if "add" in self._given else self._lookups.hosts()
         if argument.metavar == "SWEEP":
             return self._lookups.ids(State, typed, jobs=False)
         if self._name == "token":

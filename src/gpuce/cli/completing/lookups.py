@@ -15,6 +15,7 @@ from gpuce.connections.base import Connection
 from gpuce.connections.local import SocketConnection
 from gpuce.connections.opening import open_connection
 from gpuce.model.errors import GpuceError
+from gpuce.model.usage import HOST
 
 PATIENCE_SECONDS = 2.0
 _MOST_ROWS = 50
@@ -67,7 +68,15 @@ class Lookups:
                 for name, table in read_for_command().targets.items():
                     yield name, f"{table.get('kind', name)}, from the settings"
             # These need no settings.
-            yield from ((kind, "") for kind in (*KINDS, *plugins()))
+            yield from ((kind, "") for kind in (*KINDS, *plugins()) if kind != HOST)
+
+        return _in_time(find)
+
+    def hosts(self) -> dict[str, str]:
+        def find() -> Found:
+            from gpuce.direct.hosts import host_servers
+
+            yield from host_servers().items()
 
         return _in_time(find)
 

@@ -303,7 +303,7 @@ class TopApp(App[Refused]):
     def _draw_notice(self) -> None:
         notice = self._said if time.monotonic() < self._said_until else Text()
         if _trouble(feed := self._queue_feed):
-            who = "service" if self._environ.get("GPUCE_SERVER") else "daemon"
+            who = {"": "daemon", "ssh:": "host"}.get(self._environ.get("GPUCE_SERVER", "")[:4], "service")
             said = f"{_silence(feed)} from the {who}, so this is out of date" + f": {feed.error}" * bool(
                 feed.error
             )

@@ -36,7 +36,7 @@ _COLOURS = {
     **dict.fromkeys(["succeeded", "free"], GREEN),
     **dict.fromkeys(["running", "allocated"], BLUE),
     **dict.fromkeys(["waiting", "held", "suspended", "busy"], YELLOW),
-    **dict.fromkeys(["failed", "lost", "unhealthy"], RED),
+    **dict.fromkeys(["failed", "lost", "unhealthy", "unreachable"], RED),
 }
 _WARM, _HOT = 80, 90
 # In columns. The more there are, the more bars are drawn.

@@ -1,0 +1,82 @@
+"""`run` of a job that is not on this machine.
+
+On the cards of a host that is reached over SSH, the job has our terminal. Anywhere else, its logs are followed.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from gpuce.api import calls
+from gpuce.api.types import Accepted
+from gpuce.cli.foreground import ForegroundJob
+from gpuce.cli.hostrun import HostRun
+from gpuce.cli.output import note, warn
+from gpuce.connections.base import Connection
+from gpuce.connections.ssh.destination import SCHEME
+from gpuce.direct.connection import DirectConnection
+from gpuce.direct.hosts import host_named, is_on_a_host
+from gpuce.model.errors import GpuceError, Unreachable
+from gpuce.targets.host.settings import HostSettings
+from gpuce.workspace.layout import some_of
+
+
+def run_elsewhere(connection: Connection, job: ForegroundJob, accepted: Accepted, has_project: bool) -> int:
+    """Returns the exit status. What the job has written in a host's copy of the project is brought back."""
+    status, on_a_host = None, is_on_a_host(connection, accepted["target"])
+    if isinstance(connection, DirectConnection):
+        if accepted["target"] == "local":
+            status = _on_terminal(connection, accepted["id"], job, accepted)
+    elif on_a_host and (host := host_named(accepted["target"])) and host.server.startswith(SCHEME):
+        status = _through_daemon(connection, host, job, accepted)
+    if status is None:
+        job.follow(logs=True)
+        status = job.exit_status(accepted["warnings"])
+    if on_a_host and has_project and not _bring_back(connection, accepted["id"]):
+        return status or 125
+    return status
+
+
+def _through_daemon(
+    connection: Connection, host: HostSettings, job: ForegroundJob, accepted: Accepted
+) -> int | None:
+    """Our daemon hands the job over and follows it, and we go to the host ourselves. None if there is no need."""
+    if (far_id := job.handed_over()) is None:
+        return None
+    with DirectConnection(host, connection.environ) as direct:
+        try:
+            if direct.show(far_id)["target"] != "local":
+                return None
+        except GpuceError:
+            job.cancel()
+            raise
+        status = _on_terminal(direct, far_id, job, accepted)
+    # So that the next command finds it ended.
+    connection.wait([str(accepted["id"])], timeout=min(host.timeout, calls.LONGEST_WAIT))
+    return status
+
+
+def _on_terminal(direct: DirectConnection, far_id: int, job: ForegroundJob, accepted: Accepted) -> int:
+    try:
+        return HostRun(direct, far_id, accepted, job.wait_limit, job.waited).until_the_end(job.signals)
+    except Unreachable as error:
+        raise Unreachable(
+            f"{error}. Job {accepted['id']} gets SIGHUP, as when a terminal closes, or is cancelled if it has not "
+            f"started; `output {accepted['id']}` brings back what it wrote"
+        ) from None
+
+
+def _bring_back(connection: Connection, job: int) -> bool:
+    """Whether all has come."""
+    try:
+        if connection.show(job)["started_at"] is None:
+            return True
+        brought = connection.call(calls.BRING_BACK, {"ids": [str(job)], "folder": None})
+    except GpuceError as error:
+        brought = {"paths": [], "warnings": [], "problems": [str(error)]}
+    if brought["paths"] and sys.stderr.isatty():
+        note(f"brought back {some_of(brought['paths'])}")
+    warn(brought["warnings"])
+    for problem in brought["problems"]:
+        note(f"{problem}; `output {job}` tries again")
+    return not brought["problems"]
