@@ -38,7 +38,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     add("--force", action="store_true", help="remove it though it has unfinished jobs, and give those up")
     parser.add_json()
     parsed = parser.parse(arguments)
-    name, destination, *_ = *parsed.ids, None, None
+    name, destination = [*parsed.ids, None, None][:2]
     for option, action in _ACTION_OF.items():
         if getattr(parsed, option) not in (None, False) and parsed.action != action:
             raise Refused(f"--{option} is for `gpuce host {action}`")
