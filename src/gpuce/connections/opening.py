@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gpuce.connections.base import Connection
 from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import Refused
+from gpuce.system.portability import require_linux
 
 if TYPE_CHECKING:
     from gpuce.api.agent import HostSetup
@@ -16,11 +17,17 @@ if TYPE_CHECKING:
 
 
 def open_connection(environ: Mapping[str, str] = os.environ, token: str | None = None) -> Connection:
-    """To the service that GPUCE_SERVER names, or else to this machine's daemon."""
+    """To the host or the service that GPUCE_SERVER names, or else to this machine's daemon."""
     if not (address := environ.get("GPUCE_SERVER", "").strip()):
+        require_linux()
         return SocketConnection(environ)
     if environ.get("GPUCE_PRETEND", "") not in ("", "0"):
         raise Refused("pretend GPUs are this machine's; leave out --pretend, or --server and GPUCE_SERVER")
+    if address.startswith("ssh://"):
+        from gpuce.direct.connection import DirectConnection
+        from gpuce.direct.hosts import host_at
+
+        return DirectConnection(host_at(address), environ)
     return open_service(address, environ, token)
 
 
