@@ -111,7 +111,8 @@ def _errors_of(ssh: subprocess.Popen[bytes]) -> Iterator[bytes]:
 def _has_terminal() -> bool:
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+            # A group outside our PID namespace is 0, and could not get the terminal back.
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp() != 0
     except OSError:
         return False
 
