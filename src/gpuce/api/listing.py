@@ -15,7 +15,9 @@ class SweepView(TypedDict):
     # With its placeholders, as in `lr-{lr}`.
     name: str
     user: str
+    # That of its first job, and all at which it has jobs.
     target: str
+    targets: list[str]
     host: str | None
     # That of its most active job or, once all have ended, of its worst.
     state: StateName

@@ -31,6 +31,7 @@ class SandboxRequest(TypedDict, total=False):
     epilogue: list[str]
     evaluated: list[str]
     no_redirects: bool
+    project: str | None
 
 
 class GridIdentity(TypedDict):

@@ -36,7 +36,14 @@ _LOOKING = (
     *(calls.MAY_SUBMIT, calls.PREVIEW, calls.PREVIEW_REMOTE, calls.BEGIN_UPLOAD, calls.DISCARD_UPLOAD),
     *(calls.DOCTOR, calls.SERVE_LIMITS, calls.TOKENS, calls.LEASES, calls.BANS, calls.AUDIT),
 )
-_ON_JOBS = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.END_UPLOAD, calls.CONTROL, calls.CONTROL_JOB
+_ON_JOBS = (
+    calls.SUBMIT,
+    calls.SUBMIT_REMOTE,
+    calls.END_UPLOAD,
+    calls.CONTROL,
+    calls.CONTROL_JOB,
+    calls.GIVE_BACK,
+)
 _WITH_A_JOB = calls.SUBMIT, calls.SUBMIT_REMOTE, calls.PREVIEW, calls.PREVIEW_REMOTE
 _OPENING = calls.OPEN_LOG, calls.OPEN_OUTPUT
 # The parameters and results that are kept. A command or a variable may hold a secret.

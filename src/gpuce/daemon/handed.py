@@ -113,7 +113,7 @@ class HandedHandlers:
             if len(readers) == 1 and not self._queue.store.submissions.with_key(key):
                 readers += await self._jobs.neighbours()
             for reader in readers:
-                if submission := reader.store.submissions.with_key(key):
+                if (submission := reader.store.submissions.with_key(key)) and submission.origin:
                     found[word] = reader, submission
                     break
         return found

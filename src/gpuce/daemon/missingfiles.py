@@ -27,7 +27,7 @@ _WRITES = re.compile(r"&?>+[&|]?")
 def check(request: Request) -> list[str]:
     """Refuses a job that needs such a file in order to start, and warns of one that only mentions it."""
     spec, sandbox = request.spec, request.spec.sandbox
-    if sandbox is None or sandbox.prologue:
+    if sandbox is None or sandbox.prologue or sandbox.project:
         return []
     there = {name for name, _ in sandbox.inputs}
     there |= {expand(path, request.first_params) for path in (spec.stdout, spec.stderr) if path}

@@ -46,7 +46,7 @@ def fault_of(request: Request) -> Fault | None:
         return None
     if request.lines and f"BASH_FUNC_{word}%%" in request.context["environ"]:
         return None
-    if sandbox and (sandbox.prologue or "PATH" in sandbox.evaluated):
+    if sandbox and (sandbox.prologue or sandbox.project or "PATH" in sandbox.evaluated):
         return None
     program = expand(word, request.first_params)
     if not request.may_see_machine:

@@ -33,6 +33,8 @@ _MAX_WORD_BYTES = 128 * 1024 - 1
 _LOGS: set[OptionName] = {"stdout", "stderr"}
 # Of so many jobs, when `--cwd` has parameters. Each look may wait for a file server.
 _MOST_FOLDERS_CHECKED = 10_000
+# Each is looked up on the loop.
+_MOST_OWN_WAITS = 5 * MOST_IN_A_BATCH
 
 
 class Request:
@@ -179,6 +181,11 @@ class Request:
             raise Refused(
                 f"a batch has 1 to {MOST_IN_A_BATCH:,} jobs, and a line for all of them or for none"
             )
+        numbers = batch["submission"], *(job[key] for job in jobs for key in ("id", "attempts"))
+        if not all(0 <= number < 10**18 for number in numbers):
+            raise Refused("a batch's ids and counts of attempts are whole numbers of up to 18 digits")
+        if sum(len(job["after"]) for job in jobs) > _MOST_OWN_WAITS:
+            raise Refused(f"the jobs of a batch may wait for up to {_MOST_OWN_WAITS:,} others of their own")
         self.parameters, self.count = {}, len(jobs)
         self.table = as_table([job["params"] for job in jobs]) if jobs[0]["params"] else {}
         self.lines = [job["line"] for job in jobs if job["line"] is not None] or None

@@ -34,14 +34,16 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
     first = store.jobs.first(ids)
     if first is None or (shown := await job_shown(reader, caller, first)) is None:
         return None
-    counts, gpus = Counter[State](), 0
+    counts, gpus, revisions = Counter[State](), 0, set[str]()
     for tally in store.tallies.of(submission.id):
         counts[tally.state] += tally.jobs
+        revisions.add(tally.revision)
         if tally.state is State.RUNNING:
             spec = store.submissions.outline(submission.id, tally.revision).spec
             gpus += tally.jobs * spec.gpus * spec.nodes
     if not counts:
         return None
+    targets = await _targets(store, submission, revisions) or [shown["target"]]
     ended_at = store.tallies.last_ending(submission.id) if counts.keys() <= FINAL else None
     running = store.jobs.in_state(State.RUNNING, ids, _SAMPLE, outlines=True)
     waiting = store.jobs.in_state(
@@ -56,6 +58,7 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
         "name": sweep_name(whole) if whole else "",
         "user": shown["user"],
         "target": shown["target"],
+        "targets": targets,
         "host": shown["host"],
         "state": next(filter(counts.get, _MOST_TELLING)).value,
         "count": counts.total(),
@@ -71,6 +74,15 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
         "started_at": timestamp(min(starts)) if starts else None,
         "ended_at": None if ended_at is None else timestamp(ended_at),
     }
+
+
+async def _targets(store: Store, submission: Submission, revisions: set[str]) -> list[str]:
+    """For a sweep of `--on a,b`, those at which it has jobs."""
+    found = set()
+    async for revision in in_slices(revisions if submission.places else ()):
+        if store.submissions.exists(submission.id):
+            found.add(store.submissions.outline(submission.id, revision).spec.target)
+    return [name for name in submission.places if name in found]
 
 
 async def job_shown(reader: JobReader, caller: Caller, outline: StoredJob) -> JobView | None:

@@ -10,6 +10,9 @@ from typing import Any, Literal, TypedDict, Union, final
 
 from gpuce.model.device import Counters, DeviceJson, GrantJson
 
+# The input, a gzipped tar file, that holds a sandbox's `project`.
+PACKED_PROJECT = ".gpuce-project.tgz"
+
 
 class SandboxJson(TypedDict, total=False):
     """A `Sandbox`, less its default values."""
@@ -24,6 +27,7 @@ class SandboxJson(TypedDict, total=False):
     epilogue: Sequence[str]
     evaluated: Sequence[str]
     no_redirects: bool
+    project: str
 
 
 class SpecJson(TypedDict, total=False):

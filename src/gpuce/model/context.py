@@ -27,6 +27,8 @@ class Context(TypedDict, total=False):
     # The URLs of `--notify`.
     notify: list[str]
     for_host: HostsRequest
+    # It came over REST, so `environ` is not its submitter's.
+    remote: bool
     umask: int
     nice: int
     affinity: list[int]

@@ -31,6 +31,9 @@ class Sandbox(Struct, frozen=True, kw_only=True, omit_defaults=True):
     evaluated: tuple[str, ...] = ()
     # A redirect could lead a transfer to a host that the site does not allow.
     no_redirects: bool = False
+    # If it holds a project that another queue has packed, the folder of that in which the program runs. All that
+    # the job writes is then an output.
+    project: str | None = None
 
     def seen_from(self, folder: str) -> Sandbox:
         """With every local input's full path."""

@@ -115,8 +115,11 @@ def offered_targets(settings: Settings) -> list[str]:
     """The targets that remote users get, with their default first.
 
     A host that names a batch system is a head node, and runs their jobs itself only if the site allows that by name.
+    Likewise, an issuer's users get no target that runs under the owner's login on another machine.
     """
-    usual = settings.default_target
-    batch = [name for name in (*settings.targets, usual) if name != "local"]
-    offered = dict.fromkeys(settings.serve.allow_targets or batch or ["local"])
-    return sorted(offered, key=lambda name: name != usual)
+    usual = settings.default_target.split(",")
+    named = [name for name in (*settings.targets, *usual) if name != "local"]
+    batch = [name for name in named if not settings.is_host(name)]
+    hosts = [] if settings.serve.issuers else list(filter(settings.is_host, named))
+    offered = dict.fromkeys(settings.serve.allow_targets or [*(batch or ["local"]), *hosts])
+    return sorted(offered, key=lambda name: name not in usual)

@@ -141,7 +141,7 @@ class Staging(Step):
                     real = self._within(path)
                     if found.setdefault(name, path) != path:
                         raise Failure("transfer", f"{found[name]} has the same name")
-                    _keep(real, f"{kept}/{name}")
+                    keep_output(real, f"{kept}/{name}")
                     if destination:
                         place = expand(destination, self._placeholders)
                         moves[path] = real, _file_at(place, name)
@@ -245,7 +245,7 @@ def _make_subfolders(destination: str, name: str) -> None:
         os.makedirs(os.path.dirname(_file_at(destination, name)), exist_ok=True)
 
 
-def _keep(path: str, kept: str) -> None:
+def keep_output(path: str, kept: str) -> None:
     if not os.path.isfile(path):
         raise Failure("transfer", "it is not a plain file")
     os.makedirs(os.path.dirname(kept), exist_ok=True)

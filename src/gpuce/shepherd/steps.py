@@ -19,6 +19,7 @@ METER = "gpuce.shepherd.meter:Meter"
 # A step's class, and whether an order needs it. The module is imported only then.
 STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
+    "gpuce.shepherd.packed:Unpacking": lambda order: "project" in order["spec"].get("sandbox", ()),
     "gpuce.shepherd.snapshot:InCopy": lambda order: "workspace" in order,
     "gpuce.shepherd.script:ScriptStart": lambda order: "script" in order,
     "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],

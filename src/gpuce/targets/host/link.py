@@ -49,7 +49,7 @@ class HostLink:
         """The latest command's variables name a key agent that is still there, which the daemon's may not."""
         self._environ = dict(environ)
         if self._connection:
-            self._connection.environ = self._environ
+            self._connection.environ = self._settings.with_token(environ)
 
     async def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         return await self.use(lambda connection: connection.call(call, params))
@@ -58,7 +58,7 @@ class HostLink:
         settings = self._settings
         self._connection = self._connection or open_host(
             settings.server,
-            self._environ,
+            settings.with_token(self._environ),
             settings.for_agent,
             settings.timeout,
             unattended=True,

@@ -69,7 +69,7 @@ class HostTarget(Target[HostHandle]):
 
     async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         self.refuse_pretend(dry_run)
-        self._log_in_with(context["environ"])
+        self._log_in_with(self.site.environ if context.get("remote") else context["environ"])
         one_job: HandedBatch = {
             "submission": 1,
             "sweep": False,
@@ -334,4 +334,6 @@ class HostTarget(Target[HostHandle]):
                 f"a site's queue has no login to {self.name}; use `gpuce --server {self.settings.server}`, "
                 "or a queue of your own by setting GPUCE_HOME"
             )
-        self._link.log_in_with(environ)
+        # A caller over REST brings no variables, and must not displace those of the owner's latest command.
+        if environ is not self.site.environ:
+            self._link.log_in_with({**environ, "GPUCE_HOME": self.site.home.base})
