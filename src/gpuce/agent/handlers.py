@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 
-from gpuce.agent import pieces, written
+from gpuce.agent import foreground, pieces, written
 from gpuce.agent.copies import Copies
 from gpuce.agent.dispatch import Agent
+from gpuce.agent.streams import AgentStreams
 from gpuce.agent.submitting import FarSubmitter
 from gpuce.api import calls
 from gpuce.api import copies as rows
@@ -35,6 +36,7 @@ def bind_all(agent: Agent) -> None:
             return agent.environ
 
     pieces.bind(agent)
+    foreground.bind(agent, AgentStreams(agent))
     agent.bind(calls.GPUS, lambda asked: agent.call(calls.GPUS, {**asked, "environ": variables()}))
     agent.bind(calls.DOCTOR, lambda asked: agent.call(calls.DOCTOR, {**asked, "environ": variables()}))
     agent.bind(SUBMIT_THERE, submit)
