@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuce.agent import contents
-from gpuce.connections.travel import parcels
+from gpuce.connections.travel import contents, parcels
 from gpuce.model.errors import GpuceError, NotFound, Refused, Unreachable
 from gpuce.workspace.secrets import looks_secret
 from tests.support.travel import Frozen, NearHost, at_once, files_in, write

@@ -17,9 +17,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from gpuce.agent.contents import DAY, ContentLost, ContentStore
 from gpuce.api.agent import HostSetup
 from gpuce.api.copies import COPY_NAME, CopyOrder, FileParcel, MissingContents
+from gpuce.connections.travel.contents import DAY, ContentLost, ContentStore
 from gpuce.connections.travel.places import own_state_folder
 from gpuce.model.errors import GpuceError, NotFound, Refused
 from gpuce.model.sandbox import is_plain_path
