@@ -36,7 +36,7 @@ class NearHost:
     def __init__(self, home, **setup):
         home.mkdir(exist_ok=True)
         self.home, self.calls, self.cut_after = home, [], None
-        self.environ = {"GPUCE_HOME": str(home.parent / "laptop-state")}
+        self.environ = {"GPUCE_HOME": str(home.parent / "laptop-state"), "PATH": os.environ["PATH"]}
         self.setup = {"setup": [], "folders": {}, "workdir": None, **setup}
         self.work = home / "state/work"
 

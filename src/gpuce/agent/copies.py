@@ -103,7 +103,6 @@ class Copies:
         with suppress(OSError):
             if os.path.exists(mark := f"{self._workdir}/cleared") and _days_old(mark) < 1:
                 return
-            disk.write_json(mark, None)
             self._store.clear_unused()
             for name in os.listdir(self._copies):
                 with suppress(OSError, GpuceError):
@@ -113,6 +112,7 @@ class Copies:
                             _delete(folder)
                     elif _days_old(folder) > _DAYS_UNCLAIMED and not os.listdir(f"{folder}/notes/{REQUESTS}"):
                         self.discard(name)
+            disk.write_json(mark, None)
 
     def _build(self, copy: str, name: str, manifest: Manifest, links: dict[str, str]) -> None:
         for path in name, *manifest:

@@ -15,6 +15,8 @@ from gpuce.api.agent import PREVIEW_THERE, SUBMIT_THERE, TravellingJob
 from gpuce.api.types import Accepted
 from gpuce.model.errors import Refused
 
+_SECONDS_TO_CLEAR_UP = 0.5
+
 
 def bind_all(agent: Agent) -> None:
     submitter = FarSubmitter(agent)
@@ -25,7 +27,9 @@ def bind_all(agent: Agent) -> None:
 
     def submit(job: TravellingJob) -> Accepted:
         accepted = submitter.submit(job, copies())
-        threading.Thread(target=copies().clear_up, daemon=True).start()
+        # The agent may end right after its reply, so this gets a moment. What is left is done next time.
+        (clearing := threading.Thread(target=copies().clear_up, daemon=True)).start()
+        clearing.join(_SECONDS_TO_CLEAR_UP)
         return accepted
 
     def variables() -> dict[str, str]:

@@ -11,6 +11,7 @@ from gpuce.cli.parsing import Parser, command
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
 from gpuce.connections.outputs import fetch_outputs
+from gpuce.direct.hosts import is_on_a_host
 from gpuce.model.errors import GpuceError, Refused, Unreachable
 from gpuce.model.states import FINAL
 from gpuce.system.localtext import for_daemon, from_daemon
@@ -30,7 +31,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     connection, folder = open_connection(), parsed.dir and os.path.expanduser(parsed.dir)
     if parsed.id.startswith("sweep:"):
         brought, nothing = _of_sweep(connection, parsed.id, folder), f"{parsed.id} has no new files"
-    elif not (job := connection.show(parsed.id)).get("sandbox", True) and _is_on_a_host(connection, job):
+    elif not (job := connection.show(parsed.id)).get("sandbox", True) and is_on_a_host(connection, job["target"]):
         brought, nothing = (
             _from_hosts(connection, str(job["id"]), folder),
             f"job {job['id']} has no new files",
@@ -55,7 +56,7 @@ def _of_sweep(connection: Connection, word: str, folder: str | None) -> BroughtB
     """Each sandbox has a folder of its own, and those of unfinished jobs are passed over."""
     jobs = list(connection.every_job(calls.job_filter([word])))
     if not connection.show(jobs[0]["id"]).get("sandbox", True):
-        if not any(_is_on_a_host(connection, job) for job in {job["target"]: job for job in jobs}.values()):
+        if not any(is_on_a_host(connection, target) for target in {job["target"] for job in jobs}):
             raise Refused(f"{word} has no sandbox, and none of its jobs is on a host")
         return _from_hosts(connection, word, folder)
     brought: BroughtBack = {"paths": [], "warnings": [], "problems": []}
@@ -81,16 +82,8 @@ def _from_hosts(connection: Connection, word: str, folder: str | None) -> Brough
 
 
 def _from_sandbox(connection: Connection, job: JobView, folder: str) -> list[str]:
-    if not _is_on_a_host(connection, job):
+    if not is_on_a_host(connection, job["target"]):
         return fetch_outputs(connection, job, folder)
     from gpuce.connections.travel.sandboxes import fetch_sandbox
 
     return fetch_sandbox(connection, job, folder)
-
-
-def _is_on_a_host(connection: Connection, job: JobView) -> bool:
-    if connection.url or job["target"] == "local":
-        return (connection.url or "").startswith("ssh://")
-    from gpuce.cli.hosts import entries
-
-    return entries.target_tables().get(job["target"], {}).get("kind") == entries.KIND

@@ -22,6 +22,7 @@ from gpuce.api import copies
 from gpuce.api.copies import WrittenPage
 from gpuce.connections.base import Connection
 from gpuce.connections.travel import parcels
+from gpuce.connections.travel.guarding import guarded_paths
 from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import GpuceError
 from gpuce.workspace.landing import Landing, can_land, check_room
@@ -54,13 +55,6 @@ def fetch(connection: Connection, copy: str, destination: Destination, notes: st
         return Returned([], [], f"cannot bring job {job}'s files to {destination.folder}: {error.strerror}")
 
 
-def guarded_paths(environ: Mapping[str, str]) -> list[str]:
-    """Where gpuce, git and ssh come from, and their settings. Any of it may be in a project."""
-    searched = [*os.get_exec_path(environ), *os.get_exec_path()]
-    own = [sys.prefix, os.path.dirname(gpuce.__file__), Home(environ).base, user_settings_file(environ)]
-    return [*filter(os.path.isabs, searched), *own]
-
-
 def shown(names: list[str]) -> str:
     """Some names that a host has chosen, fit for a message."""
     return some_of(["".join(c if c.isprintable() else "?" for c in one[:_LONGEST_SHOWN]) for one in names])
@@ -72,7 +66,7 @@ class _Fetcher:
     ) -> None:
         self._connection, self._copy, self._destination, self._note = connection, copy, destination, note
         draft = hashlib.sha256(os.fsencode(note)).hexdigest()[:8]
-        self._landing = Landing(destination.folder, f".gpuce-{job}", guarded_paths(connection.environ), draft)
+        self._landing = Landing(destination.folder, f".gpuce-{job}", guarded_paths(destination.folder, connection.environ), draft)
         # For each path, the version that came last, and the place and version of the last that was put here.
         known = read_note(note)
         self._seen = {path: Version(*fields) for path, fields in known.get("seen", {}).items()}

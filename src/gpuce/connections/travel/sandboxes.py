@@ -11,7 +11,7 @@ from typing import Any
 from gpuce.api import calls
 from gpuce.api.types import JobView
 from gpuce.connections.base import Connection
-from gpuce.connections.travel.fetching import guarded_paths
+from gpuce.connections.travel.guarding import guarded_paths
 from gpuce.model.errors import GpuceError
 from gpuce.system.localtext import from_daemon
 from gpuce.workspace.landing import Landing, MayReplace, can_land, check_room
@@ -25,7 +25,7 @@ def fetch_sandbox(connection: Connection, job: JobView, folder: str) -> list[str
     """As `fetch_outputs`, but it replaces nothing, and follows no link within the folder."""
     try:
         os.makedirs(folder, exist_ok=True)
-        landing = Landing(folder, f".gpuce-{job['id']}", guarded_paths(connection.environ))
+        landing = Landing(folder, f".gpuce-{job['id']}", guarded_paths(folder, connection.environ))
         with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder) as gathered:
             if not (names := gather(connection, job["id"], gathered)):
                 _explain_none(job)

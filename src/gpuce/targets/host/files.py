@@ -16,7 +16,8 @@ from gpuce.api import copies
 from gpuce.api.requests import SandboxRequest
 from gpuce.connections.base import Connection
 from gpuce.connections.travel import choosing
-from gpuce.connections.travel.fetching import Destination, fetch, guarded_paths, shown
+from gpuce.connections.travel.fetching import Destination, fetch, shown
+from gpuce.connections.travel.guarding import guarded_paths
 from gpuce.connections.travel.sandboxes import gather, land
 from gpuce.connections.travel.sending import make_copy
 from gpuce.home import Home
@@ -96,7 +97,7 @@ def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> None:
     for pattern, place in job.spec.sandbox.outputs:
         if place and _is_here(place):
             names = dict(_matching(expand(pattern, values), outputs))
-            _deliver(kept, names, expand(place, values), job, guarded_paths(connection.environ))
+            _deliver(kept, names, expand(place, values), job, connection.environ)
 
 
 def discard(connection: Connection, submission: Submission) -> None:
@@ -138,12 +139,12 @@ def _matching(pattern: str, names: list[str]) -> Iterator[tuple[str, str]]:
                 break
 
 
-def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, guarded: list[str]) -> None:
+def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, environ: dict[str, str]) -> None:
     """A file that has been edited since the job was submitted stays."""
     folder, only = os.path.split(place)
     if only and len(names) > 1:
         raise GpuceError(f"{shown(list(names))} cannot all be {place}; send them to a folder")
-    landing = Landing(folder, f".gpuce-{job.id}", guarded)
+    landing = Landing(folder, f".gpuce-{job.id}", guarded_paths(folder, environ))
     for name, there in names.items():
         try:
             land(
