@@ -200,11 +200,18 @@ def test_what_programs_act_on_is_kept_under_another_name(project, host, frozen):
 
 def test_what_gits_settings_name_is_not_replaced(project, host):
     write(project, {"tools/strip.py": "own", "shared.cfg": ""})
-    settings = {"filter.nb.clean": "python3 'tools/strip.py'", "include.path": "../shared.cfg", "core.hooksPath": "hooks"}
+    settings = {
+        "filter.nb.clean": "python3 'tools/strip.py'",
+        "include.path": "../shared.cfg",
+        "core.hooksPath": "hooks",
+    }
     for words in ["init", "-q"], *(["config", *pair] for pair in settings.items()):
         subprocess.run(["git", "-C", project, *words], check=True)
     frozen = Frozen(project)
-    write(frozen.send(host), dict.fromkeys(["hooks/pre-commit", "shared.cfg", "tools/other", "tools/strip.py"], "job"))
+    write(
+        frozen.send(host),
+        dict.fromkeys(["hooks/pre-commit", "shared.cfg", "tools/other", "tools/strip.py"], "job"),
+    )
     places = "hooks.gpuce-7/pre-commit", "shared.cfg.gpuce-7", "tools/other", "tools/strip.py.gpuce-7"
     assert frozen.fetch(host).paths == [str(project / place) for place in places]
 

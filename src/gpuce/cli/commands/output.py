@@ -31,7 +31,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
     connection, folder = open_connection(), parsed.dir and os.path.expanduser(parsed.dir)
     if parsed.id.startswith("sweep:"):
         brought, nothing = _of_sweep(connection, parsed.id, folder), f"{parsed.id} has no new files"
-    elif not (job := connection.show(parsed.id)).get("sandbox", True) and is_on_a_host(connection, job["target"]):
+    elif not (job := connection.show(parsed.id)).get("sandbox", True) and is_on_a_host(
+        connection, job["target"]
+    ):
         brought, nothing = (
             _from_hosts(connection, str(job["id"]), folder),
             f"job {job['id']} has no new files",

@@ -10,20 +10,17 @@ import hashlib
 import os
 import re
 import stat
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-import gpuce
 from gpuce.api import copies
 from gpuce.api.copies import WrittenPage
 from gpuce.connections.base import Connection
 from gpuce.connections.travel import parcels
 from gpuce.connections.travel.guarding import guarded_paths
-from gpuce.home import Home, user_settings_file
 from gpuce.model.errors import GpuceError
 from gpuce.workspace.landing import Landing, can_land, check_room
 from gpuce.workspace.layout import some_of
@@ -66,7 +63,9 @@ class _Fetcher:
     ) -> None:
         self._connection, self._copy, self._destination, self._note = connection, copy, destination, note
         draft = hashlib.sha256(os.fsencode(note)).hexdigest()[:8]
-        self._landing = Landing(destination.folder, f".gpuce-{job}", guarded_paths(destination.folder, connection.environ), draft)
+        self._landing = Landing(
+            destination.folder, f".gpuce-{job}", guarded_paths(destination.folder, connection.environ), draft
+        )
         # For each path, the version that came last, and the place and version of the last that was put here.
         known = read_note(note)
         self._seen = {path: Version(*fields) for path, fields in known.get("seen", {}).items()}

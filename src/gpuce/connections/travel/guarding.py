@@ -33,6 +33,7 @@ def _named_by_git(folder: str, environ: Mapping[str, str]) -> list[str]:
     except OSError:
         return []
     values = [entry.partition("\n")[2] for entry in os.fsdecode(listed).split("\0")]
-    words = {word for value in values for word in (value, *re.split(r"""[\s"'=]+""", value)) if word}
+    words = (word for value in values for word in re.split(r"""[\s"'=]+""", value))
+    named = {*filter(None, values), *(word for word in words if os.path.isfile(os.path.join(folder, word)))}
     # An included file is named from the repository's own folder.
-    return [path for word in words for path in (os.path.expanduser(word), os.path.normpath(f".git/{word}"))]
+    return [path for word in named for path in (os.path.expanduser(word), os.path.normpath(f".git/{word}"))]

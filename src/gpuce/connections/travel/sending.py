@@ -57,7 +57,9 @@ class _Contents:
             raise GpuceError("the host asks for a file that is not part of the project")
         # All are found before any is sent.
         sources = {content: self._source_of(content) for content in missing if content not in self.listing}
-        for pieces in parcels.cut((one, min(held, self._sizes[one]), self._sizes[one]) for one, held in missing.items()):
+        for pieces in parcels.cut(
+            (one, min(held, self._sizes[one]), self._sizes[one]) for one, held in missing.items()
+        ):
             parts = (
                 _read(sources[one], start, length) if one in sources else self.listing[one][start:][:length]
                 for one, start, length, _ in pieces
