@@ -15,7 +15,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.remote import policy
 from gpuce.daemon.settings import SettingsFollower
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.traits import Traits
 from gpuce.queue.queue import Queue
 from gpuce.settings import Settings
@@ -43,6 +43,13 @@ class OfferHandlers:
         names = list(dict.fromkeys(params["names"])) or offered_targets(settings)
         if caller.scopes is not None:
             names = [policy.allowed_target(name, settings) for name in names]
+        # Another machine's cards are not this site's to publish.
+        hosts = list(filter(settings.is_host, names))
+        if hosts and (params["names"] or hosts == names):
+            raise Refused(
+                f"{hosts[0]} is another machine's queue, which publishes its own GLUE; name another target"
+            )
+        names = [name for name in names if name not in hosts]
         vos, waits = served_vos(settings), await self._recent_waits()
         targets: list[TargetOffer] = [
             {

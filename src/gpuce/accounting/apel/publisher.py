@@ -18,7 +18,7 @@ from gpuce.accounting.correcting import run_view
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.model.units import counted
-from gpuce.model.usage import RunUsage
+from gpuce.model.usage import HOST, RunUsage
 from gpuce.store.accounts.corrections import Corrected, read_corrections
 from gpuce.store.accounts.published import Published, open_published
 from gpuce.store.accounts.records import FaultyRun, UsageRecords
@@ -171,8 +171,8 @@ class _Pass:
 
 
 def _is_accounted(run: RunUsage, source: UsageRecords) -> bool:
-    """For a run inside a batch job, it is the batch job that is."""
-    return not (source.origin == "allocation" and run.system == "local")
+    """For a run inside a batch job, it is the batch job that is. A host accounts for its own runs."""
+    return run.system != HOST and not (source.origin == "allocation" and run.system == "local")
 
 
 def _name(run: RunUsage) -> tuple[object, ...]:
