@@ -16,6 +16,7 @@ from gpuce.testing.driver import eventually
 from tests.support import needs
 from tests.support import system as systems
 from tests.support.browser import launch
+from tests.support.hosts import StandinHosts
 from tests.support.jobs import gated, host_folder, open_gate, states
 from tests.support.metered import OFTEN
 from tests.support.service import serving
@@ -581,3 +582,19 @@ def test_on_a_shared_site_others_jobs_are_seen_but_not_opened_or_touched(browser
                 assert "s3cret" not in page.content() and page.locator("#view button").count() == 0
             expect(page.locator("#notes")).to_contain_text("Only its owner")
         assert states(owner) == ["failed", "running", "waiting", "cancelled"]
+
+
+def test_a_sweep_names_all_its_hosts_and_says_which_jobs_are_stale(browser, folder, nvml_library):
+    with contextlib.closing(StandinHosts(folder, nvml_library)) as hosts:
+        laptop, away = hosts.laptop, hosts.add("a")
+        hosts.add("b")
+        jobs = laptop.sweep("--on", "a,b", "--gpus", 4, "--param", "n=901,902", "sleep", "{n}")
+        assert [laptop.reach(job, "running")["target"] for job in jobs] == ["a", "b"]
+        with signed_in(browser, laptop) as page:
+            expect(column(page, "Target")).to_have_text(["a, b"])
+            away.cut(closing=True)
+            go(page, f"/sweeps/{jobs[0]}")
+            expect(column(page, "State")).to_have_text(["running (stale)", "running"])
+            expect(column(page, "Target")).to_have_text(["a", "b"])
+            go(page, f"/jobs/{jobs[0]}")
+            expect(page.locator("#notes")).to_contain_text("The target a does not answer")

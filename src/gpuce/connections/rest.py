@@ -7,7 +7,6 @@ import re
 import stat
 from collections.abc import Mapping
 from contextlib import closing
-from functools import partial
 from http import HTTPStatus
 from typing import Any, BinaryIO, cast
 from urllib.parse import quote
@@ -111,37 +110,45 @@ class RestConnection(Connection):
 
         self._session.retrying(copy)
 
+    def put_input(
+        self, upload: str, name: str, file: BinaryIO, executable: bool, empty: bool = False
+    ) -> None:
+        """A dry run needs only the files' names, so it sends them `empty`."""
+        route, size = f"/uploads/{upload}/{quote(name)}", 0 if empty else os.fstat(file.fileno()).st_size
+
+        def put() -> None:
+            # No more than was announced, even if the file grows meanwhile.
+            pieces = (os.pread(file.fileno(), min(_PIECE, size - at), at) for at in range(0, size, _PIECE))
+            query, headers = {"executable": executable}, {"Content-Length": str(size)}
+            self._session.send("PUT", route, query, pieces, headers).read()
+
+        self._session.retrying(put)
+
+    def post_job(self, job: RemoteJob, commit: str | None, dry_run: bool) -> object:
+        # A service that does not know a header passes over it, and would refuse such a parameter.
+        headers = {"Gpuce-Commit": commit} if commit else {}
+        body = _without_defaults(RemoteJob, job)
+        return self._session.json("POST", "/jobs", {"dry_run": dry_run}, body, headers=headers)
+
     def _submit(self, request: JobRequest, dry_run: bool) -> Accepted | Preview:
         upload = "dry-run" if dry_run else upload_id(request)
-        job = _without_defaults(RemoteJob, remote_job(request, upload))
+        job = remote_job(request, upload)
         if dry_run:
             self._upload(upload, request, empty=True)
         else:
             self.send_inputs(request)
-        # A service that does not know a header passes over it, and would refuse such a parameter.
-        headers = {"Gpuce-Commit": request["commit"]} if request["commit"] else {}
-        reply = self._session.json("POST", "/jobs", {"dry_run": dry_run}, job, headers=headers)
-        answer = cast(Accepted | Preview, reply)
+        answer = cast(Accepted | Preview, self.post_job(job, request["commit"], dry_run))
         answer["warnings"] = request["warnings"] + answer["warnings"]
         return answer
 
     def _upload(self, upload: str, request: JobRequest, empty: bool) -> None:
-        """A dry run needs only the files' names, so it sends them `empty`."""
-
-        def put(name: str, path: str) -> None:
-            with open(path, "rb") as file:
-                status = os.fstat(file.fileno())
-                size = 0 if empty else status.st_size
-                # No more than was announced, even if the file grows meanwhile.
-                pieces = (file.read(min(_PIECE, size - at)) for at in range(0, size, _PIECE))
-                route = f"/uploads/{upload}/{quote(name)}"
-                executable = {"executable": bool(status.st_mode & stat.S_IXUSR)}
-                self._session.send("PUT", route, executable, pieces, {"Content-Length": str(size)}).read()
-
         if inputs := local_inputs(request):
             self.call(calls.WHOAMI, {})  # A bad token is better found before a large file is on its way.
         for name, path in inputs.items():
-            self._session.retrying(partial(put, name, path))
+            with open(path, "rb") as file:
+                self.put_input(
+                    upload, name, file, bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR), empty
+                )
 
 
 def _without_defaults(params: type, arguments: Mapping[str, object]) -> dict[str, object]:

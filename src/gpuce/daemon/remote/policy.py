@@ -22,9 +22,10 @@ from gpuce.settings.remote import ServeSettings, offered_targets
 
 
 def allowed_target(named: str | None, site: Settings) -> str:
+    """One, or several with commas between."""
     offered = offered_targets(site)
-    if named and named not in offered:
-        raise Forbidden(f"this site does not offer the target {named[:60]!r}; it has {', '.join(offered)}")
+    for name in (name for name in named.split(",") if name not in offered) if named else ():
+        raise Forbidden(f"this site does not offer the target {name[:60]!r}; it has {', '.join(offered)}")
     return named or offered[0]
 
 
@@ -58,11 +59,11 @@ def request_for(
         "batch": job["batch"],
         "unseen": False,
         "identity": {"subject": None, "vo": job["vo"]},
-        "spelling": {},
+        "spelling": {"project": "a project, which needs a sandbox"} if sandbox.project else {},
         "warnings": [],
         "cwd": uploads,
         "commit": job["commit"],
-        "context": {"environ": dict(environ), "umask": 0o077},
+        "context": {"environ": dict(environ), "umask": 0o077, "remote": True},
         "default_target": None,
         "foreground": False,
         "mounts": None,
@@ -128,6 +129,8 @@ def _confined(sandbox: Sandbox, settings: ServeSettings) -> Sandbox:
     names = {name for name, _ in sandbox.inputs}
     for name in {*sandbox.programs, *filter(None, [sandbox.proxy])} - names:
         raise ValueError(f"{name} is not among the inputs")
+    if sandbox.project not in (None, "."):
+        inner_path(sandbox.project)
     if sandbox.stdin not in (None, "/dev/null"):
         inner_path(sandbox.stdin)
     return msgspec.structs.replace(sandbox, no_redirects=True)

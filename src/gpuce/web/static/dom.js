@@ -47,6 +47,8 @@ function makeLike(node, fresh) {
 }
 
 const badge = (state, text = state) => el(`span.badge.${state}`, {}, text);
+/** The state of a job whose target does not answer is only the last that was heard. */
+const jobBadge = ({ state, stale }) => badge(state, stale ? `${state} (stale)` : state);
 const heading = (...children) => el("div.heading", {}, children);
 const notes = (...texts) => present(texts).map((text) => el("p.note", {}, text));
 

@@ -11,13 +11,13 @@ function jobView(id) {
   return [
     heading(
       el("h1", {}, `Job ${jobTitle(job)}`),
-      badge(job.state),
+      jobBadge(job),
       job.sweep != null && el("a", { id: "its-sweep", href: `#/sweeps/${job.sweep}` }, `in sweep ${job.sweep}`),
       jobControls(job),
     ),
     !hasFailed && detailedNote(job.reason, why?.details),
     el("div", { id: "notes" }, notes(
-      job.stale && "Its batch system does not answer, so this may be out of date.",
+      job.stale && `The target ${job.target} does not answer, so this may be out of date.`,
       job.warnings,
       usage.hints,
       !isOpenToMe(job) && "Only its owner sees its command and its logs, and can act on it.",

@@ -25,14 +25,14 @@ function queuePanel(query) {
     stateChoices(counts, query.state),
     rows?.length > 0 && isOpenToMe(owner) && listControls(caption, found, { ...filter, ...owner }, states),
     !rows ? pending(found)
-    : rows.length ? rowsTable(found, queueColumns(query, filter))
+    : rows.length ? rowsTable(found, queueColumns(query, filter, rows))
     : narrowed ? el("p", {}, "No job matches. ", el("a", { href: "#/" }, "List them all."))
     : el("p", {}, "There are no jobs. ", may("create") && el("a", { href: "#/submit" }, "Submit one.")),
     pager(query.page, next),
   );
 }
 
-function queueColumns(query, filter) {
+function queueColumns(query, filter, rows) {
   // It opens on the jobs for whose sake it is listed.
   const sweepLink = (sweep) =>
     el("a", { id: `sweep-${sweep.id}`, href: withQuery(`#/sweeps/${sweep.id}`, { state: query.state, q: filter.search }) }, sweepTitle(sweep));
@@ -41,12 +41,14 @@ function queueColumns(query, filter) {
     progressBar(sweep.counts),
   ];
   const userLink = ({ user }) => (user === me.user ? user : el("a", { href: changed({ user }) }, user));
-  return [
+  const targetsOf = ({ job, sweep }) => (job ? [job.target] : sweep.targets);
+  return present([
     { title: "Job", cell: ({ job, sweep }) => (job ? jobLink(job) : sweepLink(sweep)) },
-    { title: "State", cell: ({ job, sweep }) => badge((job ?? sweep).state) },
+    { title: "State", cell: ({ job, sweep }) => jobBadge(job ?? sweep) },
     { title: "User", cell: ({ job, sweep }) => userLink(job ?? sweep) },
+    new Set([me.default_target, ...rows.flatMap(targetsOf)]).size > 1 && { title: "Target", cell: (row) => targetsOf(row).join(", ") },
     { title: "GPUs", kind: "number", cell: ({ job, sweep }) => sweep?.gpus_running || gpusAsked((job ?? sweep).request) },
     { title: "Time", kind: "number", cell: ({ seconds }) => duration(seconds) },
     { title: "Note", kind: "long dim", cell: ({ job, sweep }) => (job ? job.reason : sweepNote(sweep)) },
-  ];
+  ]);
 }

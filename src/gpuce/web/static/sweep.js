@@ -22,7 +22,7 @@ function sweepView(id, query) {
   const { rows, next } = found.value ?? {};
   const states = query.state ? [query.state] : Object.keys(sweep.counts);
   return [
-    heading(el("h1", {}, `Sweep ${jobTitle(sweep)}`), badge(sweep.state), el("span.dim", {}, `${sweep.user}, on ${sweep.target}`)),
+    heading(el("h1", {}, `Sweep ${jobTitle(sweep)}`), jobBadge(sweep), el("span.dim", {}, `${sweep.user}, on ${sweep.targets.join(", ")}`)),
     progressBar(sweep.counts),
     notes(sweep.reason && `Why its next job waits: ${sweep.reason}`),
     terms("figures", {
@@ -56,7 +56,8 @@ function sweepColumns(sweep, rows, sort) {
   const label = (job) => (sweep.params.length && job.name === sweep.name ? job.id : jobTitle(job));
   return present([
     { title: "Job", head: sort && el("a", { id: "unsorted", href: changed({ sort: null }) }, "Job"), cell: ({ job }) => jobLink(job, label(job)) },
-    { title: "State", cell: ({ job }) => badge(job.state) },
+    { title: "State", cell: ({ job }) => jobBadge(job) },
+    sweep.targets.length > 1 && { title: "Target", cell: ({ job }) => job.target },
     sweep.params.map((name) => sortable(name, "value", ({ job }) => briefResult(job.params[name]))),
     sweep.results.slice(0, RESULT_COLUMNS).map(resultColumn),
     { title: "Time", kind: "number", cell: ({ seconds }) => duration(seconds) },
