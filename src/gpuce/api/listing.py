@@ -1,6 +1,6 @@
 """The JSON of a listing, in which a sweep is one row."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from gpuce.api.types import JobView, Resources, StateName
 
@@ -17,10 +17,12 @@ class SweepView(TypedDict):
     user: str
     # That of its first job, and all at which it has jobs.
     target: str
-    targets: list[str]
+    targets: NotRequired[list[str]]
     host: str | None
     # That of its most active job or, once all have ended, of its worst.
     state: StateName
+    # Whether the target of one of its running jobs, or of the next, is out of reach.
+    stale: NotRequired[bool]
     # Of its jobs that have not been purged, in all and by state. The most telling state comes first.
     count: int
     counts: dict[str, int]

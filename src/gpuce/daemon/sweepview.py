@@ -61,6 +61,7 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
         "targets": targets,
         "host": shown["host"],
         "state": next(filter(counts.get, _MOST_TELLING)).value,
+        "stale": any(job.stale for job in (*running, *waiting)),
         "count": counts.total(),
         "counts": {state.value: counts[state] for state in _MOST_TELLING if counts[state]},
         "params": list(shown["params"]),
