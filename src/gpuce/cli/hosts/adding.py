@@ -57,7 +57,9 @@ def add(
         raise Refused("--python and --migrate are for ssh; nothing is installed for a site's service")
     with (
         _consent(ssh if migrate else None),
-        open_host(host.server, os.environ, host.for_agent, host.timeout, False, name) as there,
+        open_host(
+            host.server, host.with_token(os.environ), host.for_agent, host.timeout, False, name
+        ) as there,
     ):
         _bring_up_queue(there, name, installation)
         devices, warnings = _examine(there, name, host.on, over_ssh=ssh is not None)

@@ -87,7 +87,9 @@ class _Look(threading.Thread):
                 self._connection = SshConnection(ssh_to(self.name, host, unattended=True), installs=False)
                 row["version"] = self._connection.greeting()["release"]
             else:
-                self._connection = open_host(host.server, os.environ, None, host.timeout, True)
+                self._connection = open_host(
+                    host.server, host.with_token(os.environ), None, host.timeout, True
+                )
             devices = self._connection.call(calls.GPUS, {"target": host.on, "environ": {}, "required": False})
         except GpuceError as error:
             row.update(
