@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -24,6 +25,8 @@ LOGIN_SECONDS = 20
 _PASSING = "_", "SHLVL", "PWD", "OLDPWD", "GPUCE_DUMP", "GPUCE_SERVER"
 # tcsh is no login shell once it has a command.
 _CSH_LOGIN = "if (-r /etc/csh.login) source /etc/csh.login\nif (-r ~/.login) source ~/.login\n"
+# The folder of each shell that is being waited for, by its process group.
+_running: dict[int, str] = {}
 
 
 class ShellOutcome(NamedTuple):
@@ -41,7 +44,7 @@ def login_environ(environ: Mapping[str, str] = os.environ, seconds: float = LOGI
     command = [shell, "-c", _CSH_LOGIN + DUMP] if shell.endswith("csh") else [shell, "-l", "-c", DUMP]
     with suppress(OSError):
         outcome = variables_after(command, environ, seconds)
-        if outcome.variables is None and outcome.status is not None:
+        if outcome.variables is None and outcome.status == 0:
             # The profile may have become another shell, which then takes its commands from its input.
             outcome = variables_after(command, environ, seconds, DUMP + "\n")
         if outcome.variables is not None:
@@ -67,15 +70,25 @@ def variables_after(
                 env={**environ, "GPUCE_DUMP": f"{folder}/variables"},
                 start_new_session=True,
             )
+            _running[shell.pid] = folder
             try:
                 status = shell.wait(seconds)
             except subprocess.TimeoutExpired:
                 os.killpg(shell.pid, signal.SIGKILL)
                 status = None
+            del _running[shell.pid]
             output.seek(max(os.fstat(output.fileno()).st_size - 2000, 0))
             printed = output.read(2000).decode(errors="replace")
         variables = _dumped(f"{folder}/variables") if status == 0 else None
     return ShellOutcome(variables, status, printed)
+
+
+def end_shells() -> None:
+    """For an agent that is about to exit, after which nothing would enforce their time limits."""
+    for group, folder in _running.copy().items():
+        with suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def lasting(environ: Mapping[str, str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from gpuce import __version__
 from gpuce.agent.dispatch import Agent, refusal
 from gpuce.agent.handlers import bind_all
+from gpuce.agent.login import end_shells
 from gpuce.connections.ssh.messages import (
     NO_CALL,
     AgentGreeting,
@@ -48,6 +49,7 @@ def serve() -> None:
                 threading.Thread(target=_answer, args=(agent, wire, number, message), daemon=True).start()
             except RuntimeError:
                 wire.send(number, pack({"error": "can start no more threads; see your limits there"}))
+    end_shells()
 
 
 def _answer(agent: Agent, wire: Wire, number: int, message: bytes) -> None:

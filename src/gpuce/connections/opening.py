@@ -55,7 +55,7 @@ def open_host(
     if not address.startswith("ssh://"):
         from gpuce.connections.service import ServiceConnection
 
-        return ServiceConnection(address, environ, timeout)
+        return ServiceConnection(address, environ, timeout, setup, name)
     from gpuce.connections.ssh.connection import SshConnection
     from gpuce.connections.ssh.openssh import OpenSsh
 

@@ -245,9 +245,9 @@ class OpenSsh:
             command, stdin=DEVNULL, capture_output=True, env=self.environ, timeout=self._login_seconds
         )
         if done.returncode:
-            raise Unreachable(
-                f"ssh cannot use its settings for {self.name}: {failures.last_words(done.stderr)}"
-            )
+            # Its last line only counts the faults.
+            fault = failures.last_words(done.stderr.partition(b"\n")[0])
+            raise Unreachable(f"ssh cannot use its settings for {self.name}: {fault}")
         pairs = (line.partition(" ") for line in os.fsdecode(done.stdout).splitlines())
         return {key: value for key, _, value in pairs if value != "none" or key == "sessiontype"}
 
