@@ -217,8 +217,12 @@ class SshdHosts(Hosts):
         super().__init__(Account(home, home / "project", environ, running.user))
         _give_to_alice(home)
         for name in self.names:
-            (cards / name).mkdir(exist_ok=True)
-            self._hosts[name] = SshdHost(name, running, Standin(library, cards / name, CARDS))
+            (own := cards / name).mkdir(exist_ok=True)
+            # Slurm's two nodes are this one machine, and would contend for the same cards. So it has no driver.
+            if name != "login":
+                (own / "lib").unlink(missing_ok=True)
+                (own / "lib").symlink_to(library)
+            self._hosts[name] = SshdHost(name, running, Standin(own / "lib", own, CARDS))
 
     def installed(self, name):
         """A host as `gpuce host add` leaves it. The laptop knows nothing of it.
@@ -281,9 +285,7 @@ def sshd_lab(library, slurm):
     """Starts the lab, and gives a function that makes `SshdHosts` in it, for one test at a time."""
     cards = Path(tempfile.mkdtemp(prefix="gpuce-lab-", dir="/var/tmp"))
     cards.chmod(0o755)
-    environ = (
-        f"LD_LIBRARY_PATH={library} NVML_STANDIN_TABLE={cards}/%h/nvml-table.txt GPUCE_SYSFS={cards}/%h/sys"
-    )
+    environ = f"LD_LIBRARY_PATH={cards}/%h/lib NVML_STANDIN_TABLE={cards}/%h/nvml-table.txt GPUCE_SYSFS={cards}/%h/sys"
     # So that a host has only the gpuce that was sent to it.
     hidden = [Path(gpuce.__file__).parent, *[sys.prefix] * (sys.prefix != sys.base_prefix)]
     variables = {"WITH_SLURM": str(int(slurm)), "HOST_ENV": environ, "HIDE": " ".join(map(str, hidden))}
