@@ -127,7 +127,8 @@ def test_a_host_takes_over_orphaned_batch_jobs_once(gpuce, login2, ending):
     assert [job["host"] for job in gpuce.json("ls", "--all")] == ["login2", "login2", "login2", None]
     assert [starts(gpuce, job) for job in (first, second, unwanted, at_home)] == [1] * 4
     assert gpuce.json("usage")["total"]["jobs"] == 4
-    assert "used on login2" in gpuce.refusal("submit", *ON_TORQUE, "--key", "k", *gated())
+    assert gpuce.submit(*ON_TORQUE, "--key", "k", *gated()) == first
+    assert "is different" in gpuce.refusal("submit", *ON_TORQUE, "--key", "k", *gated(3))
 
 
 def test_a_host_that_was_only_stalled_starts_nothing_twice(gpuce, login2):
@@ -291,7 +292,7 @@ def test_a_subjects_control_reaches_only_its_own_jobs_on_another_host(tmp_path):
         await neighbourhood.control(
             reader, ann, {"verb": "cancel", "asked_at": 0, **job_filter([f"{anns}-{bobs}"])}
         )
-        assert [one["ids"] for one in messages.read(bench.home, "other").asked.values()] == [[str(anns)]]
+        assert [one["ids"] for one in messages.read(bench.home, "other").cancels.values()] == [[str(anns)]]
 
     on_a_bench(tmp_path, test)
 

@@ -95,5 +95,7 @@ class JobNews(TypedDict):
 class QueueNews(TypedDict):
     # By key. A batch that the queue does not have is left out.
     batches: dict[str, BatchStates]
+    # The keys that another login node has taken, whose queue does not show their batches at present.
+    out_of_sight: list[str]
     jobs: list[JobNews]
     cursor: str

@@ -79,7 +79,7 @@ class OuterJob:
 
     async def _cancel_all(self, reason: str) -> None:
         ranges = [submission.ids for submission in self._local_submissions()]
-        selection = Selection(self._queue.store, ranges, Criteria())
+        selection = Selection(self._queue.store, ranges, Criteria(target="local"))
         await Control(self._queue, "cancel", selection, time.time(), reason).carry_out()
 
     async def _stop_once_empty(self) -> None:
@@ -88,9 +88,13 @@ class OuterJob:
         self._stop("the batch job around it is over")
 
     def _local_submissions(self) -> list[Submission]:
+        """Those that have unfinished jobs on this machine."""
         store = self._queue.store
-        unfinished = map(store.submissions.get, store.tallies.submissions(UNFINISHED))
-        return [submission for submission in unfinished if submission.spec.target == "local"]
+        forms = (
+            store.submissions.outline(first_id, revision)
+            for first_id, revision, _, _ in store.tallies.by_submission(UNFINISHED)
+        )
+        return list({form.id: form for form in forms if form.spec.target == "local"}.values())
 
 
 def note_outer_job(home: Home, environ: Mapping[str, str]) -> None:

@@ -133,7 +133,8 @@ class ExplainingHandlers:
                 f"there is no job file for sweep:{first.submission.id}, since its parameters are no longer "
                 f"stored, as after a purge of some of its jobs; name one job, such as {first.id}"
             )
-        are_alike = len(reader.store.tallies.revisions(first.submission.id)) == 1
+        revisions = set(reader.store.tallies.revisions(first.submission.id))
+        are_alike = len(revisions) == 1 or revisions <= set(first.submission.places.values())
         return await asyncio.to_thread(resubmission.sweep_file, record, first, are_alike, first.attempts > 0)
 
     async def _parts(self, caller: Caller, ids: list[str], strict: bool) -> list[_HostsJobs]:

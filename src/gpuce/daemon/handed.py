@@ -27,7 +27,6 @@ from gpuce.connections.logs import log_file
 from gpuce.daemon import keys
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
-from gpuce.daemon.failures.logfiles import log_starts
 from gpuce.daemon.jobreader import JobReader
 from gpuce.daemon.jobs import JobHandlers
 from gpuce.daemon.remote.files import open_plain
@@ -36,22 +35,31 @@ from gpuce.model.errors import NotFound, TooLarge
 from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNSTARTED, State
+from gpuce.queue import records
 from gpuce.queue.queue import Queue
+from gpuce.shepherd.files import read_log_start
 from gpuce.store.jobs import Criteria
+from gpuce.system import owners
 from gpuce.system.ownertasks import PATIENCE_SECONDS
 from gpuce.system.slices import in_slices
 from gpuce.targets.direct import STREAMS
+from gpuce.targets.jobfiles import files_of
 from gpuce.targets.orders import log_paths
 
 # Of logs, in one answer.
 _MOST_BYTES = 1 << 20
 # A follower is answered no sooner, however busy the queue is. Nothing tells of a change on another login node.
 _SHORTEST_WAIT, _NEIGHBOUR_WAIT = 0.1, 2
+# A job may have gone on to further attempts since another login node's store was copied.
+_UNSEEN_ATTEMPTS = 3
+
+_Found = tuple[JobReader, Submission]
 
 
 class HandedHandlers:
     def __init__(self, queue: Queue, jobs: JobHandlers) -> None:
         self._queue, self._home, self._jobs = queue, queue.site.home, jobs
+        self._hosts = jobs.neighbourhood
 
     def bindings(self) -> list[Binding]:
         return [bind(calls.FOLLOW, self.follow), bind(calls.GIVE_BACK, self.give_back)]
@@ -59,13 +67,13 @@ class HandedHandlers:
     async def follow(self, caller: Caller, params: FollowParams) -> QueueNews:
         if len(params["keys"]) > MOST_IN_A_BATCH or len(params["jobs"]) > MOST_ASKED_ABOUT:
             raise TooLarge(f"one call may name {MOST_IN_A_BATCH:,} batches and {MOST_ASKED_ABOUT} jobs")
-        batches = await self._batches(caller, params["keys"])
+        batches, out_of_sight = await self._batches(caller, params["keys"])
         if timeout := params["timeout"]:
-            if any(reader is not self._jobs.own for reader, _ in batches.values()):
+            if out_of_sight or any(reader is not self._jobs.own for reader, _ in batches.values()):
                 timeout = min(timeout, _NEIGHBOUR_WAIT)
             await asyncio.sleep(pause := min(timeout, _SHORTEST_WAIT))
             await self._queue.changes.after(params["cursor"], timeout - pause)
-            batches = await self._batches(caller, params["keys"])
+            batches, out_of_sight = await self._batches(caller, params["keys"])
         cursor, room, jobs = self._queue.changes.cursor, _MOST_BYTES, []
         states = {key: await _states(*batch) async for key, batch in in_slices(batches.items())}
         async for position in in_slices(params["jobs"]):
@@ -75,9 +83,18 @@ class HandedHandlers:
                 room -= (
                     sum(len(news["attempt"][stream]["data"]) for stream in STREAMS) if news["attempt"] else 0
                 )
-        return {"batches": states, "jobs": jobs, "cursor": cursor}
+        return {"batches": states, "out_of_sight": out_of_sight, "jobs": jobs, "cursor": cursor}
 
     async def give_back(self, caller: Caller, params: SomeJobs) -> list[str]:
+        """Only the daemon that has a job can be sure of it, so a login node that has gone keeps its local jobs."""
+        _, *others = await self._jobs.readers(caller, params["ids"], strict=False, looking=False)
+        given = await self.give_back_own(caller, params)
+        for reader in others:
+            if caller.principal.subject is None and not self._hosts.has_gone(reader.host):
+                given += await self._hosts.pass_on(reader.host, caller, calls.GIVE_BACK, params)
+        return given
+
+    async def give_back_own(self, caller: Caller, params: SomeJobs) -> list[str]:
         queue, given = self._queue, IdRanges()
         selection = await select(queue.store, caller, job_filter(params["ids"]), looking=False)
 
@@ -97,26 +114,35 @@ class HandedHandlers:
                         target.attempts[job.id] for job in page if job.id in target.attempts and is_free(job)
                     ]
                     await queue.take_back(target, held)
-                for job in page:
-                    if job.life is None and is_free(job):
-                        queue.ledger.cancel(job, "its submitter has taken it back", GIVEN_BACK)
-                        given.update([job.id])
+                free = [job for job in page if job.life is None and is_free(job)]
+                for job in free:
+                    queue.ledger.cancel(job, records.TAKEN_BACK, GIVEN_BACK)
+                    given.update([job.id])
+                # They will run elsewhere, so a store that loses this commit must still find out.
+                with owners.on_behalf_of(os.geteuid()):
+                    await asyncio.to_thread(records.note_given_back, self._home, free)
         queue.wake_all()
         return given.words()
 
-    async def _batches(self, caller: Caller, words: Sequence[str]) -> dict[str, tuple[JobReader, Submission]]:
-        """A key is its owner's alone. Its batch may be in the queue of another login node."""
-        found: dict[str, tuple[JobReader, Submission]] = {}
-        readers = [self._jobs.own]
-        async for word in in_slices(words):
-            key = keys.key_of(caller.principal, word)
-            if len(readers) == 1 and not self._queue.store.submissions.with_key(key):
-                readers += await self._jobs.neighbours()
-            for reader in readers:
-                if (submission := reader.store.submissions.with_key(key)) and submission.origin:
-                    found[word] = reader, submission
-                    break
-        return found
+    async def _batches(self, caller: Caller, words: Sequence[str]) -> tuple[dict[str, _Found], list[str]]:
+        """With the keys whose batches are out of sight. A key is its owner's alone."""
+        wanted = {word: keys.key_of(caller.principal, word) async for word in in_slices(words)}
+        found: dict[str, _Found] = {}
+
+        async def look_in(*readers: JobReader) -> None:
+            async for word, key in in_slices(list(wanted.items())):
+                for reader in readers:
+                    if word in wanted and (submission := reader.store.submissions.with_key(key)):
+                        found[word] = reader, submission
+                        del wanted[word]
+
+        await look_in(self._jobs.own)
+        if wanted:
+            # Looking at the other login nodes may take their batches over.
+            await look_in(self._jobs.own, *await self._hosts.listed(lately=True))
+        taken = [word for word, key in wanted.items() if await self._hosts.holder_of(key)]
+        await look_in(self._jobs.own, *(await self._hosts.listed(lately=True) if taken else ()))
+        return found, [word for word in taken if word in wanted]
 
     async def _news(
         self, caller: Caller, reader: JobReader, job: StoredJob, position: JobPosition, room: int
@@ -131,7 +157,7 @@ class HandedHandlers:
             "state": job.state.value,
             "reason": reason,
             "reason_code": reason_code,
-            "stale": job.stale,
+            "stale": job.stale or (job.state not in FINAL and self._hosts.has_gone(reader.host)),
             "attempt": None,
         }
         if not 0 < number <= len(receipts):
@@ -145,7 +171,8 @@ class HandedHandlers:
         again = not (is_last and job.state in FINAL and job.ended_at == receipt.get("ended_at"))
         # Subjects may share an account, so for them the account's rights are not enough.
         within = None if caller.principal.subject is None else self._home.job_folder(job.id)
-        read = partial(self._logs, job, number, position, max(room, 0), within)
+        serial = job.serial + _UNSEEN_ATTEMPTS * (reader is not self._jobs.own)
+        read = partial(self._logs, job, serial, number, position, max(room, 0), within)
         pieces = await reader.files.read(job.submission.owner.uid, read, PATIENCE_SECONDS)
         if pieces is None:
             return {**news, "stale": True}
@@ -163,13 +190,23 @@ class HandedHandlers:
         return news
 
     def _logs(
-        self, job: StoredJob, attempt: int, position: JobPosition, room: int, within: str | None
+        self,
+        job: StoredJob,
+        last_serial: int,
+        attempt: int,
+        position: JobPosition,
+        room: int,
+        within: str | None,
     ) -> tuple[dict[Stream, LogPiece], bool]:
         """One attempt's output from that position on, and whether it has more. It blocks."""
         paths = {stream: log_file(stream, *log_paths(job, self._home)) for stream in STREAMS}
         # The sizes come first, so that nothing is sent of an attempt whose start is not known yet.
-        sizes = {stream: os.path.getsize(path) if path else 0 for stream, path in paths.items()}
-        starts = log_starts(job, self._home, job.serial) if job.attempts > 1 else {}
+        sizes = {stream: _size(path, within) if path else 0 for stream, path in paths.items()}
+        serials = range(1, last_serial + 1) if last_serial > 1 else ()
+        noted = filter(None, (read_log_start(files_of(job, self._home, serial)) for serial in serials))
+        starts = (
+            {start.attempt: start for start in noted} if job.attempts > 1 or last_serial > job.serial else {}
+        )
         pieces: dict[Stream, LogPiece] = {}
         more = False
         for stream, path in paths.items():
@@ -180,6 +217,15 @@ class HandedHandlers:
             more |= end - begin > room // 2 and data is not None
             pieces[stream] = {"data": b64encode(data or b"").decode(), "end": begin + len(data or b"")}
         return pieces, more
+
+
+def _size(path: str, within: str | None) -> int:
+    """Only opening a file makes NFS ask its server, and a size that is out of date would cut a log short."""
+    try:
+        with open_plain(path, within) as log:
+            return os.fstat(log.fileno()).st_size
+    except NotFound:
+        return 0
 
 
 def _read(path: str, offset: int, size: int, within: str | None) -> bytes | None:

@@ -38,7 +38,7 @@ from gpuce.api.types import (
     RecentJobs,
     WaitResult,
 )
-from gpuce.daemon import bounds
+from gpuce.daemon import bounds, keys
 from gpuce.daemon.access import Caller
 from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.hosts.neighbourhood import Neighbourhood
@@ -51,12 +51,13 @@ from gpuce.daemon.submitting import Submitting
 from gpuce.daemon.views import size_of
 from gpuce.model.errors import Forbidden, NotFound, Refused
 from gpuce.model.ids import IdRanges
-from gpuce.model.job import StoredJob
+from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import UNFINISHED, VERBS, State
 from gpuce.queue.controls import Control
 from gpuce.queue.queue import Queue
 from gpuce.store import names
 from gpuce.store.jobs import Whose
+from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
 
 # However many jobs wait, `ls` shows this many that have ended.
@@ -76,7 +77,7 @@ class JobHandlers:
         self, queue: Queue, settings: SettingsFollower, submitting: Submitting, neighbourhood: Neighbourhood
     ) -> None:
         self._queue, self._home = queue, queue.site.home
-        self._settings, self._submitting, self._neighbourhood = settings, submitting, neighbourhood
+        self._settings, self._submitting, self.neighbourhood = settings, submitting, neighbourhood
         self.own = JobReader(queue.store, self._home, self._home.instance, queue.explain)
         # For each user, which bounds the pages that are in memory for them.
         self._listing: dict[int, asyncio.Semaphore] = defaultdict(
@@ -101,25 +102,30 @@ class JobHandlers:
     async def find(self, caller: Caller, word: str) -> StoredJob:
         return (await self.one(caller, word))[1]
 
-    async def neighbours(self) -> list[JobReader]:
-        return await self._neighbourhood.listed(lately=True)
-
     async def submit(self, caller: Caller, params: JobRequest) -> Accepted:
-        submission, remarks = await self._submitting.submit(params, caller, self._check_own)
-        first = self._queue.job(submission.id)
-        return {
-            "id": submission.id,
-            "count": submission.count,
-            "sweep": submission.sweep,
-            "target": (first or submission).spec.target,
-            "warnings": list(dict.fromkeys([*submission.warnings, *remarks])),
-        }
+        """The host that has taken its key decides, since that may be running the jobs already."""
+        hosts, key = self.neighbourhood, keys.key_of(caller.principal, params["options"].get("key", ""))
+        if "key" not in params["options"] or (host := await hosts.holder_of(key)) is None:
+            return await self.submit_own(caller, params)
+        reader = await hosts.reader_of(host)
+        if self._queue.store.submissions.with_key(key):  # It has been taken over.
+            return await self.submit_own(caller, params)
+        if not hosts.has_gone(host) and caller.scopes is None:
+            return await hosts.pass_on(host, caller, calls.SUBMIT, params)
+        if reader and (first := await self._submitting.repeated_in(reader.store, key, params, caller)):
+            return _accepted(first, reader.store, [])
+        await hosts.inherit_key(host, key)
+        return await self.submit_own(caller, params)
+
+    async def submit_own(self, caller: Caller, params: JobRequest) -> Accepted:
+        submission, remarks = await self._submitting.submit(params, caller, self._stores_with)
+        return _accepted(submission, self._queue.store, remarks)
 
     async def preview(self, caller: Caller, params: JobRequest) -> Preview:
-        return await self._submitting.preview(params, caller, self._check_own)
+        return await self._submitting.preview(params, caller, self._stores_with)
 
     async def recent(self, caller: Caller, params: NoParams) -> RecentJobs:
-        others = await self._neighbourhood.listed(lately=True)
+        others = await self.neighbourhood.listed(lately=True)
         async with self._listing[caller.principal.uid]:
             return await self._recent(caller, others)
 
@@ -150,7 +156,7 @@ class JobHandlers:
 
     async def jobs(self, caller: Caller, params: ListParams) -> JobPage:
         if params["ids"] is None:
-            readers = [self.own, *await self._neighbourhood.listed(lately=False)]
+            readers = [self.own, *await self.neighbourhood.listed(lately=False)]
         else:
             readers = await self.readers(caller, params["ids"], params["strict"])
         async with self._listing[caller.principal.uid]:
@@ -182,14 +188,14 @@ class JobHandlers:
         if params["ids"] is not None:
             return await self.readers(caller, params["ids"], params["strict"])
         searches = any(params.get(name) for name in job_filter()) or params["flat"] or params["sort"]
-        return [self.own, *await self._neighbourhood.listed(lately=not (searches or params["every_host"]))]
+        return [self.own, *await self.neighbourhood.listed(lately=not (searches or params["every_host"]))]
 
     async def show(self, caller: Caller, params: OneJob) -> JobHistory:
         reader, job = await self.one(caller, params["job"])
         return await reader.show(caller, job)
 
     async def latest(self, caller: Caller, params: NoParams) -> LatestJob:
-        readers = self.own, *await self._neighbourhood.listed(lately=True)
+        readers = self.own, *await self.neighbourhood.listed(lately=True)
         return {"id": max(filter(None, (reader.latest(caller) for reader in readers)), default=None)}
 
     async def select(self, caller: Caller, params: SelectParams) -> list[str]:
@@ -238,7 +244,7 @@ class JobHandlers:
                 f"a token cannot change {flag(min(names))} of the jobs in the queue of {others[0].host}"
             )
         # First, since it may take their jobs over.
-        parts = [await self._neighbourhood.control(reader, caller, params) for reader in others]
+        parts = [await self.neighbourhood.control(reader, caller, params) for reader in others]
         parts.insert(0, await self.control_own(caller, params))
         return {
             "changed": [ids for part in parts for ids in part["changed"]],
@@ -313,7 +319,7 @@ class JobHandlers:
             async for word in in_slices(words)
             if len(word.ids) > 1 or not word.is_in(self.own.store, whose)
         ]
-        others = await self._neighbourhood.holding([word.ids for word in in_doubt]) if in_doubt else []
+        others = await self.neighbourhood.holding([word.ids for word in in_doubt]) if in_doubt else []
         readers = {self.own: None}
         async for word in in_slices(in_doubt):
             having = [reader for reader in (self.own, *others) if word.is_in(reader.store, whose)]
@@ -322,10 +328,14 @@ class JobHandlers:
             readers |= dict.fromkeys(having)
         return list(readers)
 
-    async def _check_own(self, caller: Caller, texts: Sequence[str]) -> None:
-        """A job can wait only for those of its own queue."""
-        if others := (await self.readers(caller, texts, strict=True))[1:]:
+    async def _stores_with(self, caller: Caller, texts: Sequence[str]) -> list[Store]:
+        """For jobs that a new one is to wait for. An allocation's queue would not last until another's have ended."""
+        if texts:
+            self.neighbourhood.expect_changes()
+        own, *others = await self.readers(caller, texts, strict=True)
+        if others and self._home.in_allocation:
             raise Refused(f"those jobs are in the queue of {others[0].host}; submit this one there")
+        return [reader.store for reader in (own, *others)]
 
     async def _absent(self, caller: Caller, word: IdWord) -> Refused:
         if caller.principal.subject is not None:
@@ -341,6 +351,16 @@ class JobHandlers:
             else "`gpuce ls --all` lists those that there are"
         )
         return NotFound(f"there is no {'pretend ' if self._home.pretend else ''}job {word.text}; {why}")
+
+
+def _accepted(submission: Submission, store: Store, remarks: list[str]) -> Accepted:
+    return {
+        "id": submission.id,
+        "count": submission.count,
+        "sweep": submission.sweep,
+        "target": (store.jobs.get(submission.id) or submission).spec.target,
+        "warnings": list(dict.fromkeys([*submission.warnings, *remarks])),
+    }
 
 
 async def _words(ids: IdRanges) -> list[str]:

@@ -22,7 +22,7 @@ from gpuce.daemon.hosts.neighbourhood import Neighbourhood
 from gpuce.daemon.jobs import JobHandlers
 from gpuce.daemon.notifying import Notifier
 from gpuce.daemon.server import SocketServer
-from gpuce.daemon.service import all_bindings
+from gpuce.daemon.service import all_bindings, for_other_hosts
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.submitting import Submitting
 from gpuce.home import Home
@@ -112,7 +112,7 @@ class Daemon:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._outer_job.end)
         self._queue.start()
         self._spawn(Notifier(self._queue, self._jobs.own, self._server.gate.is_banned).run())
-        self._spawn(self._neighbourhood.run(self._jobs.control_own))
+        self._spawn(self._neighbourhood.run(for_other_hosts(self._queue, self._jobs)))
         for listener in self._listeners:
             self._spawn(self._server.accept(listener))
         if self._home.system:

@@ -7,9 +7,10 @@ daemon reads another host's: from a copy. Where the trouble is a lack of room, i
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
 import tempfile
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NoReturn
 
 from gpuce.api import calls
@@ -26,11 +27,14 @@ from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.submitting import Submitting
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
+from gpuce.model.job import StoredJob
 from gpuce.model.states import FINAL
 from gpuce.queue.queue import Queue
 from gpuce.store.store import Store
 from gpuce.system import context
 from gpuce.system.reserve import DiskReserve
+from gpuce.targets import jobfiles
+from gpuce.targets.host.batches import was_sent
 
 _READING = (
     *(calls.RECENT, calls.JOBS, calls.LISTING, calls.SHOW, calls.WHY, calls.WAIT),
@@ -56,7 +60,7 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
         if reader := await Neighbour(home, home.instance).reader(fresh=True):
             cleaner = Queue(home, reader.store, reserve, _run_nothing).cleaner
             async for page in (await select(reader.store, caller, params, looking=False)).only(FINAL).pages():
-                await cleaner.purge(page)
+                await cleaner.purge(await asyncio.to_thread(_set_apart_handed, page, home))
         raise RestartNeeded("there may be room now")
 
     # The store stays open, and nothing is left of it when this process is killed.
@@ -72,6 +76,20 @@ async def serve_reads(home: Home, client: socket.socket, ready: Callable[[], Non
     bindings.append(bind(calls.CONTROL, delete_files))
     ready()
     await SocketServer(queue, settings, bindings, _stop).converse(client)
+
+
+def _set_apart_handed(jobs: Sequence[StoredJob], home: Home) -> list[StoredJob]:
+    """Returns the others. It blocks.
+
+    Only a daemon can bring a host's results home, and it needs the submission's files for that. So of a submission
+    that a host has, only the copies of the host's logs go.
+    """
+    folders = {job.submission.id: home.submission_folder(job.submission.id) for job in jobs}
+    handed = {first for first, folder in folders.items() if os.path.isdir(f"{folder}/{jobfiles.HANDED}")}
+    jobfiles.remove(
+        [job for job in jobs if job.submission.id in handed and was_sent(job.submission, home)], home
+    )
+    return [job for job in jobs if job.submission.id not in handed]
 
 
 def _run_nothing(work: Coroutine[Any, Any, None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -64,6 +65,12 @@ class _JobFileDraft:
     def __init__(self, subject: str, submission: Submission, has_started: bool) -> None:
         self._subject, self._spec = subject, submission.spec
         self.options = options_of(submission)
+        if submission.revision in submission.places.values():
+            # What differs among its places came from their own defaults.
+            for revision in filter(None, submission.places.values()):
+                for name in json.loads(revision)["fields"].keys() - {"cwd"}:
+                    self.options.pop(name, None)
+            self.options["on"] = ",".join(submission.places)
         self.remarks: list[str] = []
         self._check_script()
         if self._spec.sandbox is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gpuce.daemon.binding import Binding
+from gpuce.api import calls
+from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.explaining import ExplainingHandlers
 from gpuce.daemon.handed import HandedHandlers
 from gpuce.daemon.jobs import JobHandlers
@@ -16,6 +17,15 @@ from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.usage import UsageHandlers
 from gpuce.daemon.users import UserHandlers
 from gpuce.queue.queue import Queue
+
+
+def for_other_hosts(queue: Queue, jobs: JobHandlers) -> list[Binding]:
+    """What a host that shares the state folder passes on is never passed on again."""
+    return [
+        bind(calls.SUBMIT, jobs.submit_own),
+        bind(calls.CONTROL, jobs.control_own),
+        bind(calls.GIVE_BACK, HandedHandlers(queue, jobs).give_back_own),
+    ]
 
 
 def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) -> list[Binding]:

@@ -45,6 +45,7 @@ from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import planned_view
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, NoProgram, Refused, TooLarge
+from gpuce.model.ids import IdRanges
 from gpuce.model.job import EDITION, Principal, Submission
 from gpuce.model.states import UNFINISHED
 from gpuce.model.units import counted
@@ -55,6 +56,7 @@ from gpuce.settings import Settings
 from gpuce.shepherd.program import script_hint
 from gpuce.store.footprints import DEPENDENCY_BYTES, Footprint
 from gpuce.store.jobs import Whose
+from gpuce.store.store import Store
 from gpuce.store.submissions import LARGE_BYTES, Key, size_of
 from gpuce.system import owners
 from gpuce.system.context import out_of_reach
@@ -69,8 +71,8 @@ _FEW_WORDS = 1000
 _MOST_PLACES = 64
 
 
-# Refuses ids that a job cannot wait for.
-CheckIds = Callable[[Caller, Sequence[str]], Awaitable[None]]
+# Refuses ids that a job cannot wait for. It gives our store, and then those of the other hosts that have some.
+CheckIds = Callable[[Caller, Sequence[str]], Awaitable[list[Store]]]
 # By target.
 Requests = dict[str, Request]
 
@@ -103,6 +105,14 @@ class Submitting:
         async with self._in_turn(params, caller):
             return await self._preview(params, caller, check_ids)
 
+    async def repeated_in(
+        self, store: Store, key: str, params: JobRequest, caller: Caller
+    ) -> Submission | None:
+        """The submission that it repeats, in another host's store."""
+        return await self._repeated(
+            store, key, next(iter((await self._requests(params, caller, {})).values()))
+        )
+
     def _in_turn(self, params: JobRequest, caller: Caller) -> AbstractAsyncContextManager[object]:
         """A single job with a short command never waits behind large submissions."""
         words = params["command"]
@@ -122,7 +132,7 @@ class Submitting:
         request = next(iter(requests.values()))
         key = keys.key_of(caller.principal, request.key or params["nonce"])
         async with self._key_locks.setdefault(key, asyncio.Lock()):
-            repeated = await self._repeated(key, request)
+            repeated = await self._repeated(self._store, key, request)
             submission = repeated or await self._take(requests, refusals, key, caller, check_ids)
             self._queue.targets.local.shepherding.pool.guard()
             if repeated and await self._queue.intake.is_confirmed(repeated):
@@ -358,10 +368,10 @@ class Submitting:
         finally:
             await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
 
-    async def _repeated(self, key: str, request: Request) -> Submission | None:
-        if (first := self._store.submissions.with_key(key)) is None:
+    async def _repeated(self, store: Store, key: str, request: Request) -> Submission | None:
+        if (first := store.submissions.with_key(key)) is None:
             return None
-        stored = self._store.submissions.key(first.id).fingerprint
+        stored = store.submissions.key(first.id).fingerprint
         if not await asyncio.to_thread(keys.repeats, request, key, first, stored):
             raise Refused(
                 f"the key {request.key!r} belongs to job {first.id}, which is different; use another"
@@ -376,17 +386,17 @@ class Submitting:
         lists = [("after_any", request.after_any), ("after", request.after)]
         for option, words in lists + [("after_each", words) for words in request.after_each]:
             try:
-                await check_ids(caller, words)
+                stores = await check_ids(caller, words)
             except Refused as error:
                 raise Refused(f"{option}: {error}") from None
-            earlier = awaited
-            selection = await select(self._store, caller, job_filter(words), looking=True)
-            found = await selection.ids()
+            earlier, found, shared = awaited, IdRanges(), len(stores) > 1
+            for store in stores:
+                await (await select(store, caller, job_filter(words), looking=True)).add_ids_to(found)
             async for ids in in_slices(
                 await asyncio.to_thread(found.ranges) if found.is_scattered else found.ranges()
             ):
                 place = awaited - earlier if option == "after_each" else None
-                after.append(After(ids.start, ids.stop, option != "after_any", place))
+                after.append(After(ids.start, ids.stop, option != "after_any", place, shared))
                 if (awaited := awaited + len(ids)) > bounds.MOST_AWAITED:
                     raise TooLarge(f"after: a job may wait for up to {bounds.MOST_AWAITED:,} others")
             if option == "after_each" and awaited - earlier != request.count:
@@ -399,8 +409,8 @@ class Submitting:
         each = [(place, upon) for place, job in enumerate(request.handed) for upon in job["after"]]
         if (awaited := awaited + len(each)) > bounds.MOST_AWAITED:
             raise TooLarge(f"after: a job may wait for up to {bounds.MOST_AWAITED:,} others")
-        await check_ids(caller, [str(upon) for _, upon in each])
-        return after + [After(upon, upon + 1, True, place) for place, upon in each], awaited
+        shared = len(await check_ids(caller, [str(upon) for _, upon in each])) > 1
+        return after + [After(upon, upon + 1, True, place, shared) for place, upon in each], awaited
 
     def _context_warnings(self, wanted: Context, may_make_way: bool) -> list[str]:
         """Only root can raise a hard limit or a priority, so a daemon may be unable to pass on the submitter's."""

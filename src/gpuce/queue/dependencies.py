@@ -38,6 +38,8 @@ class After(NamedTuple):
     needs_success: bool
     # If each of them is awaited by one job only, the place in the submission of the job that awaits the first.
     place: int | None = None
+    # Those of them that this store lacks are in another host's.
+    shared: bool = False
 
 
 @dataclass(eq=False)
@@ -55,6 +57,8 @@ class Prerequisites:
     def __init__(self, store: Store, ledger: Ledger, arriving: set[int]) -> None:
         self._store, self._ledger, self._arriving = store, ledger, arriving
         self._table = store.dependencies
+        # The jobs that ours wait for, and that may be in another host's store. `ended` is told of them.
+        self.elsewhere: set[int] = set()
         self._chores: deque[tuple[Chore, Iterator[None]]] = deque()
         self._pending: set[tuple[str, int]] = set()
         self._watched: WeakSet[Needs] = WeakSet()
@@ -67,15 +71,17 @@ class Prerequisites:
 
     def add(self, submission: Submission, after: Iterable[After], restored: bool) -> Iterator[None]:
         """For a submission that is arriving. Where two name one job, the later counts."""
-        for start, stop, needs_success, place in after:
+        for start, stop, needs_success, place, shared in after:
             for upon, state in self._states(range(start, min(stop, submission.id))):
                 # One that was just purged may have failed. A restored submission may have outlived it by months.
-                if state is not None or (needs_success and not restored):
+                if state is not None or shared or (needs_success and not restored):
                     job_id = 0 if place is None else submission.id + place + upon - start
                     self._table.add(
                         dependency := Dependency(Waiter(submission.id, job_id), upon, needs_success)
                     )
-                    if state is None or state in FINAL:
+                    if state is None and shared:
+                        self.elsewhere.add(upon)
+                    elif state is None or state in FINAL:
                         self._settle(dependency, state or State.LOST)
                 yield
 
@@ -144,7 +150,7 @@ class Prerequisites:
 
     def _is_hopeless(self, dependency: Dependency) -> bool:
         other = self._store.jobs.get(dependency.upon)
-        return other is None or other.state in FINAL
+        return other.state in FINAL if other else dependency.upon not in self.elsewhere
 
     async def settled(self) -> None:
         """Returns once every ending so far has had its consequences."""

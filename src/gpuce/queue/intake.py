@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuce.home import Home
 from gpuce.model.context import Context
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
 from gpuce.queue import records
 from gpuce.queue.dependencies import Prerequisites
@@ -100,7 +100,10 @@ class Intake:
             first_id = None
             try:
                 if key and not home.is_own(instance := names.take_key(home, draft.key.name)):
-                    raise Refused(f"the key {key!r} was used on {instance}; repeat the submission there")
+                    # It is no refusal, since the jobs may be running there.
+                    raise GpuceError(
+                        f"the key {key!r} has just been used on {instance}; repeat the submission"
+                    )
                 first_id = names.take_ids(home, next_id, draft.submission.count)
                 record = replace(draft, submission=replace(draft.submission, id=first_id))
                 shared = self._site.settings.system.shared_folder if home.system else None

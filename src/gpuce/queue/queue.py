@@ -151,7 +151,7 @@ class Queue:
         """From the store of a host that has gone. One at a time."""
         self._arriving.add(submission.id)
         self.store.taking_over.set(submission.id)
-        target = self.targets.get(submission.spec.target)
+        targets = {name: self.targets.get(name) for name in submission.targets}
         async for _ in in_slices(self.ledger.take_in(submission, other)):
             pass
         self.store.submissions.set_whole(submission.id, True)
@@ -159,9 +159,10 @@ class Queue:
         self._arriving.remove(submission.id)
         for job in list(self.ledger.open.values()):
             if job.id in submission.ids:
-                self.follow(job, target)
+                self.follow(job, targets[job.spec.target])
         self.prerequisites.unblock_if_free(submission.id)
-        self.wake(target.name)
+        self.router.watch(submission)
+        self.wake_all()
 
     def revise(self, job: StoredJob, revised: Submission) -> None:
         self.ledger.revise(job, revised)

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, cycle, islice, repeat
+from itertools import chain, cycle, groupby, islice, repeat
 from typing import TypeVar
 
 import msgspec
@@ -28,6 +28,8 @@ from gpuce.queue.dependencies import After
 from gpuce.store.submissions import Key
 
 N = TypeVar("N", bound=Struct)
+
+TAKEN_BACK = "its submitter has taken it back"
 
 
 class SubmissionRecord(Struct, frozen=True, kw_only=True):
@@ -78,6 +80,8 @@ class Purge(Struct, frozen=True, array_like=True):
     at: float
     # Of each job's last attempt, by its id.
     serials: dict[int, int]
+    # They were not purged, but given back to the queue that had handed them over.
+    given_back: bool = False
 
 
 class Revised(Struct, frozen=True, array_like=True):
@@ -120,6 +124,13 @@ def remove(home: Home, first_id: int) -> None:
 
 def note_purge(home: Home, first_id: int, jobs: Sequence[StoredJob]) -> None:
     _append(_path(home, first_id) + ".purged", Purge(time.time(), {job.id: job.serial for job in jobs}))
+
+
+def note_given_back(home: Home, jobs: Sequence[StoredJob]) -> None:
+    for first_id, some in groupby(jobs, lambda job: job.submission.id):
+        with suppress(OSError):  # Without it, only a mending is lost.
+            note = Purge(time.time(), {job.id: job.serial for job in some}, given_back=True)
+            _append(_path(home, first_id) + ".purged", note)
 
 
 def purges(home: Home, first_id: int) -> list[Purge]:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import dropwhile
 
+from gpuce.api.handover import GIVEN_BACK
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
@@ -51,7 +52,7 @@ async def recover(queue: Queue) -> None:
     await _revise_as_noted(queue, first_ids)
     for first_id in first_ids:
         submission = queue.store.submissions.get(first_id)
-        if submission.count > 1:
+        if submission.count > 1 or submission.origin:
             await _cancel_purged(queue, submission)
         for name in submission.targets:
             with suppress(
@@ -104,7 +105,10 @@ async def _cancel_purged(queue: Queue, submission: Submission) -> None:
             if job.life is None:
                 # A batch's orders outlast a purge, and must not be taken for those of its next attempt.
                 job.serial = max(job.serial, purge.serials[job.id])
-            queue.cancel(job, _PURGED)
+            if purge.given_back and job.life is None:
+                queue.ledger.cancel(job, records.TAKEN_BACK, GIVEN_BACK)
+            else:
+                queue.cancel(job, records.TAKEN_BACK if purge.given_back else _PURGED)
 
 
 async def _as_owners(queue: Queue, steps: Sequence[tuple[int, _Step]]) -> None:
@@ -155,6 +159,8 @@ async def _compare_attempts(queue: Queue, submission: Submission, notes: list[Op
             continue
         if found.job.state not in FINAL and found.serial > found.job.serial:
             log.warning("job %d has an attempt that the store had lost", found.job.id)
+            if found.job.spec.target != target.name:
+                queue.ledger.revise(found.job, submission, "moved")
             queue.adopt(found, target)
 
 

@@ -211,7 +211,7 @@ class Router:
     async def _targets_awaited(self, after: Sequence[After]) -> tuple[set[str], dict[int, str]]:
         """Those of the unfinished jobs that all wait for, and by its place, that of the one which each waits for."""
         common, own = set(), {}
-        for start, stop, _, place in after:
+        for start, stop, _, place, _ in after:
             async for job in in_slices(self._store.jobs.unfinished(range(start, stop))):
                 if place is None:
                     common.add(job.spec.target)

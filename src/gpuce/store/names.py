@@ -69,6 +69,13 @@ def take_key(home: Home, key: str) -> str:
     return os.readlink(f"{home.root}/keys/{key}")
 
 
+def foreign_holder(home: Home, key: str) -> str | None:
+    """The instance that has this key, if that is another than ours."""
+    with suppress(FileNotFoundError):
+        return None if home.is_own(instance := os.readlink(f"{home.root}/keys/{key}")) else instance
+    return None
+
+
 def move_key(home: Home, key: str) -> None:
     """To this instance, if a user gave it."""
     path = f"{home.root}/keys/{key}"
@@ -79,5 +86,6 @@ def move_key(home: Home, key: str) -> None:
 
 
 def release_key(home: Home, key: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(f"{home.root}/keys/{key}")
+    if foreign_holder(home, key) is None:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{home.root}/keys/{key}")

@@ -1,6 +1,6 @@
 """What a daemon does about the others that share its state folder.
 
-It reads their jobs, passes controls on to them, and takes over the batch jobs of those that have gone.
+It reads their jobs, passes calls on to them, and takes over the batch jobs of those that have gone.
 """
 
 from __future__ import annotations
@@ -8,22 +8,27 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from math import inf
+from typing import cast
 
-from gpuce.api.calls import ControlParams
+from gpuce.api import calls
+from gpuce.api.calls import Call, ControlParams, Params, Result
 from gpuce.api.types import Changed, unchanged
+from gpuce.connections.envelope import DaemonReply
 from gpuce.daemon.access import Caller
+from gpuce.daemon.binding import Binding
 from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.hosts.takeover import take_over
 from gpuce.daemon.jobreader import JobReader
 from gpuce.daemon.selection import select
 from gpuce.daemon.settings import SettingsFollower
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import KINDS, GpuceError
 from gpuce.model.job import Submission
 from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.queue import Queue
@@ -56,8 +61,7 @@ class Neighbourhood:
         self._taking = asyncio.Lock()
         self._rescues: dict[str, asyncio.Task[None]] = {}
         self._tried_at: dict[str, float] = {}
-        # The jobs that ours wait for, and that may be in another host's store.
-        self._awaited: set[int] = set()
+        self._awaited = queue.prerequisites.elsewhere
 
     async def listed(self, lately: bool) -> list[JobReader]:
         """A listing inside an allocation is of that allocation's jobs alone."""
@@ -93,7 +97,12 @@ class Neighbourhood:
             # The other host acts with the rights of the whole account, which subjects may share.
             params = {**params, "ids": (await selection.ids()).words()}
         if not neighbour.gone:
-            return await self._pass_on(neighbour, params)
+            try:
+                # Its clock may differ from ours, and it removes the message once it has acted.
+                params = {**params, "asked_at": 1e18}
+                return await self.pass_on(reader.host, caller, calls.CONTROL, params)
+            except GpuceError as error:
+                return unchanged(str(error))
         if verb == "cancel":
             selection = selection.only(UNFINISHED)
         first_ids = {job.submission.id async for page in selection.pages() for job in page}
@@ -106,14 +115,69 @@ class Neighbourhood:
             f"no daemon is running on {reader.host}, and this host cannot reach its jobs; {verb} them there"
         )
         if verb == "cancel":
-            await asyncio.to_thread(messages.ask, self._home, reader.host, params)
+            await asyncio.to_thread(messages.leave_cancel, self._home, reader.host, params)
             await self._ask_shepherds_to_stop(selection)
             problem = (
                 f"no daemon is running on {reader.host}, so the cancel takes full effect only once one does"
             )
         return unchanged(problem)
 
-    async def run(self, control_own: Callable[[Caller, ControlParams], Awaitable[Changed]]) -> None:
+    async def pass_on(self, host: str, caller: Caller, call: Call[Params, Result], params: Params) -> Result:
+        """That host answers with the rights of the whole account. Its silence is no refusal."""
+        name, passed = secrets.token_hex(8), messages.PassedCall(call.name, params, caller.settings)
+        await asyncio.to_thread(messages.ask, self._home, host, name, passed)
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+            if reply := await asyncio.to_thread(messages.collect_answer, self._home, host, name):
+                self._neighbour(host).expect_change()
+                if "error" in reply:
+                    raise KINDS.get(reply.get("kind", ""), GpuceError)(reply["error"])
+                return cast(Result, reply["result"])
+        if passed.is_cancel:
+            raise GpuceError(f"gpuce on {host} has not answered; it will cancel the jobs when it does")
+        await asyncio.to_thread(messages.withdraw, self._home, host, name)
+        raise GpuceError(
+            f"gpuce on {host} has not answered within {_ANSWER_SECONDS} s; look at the jobs, and try again"
+        )
+
+    def has_gone(self, host: str) -> bool:
+        """As of its last reader."""
+        return host in self._known and self._known[host].gone
+
+    async def holder_of(self, key: str) -> str | None:
+        """The other host that has taken a key. A copy of its store may not show that yet, or ever."""
+        host = None if self._home.system else await asyncio.to_thread(names.foreign_holder, self._home, key)
+        if host is not None:
+            self._neighbour(host).expect_change()
+        return host
+
+    async def reader_of(self, host: str) -> JobReader | None:
+        return next(iter(await self._readers([host])), None)
+
+    async def inherit_key(self, host: str, key: str) -> None:
+        """From a host whose daemon ended after it had taken the key, and before it had stored any job under it."""
+        if lock := await asyncio.to_thread(presence.keep_away, self._home, host):
+            with lock:
+                reader = await self._neighbour(host).reader(fresh=True)
+                if (
+                    reader
+                    and not reader.store.submissions.with_key(key)
+                    and await self.holder_of(key) == host
+                ):
+                    await asyncio.to_thread(names.move_key, self._home, key)
+                    return
+        raise GpuceError(
+            f"{host} may have the job already, and nothing shows until a daemon runs there again"
+        )
+
+    def expect_changes(self) -> None:
+        for neighbour in self._known.values():
+            neighbour.expect_change()
+
+    async def run(self, bindings: Iterable[Binding]) -> None:
+        """`bindings` answer the calls that other hosts pass on."""
+        handlers = {one.call.name: one.handler for one in bindings}
         if self._home.system:
             return
         if await asyncio.to_thread(self._instances, None):
@@ -126,13 +190,15 @@ class Neighbourhood:
                 mail = await asyncio.to_thread(messages.read, self._home, self._home.instance)
                 if mail.taken:
                     raise keepers.TakenOver(f"another host has taken over submission {mail.taken[0]}")
-                for name, params in mail.asked.items():
+                for name, call in mail.asked.items():
+                    sender = messages.SENDER._replace(settings=call.settings)
                     try:
-                        result = await control_own(messages.SENDER, params)
+                        reply: DaemonReply = {"result": await handlers[call.method](sender, call.params)}
                     except GpuceError as error:
-                        result = unchanged(str(error))
+                        kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in KINDS)
+                        reply = {"error": str(error), "kind": kind}
                     await self._queue.durable()
-                    await asyncio.to_thread(messages.answer, self._home, name, result)
+                    await asyncio.to_thread(messages.answer, self._home, name, reply)
             if second % presence.BEAT_SECONDS == 0:
                 self._queue.site.spawn(asyncio.to_thread(presence.beat, self._home))
             await asyncio.sleep(1)
@@ -225,11 +291,16 @@ class Neighbourhood:
             if to_purge and submission.id not in neighbour.unfinished:
                 possible.append(submission)
                 continue
-            if (place := (submission.spec.target, submission.pool)) not in reachable:
-                reachable[place] = False
-                with suppress(GpuceError):
-                    reachable[place] = await self._queue.targets.get(place[0]).reaches(submission)
-            possible += [submission] * reachable[place]
+            for name in submission.targets:
+                there = submission.revised(submission.places.get(name, ""))
+                if (place := (name, there.pool)) not in reachable:
+                    reachable[place] = False
+                    with suppress(GpuceError):
+                        reachable[place] = await self._queue.targets.get(name).reaches(there)
+                if not reachable[place]:
+                    break
+            else:
+                possible.append(submission)
         async with self._taking:
             taken = await take_over(self._queue, neighbour, possible)
         if taken:
@@ -237,23 +308,6 @@ class Neighbourhood:
             await self._note_awaited(taken)
             self._queue.targets.local.shepherding.pool.guard()
         return taken
-
-    async def _pass_on(self, neighbour: Neighbour, params: ControlParams) -> Changed:
-        host, verb = neighbour.instance, params["verb"]
-        # Its clock may differ from ours, and it removes the message once it has acted.
-        name = await asyncio.to_thread(messages.ask, self._home, host, {**params, "asked_at": 1e18})
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while time.monotonic() < deadline:
-            await asyncio.sleep(0.2)
-            if result := await asyncio.to_thread(messages.collect_answer, self._home, host, name):
-                neighbour.expect_change()
-                return result
-        if verb == "cancel":
-            problem = f"gpuce on {host} has not answered; it will cancel the jobs when it does"
-        else:
-            await asyncio.to_thread(messages.withdraw, self._home, host, name)
-            problem = f"gpuce on {host} has not answered within {_ANSWER_SECONDS} s; look at the jobs, and try again"
-        return unchanged(problem)
 
     async def _ask_shepherds_to_stop(self, selection: Selection) -> None:
         """A batch shepherd looks for the file, so it needs no daemon to hear of a cancel."""
@@ -273,7 +327,7 @@ class Neighbourhood:
                 self._awaited.add(upon)
 
     async def _look_at_awaited(self) -> None:
-        """A job and what waits for it are parted when only one of them can be taken over."""
+        """A job and what waits for it are parted if they were submitted on two hosts, or only one was taken over."""
         if not self._awaited:
             return
         stores = [self._queue.store]

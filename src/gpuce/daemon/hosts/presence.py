@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import IO
 
 from gpuce.home import Home
 from gpuce.system import disk, owners
@@ -59,6 +60,18 @@ def is_gone(home: Home, instance: str) -> bool:
     with suppress(OSError):
         return os.stat(f"{home.local}/{_HEARTBEAT}").st_mtime - at > _GONE_SECONDS
     return False
+
+
+def keep_away(home: Home, instance: str) -> IO[str] | None:
+    """No daemon runs there until the result is closed. None if one does, or if that cannot be known for sure."""
+    folder = f"{home.hosts}/{instance}"
+    with suppress(OSError), ExitStack() as held:
+        with open(f"{folder}/{_HEARTBEAT}") as heartbeat:
+            is_seen = heartbeat.read() in (_LOCKED, _STOPPED) and disk.locks_are_shared(folder)
+        if is_seen and disk.try_lock((lock := held.enter_context(open(f"{folder}/lock", "r+"))).fileno()):
+            held.pop_all()
+            return lock
+    return None
 
 
 def _say(home: Home, words: str) -> None:

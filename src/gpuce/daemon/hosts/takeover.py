@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from gpuce.api.calls import ControlParams
 from gpuce.api.types import Changed, unchanged
+from gpuce.connections.envelope import DaemonReply
 from gpuce.daemon.hosts import messages, presence
 from gpuce.daemon.hosts.neighbour import Neighbour
 from gpuce.daemon.selection import select
@@ -54,7 +55,7 @@ async def take_over(queue: Queue, neighbour: Neighbour, submissions: list[Submis
                 await queue.take_in(submission, reader.store)
             for params in mail.cancels.values():
                 await _cancel(queue, params, submission.ids)
-        queue.wake(submission.spec.target)
+        queue.wake_all()
         await queue.durable()
         await asyncio.to_thread(
             _announce,
@@ -84,17 +85,20 @@ async def settle_at_start(queue: Queue) -> None:
             async for _ in in_slices(queue.ledger.let_go(submission)):
                 pass
     for first_id in store.tallies.submissions(UNFINISHED):
-        if store.submissions.get(first_id).spec.target != "local":
+        if store.submissions.get(first_id).targets != ("local",):
             await asyncio.to_thread(_take_back, home, first_id, store.submissions.key(first_id).name)
 
 
 async def cancel_as_asked(queue: Queue) -> None:
     """What other hosts asked while we were away. It comes once all attempts are known, and before any new one."""
     home = queue.site.home
-    for name, params in (await asyncio.to_thread(messages.read, home, home.instance)).cancels.items():
-        result = await _cancel(queue, params, EVERY_ID)
+    for name, call in (await asyncio.to_thread(messages.read, home, home.instance)).asked.items():
+        if call.is_cancel:
+            reply: DaemonReply = {"result": await _cancel(queue, call.params, EVERY_ID)}
+        else:
+            reply = {"error": f"gpuce on {home.instance} has been restarted; try again"}
         await queue.durable()
-        await asyncio.to_thread(messages.answer, home, name, result)
+        await asyncio.to_thread(messages.answer, home, name, reply)
 
 
 async def _cancel(queue: Queue, params: ControlParams, within: range) -> Changed:

@@ -101,14 +101,19 @@ class HostFollower:
         """By a command of ours."""
         self._overtaken.add(attempt)
 
-    async def look_up(self, keys: list[str]) -> dict[str, BatchStates]:
+    async def look_up(self, keys: list[str], in_part: bool = False) -> dict[str, BatchStates]:
+        """With `in_part`, batches that are out of sight are left out, unless all are."""
         news = await self._link.ask(calls.FOLLOW, {"keys": keys, "jobs": [], "cursor": None, "timeout": 0})
+        if news["out_of_sight"] and not (in_part and news["batches"]):
+            raise GpuceError(
+                f"the queue of another login node of {self._target.name} cannot be read at present"
+            )
         return news["batches"]
 
     async def confirmed(self, attempts: list[HandedAttempt]) -> dict[int, HandedAttempt]:
         """Those that the host still has under the same ids, which would be other jobs' if it had lost its queue."""
         known = stored(attempts)
-        states = _States(await self.look_up(_keys(known)) if known else {})
+        states = _States(await self.look_up(_keys(known), in_part=True) if known else {})
         return {there: one for there, one in known.items() if states.of(one, there)}
 
     def report_wait(self, attempt: HandedAttempt, reason: str | None, code: str | None) -> None:
@@ -138,10 +143,13 @@ class HostFollower:
         if (news := await self._unless_woken(asked, timeout)) is None:
             return
         self._cursor, states = news["cursor"], _States(news["batches"])
+        out_of_sight = set(news["out_of_sight"])
         async for there, attempt in in_slices(self._attempts.items()):
             mirror = self._mirrors[attempt]
             mirror.listed = states.of(attempt, there)
-            if mirror.listed is None:
+            if attempt.handle["key"] in out_of_sight:
+                attempt.report(OutOfTouch())
+            elif mirror.listed is None:
                 attempt.report(Missing())
             elif attempt.job.stale and not (mirror.is_behind or mirror.is_stale_there):
                 attempt.report(InTouch())

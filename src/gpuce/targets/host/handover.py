@@ -23,7 +23,7 @@ from gpuce.model.errors import GpuceError, Refused, Unreachable
 from gpuce.model.job import Awaited, StoredJob, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch
 from gpuce.system.slices import in_slices
-from gpuce.targets import jobfiles
+from gpuce.targets import jobfiles, keepers
 from gpuce.targets.host import batches, files
 from gpuce.targets.host.attempts import HandedAttempt, HostHandle
 from gpuce.targets.host.batches import BatchNote
@@ -190,12 +190,14 @@ class HostSubmitter:
         sent = replace(note, batch={**note.batch, "jobs": jobs})
 
         def submit(connection: Connection) -> tuple[int, list[str]]:
-            batches.write_note(submission, self._home, note)
             job = batches.whole(submission, jobfiles.read_context(submission, self._home), settings, sent)
             accepted = connection.call(agent.SUBMIT_THERE, job)
             return accepted["id"], accepted["warnings"][:_MOST_WARNINGS]
 
         try:
+            await asyncio.to_thread(batches.write_note, submission, self._home, note)
+            # A host that takes the submission over from now on finds the note, and sends the same batch.
+            await keepers.confirm(self._home, submission)
             first_id, said = await self._link.use(submit)
         except Refused as error:
             if note.waits_for_others:
@@ -203,7 +205,7 @@ class HostSubmitter:
                 self._close(attempts)
             else:
                 self._refuse(submission, attempts, error)
-        except GpuceError as error:
+        except (GpuceError, OSError) as error:
             self._note_trouble(submission, error)
             for attempt in attempts:
                 attempt.report(OutOfTouch(str(error)))

@@ -301,6 +301,13 @@ class HostTarget(Target[HostHandle]):
                     found.append(FoundAttempt(job, serial, HostHandle(key=note.key, place=place, earlier=0)))
         return sorted(found, key=lambda one: -one.serial)
 
+    def recover(self, attempt: HandedAttempt) -> None:
+        self._follower.wake()
+
+    async def reaches(self, submission: Submission) -> bool:
+        await self._follower.look_up([])
+        return True
+
     # The devices.
 
     async def devices(self, environ: Mapping[str, str]) -> list[DeviceStatus]:
