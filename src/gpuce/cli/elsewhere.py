@@ -21,20 +21,36 @@ from gpuce.targets.host.settings import HostSettings
 from gpuce.workspace.layout import some_of
 
 
-def run_elsewhere(connection: Connection, job: ForegroundJob, accepted: Accepted, has_project: bool) -> int:
-    """Returns the exit status. What the job has written in a host's copy of the project is brought back."""
-    status, on_a_host = None, is_on_a_host(connection, accepted["target"])
+def run(connection: Connection, job: ForegroundJob, accepted: Accepted) -> int:
+    """Returns the exit status."""
+    status, target = None, accepted["target"]
     if isinstance(connection, DirectConnection):
-        if accepted["target"] == "local":
-            status = _on_terminal(connection, accepted["id"], job, accepted)
-    elif on_a_host and (host := host_named(accepted["target"])) and host.server.startswith(SCHEME):
+        status = _on_terminal(connection, accepted["id"], job, accepted) if target == "local" else None
+    elif is_on_a_host(connection, target) and (host := host_named(target)) and host.server.startswith(SCHEME):
         status = _through_daemon(connection, host, job, accepted)
-    if status is None:
-        job.follow(logs=True)
-        status = job.exit_status(accepted["warnings"])
-    if on_a_host and has_project and not _bring_back(connection, accepted["id"]):
-        return status or 125
-    return status
+    if status is not None:
+        return status
+    job.follow(logs=True)
+    return job.exit_status(accepted["warnings"])
+
+
+def bring_back(connection: Connection, accepted: Accepted) -> bool:
+    """What it has written, if it ran in a host's copy of the project. False if some of that is still there."""
+    job = accepted["id"]
+    if not is_on_a_host(connection, accepted["target"]):
+        return True
+    try:
+        if connection.show(job)["started_at"] is None:
+            return True
+        brought = connection.call(calls.BRING_BACK, {"ids": [str(job)], "folder": None})
+    except GpuceError as error:
+        brought = {"paths": [], "warnings": [], "problems": [str(error)]}
+    if brought["paths"] and sys.stderr.isatty():
+        note(f"brought back {some_of(brought['paths'])}")
+    warn(brought["warnings"])
+    for problem in brought["problems"]:
+        note(f"{problem}; `output {job}` tries again")
+    return not brought["problems"]
 
 
 def _through_daemon(
@@ -64,19 +80,3 @@ def _on_terminal(direct: DirectConnection, far_id: int, job: ForegroundJob, acce
             f"{error}. Job {accepted['id']} gets SIGHUP, as when a terminal closes, or is cancelled if it has not "
             f"started; `output {accepted['id']}` brings back what it wrote"
         ) from None
-
-
-def _bring_back(connection: Connection, job: int) -> bool:
-    """Whether all has come."""
-    try:
-        if connection.show(job)["started_at"] is None:
-            return True
-        brought = connection.call(calls.BRING_BACK, {"ids": [str(job)], "folder": None})
-    except GpuceError as error:
-        brought = {"paths": [], "warnings": [], "problems": [str(error)]}
-    if brought["paths"] and sys.stderr.isatty():
-        note(f"brought back {some_of(brought['paths'])}")
-    warn(brought["warnings"])
-    for problem in brought["problems"]:
-        note(f"{problem}; `output {job}` tries again")
-    return not brought["problems"]

@@ -69,8 +69,8 @@ def added_to(before: list[FindingView], outcome: Outcome) -> list[FindingView]:
         )
     # The node has now answered what could only be asked before.
     answered = report is not None or STATE_FOLDER in reason
-    asked = "state folder", "warning"
-    return [one for one in before if not answered or (one["check"], one["status"]) != asked] + found
+    asked = [one for one in before if one["check"].endswith("state folder") and one["status"] == "warning"]
+    return [one for one in before if not (answered and one in asked)] + found
 
 
 def _last_words(outcome: Outcome) -> str:

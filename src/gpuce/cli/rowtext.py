@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import cast
 
 from gpuce.api.listing import ListingRow, SweepView
 from gpuce.api.types import JobView
@@ -25,9 +26,8 @@ def row_id(row: ListingRow) -> str:
 
 
 def row_state(row: ListingRow) -> str:
-    if job := row["job"]:
-        return job["state"] + " (stale)" * job["stale"]
-    return row_view(row)["state"]
+    view = row_view(row)
+    return view["state"] + " (stale)" * view.get("stale", False)
 
 
 def row_gpus(row: ListingRow) -> int:
@@ -90,6 +90,9 @@ def time_left(sweep: SweepView, terse: bool = False) -> str:
 
 
 def place_of(view: JobView | SweepView) -> str:
+    """For a sweep that was dealt out, such as `box1,box2`."""
+    if len(several := cast(SweepView, view).get("targets", ())) > 1:
+        return ",".join(several)
     return f"local@{host}" if view["target"] == "local" and (host := view.get("host")) else view["target"]
 
 

@@ -56,6 +56,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
         if accepted["target"] == "local" and not connection.url:
             job.run_here()
             return job.exit_status(accepted["warnings"])
-        from gpuce.cli.elsewhere import run_elsewhere
+        from gpuce.cli import elsewhere
 
-        return run_elsewhere(connection, job, accepted, has_project=request["sandbox"] is None)
+        status = elsewhere.run(connection, job, accepted)
+    if request["sandbox"] is None and not elsewhere.bring_back(connection, accepted):
+        return status or 125
+    return status

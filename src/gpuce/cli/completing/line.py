@@ -157,7 +157,7 @@ class _TypedCommand:
             return dict.fromkeys(map(str, fixed), "")
         if argument.metavar in ("TARGET", "DEVICE|TARGET"):
             return self._lookups.targets() | ({"all": "every place"} if self._name == "gpus" else {})
-        if self._name == "host" and argument.dest == "name":
+        if self._name == "host" and argument.metavar == "NAME":
             return {} if "add" in self._given else self._lookups.hosts()
         if argument.metavar == "SWEEP":
             return self._lookups.ids(State, typed, jobs=False)

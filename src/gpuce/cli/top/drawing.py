@@ -109,8 +109,9 @@ def _card(device: DeviceView, meter: int) -> dict[str, Cell]:
 def queue_lines(state: QueueState, opened: Collection[str], chosen: str | None, width: int) -> list[Text]:
     """A header, and a line for each of the state's."""
     rows = [_row(line, line.row, line.key in opened, width) for line in state.lines if line.row]
-    # These are left out where they would be the same in every row.
-    same = {name for name in ("USER", "ON") if len({row[name] for row in rows}) < 2}
+    # These are left out where they would say nothing.
+    same = {"USER"} if len({row["USER"] for row in rows}) < 2 else set()
+    same |= {"ON"} if all(row["ON"] == cell("local") for row in rows) else set()
     rows = [{name: one for name, one in row.items() if name not in same} for row in rows]
     header = {name: cell("  ID" if name == "ID" else name, GREY) for name in (rows[0] if rows else ["ID"])}
     drawn = iter(_table([header, *rows], width, shrinking={"NAME", "USER", "ON"}))
