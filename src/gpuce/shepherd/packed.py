@@ -51,7 +51,7 @@ class Unpacking(Step):
         attempt.folders.append(self._top)
         attempt.inherited["PWD"] = attempt.cwd
         if "script" in attempt.order:
-            attempt.order["script"]["variables"]["SLURM_SUBMIT_DIR"] = attempt.cwd
+            attempt.variables["SLURM_SUBMIT_DIR"] = attempt.cwd
 
     def end(self) -> None:
         if self._stamps is None:
