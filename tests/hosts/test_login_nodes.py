@@ -14,7 +14,7 @@ from gpuce.daemon.keys import key_of
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import Principal
 from gpuce.testing.driver import eventually
-from tests.support import needs
+from tests.support import damage, needs
 from tests.support.hosts import LAUNCHER, Account, kill
 
 
@@ -151,6 +151,19 @@ def test_jobs_of_a_node_that_has_gone_or_cannot_be_read_are_stale(cluster, lapto
     assert [laptop.finish(job)["state"] for job in (running, waiting)] == ["succeeded"] * 2
 
 
+def test_a_hand_over_whose_answer_is_not_known_is_found_from_another_node(cluster, laptop, folder):
+    laptop.output(laptop.submit("--gpus", 0, "true"))
+    laptop("daemon", "stop")
+    earlier = (store := damage.store_of(laptop)).read_bytes()
+    job = start(laptop, *gated(folder / "gate"))
+    laptop("daemon", "stop")
+    store.write_bytes(earlier)
+    cluster.lead_to("two")
+    laptop.reach(job, "running")
+    (folder / "gate").touch()
+    assert laptop.output(job) == "up\n" and cluster.queues() == ["one"]
+
+
 @pytest.fixture
 def call(cluster, laptop):
     def on(node, row, params):
@@ -234,8 +247,11 @@ def test_slurm_jobs_go_on_when_the_first_login_node_dies(real_hosts_and_slurm):
         laptop.write(
             laptop.user_home / ".ssh/config", "Host login\n  Port 2222\n  HostKeyAlias login\n", 0o644
         )
-        login.there("daemon", "stop")
+        # An agent on the first node would start its daemon again.
+        agents = login.running("gpuce stdio")
         kill(hosts.on_laptop("ssh"))
+        psutil.wait_procs(kill(agents), timeout=30)
+        login.there("daemon", "stop")
 
         laptop("cancel", unwanted)
         third = laptop.submit("--on", "login", "--after", second, "echo", "third")

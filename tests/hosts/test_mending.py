@@ -7,6 +7,7 @@ import shlex
 import sys
 import tomllib
 
+import psutil
 import pytest
 
 from gpuce.api.calls import job_filter
@@ -122,3 +123,15 @@ def test_another_workstation_takes_over_a_routed_sweep(hosts, laptop, folder):
     (folder / "a").touch()
     other("wait", "--all")
     assert ran(folder) == jobs and {job["host"] for job in laptop.json("ls", "--all")} == {"desk"}
+
+
+def test_the_end_of_an_allocation_cancels_only_the_jobs_on_its_own_cards(hosts, laptop, standin, folder):
+    (box,) = add(hosts, "box")
+    laptop.environ |= standin.environ | {"SLURM_JOB_ID": "7", "WHERE": "here"}
+    laptop.sweep("--on", "box,local", "--gpus", 4, "--param", "n=1,2", "--", *gated(folder))
+    eventually(lambda: targets(laptop, "--state", "running") == {"box": 1, "local": 1}, "both to run")
+    daemon = psutil.Process(laptop.daemon_pid())
+    daemon.terminate()
+    eventually(lambda: targets(laptop, "--state", "cancelled") == {"local": 1}, "the local job to end")
+    (folder / "box").touch()
+    assert box.there.finish(1)["state"] == "succeeded"
