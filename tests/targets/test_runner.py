@@ -113,3 +113,18 @@ def test_a_hold_or_release_from_outside_is_noticed_before_a_control(draft):
         listed.write_text(outside)
         gpuce(verb, job)
         assert listed.read_text() == gpuce.show(job)["state"] == wanted
+
+
+def test_a_hold_that_comes_just_after_the_start_is_refused(draft):
+    late = """
+    verbs = {"cancel", "hold"}
+    state = ["waiting"]
+    def status(self, shell, ids): return {job: Status(self.state[0]) for job in ids if job not in CANCELLED}
+    def control(self, shell, verb, ids):
+        self.state[0] = "running"
+        CANCELLED.update(ids * (verb == "cancel"))
+    """
+    gpuce = draft(more=late)
+    job = gpuce.submit("--on", "draft", "--", "true")
+    assert "`gpuce suspend` pauses a running job" in gpuce.refusal("hold", job)
+    assert gpuce.show(job)["state"] == "running"

@@ -118,8 +118,11 @@ class Control:
                 await target.control(
                     self._verb, [target.attempts[job.id] for job in its_jobs if job.id in target.attempts]
                 )
-                self.changed.update(job.id for job in its_jobs)
                 async for job in in_slices(its_jobs):
+                    if self._verb != "hold" or job.state is not State.RUNNING:
+                        self.changed.update([job.id])
+                    elif job.id in self._selection.named:
+                        self._problem(_wrong_state("hold", job))
                     self._queue.renew_recall(job)
             except GpuceError as error:
                 self._problem(error)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
-from gpuce.model.life import OutOfTouch, Started
+from gpuce.model.life import OutOfTouch, Running, Started
 from gpuce.shepherd import files
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
@@ -130,6 +130,11 @@ class Follower:
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
         """Acts on those that the scheduler lists at this moment as gpuce's own, and returns them."""
         return await self._act(attempts, lambda scheduler, shell, ids: scheduler.control(shell, verb, ids))
+
+    async def note_late_holds(self, attempts: Sequence[ScheduledAttempt]) -> None:
+        """A scheduler may take a hold for a job that has started since the last poll, and let it run."""
+        for attempt in await self._listed_as(("running", "suspended", "ended"), attempts):
+            attempt.report(Running())
 
     async def change_time_limit(self, attempts: Sequence[ScheduledAttempt], seconds: float) -> None:
         await self._act(attempts, lambda scheduler, shell, ids: scheduler.set_time_limit(shell, ids, seconds))

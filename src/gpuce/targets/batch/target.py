@@ -166,6 +166,8 @@ class BatchTarget(Target[BatchHandle]):
             submission = group[0].job.submission
             try:
                 listed = await self._followers.of(submission).control(verb, group)
+                if verb == "hold" and listed:
+                    await self._followers.of(submission).note_late_holds(listed)
             except GpuceError as error:
                 raise GpuceError(f"{self.name} would not {verb} it: {error}") from None
             finally:
