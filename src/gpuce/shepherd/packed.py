@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gzip
 import os
 import shutil
 import stat
 import tarfile
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 
 from gpuce.model.attempt import PACKED_PROJECT
 from gpuce.model.placeholders import expand_folder
@@ -19,6 +21,11 @@ from gpuce.workspace.layout import is_environment, is_scratch, is_within, some_o
 
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
+
+# Room for the largest project, with its folders and all that a host's `send` may add.
+_MOST_BYTES, _MOST_MEMBERS = 3 << 30, 250_000
+_MOST_HEADER_BYTES = 64 << 10
+_DAMAGE = OSError, EOFError, ValueError, OverflowError, RecursionError, tarfile.TarError, zlib.error
 
 
 class Unpacking(Step):
@@ -38,7 +45,7 @@ class Unpacking(Step):
         ):
             try:
                 stamps = self._unpack(archive) if os.path.exists(archive) else {}
-            except (OSError, EOFError, ValueError, OverflowError, tarfile.TarError) as error:
+            except _DAMAGE as error:
                 why = getattr(error, "strerror", None) or error
                 raise Failure("transfer", f"cannot unpack its project: {why}") from None
             disk.write_json(note, stamps)
@@ -70,8 +77,8 @@ class Unpacking(Step):
     def _unpack(self, archive: str) -> dict[str, list[int]]:
         """The sender chooses the names, and this runs outside any container."""
         stamps = {}
-        with tarfile.open(archive, "r|gz") as members:
-            for member in members:
+        with gzip.open(archive) as expanded:
+            for member, source in _members(expanded):
                 path = self._inside(os.path.normpath(os.path.join(self._top, member.name)), last=False)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 if os.path.islink(path):
@@ -80,7 +87,7 @@ class Unpacking(Step):
                     os.makedirs(path, exist_ok=True)
                 elif member.issym():
                     os.symlink(member.linkname, path)
-                elif member.isreg() and (source := members.extractfile(member)):
+                elif source:
                     with open(path, "wb") as file:
                         shutil.copyfileobj(source, file)
                     os.chmod(path, member.mode & 0o777 | 0o600)
@@ -111,6 +118,32 @@ class Unpacking(Step):
                         yield path, status
                     elif stat.S_ISDIR(status.st_mode) and not is_environment(entry.path):
                         folders.append(path)
+
+
+class _Rationed:
+    """tarfile holds a header in memory, however long that says it is."""
+
+    def __init__(self, file: gzip.GzipFile) -> None:
+        self._file, self.left = file, _MOST_HEADER_BYTES
+
+    def read(self, size: int) -> bytes:
+        self.left -= size
+        if self.left < 0:
+            raise ValueError("a header in it is too long")
+        return self._file.read(size)
+
+
+def _members(expanded: gzip.GzipFile) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+    """A plain file comes with its content. A small upload may expand to any size, and nothing else limits this step."""
+    rationed, size = _Rationed(expanded), 0
+    with tarfile.open(fileobj=cast("IO[bytes]", rationed), mode="r|") as members:
+        for number, member in enumerate(members):
+            size += max(member.size, 0) + member.offset_data - member.offset
+            if number >= _MOST_MEMBERS or size > _MOST_BYTES:
+                raise ValueError(f"it holds over {_MOST_BYTES >> 30} GiB or {_MOST_MEMBERS:,} files")
+            rationed.left = member.size + _MOST_HEADER_BYTES
+            yield member, members.extractfile(member) if member.isreg() else None
+            rationed.left = _MOST_HEADER_BYTES
 
 
 def _stamp(status: os.stat_result) -> list[int]:
