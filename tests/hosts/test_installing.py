@@ -20,6 +20,7 @@ from gpuce.testing.driver import eventually
 from tests.conftest import open_folder
 from tests.support import jobs, notlinux
 from tests.support.hosts import CARDS, INSTALLED, StandinHosts
+from tests.support.travel import write
 from tests.upgrade.conftest import released  # noqa: F401
 
 PYTHON = os.path.realpath(sys.executable)
@@ -220,13 +221,13 @@ def test_msgspec_for_another_machine_is_fetched_once_or_else_asked_for(folder, m
     publish("0.30.0", "manylinux_2_28_x86_64")
     publish("0.30.0", "manylinux_2_34_aarch64")
     with pytest.raises(Unreachable, match=rf"cp313-manylinux\*_aarch64.whl.*Put it in {folder}/gpuce/wheels"):
-        list(wheels.builds_for(ARM))
+        list(wheels.builds_for(ARM, "box"))
     publish("0.20.0", "manylinux_2_17_aarch64")
-    assert list(wheels.builds_for(ARM)) == [{"msgspec/__init__.py": b"manylinux_2_17_aarch64"}]
+    assert list(wheels.builds_for(ARM, "box")) == [{"msgspec/__init__.py": b"manylinux_2_17_aarch64"}]
     shutil.rmtree(index)
-    assert list(wheels.builds_for(ARM)) == [{"msgspec/__init__.py": b"manylinux_2_17_aarch64"}]
+    assert list(wheels.builds_for(ARM, "box")) == [{"msgspec/__init__.py": b"manylinux_2_17_aarch64"}]
     with pytest.raises(Unreachable, match="knows no msgspec"):
-        list(wheels.builds_for(ARM | {"machine": "../../x"}))
+        list(wheels.builds_for(ARM | {"machine": "../../x"}, "box"))
 
 
 def test_every_dependency_travels():
@@ -234,3 +235,22 @@ def test_every_dependency_travels():
     required = dict(re.fullmatch(r"([\w-]+)(.*)", one).groups() for one in project["dependencies"])
     assert "msgspec" + required.pop("msgspec") == wheels.REQUIREMENT
     assert required.keys() == set(packing.NEEDED)
+
+
+def test_what_a_dependency_comes_to_need_travels_too(folder, monkeypatch):
+    needs = {
+        "first": ["second [a, b] (>=1)", "absent; sys_platform == 'win32'", "unasked; extra == 'docs'"],
+        "second": ["third>=1; extra == 'c' or extra == 'b'"],
+        "third": ["first"],
+        "unasked": [],
+    }
+    for name, requirements in needs.items():
+        about = f"Name: {name}\nVersion: 1\n" + "".join(f"Requires-Dist: {one}\n" for one in requirements)
+        module = f"{name}_space/part.py"
+        write(
+            folder, {f"{name}-1.dist-info/METADATA": about, f"{name}-1.dist-info/RECORD": module, module: ""}
+        )
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(packing, "NEEDED", ["first"])
+    packed = [path.removesuffix("_space/part.py") for path in packing.own_files() if "_space/" in path]
+    assert sorted(packed) == ["first", "second", "third"]

@@ -63,7 +63,7 @@ def install(ssh: OpenSsh, python: str | None = None, rebuild: bool = False) -> H
     if present and (present["build"], present["python"]) == (build, facts["python"]):
         return HostInstallation("unchanged", present["version"], present["python"])
 
-    for msgspec_files in wheels.builds_for(facts["platform"]):
+    for msgspec_files in wheels.builds_for(facts["platform"], ssh.name):
         archive = packing.zipped(own | msgspec_files)
         order: InstallOrder = {
             "version": __version__,
@@ -90,7 +90,7 @@ def _probe(ssh: OpenSsh, python: str | None) -> HostFacts:
         # With the same release of Python, no msgspec need be fetched.
         "preferred": "python{}.{}".format(*sys.version_info),
         "marker": marker,
-        "program": f"{_source('there.py')}\nreply({marker!r}, probe())",
+        "program": _program(marker, "probe()", _PROBE_SECONDS),
     }
     script = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
     text = _run(ssh, marker, "exec /bin/sh", (script + _source("find_python.sh")).encode(), _PROBE_SECONDS)
@@ -111,11 +111,16 @@ def _probe(ssh: OpenSsh, python: str | None) -> HostFacts:
 
 def _unpack(ssh: OpenSsh, facts: HostFacts, order: InstallOrder, archive: bytes) -> Placed:
     marker = secrets.token_hex(8)
-    program = f"{_source('there.py')}\nreply({marker!r}, place({order!r}, {facts['libraries']!r}))".encode()
+    program = _program(marker, f"place({order!r}, {facts['libraries']!r})", _UNPACK_SECONDS).encode()
     line = shlex.join([facts["python"], "-Ic", f"import sys; exec(sys.stdin.buffer.read({len(program)}))"])
     if facts["libraries"]:
         line = f"env LD_LIBRARY_PATH={shlex.quote(facts['libraries'])} {line}"
     return _decoded(ssh, _run(ssh, marker, f"exec {line}", program + archive, _UNPACK_SECONDS), Placed)
+
+
+def _program(marker: str, call: str, seconds: int) -> str:
+    """It ends when we would have given up, since over a silent link nothing else would end it."""
+    return f"{_source('there.py')}\nimport signal; signal.alarm({seconds})\nreply({marker!r}, {call})"
 
 
 def _run(ssh: OpenSsh, marker: str, line: str, data: bytes, seconds: float) -> str:

@@ -35,9 +35,9 @@ def own_files() -> Files:
 
 def module_files(module: str) -> Files:
     """From where it is imported, which also suits an editable installation."""
-    if (spec := find_spec(module)) is None or spec.origin is None:
+    if (spec := find_spec(module)) is None:
         return {}
-    top = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+    top = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
     paths = [path for path in (top, *top.rglob("*")) if "__pycache__" not in path.parts and path.is_file()]
     return {path.relative_to(top.parent).as_posix(): path.read_bytes() for path in paths}
 
@@ -66,14 +66,14 @@ def _distributions() -> dict[str, metadata.Distribution]:
         if (requirement := wanted.pop()) in seen:
             continue
         seen.add(requirement)
-        name, *extras = re.findall(r"[\w.-]+", re.split(r"[^\w.,\[\]-]", requirement)[0].split("]")[0])
+        name, *extras = re.findall(r"[\w.-]+", re.split(r"[]<>=!~;(@]", requirement)[0])
         try:
             distribution = metadata.distribution(name)
         except metadata.PackageNotFoundError:
             continue
         found[re.sub(r"[-.]", "_", name.lower())] = distribution
         for further in distribution.requires or ():
-            extra = re.search(r"extra *== *['\"](.*?)['\"]", further)
-            if extra is None or extra[1] in extras:
+            needing = re.findall(r"extra *== *['\"](.*?)['\"]", further)
+            if not needing or set(needing) & set(extras):
                 wanted.append(further)
     return found

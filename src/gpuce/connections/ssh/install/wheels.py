@@ -23,18 +23,18 @@ REQUIREMENT = "msgspec>=0.18"
 _FETCH_SECONDS = 180
 
 
-def builds_for(host: HostPlatform) -> Iterator[Files]:
+def builds_for(host: HostPlatform, name: str) -> Iterator[Files]:
     """Those to try in turn. Our own may have been built against libraries that the host lacks."""
     if host["suffix"] == sysconfig.get_config_var("EXT_SUFFIX"):
         yield module_files("msgspec")
     # These become parts of file names and of a command.
     words = " ".join((host["python"], host["abi"], host["machine"], host["glibc"]))
     if not re.fullmatch(r"3\.\d\d cp3\d\dt? \w{1,20} (2\.\d\d)?(\.\d+)?", words, re.ASCII):
-        raise Unreachable(f"gpuce knows no msgspec for the host's Python ({words[:80]!a})")
-    wheel = _kept(host) or _fetched(host)
+        raise Unreachable(f"gpuce knows no msgspec for the Python on {name} ({words[:80]!a})")
+    wheel = _kept(host) or _fetched(host, name)
     try:
         with zipfile.ZipFile(wheel) as archive:
-            packed = {name: archive.read(name) for name in archive.namelist() if name.startswith("msgspec/")}
+            packed = {path: archive.read(path) for path in archive.namelist() if path.startswith("msgspec/")}
     except zipfile.BadZipFile:
         raise Unreachable(f"{wheel} is damaged; remove it, and try again") from None
     yield packed
@@ -64,7 +64,7 @@ def _kept(host: HostPlatform, folder: Path | None = None) -> Path | None:
     return max(fitting, key=lambda wheel: release(wheel.name), default=None)
 
 
-def _fetched(host: HostPlatform) -> Path:
+def _fetched(host: HostPlatform, name: str) -> Path:
     """pip and uv go by the user's own settings for their index."""
     _folder().mkdir(parents=True, exist_ok=True)
     complaint = "neither pip nor uv is installed here"
@@ -91,7 +91,7 @@ def _fetched(host: HostPlatform) -> Path:
                 complaint = getattr(error, "strerror", None) or "the index did not answer"
     system = f"glibc {host['glibc']}" if host["glibc"] else "musl"
     raise Unreachable(
-        f"the host needs msgspec for Python {host['python']} on {host['machine']} with {system}, which could not be "
+        f"{name} needs msgspec for Python {host['python']} on {host['machine']} with {system}, which could not be "
         f"fetched ({complaint}). Get msgspec-*-{host['abi']}-{'many' if host['glibc'] else 'musl'}linux*_"
         f"{host['machine']}.whl from https://pypi.org/project/msgspec/#files, or build it with `pip wheel msgspec` "
         f"on such a machine. Put it in {_folder()}, and try again"
