@@ -115,7 +115,7 @@ def pretend_to_be_an_agent(host, release=__version__, node="node", then=""):
 def test_the_laptop_notices_a_silent_agent(hosts, laptop):
     pretend_to_be_an_agent(hosts["mute"])
     connection = open_host("ssh://mute", os.environ | laptop.environ, None, 0.2, True)
-    with connection, pytest.raises(Unreachable, match="mute has not answered for"):
+    with connection, pytest.raises(Unreachable, match=r"^mute is out of reach: it has not answered for"):
         connection.wait(["1"], 30)
 
 
@@ -224,11 +224,12 @@ def test_the_agent_leaves_no_profile_running(box, connection):
 
 
 def test_a_service_is_a_host_on_the_same_terms(gpuce):
+    (token := gpuce.folder / "token").write_text("wrong")
     with serving(gpuce) as url:
-        connection = open_host(url, {"BEARER_TOKEN": "wrong"}, None, PATIENT, True)
+        connection = open_host(url, gpuce.environ, None, PATIENT, True, token_file=str(token))
         with pytest.raises(Unreachable, match="token"):
             connection.call(calls.RECENT, {})
-        connection.environ = {"BEARER_TOKEN": gpuce("token", "create").stdout}
+        token.write_text(gpuce("token", "create").stdout)
         assert connection.call(calls.RECENT, {})["jobs"] == []
         with pytest.raises(NotFound):
             connection.show(77)

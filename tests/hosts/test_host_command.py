@@ -10,6 +10,7 @@ from gpuce.cli.hosts import entries
 from gpuce.testing.driver import eventually
 from tests.support import jobs
 from tests.support.hosts import CARDS
+from tests.support.keyboard import at_keyboard
 from tests.support.service import serving
 from tests.upgrade.conftest import released  # noqa: F401
 
@@ -89,6 +90,12 @@ def test_a_wrong_call_is_refused_before_any_host_is_asked(hosts, laptop):
     assert host.calls == [] and laptop.settings.read_text() == own
 
 
+@pytest.mark.parametrize("timeout", ["0s", "30d"])
+def test_a_timeout_that_cannot_work_is_refused(laptop, timeout):
+    laptop.configure(f'{TABLE}timeout = "{timeout}"\n')
+    assert "at most 1h" in laptop.refusal("host", "ls")
+
+
 def test_a_target_that_the_host_lacks_is_not_added(hosts, laptop):
     hosts.installed("box")
     assert "did you mean slurm" in laptop.refusal("host", "add", "big", "--on", "slrum", "box")
@@ -154,8 +161,14 @@ def test_a_login_lets_the_daemon_go_on_after_a_refusal(hosts, laptop):
 def test_a_sites_service_is_added_with_nothing_installed(hosts, laptop):
     site = hosts["site"]
     with serving(site.there) as url:
-        assert "token" in laptop("host", "add", "site", url, status=1).stderr
+        assert "token" in laptop.refusal("host", "add", "site", url)
         token = {"BEARER_TOKEN": site.there("token", "create").stdout.strip()}
         added = json.loads(laptop("host", "add", "site", url, "--json", env=token).stdout)
     assert (added["installation"], len(added["devices"]), site.calls) == (None, CARDS, [])
     assert tomllib.loads(laptop.settings.read_text()) == {"targets": {"site": KEYS | {"server": url}}}
+
+
+def test_on_a_terminal_a_wrong_name_is_said_once(laptop):
+    with at_keyboard(laptop, *laptop.program, "host", "add", "bxo1") as keyboard:
+        assert keyboard.status() == 1
+        assert keyboard.shown().count("Could not resolve") == 1

@@ -79,6 +79,17 @@ def account_with(host, password="x", shell="/bin/bash"):
         passwd.write_text(before)
 
 
+@contextlib.contextmanager
+def pam_with(host, rules, settings=""):
+    (file := host.folder / "pam").write_text(f"{rules}\nsession required pam_permit.so\n")
+    host.lab.admin("mount", "--bind", file, "/etc/pam.d/sshd")
+    try:
+        with sshd_with(host, f"UsePAM yes\nLogLevel VERBOSE\n{settings}"):
+            yield
+    finally:
+        host.lab.admin("umount", "/etc/pam.d/sshd")
+
+
 @pytest.fixture
 def guarded(real_hosts):
     """box1, which takes only a password."""
@@ -143,6 +154,50 @@ def test_a_password_costs_no_failed_login_and_is_asked_for_once(real_hosts, guar
     assert once(real_hosts, host, "run") == "in"
     assert logged(guarded, "Connection from") == connections + 2
     assert logged(guarded, "Failed password") == failures
+
+
+def test_one_login_with_a_one_time_code_serves_the_daemon(real_hosts):
+    box1, laptop = real_hosts.add("box1"), real_hosts.laptop
+    assert once(real_hosts, "box1", "logout") is None
+    (code := box1.folder / "code").write_text("314159")
+    (check := box1.folder / "check").write_text(f"tr -d '\\0' | cmp - {code} && rm {code}")
+    rules = (
+        f"auth requisite pam_exec.so quiet expose_authtok /bin/sh {check}\n"
+        "auth required pam_permit.so\naccount required pam_permit.so"
+    )
+    both = "KbdInteractiveAuthentication yes\nAuthenticationMethods publickey,keyboard-interactive"
+    with pam_with(box1, rules, both):
+        connections = logged(box1, "Connection from")
+        job = laptop.submit("--on", "box1", "echo", "hello")
+        eventually(lambda: "run `gpuce host login box1`" in laptop("why", job).stdout, "the refusal")
+        with at_keyboard(laptop, *OWN_TERMINAL, *laptop.program, "host", "login", "box1") as keyboard:
+            keyboard.expect("Password:")
+            keyboard.type("314159\n")
+            keyboard.expect("logged in to box1")
+            assert "debug1" not in keyboard.shown()
+        assert laptop.output(job) == "hello\n"
+        assert not code.exists() and logged(box1, "Connection from") == connections + 2
+
+
+@pytest.mark.parametrize("host", ["box1", "box2"])
+def test_a_host_or_a_jump_host_that_drops_a_login_has_refused_it(real_hosts, host):
+    box1 = real_hosts["box1"]
+    for server, words in (
+        (pam_with(box1, "account required pam_deny.so"), "Connection closed by"),
+        (sshd_with(box1, "MaxAuthTries 0\nLogLevel VERBOSE"), "Too many authentication failures"),
+    ):
+        with server, calling(real_hosts, host) as step:
+            assert step("logout") is None
+            connections = logged(box1, "Connection from")
+            for said in step("run"), once(real_hosts, host, "run"):
+                assert said.startswith(f"{host} refused the login ({words}")
+            assert logged(box1, "Connection from") == connections + 1
+
+
+def test_a_host_that_is_down_behind_a_jump_host_has_refused_nothing(real_hosts):
+    with sshd_with(real_hosts["box2"], "ListenAddress 0.0.0.0:2222"):
+        assert once(real_hosts, "box2", "run").startswith("box2 is out of reach: ")
+    assert once(real_hosts, "box2", "run") == "in"
 
 
 def test_a_changed_or_unknown_host_key_is_refused(real_hosts):

@@ -1,5 +1,6 @@
 """Handed jobs at a shared site's service: they work, and give their sender no more than any remote job does."""
 
+import gzip
 import io
 import tarfile
 
@@ -34,8 +35,7 @@ def test_a_laptop_uses_it_with_an_issuers_token(site, laptop):
     laptop("ls")
     laptop("host", "add", "site", url, env=token)
     write(laptop.folder, {"in": "sent"})
-    first = laptop.submit("--on", "site", "--", "sh", "-c", "id -un; cp in out; sleep 1", env=token)
-    # This command has no token, and so the last one holds.
+    first = laptop.submit("--on", "site", "--", "sh", "-c", "id -un; cp in out; sleep 1")
     second = laptop.submit("--on", "site", "--after", first, "--", "echo", "next")
     assert [laptop.output(job) for job in (first, second)] == ["pool01\n", "next\n"]
     laptop("output", first)
@@ -87,3 +87,15 @@ def test_it_opens_nothing_of_others_and_no_path_of_the_site(site, folder):
         job = site.post(ben, "/jobs", {**handed(key, sandbox=sandbox), "upload": key}).json()["id"]
         assert "leads out of the job's folder" in site.root.finish(job)["reason"]
     assert not list(outside.iterdir())
+
+
+def test_an_upload_that_claims_to_be_huge_is_not_unpacked(site):
+    ann = site.issuer.token("ann")
+    for key, kind, why in ("file", tarfile.REGTYPE, "over 3 GiB"), ("header", tarfile.XHDTYPE, "too long"):
+        member = tarfile.TarInfo("large")
+        member.type, member.size = kind, 4 << 30
+        archive = gzip.compress(member.tobuf(tarfile.USTAR_FORMAT) + bytes(1 << 20))
+        site.http.put(f"/uploads/{key}/{PACKED_PROJECT}", content=archive, headers=sites.bearing(ann))
+        sandbox = {"inputs": [[PACKED_PROJECT, PACKED_PROJECT]], "project": "."}
+        job = site.post(ann, "/jobs", {**handed(key, sandbox=sandbox), "upload": key}).json()["id"]
+        assert why in site.root.finish(job)["reason"]

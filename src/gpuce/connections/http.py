@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import httpx
 
 from gpuce.connections.backoff import Backoff
-from gpuce.connections.credentials import find_token, trusted_authorities
+from gpuce.connections.credentials import add_authorities, trusted_authorities
 from gpuce.model.errors import (
     KINDS,
     Forbidden,
@@ -34,11 +34,13 @@ class _Busy(Exception):
 
 
 class HttpSession:
-    """`address` is a URL, or a bare `host[:port]`."""
+    """`address` is a URL, or a bare `host[:port]`. `token` is asked for each request, since tokens are renewed."""
 
-    def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
+    def __init__(
+        self, address: str, environ: Mapping[str, str], token: Callable[[], str], timeout: float
+    ) -> None:
         url = _parse(address.strip())
-        self.environ, self._token, self._timeout = environ, token, timeout
+        self.token, self._timeout = token, timeout
         # Whether it waits for a service that has stopped answering.
         self.is_patient = True
         self._reached = False
@@ -48,12 +50,18 @@ class HttpSession:
         secure = url.scheme == "https"
         if not (secure or _is_loopback(url.host)):
             raise Refused(f"your token would cross the network in the clear to {url.host}; use https://")
+        self._authorities = trusted_authorities(environ) if secure else None
         self._client = httpx.Client(
             base_url=f"{self.url}/api/v1",
-            verify=trusted_authorities(environ) if secure else False,
+            verify=self._authorities or False,
             # A proxy would take what is meant for loopback elsewhere.
             trust_env=not _is_loopback(url.host),
         )
+
+    def trust(self, environ: Mapping[str, str]) -> None:
+        """The authorities that these variables name count from now on, too."""
+        if self._authorities:
+            add_authorities(self._authorities, environ)
 
     def close(self) -> None:
         self._client.close()
@@ -90,8 +98,7 @@ class HttpSession:
         waits: float = 0,
     ) -> httpx.Response:
         """One try, for use within `retrying`. The body of the reply is still to be read."""
-        # Looked for each time, since tokens are renewed while a job is awaited.
-        headers = {**(headers or {}), "Authorization": f"Bearer {find_token(self.environ, self._token)}"}
+        headers = {**(headers or {}), "Authorization": f"Bearer {self.token()}"}
         given = {name: value for name, value in params.items() if value is not None}
         timeout = httpx.Timeout(self._timeout + waits, connect=min(self._timeout, 20))
         request = self._client.build_request(

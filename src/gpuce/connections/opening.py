@@ -46,6 +46,7 @@ def open_host(
     timeout: float,
     unattended: bool,
     name: str | None = None,
+    token_file: str | None = None,
 ) -> Connection:
     """To the queue at an ssh:// or https:// address, which messages call by its `name` as a target.
 
@@ -55,7 +56,7 @@ def open_host(
     if not address.startswith("ssh://"):
         from gpuce.connections.service import ServiceConnection
 
-        return ServiceConnection(address, environ, timeout, setup, name)
+        return ServiceConnection(address, environ, timeout, setup, name, token_file)
     from gpuce.connections.ssh.connection import SshConnection
     from gpuce.connections.ssh.openssh import OpenSsh
 

@@ -17,6 +17,7 @@ from gpuce.api.parameters import parameters_of
 from gpuce.api.requests import JobRequest, RemoteJob
 from gpuce.api.types import Accepted, JobView, Preview
 from gpuce.connections.base import Connection
+from gpuce.connections.credentials import find_token
 from gpuce.connections.delays import waiting_for
 from gpuce.connections.http import HttpSession
 from gpuce.connections.remotejob import local_inputs, remote_job, upload_id
@@ -32,7 +33,7 @@ class RestConnection(Connection):
 
     def __init__(self, address: str, environ: Mapping[str, str], token: str | None, timeout: float) -> None:
         self.environ = dict(environ)
-        self._session = HttpSession(address, self.environ, token, timeout)
+        self._session = HttpSession(address, self.environ, lambda: find_token(self.environ, token), timeout)
         self._uploaded: set[str] = set()
         self.url = self._session.url
 

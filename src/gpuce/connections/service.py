@@ -18,8 +18,10 @@ from gpuce.api.copies import CopyOrder, MissingContents, OneCopy, WrittenPage
 from gpuce.api.requests import RemoteJob, SandboxRequest
 from gpuce.api.types import Accepted, CallerView, FindingView, Preview
 from gpuce.connections.answers import checked_result, plain
+from gpuce.connections.credentials import find_token
 from gpuce.connections.rest import RestConnection
 from gpuce.connections.servicecopies import KeptCopy
+from gpuce.connections.sitetoken import SiteToken
 from gpuce.connections.travel.places import own_state_folder
 from gpuce.model.attempt import PACKED_PROJECT
 from gpuce.model.errors import GpuceError, NotFound, Refused, TooLarge, Unauthorized, Unreachable
@@ -27,7 +29,6 @@ from gpuce.model.units import format_size
 
 # Without one of these, a job could be neither followed nor stopped.
 _SCOPES = "compute.read", "compute.create", "compute.cancel"
-_NAMING_A_TOKEN = "BEARER_TOKEN", "BEARER_TOKEN_FILE"
 
 
 class ServiceConnection(RestConnection):
@@ -38,13 +39,19 @@ class ServiceConnection(RestConnection):
         timeout: float,
         setup: HostSetup | None = None,
         name: str | None = None,
+        token_file: str | None = None,
     ) -> None:
         if "://" not in address:
             raise Refused("a host's server is ssh://DESTINATION or https://HOST[:PORT]")
         super().__init__(address, environ, None, timeout)
         self._session.is_patient = False
-        self._setup = setup
-        self._copies = f"{own_state_folder(environ)}/sent/{_digest(name or self.url)}"
+        self.token = SiteToken(self.url, environ, token_file)
+        self._session.token, self._trusted = self.token.read, self.environ
+        self._setup, self._name, self._timeout = setup, name or self.url, timeout
+        self._renewal = f"; to give it one, set BEARER_TOKEN and run `gpuce host login {name}`" * bool(
+            name and not token_file
+        )
+        self._copies = f"{own_state_folder(environ)}/sent/{_digest(self._name)}"
         self._gathering = threading.Lock()
         # A parcel names no copy. It is for the one that its thread has last asked for.
         self._making = threading.local()
@@ -60,13 +67,23 @@ class ServiceConnection(RestConnection):
         }
 
     def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
-        # A command that names no token must not take away the one that the jobs are followed with.
-        if _names_a_token(self.environ) or not _names_a_token(self._session.environ):
-            self._session.environ = self.environ
+        if (environ := self.environ) is not self._trusted:
+            self._session.trust(environ)
+            self._trusted = environ
         if answer := self._own_rows.get(call.name):
             return cast(Result, answer(params))
         with self._troubles():
             return checked_result(call, super().call(call, params), self.url)
+
+    def log_in(self) -> None:
+        """Gives it the token that --server would use, which is kept only if the site takes it."""
+        token = find_token(self.environ)
+        with RestConnection(self.url, self.environ, token, self._timeout) as trial:
+            try:
+                trial.call(calls.WHOAMI, {})
+            except GpuceError as error:
+                raise Unreachable(f"cannot log in to {self._name}: {plain(str(error))}") from None
+        self.token.keep(token)
 
     def copy_output(self, job: int, name: str, file: BinaryIO) -> None:
         with self._troubles():
@@ -145,7 +162,7 @@ class ServiceConnection(RestConnection):
             )
         caller = self.call(calls.WHOAMI, {})
         if lacking := [scope for scope in _SCOPES if scope not in caller["scopes"]]:
-            raise Unreachable(f"the token for {self.url} lacks the scope {', '.join(lacking)}")
+            raise Unreachable(f"the token for {self._name} lacks the scope {', '.join(lacking)}")
         try:
             self.call(calls.FOLLOW, {"keys": [], "jobs": [], "cursor": None, "timeout": 0})
         except NotFound:
@@ -164,8 +181,12 @@ class ServiceConnection(RestConnection):
         try:
             yield
         except GpuceError as error:
-            is_refusal = isinstance(error, Refused) and not isinstance(error, Unauthorized)
-            raise (type(error) if is_refusal else Unreachable)(plain(str(error))) from None
+            is_the_token, words = isinstance(error, Unauthorized), plain(str(error))
+            if isinstance(error, Refused) and not is_the_token:
+                raise type(error)(words) from None
+            raise Unreachable(
+                f"{self._name} is out of reach: {words}{self._renewal * is_the_token}"
+            ) from None
 
 
 def _remote_job(job: TravellingJob, upload: str | None) -> RemoteJob:
@@ -191,10 +212,6 @@ def _remote_job(job: TravellingJob, upload: str | None) -> RemoteJob:
 def _check_size(what: str, size: int, room: int) -> None:
     if size > room:
         raise TooLarge(f"{what} is {format_size(size)}, and the site takes up to {format_size(room)}")
-
-
-def _names_a_token(environ: Mapping[str, str]) -> bool:
-    return any(map(environ.get, _NAMING_A_TOKEN))
 
 
 def _digest(text: str) -> str:

@@ -14,6 +14,7 @@ add     installs gpuce there, checks it, and writes the target into your setting
         and is NAME by default. It is safe to run again.
 ls      shows each host, and whether it answers.
 login   logs in, for a host that asks for a password or a code, and keeps that connection.
+        For a site's service, it keeps the token that BEARER_TOKEN or the usual places have.
 remove  takes the target out of your settings."""
 # The options that only one action takes.
 _ACTION_OF = {"on": "add", "python": "add", "migrate": "add", "force": "remove"}

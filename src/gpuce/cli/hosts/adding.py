@@ -12,6 +12,7 @@ from gpuce import __version__
 from gpuce.api import calls
 from gpuce.api.types import DeviceView
 from gpuce.cli.hosts import entries, ownqueue
+from gpuce.cli.hosts.login import service_of
 from gpuce.cli.output import print_json, printable, tally, warn
 from gpuce.connections import delays
 from gpuce.connections.answers import plain
@@ -55,10 +56,14 @@ def add(
         say(_INSTALLATION[installation.action].format(host=name, root=ROOT, **installation._asdict()))
     elif python is not None or migrate:
         raise Refused("--python and --migrate are for ssh; nothing is installed for a site's service")
+    else:
+        with service_of(name, host) as service:
+            if not service.token.was_given:
+                service.log_in()
     with (
         _consent(ssh if migrate else None),
         open_host(
-            host.server, host.with_token(os.environ), host.for_agent, host.timeout, False, name
+            host.server, os.environ, host.for_agent, host.timeout, False, name, host.token_file
         ) as there,
     ):
         _bring_up_queue(there, name, installation)
@@ -118,6 +123,11 @@ def _entry(
         raise Refused(
             f"{name} is {before.server}, and has unfinished jobs ({ownqueue.some(jobs)}). Wait for them or cancel "
             "them first, or choose another name"
+        )
+    if before and before.server != server and before.token_file:
+        raise Refused(
+            f"{name} has the token_file of {before.server}, which must not go to another site. Choose another name, "
+            f"or run `gpuce host remove {name}` first"
         )
     return keys, entries.checked(name, table | keys), before
 

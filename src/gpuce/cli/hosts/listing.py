@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from typing import TypedDict
 
 from gpuce.api import calls
 from gpuce.cli.hosts import entries, ownqueue
-from gpuce.cli.hosts.login import ssh_to
+from gpuce.cli.hosts.login import service_of, ssh_to
 from gpuce.cli.output import print_json, print_table
 from gpuce.connections.base import Connection
-from gpuce.connections.opening import open_host
 from gpuce.connections.ssh.connection import SshConnection
 from gpuce.model.errors import GpuceError, Unreachable
 from gpuce.targets.host.settings import HostSettings
@@ -87,9 +85,7 @@ class _Look(threading.Thread):
                 self._connection = SshConnection(ssh_to(self.name, host, unattended=True), installs=False)
                 row["version"] = self._connection.greeting()["release"]
             else:
-                self._connection = open_host(
-                    host.server, host.with_token(os.environ), None, host.timeout, True
-                )
+                self._connection = service_of(self.name, host)
             devices = self._connection.call(calls.GPUS, {"target": host.on, "environ": {}, "required": False})
         except GpuceError as error:
             row.update(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from gpuce.cli.hosts import entries, ownqueue
-from gpuce.cli.hosts.login import ssh_to
+from gpuce.cli.hosts.login import service_of, ssh_to
 from gpuce.cli.output import print_json
 from gpuce.connections.ssh.install.there import ROOT
 from gpuce.model.errors import GpuceError, Refused
@@ -23,12 +23,15 @@ def remove(name: str, force: bool, as_json: bool) -> None:
         )
     abandoned = ownqueue.abandon(name) if jobs else 0
     entries.delete(name)
-    left = []
-    if host.server.startswith("ssh://"):
-        left = [f"~/{ROOT}", "~/.local/state/gpuce", *filter(None, [host.workdir])]
-        with suppress(GpuceError):
-            if all(other.server != host.server for other in entries.hosts().values()):
+    is_over_ssh = host.server.startswith("ssh://")
+    left = [f"~/{ROOT}", "~/.local/state/gpuce", *filter(None, [host.workdir])] * is_over_ssh
+    with suppress(GpuceError):
+        if all(other.server != host.server for other in entries.hosts().values()):
+            if is_over_ssh:
                 ssh_to(name, host).log_out()
+            else:
+                with service_of(name, host) as service:
+                    service.token.forget()
     if as_json:
         print_json({"name": name, "server": host.server, "abandoned": abandoned, "left": left})
         return

@@ -11,12 +11,18 @@ SSH_FAILED = 255
 # So many of the last bytes are kept.
 MOST_COMPLAINTS = 64 << 10
 _REFUSED = re.compile(
-    r"^\S+: Permission denied \(.*\)\.|^Received disconnect .*Too many authentication failures", re.MULTILINE
+    r"^\S+: (Permission denied \(.*\))\.|^Received disconnect .*(Too many authentication failures)",
+    re.MULTILINE,
 )
+# What `ssh -v` says just before it sends the user's name, and once a host or a jump host has let the user in.
+_AUTHENTICATING, _AUTHENTICATED = "SSH2_MSG_SERVICE_ACCEPT received", "Authenticated to "
+# As opposed to a link that has fallen silent.
+_DROPPED = re.compile(r"^(Connection (closed|reset) by|Received disconnect) .*", re.MULTILINE)
 # What `LoginFiles.askpass` has ssh say in place of asking.
 WOULD_PROMPT = "gpuce: the login asks a question"
 _CHATTER = re.compile(
-    r"debug\d: |OpenSSH_|Authenticated to |Transferred: |Bytes per second|Warning: Permanently added|Killed by signal"
+    r"debug\d: |OpenSSH_|Authenticated (to|using) |Transferred: |Bytes per second|"
+    r"Warning: Permanently added|Killed by signal"
 )
 # These only follow from a failure that an earlier line names.
 _CONSEQUENCE = re.compile(r"kex_exchange_identification|Connection .* UNKNOWN port|stdio forwarding failed")
@@ -28,6 +34,10 @@ class LoginRefused(Unreachable):
 
 class AgentMissing(Unreachable):
     """The login worked, but no agent started."""
+
+
+def out_of_reach(name: str, why: str) -> Unreachable:
+    return Unreachable(f"{name} is out of reach: {why}")
 
 
 def is_chatter(line: str) -> bool:
@@ -56,14 +66,17 @@ def login_failure(complaints: bytes, name: str, login: str) -> Unreachable:
     if "Host key verification failed" in text:
         return Unreachable(f"the host key of {name} is not known here; run `{login}` to check and accept it")
     if refused := _REFUSED.search(text):
-        why = plain(refused[0].rstrip(".").removeprefix("Received disconnect from "), 120)
-        return LoginRefused(f"{name} refused the login ({why}); run `{login}`")
+        return LoginRefused(
+            f"{name} refused the login ({plain(refused[1] or refused[2], 120)}); run `{login}`"
+        )
     if WOULD_PROMPT in text:
         return LoginRefused(f"the way to {name} asks for a password or a code; run `{login}`")
+    if dropped := _DROPPED.search(text.rpartition(_AUTHENTICATED)[2].partition(_AUTHENTICATING)[2]):
+        return LoginRefused(f"{name} refused the login ({plain(dropped[0].strip(), 120)}); run `{login}`")
     if "Could not resolve hostname" in words:
-        return Unreachable(f"cannot reach {name}: {words}; check the name and your network")
+        return out_of_reach(name, f"{words}; check the name and your network")
     if "administratively prohibited" in words:
         return Unreachable(
             f"the jump host of {name} forbids forwarding; ask its administrator for another way"
         )
-    return Unreachable(f"cannot reach {name}: {words or 'ssh failed and did not say why'}")
+    return out_of_reach(name, words or "ssh failed and did not say why")

@@ -137,11 +137,11 @@ class OpenSsh:
         return is_masters_fault
 
     def silence(self, seconds: float) -> Unreachable:
-        return Unreachable(f"{self.name} has not answered for {seconds:g} s")
+        return failures.out_of_reach(self.name, f"it has not answered for {seconds:g} s")
 
     def loss(self, complaints: bytes) -> Unreachable:
         words = failures.last_words(complaints)
-        return Unreachable(f"the connection to {self.name} was lost" + f" ({words})" * bool(words))
+        return failures.out_of_reach(self.name, "the connection was lost" + f" ({words})" * bool(words))
 
     def _live_master(self, settings: dict[str, str]) -> str | None:
         masters = *self._files(settings).sockets(), settings.get("controlpath")
@@ -186,12 +186,12 @@ class OpenSsh:
         self, master: str, settings: dict[str, str], files: LoginFiles, by_hand: bool
     ) -> tuple[int, bytes]:
         environ, seconds = self.environ, math.ceil(self.timeout)
-        options = ["-M", "-N", "-f", "-S", _escaped(master), "-oServerAliveCountMax=3"]
+        # Only -v shows how far a failed login came, and keeps what a jump host says from being discarded.
+        options = ["-v", "-M", "-N", "-f", "-S", _escaped(master), "-oServerAliveCountMax=3"]
         options.append(f"-oConnectTimeout={seconds}")
         if settings.get("stricthostkeychecking") in ("false", "no"):
             options.append("-oStrictHostKeyChecking=accept-new")
-        if is_indirect := "proxyjump" in settings or "proxycommand" in settings:
-            options.append("-v")  # Without it, a master that is to persist discards what a jump host says.
+        is_indirect = "proxyjump" in settings or "proxycommand" in settings
         if (by_hand or not self.unattended) and can_prompt(environ):
             # Such a login may be dear, so it is kept longer, and bears more silence.
             options += ["-oControlPersist=12h", "-oServerAliveInterval=15", *["-oBatchMode=no"] * by_hand]

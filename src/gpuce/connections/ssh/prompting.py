@@ -57,12 +57,13 @@ def log_in_with_prompts(
             complaints = (complaints + data)[-MOST_COMPLAINTS:]
             *lines, unshown = (unshown + data).split(b"\n")
             for line in lines:
-                if not is_chatter(text := line.decode(errors="replace").rstrip("\r")):
+                text = line.decode(errors="replace").rstrip("\r")
+                # ssh signs the words with which it gives up, and our own message has those.
+                if not (is_chatter(text) or text.startswith("ssh: ")):
                     print(plain(text), file=sys.stderr, flush=True)
             if is_apart:
-                with suppress(
-                    OSError
-                ):  # It may have asked before the loan, and no shell would undo a Ctrl-Z.
+                # It may have asked before the loan, and no shell would undo a Ctrl-Z.
+                with suppress(OSError):
                     os.killpg(ssh.pid, signal.SIGCONT)
         if ssh.wait() == -signal.SIGINT:
             raise KeyboardInterrupt

@@ -49,7 +49,7 @@ class HostLink:
         """The latest command's variables name a key agent that is still there, which the daemon's may not."""
         self._environ = dict(environ)
         if self._connection:
-            self._connection.environ = self._settings.with_token(environ)
+            self._connection.environ = self._environ
 
     async def call(self, call: Call[Params, Result], params: Given[Params]) -> Result:
         return await self.use(lambda connection: connection.call(call, params))
@@ -58,11 +58,12 @@ class HostLink:
         settings = self._settings
         self._connection = self._connection or open_host(
             settings.server,
-            settings.with_token(self._environ),
+            self._environ,
             settings.for_agent,
             settings.timeout,
             unattended=True,
             name=self._name,
+            token_file=settings.token_file,
         )
         try:
             result = await asyncio.get_running_loop().run_in_executor(self._threads, work, self._connection)
@@ -72,9 +73,9 @@ class HostLink:
                     time.monotonic() + self._pause,
                     min(2 * self._pause, _LONGEST_PAUSE),
                 )
-            self.fault = f"{self._name} is out of reach: {error}"
+            self.fault = str(error)
             self._reached.clear()
-            raise Unreachable(self.fault) from None
+            raise
         except OSError as error:
             raise GpuceError(f"cannot use {error.filename or 'its files'}: {error.strerror}") from None
         self.fault, self._pause = None, _FIRST_PAUSE

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -23,17 +21,15 @@ class HostSettings(Struct, frozen=True, kw_only=True):
     workdir: str | None = None
     # Patterns for files that travel although they look like secrets.
     send: tuple[str, ...] = ()
-    # For a site's service: the file that has its token, in place of BEARER_TOKEN and the usual places.
+    # For a site's service: the file that has its token, in place of the one that `gpuce host login` keeps.
     token_file: str | None = None
     # After this much silence it is out of reach.
     timeout: Duration = Duration(20)
     max_queued: Annotated[int, Meta(ge=1, le=MOST_IN_A_BATCH)] = 5000
 
-    def with_token(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """The variables to log in with."""
-        if self.token_file is None:
-            return dict(environ)
-        return {**environ, "BEARER_TOKEN": "", "BEARER_TOKEN_FILE": os.path.expanduser(self.token_file)}
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout <= 3600:
+            raise ValueError("timeout must be more than 0s, and at most 1h")
 
     @property
     def for_agent(self) -> HostSetup:
