@@ -148,7 +148,8 @@ def test_csv_keeps_negative_numbers_and_disarms_formulas(ls):
 
 def test_jobs_are_chosen_by_target_and_a_backward_range_is_named(ls, week):
     assert first_words(ls("--on", "local", terminal=True)) == ["ID", "5", "sweep:6", "4", "sweep:1"]
-    assert ls("--on", "slurm") == ls("--on", "slurm", terminal=True) == "no pretend jobs\n"
+    assert ls("--on", "slurm") == "no pretend jobs\n"
+    assert ls("--on", "slurm", terminal=True) == "no pretend jobs on slurm\n"
     assert "runs backwards; write 3-5" in ls("5-3", status=2)
     assert "there is no pretend job 999" in ls("999", terminal=True, status=2)
     client = package.Client()

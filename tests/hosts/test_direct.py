@@ -156,3 +156,8 @@ def test_a_sites_service_needs_no_linux_either(gpuce, mac):
 @pytest.mark.parametrize("words", [["ls"], ["submit", "true"], ["daemon", "status"]])
 def test_without_linux_a_local_queue_is_refused_with_the_remedy(mac, words):
     assert re.search("needs Linux.*--server ssh://", mac.refusal(*words, env={"GPUCE_SERVER": ""}))
+
+
+def test_a_server_without_its_scheme_is_told_how_to_mean_ssh(laptop):
+    laptop.environ["BEARER_TOKEN"] = "two words"
+    assert "write ssh://localhost" in laptop("--server", "localhost", "ls", status=2).stderr

@@ -4,6 +4,7 @@ import re
 import sys
 
 from gpuce.testing.driver import eventually
+from tests.support.keyboard import at_keyboard
 from tests.support.terminal import lines_on_terminal
 
 
@@ -59,3 +60,12 @@ print(*sorted(job.state for job in client.wait(jobs)), len(client.results(jobs))
 """
     assert laptop.execute(sys.executable, "-c", program).stdout == "succeeded succeeded 2 8\n"
     assert sorted(path.name for path in laptop.folder.glob("out.*")) == ["out.1", "out.2"]
+
+
+def test_top_on_a_laptop_shows_the_cards_of_its_hosts(hosts, laptop):
+    hosts.add("box1")
+    hosts.add("box2")
+    with at_keyboard(laptop, *laptop.program, "top", size=(120, 40)) as keyboard:
+        keyboard.expect("Cards on box1,box2  8 free")
+        keyboard.type("q")
+        assert keyboard.status() == 0

@@ -105,7 +105,7 @@ def test_on_a_host_of_the_laptops_queue_it_has_the_terminal_and_the_laptops_id(h
     ) as keyboard:
         keyboard.expect("job 1 on vt220")
         keyboard.type("typed\r")
-        assert keyboard.status() == 7
+        assert keyboard.status() == 7 and "brought back out\r" in keyboard.shown()
     assert (laptop.folder / "out").read_text() == "typed\n"
     job = laptop.finish(1)
     assert (job["target"], job["native_id"], job["exit_code"]) == ("box", "2", 7)

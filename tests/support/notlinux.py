@@ -21,14 +21,15 @@ import time
 LACKING = {
     os: r"sched_(?!yield|get_priority).*|SCHED_(BATCH|IDLE|RESET.*)|pidfd_open|P_PIDFD|pipe2|memfd_create|MFD_.*"
     r"|eventfd.*|EFD_.*|timerfd_.*|O_(PATH|TMPFILE|NOATIME|DIRECT|LARGEFILE|RSYNC)|[gs]etres[ug]id|.*xattr|XATTR_.*"
-    r"|fdatasync|posix_fa(llocate|dvise)|POSIX_FADV_.*|copy_file_range|splice|sendfile|getrandom|unshare|setns"
-    r"|CLONE_.*|waitid|ST_NO(ATIME|DEV|EXEC)",
+    r"|fdatasync|posix_fa(llocate|dvise)|POSIX_FADV_.*|copy_file_range|splice|getrandom|unshare|setns"
+    r"|CLONE_.*|waitid.*|ST_(?!RDONLY|NOSUID).*|(GRND|RWF|SPLICE_F)_.*",
     signal: r"sigwaitinfo|sigtimedwait|pidfd_send_signal|SIG(RTMIN|RTMAX|PWR|POLL|CLD|STKFLT)",
     socket: r"MSG_(NOSIGNAL|CMSG_CLOEXEC|MORE)|SOCK_(NONBLOCK|CLOEXEC)|SO_(PEERCRED|PASSCRED)|SCM_CREDENTIALS"
-    r"|TCP_(KEEPIDLE|USER_TIMEOUT|CORK|QUICKACK)|AF_(NETLINK|PACKET)",
+    r"|TCP_(KEEPIDLE|USER_TIMEOUT|CORK|QUICKACK)|AF_(NETLINK|PACKET)"
+    r"|TCP_(CONGESTION|DEFER_ACCEPT|INFO|LINGER2|SYNCNT)|SO_(BINDTODEVICE|DOMAIN|MARK|PRIORITY|PROTOCOL)",
     select: r"epoll|EPOLL.*|POLLRDHUP",
     resource: r"prlimit|RLIMIT_(MSGQUEUE|NICE|RTPRIO|RTTIME|SIGPENDING)|RUSAGE_THREAD",
-    fcntl: r"F_([GS]ETPIPE_SZ|[GS]ETSIG|[GS]ETLEASE|NOTIFY|.*SEAL.*)|FICLONE.*",
+    fcntl: r"F_([GS]ETPIPE_SZ|[GS]ETSIG|[GS]ETLEASE|NOTIFY|.*SEAL.*)|FICLONE.*|F_.ETLKW?64",
     time: r"CLOCK_(BOOTTIME|TAI)|pthread_getcpuclockid",
 }
 LACKING_IN_C = r"prctl|syncfs|syscall|fallocate.*|memfd_create|renameat2|setfs[ug]id|statx|inotify_.*"

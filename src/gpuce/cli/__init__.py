@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpuce import __version__
 from gpuce.cli import commands
-from gpuce.model.errors import GpuceError, NotRunnable, Refused
+from gpuce.model.errors import GpuceError, NotRunnable, Refused, Unauthorized
 from gpuce.system.interpreter import prefer_own_packages, restore_locale
 from gpuce.system.portability import require_linux
 
@@ -70,6 +70,9 @@ def main(arguments: list[str] | None = None) -> int:
         return 141
     except (GpuceError, OSError) as error:
         print(f"gpuce: {error}", file=sys.stderr)
+        server = os.environ.get("GPUCE_SERVER", "")
+        if isinstance(error, Unauthorized) and server and ":" not in server:
+            print(f"A bare name means HTTPS. To use SSH, write ssh://{server}", file=sys.stderr)
         if name == "run":
             return error.status if isinstance(error, NotRunnable) else 125
         return 2 if isinstance(error, Refused) else 1

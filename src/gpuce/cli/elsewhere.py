@@ -5,6 +5,7 @@ On the cards of a host that is reached over SSH, the job has our terminal. Anywh
 
 from __future__ import annotations
 
+import os
 import sys
 
 from gpuce.api import calls
@@ -17,6 +18,7 @@ from gpuce.connections.ssh.destination import SCHEME
 from gpuce.direct.connection import DirectConnection
 from gpuce.direct.hosts import host_named, is_on_a_host
 from gpuce.model.errors import GpuceError, Unreachable
+from gpuce.system.localtext import from_daemon
 from gpuce.targets.host.settings import HostSettings
 from gpuce.workspace.layout import some_of
 
@@ -46,7 +48,8 @@ def bring_back(connection: Connection, accepted: Accepted) -> bool:
     except GpuceError as error:
         brought = {"paths": [], "warnings": [], "problems": [str(error)]}
     if brought["paths"] and sys.stderr.isatty():
-        note(f"brought back {some_of(brought['paths'])}")
+        here = os.path.join(os.getcwd(), "")
+        note(f"brought back {some_of([from_daemon(path).removeprefix(here) for path in brought['paths']])}")
     warn(brought["warnings"])
     for problem in brought["problems"]:
         note(f"{problem}; `output {job}` tries again")

@@ -38,7 +38,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         "gpuce ls sweep:12 --csv > results.csv",
     )
     parser.add_selection("every stored job, not just the unfinished and the latest")
-    parser.add_argument("--on", metavar="TARGET", help="only the jobs of this target")
+    parser.add_argument("--on", metavar="TARGET", help="only the jobs of this target, or of a,b")
     parser.add_argument("--sort", metavar="KEY", help="by a parameter or a key of the result; -KEY descends")
     parser.add_argument("--watch", "-w", action="store_true", help="refresh as jobs change, until Ctrl-C")
     parser.add_argument(
@@ -173,7 +173,9 @@ class _Ls:
             print(self._nothing())
 
     def _nothing(self) -> str:
-        return "no pretend jobs" if self._connection.pretend else "no jobs"
+        # So that a mistyped name catches the eye.
+        where = f" on {self._chosen['target']}" if self._is_for_people and self._chosen["target"] else ""
+        return ("no pretend jobs" if self._connection.pretend else "no jobs") + where
 
 
 def _more(others: dict[str, int]) -> str:

@@ -20,7 +20,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         "sweep, c cancels, h holds, u releases, r retries, l enlarges the log, and q quits."
     )
     parser.examples("gpuce top", "gpuce top --on slurm", "gpuce top --mine")
-    parser.add_argument("--on", metavar="TARGET", help="that target's cards, and only its jobs")
+    parser.add_argument("--on", metavar="TARGET", help="the cards and jobs of one target, or of a,b or all")
     parser.add_argument("--mine", action="store_true", help="only your own jobs; m switches this")
     parsed = parser.parse(arguments)
     # Textual draws on standard error.

@@ -105,7 +105,7 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--user", metavar="NAME", help="only this user's jobs")
     parser.add_argument("--vo", metavar="NAME", help="only this VO's")
     parser.add_argument("--gpu-model", metavar="M", help="only on this model")
-    parser.add_argument("--on", metavar="TARGET", help="only on this target")
+    parser.add_argument("--on", metavar="TARGET", help="only on this target, or on a,b")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print JSON")
     forms.add_argument("--csv", action="store_true", help="print CSV")
@@ -179,7 +179,7 @@ def _is_wanted(parsed: argparse.Namespace, user: str, vo: str | None, model: str
     return (
         parsed.user in (None, user)
         and parsed.vo in (None, vo)
-        and parsed.on in (None, target)
+        and (parsed.on in (None, "all") or target in parsed.on.split(","))
         and model_matches(parsed.gpu_model, model)
     )
 

@@ -71,7 +71,8 @@ def paragraph(text: str, style: str, width: int) -> list[Text]:
 
 
 def cards_title(devices: Sequence[DeviceView]) -> Text:
-    where = f" on {devices[0]['target']}" if devices and devices[0]["target"] != "local" else ""
+    targets = ",".join(dict.fromkeys(device["target"] for device in devices))
+    where = "" if targets in ("", "local") else f" on {targets}"
     return title(f"Cards{where}", counts_cell(Counter(device["state"] for device in devices)))
 
 
@@ -80,7 +81,8 @@ def card_lines(devices: Sequence[DeviceView], width: int, headed: bool) -> list[
     if devices[0]["target"] != "local":
         devices = sorted(devices, key=lambda device: (not device["jobs"], device["state"] != "free"))
     meter = 0 if width < _NARROW else 5 if width < _WIDE else 8
-    rows = [_card(device, meter) for device in devices]
+    several = len({device["target"] for device in devices}) > 1
+    rows = [{"ON": cell(device["target"] if several else ""), **_card(device, meter)} for device in devices]
     header = {name: cell(name if any(_width(row[name]) for row in rows) else "", GREY) for name in rows[0]}
     return _table([header] * headed + rows, width, shrinking={"MODEL", "NODE", "QUEUES"})
 

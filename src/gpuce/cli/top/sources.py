@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gpuce.api import calls
@@ -14,7 +15,10 @@ from gpuce.api.types import DeviceView, JobView
 from gpuce.cli.rowtext import row_id
 from gpuce.cli.top.feeds import FeedSource
 from gpuce.connections.base import Connection
+from gpuce.connections.local import SocketConnection
+from gpuce.direct.hosts import host_servers
 from gpuce.formats.logtext import plain_lines
+from gpuce.model.errors import Refused
 from gpuce.system.context import outside_job
 
 _CARD_SECONDS = 3.0
@@ -44,9 +48,24 @@ class CardSource(FeedSource[list[DeviceView]]):
     def read(self, connection: Connection) -> list[DeviceView]:
         environ = outside_job(connection.environ)
         target = self._target or environ.get("GPUCE_TARGET")
-        devices = connection.call(calls.GPUS, {"target": target, "environ": environ, "required": False})
-        self.pause = _CARD_SECONDS if devices and devices[0]["target"] == "local" else _CLUSTER_SECONDS
+        asked: calls.GpusParams = {"target": target, "environ": environ, "required": False}
+        devices, hosts = connection.call(calls.GPUS, asked), _hosts(connection)
+        if hosts and not (devices or target):
+            # A laptop's cards are those of its hosts.
+            devices = connection.call(calls.GPUS, {**asked, "target": ",".join(hosts)})
+        own = [
+            device["target"] == "local" or (device["target"] in hosts and device["utilization"] is not None)
+            for device in devices
+        ]
+        self.pause = _CARD_SECONDS if own and all(own) else _CLUSTER_SECONDS
         return devices
+
+
+def _hosts(connection: Connection) -> list[str]:
+    if isinstance(connection, SocketConnection) and not connection.home.system:
+        with suppress(Refused):  # A fault in the settings must not hide this machine's cards.
+            return list(host_servers())
+    return []
 
 
 class QueueLine(NamedTuple):
