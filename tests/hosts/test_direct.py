@@ -161,3 +161,27 @@ def test_without_linux_a_local_queue_is_refused_with_the_remedy(mac, words):
 def test_a_server_without_its_scheme_is_told_how_to_mean_ssh(laptop):
     laptop.environ["BEARER_TOKEN"] = "two words"
     assert "write ssh://localhost" in laptop("--server", "localhost", "ls", status=2).stderr
+
+
+def test_a_dependant_is_told_that_it_will_not_see_its_parents_files(hosts, mac):
+    hosts.installed("box")
+    assert "will not see" not in (first := mac("submit", "--", "true")).stderr
+    assert "will not see" in mac("submit", "--after", first.stdout.strip(), "--", "true").stderr
+
+
+def test_purge_leaves_a_copy_that_another_machine_has_sent(hosts, mac):
+    box = hosts.installed("box")
+    job = mac.submit("--wait", "--", "sh", "-c", "echo weights > model")
+    copy = Path(box.there.show(job)["cwd"])
+    assert "stays on the host" in mac("purge", job, env={"GPUCE_HOME": str(mac.user_home / "other")}).stderr
+    assert (copy / "model").exists() and (mac.folder / f"job-{job}/model").exists()
+
+
+def test_names_keep_their_bytes_where_the_locale_is_not_utf8(hosts, mac):
+    hosts.installed("box")
+    mac.write("größe", "data")
+    in_ascii = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    job = mac.submit("--wait", "--", "cp", "größe", "模型", env=in_ascii)
+    mac("output", job, "--dir", "är", env=in_ascii)
+    mac("purge", job, env=in_ascii)
+    assert [(mac.folder / name).read_text() for name in ("模型", "är/模型")] == ["data"] * 2

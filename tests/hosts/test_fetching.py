@@ -4,12 +4,14 @@ import hashlib
 import os
 import random
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from gpuce.agent import written
 from gpuce.connections.travel import parcels
-from gpuce.model.errors import GpuceError, Unreachable
+from gpuce.model.errors import GpuceError, NotFound, Unreachable
+from gpuce.workspace import landing
 from tests.support.travel import Frozen, NearHost, at_once, files_in, write
 
 FILES = {"train.py": "print(1)", "results.csv": "old"}
@@ -120,6 +122,47 @@ def test_a_cut_leaves_only_whole_files_and_the_rest_come_next_time(project, host
     assert files_in(project) == files_in(copy) and max(size for _, size in host.calls) == 1000
 
 
+@pytest.fixture
+def cut_short(host, frozen, copy, monkeypatch):
+    """Of the 10,000 bytes of `out/model`, 7,000 have come."""
+    monkeypatch.setattr(parcels, "PARCEL_BYTES", 1000)
+    monkeypatch.setattr(landing, "WORTH_WAITING_FOR", 5000)
+    write(copy, {"out/model": random.randbytes(10_000)})
+    host.cut_after = len(host.calls) + 8
+    with pytest.raises(Unreachable):
+        frozen.fetch(host)
+    host.cut_after, host.calls = None, []
+
+
+def test_a_large_file_goes_on_where_it_was_cut(project, host, frozen, copy, cut_short):
+    assert not (project / "out/model").exists()
+    write(copy, {"out/early": "1"})
+    frozen.fetch(host)
+    assert sum(size for _, size in host.calls) == 3001 and files_in(project) == files_in(copy)
+    assert (project / "out/model").read_bytes() == (copy / "out/model").read_bytes()
+
+
+def test_the_part_of_a_file_that_the_host_no_longer_has_is_removed(project, host, frozen, copy, cut_short):
+    assert len(os.listdir(project / "out")) == 1
+    (copy / "out/model").unlink()
+    frozen.fetch(host)
+    assert os.listdir(project / "out") == []
+
+
+def test_a_part_that_was_spoilt_here_never_lands(project, host, frozen, copy, cut_short):
+    next((project / "out").iterdir()).write_bytes(bytes(7000))
+    assert frozen.fetch(host).paths == []
+    frozen.fetch(host)
+    assert files_in(project) == files_in(copy)
+
+
+def test_a_file_that_is_being_rewritten_is_a_problem_if_there_is_no_next_time(host, frozen, copy):
+    write(copy, {"model": "first"})
+    read = host.read_written
+    host.read_written = lambda asked: (write(copy, {"model": "2nd"}), read(asked))[1]
+    assert "still writing" in frozen.fetch(host, is_last=True).problem
+
+
 def test_a_file_that_is_rewritten_on_the_way_waits_and_one_that_grows_comes(project, host, frozen, copy):
     write(copy, {"model": "first", "log": "one"})
     read = host.read_written
@@ -142,6 +185,31 @@ def test_links_repositories_and_environments_stay_there(project, host, frozen, c
     paths, (warning,), problem = frozen.fetch(host)
     assert (paths, problem) == ([], None) and "not brought back" in warning and "1 more" in warning
     assert sorted(os.listdir(project)) == sorted(FILES)
+
+
+def test_what_cannot_travel_outlasts_the_copy(host, frozen, copy):
+    stays = {"dep/.git/config": "1", "../results/model": "2", "a/.GIT": "3"}
+    write(copy, stays | {"dep/file": "", "a/model": "", ".venv/pyvenv.cfg": ""})
+    (copy / "a/best").symlink_to("model")
+    kept = Path(host.copies.discard(frozen.tag))
+    assert files_in(kept) == {os.path.normpath(f"copy/project/{path}"): text for path, text in stays.items()}
+    assert os.readlink(kept / "copy/project/a/best") == "model"
+    os.utime(kept, (0, 0))
+    host.copies.clear_up()
+    assert host.copies.discard(frozen.tag) is None and list((host.work / "copies").iterdir()) == [kept]
+
+
+def test_a_copy_that_cannot_be_seen_or_has_lost_its_notes_is_not_taken_for_gone(host, frozen):
+    host.setup["workdir"] = "scratch"
+    copy = frozen.send(host)
+    (host.home / "scratch").rename(host.home / "unmounted")
+    with pytest.raises(GpuceError, match="may not be mounted") as unseen:
+        frozen.fetch(host)
+    (host.home / "unmounted").rename(host.home / "scratch")
+    (copy / "../../notes/copy.json").unlink()
+    with pytest.raises(GpuceError, match="lost its notes") as spoilt:
+        frozen.fetch(host)
+    assert NotFound not in (unseen.type, spoilt.type)
 
 
 def test_nothing_lands_through_a_link(project, host, frozen, copy, tmp_path):

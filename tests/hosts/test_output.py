@@ -96,6 +96,12 @@ def test_a_job_from_the_home_folder_writes_to_a_folder_of_its_own(hosts, laptop)
     assert files_in(laptop.folder / f"job-{job}") == {".bashrc": ".bashrc\n"}
 
 
+def test_a_dependant_is_told_that_it_will_not_see_its_parents_files(hosts, laptop):
+    hosts.add("box")
+    assert "will not see" not in (first := laptop("submit", *ON_BOX, "--", "true")).stderr
+    assert "will not see" in laptop("submit", *ON_BOX, "--after", first.stdout.strip(), "--", "true").stderr
+
+
 def test_a_missing_folder_refuses_the_submission(hosts, laptop):
     box = hosts.add("box", folders={"data": "nowhere"})
     assert f"the host has no {box.home}/nowhere" in laptop.refusal("submit", *ON_BOX, "--", "true")

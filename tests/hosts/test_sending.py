@@ -138,6 +138,14 @@ def test_ignored_folders_come_empty_and_send_brings_ignored_files(project, host)
     assert len(frozen.warnings) == 1 and "the command names data, which git ignores" in frozen.warnings[0]
 
 
+def test_send_follows_a_link_out_of_the_project_only_by_its_very_name(project, host, tmp_path):
+    ignore(project, "away", ".env")
+    write(tmp_path, {"private/a.yaml": "private", "variables": "A=1"})
+    (project / "away").symlink_to(tmp_path / "private")
+    (project / ".env").symlink_to(tmp_path / "variables")
+    assert files_in(Frozen(project).send(host, send=["*/*.yaml", ".env"])) == FILES | {".env": "A=1"}
+
+
 def test_links_lead_into_the_copy_and_what_is_outside_does_not_travel(project, host, tmp_path):
     write(tmp_path, {"outside": "private"})
     (project / "near").symlink_to("src/model.py")
@@ -202,6 +210,7 @@ def test_a_full_disk_is_named_and_leaves_no_half_copy(project, host, monkeypatch
 def test_unused_contents_and_unclaimed_copies_are_cleared_away(project, host):
     unclaimed = Frozen(project).send(host).parent.parent
     write(project, {"train.py": "print(2)"})
+    write(host.work, {"contents/thesis": "not gpuce's"})
     for path in (host.work / "contents").iterdir():
         age(path, 20)
     claimed = Frozen(project).send(host).parent.parent
@@ -211,7 +220,7 @@ def test_unused_contents_and_unclaimed_copies_are_cleared_away(project, host):
         age(folder, 20)
     host.copies.clear_up()
     kept = [path.read_text() for path in (host.work / "contents").iterdir()]
-    assert "print(1)" not in kept and {"print(2)", FILES["src/model.py"]} < set(kept)
+    assert "print(1)" not in kept and {"print(2)", "not gpuce's", FILES["src/model.py"]} < set(kept)
     assert list(Path(host.work / "copies").iterdir()) == [claimed]
 
 

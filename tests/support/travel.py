@@ -83,9 +83,9 @@ class Frozen:
         self.warnings = luggage.warnings
         return Path(host.copies.find(self.tag).copy)
 
-    def fetch(self, host, folder=None):
+    def fetch(self, host, folder=None, is_last=False):
         destination = Destination(str(folder)) if folder else Destination(str(self.project), self.manifest)
-        return fetch(host, self.tag, destination, f"{self.workspace.folder}/{host.home.name}", 7)
+        return fetch(host, self.tag, destination, f"{self.workspace.folder}/{host.home.name}", 7, is_last)
 
 
 def at_once(*actions):

@@ -2,6 +2,7 @@
 
 WORKDIR/contents/            see `contents`
 WORKDIR/copies/NAME/         a workspace, whose notes also have each request that was made in it
+WORKDIR/copies/kept-NAME-*/  what jobs wrote in a discarded copy and could not travel; only its owner deletes it
 STATE/work/copies/NAME       a link to that, if WORKDIR is not STATE/work, so that a change of the setting loses no copy
 """
 
@@ -17,6 +18,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+from gpuce.agent.written import only_here
 from gpuce.api.agent import HostSetup
 from gpuce.api.copies import COPY_NAME, CopyOrder, FileParcel, MissingContents
 from gpuce.connections.travel.contents import DAY, ContentLost, ContentStore
@@ -45,10 +47,19 @@ class Copies:
     def find(self, copy: str) -> Workspace:
         if not re.fullmatch(COPY_NAME, copy):
             raise Refused(f"{copy[:70]!r} is not the name of a copy")
-        folder = f"{self._index}/{copy}"
-        folder = os.readlink(folder) if os.path.islink(folder) else folder
-        if "name" not in (note := read_note(f"{folder}/notes/copy.json")):
+        link = f"{self._index}/{copy}"
+        folder = os.readlink(link) if os.path.islink(link) else link
+        # A purge takes `NotFound` to mean that there is nothing to lose.
+        if folder != link and not os.path.isdir(os.path.dirname(folder)):
+            raise GpuceError(
+                f"the host cannot see {folder}, whose disk may not be mounted; if it has gone, delete {link} there"
+            )
+        if not os.path.isdir(folder):
             raise NotFound(f"the copy of the project, {folder}, is not on the host")
+        if "name" not in (note := read_note(f"{folder}/notes/copy.json")):
+            raise GpuceError(
+                f"{folder} on the host has lost its notes; take what you need from it, and delete it"
+            )
         return Workspace(note["name"], folder)
 
     def store(self, parcel: FileParcel) -> None:
@@ -92,11 +103,17 @@ class Copies:
                 raise Refused(f"folders: {path} lies in {above}, which is the host's already; leave one out")
         return links
 
-    def discard(self, copy: str) -> None:
+    def discard(self, copy: str) -> str | None:
+        """Returns the folder in which some of it is kept, if any is."""
+        kept = None
         with suppress(NotFound):
-            _delete(self.find(copy).folder)
+            if paths := only_here(workspace := self.find(copy)):
+                kept = _keep_only(workspace, paths)
+            else:
+                _delete(workspace.folder)
         if os.path.islink(link := f"{self._index}/{copy}"):
             os.unlink(link)
+        return kept
 
     def clear_up(self) -> None:
         """Once a day, deletes unused contents, what was cut short, and copies in which no job was ever queued."""
@@ -156,7 +173,8 @@ class Copies:
                 file = os.open(draft.own(path), flags, version.mode & 0o777 | 0o600)
                 try:
                     self._store.copy(version.content, file)
-                    os.utime(file, ns=(version.written, version.written))
+                    # Clusters clear their scratch disks of files that have not been read for long.
+                    os.utime(file, ns=(time.time_ns(), version.written))
                     made[path] = version._replace(stamp=trusted_stamp(os.fstat(file)))
                 finally:
                     os.close(file)
@@ -198,10 +216,31 @@ def _days_old(path: str) -> float:
     return (time.time() - os.lstat(path).st_mtime) / DAY
 
 
+def _keep_only(workspace: Workspace, paths: list[str]) -> str:
+    """Returns where they are now. It needs no room on the disk, so a purge can make some."""
+    above, name = os.path.split(workspace.folder)
+    kept = workspace._replace(folder=_renamed(workspace.folder, f"{above}/kept-{name}-{os.urandom(2).hex()}"))
+    unlock_folders(kept)
+    wanted = {os.path.relpath(kept.own(path), kept.folder) for path in paths}
+    leading = {"", *(folder for path in wanted for folder in folders_above(path))} - wanted
+    for folder in leading:
+        with suppress(OSError):
+            for entry in list(os.scandir(f"{kept.folder}/{folder}")):
+                if (path := os.path.join(folder, entry.name)) not in wanted and path not in leading:
+                    (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+    return kept.folder
+
+
 def _delete(folder: str) -> None:
     """It goes at once, so that no part of it is taken for a copy. What cannot go yet is cleared up later."""
-    with suppress(OSError):  # On a full disk it is deleted where it is.
-        os.rename(folder, draft := _draft_in(os.path.dirname(folder)))
-        folder = draft
+    folder = _renamed(folder, _draft_in(os.path.dirname(folder)))
     unlock_folders(Workspace("", folder))
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _renamed(folder: str, new: str) -> str:
+    """On a full disk it may have to keep its name."""
+    with suppress(OSError):
+        os.rename(folder, new)
+        return new
+    return folder

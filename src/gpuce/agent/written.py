@@ -4,29 +4,47 @@ from __future__ import annotations
 
 import errno
 import os
-import stat
-from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from gpuce.api.copies import FileParcel, WrittenPage
 from gpuce.connections.travel import parcels
 from gpuce.model.errors import GpuceError, Refused, TooLarge
 from gpuce.model.sandbox import is_plain_path
+from gpuce.workspace.landing import can_land
 from gpuce.workspace.layout import BESIDE, Workspace, is_environment
-from gpuce.workspace.manifest import Manifest, as_manifest, open_plain, read_note, version_of, write_note
+from gpuce.workspace.manifest import (
+    Manifest,
+    Version,
+    as_manifest,
+    open_plain,
+    read_note,
+    version_of,
+    write_note,
+)
 
 FILES_IN_A_PAGE = 10_000
 _MOST_NAMED = 10
 _NO_LONGER_A_FILE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EINVAL
 
 
+class _Survey(NamedTuple):
+    plain_files: list[str]
+    # New links, repositories, what lies beside the copy, and names that no laptop takes.
+    cannot_travel: list[str]
+    # As `uv run` makes them. They are of no use on another machine, and can be made again.
+    environments: list[str]
+    unreadable: list[str]
+
+
 def page_of(workspace: Workspace, after: str) -> WrittenPage:
-    page: WrittenPage = {"files": [], "left": [], "unreadable": [], "next": None}
-    sent = as_manifest(read_note(workspace.note("manifest.json")))
+    survey = _survey(workspace, sent := _sent(workspace))
+    left = survey.cannot_travel + survey.environments
+    page: WrittenPage = {"files": [], "left": left, "unreadable": survey.unreadable, "next": None}
     # So that a large file is read for its hash only once.
     hashed = as_manifest(read_note(workspace.note("hashed.json")))
     before = dict(hashed)
-    for path in sorted(path for path in _plain_files(workspace, sent, page) if path > after):
+    for path in sorted(path for path in survey.plain_files if path > after):
         if len(page["files"]) == FILES_IN_A_PAGE:
             page["next"] = page["files"][-1]["path"]
             break
@@ -55,23 +73,39 @@ def read(workspace: Workspace, pieces: list[parcels.Piece]) -> FileParcel:
     return parcels.pack(pieces, (_read(workspace, *piece[:3]) for piece in pieces))
 
 
-def _plain_files(workspace: Workspace, sent: Manifest, page: WrittenPage) -> Iterator[str]:
-    """Notes in the page what else is new. An environment, as `uv run` makes one, is of no use on another machine."""
-    todo = ["", BESIDE]
+def only_here(workspace: Workspace) -> list[str]:
+    """The jobs' work that no fetch can have taken."""
+    survey = _survey(workspace, _sent(workspace))
+    return survey.cannot_travel + survey.unreadable
+
+
+def _sent(workspace: Workspace) -> Manifest:
+    return as_manifest(read_note(workspace.note("manifest.json")))
+
+
+def _survey(workspace: Workspace, sent: Manifest) -> _Survey:
+    survey, todo = _Survey([], [], [], []), ["", BESIDE]
     while todo:
         folder = todo.pop()
         try:
             for path, entry in workspace.entries(folder):
-                if folder == BESIDE or entry.name == ".git":
-                    page["left"].append(path)
+                if not can_land(path):
+                    survey.cannot_travel.append(path)
                 elif entry.is_dir(follow_symlinks=False):
-                    (page["left"] if is_environment(entry.path) else todo).append(path)
+                    (survey.environments if is_environment(entry.path) else todo).append(path)
                 elif entry.is_file(follow_symlinks=False):
-                    yield path
-                elif entry.is_symlink() and not (path in sent and stat.S_ISLNK(sent[path].mode)):
-                    page["left"].append(path)
+                    survey.plain_files.append(path)
+                elif entry.is_symlink() and not _is_the_link_that_was_sent(entry.path, sent.get(path)):
+                    survey.cannot_travel.append(path)
         except OSError as error:
-            page["unreadable"] += [folder or "."] * (error.errno not in _NO_LONGER_A_FILE)
+            survey.unreadable.extend([folder or "."] * (error.errno not in _NO_LONGER_A_FILE))
+    return survey
+
+
+def _is_the_link_that_was_sent(link: str, sent: Version | None) -> bool:
+    with suppress(OSError):  # A job may have removed it just now.
+        return sent is not None and sent.is_at(link, os.lstat(link))
+    return False
 
 
 def _read(workspace: Workspace, path: str, start: int, length: int) -> bytes:

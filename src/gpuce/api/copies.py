@@ -70,4 +70,7 @@ LIST_WRITTEN = Call[WrittenParams, WrittenPage](
 READ_WRITTEN = Call[WrittenPieces, FileParcel](
     "read_written", "Pieces of them. What a file no longer has is given as zeros."
 )
-DISCARD_COPY = Call[OneCopy, None]("discard_copy", "Delete a copy, if it is there.")
+DISCARD_COPY = Call[OneCopy, str | None](
+    "discard_copy",
+    "Delete a copy, if it is there. What cannot travel is kept, in the folder that is returned.",
+)

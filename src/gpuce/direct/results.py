@@ -12,19 +12,23 @@ from gpuce.connections.travel.live import copy_of, fetch_results, forget
 from gpuce.model.errors import GpuceError, Unreachable
 from gpuce.model.ids import to_ranges
 from gpuce.model.states import FINAL
+from gpuce.system.localtext import for_daemon, from_daemon
 from gpuce.workspace.layout import some_of
 
 
-def bring_back(connection: Connection, jobs: Iterable[JobView], folder: str | None) -> BroughtBack:
+def bring_back(
+    connection: Connection, jobs: Iterable[JobView], folder: str | None, is_last: bool = False
+) -> BroughtBack:
+    """The folder and the paths are spelt as a daemon's would be."""
     brought: BroughtBack = {"paths": [], "warnings": [], "problems": []}
     for job, *_ in _by_copy(jobs):
         try:
-            paths, warnings, problem = fetch_results(connection, job, folder)
+            paths, warnings, problem = fetch_results(connection, job, folder and from_daemon(folder), is_last)
         except Unreachable:
             raise
         except GpuceError as error:
             paths, warnings, problem = [], [], str(error)
-        brought["paths"] += paths
+        brought["paths"] += for_daemon(paths)
         brought["warnings"] += warnings
         brought["problems"] += filter(None, [problem])
     return brought
@@ -41,6 +45,7 @@ def purge(
         params["older_than"],
         params["user"],
         params["target"],
+        params.get("search"),
     )
     if wanted["ids"] is None and wanted["user"] is None:
         wanted["ids"] = connection.call(calls.SELECT, {**wanted, "unfinished": False})
@@ -54,7 +59,7 @@ def purge(
     ]
     warnings = []
     for sharing in _by_copy(ended.values()):
-        brought = bring_back(connection, sharing, None)
+        brought = bring_back(connection, sharing, None, is_last=True)
         warnings += [f"brought back {some_of(brought['paths'])}"] if brought["paths"] else []
         warnings += brought["warnings"]
         if brought["problems"]:
@@ -64,7 +69,7 @@ def purge(
     ids = [*to_ranges(ended), *map(str, sorted(named - {job["id"] for job in jobs}))]
     changed = pass_on({**params, "ids": ids}) if ids else unchanged()
     for job, *_ in _by_copy(ended.values()):
-        forget(connection, job)
+        warnings += forget(connection, job)
     return {**changed, "problems": problems + changed["problems"], "warnings": warnings + changed["warnings"]}
 
 

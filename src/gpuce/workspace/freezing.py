@@ -6,8 +6,10 @@ Each file is a copy of its own. Jobs may write to any of them, so none can be sh
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 
 from gpuce.system import disk
@@ -92,6 +94,11 @@ def aimed(text: str, path: str, project: str) -> str:
 
 def sync_copy(folder: str) -> None:
     """After a power failure, files that were left empty would run, and be brought back as the job's work."""
+    sync_files(folder, (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in (*names, ".")))
+
+
+def sync_files(folder: str, paths: Iterable[str]) -> None:
+    """Waits until these files and folders, which lie in `folder`, are on the disk."""
     if not disk.on_network(folder) and _unwritten_bytes() < _LITTLE_UNWRITTEN:
         descriptor = os.open(folder, os.O_RDONLY)
         failed = ctypes.CDLL(None).syncfs(descriptor)
@@ -100,17 +107,19 @@ def sync_copy(folder: str) -> None:
             return
     from concurrent.futures import ThreadPoolExecutor
 
-    paths = [f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in (*names, ".")]
     with ThreadPoolExecutor(_SYNCING_THREADS) as threads:
         list(threads.map(_sync_one, paths))
 
 
 def _sync_one(path: str) -> None:
     if not os.path.islink(path):
-        with suppress(PermissionError):
+        with suppress(PermissionError, FileNotFoundError):
             descriptor = open_plain(path)
             try:
                 os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+                    raise
             finally:
                 os.close(descriptor)
 

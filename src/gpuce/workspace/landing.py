@@ -19,7 +19,7 @@ from itertools import chain
 
 from gpuce.workspace.layout import DRAFT, SIGNS_OF_AN_ENVIRONMENT, is_environment, is_scratch
 from gpuce.workspace.manifest import Version
-from gpuce.workspace.returning import WORTH_WAITING_FOR, kept_names, rename_over, status_of
+from gpuce.workspace.returning import WORTH_WAITING_FOR, kept_names, remove_if_there, rename_over, status_of
 
 # A Mac's file system passes over these when it compares names.
 _UNSEEN = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -44,8 +44,9 @@ def is_gits(path: str) -> bool:
 
 
 def can_land(path: str) -> bool:
+    """It is spelt as between machines, whatever the locale is here."""
     try:
-        if os.fsdecode(os.fsencode(path)) != path or "\0" in path:
+        if path.encode(errors="surrogateescape").decode(errors="surrogateescape") != path or "\0" in path:
             return False
     except UnicodeError:
         return False
@@ -66,7 +67,7 @@ class Landing:
     """`guarded` are the files and folders that decide what gpuce runs. Paths must be such as `can_land`."""
 
     def __init__(self, root: str, suffix: str, guarded: Iterable[str], draft: str | None = None) -> None:
-        """With the same `draft` each time, a file that was cut short is replaced by the next."""
+        """With the same `draft` each time, a file that was cut short can be taken up again."""
         self.root, self._suffix = root, suffix
         self._draft = DRAFT + (draft or os.urandom(6).hex())
         self._guarded = {_folded_path(os.path.realpath(path)) for path in guarded}
@@ -83,37 +84,57 @@ class Landing:
                     return place
         return None
 
+    def draft_of(self, path: str, version: Version) -> str:
+        """Where it is written before it gets its name."""
+        own = hashlib.sha256(os.fsencode(f"{path}/{version.content}")).hexdigest()[:16]
+        return os.path.join(self.root, self._folder_for(os.path.dirname(path)), f"{self._draft}-{own}")
+
+    def held(self, path: str, version: Version) -> int:
+        """How much of it has arrived in a `put` that was cut short."""
+        draft = status_of(self.draft_of(path, version))
+        # One with a second name has landed, and may have been edited since.
+        is_of_use = draft and stat.S_ISREG(draft.st_mode) and draft.st_nlink == 1
+        return draft.st_size if draft and is_of_use and draft.st_size < version.size else 0
+
     def put(
-        self, path: str, version: Version, pieces: Iterable[bytes], may_replace: MayReplace
+        self, path: str, version: Version, pieces: Iterable[bytes], may_replace: MayReplace, held: int = 0
     ) -> str | None:
-        """Returns its place. If the pieces are not that content, nothing is changed."""
-        check_room(self.root, version.size)
-        draft = os.path.join(self.root, self._folder_for(os.path.dirname(path)), self._draft)
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+        """Returns its place. If the pieces, after what is `held`, are not that content, nothing is changed.
+
+        If they are cut short, a large file's draft stays.
+        """
+        check_room(self.root, version.size - held)
+        draft = self.draft_of(path, version)
+        if not held:
+            remove_if_there(draft)
         try:
-            with open(draft, "xb") as file:
-                digest = hashlib.sha256()
+            with open(draft, "r+b" if held else "x+b") as file:
+                digest = hashlib.file_digest(file, "sha256") if held else hashlib.sha256()
                 for piece in pieces:
                     digest.update(piece)
                     file.write(piece)
-                if digest.hexdigest() != version.content:
-                    return None
                 file.flush()
-                with suppress(PermissionError):
-                    os.fchmod(file.fileno(), version.mode & 0o755 | 0o600)
-                    os.utime(draft, ns=(now := time.time_ns(), min(max(version.written, 0), now)))
-                for place in self._places(path, version):
-                    there = status_of(live := f"{self.root}/{place}")
-                    if there is None or (stat.S_ISREG(there.st_mode) and may_replace(place, there)):
-                        if there or version.size >= WORTH_WAITING_FOR:
-                            os.fsync(file.fileno())
-                        if rename_over(draft, live, there):
-                            break
-                return place
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
+                is_whole = digest.hexdigest() == version.content
+                place = self._name(draft, file.fileno(), path, version, may_replace) if is_whole else None
+        except BaseException as error:
+            if isinstance(error, OSError) or version.size < WORTH_WAITING_FOR:
+                remove_if_there(draft)
+            raise
+        remove_if_there(draft)
+        return place
+
+    def _name(self, draft: str, file: int, path: str, version: Version, may_replace: MayReplace) -> str:
+        with suppress(PermissionError):
+            os.fchmod(file, version.mode & 0o755 | 0o600)
+            os.utime(draft, ns=(now := time.time_ns(), min(max(version.written, 0), now)))
+        for place in self._places(path, version):
+            there = status_of(live := f"{self.root}/{place}")
+            if there is None or (stat.S_ISREG(there.st_mode) and may_replace(place, there)):
+                if there or version.size >= WORTH_WAITING_FOR:
+                    os.fsync(file)
+                if rename_over(draft, live, there):
+                    break
+        return place
 
     def _places(self, path: str, version: Version, also_own: bool = False) -> Iterator[str]:
         folder, name = os.path.split(path)

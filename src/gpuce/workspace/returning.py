@@ -231,11 +231,11 @@ class _Bringer:
     @contextmanager
     def _draft_for(self, path: str) -> Iterator[str]:
         """A free name beside it."""
-        _remove(draft := f"{os.path.dirname(path)}/{self._draft}")
+        remove_if_there(draft := f"{os.path.dirname(path)}/{self._draft}")
         try:
             yield draft
         finally:
-            _remove(draft)
+            remove_if_there(draft)
 
     def _may_replace(self, place: str, there: os.stat_result) -> bool:
         live = self._workspace.live(place)
@@ -324,6 +324,6 @@ def status_of(path: str) -> os.stat_result | None:
         return None
 
 
-def _remove(path: str) -> None:
+def remove_if_there(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)

@@ -13,10 +13,15 @@ from typing import NamedTuple
 from gpuce.model.errors import Refused, TooLarge
 from gpuce.model.units import format_size
 from gpuce.workspace.freezing import aimed
-from gpuce.workspace.layout import folders_above, is_environment, is_scratch, some_of
-from gpuce.workspace.listing import MOST_BYTES, MOST_FILES
+from gpuce.workspace.layout import folders_above, is_environment, is_scratch, is_within, some_of
+from gpuce.workspace.listing import MOST_BYTES, MOST_FILES, ProjectFiles
 from gpuce.workspace.manifest import Manifest, Version, version_of
 from gpuce.workspace.secrets import looks_secret
+
+NO_EARLIER_FILES = (
+    "it runs in its own copy of the project as that is now, and will not see what the jobs that it waits for write; "
+    "pass files through a folder that is listed under `folders` in the host's settings, or run the steps as one job"
+)
 
 _FOLDER = Version(stat.S_IFDIR)
 # Empty, these would tell a tool that something is installed.
@@ -84,7 +89,7 @@ def of_project(
         template.format(some_of(sorted(paths)))
         for template, paths in {
             "not sent, since it looks like a secret: {}; if the job needs it, list it under `send` in the "
-            "host's settings": secrets,
+            "host's settings, and otherwise have git ignore it": secrets,
             "the command names {}, which git ignores or is an environment, so what it holds is not sent; if the "
             "job reads it, list it under `folders` or `send` in the host's settings": absent,
             "a link leads out of the project, and what it leads to is not sent: {}; unless the host has the same, "
@@ -96,6 +101,17 @@ def of_project(
     return Luggage(
         os.path.basename(project), manifest, lambda path: [f"{one}/{path}" for one in roots], warnings
     )
+
+
+def outline_of(project: str, files: ProjectFiles) -> Manifest:
+    """Its manifest, but that no file has been read."""
+    outline = dict.fromkeys(files.folders, _FOLDER)
+    for path in files.sizes:
+        try:
+            outline[path] = Version(stat.S_IFLNK, 0, os.readlink(f"{project}/{path}"))
+        except OSError:
+            outline[path] = Version(stat.S_IFREG)
+    return outline
 
 
 def _is_named(path: str, named: Collection[str], send: Sequence[str]) -> bool:
@@ -131,10 +147,13 @@ def _asked_for(project: str, files: Manifest, send: Sequence[str]) -> Manifest:
 
 
 def _matching(project: str, patterns: Sequence[str]) -> Iterator[str]:
+    """A link out of the project is followed only if a pattern is its very name."""
     for pattern in patterns:
+        roots = [os.path.realpath(project), os.path.realpath(f"{project}/{pattern}")]
         for wider in pattern, f"{pattern}/**":
             for path in iglob(wider, root_dir=project, recursive=True, include_hidden=True):
-                if os.path.isfile(f"{project}/{path}"):
+                real = os.path.realpath(f"{project}/{path}")
+                if os.path.isfile(real) and any(is_within(real, root) for root in roots):
                     yield os.path.normpath(path)
 
 

@@ -20,6 +20,7 @@ from gpuce.workspace.manifest import copy_bytes, open_plain
 DAY = 86400
 _DAYS_KEPT = 14
 _PARTIAL = ".part"
+_HASH = re.compile("[0-9a-f]{64}")
 
 
 class ContentLost(Exception):
@@ -87,10 +88,11 @@ class ContentStore:
         with suppress(OSError), os.scandir(self._folder) as entries:
             for entry in entries:
                 with suppress(OSError):
-                    if entry.stat().st_mtime < oldest:
+                    # A `workdir` may be a folder in which its owner has a `contents` already.
+                    if _HASH.fullmatch(entry.name.removesuffix(_PARTIAL)) and entry.stat().st_mtime < oldest:
                         os.unlink(entry)
 
     def _path(self, content: str) -> str:
-        if not re.fullmatch("[0-9a-f]{64}", content):
+        if not _HASH.fullmatch(content):
             raise Refused(f"{content[:70]!r} is not the hash of a content")
         return f"{self._folder}/{content}"

@@ -17,7 +17,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from gpuce.api import calls, copies
+from gpuce.api import calls
 from gpuce.api.agent import HostSetup
 from gpuce.api.requests import JobRequest
 from gpuce.api.types import JobView
@@ -25,16 +25,16 @@ from gpuce.connections.base import Connection
 from gpuce.connections.remotejob import local_inputs, upload_id
 from gpuce.connections.travel import choosing
 from gpuce.connections.travel.choosing import Luggage
-from gpuce.connections.travel.fetching import Destination, fetch
+from gpuce.connections.travel.fetching import Destination, discard, fetch, shown
 from gpuce.connections.travel.places import own_state_folder
 from gpuce.connections.travel.sending import make_copy
 from gpuce.model.errors import NotFound, Refused
 from gpuce.model.placeholders import names_in
-from gpuce.system.localtext import from_daemon
+from gpuce.system.localtext import for_daemon, from_daemon
 from gpuce.workspace.bypasses import BypassFinder
 from gpuce.workspace.layout import some_of
 from gpuce.workspace.listing import ProjectFiles
-from gpuce.workspace.manifest import Manifest, Version, as_manifest, read_note, version_of, write_note
+from gpuce.workspace.manifest import Manifest, as_manifest, read_note, version_of, write_note
 from gpuce.workspace.returning import Returned
 from gpuce.workspace.roots import existing_folder, find_project
 
@@ -65,12 +65,15 @@ def send_project(
         luggage = choosing.of_inputs(local_inputs(request))
     else:
         luggage = _luggage(request, project, folder, state, list(setup["folders"]) if setup else [], send)
+    if request["sandbox"] is None and any(map(request["options"].get, ("after", "after_any", "after_each"))):
+        warnings.append(choosing.NO_EARLIER_FILES)
+    unsent = SentProject(None, for_daemon(folder), [*warnings, *luggage.warnings])
     if dry_run:
-        return SentProject(None, folder, [*warnings, *luggage.warnings])
+        return unsent
     # A repeat names the same copy. A key that is used again, after an edit, must not run the old files.
     contents = {path: version[:3] for path, version in luggage.manifest.items()}
     copy = _digest([upload_id(request), connection.url, project, contents])
-    if project is not None:
+    if request["sandbox"] is None:
         sent = {"server": connection.url, "project": project, "manifest": luggage.manifest}
         try:
             os.makedirs(notes := f"{state}/sent/{copy}", mode=0o700, exist_ok=True)
@@ -78,7 +81,7 @@ def send_project(
         except OSError as error:
             raise Refused(f"cannot note in {state} what is sent: {error.strerror}") from None
     make_copy(connection, copy, luggage)
-    return SentProject(copy, folder, [*warnings, *luggage.warnings])
+    return unsent._replace(copy=copy)
 
 
 def copy_of(job: JobView) -> str | None:
@@ -86,7 +89,9 @@ def copy_of(job: JobView) -> str | None:
     return found[1] if found else None
 
 
-def fetch_results(connection: Connection, job: JobView, folder: str | None = None) -> Returned:
+def fetch_results(
+    connection: Connection, job: JobView, folder: str | None = None, is_last: bool = False
+) -> Returned:
     """Into `folder`, or its project, or `job-ID` if this machine knows of none."""
     if (copy := copy_of(job)) is None:
         return Returned([], [])
@@ -96,19 +101,27 @@ def fetch_results(connection: Connection, job: JobView, folder: str | None = Non
     else:
         destination = Destination(os.path.abspath(folder or f"job-{job['sweep'] or job['id']}"))
     try:
-        return fetch(connection, copy, destination, notes, job["sweep"] or job["id"])
+        return fetch(connection, copy, destination, notes, job["sweep"] or job["id"], is_last)
     except NotFound as error:
         return Returned([], [str(error)])
 
 
-def forget(connection: Connection, job: JobView) -> None:
-    """For a job that has been purged. It does nothing while its sweep has others."""
+def forget(connection: Connection, job: JobView) -> list[str]:
+    """For a job that has been purged. It does nothing while its sweep has others. Returns warnings."""
     if (copy := copy_of(job)) is None:
-        return
+        return []
     word = f"sweep:{job['sweep']}" if job["sweep"] else str(job["id"])
-    if not any(connection.every_job(calls.job_filter([word]), strict=False)):
-        connection.call(copies.DISCARD_COPY, {"copy": copy})
-        shutil.rmtree(_notes_of(connection, copy)[0], ignore_errors=True)
+    if any(connection.every_job(calls.job_filter([word]), strict=False)):
+        return []
+    notes, sent = _notes_of(connection, copy)
+    if not sent:
+        # A queue that hands jobs over may have others in the same copy, and has yet to fetch from it.
+        return [
+            f"job {job['id']} was not submitted this way from here, so {shown([job['cwd'] or ''])} stays on the host"
+        ]
+    warnings = discard(connection, copy)
+    shutil.rmtree(notes, ignore_errors=True)
+    return warnings
 
 
 def _notes_of(connection: Connection, copy: str) -> tuple[str, dict[str, Any]]:
@@ -148,26 +161,25 @@ def _luggage(
         "a parameter": [value for value in request["params"].values() if isinstance(value, str)],
         "a variable": [str(word) for word in request["options"].get("env", ())],
     }
-    luggage = choosing.of_project(project, manifest, finder.named_in(chain(*texts.values())), folders, send)
+    texts = {what: list(map(from_daemon, some)) for what, some in texts.items()}
+    named, folders = finder.named_in(chain(*texts.values())), list(map(from_daemon, folders))
+    luggage = choosing.of_project(project, manifest, named, folders, list(map(from_daemon, send)))
     return luggage._replace(warnings=[*warnings, *finder.on_a_host(texts), *luggage.warnings])
 
 
 def _manifest_of(project: str, files: ProjectFiles, note: str) -> tuple[Manifest, list[str]]:
     """With warnings. The `note` has the last one, so that only what has changed is read."""
     last, unreadable = as_manifest(read_note(note)), []
-    manifest = dict.fromkeys(files.folders, Version(stat.S_IFDIR))
-    for path in files.sizes:
+    manifest = choosing.outline_of(project, files)
+    for path in [path for path, version in manifest.items() if stat.S_ISREG(version.mode)]:
         try:
-            if stat.S_ISLNK((status := os.lstat(live := f"{project}/{path}")).st_mode):
-                manifest[path] = Version(stat.S_IFLNK, 0, os.readlink(live))
-            else:
-                manifest[path] = (
-                    last[path] if path in last and last[path].is_current(status) else version_of(live)
-                )
-        except FileNotFoundError:
-            pass  # It has been deleted since it was listed.
-        except OSError:
-            unreadable.append(path)
+            status = os.lstat(live := f"{project}/{path}")
+            manifest[path] = (
+                last[path] if path in last and last[path].is_current(status) else version_of(live)
+            )
+        except OSError as error:
+            del manifest[path]
+            unreadable += [path] * (not isinstance(error, FileNotFoundError))
     if manifest != last:
         with suppress(OSError):
             os.makedirs(os.path.dirname(note), mode=0o700, exist_ok=True)

@@ -17,6 +17,7 @@ from gpuce.connections.base import Connection
 from gpuce.connections.travel import parcels
 from gpuce.connections.travel.choosing import Luggage
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.system.localtext import for_daemon
 from gpuce.workspace.manifest import Manifest, open_plain, version_of
 
 # The manifest is sent in parts of about so many files, of which an edit changes one.
@@ -27,7 +28,7 @@ _MOST_ROUNDS = 6
 
 def make_copy(connection: Connection, copy: str, luggage: Luggage) -> None:
     """It takes one call if the host has every content, or has the copy already."""
-    contents, name = _Contents(luggage), luggage.name
+    contents, name = _Contents(luggage), for_daemon(luggage.name)
     parcel = parcels.pack([], [])
     for _ in range(_MOST_ROUNDS):
         order: copies.CopyOrder = {"copy": copy, "name": name, "listing": list(contents.listing), **parcel}
@@ -83,7 +84,7 @@ def _parts_of(manifest: Manifest) -> list[bytes]:
     parts: list[Manifest] = [{} for _ in range(count)]
     for path in sorted(manifest):
         parts[zlib.crc32(os.fsencode(path)) % count][path] = manifest[path]
-    return [json.dumps(part, separators=(",", ":")).encode() for part in parts]
+    return [json.dumps(for_daemon(part), separators=(",", ":")).encode() for part in parts]
 
 
 def _read(path: str, start: int, length: int) -> bytes:

@@ -15,8 +15,8 @@ import msgspec
 from gpuce.api import copies
 from gpuce.api.requests import SandboxRequest
 from gpuce.connections.base import Connection
-from gpuce.connections.travel import choosing
-from gpuce.connections.travel.fetching import Destination, fetch, shown
+from gpuce.connections.travel import choosing, fetching
+from gpuce.connections.travel.fetching import Destination, shown
 from gpuce.connections.travel.guarding import guarded_paths
 from gpuce.connections.travel.sandboxes import gather, land
 from gpuce.connections.travel.sending import make_copy
@@ -63,7 +63,9 @@ def sandbox_for_host(sandbox: Sandbox) -> SandboxRequest:
     }
 
 
-def bring_back(connection: Connection, job: StoredJob, home: Home, folder: str | None) -> Returned:
+def bring_back(
+    connection: Connection, job: StoredJob, home: Home, folder: str | None, is_last: bool = False
+) -> Returned:
     """All that its submission's jobs wrote on its host, into `folder` or else the project."""
     submission = job.submission
     if job.spec.sandbox is not None:
@@ -74,34 +76,42 @@ def bring_back(connection: Connection, job: StoredJob, home: Home, folder: str |
         destination = Destination(folder or f"{existing_folder(job.spec.cwd)}/job-{submission.id}")
     notes = f"{home.submission_folder(submission.id)}/returned/{quote(job.spec.target, safe='')}"
     try:
-        return fetch(connection, submission.tag, destination, notes, submission.id)
+        return fetching.fetch(connection, submission.tag, destination, notes, submission.id, is_last)
     except NotFound:
         gone = f"{job.spec.target} no longer has the copy in which job {job.id} ran, or what it wrote there"
         return Returned([], [gone] if job.attempts else [])
 
 
-def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> None:
-    """Puts an ended job's output sandbox where a local job's would be, and sends on what has a destination here."""
+def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> list[str]:
+    """Puts an ended job's output sandbox where a local job's would be, and sends on what has a destination here.
+
+    Returns warnings.
+    """
     if job.spec.sandbox is None or job.native_id is None:
-        return
+        return []
     kept = f"{home.job_folder(job.id)}/{OUTPUT}"
     try:
         shutil.rmtree(kept, ignore_errors=True)
         os.makedirs(kept, mode=0o700)
         outputs = gather(connection, int(job.native_id), kept)
     except OSError as error:
-        raise GpuceError(f"cannot keep its outputs in {kept}: {error.strerror}") from None
+        raise GpuceError(
+            f"cannot keep its outputs in {kept}: {error.strerror}; until it is purged, "
+            f"`gpuce --server {connection.url} output {job.native_id}` fetches them"
+        ) from None
     if job.cancelling:
-        return
-    values = {**job.params, "id": str(job.id)}
+        return []
+    values, warnings = {**job.params, "id": str(job.id)}, []
     for pattern, place in job.spec.sandbox.outputs:
         if place and _is_here(place):
             names = dict(_matching(expand(pattern, values), outputs))
-            _deliver(kept, names, expand(place, values), job, connection.environ)
+            warnings += _deliver(kept, names, expand(place, values), job, connection.environ)
+    return warnings
 
 
-def discard(connection: Connection, submission: Submission) -> None:
-    connection.call(copies.DISCARD_COPY, {"copy": submission.tag})
+def discard(connection: Connection, submission: Submission) -> list[str]:
+    """Returns warnings."""
+    return fetching.discard(connection, submission.tag)
 
 
 def _luggage(submission: Submission, settings: HostSettings, home: Home) -> choosing.Luggage:
@@ -139,15 +149,18 @@ def _matching(pattern: str, names: list[str]) -> Iterator[tuple[str, str]]:
                 break
 
 
-def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, environ: dict[str, str]) -> None:
-    """A file that has been edited since the job was submitted stays."""
+def _deliver(
+    kept: str, names: dict[str, str], place: str, job: StoredJob, environ: dict[str, str]
+) -> list[str]:
+    """A file that has been edited since the job was submitted stays. Returns warnings."""
     folder, only = os.path.split(place)
     if only and len(names) > 1:
         raise GpuceError(f"{shown(list(names))} cannot all be {place}; send them to a folder")
     landing = Landing(folder, f".gpuce-{job.id}", guarded_paths(folder, environ))
+    beside = {}
     for name, there in names.items():
         try:
-            land(
+            landed = land(
                 f"{kept}/{name}",
                 only or there,
                 landing,
@@ -157,3 +170,6 @@ def _deliver(kept: str, names: dict[str, str], place: str, job: StoredJob, envir
             raise GpuceError(
                 f"cannot deliver the output {shown([name])} to {place}: {error.strerror}; `gpuce output` fetches it"
             ) from None
+        if landed != (only or there):
+            beside[os.path.join(folder, only or there)] = os.path.join(folder, landed)
+    return fetching.kept_beside(beside)
