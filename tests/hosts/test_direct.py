@@ -12,6 +12,7 @@ from tests.support import notlinux
 from tests.support.jobs import gated, services
 from tests.support.keyboard import at_keyboard
 from tests.support.service import serving
+from tests.support.travel import write
 
 NOT_LINUX = [sys.executable, notlinux.__file__]
 
@@ -185,3 +186,9 @@ def test_names_keep_their_bytes_where_the_locale_is_not_utf8(hosts, mac):
     mac("output", job, "--dir", "är", env=in_ascii)
     mac("purge", job, env=in_ascii)
     assert [(mac.folder / name).read_text() for name in ("模型", "är/模型")] == ["data"] * 2
+
+
+def test_a_program_in_an_environment_is_refused_with_the_remedy(hosts, mac):
+    hosts.installed("box")
+    write(mac.folder, {".venv/pyvenv.cfg": "", ".venv/bin/python": ""})
+    assert "`setup` can activate" in mac.refusal("submit", "--", ".venv/bin/python", "-V")

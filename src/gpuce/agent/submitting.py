@@ -20,7 +20,7 @@ from gpuce.api.types import Accepted, Preview
 from gpuce.formats import sweep
 from gpuce.formats.options import canonical
 from gpuce.formats.table import as_table
-from gpuce.model.errors import Refused
+from gpuce.model.errors import NoProgram, Refused
 from gpuce.model.placeholders import expand_folder, names_in
 from gpuce.model.sandbox import scheme_of
 from gpuce.submitting import submission
@@ -32,6 +32,10 @@ from gpuce.workspace.manifest import read_note, write_note
 # A check is followed by its submission, and `conda activate` takes seconds.
 _SETUP_LASTS_SECONDS = 60
 _MOST_FOLDERS_MADE = 10_000
+_WHAT_A_HOST_LACKS = (
+    "Environments and what git ignores are not sent; in the host's settings, `setup` can activate an environment "
+    "there, and `folders` can put one in the project"
+)
 
 
 class FarSubmitter:
@@ -58,9 +62,11 @@ class FarSubmitter:
             disk.sync_folder(os.path.dirname(note))
         try:
             accepted = self._agent.call(calls.SUBMIT, _request(job, workspace.copy, environ))
-        except Refused:
+        except Refused as error:
             if is_first:
                 _remove(note)
+            if isinstance(error, NoProgram):
+                raise NoProgram(f"{error}. {_WHAT_A_HOST_LACKS}") from None
             raise
         if job["sandbox"] is not None and job["batch"] is None:
             _remove(note)  # The daemon has the inputs now, and nobody else would delete the copy.

@@ -39,6 +39,7 @@ from gpuce.workspace.returning import Returned
 from gpuce.workspace.roots import existing_folder, find_project
 
 _LINES_LOOKED_AT = 1000
+_WAITS = "after", "after_any", "after_each"
 
 
 class SentProject(NamedTuple):
@@ -65,7 +66,9 @@ def send_project(
         luggage = choosing.of_inputs(local_inputs(request))
     else:
         luggage = _luggage(request, project, folder, state, list(setup["folders"]) if setup else [], send)
-    if request["sandbox"] is None and any(map(request["options"].get, ("after", "after_any", "after_each"))):
+    if request["sandbox"] is None and any(
+        value for name, value in request["options"].items() if name in _WAITS
+    ):
         warnings.append(choosing.NO_EARLIER_FILES)
     unsent = SentProject(None, for_daemon(folder), [*warnings, *luggage.warnings])
     if dry_run:
