@@ -120,6 +120,16 @@ def test_a_run_for_a_host_that_is_out_of_reach_gives_up_at_its_limit(hosts, lapt
     assert eventually(lambda: laptop.show(1)["state"] == "cancelled")
 
 
+def test_whoever_keeps_pressing_ctrl_c_does_not_wait_for_a_silent_host(hosts, laptop):
+    box = hosts.add("box", timeout="1h")
+    laptop("gpus", "--on", "box")
+    box.cut()
+    with at_keyboard(laptop, *laptop.program, "run", "--on", "box", "--", "true") as keyboard:
+        keyboard.expect("waiting for the daemon")
+        eventually(lambda: keyboard.type("\x03") or "may be left in the queue" in keyboard.shown())
+        assert keyboard.status() in (128 + signal.SIGINT, -signal.SIGINT)  # One more may meet it as it exits.
+
+
 @pytest.mark.lab
 def test_through_real_ssh_and_a_jump_host_it_installs_and_has_a_terminal(real_hosts):
     laptop = real_hosts.laptop

@@ -34,7 +34,7 @@ Run jobs on GPUs that are really idle.
 
 options:
   --pretend N   use N pretend GPUs, apart from real jobs (or set GPUCE_PRETEND)
-  --server URL  use the queue at ssh://DESTINATION or https://SITE (or set GPUCE_SERVER)
+  --server URL  use the queue at ssh://HOST or https://SITE (or GPUCE_SERVER)
   --version     print the version
 
 examples:

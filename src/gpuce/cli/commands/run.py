@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import inf
 
 from gpuce.api import calls
 from gpuce.cli.foreground import RELAYED, ForegroundJob
 from gpuce.cli.jobflags import parse_job
-from gpuce.cli.output import warn
+from gpuce.cli.output import note, warn
 from gpuce.cli.parsing import Parser, command, duration
 from gpuce.connections.opening import open_connection
 from gpuce.model.errors import Refused
@@ -48,8 +50,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         script="copy" if parsed.script else "program",
     )
     connection.send_inputs(request)
-    # From here on a signal must not leave a job behind.
-    with HeldSignals(RELAYED) as signals:
+    with _holding_signals() as signals:
         accepted = connection.call(calls.SUBMIT, request)
         warn(accepted["warnings"])
         job = ForegroundJob(connection, accepted["id"], limit, signals)
@@ -62,3 +63,14 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if request["sandbox"] is None and not elsewhere.bring_back(connection, accepted):
         return status or 125
     return status
+
+
+@contextmanager
+def _holding_signals() -> Iterator[HeldSignals]:
+    """A signal must not leave a job behind. But a host may keep us waiting, and whoever insists is let go."""
+    try:
+        with HeldSignals(RELAYED, gives_way=True) as signals:
+            yield signals
+    except KeyboardInterrupt:
+        note("stopped waiting for an answer, so the job may be left in the queue; `gpuce ls` shows it")
+        raise
