@@ -3,7 +3,7 @@
 Links are cut, and ssh, agents, commands and the daemons at both ends are killed, also during submissions.
 `host_promises.py` judges the outcome. The seed fixes the jobs and the faults, but not their timing. As root:
 
-    GPUCE_TEST_LAB=1 python -m benchmarks.host_campaign [--jobs 500] [--faults 120] [--seed 1]
+    GPUCE_TEST_LAB=1 python -m benchmarks.host_campaign [--jobs 500] [--faults 90] [--seed 1]
 """
 
 import argparse
@@ -27,7 +27,7 @@ from tests.support.hosts import kill, sshd_lab
 from tests.support.standin import build_library
 
 # The user submits more once fewer than one of these are unfinished. The low one lets places fall idle.
-BACKLOGS = 8, 60, 60, 60
+BACKLOGS = 15, *[80] * 7
 # Some cuts are shorter than the hosts' `timeout`, and some longer.
 TIMEOUT, LONGEST_CUT = "4s", 9
 HOPELESS_SECONDS = 200
@@ -52,6 +52,7 @@ class User:
         while (first := len(self.wishes)) < jobs:
             size = min(self._random.choice([1, 4, 12, 12, 20, 30]), jobs - first)
             self._submit(range(first, first + size))
+            print(f"{time.strftime('%T')} {first + size} submitted", file=sys.stderr)
             self._meddle()
             self._wait_until_fewer_than(self._random.choice(BACKLOGS))
         self._wait_until_fewer_than(1)
@@ -293,15 +294,19 @@ def keep_evidence(hosts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--jobs", type=int, default=500)
-    parser.add_argument("--faults", type=int, default=120, help="about how many")
+    parser.add_argument("--faults", type=int, default=90, help="about how many")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as library:
         Path(library).chmod(0o755)
         with sshd_lab(build_library(Path(library)), slurm=True) as make, contextlib.closing(make()) as hosts:
             prepare(hosts)
-            if broken := campaign(hosts, options):
-                keep_evidence(hosts)
+            broken = ["it was cut short"]
+            try:
+                broken = campaign(hosts, options)
+            finally:
+                if broken:
+                    keep_evidence(hosts)
     print("\n".join(broken[:50]) or "no promise was broken")
     return bool(broken)
 

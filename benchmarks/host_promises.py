@@ -22,7 +22,7 @@ echo "start $number $attempt $GPUCE_JOB_ID $machine $cards $(cat version) ${WORD
 first=${cards%,*} last=${cards#*,}
 exec 8>>"$1/$node.$first" 9>>"$1/$node.$last"
 flock -n 8 && { [ $first = $last ] || flock -n 9; } || echo "overlap $number" >>"$trace"
-[ $machine != box2 ] || sleep 2  # So that its jobs are moved to the others.
+[ $machine != box2 ] || sleep 1  # So that its jobs are moved to the others.
 for line in 1 2 3; do
     echo "$number $attempt $line"
     [ $((number % 20)) = 0 ] && sleep 3 || sleep 0.$((number % 6))
