@@ -3,6 +3,7 @@
 import gzip
 import io
 import tarfile
+from functools import partial
 
 import pytest
 
@@ -19,13 +20,13 @@ def site(folder, standin):
         yield running
 
 
-def handed(key="key", options=None, sandbox=None, **job):
-    one = {"id": 7, "attempts": 0, "params": {}, "line": None, "after": [], "held": False, **job}
+def batch_for(folder, key="key", options=None, sandbox=None, **job):
+    one = {"id": 7, "attempts": 0, "params": {}, "line": None, "after": [], **job}
     return {
         "command": ["sh", "-c", "echo secret"],
         "options": {"key": key, **(options or {})},
         "sandbox": sandbox or {},
-        "batch": {"submission": 7, "sweep": False, "joined_logs": False, "jobs": [one]},
+        "batch": {"folder": folder, "submission": 7, "sweep": False, "joined_logs": False, "jobs": [one]},
     }
 
 
@@ -48,20 +49,29 @@ def test_a_laptop_uses_it_with_an_issuers_token(site, laptop):
 def test_it_opens_nothing_of_others_and_no_path_of_the_site(site, folder):
     site.configure('account = "pool01"', 'shared_accounts = ["pool01"]')
     ann, ben = site.issuer.token("ann"), site.issuer.token("ben")
-    ended = site.post(ann, "/jobs", handed()).json()["id"]
-    held = site.post(ann, "/jobs", handed("held", held=True)).json()["id"]
-    site.root.finish(ended)
+    handed = partial(batch_for, site.post(ann, "/handed/follow", {"keys": []}).json()["queue"]["folder"])
+    site.root.finish(ended := site.post(ann, "/jobs", handed()).json()["id"])
+    site.root("drain", "local")
+    waiting = site.post(ann, "/jobs", handed("waiting")).json()["id"]
     asked = {"keys": ["key"], "jobs": [{"id": ended, "attempts": 0, "stdout": 0, "stderr": 1 << 70}]}
     assert site.post(ann, "/handed/follow", asked).json()["jobs"][0]["attempt"]["stdout"]["end"] == 7
     news = site.post(ben, "/handed/follow", asked).json()
     assert (news["batches"], news["jobs"]) == ({}, [])
-    assert site.post(ben, "/handed/give-back", {"ids": [str(held)]}).json() == []
+    assert site.post(ben, "/handed/give-back", {"ids": [str(waiting)]}).json() == []
     reading = site.issuer.token("ann", scope="compute.read")
-    assert site.post(reading, "/handed/give-back", {"ids": [str(held)]}).status_code == 403
-    assert site.post(ann, "/handed/give-back", {"ids": [str(ended), str(held)]}).json() == [str(held)]
+    assert site.post(reading, "/handed/give-back", {"ids": [str(waiting)]}).status_code == 403
+    assert site.post(ann, "/handed/give-back", {"ids": [str(ended), str(waiting)]}).json() == [str(waiting)]
+    site.root("undrain", "local")
+    assert site.post(reading, "/handed/settle", {"key": "key"}).status_code == 403
+    assert [site.post(who, "/handed/settle", {"key": "key"}).json()["id"] for who in (ben, ann)] == [
+        None,
+        ended,
+    ]
     assert site.post(ann, "/handed/follow", {**asked, "jobs": asked["jobs"] * 201}).status_code == 413
 
     for job, complaint in [
+        (handed(), "a batch which is over"),
+        (batch_for("another", "z"), "another login node"),
         (handed("a", after=[ended]), "there is no job"),
         (handed("b", {"stdout": "{to}/log"}, params={"to": "../.."}), "lead out"),
         (handed("c", id=10**30), "18 digits"),

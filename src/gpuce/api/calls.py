@@ -336,9 +336,15 @@ FOLLOW = Call[handover.FollowParams, handover.QueueNews](
     "compute.read",
     RestRoute("POST", "/handed/follow", "follow"),
 )
+SETTLE = Call[handover.OneBatch, handover.BatchOutcome](
+    "settle",
+    "Whether a batch whose answer was lost has been stored. If it has not, it never will be.",
+    "compute.create",
+    RestRoute("POST", "/handed/settle", "settle"),
+)
 GIVE_BACK = Call[SomeJobs, list[str]](
     "give_back",
-    "Cancel those of these jobs that have never started and that no other waits for, and return their ids.",
+    "Cancel those of these jobs that wait for their first attempt and that no other waits for, and return their ids.",
     "compute.cancel",
     RestRoute("POST", "/handed/give-back", "give_back"),
 )

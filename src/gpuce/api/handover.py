@@ -15,6 +15,14 @@ MOST_ASKED_ABOUT = 200
 GIVEN_BACK = "moved"
 
 
+class QueueName(TypedDict):
+    """Which queue has answered. One login name may lead to several."""
+
+    # The random name of its state folder. Queues that share one answer for one another.
+    folder: str
+    node: str
+
+
 class HandedJob(TypedDict):
     # Its id in its submitter's queue, and the attempts that it has had before. The program sees these numbers.
     id: int
@@ -23,18 +31,30 @@ class HandedJob(TypedDict):
     line: str | None
     # The jobs that it alone needs to succeed, by their ids in the queue that takes it.
     after: list[int]
-    # It is not to start, since its submitter has cancelled it and only wants to be sure.
-    held: bool
 
 
 class HandedBatch(TypedDict):
     """Some jobs of one submission. They take the place of a request's own sweep."""
 
+    # The state folder that it is meant for. No other takes it.
+    folder: str
     submission: int
     sweep: bool
     # Both streams go to one log.
     joined_logs: bool
     jobs: list[HandedJob]
+
+
+class OneBatch(TypedDict):
+    key: Annotated[str, Parameter(description="The key under which it was submitted")]
+
+
+class BatchOutcome(TypedDict):
+    queue: QueueName
+    # Of its first job. If it is null, the queue does not have the batch, and will never take it.
+    id: int | None
+    # It did have it once.
+    purged: bool
 
 
 class JobPosition(TypedDict):
@@ -93,6 +113,9 @@ class JobNews(TypedDict):
 
 
 class QueueNews(TypedDict):
+    queue: QueueName
+    # How many more waiting jobs it allows the caller, if there is a limit.
+    room: int | None
     # By key. A batch that the queue does not have is left out.
     batches: dict[str, BatchStates]
     # The keys that another login node has taken, whose queue does not show their batches at present.

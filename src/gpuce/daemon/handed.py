@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 from base64 import b64encode
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpuce.api import calls
 from gpuce.api.calls import SomeJobs, Stream, job_filter
@@ -16,35 +19,42 @@ from gpuce.api.handover import (
     GIVEN_BACK,
     MOST_ASKED_ABOUT,
     MOST_IN_A_BATCH,
+    BatchOutcome,
     BatchStates,
     FollowParams,
     JobNews,
     JobPosition,
     LogPiece,
+    OneBatch,
+    QueueName,
     QueueNews,
 )
 from gpuce.connections.logs import log_file
 from gpuce.daemon import keys
-from gpuce.daemon.access import Caller
+from gpuce.daemon.access import Caller, vo_of
 from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.identities import vo_members
 from gpuce.daemon.jobreader import JobReader
 from gpuce.daemon.jobs import JobHandlers
+from gpuce.daemon.limits import room_to_wait
 from gpuce.daemon.remote.files import open_plain
 from gpuce.daemon.selection import select
-from gpuce.model.errors import NotFound, TooLarge
+from gpuce.model.errors import GpuceError, NotFound, TooLarge
 from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNSTARTED, State
 from gpuce.queue import records
 from gpuce.queue.queue import Queue
+from gpuce.settings.limits import NO_LIMITS
 from gpuce.shepherd.files import read_log_start
+from gpuce.store import names
 from gpuce.store.jobs import Criteria
 from gpuce.system import owners
 from gpuce.system.ownertasks import PATIENCE_SECONDS
 from gpuce.system.slices import in_slices
 from gpuce.targets.direct import STREAMS
 from gpuce.targets.jobfiles import files_of
-from gpuce.targets.orders import log_paths
+from gpuce.targets.orders import folder_of, log_paths
 
 # Of logs, in one answer.
 _MOST_BYTES = 1 << 20
@@ -62,7 +72,11 @@ class HandedHandlers:
         self._hosts = jobs.neighbourhood
 
     def bindings(self) -> list[Binding]:
-        return [bind(calls.FOLLOW, self.follow), bind(calls.GIVE_BACK, self.give_back)]
+        return [
+            bind(calls.FOLLOW, self.follow),
+            bind(calls.SETTLE, self.settle),
+            bind(calls.GIVE_BACK, self.give_back),
+        ]
 
     async def follow(self, caller: Caller, params: FollowParams) -> QueueNews:
         if len(params["keys"]) > MOST_IN_A_BATCH or len(params["jobs"]) > MOST_ASKED_ABOUT:
@@ -75,15 +89,49 @@ class HandedHandlers:
             await self._queue.changes.after(params["cursor"], timeout - pause)
             batches, out_of_sight = await self._batches(caller, params["keys"])
         cursor, room, jobs = self._queue.changes.cursor, _MOST_BYTES, []
+        in_order = sorted(batches.values(), key=lambda batch: batch[1].id)
         states = {key: await _states(*batch) async for key, batch in in_slices(batches.items())}
         async for position in in_slices(params["jobs"]):
-            reader = next((reader for reader, one in batches.values() if position["id"] in one.ids), None)
-            if reader and (job := reader.store.jobs.get(position["id"])):
+            place = bisect_right(in_order, position["id"], key=lambda batch: batch[1].id)
+            if not (place and position["id"] in in_order[place - 1][1].ids):
+                continue
+            if job := (reader := in_order[place - 1][0]).store.jobs.get(position["id"]):
                 jobs.append(news := await self._news(caller, reader, job, position, room))
                 room -= (
                     sum(len(news["attempt"][stream]["data"]) for stream in STREAMS) if news["attempt"] else 0
                 )
-        return {"batches": states, "out_of_sight": out_of_sight, "jobs": jobs, "cursor": cursor}
+        return {
+            "queue": await self._name(),
+            "room": self._room(caller),
+            "batches": states,
+            "out_of_sight": out_of_sight,
+            "jobs": jobs,
+            "cursor": cursor,
+        }
+
+    async def settle(self, caller: Caller, params: OneBatch) -> BatchOutcome:
+        """The login node that has taken the key decides, since it may still be storing the batch."""
+        hosts, key = self._hosts, keys.key_of(caller.principal, params["key"])
+        if (host := await hosts.holder_of(key)) is not None:
+            reader = await hosts.reader_of(host)
+            if self._queue.store.submissions.with_key(key):  # It has been taken over.
+                return await self.settle_own(caller, params)
+            if not hosts.has_gone(host) and caller.scopes is None:
+                return await hosts.pass_on(host, caller, calls.SETTLE, params)
+            if reader and (batch := reader.store.submissions.with_key(key)):
+                return {"queue": await self._name(), "id": batch.id, "purged": False}
+            await hosts.inherit_key(host, key)
+        return await self.settle_own(caller, params)
+
+    async def settle_own(self, caller: Caller, params: OneBatch) -> BatchOutcome:
+        key = keys.key_of(caller.principal, params["key"])
+        if batch := await self._jobs.submitting.settle(key):
+            return {"queue": await self._name(), "id": batch.id, "purged": False}
+        with owners.on_behalf_of(os.geteuid()):
+            holder = await asyncio.to_thread(names.holder, self._home, key)
+        if holder not in (names.GIVEN_UP, names.PURGED):
+            raise GpuceError(f"the batch has just reached {holder}")
+        return {"queue": await self._name(), "id": None, "purged": holder == names.PURGED}
 
     async def give_back(self, caller: Caller, params: SomeJobs) -> list[str]:
         """Only the daemon that has a job can be sure of it, so a login node that has gone keeps its local jobs."""
@@ -99,7 +147,9 @@ class HandedHandlers:
         selection = await select(queue.store, caller, job_filter(params["ids"]), looking=False)
 
         def is_free(job: StoredJob) -> bool:
-            is_new = job.state in UNSTARTED and job.attempts == (job.life is not None) and not job.cancelling
+            is_new = (
+                job.state is State.WAITING and job.attempts == (job.life is not None) and not job.cancelling
+            )
             return (
                 is_new
                 and job.submission.origin is not None
@@ -107,7 +157,7 @@ class HandedHandlers:
             )
 
         with queue.admission.keeping_back(selection):
-            async for page in selection.only(UNSTARTED).pages():
+            async for page in selection.only([State.WAITING]).pages():
                 for name in {job.spec.target for job in page if job.life is not None}:
                     target = queue.targets.get(name)
                     held = [
@@ -123,6 +173,15 @@ class HandedHandlers:
                     await asyncio.to_thread(records.note_given_back, self._home, free)
         queue.wake_all()
         return given.words()
+
+    async def _name(self) -> QueueName:
+        return {"folder": await self._jobs.submitting.folder_name(), "node": self._home.instance}
+
+    def _room(self, caller: Caller) -> int | None:
+        owner, settings = caller.principal, self._queue.site.settings
+        if self._home.system and owner.subject is None and settings.limits != NO_LIMITS:
+            owner = replace(owner, vo=vo_of(caller, None, vo_members(settings)))
+        return room_to_wait(owner, settings.limits, self._queue.store.tallies)
 
     async def _batches(self, caller: Caller, words: Sequence[str]) -> tuple[dict[str, _Found], list[str]]:
         """With the keys whose batches are out of sight. A key is its owner's alone."""
@@ -177,7 +236,8 @@ class HandedHandlers:
         if pieces is None:
             return {**news, "stale": True}
         logs, more = pieces
-        facts: dict[str, Any] = dict(receipt)
+        has_terminal = job.spec.foreground and job.spec.target == "local"
+        facts: dict[str, Any] = {"folder": folder_of(job, self._home), "terminal": has_terminal, **receipt}
         over = not (is_open or more)
         news["attempt"] = {
             "receipt": facts,

@@ -77,7 +77,7 @@ class JobHandlers:
         self, queue: Queue, settings: SettingsFollower, submitting: Submitting, neighbourhood: Neighbourhood
     ) -> None:
         self._queue, self._home = queue, queue.site.home
-        self._settings, self._submitting, self.neighbourhood = settings, submitting, neighbourhood
+        self._settings, self.submitting, self.neighbourhood = settings, submitting, neighbourhood
         self.own = JobReader(queue.store, self._home, self._home.instance, queue.explain)
         # For each user, which bounds the pages that are in memory for them.
         self._listing: dict[int, asyncio.Semaphore] = defaultdict(
@@ -112,17 +112,17 @@ class JobHandlers:
             return await self.submit_own(caller, params)
         if not hosts.has_gone(host) and caller.scopes is None:
             return await hosts.pass_on(host, caller, calls.SUBMIT, params)
-        if reader and (first := await self._submitting.repeated_in(reader.store, key, params, caller)):
+        if reader and (first := await self.submitting.repeated_in(reader.store, key, params, caller)):
             return _accepted(first, reader.store, [])
         await hosts.inherit_key(host, key)
         return await self.submit_own(caller, params)
 
     async def submit_own(self, caller: Caller, params: JobRequest) -> Accepted:
-        submission, remarks = await self._submitting.submit(params, caller, self._stores_with)
+        submission, remarks = await self.submitting.submit(params, caller, self._stores_with)
         return _accepted(submission, self._queue.store, remarks)
 
     async def preview(self, caller: Caller, params: JobRequest) -> Preview:
-        return await self._submitting.preview(params, caller, self._stores_with)
+        return await self.submitting.preview(params, caller, self._stores_with)
 
     async def recent(self, caller: Caller, params: NoParams) -> RecentJobs:
         others = await self.neighbourhood.listed(lately=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -43,17 +43,29 @@ def check_waiting(
     count: int, owner: Principal, limits: Limits, tallies: Tallies, arriving: Iterable[Submission]
 ) -> None:
     """`arriving` are the submissions that have passed this check, and may not be stored yet."""
+    for who, most, waiting in _waiting(owner, limits, tallies, arriving):
+        if waiting + count > most:
+            raise Refused(
+                f"the site allows {who} {counted(most, 'waiting job')}; "
+                f"this would make {waiting + count:,}, so submit fewer, or later"
+            )
+
+
+def room_to_wait(owner: Principal, limits: Limits, tallies: Tallies) -> int | None:
+    """For how many more jobs, if there is a limit."""
+    return min((max(most - has, 0) for _, most, has in _waiting(owner, limits, tallies, ())), default=None)
+
+
+def _waiting(
+    owner: Principal, limits: Limits, tallies: Tallies, arriving: Iterable[Submission]
+) -> Iterator[tuple[str, int, int]]:
+    """For each limit on waiting jobs: whose it is, the most, and how many there are."""
     for (who, limit), whose in zip(
         _of(owner, limits), (Whose(owner.uid), Whose(vo=owner.vo or "")), strict=True
     ):
         if limit.waiting is not None:
-            waiting = tallies.total(whose, (State.WAITING, State.HELD)).total() + count
-            waiting += sum(other.count for other in arriving if whose.includes(other.owner))
-            if waiting > limit.waiting:
-                raise Refused(
-                    f"the site allows {who} {counted(limit.waiting, 'waiting job')}; "
-                    f"this would make {waiting:,}, so submit fewer, or later"
-                )
+            stored = tallies.total(whose, (State.WAITING, State.HELD)).total()
+            yield who, limit.waiting, stored + sum(one.count for one in arriving if whose.includes(one.owner))
 
 
 def _of(owner: Principal, limits: Limits) -> list[tuple[str, Limit]]:

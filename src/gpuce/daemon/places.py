@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from gpuce.daemon import bounds
 from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.ids import IdRanges
 from gpuce.model.job import StoredJob, Submission
-from gpuce.model.states import UNFINISHED
+from gpuce.model.states import FINAL, UNFINISHED, State
 from gpuce.queue.queue import Queue
 from gpuce.system.slices import in_slices
+from gpuce.workspace.layout import some_of
 
 T = TypeVar("T")
 
@@ -30,7 +32,7 @@ async def those_that_take(asked: Mapping[str, Awaitable[T]], refusals: dict[str,
 
 
 def left_out(refusals: Mapping[str, GpuceError]) -> list[str]:
-    return [f"{name} gets none of it: {error}" for name, error in refusals.items()]
+    return [f"{name} gets none of it: {_own_words(name, error)}" for name, error in refusals.items()]
 
 
 def combined(drafts: Sequence[Submission]) -> Submission:
@@ -46,21 +48,47 @@ def combined(drafts: Sequence[Submission]) -> Submission:
 
 
 async def accept(queue: Queue, submission: Submission) -> list[str]:
-    """Returns, with remarks for its client, once its targets have what they can take of a stored submission."""
+    """Returns, with remarks for its client, once its targets have what they can take of a stored submission.
+
+    If all refuse it, it is withdrawn.
+    """
     refusals: dict[str, GpuceError] = {}
     while True:
         firsts, new = await _first_jobs(queue, submission), dict[str, GpuceError]()
         await _answers({name: queue.targets.get(name).accept(job) for name, job in firsts.items()}, new)
         refusals |= new
+        if not new:
+            said = [warning for job in firsts.values() if job.life for warning in job.life.warnings]
+            return left_out(refusals) + said + await remarks(queue, submission)
         for name in new:
             if not (submission.places and await queue.router.leave(submission, name)):
-                raise _refusal_by_all(refusals)
-        if not new:
-            remarks = [
-                remark for name in firsts for remark in await queue.targets.get(name).remarks(submission)
-            ]
-            said = [warning for job in firsts.values() if job.life for warning in job.life.warnings]
-            return left_out(refusals) + said + remarks
+                return await _give_up(queue, submission, _refusal_by_all(refusals))
+
+
+async def remarks(queue: Queue, submission: Submission) -> list[str]:
+    targets = filter(None, map(queue.targets.if_made, submission.targets))
+    return [remark for target in targets for remark in await target.remarks(submission)]
+
+
+async def _give_up(queue: Queue, submission: Submission, refusal: GpuceError) -> list[str]:
+    """Some of its jobs may have been taken before the refusal. It then stays, and only the others end."""
+    if not isinstance(refusal, Refused):
+        raise refusal
+    have_run = FINAL - {State.CANCELLED}
+    if not (
+        queue.ledger.load.attempts_of_submission[submission.id]
+        or queue.store.tallies.any(have_run, submission.id)
+    ):
+        await queue.cleaner.withdraw(submission)
+        raise refusal
+    refused = IdRanges()
+    async for job in in_slices(queue.unfinished(submission)):
+        if job.life is None and not job.attempts:
+            queue.ledger.cancel(job, str(refusal), "refused")
+            refused.update([job.id])
+    return [f"job{'s' * (len(refused) > 1)} {some_of(refused.words())} will not run: {refusal}"] * bool(
+        len(refused)
+    )
 
 
 async def _answers(asked: Mapping[str, Awaitable[T]], refusals: dict[str, GpuceError]) -> dict[str, T]:
@@ -81,8 +109,13 @@ def _refusal_by_all(refusals: Mapping[str, GpuceError]) -> GpuceError:
     if len(set(map(str, refusals.values()))) == 1:
         return next(iter(refusals.values()))
     return Refused(
-        "no target takes it. " + ". ".join(f"On {name}: {error}" for name, error in refusals.items())
+        "no target takes it. "
+        + ". ".join(f"On {name}: {_own_words(name, error)}" for name, error in refusals.items())
     )
+
+
+def _own_words(name: str, error: GpuceError) -> str:
+    return str(error).removeprefix(f"{name} refused the job: ")
 
 
 async def _first_jobs(queue: Queue, submission: Submission) -> dict[str, StoredJob]:

@@ -21,10 +21,12 @@ from gpuce.queue.queue import Queue
 
 def for_other_hosts(queue: Queue, jobs: JobHandlers) -> list[Binding]:
     """What a host that shares the state folder passes on is never passed on again."""
+    handed = HandedHandlers(queue, jobs)
     return [
         bind(calls.SUBMIT, jobs.submit_own),
         bind(calls.CONTROL, jobs.control_own),
-        bind(calls.GIVE_BACK, HandedHandlers(queue, jobs).give_back_own),
+        bind(calls.GIVE_BACK, handed.give_back_own),
+        bind(calls.SETTLE, handed.settle_own),
     ]
 
 

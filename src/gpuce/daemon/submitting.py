@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import islice
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -54,6 +54,7 @@ from gpuce.queue.queue import Queue
 from gpuce.queue.records import SubmissionRecord
 from gpuce.settings import Settings
 from gpuce.shepherd.program import script_hint
+from gpuce.store import names
 from gpuce.store.footprints import DEPENDENCY_BYTES, Footprint
 from gpuce.store.jobs import Whose
 from gpuce.store.store import Store
@@ -62,6 +63,8 @@ from gpuce.system import owners
 from gpuce.system.context import out_of_reach
 from gpuce.system.slices import in_slices
 from gpuce.targets.target import EVERYWHERE, Target
+
+T = TypeVar("T")
 
 _MAX_PREVIEW_JOBS = 10_000
 _MAX_PREVIEW_BYTES = 32 << 20
@@ -82,6 +85,7 @@ class Submitting:
         self._queue, self._site, self._store = queue, queue.site, queue.store
         self._settings = settings
         self._own_context = own_context
+        self._folder_name = ""
         self._mounts = os.readlink("/proc/self/ns/mnt")
         # Two clients may bring the same key at once.
         self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -113,6 +117,22 @@ class Submitting:
             store, key, next(iter((await self._requests(params, caller, {})).values()))
         )
 
+    async def settle(self, key: str) -> Submission | None:
+        """The one with this key, which now stays. If there is none, there never will be in this queue."""
+        async with self._lock_of(key):
+            if submission := self._store.submissions.with_key(key):
+                await self._queue.intake.confirm(submission)
+            else:
+                await _in_state_folder(names.close_key, self._site.home, key, names.GIVEN_UP)
+            return submission
+
+    async def folder_name(self) -> str:
+        self._folder_name = self._folder_name or await _in_state_folder(names.folder_name, self._site.home)
+        return self._folder_name
+
+    def _lock_of(self, key: str) -> asyncio.Lock:
+        return self._key_locks.setdefault(key, asyncio.Lock())
+
     def _in_turn(self, params: JobRequest, caller: Caller) -> AbstractAsyncContextManager[object]:
         """A single job with a short command never waits behind large submissions."""
         words = params["command"]
@@ -131,17 +151,16 @@ class Submitting:
         requests = await self._requests(params, caller, refusals)
         request = next(iter(requests.values()))
         key = keys.key_of(caller.principal, request.key or params["nonce"])
-        async with self._key_locks.setdefault(key, asyncio.Lock()):
+        if request.batch and request.batch["folder"] != await self.folder_name():
+            raise GpuceError("the batch is meant for the queue of another login node")
+        async with self._lock_of(key):
             repeated = await self._repeated(self._store, key, request)
             submission = repeated or await self._take(requests, refusals, key, caller, check_ids)
             self._queue.targets.local.shepherding.pool.guard()
             if repeated and await self._queue.intake.is_confirmed(repeated):
-                return repeated, []  # Its id has been given out, so no refusal may withdraw it any more.
-            try:
-                remarks = await places.accept(self._queue, submission)
-            except Refused:
-                await self._queue.cleaner.withdraw(submission)
-                raise
+                # Its id has been given out, so no refusal may withdraw it any more.
+                return repeated, await places.remarks(self._queue, repeated)
+            remarks = await places.accept(self._queue, submission)
             await self._queue.intake.confirm(submission)
             self._queue.router.watch(submission)
         return submission, remarks
@@ -251,7 +270,6 @@ class Submitting:
             table=request.table,
             lines=request.lines,
             after=after,
-            held=frozenset(place for place, job in enumerate(request.handed) if job["held"]),
         )
         if draft.places:
             shares = await self._queue.router.shares(record.at_places(), request.context["environ"], after)
@@ -264,12 +282,12 @@ class Submitting:
         settings = await self._settings.for_submission(caller.settings, local=caller.scopes is None)
         if self._site.home.system:
             params = without_unproven_subject(params, caller, settings)
-        names = targets_of(params, settings)
-        if len(names) > _MOST_PLACES:
+        targets = targets_of(params, settings)
+        if len(targets) > _MOST_PLACES:
             raise TooLarge(f"on: a submission may name up to {_MOST_PLACES} targets")
-        for name in names:
+        for name in targets:
             self._queue.targets.get(name)  # A slip in one name must not pass for a refusal.
-        asked = {name: self._request(params, caller, settings, name) for name in names}
+        asked = {name: self._request(params, caller, settings, name) for name in targets}
         return await places.those_that_take(asked, refusals)
 
     async def _request(self, params: JobRequest, caller: Caller, settings: Settings, target: str) -> Request:
@@ -421,6 +439,14 @@ class Submitting:
         return [
             f"the job gets the daemon's tighter {', '.join(tighter)}; `gpuce daemon stop` lets yours apply"
         ]
+
+
+async def _in_state_folder(work: Callable[..., T], *arguments: object) -> T:
+    try:
+        with owners.on_behalf_of(os.geteuid()):
+            return await asyncio.to_thread(work, *arguments)
+    except OSError as error:
+        raise GpuceError(f"cannot write to the state folder: {error.strerror}") from None
 
 
 def _with_the_files(requests: Requests) -> Request:

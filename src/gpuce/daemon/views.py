@@ -32,7 +32,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
     stdout, stderr = log_paths(job, home)
     workspace = workspace_of(submission, home)
     started_at = last.get("started_at")
-    on_terminal = spec.foreground and spec.target == "local"
+    on_terminal = spec.foreground and (spec.target == "local" or last.get("terminal", False))
     warnings = [*submission.warnings, *(warning for one in receipts for warning in one.get("warnings", []))]
     warnings += job.life.warnings if job.life else job.warnings
     return {

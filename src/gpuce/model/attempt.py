@@ -295,6 +295,9 @@ class Receipt(TypedDict, total=False):
     done: bool
     # Only in the progress: all is over but for bringing a snapshot's files back, and the rest is final.
     delivering: bool
+    # Only from a host: the folder there in which it runs, and whether it has the terminal of `run` and so no logs.
+    folder: str
+    terminal: bool
     warnings: list[str]
 
 

@@ -68,6 +68,8 @@ def within_holdings(receipt: Receipt) -> Receipt:
         "host_memory_bytes": _at_most(receipt.get("host_memory_bytes"), _MOST_BYTES),
         "warnings": [text[:_LONGEST_TEXT] for text in receipt.get("warnings", [])[:_MOST_WARNINGS]],
     }
+    if "folder" in receipt:
+        bounded["folder"] = receipt["folder"][:_LONGEST_TEXT]
     if "devices" in receipt:
         bounded["devices"] = [_within(use, seconds) for use in receipt["devices"][:_MOST_DEVICES]]
     return bounded

@@ -86,10 +86,12 @@ class Admission:
 
     def room(self, job: StoredJob, target: Target[Any]) -> float:
         """For how many jobs like this one, itself included, an attempt may be opened now."""
+        return self._limit(job, target, _NOTHING)[0] if self.is_free(job, target) else 0
+
+    def is_free(self, job: StoredJob, target: Target[Any]) -> bool:
+        """Whether only a limit could keep it from its target."""
         may_go = job.unoffered if target.is_a_queue else job.ready
-        if not may_go or self._halted(target.name) or self._obstacle(job, target):
-            return 0
-        return self._limit(job, target, _NOTHING)[0]
+        return may_go and not (self._halted(target.name) or self._obstacle(job, target))
 
     def explain(self, job: StoredJob, target: Target[Any]) -> Wait:
         """For a waiting job with no open attempt."""

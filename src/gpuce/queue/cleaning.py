@@ -225,6 +225,11 @@ class Cleaner:
         if not self._store.submissions.exists(submission.id):
             return  # Another purge finished it at the same time.
         home, key = self._site.home, self._store.submissions.key(submission.id).name
+        if submission.origin and submission.id not in self._arriving:
+            # Its submitter may never have heard that it was taken, and must not be told that it was not.
+            await _as(os.geteuid(), names.close_key, home, key, names.PURGED)
+            if not self._store.submissions.exists(submission.id):
+                return
         self._store.submissions.set_whole(submission.id, False)
         taken_again = self._store.submissions.with_key(key) is not None
         uid = submission.owner.uid

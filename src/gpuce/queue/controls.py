@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from gpuce.api.handover import GIVEN_BACK
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.ids import IdRanges
 from gpuce.model.job import Principal, StoredJob, Submission
@@ -185,6 +186,10 @@ class Control:
         if verb == "retry" and job.state in VERBS[verb]:
             await self._check_retry(job)
         if job.id in self._queue.cleaner.purging or not self._queue.store.jobs.is_stored(job):
+            return False
+        if verb == "retry" and job.reason_code == GIVEN_BACK and job.submission.origin:
+            if job.id in self._selection.named:
+                raise Refused(f"job {job.id} was taken back by its submitter, who may have run it elsewhere")
             return False
         if job.state not in VERBS[verb]:
             if job.id in self._selection.named and job.state not in _ALREADY.get(verb, ()):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuce.home import Home
 from gpuce.model.context import Context
-from gpuce.model.errors import GpuceError
+from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
 from gpuce.queue import records
 from gpuce.queue.dependencies import Prerequisites
@@ -100,6 +100,8 @@ class Intake:
             first_id = None
             try:
                 if key and not home.is_own(instance := names.take_key(home, draft.key.name)):
+                    if instance in (names.GIVEN_UP, names.PURGED):
+                        raise Refused(f"the key {key!r} was that of a batch which is over; use another")
                     # It is no refusal, since the jobs may be running there.
                     raise GpuceError(
                         f"the key {key!r} has just been used on {instance}; repeat the submission"

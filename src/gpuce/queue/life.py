@@ -140,6 +140,12 @@ def advance(life: Life, event: Event, now: float, timing: Timing) -> Step:
             return _seen(_wound(life, now), event, now, timing)
 
 
+def is_at_rest(life: Life) -> bool:
+    """It only waits in its target's queue, so a tick would change nothing."""
+    is_in_sight = life.clocks.missing_since == life.clocks.hidden_since == inf
+    return life.phase in (Phase.QUEUED, Phase.HELD) and life.stop is None and is_in_sight
+
+
 def outcome(receipt: Receipt, stop: StopRequest | None) -> Show:
     """What an ended attempt makes of its job, unless that is tried again."""
     cause, message = receipt.get("cause"), receipt.get("message")

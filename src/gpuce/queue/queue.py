@@ -26,7 +26,7 @@ from gpuce.queue.diskguard import DiskGuard
 from gpuce.queue.fairshare import FairShare
 from gpuce.queue.intake import Intake
 from gpuce.queue.ledger import Ledger
-from gpuce.queue.life import TellToStop
+from gpuce.queue.life import TellToStop, is_at_rest
 from gpuce.queue.load import held_by
 from gpuce.queue.notices import Notices
 from gpuce.queue.reruns import LONGEST_PAUSE
@@ -198,6 +198,9 @@ class Queue:
     def room(self, job: StoredJob, target: Target[Any]) -> float:
         return self.admission.room(job, target)
 
+    def is_free(self, job: StoredJob, target: Target[Any]) -> bool:
+        return self.admission.is_free(job, target) and self.store.jobs.is_stored(job)
+
     def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         return self.store.jobs.ready_from(job, limit)
 
@@ -321,7 +324,7 @@ class Queue:
     async def _keep_time(self) -> None:
         while True:
             async for job in in_slices(list(self.ledger.open.values())):
-                if job.life is not None:
+                if job.life is not None and not is_at_rest(job.life):
                     self._apply(job, Tick())
             while due := self.store.jobs.due(time.time(), time.time() + LONGEST_PAUSE):
                 async for job in in_slices(due):

@@ -23,7 +23,6 @@ from gpuce.formats import sweep
 from gpuce.home import Home
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.names import name_of
-from gpuce.model.states import State
 from gpuce.queue.dependencies import After
 from gpuce.store.submissions import Key
 
@@ -41,8 +40,6 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
     after: list[After] = []
     # With several targets, how many jobs in a row were dealt to each.
     shares: list[tuple[str, int]] = []
-    # The places in the submission of the jobs that are held from the start.
-    held: frozenset[int] = frozenset()
 
     def at_places(self) -> dict[str, Submission]:
         submission = self.submission
@@ -52,7 +49,7 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
         shares, at = self.shares or [(self.submission.spec.target, self.submission.count)], self.at_places()
         dealt = chain.from_iterable(repeat(at[target], count) for target, count in shares)
         for place, (submission, (line, params)) in enumerate(zip(dealt, self._variants(), strict=True)):
-            job = StoredJob(
+            yield StoredJob(
                 id=submission.id + place,
                 submission=submission,
                 name=name_of(submission.spec, params, line),
@@ -61,9 +58,6 @@ class SubmissionRecord(Struct, frozen=True, kw_only=True):
                 blocked=bool(self.after),
                 retries_left=submission.spec.retries,
             )
-            if place in self.held:
-                job.state, job.reason, job.reason_code = State.HELD, "held by its submitter", "held"
-            yield job
 
     def _variants(self) -> Iterator[tuple[str | None, dict[str, str]]]:
         lines: Sequence[str | None] = self.lines or (None,)

@@ -11,7 +11,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING
 
 from gpuce.model.device import memory_suffices, model_matches
@@ -38,9 +39,20 @@ if TYPE_CHECKING:
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 30
 # A target that takes longer to list its cards is taken to have none.
 _PATIENCE_SECONDS = 10
-# A job that has waited this long beside free cards is kept from them by something else.
+# A job that has waited this long beside free cards is kept from them by something else. That may hold everywhere,
+# and each move costs it its place in a line, so the time doubles with each.
 _ABOUT_TO_START_SECONDS = 60
 _DEPTH_COUNTED = 64
+_DEPENDANTS_LOOKED_AT = 50
+
+
+@dataclass
+class _Look:
+    """What one look at the targets has found so far."""
+
+    # By target, pool and owner.
+    cards: dict[tuple[str, str, int], list[DeviceStatus]] = field(default_factory=dict)
+    waiting: dict[str, int] = field(default_factory=dict)
 
 
 class Router:
@@ -60,7 +72,9 @@ class Router:
         if len(common) == 1 and common <= places.keys() and not own:
             return [(common.pop(), count)]
         followers = {place: target for place, target in own.items() if target in places}
-        dealt = deal(count - len(followers), await self._capacities(places, environ))
+        capacities = await self._capacities(places, environ, _Look())
+        in_service = {target: one for target, one in capacities.items() if self._is_in_service(target)}
+        dealt = deal(count - len(followers), in_service or capacities)
         if not followers:
             return list(dealt.items())
         rest = dealt.elements()
@@ -97,32 +111,47 @@ class Router:
             if self._store.submissions.exists(first_id):
                 self.watch(self._store.submissions.outline(first_id))
         while True:
-            cursor, cards = self._queue.changes.cursor, dict[object, list[DeviceStatus]]()
-            for first_id in sorted(self._routed):
+            cursor, look = self._queue.changes.cursor, _Look()
+            async for first_id in in_slices(sorted(self._routed)):
                 if self._store.tallies.any([State.WAITING], first_id):
                     with suppress(GpuceError):  # The next look tries again.
-                        await self._balance(self._store.submissions.get(first_id), cards)
+                        await self._balance(self._store.submissions.get(first_id), look)
                 else:
                     self._routed.discard(first_id)
             await self._queue.changes.after(cursor, _LONGEST_PAUSE)
             await asyncio.sleep(_SHORTEST_PAUSE)
 
-    async def _balance(self, submission: Submission, cards: dict[object, list[DeviceStatus]]) -> None:
-        """Fills each idle target with jobs that wait elsewhere. `cards` has what this look has found so far."""
-        if not (idle := [target for target in self._willing(submission) if not self._waiting_at(target)]):
+    async def _balance(self, submission: Submission, look: _Look) -> None:
+        """Fills each idle target with jobs that wait elsewhere."""
+        if not (
+            idle := [
+                target for target in self._willing(submission) if self._is_idle(submission, target, look)
+            ]
+        ):
             return
-        places = {target: self._at(submission, target) for target in {*idle, *self._waiting_of(submission)}}
+        if not (sources := self._waiting_of(submission).keys() - idle):
+            return
+        places = {target: self._at(submission, target) for target in {*idle, *sources}}
         with owners.on_behalf_of(submission.owner.uid):
             context = await asyncio.to_thread(jobfiles.read_context, submission, self._queue.site.home)
-            capacities = await self._capacities(places, context.get("environ", {}), cards)
-        waiting = self._waiting_of(submission)
+            capacities = await self._capacities(places, context.get("environ", {}), look)
         for target in idle:
             wanted = capacities[target].spare
-            for source, count in waiting.most_common():
-                if wanted and source in places and source not in idle:
-                    spare = max(count - capacities[source].free, 0)
-                    moved = await self._pass_on(self._movable(places[source], spare, wanted), target)
-                    wanted, waiting[source] = wanted - moved, count - moved
+            for source, _ in self._waiting_of(submission).most_common():
+                # It is counted anew, since its jobs may have been purged during the last move.
+                if wanted and source in sources and (count := self._waiting_of(submission)[source]):
+                    jobs = await self._movable(places[source], count - capacities[source].free, wanted)
+                    if moved := await self._pass_on(jobs, places[source], places[target]):
+                        wanted -= moved
+                        look.waiting.clear()
+
+    def _is_idle(self, submission: Submission, target: str, look: _Look) -> bool:
+        """Not if jobs of this very submission cannot get there, as before a planned drain."""
+        if self._waiting_at(target, look):
+            return False
+        return bool(submission.spec.max_running) or not self._store.jobs.last_ready(
+            self._at(submission, target), 1
+        )
 
     def _waiting_of(self, submission: Submission) -> Counter[str]:
         """How many of its jobs wait at each target."""
@@ -133,39 +162,59 @@ class Router:
         }
         return +Counter({target: tallies.get(revision, 0) for target, revision in submission.places.items()})
 
-    def _movable(self, submission: Submission, spare: int, most: int) -> list[StoredJob]:
+    async def _movable(self, submission: Submission, spare: int, most: int) -> list[StoredJob]:
         """The last in line. Only `spare` of its waiting jobs lack a free card where they are."""
-        attempts = self._queue.targets.get(submission.spec.target).attempts.values()
+        source = self._queue.targets.get(submission.spec.target)
+        attempts = () if source.is_out_of_reach else source.attempts.values()
         handed = [one.job for one in attempts if one.job.submission.id == submission.id and not one.job.stale]
-        jobs = self._store.jobs.last_ready(submission, most) + sorted(handed, key=lambda job: -job.id)
-        long_ago = time.time() - _ABOUT_TO_START_SECONDS
-        return [
-            job
-            for place, job in enumerate(filter(self._may_move, jobs))
-            if place < spare or (job.life.opened_at if job.life else submission.submitted_at) < long_ago
-        ][:most]
+        handed.sort(key=lambda job: -job.id)
+        chosen: list[StoredJob] = []
+        async for job in in_slices(chain(self._store.jobs.last_ready(submission, most), handed)):
+            if self._may_move(job) and (len(chosen) < spare or self._has_waited_long(job)):
+                chosen.append(job)
+                if len(chosen) == most:
+                    break
+        return chosen
+
+    def _has_waited_long(self, job: StoredJob) -> bool:
+        moves = [at for at, event in self._store.history.events(job) if event == "moved"]
+        since = max([job.life.opened_at if job.life else job.submission.submitted_at, *moves])
+        return time.time() - since > _ABOUT_TO_START_SECONDS << min(len(moves), 20)
 
     def _may_move(self, job: StoredJob) -> bool:
         """One that has had an attempt stays with the files that it has left."""
-        is_new = job.attempts == (job.life is not None)
+        is_new = job.attempts == (job.life is not None) and self._store.jobs.is_stored(job)
         is_free = job.state is State.WAITING and not (job.blocked or job.cancelling)
-        return is_new and is_free and _is_as_dealt(job) and (job.life is None or job.native_id is not None)
+        if not (is_new and is_free and _is_as_dealt(job)):
+            return False
+        return job.life is None or (job.native_id is not None and not self._is_awaited_there(job))
 
-    async def _pass_on(self, jobs: list[StoredJob], target: str) -> int:
-        """Returns how many were moved."""
-        if not jobs:
+    def _is_awaited_there(self, job: StoredJob) -> bool:
+        """A host that has been handed a job's dependant must have that job too."""
+        ledger = self._queue.ledger
+        return any(
+            waiter.job in ledger.open if waiter.job else ledger.load.attempts_of_submission[waiter.submission]
+            for waiter, _, _ in islice(self._store.dependencies.upon(job.id), _DEPENDANTS_LOOKED_AT)
+        )
+
+    async def _pass_on(self, jobs: list[StoredJob], old: Submission, new: Submission) -> int:
+        """From one revision to the other. Returns how many were moved."""
+        queue, moved = self._queue, IdRanges()
+        if not (
+            jobs := [job for job in jobs if job.submission.revision == old.revision and self._may_move(job)]
+        ):
             return 0
-        queue, submission, moved = self._queue, jobs[0].submission, IdRanges()
-        source = queue.targets.get(submission.spec.target)
+        source = queue.targets.get(old.spec.target)
         ids = merged(range(job.id, job.id + 1) for job in jobs)
         with queue.admission.keeping_back(Selection(self._store, ids, Criteria())):
-            await queue.take_back(source, [source.attempts[job.id] for job in jobs if job.life is not None])
-            for job in filter(self._may_move, jobs):
-                if job.life is None and self._store.jobs.is_stored(job):
-                    self._move(job, target)
+            if attempts := [source.attempts[job.id] for job in jobs if job.life is not None]:
+                await queue.take_back(source, attempts)
+            async for job in in_slices(jobs):
+                if job.life is None and self._may_move(job):
+                    self._move(job, new.spec.target)
                     moved.update([job.id])
             if len(moved):
-                await updates.note(queue, {(submission.id, submission.places[target]): moved})
+                await updates.note(queue, {(new.id, new.revision): moved})
         queue.wake_all()
         return len(moved)
 
@@ -180,33 +229,37 @@ class Router:
         refusing, known = self._refusing.get(submission.id, ()), self._queue.targets.is_known
         return [target for target in submission.places if target not in refusing and known(target)]
 
-    def _waiting_at(self, name: str) -> int:
+    def _is_in_service(self, name: str) -> bool:
+        return name not in self._queue.site.drains and not self._queue.targets.get(name).is_out_of_reach
+
+    def _waiting_at(self, name: str, look: _Look) -> int:
         """Our jobs that wait for cards there. A long line is not counted to its end."""
-        target = self._queue.targets.get(name)
-        handed = sum(
-            one.job.state is State.WAITING and not one.job.blocked for one in target.attempts.values()
-        )
-        return handed + len(self._queue.line(target, _DEPTH_COUNTED))
+        if name not in look.waiting:
+            target = self._queue.targets.get(name)
+            jobs = (one.job for one in target.attempts.values())
+            handed = sum(job.state is State.WAITING and not job.blocked for job in jobs)
+            look.waiting[name] = handed + len(self._queue.line(target, _DEPTH_COUNTED))
+        return look.waiting[name]
 
     async def _capacities(
-        self,
-        places: Mapping[str, Submission],
-        environ: Mapping[str, str],
-        known: dict[object, list[DeviceStatus]] | None = None,
+        self, places: Mapping[str, Submission], environ: Mapping[str, str], look: _Look
     ) -> dict[str, Capacity]:
-        cards = {} if known is None else known
-
         async def capacity(name: str, submission: Submission) -> Capacity:
-            if (which := (name, submission.pool, submission.owner.uid)) not in cards:
-                cards[which] = []
-                if name not in self._queue.site.drains:
-                    with suppress(GpuceError, TimeoutError):
-                        cards[which] = await within(
-                            _PATIENCE_SECONDS, self._queue.targets.get(name).devices(environ)
-                        )
-            return _capacity(submission.spec, cards[which])._replace(waiting=self._waiting_at(name))
+            if (which := (name, submission.pool, submission.owner.uid)) not in look.cards:
+                look.cards[which] = await self._cards(name, environ)
+            return _capacity(submission.spec, look.cards[which])._replace(
+                waiting=self._waiting_at(name, look)
+            )
 
         return dict(zip(places, await asyncio.gather(*map(capacity, places, places.values())), strict=True))
+
+    async def _cards(self, name: str, environ: Mapping[str, str]) -> list[DeviceStatus]:
+        """One that is out of reach is asked too, so that the next look knows if it is back."""
+        if name not in self._queue.site.drains:
+            with suppress(GpuceError, TimeoutError):
+                patience = _PATIENCE_SECONDS * self._is_in_service(name)
+                return await within(patience, self._queue.targets.get(name).devices(environ))
+        return []
 
     async def _targets_awaited(self, after: Sequence[After]) -> tuple[set[str], dict[int, str]]:
         """Those of the unfinished jobs that all wait for, and by its place, that of the one which each waits for."""

@@ -2,16 +2,29 @@
 
 Each is a symbolic link, since that is created exclusively and whole, on NFS too. `ids/N` says
 "COUNT INSTANCE": the ids from N on were given to one submission. The next free id is at the chain's end.
+`keys/KEY` names the instance that has taken a key, or says why none may.
 """
 
 from __future__ import annotations
 
 import os
+import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from gpuce.home import Home
+
+# In place of an instance, for the key of a batch from another queue: it has been given up, or its jobs purged.
+GIVEN_UP, PURGED = "+given-up", "+purged"
+
+
+def folder_name(home: Home) -> str:
+    """It is random, and tells this state folder from all others."""
+    if not os.path.islink(path := f"{home.root}/name"):
+        with suppress(FileExistsError):
+            os.symlink(secrets.token_hex(8), path)
+    return os.readlink(path)
 
 
 def take_ids(home: Home, start: int, count: int) -> int:
@@ -69,23 +82,37 @@ def take_key(home: Home, key: str) -> str:
     return os.readlink(f"{home.root}/keys/{key}")
 
 
+def holder(home: Home, key: str) -> str | None:
+    with suppress(FileNotFoundError):
+        return os.readlink(f"{home.root}/keys/{key}")
+    return None
+
+
 def foreign_holder(home: Home, key: str) -> str | None:
     """The instance that has this key, if that is another than ours."""
-    with suppress(FileNotFoundError):
-        return None if home.is_own(instance := os.readlink(f"{home.root}/keys/{key}")) else instance
-    return None
+    instance = holder(home, key)
+    return None if instance is None or instance in (GIVEN_UP, PURGED) or home.is_own(instance) else instance
 
 
 def move_key(home: Home, key: str) -> None:
     """To this instance, if a user gave it."""
-    path = f"{home.root}/keys/{key}"
-    if os.path.lexists(path):
-        with suppress(FileExistsError):
-            os.symlink(home.instance, f"{path}.{home.instance}")
-        os.rename(f"{path}.{home.instance}", path)
+    if holder(home, key) not in (None, GIVEN_UP, PURGED):
+        _replace(home, key, home.instance)
+
+
+def close_key(home: Home, key: str, why: str) -> None:
+    """For good, unless another instance has it."""
+    if home.is_own(take_key(home, key)):
+        _replace(home, key, why)
 
 
 def release_key(home: Home, key: str) -> None:
-    if foreign_holder(home, key) is None:
+    if (instance := holder(home, key)) is not None and home.is_own(instance):
         with suppress(FileNotFoundError):
             os.unlink(f"{home.root}/keys/{key}")
+
+
+def _replace(home: Home, key: str, text: str) -> None:
+    path = f"{home.root}/keys/{key}"
+    os.symlink(text, draft := f"{path}.{secrets.token_hex(4)}")
+    os.rename(draft, path)

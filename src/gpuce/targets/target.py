@@ -75,6 +75,9 @@ class QueueLink(Protocol):
     def room(self, job: StoredJob, target: Target[Any]) -> float:
         """For how many jobs like this one an attempt may be opened now. Ask again after every `await`."""
 
+    def is_free(self, job: StoredJob, target: Target[Any]) -> bool:
+        """The same without the limits, for the rest of a batch whose `room` is known."""
+
     def ready_from(self, job: StoredJob, limit: int) -> list[StoredJob]:
         """A ready job, and the ready ones that follow it in its submission."""
 
@@ -278,6 +281,11 @@ class Target(ABC, Generic[H]):
         """For a target whose jobs run on other machines."""
         if self.site.home.pretend and not dry_run:
             raise Refused(f"pretend GPUs are on this machine only; leave out --pretend to use {self.name}")
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """It is known not to answer at present, so nothing else is to wait for it."""
+        return False
 
     # Taking a submission.
 

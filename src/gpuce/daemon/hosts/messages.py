@@ -32,7 +32,7 @@ from gpuce.system import disk
 # It counts as having asked often, so that no daemon makes way for one that it cannot start.
 SENDER = Caller(Principal(os.getuid()), 100, ("", False, ""), admin=True)
 _PASSED_ON: dict[str, Any] = {
-    call.name: call.params for call in (calls.CONTROL, calls.GIVE_BACK, calls.SUBMIT)
+    call.name: call.params for call in (calls.CONTROL, calls.GIVE_BACK, calls.SETTLE, calls.SUBMIT)
 }
 _MOST_BYTES = 1 << 30
 

@@ -6,11 +6,15 @@ import re
 from collections.abc import Collection, Iterable
 from typing import TypedDict
 
+from gpuce.api.handover import QueueName
+from gpuce.connections.answers import plain
 from gpuce.model.ids import merged
 from gpuce.targets.target import OpenAttempt
 
 
 class HostHandle(TypedDict):
+    # The queue that it was handed to.
+    queue: QueueName
     # Of its batch, and its place in that.
     key: str
     place: int
@@ -21,9 +25,28 @@ class HostHandle(TypedDict):
 HandedAttempt = OpenAttempt[HostHandle]
 
 
-def stored(attempts: Iterable[HandedAttempt]) -> dict[int, HandedAttempt]:
-    """By their ids there, those that are open and that the host is known to have."""
-    return {int(one.job.native_id): one for one in attempts if one.life and one.job.native_id}
+def stored(attempts: Iterable[HandedAttempt]) -> list[HandedAttempt]:
+    """Those that are open, and that the host is known to have been given."""
+    return [one for one in attempts if one.life and one.job.native_id]
+
+
+def id_there(attempt: HandedAttempt) -> int:
+    """Two attempts may have the same, if they were handed to different queues."""
+    return int(attempt.job.native_id or 0)
+
+
+def by_id_there(attempts: Iterable[HandedAttempt]) -> dict[int, HandedAttempt]:
+    return {id_there(one): one for one in sorted(stored(attempts), key=lambda one: not one.job.stale)}
+
+
+def is_elsewhere(handed_to: QueueName, answering: QueueName) -> bool:
+    """Another state folder on the same node has taken the place of the first. On another node, both may be there."""
+    return handed_to["folder"] != answering["folder"] and handed_to["node"] != answering["node"]
+
+
+def other_node(host: str, handed_to: QueueName) -> str:
+    node = plain(handed_to["node"], 100)
+    return f"it went to {node}, and {host} now leads to a login node with another state folder"
 
 
 def in_our_ids(text: str, host: str, attempts: dict[int, HandedAttempt]) -> str:
@@ -33,7 +56,7 @@ def in_our_ids(text: str, host: str, attempts: dict[int, HandedAttempt]) -> str:
         attempt = attempts.get(int(match[1]))
         return f"job {attempt.job.id}" if attempt else f"{host}'s {match[0]}"
 
-    return re.sub(r"\bjob ([0-9]{1,18})\b", ours, text[:2000])
+    return re.sub(r"\bjob ([0-9]{1,18})\b", ours, plain(text))
 
 
 def among(words: list[str], attempts: dict[int, HandedAttempt]) -> list[HandedAttempt]:

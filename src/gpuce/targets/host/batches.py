@@ -1,71 +1,78 @@
 """A batch as its host is sent it, and the note that is kept of it. These block.
 
-The note is on the disk before the batch is sent. So a batch with no note was never sent, and one that is sent
-again is the same.
+The note is on the disk before the batch is sent, so a store that has lost the attempts finds them again.
 """
 
 from __future__ import annotations
 
 import os
-from typing import cast
+from contextlib import suppress
+from typing import NamedTuple, cast
 
 import msgspec
 from msgspec import Struct
 
 from gpuce.api.agent import TravellingJob
-from gpuce.api.handover import HandedBatch
+from gpuce.api.handover import HandedBatch, HandedJob, QueueName
 from gpuce.api.requests import ScriptText
 from gpuce.home import Home
 from gpuce.model.context import Context
-from gpuce.model.job import JobSpec, StoredJob, Submission
+from gpuce.model.job import Awaited, JobSpec, Submission
 from gpuce.model.variables import FileVariable
 from gpuce.system import disk
 from gpuce.targets import jobfiles
 from gpuce.targets.host import files
+from gpuce.targets.host.attempts import HandedAttempt
 from gpuce.targets.host.settings import HostSettings
 
 _OF_A_TERMINAL = "TERM", "COLORTERM"
 
 
 class BatchNote(Struct, frozen=True, kw_only=True):
+    queue: QueueName
     key: str
-    batch: HandedBatch
     # Each job's id here, and its attempt's serial.
     attempts: list[tuple[int, int]]
-    # What all its jobs wait for, by the host's ids.
-    after: list[int] = []
-    after_any: list[int] = []
-
-    @property
-    def waits_for_others(self) -> bool:
-        return bool(self.after or self.after_any) or any(job["after"] for job in self.batch["jobs"])
 
 
-def batch_of(jobs: list[StoredJob], awaited: dict[int, list[int]]) -> HandedBatch:
-    """For jobs whose attempts are open. `awaited` has what each alone waits for, by the host's ids."""
-    spec = jobs[0].spec
+class Waits(NamedTuple):
+    """By the host's ids: what all the jobs of a batch wait for, and what each alone needs to succeed."""
+
+    common: list[Awaited]
+    each: dict[int, list[int]]
+
+
+def sample(spec: JobSpec, context: Context, settings: HostSettings) -> TravellingJob:
+    """Enough for the host to check what is asked for."""
+    line = None if spec.command or spec.image else ":"
+    job: HandedJob = {"id": 1, "attempts": 0, "params": {}, "line": line, "after": []}
+    batch: HandedBatch = {"folder": "", "submission": 1, "sweep": False, "joined_logs": False, "jobs": [job]}
+    return _without_files(spec, context, settings, batch)
+
+
+def _batch_of(attempts: list[HandedAttempt], waits: Waits) -> HandedBatch:
+    first = attempts[0].job
     return {
-        "submission": jobs[0].known_sweep,
-        "sweep": jobs[0].submission.sweep,
-        "joined_logs": spec.stdout is not None and spec.stdout == spec.stderr,
+        "folder": attempts[0].handle["queue"]["folder"],
+        "submission": first.known_sweep,
+        "sweep": first.submission.sweep,
+        "joined_logs": first.spec.stdout is not None and first.spec.stdout == first.spec.stderr,
         "jobs": [
             {
                 "id": job.known_id,
                 "attempts": job.known_attempt - 1,
                 "params": job.params,
                 "line": job.line,
-                "after": awaited.get(job.id, []),
-                "held": False,
+                "after": waits.each[job.id],
             }
-            for job in jobs
+            for job in (one.job for one in attempts)
         ],
     }
 
 
-def without_files(
+def _without_files(
     spec: JobSpec, context: Context, settings: HostSettings, batch: HandedBatch
 ) -> TravellingJob:
-    """Enough for the host to check what it asks for."""
     options = {
         name: value
         for name, value in context["for_host"]["options"].items()
@@ -90,10 +97,20 @@ def without_files(
     }
 
 
-def whole(submission: Submission, context: Context, settings: HostSettings, note: BatchNote) -> TravellingJob:
+def whole(
+    submission: Submission,
+    context: Context,
+    settings: HostSettings,
+    attempts: list[HandedAttempt],
+    waits: Waits,
+) -> TravellingJob:
     spec = submission.spec
-    job = without_files(spec, context, settings, note.batch)
-    job["options"] |= {"key": note.key, "after": note.after, "after_any": note.after_any}
+    job = _without_files(spec, context, settings, _batch_of(attempts, waits))
+    job["options"] |= {
+        "key": attempts[0].handle["key"],
+        "after": [one.id for one in waits.common if one.needs_success],
+        "after_any": [one.id for one in waits.common if not one.needs_success],
+    }
     if spec.sandbox is not None:
         logs = {"stdout": spec.stdout, "stderr": spec.stderr}
         job["options"] |= {name: path for name, path in logs.items() if path and not os.path.isabs(path)}
@@ -108,7 +125,9 @@ def whole(submission: Submission, context: Context, settings: HostSettings, note
     }
 
 
-def write_note(submission: Submission, home: Home, note: BatchNote) -> None:
+def write_note(submission: Submission, home: Home, attempts: list[HandedAttempt]) -> None:
+    handle, serials = attempts[0].handle, [(one.job.id, one.job.serial) for one in attempts]
+    note = BatchNote(queue=handle["queue"], key=handle["key"], attempts=serials)
     provide_folder(submission, home)
     disk.write_json(f"{_folder(submission, home)}/{note.key}", msgspec.to_builtins(note), durable=True)
 
@@ -124,16 +143,12 @@ def was_sent(submission: Submission, home: Home) -> bool:
     return os.path.isdir(_folder(submission, home))
 
 
-def read_note(submission: Submission, home: Home, key: str) -> BatchNote | None:
-    try:
-        return msgspec.convert(disk.read_json(f"{_folder(submission, home)}/{key}", 1 << 30), BatchNote)
-    except msgspec.ValidationError:
-        return None
-
-
 def notes(submission: Submission, home: Home) -> list[BatchNote]:
-    found = (read_note(submission, home, key) for key in jobfiles.listed(_folder(submission, home)))
-    return list(filter(None, found))
+    found, folder = [], _folder(submission, home)
+    for key in jobfiles.listed(folder):
+        with suppress(msgspec.ValidationError):
+            found.append(msgspec.convert(disk.read_json(f"{folder}/{key}"), BatchNote))
+    return found
 
 
 def _folder(submission: Submission, home: Home) -> str:

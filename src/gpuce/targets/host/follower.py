@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import re
 import time
 from base64 import b64decode
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -26,6 +28,7 @@ from gpuce.api.handover import (
     JobNews,
     JobPosition,
     LogPiece,
+    QueueName,
     QueueNews,
 )
 from gpuce.model.attempt import Order, Receipt
@@ -49,8 +52,17 @@ from gpuce.shepherd.snapshot import note_undelivered
 from gpuce.system.slices import in_slices
 from gpuce.targets.direct import STREAMS, CopiedLogs
 from gpuce.targets.host import files
-from gpuce.targets.host.attempts import HandedAttempt, HostHandle, in_our_ids, stored
-from gpuce.targets.host.handover import HostSubmitter
+from gpuce.targets.host.attempts import (
+    HandedAttempt,
+    HostHandle,
+    by_id_there,
+    id_there,
+    in_our_ids,
+    is_elsewhere,
+    other_node,
+    stored,
+)
+from gpuce.targets.host.choosing import BatchChooser
 from gpuce.targets.host.link import HostLink
 from gpuce.targets.orders import order_for
 from gpuce.targets.target import Target
@@ -59,7 +71,10 @@ from gpuce.targets.target import Target
 _WAIT_SECONDS, _WAIT_FOR_LOGS, _WAIT_FOR_BUSY_LOGS = 10, 2, 0.2
 # How often a waiting job's reason is asked for, and a running job's use so far is stored.
 _REASON_SECONDS, _PROGRESS_SECONDS = 15, 30
-_PAUSE_SECONDS = 5
+# With more jobs than this, each one's reason is asked for more seldom.
+_REASONS_AT_ONCE = 100
+# After an error, and between two calls that bring no output, however soon a host answers.
+_PAUSE_SECONDS, _SHORTEST_ROUND = 5, 0.05
 
 
 @dataclass
@@ -80,16 +95,23 @@ class _Mirror:
     def is_behind(self) -> bool:
         return self.listed not in (None, self.heard)
 
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        """Changes come first, then logs, and the reasons for waiting last."""
+        return not self.is_behind, self.listed in UNSTARTED, self.ask_at
+
 
 class HostFollower:
-    def __init__(self, target: Target[HostHandle], link: HostLink, submitter: HostSubmitter) -> None:
-        self._target, self._queue, self._link, self._submitter = target, target.queue, link, submitter
-        # The attempts that the call under way is about, by their ids there.
-        self._attempts: dict[int, HandedAttempt] = {}
+    def __init__(self, target: Target[HostHandle], link: HostLink, chooser: BatchChooser) -> None:
+        self._target, self._queue, self._link, self._chooser = target, target.queue, link, chooser
+        # Of the attempts that the call under way is about.
         self._mirrors: dict[HandedAttempt, _Mirror] = {}
+        self._by_id_there: dict[int, HandedAttempt] = {}
         # Those of them of which it may bring news that is out of date.
         self._overtaken: set[HandedAttempt] = set()
         self._cursor: str | None = None
+        # The queue that answered last.
+        self._answering: QueueName | None = None
         self._output_at = -inf
         self._woken = asyncio.Event()
 
@@ -101,82 +123,93 @@ class HostFollower:
         """By a command of ours."""
         self._overtaken.add(attempt)
 
-    async def look_up(self, keys: list[str], in_part: bool = False) -> dict[str, BatchStates]:
+    async def look_up(self, keys: list[str], in_part: bool = False) -> QueueNews:
         """With `in_part`, batches that are out of sight are left out, unless all are."""
         news = await self._link.ask(calls.FOLLOW, {"keys": keys, "jobs": [], "cursor": None, "timeout": 0})
         if news["out_of_sight"] and not (in_part and news["batches"]):
             raise GpuceError(
                 f"the queue of another login node of {self._target.name} cannot be read at present"
             )
-        return news["batches"]
+        self._answering = news["queue"]
+        return news
 
     async def confirmed(self, attempts: list[HandedAttempt]) -> dict[int, HandedAttempt]:
-        """Those that the host still has under the same ids, which would be other jobs' if it had lost its queue."""
-        known = stored(attempts)
-        states = _States(await self.look_up(_keys(known), in_part=True) if known else {})
-        return {there: one for there, one in known.items() if states.of(one, there)}
+        """Those that the host still has, by their ids there. The same ids in another queue are other jobs'."""
+        if not (known := stored(attempts)):
+            return {}
+        states = _States((await self.look_up(_keys(known), in_part=True))["batches"])
+        return by_id_there(filter(states.of, known))
+
+    def why_unlisted(self, attempt: HandedAttempt) -> str:
+        if self._is_elsewhere(attempt):
+            return other_node(self._target.name, attempt.handle["queue"])
+        return f"{self._target.name} no longer lists it"
 
     def report_wait(self, attempt: HandedAttempt, reason: str | None, code: str | None) -> None:
         if code == "dependency":
             code, reason = self._queue.why_blocked(attempt.job)
-        else:
-            reason = f"on {self._target.name}: {self._in_our_ids(reason or 'queued')}"
-        attempt.report(Queued(reason, code if code and code.isidentifier() else "queued"))
+        elif f"{self._target.name}'s job" not in (reason := self._in_our_ids(reason or "queued")):
+            reason = f"on {self._target.name}: {reason}"
+        attempt.report(Queued(reason, code if code and re.fullmatch("[a-z_]{1,30}", code) else "queued"))
 
     async def run(self) -> None:
         while True:
             self._woken.clear()
-            self._attempts = stored(self._target.attempts.values())
-            self._mirrors = {one: self._mirrors.get(one) or _Mirror() for one in self._attempts.values()}
+            began, attempts = time.monotonic(), stored(self._target.attempts.values())
+            if attempts != list(self._mirrors):
+                self._mirrors = {one: self._mirrors.get(one) or _Mirror() for one in attempts}
+                self._by_id_there = by_id_there(attempts)
             try:
-                await (self._catch_up() if self._attempts else self._woken.wait())
+                await (self._catch_up() if attempts else self._woken.wait())
             except GpuceError as error:
-                async for attempt in in_slices(self._attempts.values()):
+                async for attempt in in_slices(attempts):
                     attempt.report(OutOfTouch())
                 self._cursor = None
-                is_the_link = isinstance(error, Unreachable)
+                is_the_link = isinstance(error, Unreachable) and self._link.fault
                 await (self._link.until_worth_trying() if is_the_link else asyncio.sleep(_PAUSE_SECONDS))
+            if attempts and self._output_at < began and not self._woken.is_set():
+                await asyncio.sleep(began + _SHORTEST_ROUND - time.monotonic())
 
     async def _catch_up(self) -> None:
         self._overtaken.clear()
         asked, timeout = self._next_questions()
         if (news := await self._unless_woken(asked, timeout)) is None:
             return
-        self._cursor, states = news["cursor"], _States(news["batches"])
+        self._cursor, self._answering, states = news["cursor"], news["queue"], _States(news["batches"])
         out_of_sight = set(news["out_of_sight"])
-        async for there, attempt in in_slices(self._attempts.items()):
-            mirror = self._mirrors[attempt]
-            mirror.listed = states.of(attempt, there)
-            if attempt.handle["key"] in out_of_sight:
-                attempt.report(OutOfTouch())
-            elif mirror.listed is None:
-                attempt.report(Missing())
+        async for attempt, mirror in in_slices(self._mirrors.items()):
+            mirror.listed = states.of(attempt)
+            if mirror.listed is None:
+                may_be_there = attempt.handle["key"] in out_of_sight or self._is_elsewhere(attempt)
+                attempt.report(OutOfTouch() if may_be_there else Missing())
             elif attempt.job.stale and not (mirror.is_behind or mirror.is_stale_there):
                 attempt.report(InTouch())
         told = {one["id"]: one for one in news["jobs"]}
-        async for there in in_slices(sorted(asked)):
-            mirror = self._mirrors[attempt := self._attempts[there]]
-            mirror.heard, mirror.ask_at = mirror.listed, time.monotonic() + _REASON_SECONDS
+        ask_at = time.monotonic() + _REASON_SECONDS * max(len(self._mirrors) / _REASONS_AT_ONCE, 1)
+        async for there, attempt in in_slices(sorted(asked.items())):
+            mirror = self._mirrors[attempt]
+            mirror.heard, mirror.ask_at = mirror.listed, ask_at
             if mirror.listed and there in told and attempt.life:
                 await self._take(attempt, mirror, told[there])
 
-    def _next_questions(self) -> tuple[list[int], float]:
-        """The jobs to ask about, and how long the host may wait for a change."""
-        now, mirrors = time.monotonic(), {there: self._mirrors[one] for there, one in self._attempts.items()}
-        due = [there for there, one in mirrors.items() if one.is_behind or one.ask_at <= now]
-        asked = heapq.nsmallest(
-            MOST_ASKED_ABOUT, due, key=lambda there: (not mirrors[there].is_behind, mirrors[there].ask_at)
-        )
-        if not asked:
-            return asked, min(min(one.ask_at for one in mirrors.values()) - now, _WAIT_SECONDS)
-        if mirrors[asked[0]].is_behind:
+    def _is_elsewhere(self, attempt: HandedAttempt) -> bool:
+        return self._answering is not None and is_elsewhere(attempt.handle["queue"], self._answering)
+
+    def _next_questions(self) -> tuple[dict[int, HandedAttempt], float]:
+        """The jobs to ask about, by their ids there, and how long the host may wait for a change."""
+        now, mirrors = time.monotonic(), self._mirrors
+        due = [one for one, its in mirrors.items() if its.listed and (its.ask_at <= now or its.is_behind)]
+        if not (chosen := heapq.nsmallest(MOST_ASKED_ABOUT, due, key=lambda one: mirrors[one].rank)):
+            return {}, _WAIT_SECONDS
+        asked = {id_there(one): one for one in chosen}
+        if mirrors[chosen[0]].is_behind:
             return asked, 0
         return asked, min(max((now - self._output_at) / 4, _WAIT_FOR_BUSY_LOGS), _WAIT_FOR_LOGS)
 
-    async def _unless_woken(self, asked: list[int], timeout: float) -> QueueNews | None:
+    async def _unless_woken(self, asked: dict[int, HandedAttempt], timeout: float) -> QueueNews | None:
         params: FollowParams = {
-            "keys": _keys(self._attempts),
-            "jobs": list(map(self._position, asked)),
+            "keys": _keys(self._mirrors),
+            "jobs": list(map(self._position, asked.values())),
             "cursor": self._cursor,
             "timeout": timeout,
         }
@@ -189,12 +222,11 @@ class HostFollower:
                 return None
         return await answer
 
-    def _position(self, there: int) -> JobPosition:
-        offsets = self._mirrors[attempt := self._attempts[there]].offsets
-        earlier = attempt.handle["earlier"]
+    def _position(self, attempt: HandedAttempt) -> JobPosition:
+        offsets = self._mirrors[attempt].offsets
         return {
-            "id": there,
-            "attempts": earlier,
+            "id": id_there(attempt),
+            "attempts": attempt.handle["earlier"],
             "stdout": offsets.get("stdout"),
             "stderr": offsets.get("stderr"),
         }
@@ -264,7 +296,7 @@ class HostFollower:
         attempt.report(NeverStarted())
         if news["reason_code"] == "dependency":
             if job.state not in FINAL:
-                self._submitter.keep_waiting(job.submission)
+                self._chooser.keep_waiting(job.submission)
         elif news["reason_code"] != GIVEN_BACK:
             self._queue.cancel(job, self._cancelled_there(news["reason"]))
 
@@ -273,7 +305,7 @@ class HostFollower:
         return f"cancelled on {self._target.name}, outside this queue{said}"
 
     def _in_our_ids(self, text: str) -> str:
-        return in_our_ids(text, self._target.name, self._attempts)
+        return in_our_ids(text, self._target.name, self._by_id_there)
 
     async def _copy_logs(self, attempt: HandedAttempt, mirror: _Mirror, told: AttemptNews) -> bool:
         """False if an earlier daemon has copied some, so that the host must be asked again from there."""
@@ -307,7 +339,8 @@ class _States:
             for start, stop in ranges
         )
 
-    def of(self, attempt: HandedAttempt, there: int) -> str | None:
+    def of(self, attempt: HandedAttempt) -> str | None:
+        there = id_there(attempt)
         place = bisect_right(self._ranges, there, key=lambda ids: ids[0])
         is_ours = self._first_ids.get(attempt.handle["key"]) == there - attempt.handle["place"]
         return (
@@ -315,8 +348,8 @@ class _States:
         )
 
 
-def _keys(attempts: dict[int, HandedAttempt]) -> list[str]:
-    return list({one.handle["key"] for one in attempts.values()})
+def _keys(attempts: Iterable[HandedAttempt]) -> list[str]:
+    return list({one.handle["key"] for one in attempts})
 
 
 def _receipt(told: AttemptNews) -> Receipt:

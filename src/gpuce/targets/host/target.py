@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +15,10 @@ from msgspec.structs import replace
 
 from gpuce.api import agent, calls
 from gpuce.api.calls import Verb, job_filter
-from gpuce.api.handover import HandedBatch
+from gpuce.api.handover import MOST_IN_A_BATCH
 from gpuce.api.options import Options
-from gpuce.api.types import Changed
+from gpuce.api.types import Changed, Preview
+from gpuce.connections.answers import plain
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused, Unreachable
 from gpuce.model.ids import IdRanges, to_ranges
@@ -24,10 +26,20 @@ from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
 from gpuce.model.life import Ended, Held, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import UNSTARTED, State
 from gpuce.model.units import counted
+from gpuce.system.patience import within
 from gpuce.system.slices import in_slices
 from gpuce.targets.described import request_comments
 from gpuce.targets.host import batches, files
-from gpuce.targets.host.attempts import HandedAttempt, HostHandle, among, in_our_ids, stored
+from gpuce.targets.host.attempts import (
+    HandedAttempt,
+    HostHandle,
+    among,
+    by_id_there,
+    in_our_ids,
+    is_elsewhere,
+    other_node,
+    stored,
+)
 from gpuce.targets.host.follower import HostFollower
 from gpuce.targets.host.handover import HostSubmitter
 from gpuce.targets.host.link import HostLink
@@ -40,6 +52,8 @@ from gpuce.workspace.returning import Returned
 # A job that the host answers without for this long is lost.
 _PATIENCE_SECONDS = 600
 _CANCEL_AGAIN_SECONDS = 30
+# A submission goes on unchecked after this long, since its other targets wait too. The hand-over checks it again.
+_CHECK_SECONDS = 8
 
 
 class HostTarget(Target[HostHandle]):
@@ -53,11 +67,11 @@ class HostTarget(Target[HostHandle]):
         super().__init__(name, site, settings)
         self._link = HostLink(name, settings, site.environ)
         self._submitter = HostSubmitter(self, self._link, lambda: self._follower.wake())
-        self._follower: HostFollower = HostFollower(self, self._link, self._submitter)
+        self._follower: HostFollower = HostFollower(self, self._link, self._submitter.chooser)
         self._to_cancel: set[HandedAttempt] = set()
         self._has_cancels = asyncio.Event()
-        # The host's own dry run of the last request that was checked.
-        self._previewed = ""
+        # The checks that the host has been too slow to answer, until it has.
+        self._overdue: set[asyncio.Future[Preview]] = set()
         site.spawn(self._follower.run())
         site.spawn(self._send_cancels())
 
@@ -65,50 +79,43 @@ class HostTarget(Target[HostHandle]):
         self.settings = settings
         self._link.configure(settings)
 
+    @property
+    def is_out_of_reach(self) -> bool:
+        return bool(self._link.fault or self._overdue)
+
     # Taking a submission.
 
     async def check(self, spec: JobSpec, context: Context, dry_run: bool) -> Approval:
         self.refuse_pretend(dry_run)
         self._log_in_with(self.site.environ if context.get("remote") else context["environ"])
-        one_job: HandedBatch = {
-            "submission": 1,
-            "sweep": False,
-            "joined_logs": False,
-            "jobs": [
-                {
-                    "id": 1,
-                    "attempts": 0,
-                    "params": {},
-                    "line": None if spec.command or spec.image else ":",
-                    "after": [],
-                    "held": False,
-                }
-            ],
-        }
-        self._previewed, warnings = "", []
+        asked = asyncio.ensure_future(
+            self._link.ask(agent.PREVIEW_THERE, batches.sample(spec, context, self.settings))
+        )
+        text, warnings = "", []
         try:
-            preview = await self._link.ask(
-                agent.PREVIEW_THERE, batches.without_files(spec, context, self.settings, one_job)
-            )
-            self._previewed, warnings = (
-                preview["text"],
-                [f"on {self.name}: {one}" for one in preview["warnings"]],
-            )
+            preview = await (asked if dry_run else within(_CHECK_SECONDS, asked))
+            text = plain(preview["text"], len(preview["text"]))
+            warnings = [f"on {self.name}: {plain(one)}" for one in preview["warnings"]]
+        except TimeoutError:
+            self._overdue.add(asked)
+            asked.add_done_callback(self._overdue.discard)
         except Unreachable as error:
             warnings = [f"it could not be checked, since {error}"]
         except GpuceError as error:
             raise type(error)(f"{self.name} refused the job: {error}") from None
-        return Approval(terms=None, warnings=tuple(warnings) if dry_run else (), node_adds_variables=True)
+        # A dry run's terms are the host's own dry run.
+        terms, said = (text, tuple(warnings)) if dry_run else (None, ())
+        return Approval(terms=terms, warnings=said, node_adds_variables=True)
 
     def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
         project = jobs[0].submission.project
         lines = [f"# {counted(len(jobs), 'job')} for {self.name}, at {self.settings.server}"]
         lines += [f"# in a copy of {project}"] if project else []
         lines += request_comments(jobs[0], self.site.home)
-        if self._previewed:
+        if previewed := jobs[0].submission.terms:
             lines += [
                 f"# what {self.name} makes of such a job, without its files and parameters:",
-                self._previewed,
+                str(previewed),
             ]
         return "\n".join(lines)
 
@@ -125,6 +132,7 @@ class HostTarget(Target[HostHandle]):
         if why is None:
             return []
         which = f"job{'s' * (len(left) > 1)} {some_of(left.words())}"
+        why = re.sub(rf"^{re.escape(self.name)} ", "it ", why)
         return [f"{self.name} does not have {which} yet, so this machine must stay up ({why})"]
 
     # Starting.
@@ -141,9 +149,9 @@ class HostTarget(Target[HostHandle]):
     def explain(self, job: StoredJob) -> Wait:
         if self._link.fault:
             return Wait("unreachable", self._link.fault)
-        if self._submitter.room <= 0:
-            most = self.settings.max_queued
-            return Wait("throttled", f"{self.name} has {most:,} jobs, which is the setting max_queued")
+        if not self._submitter.chooser.room(job.submission):
+            has, most = counted(len(self.attempts), "job"), self.settings.max_queued
+            return Wait("throttled", f"{self.name} has {has}, and the setting max_queued is {most:,}")
         return Wait("starting", f"about to be handed to {self.name}")
 
     async def details(self, job: StoredJob) -> list[str]:
@@ -151,13 +159,13 @@ class HostTarget(Target[HostHandle]):
             return []
         try:
             if not await self._follower.confirmed([attempt]):
-                return [f"{self.name} no longer lists it"]
+                return [self._follower.why_unlisted(attempt)]
             why = await self._link.ask(calls.WHY, {"job": job.native_id})
         except GpuceError as error:
             return [str(error)]
         if why["state"] == job.state == State.WAITING and not job.stale:
             self._follower.report_wait(attempt, why["reason"], why["reason_code"])
-        ours = stored(self.attempts.values())
+        ours = by_id_there(self.attempts.values())
         return [in_our_ids(line, self.name, ours) for line in why["details"][:200]]
 
     # Following.
@@ -178,7 +186,7 @@ class HostTarget(Target[HostHandle]):
             self._has_cancels.clear()
             await self.queue.durable()
             # One that the host has yet to store is stopped again once it has.
-            attempts, self._to_cancel = list(stored(self._to_cancel).values()), set()
+            attempts, self._to_cancel = stored(self._to_cancel), set()
             try:
                 await self._control("cancel", attempts, {})
             except GpuceError:
@@ -237,7 +245,7 @@ class HostTarget(Target[HostHandle]):
         """Those on which it has had its effect, and the problems."""
         there = await self._follower.confirmed(attempts)
         problems = [
-            f"{self.name} no longer lists job {one.job.id}"
+            f"job {one.job.id}: {self._follower.why_unlisted(one)}"
             for one in {*attempts} - {*there.values()}
             if one.life
         ]
@@ -285,10 +293,14 @@ class HostTarget(Target[HostHandle]):
 
     async def _purge_there(self, submission: Submission) -> None:
         notes = await asyncio.to_thread(batches.notes, submission, self.site.home)
-        found = await self._follower.look_up([note.key for note in notes])
-        if ids := [f"sweep:{batch['id']}" for batch in found.values()]:
-            with suppress(Refused):  # Somebody has purged them there.
-                await self._ask_to("purge", ids, {})
+        for start in range(0, len(notes), MOST_IN_A_BATCH):
+            some = notes[start : start + MOST_IN_A_BATCH]
+            news = await self._follower.look_up([note.key for note in some])
+            for note in (note for note in some if is_elsewhere(note.queue, news["queue"])):
+                raise GpuceError(other_node(self.name, note.queue))
+            if ids := [f"sweep:{batch['id']}" for batch in news["batches"].values()]:
+                with suppress(Refused):  # Somebody has purged them there.
+                    await self._ask_to("purge", ids, {})
         await self._link.use(partial(files.discard, submission=submission))
 
     # After a restart.
@@ -298,7 +310,8 @@ class HostTarget(Target[HostHandle]):
         for note in await asyncio.to_thread(batches.notes, submission, self.site.home):
             async for place, (job_id, serial) in in_slices(enumerate(note.attempts)):
                 if (job := self.queue.job(job_id)) and serial > job.serial:
-                    found.append(FoundAttempt(job, serial, HostHandle(key=note.key, place=place, earlier=0)))
+                    handle = HostHandle(queue=note.queue, key=note.key, place=place, earlier=0)
+                    found.append(FoundAttempt(job, serial, handle))
         return sorted(found, key=lambda one: -one.serial)
 
     def recover(self, attempt: HandedAttempt) -> None:
@@ -315,7 +328,7 @@ class HostTarget(Target[HostHandle]):
         views = await self._link.ask(
             calls.GPUS, {"target": self.settings.on, "environ": {}, "required": True}
         )
-        ours = stored(self.attempts.values())
+        ours = by_id_there(self.attempts.values())
         return [
             replace(
                 card,
