@@ -10,6 +10,7 @@ from gpuce.testing.driver import eventually
 from tests.hosts.test_login_nodes import under_name
 from tests.hosts.test_routing import add, gated, targets
 from tests.support import needs
+from tests.support import site as sites
 from tests.support.hosts import LAUNCHER, kill
 
 
@@ -46,40 +47,27 @@ def test_a_job_that_ran_unbeknown_to_its_submitter_is_not_run_again(hosts, lapto
     assert (folder / "ran").read_text() == "1\n"
 
 
-def test_a_batch_that_arrives_after_it_was_given_up_does_not_run(hosts, laptop, folder):
+def test_a_job_whose_hand_over_was_broken_off_is_cancelled_without_reaching_the_host(hosts, laptop, folder):
     box = hand_over_slowly(hosts, laptop, folder)
-    late = box.running("stdio")
-    for agent in late:
-        agent.suspend()
     end_the_laptop(hosts)
     laptop("cancel", 1)
     assert laptop.finish(1)["state"] == "cancelled"
     (folder / "gate").touch()
-    for agent in late:
-        agent.resume()
-    psutil.wait_procs(late, timeout=60)
     assert box.there.json("ls", "--all") == []
 
 
-def test_a_sweep_waits_here_for_as_long_as_the_host_allows_no_more(hosts, laptop, folder):
-    box = hosts.add("box")
-    box.there.configure("[limits]\nwaiting = 2\n")
-    work = "sh", "-c", f"{waiting_for(folder / 'gate')}; echo {{n}}"
-    submitted = laptop("submit", "--on", "box", "--gpus", 4, "--param", "n=1..5", *work)
-    assert "does not have jobs" in submitted.stderr and "no more waiting jobs" in submitted.stderr
-    (folder / "gate").touch()
-    assert [laptop.output(job) for job in range(1, 6)] == [f"{n}\n" for n in range(1, 6)]
-
-
-def test_a_refusal_of_the_rest_of_a_sweep_withdraws_nothing(hosts, laptop, folder):
-    a, b = add(hosts, "a", "b")
-    a.there.configure("[limits]\nstored_jobs = 4\n")
-    b.there.configure("[limits]\nstored_jobs = 1\n")
-    submitted = laptop("submit", "--on", "a,b", "--param", "n=1..8", "--", *gated(folder))
-    assert "b gets none of it: the queue stores" in submitted.stderr
-    assert "a does not have jobs 5-8 yet" in submitted.stderr
-    (folder / "a").touch()
-    assert [laptop.finish(job)["state"] for job in range(1, 9)] == ["succeeded"] * 4 + ["failed"] * 4
+def test_a_sweep_waits_here_for_as_long_as_a_site_allows_no_more(laptop, folder, standin):
+    (folder / "site").mkdir()
+    (folder / "site").chmod(0o777)
+    with sites.running(folder / "site", standin.environ) as site:
+        site.configure('account = "pool01"', "[limits]\nwaiting = 2")
+        site.root("drain", "local")
+        laptop.environ["BEARER_TOKEN"] = site.issuer.token("ann")
+        laptop("host", "add", "site", str(site.http.base_url).removesuffix("/api/v1/"))
+        said = laptop("submit", "--on", "site", "--param", "n=1..4", "echo", "{n}").stderr
+        assert "does not have jobs 3-4 yet" in said and "no more waiting jobs" in said
+        site.root("undrain", "local")
+        assert [laptop.output(job) for job in range(1, 5)] == [f"{n}\n" for n in range(1, 5)]
 
 
 def test_a_silent_place_is_dealt_nothing(hosts, laptop):

@@ -144,7 +144,7 @@ class JobFilter(TypedDict):
         str | None, Parameter(None, "Only jobs that ended longer ago than this, such as 30d")
     ]
     user: Annotated[str | None, Parameter(None, "Only this user's jobs")]
-    target: Annotated[str | None, Parameter(None, "Only the jobs of this target")]
+    target: Annotated[str | None, Parameter(None, "Only the jobs of this target, or of several as a,b")]
     search: Annotated[str | None, Parameter(None, "Only jobs with this text in their name, in either case")]
 
 

@@ -79,7 +79,7 @@ class OuterJob:
 
     async def _cancel_all(self, reason: str) -> None:
         ranges = [submission.ids for submission in self._local_submissions()]
-        selection = Selection(self._queue.store, ranges, Criteria(target="local"))
+        selection = Selection(self._queue.store, ranges, Criteria(targets=["local"]))
         await Control(self._queue, "cancel", selection, time.time(), reason).carry_out()
 
     async def _stop_once_empty(self) -> None:

@@ -108,10 +108,8 @@ async def _answers(asked: Mapping[str, Awaitable[T]], refusals: dict[str, GpuceE
 def _refusal_by_all(refusals: Mapping[str, GpuceError]) -> GpuceError:
     if len(set(map(str, refusals.values()))) == 1:
         return next(iter(refusals.values()))
-    return Refused(
-        "no target takes it. "
-        + ". ".join(f"On {name}: {_own_words(name, error)}" for name, error in refusals.items())
-    )
+    reasons = [f"On {name}: {_own_words(name, error)}" for name, error in refusals.items()]
+    return Refused("\n".join(["no target takes it.", *reasons]))
 
 
 def _own_words(name: str, error: GpuceError) -> str:

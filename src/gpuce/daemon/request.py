@@ -1,8 +1,7 @@
 """From a submission as a front end sends it to the job model: defaults, checks and a sweep's jobs."""
 
 import os
-import re
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -13,13 +12,12 @@ from gpuce.api.requests import JobRequest
 from gpuce.daemon import columns, named, scripts, specs
 from gpuce.formats import shell, sweep
 from gpuce.formats.options import canonical, parse_options
-from gpuce.formats.sbatch.values import log_template
 from gpuce.formats.table import as_table
 from gpuce.model.context import HostsRequest
 from gpuce.model.errors import Refused
 from gpuce.model.job import HandedFrom, JobSpec, Principal
 from gpuce.model.parsers import target_names
-from gpuce.model.placeholders import ARRAY_INDEX, expand, expand_folder, names_in, names_in_log
+from gpuce.model.placeholders import ARRAY_INDEX, expand_folder, names_in
 from gpuce.model.sandbox import Sandbox
 from gpuce.settings import Settings
 from gpuce.shepherd import probe
@@ -31,8 +29,6 @@ from gpuce.textfile import read_env_files
 # The kernel's limit on one argument or variable.
 _MAX_WORD_BYTES = 128 * 1024 - 1
 _LOGS: set[OptionName] = {"stdout", "stderr"}
-# Of so many jobs, when `--cwd` has parameters. Each look may wait for a file server.
-_MOST_FOLDERS_CHECKED = 10_000
 # Each is looked up on the loop.
 _MOST_OWN_WAITS = 5 * MOST_IN_A_BATCH
 
@@ -74,8 +70,8 @@ class Request:
         # A grid job says whose it is, and has its own words for the options.
         self._claims: dict[str, Any] = {name: value for name, value in params["identity"].items() if value}
         by_script = script.job.spelling if script and script.job else {}
-        self._directives = {name: word for name, word in by_script.items() if name not in typed}
-        self._spelling = params["spelling"] | self._directives
+        self.directives = {name: word for name, word in by_script.items() if name not in typed}
+        self.spelling = params["spelling"] | self.directives
 
         values: Options = {**defaults, **given, **forced, "target": target}
         unused = {name for name, value in given.items() if forced.get(name, value) != value}
@@ -227,73 +223,9 @@ class Request:
     def first_folder(self) -> str:
         return expand_folder(self.spec.cwd, self.first_params)
 
-    def check_folders(self) -> None:
-        """May block, as on a network file system."""
-        varies = not names_in(self.spec.cwd).isdisjoint(self.values)
-        jobs = islice(sweep.combinations(self.parameters, self.table), _MOST_FOLDERS_CHECKED if varies else 1)
-        for folder in dict.fromkeys(expand_folder(self.spec.cwd, params) for params in jobs):
-            if not os.path.isdir(folder):
-                fault = f"{self._named('cwd')}: there is no folder {folder}"
-                if not (varies and self.waits_for_others):
-                    raise Refused(fault)
-                self.warnings.append(f"{fault} yet")
-                return
-        for name in "stdout", "stderr":
-            path = getattr(self.spec, name)
-            # A sandbox's own folder is made when the job starts.
-            if path is not None and (self.spec.sandbox is None or os.path.isabs(path)):
-                self._check_log(name, path)
-
-    def _check_log(self, name: str, template: str) -> None:
-        fixed, *varying = expand(template, dict.fromkeys(["id", "name", *self.values], "\0")).split("\0")
-        folder = os.path.dirname(os.path.join(self.first_folder, fixed))
-        # A folder for a log of each job is made, unless it is so far off that a disk may not be mounted.
-        is_near = not os.path.isabs(template) or os.path.isdir(os.path.dirname(folder))
-        # So is one that a script names, as Slurm does.
-        is_made = name in self._directives or (varying and is_near and not os.path.lexists(folder))
-        if not (is_made or os.path.isdir(folder)):
-            raise Refused(f"{name}: there is no folder {folder}; create it first")
-        if os.path.isdir(path := os.path.join(self.first_folder, template)):
-            file = f"{self._id_mark(name)}.out"
-            raise Refused(f"{self._named(name)}: {path} is a folder; name a file, such as {file} in it")
-
-    def _named(self, option: str) -> str:
-        return self._directives.get(option, option)
-
-    def _id_mark(self, log: str) -> str:
-        return "%j" if log in self._directives else "{id}"
-
-    def log_warnings(self) -> list[str]:
-        """For each log that several jobs of the sweep will write to, or that is named in Slurm's way."""
-        warnings = []
-        for stream in ("stdout", "stderr") if self.spec.stderr != self.spec.stdout else ("stdout",):
-            path = getattr(self.spec, stream)
-            if path and stream not in self._spelling and (marks := re.findall("%[0-9]*[jJAax]", path)):
-                ours = log_template(path, {"x": "{name}"}, dict.fromkeys("jJAa", "id"))
-                ours = re.sub(r"\{id:\d+\}", "{id}", ours)
-                warnings.append(
-                    f"{stream}: {marks[0]} is filled in only in #SBATCH lines; here, write {ours}"
-                )
-            if path is None or path.startswith("/dev/") or (self.spec.sandbox and not os.path.isabs(path)):
-                continue
-            used = names_in_log(path)
-            if "name" in used and "name" not in self.table:
-                used |= names_in(self.spec.name or "".join(self.spec.command[:1])) - {"id"}
-            if not os.path.isabs(path):
-                used |= names_in(self.spec.cwd) - {"id"}
-            if "id" not in used and not self._tell_jobs_apart(used):
-                mark = self._id_mark(stream)
-                warnings.append(
-                    f"{stream}: several jobs will write to {path}; put {mark} in it for a file each"
-                )
-        return warnings
-
-    def _tell_jobs_apart(self, names: set[str]) -> bool:
-        """Whether no two jobs have the same values for all of these."""
-        varying = {name for name, values in self.parameters.items() if len(values) > 1}
-        rows = set(zip(*(self.table[name] for name in names & self.table.keys()), strict=True))
-        by_rows = max(len(rows), 1) == sweep.count_of({}, self.table)
-        return by_rows and varying <= names and len(self.lines or ()) <= 1
+    def word_for(self, option: str) -> str:
+        """The script's directive, if that has set it."""
+        return self.directives.get(option, option)
 
     def fit(self, expressed: frozenset[str]) -> list[str]:
         """Returns what it asks for beyond those fields, in its submitter's words. An unused sandbox is let go."""
@@ -312,7 +244,7 @@ class Request:
             self.spec = msgspec.structs.replace(self.spec, tasks_per_node=None)
         self.spec = scripts.carried_if_unseen(self.spec, self.context, "sandbox" in expressed)
         asked += unexpressed(self.spec, expressed)
-        return [self._spelling.get(name) or flag(name) for name in asked]
+        return [self.spelling.get(name) or flag(name) for name in asked]
 
     def _match_placeholders(self, current_folder: str) -> None:
         """Each parameter must be used. The table's columns take the spellings by which they are."""
@@ -324,7 +256,7 @@ class Request:
         outputs = chain(*spec.sandbox.outputs) if spec.sandbox and self.table else ()
         for path in filter(None, [spec.stdout, spec.stderr, *outputs]):
             used |= names_in(path) - {"id"}
-        used |= {ARRAY_INDEX} if "array" in self._spelling else set()
+        used |= {ARRAY_INDEX} if "array" in self.spelling else set()
         if self.table:
             self.table = columns.as_spelt(self.table, used, self.parameters)
             self.warnings += columns.check(self.table, used, self.parameters)
@@ -365,11 +297,11 @@ class Request:
                 os.fsencode(text)
         except UnicodeEncodeError as error:
             raise Refused(f"{error.object[:60]!r} is not text that a program can be given") from None
-        if spec.foreground and "array" in self._spelling:
-            raise Refused(f"`run` runs one job, and not {self._spelling['array']}; use `gpuce submit --wait`")
+        if spec.foreground and "array" in self.spelling:
+            raise Refused(f"`run` runs one job, and not {self.spelling['array']}; use `gpuce submit --wait`")
         if spec.foreground and self.is_sweep:
             raise Refused("`run` runs one job; use `gpuce submit --wait` for a sweep")
-        specs.check(spec, self._named("signal"))
+        specs.check(spec, self.word_for("signal"))
 
 
 def targets_of(params: JobRequest, settings: Settings) -> list[str]:

@@ -21,6 +21,7 @@ from gpuce.store.store import Store
 from gpuce.system.slices import in_slices
 
 _SORTED_AT_ONCE = 2000
+_MOST_TARGETS = 100
 
 
 class IdWord(NamedTuple):
@@ -87,7 +88,7 @@ async def select(store: Store, caller: Caller, wanted: JobFilter, looking: bool)
         wanted["name"],
         list(map(_state, dict.fromkeys(wanted["states"]))),
         _ended_before(wanted["older_than"]),
-        wanted["target"],
+        _targets(wanted["target"]),
         wanted["search"] or None,
     )
     if wanted["ids"] is None:
@@ -135,3 +136,11 @@ def _ended_before(age: str | None) -> float | None:
         return None if age is None else time.time() - parse_duration(age)
     except ValueError as error:
         raise Refused(f"older_than: {error}") from None
+
+
+def _targets(named: str | None) -> list[str]:
+    """Any name will do, since a job outlives its target."""
+    names = [] if named is None or named == "all" else named.split(",")
+    if len(names) > _MOST_TARGETS:
+        raise Refused(f"on: name at most {_MOST_TARGETS} targets")
+    return [name.strip() for name in names]

@@ -64,7 +64,7 @@ class Criteria(NamedTuple):
     name: str | None = None
     states: Collection[State] = ()
     ended_before: float | None = None
-    target: str | None = None
+    targets: Collection[str] = ()
     # A part of the name, in either case.
     search: str | None = None
 
@@ -85,11 +85,11 @@ class Criteria(NamedTuple):
         if self.search is not None:
             condition += " AND instr(CAST(lower(name) AS BLOB), ?)"
             values.append(os.fsencode(self.search).lower())
-        if self.target is not None:
+        if self.targets:
             moved_to = "CAST(json_extract(nullif(revision, ''), '$.fields.target') AS BLOB)"
             own = "SELECT target FROM submissions WHERE submissions.id = submission"
-            condition += f" AND coalesce({moved_to}, ({own})) = ?"
-            values.append(_blob(self.target))
+            condition += f" AND coalesce({moved_to}, ({own})) IN ({', '.join('?' * len(self.targets))})"
+            values += map(_blob, self.targets)
         return condition, values
 
 

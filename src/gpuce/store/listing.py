@@ -61,7 +61,7 @@ class GroupSearch:
         criteria, groups = self._criteria, list(GROUPS)
         wanted = criteria.states or GROUPS[self._group]
         earlier = [state for group in groups[: groups.index(self._group)] for state in GROUPS[group]]
-        of_tally, tally_values = Criteria(criteria.whose, target=criteria.target).condition()
+        of_tally, tally_values = Criteria(criteria.whose, targets=criteria.targets).condition()
         of_job, job_values = (criteria if criteria.tells_jobs_apart else Criteria()).condition()
         tally = "SELECT 1 FROM tallies WHERE submission = one.id"
         query = f"""

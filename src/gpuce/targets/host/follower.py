@@ -33,6 +33,7 @@ from gpuce.api.handover import (
 )
 from gpuce.model.attempt import Order, Receipt
 from gpuce.model.errors import GpuceError, Unreachable
+from gpuce.model.job import StoredJob
 from gpuce.model.life import (
     Acknowledged,
     Ended,
@@ -282,7 +283,7 @@ class HostFollower:
         if attempt.life is None or native_id is None:
             return
         if receipt.get("cause") == "cancelled" and not job.cancelling:
-            receipt["message"] = self._cancelled_there(receipt.get("message"))
+            receipt["message"] = self._cancelled_there(job, receipt.get("message"))
         if told["again"]:
             handle: HostHandle = {**attempt.handle, "earlier": attempt.handle["earlier"] + 1}
             following = self._queue.go_on(attempt, receipt, handle)
@@ -298,9 +299,11 @@ class HostFollower:
             if job.state not in FINAL:
                 self._chooser.keep_waiting(job.submission)
         elif news["reason_code"] != GIVEN_BACK:
-            self._queue.cancel(job, self._cancelled_there(news["reason"]))
+            self._queue.cancel(job, self._cancelled_there(job, news["reason"]))
 
-    def _cancelled_there(self, reason: str | None) -> str:
+    def _cancelled_there(self, job: StoredJob, reason: str | None) -> str:
+        if job.spec.foreground:  # `run` goes to the host by itself.
+            return self._in_our_ids(reason or ON_REQUEST)
         said = f": {self._in_our_ids(reason)}" if reason and reason != ON_REQUEST else ""
         return f"cancelled on {self._target.name}, outside this queue{said}"
 

@@ -50,10 +50,10 @@ from gpuce.workspace.layout import some_of
 from gpuce.workspace.returning import Returned
 
 # A job that the host answers without for this long is lost.
-_PATIENCE_SECONDS = 600
+_MISSING_SECONDS = 600
 _CANCEL_AGAIN_SECONDS = 30
-# A submission goes on unchecked after this long, since its other targets wait too. The hand-over checks it again.
-_CHECK_SECONDS = 8
+# After this long, `why` goes on without the host, and a submission goes on unchecked until its hand-over.
+_PATIENCE_SECONDS = 8
 
 
 class HostTarget(Target[HostHandle]):
@@ -93,7 +93,7 @@ class HostTarget(Target[HostHandle]):
         )
         text, warnings = "", []
         try:
-            preview = await (asked if dry_run else within(_CHECK_SECONDS, asked))
+            preview = await (asked if dry_run else within(_PATIENCE_SECONDS, asked))
             text = plain(preview["text"], len(preview["text"]))
             warnings = [f"on {self.name}: {plain(one)}" for one in preview["warnings"]]
         except TimeoutError:
@@ -102,7 +102,7 @@ class HostTarget(Target[HostHandle]):
         except Unreachable as error:
             warnings = [f"it could not be checked, since {error}"]
         except GpuceError as error:
-            raise type(error)(f"{self.name} refused the job: {error}") from None
+            raise type(error)(self._submitter.refusal(error)) from None
         # A dry run's terms are the host's own dry run.
         terms, said = (text, tuple(warnings)) if dry_run else (None, ())
         return Approval(terms=terms, warnings=said, node_adds_variables=True)
@@ -158,9 +158,11 @@ class HostTarget(Target[HostHandle]):
         if (attempt := self.attempts.get(job.id)) is None or job.native_id is None:
             return []
         try:
-            if not await self._follower.confirmed([attempt]):
+            if not await within(_PATIENCE_SECONDS, self._follower.confirmed([attempt])):
                 return [self._follower.why_unlisted(attempt)]
             why = await self._link.ask(calls.WHY, {"job": job.native_id})
+        except TimeoutError:
+            return [f"{self.name} is slow to answer, so this is what it said last"]
         except GpuceError as error:
             return [str(error)]
         if why["state"] == job.state == State.WAITING and not job.stale:
@@ -173,7 +175,7 @@ class HostTarget(Target[HostHandle]):
     def timing(self, job: StoredJob) -> Timing:
         """The host keeps to the time limit and the grace."""
         return Timing(
-            force_after=_CANCEL_AGAIN_SECONDS, force_every=_CANCEL_AGAIN_SECONDS, patience=_PATIENCE_SECONDS
+            force_after=_CANCEL_AGAIN_SECONDS, force_every=_CANCEL_AGAIN_SECONDS, patience=_MISSING_SECONDS
         )
 
     def stop(self, attempt: HandedAttempt, force: bool) -> None:

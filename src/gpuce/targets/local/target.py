@@ -252,7 +252,9 @@ class LocalTarget(Target[LocalHandle]):
         machine = self._cards.machine
         findings = diagnosis.of_drivers(machine)
         if not machine.devices:
-            return findings or [Finding("devices", "fault", self._no_devices())]
+            return findings or [
+                Finding("devices", "warning" if self._hosts() else "fault", self._no_devices())
+            ]
         findings.append(Finding("devices", "ok", reasons.inventory(machine.devices)))
         await self._occupancy.survey()
         visible, holders = machine.visible(environ), self._occupancy.holders()
@@ -297,10 +299,16 @@ class LocalTarget(Target[LocalHandle]):
         missing = list(self._cards.machine.missing.values())
         if faults := [str(error) for error in missing if error.installed]:
             return "; ".join(faults)
+        instead = _TRY_PRETEND
+        if hosts := self._hosts():
+            instead = f"To use your hosts, add `--on {','.join(hosts)}`, or set GPUCE_TARGET"
         if passed_over := self._cards.machine.passed_over:
-            return f"this machine has no GPU that a job could use. {'. '.join(passed_over)}.\n{_TRY_PRETEND}"
+            return f"this machine has no GPU that a job could use. {'. '.join(passed_over)}.\n{instead}"
         first = missing[0] if missing else "its driver lists none"
-        return f"this machine has no GPU of any vendor: {first}.\n{_TRY_PRETEND}"
+        return f"this machine has no GPU of any vendor: {first}.\n{instead}"
+
+    def _hosts(self) -> list[str]:
+        return list(filter(self.site.settings.is_host, self.site.settings.targets))
 
     def _mask(self, environ: Mapping[str, str]) -> str:
         names = [name for vendor in self._cards.machine.vendors.values() for name in vendor.mask_variables]
