@@ -12,9 +12,9 @@ def test_a_program_of_the_laptops_environment_is_refused_with_the_remedy(hosts, 
     hosts.add("box1")
     hosts.add("box2")
     said = laptop("submit", "--on", "box1", "--", ".venv/bin/python", status=2).stderr
-    assert "`setup` in [targets.box1]" in said
+    assert "`setup` can activate" in said
     said = laptop("submit", "--on", "box1,box2", "--", "nonesuch", status=2).stderr
-    assert "\nOn box2: cannot run nonesuch" in said and "`setup` in [targets.box2]" in said
+    assert "\nOn box2: cannot run nonesuch" in said and "`setup` can activate" in said
 
 
 def test_listings_take_several_targets_as_submit_does(hosts, laptop):

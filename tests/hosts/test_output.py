@@ -1,6 +1,7 @@
 """A project's whole way through the commands: to a host that is a target, and back with `gpuce output`."""
 
 import os
+from pathlib import Path
 
 from gpuce.testing.driver import eventually
 from tests.support.travel import files_in, write
@@ -100,6 +101,39 @@ def test_a_dependant_is_told_that_it_will_not_see_its_parents_files(hosts, lapto
     hosts.add("box")
     assert "will not see" not in (first := laptop("submit", *ON_BOX, "--", "true")).stderr
     assert "will not see" in laptop("submit", *ON_BOX, "--after", first.stdout.strip(), "--", "true").stderr
+
+
+def test_a_dry_run_says_what_would_stay_at_home(hosts, laptop):
+    hosts.add("box", send=["*.pem"])
+    laptop.execute("git", "init", "-q")
+    write(laptop.folder, {".gitignore": "data", "data/x": "", ".env": "", "a.pem": ""})
+    said = laptop("submit", "--dry-run", *ON_BOX, "--", "ls", "data").stderr
+    assert "secret: .env;" in said and "names data, which git ignores" in said
+
+
+def test_purge_keeps_what_cannot_come_back_and_a_copy_that_is_in_use(hosts, laptop):
+    box = hosts.add("box")
+    script = f"test -e ../model || {{ echo weights > ../model; exit 1; }}; {WAIT}"
+    laptop.finish(job := laptop.submit(*ON_BOX, "--", "sh", "-c", script))
+    box.there("retry", far := laptop.show(job)["native_id"])
+    assert "has not ended all its jobs" in laptop("purge", job, status=2).stderr
+    write(box.home, {"go": ""})
+    assert box.there.finish(int(far))["state"] == "succeeded"
+    kept = laptop("purge", job).stderr.partition("kept on the host in ")[2].partition(",")[0]
+    assert files_in(Path(kept)) == {"copy/model": "weights\n"}
+
+
+def test_an_output_is_kept_beside_a_destination_that_has_been_edited(hosts, laptop, folder):
+    box = hosts.add("box")
+    (results := folder / "results").mkdir()
+    laptop.write("run.sh", f"until [ -e {box.home}/go ]; do sleep 0.05; done; echo job > out")
+    jdl = f"""Executable = "/bin/sh"; Arguments = "run.sh"; InputSandbox = {{"run.sh"}};
+        OutputSandbox = {{"out"}}; OutputSandboxBaseDestURI = "file://{results}";"""
+    job = laptop.submit("--on", "box", laptop.write("job.jdl", jdl))
+    write(results, {"out": "own"})
+    write(box.home, {"go": ""})
+    assert f"out.gpuce-{job}" in " ".join(laptop.finish(job)["warnings"])
+    assert files_in(results) == {"out": "own", f"out.gpuce-{job}": "job\n"}
 
 
 def test_a_missing_folder_refuses_the_submission(hosts, laptop):

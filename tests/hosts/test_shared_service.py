@@ -20,6 +20,10 @@ def site(folder, standin):
         yield running
 
 
+def state_folder(site, token):
+    return site.post(token, "/handed/follow", {"keys": []}).json()["queue"]["folder"]
+
+
 def batch_for(folder, key="key", options=None, sandbox=None, **job):
     one = {"id": 7, "attempts": 0, "params": {}, "line": None, "after": [], **job}
     return {
@@ -49,7 +53,7 @@ def test_a_laptop_uses_it_with_an_issuers_token(site, laptop):
 def test_it_opens_nothing_of_others_and_no_path_of_the_site(site, folder):
     site.configure('account = "pool01"', 'shared_accounts = ["pool01"]')
     ann, ben = site.issuer.token("ann"), site.issuer.token("ben")
-    handed = partial(batch_for, site.post(ann, "/handed/follow", {"keys": []}).json()["queue"]["folder"])
+    handed = partial(batch_for, state_folder(site, ann))
     site.root.finish(ended := site.post(ann, "/jobs", handed()).json()["id"])
     site.root("drain", "local")
     waiting = site.post(ann, "/jobs", handed("waiting")).json()["id"]
@@ -107,5 +111,6 @@ def test_an_upload_that_claims_to_be_huge_is_not_unpacked(site):
         archive = gzip.compress(member.tobuf(tarfile.USTAR_FORMAT) + bytes(1 << 20))
         site.http.put(f"/uploads/{key}/{PACKED_PROJECT}", content=archive, headers=sites.bearing(ann))
         sandbox = {"inputs": [[PACKED_PROJECT, PACKED_PROJECT]], "project": "."}
-        job = site.post(ann, "/jobs", {**handed(key, sandbox=sandbox), "upload": key}).json()["id"]
+        batch = batch_for(state_folder(site, ann), key, sandbox=sandbox)
+        job = site.post(ann, "/jobs", {**batch, "upload": key}).json()["id"]
         assert why in site.root.finish(job)["reason"]

@@ -150,7 +150,10 @@ class Submitting:
         each = await asyncio.to_thread(lambda: size_of(draft) + bounds.largest_job(request))
         shown = min(max(_MAX_PREVIEW_BYTES // each, 1), _MAX_PREVIEW_JOBS)
         jobs = [job async for job in in_slices(islice(replace(record, submission=draft).jobs(), shown))]
-        warnings = list(draft.warnings)
+        warnings = [
+            *draft.warnings,
+            *await asyncio.to_thread(snapshots.left_at_home, draft, request, self._site),
+        ]
         if len(jobs) < draft.count:
             warnings.append(f"only the first {len(jobs):,} of its {draft.count:,} jobs are shown")
         texts = [

@@ -21,7 +21,6 @@ from gpuce.connections.travel.guarding import guarded_paths
 from gpuce.connections.travel.sandboxes import gather, land
 from gpuce.connections.travel.sending import make_copy
 from gpuce.home import Home
-from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, NotFound, Refused
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.placeholders import expand
@@ -37,9 +36,7 @@ from gpuce.workspace.returning import Returned
 from gpuce.workspace.roots import existing_folder
 
 
-def send(
-    connection: Connection, submission: Submission, context: Context, settings: HostSettings, home: Home
-) -> list[str]:
+def send(connection: Connection, submission: Submission, settings: HostSettings, home: Home) -> list[str]:
     """Makes its private copy there, unless that has been done. Returns warnings."""
     try:
         luggage = _luggage(submission, settings, home)

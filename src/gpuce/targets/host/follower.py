@@ -274,7 +274,9 @@ class HostFollower:
             receipt["message"] = self._in_our_ids(message)
         if job.spec.sandbox is not None and not told["again"]:
             try:
-                await self._link.use(partial(files.gather_outputs, job=job, home=self._target.site.home))
+                gather = partial(files.gather_outputs, job=job, home=self._target.site.home)
+                if warnings := await self._link.use(gather):
+                    receipt["warnings"] = [*receipt.get("warnings", ()), *warnings]
             except Unreachable:
                 mirror.heard = None
                 raise

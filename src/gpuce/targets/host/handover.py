@@ -18,7 +18,7 @@ from gpuce.api import agent, calls
 from gpuce.api.handover import QueueName
 from gpuce.connections.answers import plain
 from gpuce.connections.base import Connection
-from gpuce.model.errors import GpuceError, NoProgram, Refused, Unreachable
+from gpuce.model.errors import GpuceError, Refused, Unreachable
 from gpuce.model.job import Awaited, StoredJob, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch, Report
 from gpuce.system.slices import in_slices
@@ -63,15 +63,6 @@ class HostSubmitter:
             return Wait("throttled", f"{self._target.name} allows you no more waiting jobs")
         return self._trouble(submission)
 
-    def refusal(self, error: GpuceError) -> str:
-        name = self._target.name
-        message = f"{name} refused the job: {error}"[:2000]
-        if isinstance(error, NoProgram) and self._target.settings.server.startswith("ssh://"):
-            message += (
-                f"\nEnvironments are not sent; activate one that is there with `setup` in [targets.{name}]"
-            )
-        return message
-
     async def accept(self, submission: Submission) -> None:
         """Returns once the host has all of it that it can be given now."""
         self._awaited.setdefault(submission.id, None)
@@ -95,9 +86,8 @@ class HostSubmitter:
         submission, settings = jobs[0].submission, self._target.settings
 
         def send(connection: Connection) -> list[str]:
-            context = jobfiles.read_context(submission, self._home)
             batches.provide_folder(submission, self._home)
-            return files.send(connection, submission, context, settings, self._home)
+            return files.send(connection, submission, settings, self._home)
 
         try:
             news = await self._link.call(calls.FOLLOW, {"keys": [], "jobs": [], "cursor": None, "timeout": 0})
@@ -225,7 +215,10 @@ class HostSubmitter:
     async def _refuse(self, attempts: list[HandedAttempt], waits: Waits, error: Refused) -> None:
         if not attempts:
             return
-        submission, message = attempts[0].job.submission, self.refusal(error)
+        submission, message = (
+            attempts[0].job.submission,
+            f"{self._target.name} refused the job: {error}"[:2000],
+        )
         others = (one.job for one in self._target.attempts.values() if one.job.native_id)
         report: Report = NeverStarted()
         if waits.common or any(waits.each.values()):

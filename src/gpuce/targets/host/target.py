@@ -102,7 +102,7 @@ class HostTarget(Target[HostHandle]):
         except Unreachable as error:
             warnings = [f"it could not be checked, since {error}"]
         except GpuceError as error:
-            raise type(error)(self._submitter.refusal(error)) from None
+            raise type(error)(f"{self.name} refused the job: {error}") from None
         # A dry run's terms are the host's own dry run.
         terms, said = (text, tuple(warnings)) if dry_run else (None, ())
         return Approval(terms=terms, warnings=said, node_adds_variables=True)
@@ -269,26 +269,30 @@ class HostTarget(Target[HostHandle]):
 
     # The files that stay there.
 
-    async def bring_back(self, job: StoredJob, folder: str | None) -> Returned:
+    async def bring_back(self, job: StoredJob, folder: str | None, is_last: bool = False) -> Returned:
         if job.spec.sandbox is not None or not await asyncio.to_thread(
             batches.was_sent, job.submission, self.site.home
         ):
             return Returned([], [])
-        return await self._link.use(partial(files.bring_back, job=job, home=self.site.home, folder=folder))
+        return await self._link.use(
+            partial(files.bring_back, job=job, home=self.site.home, folder=folder, is_last=is_last)
+        )
 
     async def purge(self, job: StoredJob, withdrawn: bool) -> list[str]:
         submission, returned = job.submission, Returned([], [])
         if not await asyncio.to_thread(batches.was_sent, submission, self.site.home):
             return []
         try:
-            if not withdrawn and (returned := await self.bring_back(job, None)).problem:
+            if not withdrawn and (returned := await self.bring_back(job, None, is_last=True)).problem:
                 raise GpuceError(returned.problem)
             await self._purge_there(submission)
+            returned.warnings.extend(await self._link.use(partial(files.discard, submission=submission)))
         except GpuceError as error:
             if not withdrawn:
-                remedy = f"If {self.name} is gone for good, run `gpuce host remove {self.name}` first"
+                remedy = f". If {self.name} is gone for good, run `gpuce host remove {self.name}` first"
                 raise GpuceError(
-                    f"its files on {self.name} must come home first, and {error}. {remedy}"
+                    f"its files on {self.name} must come home first, and {error}"
+                    + remedy * isinstance(error, Unreachable)
                 ) from None
         brought = [f"brought back from {self.name}: {some_of(returned.paths)}"] if returned.paths else []
         return brought + returned.warnings
@@ -303,7 +307,10 @@ class HostTarget(Target[HostHandle]):
             if ids := [f"sweep:{batch['id']}" for batch in news["batches"].values()]:
                 with suppress(Refused):  # Somebody has purged them there.
                     await self._ask_to("purge", ids, {})
-        await self._link.use(partial(files.discard, submission=submission))
+                # One that was given up for lost, or was retried there, may still be using the copy.
+                if (await self._follower.look_up(list(news["batches"])))["batches"]:
+                    listing = f"gpuce --server {self.settings.server} ls"
+                    raise GpuceError(f"{self.name} has not ended all its jobs; see `{listing}`")
 
     # After a restart.
 
