@@ -1,8 +1,6 @@
 """The accounts of a system daemon, as real Unix users meet them."""
 
 import json
-import os
-import signal
 import sqlite3
 from contextlib import closing
 
@@ -115,19 +113,18 @@ def test_reports_that_never_end_hold_up_only_their_own_user(folder):
     with system.running(folder) as site:
         greedy, other = site.user("daemon"), site.user("bin")
         site.root("usage", "correct", 1, "--withdraw", "--reason=none", status=2)
-        # While this lock is held, a report cannot end. Its process is then stopped, and the lock given up.
-        with closing(sqlite3.connect(site.state / "accounting/corrections.db")) as lock:
+        # A report that has opened this file waits for its lock. Later ones do not find it.
+        corrections = site.state / "accounting/corrections.db"
+        with closing(sqlite3.connect(corrections)) as lock:
             lock.execute("BEGIN EXCLUSIVE")
             asking = [greedy.start("usage")]
             (stuck,) = eventually(lambda: readers(site), "a report to start")
-            os.kill(stuck.pid, signal.SIGSTOP)
-        try:
+            eventually(lambda: str(corrections) in [file.path for file in stuck.open_files()], "it to wait")
+            corrections.rename(corrections.with_suffix(".away"))
             asking += [greedy.start("usage") for _ in range(2)]
             other("submit", "--wait", *TRUE)
             assert other.json("usage")["total"]["jobs"] == 1
             assert readers(site) == [stuck] and [process.poll() for process in asking] == [None] * 3
-        finally:
-            os.kill(stuck.pid, signal.SIGCONT)
         for process in asking:
             assert "no usage" in process.communicate()[0]
 
