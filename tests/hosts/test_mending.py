@@ -78,7 +78,7 @@ def test_a_routed_sweep_has_one_job_file_one_notice_and_can_be_retried(hosts, la
     work = "sh", "-c", "echo {n}; [ $GPUCE_ATTEMPT = 2 ]"
     notify = "--notify-command", f"cat >>{folder}/told"
     jobs = laptop.sweep("--on", "a,b", "--param", "n=1..4", *notify, "--", *work)
-    laptop("wait", "--all", status=1)
+    laptop("wait", "sweep:1", status=1)
     for word in "sweep:1", jobs[-1]:
         text = laptop("show", "--toml", word).stdout
         assert tomllib.loads(text)["on"] == "a,b" and "changed" not in text

@@ -42,7 +42,7 @@ def test_retries_and_dependants_go_on_while_the_laptop_is_away(hosts, laptop, fo
     assert [job["state"] for job in box.there.json("ls", "--all")][-1] == "succeeded"
 
     box.mend()
-    laptop("wait", "--all", status=1)
+    laptop("wait", *first, *each, last, status=1)
     assert [laptop("logs", job).stdout for job in first[:2]] == ["up\n1.1\nup\n1.2\n", "up\n2.1\n"]
     ended = [(job["state"], job["attempts"]) for job in laptop.json("ls", "--all")]
     assert ended[:3] == [("succeeded", 2), ("succeeded", 1), ("failed", 2)]
