@@ -64,7 +64,7 @@ def test_new_and_changed_files_come_once(project, host, frozen, copy):
 def test_an_edit_is_never_replaced(project, host, frozen, copy):
     write(copy, {"results.csv": "job", "log": "1", "both": "job"})
     write(project, {"results.csv": "own", "both": "own"})
-    assert "kept as both.gpuce-7, results.csv.gpuce-7" in frozen.fetch(host).warnings[0]
+    assert "kept as both.gpuce-7, results.csv.gpuce-7, so as not to replace" in frozen.fetch(host).warnings[0]
     write(project, {"log": "edited"})
     write(copy, {"results.csv": "job 2", "log": "2"})
     frozen.fetch(host)

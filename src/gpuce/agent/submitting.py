@@ -33,7 +33,7 @@ from gpuce.workspace.manifest import read_note, write_note
 _SETUP_LASTS_SECONDS = 60
 _MOST_FOLDERS_MADE = 10_000
 _WHAT_A_HOST_LACKS = (
-    "Environments and what git ignores are not sent; in the host's settings, `setup` can activate an environment "
+    "environments and what git ignores are not sent; in the host's settings, `setup` can activate an environment "
     "there, and `folders` can put one in the project"
 )
 
@@ -66,7 +66,7 @@ class FarSubmitter:
             if is_first:
                 _remove(note)
             if isinstance(error, NoProgram):
-                raise NoProgram(f"{error}. {_WHAT_A_HOST_LACKS}") from None
+                raise NoProgram(f"{error} ({_WHAT_A_HOST_LACKS})") from None
             raise
         if job["sandbox"] is not None and job["batch"] is None:
             _remove(note)  # The daemon has the inputs now, and nobody else would delete the copy.

@@ -64,13 +64,20 @@ def discard(connection: Connection, copy: str) -> list[str]:
     return [f"what could not be brought back is kept on the host in {shown([kept])}, until you delete it"]
 
 
-def kept_beside(places: dict[str, str]) -> list[str]:
-    """A warning, if any files have got other names than their own."""
-    if not places:
-        return []
+def kept_beside(places: dict[str, str], folder: str = "") -> list[str]:
+    """Warnings about files that have got other names than their own."""
+    by_cause: dict[str, list[str]] = {}
+    for path in places:
+        cause = (
+            "so as not to replace what you have there"
+            if os.path.lexists(os.path.join(folder, path))
+            else "since programs act on that name, or its folder is not a plain one here"
+        )
+        by_cause.setdefault(cause, []).append(path)
     return [
-        f"the job's {shown(list(places))} {'is' if len(places) == 1 else 'are'} kept as "
-        f"{shown(list(places.values()))}, since something else is in that place, or programs act on it"
+        f"the job's {shown(paths)} {'is' if len(paths) == 1 else 'are'} kept as "
+        f"{shown([places[path] for path in paths])}, {cause}"
+        for cause, paths in by_cause.items()
     ]
 
 
@@ -212,7 +219,8 @@ class _Fetcher:
         return False
 
     def _warnings(self) -> list[str]:
-        warnings = kept_beside({path: place for path, place in self._arrived.items() if place != path})
+        kept = {path: place for path, place in self._arrived.items() if place != path}
+        warnings = kept_beside(kept, self._destination.folder)
         if self._restless:
             warnings.append(f"{shown(self._restless)} changed on the way, and will come back next time")
         if self._left:
