@@ -70,6 +70,14 @@ def test_a_sweep_waits_here_for_as_long_as_a_site_allows_no_more(laptop, folder,
         assert [laptop.output(job) for job in range(1, 5)] == [f"{n}\n" for n in range(1, 5)]
 
 
+def test_a_large_sweep_goes_in_one_batch_up_to_max_queued(hosts, laptop):
+    box = hosts.add("box", max_queued=1500)
+    box.there("drain", "local")
+    said = laptop("submit", "--on", "box", "--param", "n=1..1510", "echo", "{n}").stderr
+    assert "does not have jobs 1501-1510 yet" in said and "max_queued" in said
+    assert (box.there.show(1500)["sweep"], box.there.show(1500)["params"]) == (1, {"n": "1500"})
+
+
 def test_a_silent_place_is_dealt_nothing(hosts, laptop):
     hosts.add("a")
     hosts.add("b", timeout="1h").cut()

@@ -36,10 +36,11 @@ _LARGE = {
     **dict.fromkeys(["command", "options", "file_variables", "sandbox", "context", "environ"], _A_JOBS_OWN),
     **dict.fromkeys(["lines", "commands"], _Limit(MOST_BYTES, 1_100_000)),
     "params": _Limit(MOST_BYTES, 2_000_000, longest_text=16 << 20),
-    "table": _Limit(MOST_BYTES, 2_100_000),
+    **dict.fromkeys(["table", "batch"], _Limit(MOST_BYTES, 2_100_000)),
     # JSON takes up to six characters for each of a script's bytes. Its own limit is checked when it is read.
     "script": _Limit(32 << 20, 1000, longest_text=8 << 20),
     "ids": _Limit(16 << 20, 1_000_000, longest_text=100),
+    "keys": _Limit(1 << 20, 20_000),
 }
 
 

@@ -33,7 +33,7 @@ async def examine(
     findings += [
         Finding("drain", "warning", f"{what} is drained: {why}") for what, why in site.drains.items()
     ]
-    for target in map(targets.get, (name or site.settings.default_target).split(",")):
+    for target in targets.named(name or site.settings.default_target):
         findings += await target.diagnose(environ if target is targets.local else site.trusted(environ))
     return findings
 

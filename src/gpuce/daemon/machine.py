@@ -23,7 +23,6 @@ from gpuce.daemon.selection import whose_jobs
 from gpuce.daemon.settings import SettingsFollower
 from gpuce.daemon.views import timestamp
 from gpuce.model.errors import GpuceError, Refused
-from gpuce.model.parsers import target_names
 from gpuce.model.states import UNFINISHED
 from gpuce.queue.queue import Queue
 from gpuce.settings import plain
@@ -68,11 +67,7 @@ class MachineHandlers:
 
     async def _devices(self, named: str, environ: Mapping[str, str]) -> list[DeviceStatus]:
         """Of several targets, one that fails has a row that says why."""
-        try:
-            names = self._all_targets() if named == "all" else target_names(named)
-        except ValueError as error:
-            raise Refused(f"on: {error}") from None
-        targets = list(map(self._targets.get, dict.fromkeys(names)))
+        targets = self._targets.named(named)
         if named != "all" and len(targets) == 1:
             return await targets[0].devices(environ)
 
@@ -90,15 +85,12 @@ class MachineHandlers:
 
         return [row for some in await asyncio.gather(*map(rows, targets)) for row in some]
 
-    def _all_targets(self) -> list[str]:
-        return ["local", *self._site.settings.targets, *target_names(self._site.settings.default_target)]
-
     async def targets(self, caller: Caller, params: TargetsParams) -> list[TargetView]:
         await self._settings.follow(caller.settings)
         settings, names = self._site.settings, params["names"]
         if caller.scopes is not None:
             names = [policy.allowed_target(name, settings) for name in names or offered_targets(settings)]
-        names = names or self._all_targets()
+        names = names or self._targets.all_names()
         jobs = {self._targets.get(name).name: Counter[tuple[str | None, str | None, str]]() for name in names}
         store = self._queue.store
         async for first, revision, state, count in in_slices(store.tallies.by_submission(UNFINISHED)):

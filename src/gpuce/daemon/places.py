@@ -81,14 +81,14 @@ async def _give_up(queue: Queue, submission: Submission, refusal: GpuceError) ->
     ):
         await queue.cleaner.withdraw(submission)
         raise refusal
-    refused = IdRanges()
+    refused, why = IdRanges(), str(refusal).replace("\n", " ")
     async for job in in_slices(queue.unfinished(submission)):
         if job.life is None and not job.attempts:
-            queue.ledger.cancel(job, str(refusal), "refused")
+            queue.ledger.cancel(job, why, "refused")
             refused.update([job.id])
-    return [f"job{'s' * (len(refused) > 1)} {some_of(refused.words())} will not run: {refusal}"] * bool(
-        len(refused)
-    )
+    if not len(refused):
+        return []
+    return [f"job{'s' * (len(refused) > 1)} {some_of(refused.words())} will not run: {why}"]
 
 
 async def _answers(asked: Mapping[str, Awaitable[T]], refusals: dict[str, GpuceError]) -> dict[str, T]:
@@ -120,10 +120,15 @@ async def _first_jobs(queue: Queue, submission: Submission) -> dict[str, StoredJ
     """By target."""
     if not submission.places:
         return {submission.spec.target: first} if (first := queue.job(submission.id)) else {}
-    firsts: dict[str, StoredJob] = {}
     dealt = {tally.revision for tally in queue.store.tallies.of(submission.id) if tally.state in UNFINISHED}
-    async for job in in_slices(queue.store.jobs.unfinished(submission.ids)):
-        firsts.setdefault(job.spec.target, job)
+    # Without a search, so that no target has answered for its jobs before it is asked.
+    ready = (queue.store.jobs.first_ready(queue.store.submissions.get(submission.id, one)) for one in dealt)
+    offered = (job for job in queue.ledger.open.values() if job.submission.id == submission.id)
+    firsts = {
+        job.spec.target: job for job in sorted([*filter(None, ready), *offered], key=lambda job: -job.id)
+    }
+    async for job in in_slices(queue.unfinished(submission)):
         if len(firsts) >= len(dealt):
             break
-    return firsts
+        firsts.setdefault(job.spec.target, job)
+    return {name: firsts[name] for name in submission.places if name in firsts}

@@ -149,8 +149,8 @@ class Router:
         """Not if jobs of this very submission cannot get there, as before a planned drain."""
         if self._waiting_at(target, look):
             return False
-        return bool(submission.spec.max_running) or not self._store.jobs.last_ready(
-            self._at(submission, target), 1
+        return bool(submission.spec.max_running) or not self._store.jobs.first_ready(
+            self._at(submission, target)
         )
 
     def _waiting_of(self, submission: Submission) -> Counter[str]:

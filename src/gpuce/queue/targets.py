@@ -7,6 +7,7 @@ from typing import Any
 
 from gpuce import settings
 from gpuce.model.errors import Refused
+from gpuce.model.parsers import target_names
 from gpuce.settings import Settings
 from gpuce.targets.local.target import LocalTarget
 from gpuce.targets.registry import load_kind
@@ -39,6 +40,17 @@ class Targets:
             self._targets[name] = kind(name, self._site, own)
             self._made(self._targets[name])
         return self._targets[name]
+
+    def named(self, names: str) -> list[Target[Any]]:
+        """By `a,b`, or by `all`."""
+        try:
+            found = self.all_names() if names == "all" else target_names(names)
+        except ValueError as error:
+            raise Refused(f"on: {error}") from None
+        return list(map(self.get, dict.fromkeys(found)))
+
+    def all_names(self) -> list[str]:
+        return ["local", *self._site.settings.targets, *target_names(self._site.settings.default_target)]
 
     def is_known(self, name: str) -> bool:
         try:

@@ -194,6 +194,10 @@ class Jobs:
         """The job, and those that follow it in its submission, as far as they are ready and ask for the same."""
         return self._ready(job.submission, job.id, limit, "ASC")
 
+    def first_ready(self, submission: Submission) -> StoredJob | None:
+        """Of those that have this revision of it."""
+        return next(iter(self._ready(submission, submission.id, 1, "ASC")), None)
+
     def last_ready(self, submission: Submission, limit: int) -> list[StoredJob]:
         """Of those that have this revision of it."""
         return self._ready(submission, submission.id, limit, "DESC")
