@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -235,3 +236,11 @@ def test_a_service_is_a_host_on_the_same_terms(gpuce):
             connection.show(77)
     with connection, pytest.raises(Unreachable, match="no answer"):
         connection.call(calls.RECENT, {})
+
+
+def test_names_keep_their_bytes_on_a_host_with_a_legacy_locale(hosts, laptop, folder):
+    needs.programs("localedef")
+    subprocess.run(["localedef", "-i", "en_US", "-f", "ISO-8859-1", folder / "latin"], check=True)
+    hosts.add("box").set(LOCPATH=str(folder), LC_ALL="latin")
+    (laptop.folder / "résumé-日本").write_text("sent\n")
+    assert laptop.output(laptop.submit("--on", "box", "cat", "résumé-日本")) == "sent\n"

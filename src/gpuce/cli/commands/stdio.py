@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from gpuce.cli.parsing import Parser, command
 from gpuce.model.errors import Refused
@@ -14,6 +15,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.parse(arguments)
     if os.isatty(0):
         raise Refused("`stdio` is for gpuce itself; `gpuce host add` sets up another machine")
+    if sys.getfilesystemencoding() != "utf-8":
+        # The laptop spells names in UTF-8, whatever the locale is here.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     from gpuce.agent.main import serve
 
     serve()
