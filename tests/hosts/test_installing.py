@@ -91,7 +91,7 @@ def test_a_cut_installation_leaves_nothing_and_two_at_once_leave_one(hosts, lapt
     said = [adder.communicate() for adder in adders]
     assert [adder.returncode for adder in adders] == [0, 0], said
     assert all(f"has {CARDS} x " in stdout for stdout, _ in said)
-    assert len(versions(host)) == 1
+    assert len(versions(host)) == 1 and (host.home / INSTALLED / "versions").stat().st_mode & 0o077 == 0
     table = {"kind": "host", "server": "ssh://box"}
     assert tomllib.loads(laptop.settings.read_text()) == {"targets": {"one": table, "two": table}}
 

@@ -194,9 +194,13 @@ def test_a_host_or_a_jump_host_that_drops_a_login_has_refused_it(real_hosts, hos
             assert logged(box1, "Connection from") == connections + 1
 
 
-def test_a_host_that_is_down_behind_a_jump_host_has_refused_nothing(real_hosts):
+def test_a_host_that_is_down_or_booting_has_refused_nothing(real_hosts):
+    assert once(real_hosts, "box2", "logout") is None
     with sshd_with(real_hosts["box2"], "ListenAddress 0.0.0.0:2222"):
         assert once(real_hosts, "box2", "run").startswith("box2 is out of reach: ")
+    (notice := real_hosts.shared / "nologin").write_text("System is booting up. See pam_nologin(8)\n")
+    with pam_with(real_hosts["box2"], f"account required pam_nologin.so file={notice}"):
+        assert once(real_hosts, "box2", "run") == "box2 is out of reach: the system is booting up"
     assert once(real_hosts, "box2", "run") == "in"
 
 

@@ -71,14 +71,14 @@ def add(
     if python is not None and installation and installation.action == "kept":
         warnings.append("--python had no effect, since the gpuce that is there stays")
     if devices:
-        say(f"{host.on or name} has {cards(devices)}")
+        say(f"{host.on} on " * bool(host.on) + f"{name} has {cards(devices)}")
     entries.write(name, keys)
     if before is not None:
         ownqueue.try_again(name)
     warn(warnings)
     done = "added" if before is None else "unchanged" if before == host else "changed"
     where = f"{name} is already a target" if done == "unchanged" else f"{done} the target {name}"
-    say(f"{where} in {entries.user_file()}; try `gpuce run --on {name} nvidia-smi`")
+    say(f"{where} in {entries.user_file()}" + f"; try `gpuce run --on {name} nvidia-smi`" * bool(devices))
     if as_json:
         installed = installation and {
             key: getattr(installation, key) for key in ("action", "version", "python")
@@ -175,7 +175,8 @@ def _examine(
     """Its devices, and what `gpuce doctor` would warn of there, such as a logout that ends jobs."""
     devices = there.call(calls.GPUS, {"target": on, "environ": {}, "required": False})
     findings = there.call(calls.DOCTOR, {"target": on, "environ": {}}) if over_ssh else []
-    warnings = [f"{name}: {one['detail']}" for one in findings if one["status"] != "ok"]
+    # Further lines are advice for someone who is logged in there.
+    warnings = [f"{name}: {one['detail']}".partition("\n")[0] for one in findings if one["status"] != "ok"]
     if not devices:
         advice = f". If it is a login node, name its batch system, as in `gpuce host add {name} --on slurm`"
         warnings.append(f"{name} shows no GPUs{advice * (on is None)}")

@@ -18,6 +18,8 @@ _REFUSED = re.compile(
 _AUTHENTICATING, _AUTHENTICATED = "SSH2_MSG_SERVICE_ACCEPT received", "Authenticated to "
 # As opposed to a link that has fallen silent.
 _DROPPED = re.compile(r"^(Connection (closed|reset) by|Received disconnect) .*", re.MULTILINE)
+# systemd's words for a machine that lets nobody in for the moment.
+_REBOOTING = re.compile(r"System is (booting up|going down)")
 # What `LoginFiles.askpass` has ssh say in place of asking.
 WOULD_PROMPT = "gpuce: the login asks a question"
 _CHATTER = re.compile(
@@ -71,7 +73,10 @@ def login_failure(complaints: bytes, name: str, login: str) -> Unreachable:
         )
     if WOULD_PROMPT in text:
         return LoginRefused(f"the way to {name} asks for a password or a code; run `{login}`")
-    if dropped := _DROPPED.search(text.rpartition(_AUTHENTICATED)[2].partition(_AUTHENTICATING)[2]):
+    unfinished_login = text.rpartition(_AUTHENTICATED)[2].partition(_AUTHENTICATING)[2]
+    if rebooting := _REBOOTING.search(unfinished_login):
+        return out_of_reach(name, f"the system is {rebooting[1]}")
+    if dropped := _DROPPED.search(unfinished_login):
         return LoginRefused(f"{name} refused the login ({plain(dropped[0].strip(), 120)}); run `{login}`")
     if "Could not resolve hostname" in words:
         return out_of_reach(name, f"{words}; check the name and your network")

@@ -124,7 +124,8 @@ def place(order: InstallOrder, libraries: str) -> Placed:
     folder = _versions() / f"{order['version']}-{digest[:12]}"
     os.umask(os.umask(0) | 0o022)
     try:
-        _versions().mkdir(parents=True, exist_ok=True)
+        # Private, since Python adds bytecode to it later, under whatever umask the user has.
+        _versions().mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=_versions()) as scratch:
             _build(draft := Path(scratch, "new"), archive, record, libraries)
             with _locked():
