@@ -35,7 +35,7 @@ class HostRow(TypedDict):
 
 def show(only: str | None, as_json: bool) -> None:
     hosts = entries.hosts() if only is None else {only: entries.host(only)}
-    looks = [_Look(name, host) for name, host in hosts.items()]
+    looks = [_HostLook(name, host) for name, host in hosts.items()]
     jobs = {name: ownqueue.count(ownqueue.unfinished(name)) for name in hosts}
     rows: list[HostRow] = [{**look.row(), "jobs": jobs[look.name]} for look in looks]
     if as_json:
@@ -50,7 +50,7 @@ def show(only: str | None, as_json: bool) -> None:
         print_table(header, cells, state_column=-2)
 
 
-class _Look(threading.Thread):
+class _HostLook(threading.Thread):
     """It never prompts, and never installs."""
 
     def __init__(self, name: str, host: HostSettings) -> None:
