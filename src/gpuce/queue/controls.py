@@ -74,6 +74,9 @@ class Control:
             await self._refresh([job for job in running if job.state is _AIMS.get(self._verb)])
             done = {job.id for job in running if job.state in VERBS[self._verb]}
             await self._on_attempts(running)
+            if self._verb in ("hold", "release"):
+                # A target may have given some back meanwhile, as for a move.
+                done -= {job.id for job in running if job.life is None and job.state in VERBS[self._verb]}
             async for page in self._selection.pages():
                 await self._on_jobs([job for job in page if job.id not in done])
             await updates.note(queue, self._revised)

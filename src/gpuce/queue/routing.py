@@ -47,7 +47,7 @@ _DEPENDANTS_LOOKED_AT = 50
 
 
 @dataclass
-class _Survey:
+class _Look:
     """What one look at the targets has found so far."""
 
     # By target, pool and owner.
@@ -72,7 +72,7 @@ class Router:
         if len(common) == 1 and common <= places.keys() and not own:
             return [(common.pop(), count)]
         followers = {place: target for place, target in own.items() if target in places}
-        capacities = await self._capacities(places, environ, _Survey())
+        capacities = await self._capacities(places, environ, _Look())
         in_service = {target: one for target, one in capacities.items() if self._is_in_service(target)}
         dealt = deal(count - len(followers), in_service or capacities)
         if not followers:
@@ -111,21 +111,21 @@ class Router:
             if self._store.submissions.exists(first_id):
                 self.watch(self._store.submissions.outline(first_id))
         while True:
-            cursor, survey = self._queue.changes.cursor, _Survey()
+            cursor, look = self._queue.changes.cursor, _Look()
             async for first_id in in_slices(sorted(self._routed)):
                 if self._store.tallies.any([State.WAITING], first_id):
                     with suppress(GpuceError):  # The next look tries again.
-                        await self._balance(self._store.submissions.get(first_id), survey)
+                        await self._balance(self._store.submissions.get(first_id), look)
                 else:
                     self._routed.discard(first_id)
             await self._queue.changes.after(cursor, _LONGEST_PAUSE)
             await asyncio.sleep(_SHORTEST_PAUSE)
 
-    async def _balance(self, submission: Submission, survey: _Survey) -> None:
+    async def _balance(self, submission: Submission, look: _Look) -> None:
         """Fills each idle target with jobs that wait elsewhere."""
         if not (
             idle := [
-                target for target in self._willing(submission) if self._is_idle(submission, target, survey)
+                target for target in self._willing(submission) if self._is_idle(submission, target, look)
             ]
         ):
             return
@@ -134,7 +134,7 @@ class Router:
         places = {target: self._at(submission, target) for target in {*idle, *sources}}
         with owners.on_behalf_of(submission.owner.uid):
             context = await asyncio.to_thread(jobfiles.read_context, submission, self._queue.site.home)
-            capacities = await self._capacities(places, context.get("environ", {}), survey)
+            capacities = await self._capacities(places, context.get("environ", {}), look)
         for target in idle:
             wanted = capacities[target].spare
             for source, _ in self._waiting_of(submission).most_common():
@@ -143,11 +143,11 @@ class Router:
                     jobs = await self._movable(places[source], count - capacities[source].free, wanted)
                     if moved := await self._pass_on(jobs, places[source], places[target]):
                         wanted -= moved
-                        survey.waiting.clear()
+                        look.waiting.clear()
 
-    def _is_idle(self, submission: Submission, target: str, survey: _Survey) -> bool:
+    def _is_idle(self, submission: Submission, target: str, look: _Look) -> bool:
         """Not if jobs of this very submission cannot get there, as before a planned drain."""
-        if self._waiting_at(target, survey):
+        if self._waiting_at(target, look):
             return False
         return bool(submission.spec.max_running) or not self._store.jobs.first_ready(
             self._at(submission, target)
@@ -232,23 +232,23 @@ class Router:
     def _is_in_service(self, name: str) -> bool:
         return name not in self._queue.site.drains and not self._queue.targets.get(name).is_out_of_reach
 
-    def _waiting_at(self, name: str, survey: _Survey) -> int:
+    def _waiting_at(self, name: str, look: _Look) -> int:
         """Our jobs that wait for cards there. A long line is not counted to its end."""
-        if name not in survey.waiting:
+        if name not in look.waiting:
             target = self._queue.targets.get(name)
             jobs = (one.job for one in target.attempts.values())
             handed = sum(job.state is State.WAITING and not job.blocked for job in jobs)
-            survey.waiting[name] = handed + len(self._queue.line(target, _DEPTH_COUNTED))
-        return survey.waiting[name]
+            look.waiting[name] = handed + len(self._queue.line(target, _DEPTH_COUNTED))
+        return look.waiting[name]
 
     async def _capacities(
-        self, places: Mapping[str, Submission], environ: Mapping[str, str], survey: _Survey
+        self, places: Mapping[str, Submission], environ: Mapping[str, str], look: _Look
     ) -> dict[str, Capacity]:
         async def capacity(name: str, submission: Submission) -> Capacity:
-            if (which := (name, submission.pool, submission.owner.uid)) not in survey.cards:
-                survey.cards[which] = await self._cards(name, environ)
-            return _capacity(submission.spec, survey.cards[which])._replace(
-                waiting=self._waiting_at(name, survey)
+            if (which := (name, submission.pool, submission.owner.uid)) not in look.cards:
+                look.cards[which] = await self._cards(name, environ)
+            return _capacity(submission.spec, look.cards[which])._replace(
+                waiting=self._waiting_at(name, look)
             )
 
         return dict(zip(places, await asyncio.gather(*map(capacity, places, places.values())), strict=True))
