@@ -39,3 +39,13 @@ def test_a_refusal_withdraws_no_submission_of_which_a_job_has_been_taken(folder)
         assert [job.state for job in bench.jobs()] == ["waiting", "cancelled", "cancelled"]
 
     on_a_bench(folder, test)
+
+
+def test_a_target_has_no_room_for_a_job_that_has_been_moved_since_it_chose_it(folder):
+    async def test(bench):
+        job = bench.queue.job((await bench.submit())[0])
+        assert bench.queue.room(job, bench.target)
+        bench.queue.ledger.revise(job, job.submission.revised('{"fields": {"target": "other"}}'), "moved")
+        assert not bench.queue.room(job, bench.target)
+
+    on_a_bench(folder, test)

@@ -90,7 +90,8 @@ class Admission:
 
     def is_free(self, job: StoredJob, target: Target[Any]) -> bool:
         """Whether only a limit could keep it from its target."""
-        may_go = job.unoffered if target.is_a_queue else job.ready
+        # It may have been moved since its target chose it.
+        may_go = job.spec.target == target.name and (job.unoffered if target.is_a_queue else job.ready)
         return may_go and not (self._halted(target.name) or self._obstacle(job, target))
 
     def explain(self, job: StoredJob, target: Target[Any]) -> Wait:

@@ -252,7 +252,7 @@ class Submitter:
             attempt.report(OutOfTouch(reason))
 
     def _awaited(self, submission: Submission) -> StoredJob | None:
-        return next((first for first in self._answers if first.id == submission.id), None)
+        return next((first for first in self._answers if first.submission.id == submission.id), None)
 
     def _answer(self, submission: Submission, refusal: str | None) -> None:
         if first := self._awaited(submission):
