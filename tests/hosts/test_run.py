@@ -109,6 +109,7 @@ def test_on_a_host_of_the_laptops_queue_it_has_the_terminal_and_the_laptops_id(h
     assert (laptop.folder / "out").read_text() == "typed\n"
     job = laptop.finish(1)
     assert (job["target"], job["native_id"], job["exit_code"]) == ("box", "2", 7)
+    assert job["stdout_path"] is None
 
 
 def test_a_run_for_a_host_that_is_out_of_reach_gives_up_at_its_limit(hosts, laptop):

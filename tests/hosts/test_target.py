@@ -27,6 +27,8 @@ def test_a_job_has_its_submitters_id_and_only_the_variables_that_it_names(hosts,
     assert (job, shown["native_id"], shown["target"]) == (1, "3", "box")
     assert (shown["exit_code"], len(shown["gpus"]), shown["log_tail"][-3:]) == (3, 2, "bad")
     assert (logs.stdout, logs.stderr) == ("1 1 7 absent\n", "bad\n")
+    assert shown["folder_on_host"] == box.there.show(3)["cwd"]
+    assert f"box:{shown['folder_on_host']}" in laptop("show", job).stdout
 
 
 def test_retries_and_dependants_go_on_while_the_laptop_is_away(hosts, laptop, folder):

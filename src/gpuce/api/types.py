@@ -153,6 +153,8 @@ class JobHistory(JobView):
     options: dict[str, Any]
     # Whether it runs in a folder of its own, and so may have output files.
     sandbox: bool
+    # The folder on its host in which its latest attempt ran, if it has one and has started.
+    folder_on_host: str | None
 
 
 class Advice(TypedDict):

@@ -88,6 +88,7 @@ class Job:
     attempt_history: list[AttemptView] | None = field(default=None, compare=False)
     options: dict[str, Any] | None = field(default=None, compare=False)
     sandbox: bool | None = field(default=None, compare=False)
+    folder_on_host: str | None = field(default=None, compare=False)
     # And only `why` these.
     details: list[str] | None = field(default=None, compare=False)
     advice: Advice | None = field(default=None, compare=False)
@@ -163,6 +164,7 @@ def job_from(view: JobView, events: list[EventView] | None = None, details: list
         attempt_history=more.get("attempt_history"),
         options=more.get("options"),
         sandbox=more.get("sandbox"),
+        folder_on_host=more.get("folder_on_host"),
         advice=more.get("advice"),
     )
 

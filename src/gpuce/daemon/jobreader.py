@@ -96,6 +96,7 @@ class JobReader:
             "attempt_history": _attempts(job, receipts, starts) if is_open else [],
             "options": options_of(job.submission) if is_open else {},
             "sandbox": is_open and job.spec.sandbox is not None,
+            "folder_on_host": receipts[-1].get("folder") if is_open and receipts else None,
         }
 
     async def views_with_tails(self, caller: Caller, outlines: Sequence[StoredJob]) -> list[JobView]:

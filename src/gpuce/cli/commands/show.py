@@ -117,6 +117,7 @@ def _facts(job: JobHistory) -> list[tuple[str, str | None]]:
         ("image", job["image"]),
         ("sweep", f"sweep:{job['sweep']}  {params}" if job["sweep"] else None),
         ("folder", job["cwd"]),
+        ("runs in", (there := job.get("folder_on_host")) and f"{job['target']}:{there}"),
         ("snapshot", job.get("snapshot")),
         ("commit", _commit(job)),
         ("on", ", ".join(part for part in where if part)),
