@@ -102,7 +102,8 @@ def test_each_route_needs_its_scope(site):
     about_oneself = "/api/v1/me", "/api/v1/openapi.json"
     routes = [operation for operation in GUARDED if operation.path not in about_oneself]
     assert set(site.try_all(token("ann", scope="storage.read:/"), routes).values()) == {403}
-    changing = [operation for operation in routes if operation.method != "GET"]
+    # This one only reads, and is a POST for the length of its question.
+    changing = [one for one in routes if one.method != "GET" and one.path != "/api/v1/handed/follow"]
     reader = site.system.root("token", "create", "--user", "bin", "--scope", "read").stdout.strip()
     assert set(site.try_all(reader, changing).values()) == {403}
     assert (
