@@ -38,6 +38,8 @@ class Site:
             for verb in ("cancel", "suspend") if "{verb}" in operation.path else ("",):
                 path = operation.path.format(id=job, verb=verb, stream="stdout", name="out", upload="u")
                 body = {"ids": [str(job)]} if "/v1/controls" in path else {} if "controls" in path else JOB
+                handed = {"follow": {"keys": []}, "settle": {"key": "k"}, "give-back": {"ids": [str(job)]}}
+                body = handed[path.rpartition("/")[2]] if "/handed/" in path else body
                 options = {"json": body} if operation.takes else {}
                 statuses[operation.method, path] = self.ask(
                     token, operation.method, path, **options
