@@ -93,6 +93,8 @@ def cut_as_the_job_is_queued(hosts, mac, timeout):
     """The host's set-up runs within the call that submits, so the link is cut before the reply."""
     box = hosts.installed("box")
     hosts.add("box", timeout=timeout, setup=["touch ~/asked; until [ -e ~/cut ]; do sleep 0.05; done"])
+    # The job must be stored before the laptop takes the silence for a break, so its daemon is there already.
+    box.there("ls")
     submit = mac.start("submit", "--", "true")
     eventually((box.home / "asked").exists, "the submission")
     box.cut()
@@ -113,7 +115,7 @@ def test_a_submission_whose_reply_is_lost_is_sent_again_and_queued_once(hosts, m
 
 @pytest.mark.slow
 def test_a_submission_in_doubt_gives_the_key_with_which_it_is_safe_to_repeat(hosts, mac):
-    box, submit = cut_as_the_job_is_queued(hosts, mac, "3s")
+    box, submit = cut_as_the_job_is_queued(hosts, mac, "10s")
     with submit:
         key = re.search(r"may or may not be queued on box.* --key (\w+)", submit.communicate()[1])[1]
     box.mend()

@@ -35,7 +35,7 @@ def installation(nvml_library):
             host = hosts["first"]
             hosts.laptop.program = [sys.executable, notlinux.__file__]
             add(hosts.laptop, "first")
-            assert "ready" in hosts.laptop("host", "ls").stdout
+            eventually(lambda: "ready" in hosts.laptop("host", "ls").stdout, "an answer in time")
         yield host.home / INSTALLED
 
 

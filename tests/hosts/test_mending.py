@@ -126,8 +126,8 @@ def test_another_workstation_takes_over_a_routed_sweep(hosts, laptop, folder):
 
 
 def test_the_end_of_an_allocation_cancels_only_the_jobs_on_its_own_cards(hosts, laptop, standin, folder):
-    (box,) = add(hosts, "box")
     laptop.environ |= standin.environ | {"SLURM_JOB_ID": "7", "WHERE": "here"}
+    (box,) = add(hosts, "box")
     laptop.sweep("--on", "box,local", "--gpus", 4, "--param", "n=1,2", "--", *gated(folder))
     eventually(lambda: targets(laptop, "--state", "running") == {"box": 1, "local": 1}, "both to run")
     daemon = psutil.Process(laptop.daemon_pid())

@@ -1,6 +1,7 @@
 """`gpuce run` on a host's cards: its terminal, its pipes, its signals, and a cut link."""
 
 import os
+import re
 import signal
 import sys
 import termios
@@ -28,7 +29,9 @@ def test_pipes_carry_any_bytes_apart_and_the_status_and_the_results_come_back(la
     script = "test -t 0 || test -t 1 || echo apart >&2; cat; echo made > out; exit 255"
     redirected = "sh", "-c", 'exec "$@" < ../in > ../got', "sh", *laptop.program
     done = laptop.execute(*redirected, "run", "--", "sh", "-c", script, status=255)
-    assert (laptop.user_home / "got").read_bytes() == data and done.stderr == "apart\n"
+    assert (laptop.user_home / "got").read_bytes() == data
+    # Only a slow machine has delays to mention.
+    assert re.sub("gpuce: (on box: )?waiting for .*\n", "", done.stderr) == "apart\n"
     assert (laptop.folder / "out").read_text() == "made\n"
 
 
