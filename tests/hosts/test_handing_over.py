@@ -50,7 +50,10 @@ def test_a_job_that_ran_unbeknown_to_its_submitter_is_not_run_again(hosts, lapto
 def test_a_job_whose_hand_over_was_broken_off_is_cancelled_without_reaching_the_host(hosts, laptop, folder):
     box = hand_over_slowly(hosts, laptop, folder)
     end_the_laptop(hosts)
+    # Otherwise the new daemon may hand it over again before it hears of the cancel.
+    box.cut(closing=True)
     laptop("cancel", 1)
+    box.mend()
     assert laptop.finish(1)["state"] == "cancelled"
     (folder / "gate").touch()
     assert box.there.json("ls", "--all") == []
@@ -81,6 +84,7 @@ def test_a_large_sweep_goes_in_one_batch_up_to_max_queued(hosts, laptop):
 def test_a_silent_place_is_dealt_nothing(hosts, laptop):
     hosts.add("a")
     hosts.add("b", timeout="1h").cut()
+    hosts.connect("a")
     submitted = laptop("submit", "--on", "b,a", "--gpus", 0, "--param", "n=1..6", "--wait", "echo", "{n}")
     assert targets(laptop) == {"a": 6} and "does not have" not in submitted.stderr
 

@@ -12,7 +12,9 @@ def gated(folder):
 
 
 def add(hosts, *names):
-    return [hosts.add(name, setup=[f"export WHERE={name}"]) for name in names]
+    added = [hosts.add(name, setup=[f"export WHERE={name}"]) for name in names]
+    hosts.connect(*names)
+    return added
 
 
 def targets(laptop, *filters):
@@ -62,6 +64,7 @@ def test_a_place_that_refuses_gets_none(hosts, laptop, folder):
     laptop.write(folder / "tools/tool", "#!/bin/sh\necho ran\n", 0o755)
     hosts.add("a")
     hosts.add("b", setup=[f"export PATH={folder}/tools:$PATH"])
+    hosts.connect("a", "b")
     submitted = laptop("submit", "--on", "local,a,b", "--param", "n=1..6", "--wait", "tool", "{n}")
     assert "local gets none of it" in submitted.stderr and "a gets none of it" in submitted.stderr
     assert targets(laptop) == {"b": 6}

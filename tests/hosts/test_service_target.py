@@ -188,6 +188,7 @@ def test_what_cannot_work_there_is_refused_and_nothing_is_submitted(laptop, site
 
 def test_jobs_move_from_a_site_and_each_is_published_only_where_it_ran(hosts, laptop, site, folder):
     hosts.add("box", setup=["export WHERE=box"])
+    hosts.connect("site", "box")
     site.reach(site.submit("--gpus", 3, "sleep", 900), "running")
     script = f"until [ -e {folder}/$WHERE-go ]; do sleep 0.05; done # {{n}}"
     jobs = laptop.sweep("--on", "site,box", "--param", "n=1..10", "--", "sh", "-c", script)

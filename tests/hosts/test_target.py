@@ -77,7 +77,7 @@ def test_out_of_reach_jobs_are_stale_and_commands_wait_for_the_link(hosts, lapto
     assert [laptop.show(job)["state"] for job in (running, dropped)] == ["running", "running"]
 
     box.mend()
-    laptop("gpus", "--on", "box")
+    hosts.connect("box")
     eventually(lambda: not laptop.show(running)["stale"], "the job to be fresh")
     (folder / "gate").touch()
     assert (laptop.output(running), laptop.output(3)) == ("up\ndone\n", "late\n")
@@ -89,7 +89,7 @@ def test_controls_and_changes_reach_the_job_where_it_waits(hosts, laptop, folder
     filler = start(laptop, folder / "gate", "--gpus", 4)
     job = laptop.submit("--on", "box", "sh", "-c", "echo $GPUCE_GPU_COUNT $GPUCE_ATTEMPT $WORD; false")
     outside = laptop.submit("--on", "box", "true")
-    assert f"job {filler}" in str(laptop.json("why", job))
+    eventually(lambda: f"job {filler}" in str(laptop.json("why", job)), "the host's reason")
     laptop("hold", job)
     assert box.there.show(job)["state"] == laptop.show(job)["state"] == "held"
     assert "64" in laptop.refusal("update", job, "--gpus", 64)
@@ -134,7 +134,9 @@ def test_a_host_that_has_lost_its_queue_has_no_other_job_cancelled(hosts, laptop
     box = hosts.add("box")
     job = start(laptop, folder / "never")
     box.cut(closing=True)
+    eventually(lambda: not box.running("stdio"), "the agent to end")
     box.there.close()
+    eventually(lambda: not box.kill(), "the host to be idle")
     shutil.rmtree(box.there.home)
     other = box.there.submit("--", *gated(folder / "never"))
     assert str(other) == laptop.show(job)["native_id"]

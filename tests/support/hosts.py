@@ -155,6 +155,14 @@ class Hosts:
         self.laptop.configure(f"{self.laptop.settings.read_text()}\n[targets.{name}]\n{lines}")
         return host
 
+    def connect(self, *names):
+        """Returns once the laptop's daemon has heard from these targets.
+
+        A command waits only some seconds for a host that is new or was out of reach, and then goes on without it.
+        """
+        for name in names:
+            eventually(lambda name=name: not self.laptop("gpus", "--on", name, status=None).returncode, name)
+
     def on_laptop(self, *words):
         """As a host's `running`."""
         return _processes(self._has, words)
@@ -192,9 +200,11 @@ class StandinHosts(Hosts):
         try:
             # The laptop would wait for its hosts to confirm a cancel, which a test may have made impossible.
             eventually(lambda: not kill(self.on_laptop()), "the laptop's processes to end")
+            # An agent that is in a call would start its daemon again.
+            eventually(lambda: not any(host.running("stdio") for host in hosts), "the agents to end")
             for host in hosts:
                 host.there.close()
-            eventually(lambda: not any(host.running() for host in hosts), "the hosts to be idle", timeout=30)
+            eventually(lambda: all(map(_is_idle, hosts)), "the hosts to be idle", timeout=30)
         finally:
             for host in hosts:
                 host.kill()
@@ -301,6 +311,13 @@ def kill(processes):
         with contextlib.suppress(psutil.Error):
             process.kill()
     return processes
+
+
+def _is_idle(host):
+    """A daemon that an agent has started as its last act may come up only after the host was closed."""
+    if host.running("gpuce", "daemon"):
+        host.there("daemon", "stop", status=None)
+    return not host.running()
 
 
 def _processes(wanted, words):
