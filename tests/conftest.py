@@ -32,6 +32,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.all:
         os.environ["GPUCE_TEST_LAB"] = "1"
+    if hasattr(config, "workerinput"):
+        # In a group that no shell controls, the end of one test's `run` would hang up another's stopped process.
+        os.setpgid(0, 0)
     # Under nohup or in the background these are ignored, and commands would inherit that, but not a handler.
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
         if signal.getsignal(number) == signal.SIG_IGN:
