@@ -21,7 +21,8 @@ OptionName = Literal[
     "image", "runtime", "mount", "entrypoint",
     "priority", "after", "after_any", "after_each", "retries", "resume_on", "max_resumes", "max_running",
     "grace", "signal", "notify", "notify_command", "key",
-    "target", "queue", "nodes", "tasks_per_node", "account", "qos", "constraint", "native",
+    "target", "queue", "nodes", "each_node", "tasks_per_node", "pack", "pack_time", "account", "qos", "constraint",
+    "native",
     "input", "output",
 ]  # fmt: skip
 # Options under their own names. Each value is as it was typed, or else as its row has parsed it.
@@ -310,11 +311,27 @@ GROUPS = {
             placement=True,
             remote="always",
         ),
+        Option("each_node", switch, None, "start the program on every one of --nodes", remote="always"),
         Option(
             "tasks_per_node",
             whole(1),
             "N",
             "for srun and mpirun; the tasks share the node's --cpus",
+            remote="always",
+        ),
+        Option(
+            "pack",
+            whole(1, 1000),
+            "N",
+            "run a sweep inside at most N allocations at once",
+            remote="always",
+            change="never",
+        ),
+        Option(
+            "pack_time",
+            positive(parse_duration),
+            "TIME",
+            "each allocation's limit (default 4h, or twice --time)",
             remote="always",
         ),
         Option("account", word, "A", "the account or project to charge", remote="if_allowed"),
@@ -421,7 +438,10 @@ class JobOptions(TypedDict, total=False):
     on: str | Sequence[str]
     queue: str
     nodes: int
+    each_node: bool
     tasks_per_node: int
+    pack: int
+    pack_time: str
     account: str
     qos: str
     constraint: str

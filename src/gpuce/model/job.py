@@ -62,6 +62,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mem: int | None = None
     time: float | None = None
     nodes: int = 1
+    each_node: bool = False
     tasks_per_node: int | None = None
     isolate: bool = False
 
@@ -77,6 +78,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     qos: str | None = None
     constraint: str | None = None
     native: tuple[str, ...] = ()
+    pack: int | None = None
+    pack_time: float | None = None
 
     priority: int = 0
     retries: int = 0
