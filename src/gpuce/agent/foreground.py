@@ -1,4 +1,4 @@
-"""Starting the host's side of a laptop's `gpuce run`, on a terminal or on pipes."""
+"""Starting a session: the host's side of a laptop's command, such as `gpuce run`, on a terminal or on pipes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from functools import partial
 
 from gpuce.agent.dispatch import Agent
 from gpuce.agent.streams import AgentStreams
-from gpuce.api.streams import LARGEST_PIECE, RUN_FOREGROUND, ForegroundRequest, ForegroundStreams
+from gpuce.api.streams import LARGEST_PIECE, RUN_FOREGROUND, SessionStreams, Wiring
 from gpuce.system.interpreter import python_command
 
 _INPUT_MODES, _OUTPUT_MODES = 0, 1
@@ -22,10 +22,11 @@ _IUTF8 = 0o40000
 
 
 def bind(agent: Agent, streams: AgentStreams) -> None:
-    agent.bind(RUN_FOREGROUND, partial(_start, agent, streams))
+    agent.bind(RUN_FOREGROUND, partial(start_session, agent, streams, "gpuce.cli.hostsession:run_job"))
 
 
-def _start(agent: Agent, streams: AgentStreams, request: ForegroundRequest) -> ForegroundStreams:
+def start_session(agent: Agent, streams: AgentStreams, function: str, request: Wiring) -> SessionStreams:
+    """`function` is called there with the request and its `HeldSignals`. It returns the exit status, or execs."""
     with agent.daemon() as connection:
         environ = connection.environ
     with ExitStack() as closing:
@@ -41,7 +42,7 @@ def _start(agent: Agent, streams: AgentStreams, request: ForegroundRequest) -> F
         ends[2] = ends[1] if request["joined"] else ends.get(2) or keep(*_pipe())
         name, control = keep(*(end.detach() for end in socket.socketpair()))
         subprocess.Popen(
-            [*python_command("gpuce.cli.hostsession"), str(control), json.dumps(request)],
+            [*python_command("gpuce.cli.hostsession"), str(control), function, json.dumps(request)],
             stdin=ends[0][1],
             stdout=ends[1][1],
             stderr=ends[2][1],
@@ -52,7 +53,7 @@ def _start(agent: Agent, streams: AgentStreams, request: ForegroundRequest) -> F
     return {"control": name, "stdin": ends[0][0], "stdout": ends[1][0], "stderr": ends[2][0]}
 
 
-def _terminal(request: ForegroundRequest) -> tuple[int, int]:
+def _terminal(request: Wiring) -> tuple[int, int]:
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, request["size"])
     modes = termios.tcgetattr(theirs)

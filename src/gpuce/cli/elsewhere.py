@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import os
 import sys
+from math import inf
 
 from gpuce.api import calls
+from gpuce.api.streams import RUN_FOREGROUND, ForegroundRequest
 from gpuce.api.types import Accepted
 from gpuce.cli.foreground import ForegroundJob
 from gpuce.cli.hostrun import HostRun
 from gpuce.cli.output import note, warn
+from gpuce.cli.ownstreams import own_wiring
 from gpuce.connections.base import Connection
 from gpuce.connections.ssh.destination import SCHEME
 from gpuce.direct.connection import DirectConnection
@@ -76,10 +79,19 @@ def _through_daemon(
 
 
 def _on_terminal(direct: DirectConnection, far_id: int, job: ForegroundJob, accepted: Accepted) -> int:
+    request: ForegroundRequest = {
+        **own_wiring(),
+        "job": far_id,
+        "known_as": accepted["id"],
+        "warned": accepted["warnings"],
+        "wait_limit": None if job.wait_limit == inf else job.wait_limit,
+        "waited": job.waited,
+    }
     try:
-        return HostRun(direct, far_id, accepted, job.wait_limit, job.waited).until_the_end(job.signals)
+        status = HostRun(direct, request, direct.call(RUN_FOREGROUND, request)).until_the_end(job.signals)
     except Unreachable as error:
         raise Unreachable(
             f"{error}. Job {accepted['id']} gets SIGHUP, as when a terminal closes, or is cancelled if it has not "
             f"started; `output {accepted['id']}` brings back what it wrote"
         ) from None
+    return status if status >= 0 else 125
