@@ -1,0 +1,9 @@
+"""A job's payload and its reply: a private file that goes to the program, and one that comes back. Neither is parsed."""
+
+# A payload's name among the files that are copied or sent, and a reply's among the outputs that can be fetched.
+PAYLOAD, REPLY = ".gpuce-payload", ".gpuce-reply"
+# Of either.
+MOST_BYTES = 2 << 30
+PAST_THE_LIMIT = (
+    f"is past the limit of {MOST_BYTES >> 30} GiB; keep large data in files, and pass their paths"
+)
