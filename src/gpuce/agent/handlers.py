@@ -12,14 +12,16 @@ from gpuce.agent.submitting import FarSubmitter
 from gpuce.api import calls
 from gpuce.api import copies as rows
 from gpuce.api.agent import PREVIEW_THERE, SUBMIT_THERE, TravellingJob
+from gpuce.api.entering import OPEN_DOOR
 from gpuce.api.types import Accepted
+from gpuce.connections.entering import open_door
 from gpuce.model.errors import Refused
 
 _SECONDS_TO_CLEAR_UP = 0.5
 
 
 def bind_all(agent: Agent) -> None:
-    submitter = FarSubmitter(agent)
+    submitter, streams = FarSubmitter(agent), AgentStreams(agent)
 
     def copies() -> Copies:
         """Only once a call needs them, since the login's variables take time."""
@@ -39,8 +41,14 @@ def bind_all(agent: Agent) -> None:
         except Refused:
             return agent.environ
 
+    def to_door(asked: calls.DoorParams) -> str | None:
+        with agent.daemon() as connection:
+            opened = open_door(connection, asked)
+        return None if opened is None else streams.add(opened.detach())
+
     pieces.bind(agent)
-    foreground.bind(agent, AgentStreams(agent))
+    foreground.bind(agent, streams)
+    agent.bind(OPEN_DOOR, to_door)
     agent.bind(calls.GPUS, lambda asked: agent.call(calls.GPUS, {**asked, "environ": variables()}))
     agent.bind(calls.DOCTOR, lambda asked: agent.call(calls.DOCTOR, {**asked, "environ": variables()}))
     agent.bind(SUBMIT_THERE, submit)

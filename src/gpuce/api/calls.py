@@ -283,6 +283,15 @@ WAIT = Call[WaitParams, types.WaitResult](
 )
 
 
+class DoorParams(OneJob):
+    door: types.Door
+
+
+ENTRANCE = Call[DoorParams, types.Entrance | None](
+    "entrance", "How to get into a job of your own, or None while it does not run."
+)
+
+
 # Controlling jobs
 
 

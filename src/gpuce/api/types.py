@@ -124,6 +124,20 @@ class PlannedJob(JobFields):
     options: dict[str, Any]
 
 
+# A job's doors: that of `attach` and `forward`, and that of its own terminal.
+Door = Literal["visits", "terminal"]
+
+
+class Entrance(TypedDict):
+    """How its owner gets into a running job."""
+
+    # The door's; see `system.door`.
+    name: str
+    # What joins its standard input and output to the door, in `environ`. It is empty for a job on this machine.
+    command: list[str]
+    environ: dict[str, str]
+
+
 class EventView(TypedDict):
     at: str
     event: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpuce.api import calls
 from gpuce.daemon.binding import Binding, bind
+from gpuce.daemon.entering import EnteringHandlers
 from gpuce.daemon.explaining import ExplainingHandlers
 from gpuce.daemon.handed import HandedHandlers
 from gpuce.daemon.jobs import JobHandlers
@@ -34,6 +35,7 @@ def all_bindings(queue: Queue, settings: SettingsFollower, jobs: JobHandlers) ->
     """One for every call but those that the server answers itself."""
     return [
         *jobs.bindings(),
+        *EnteringHandlers(queue, settings, jobs).bindings(),
         *ExplainingHandlers(queue, settings, jobs).bindings(),
         *HandedHandlers(queue, jobs).bindings(),
         *HostHandlers(queue, settings, jobs).bindings(),

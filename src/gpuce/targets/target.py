@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 from msgspec import Struct, to_builtins
 
 from gpuce.api.options import Options
+from gpuce.api.types import Entrance
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.context import Context
@@ -262,6 +263,8 @@ class Target(ABC, Generic[H]):
     expresses: frozenset[str] = frozenset()
     # Whether it has a `change_time_limit`.
     changes_time_limits = False
+    # Whether it has an `entrance`.
+    can_be_entered = False
     # It is another gpuce. It sees to retries and to dependencies among its jobs, and it has an `update`.
     is_a_queue = False
 
@@ -359,6 +362,10 @@ class Target(ABC, Generic[H]):
 
     async def update(self, attempts: Sequence[OpenAttempt[H]], changes: Options) -> UpdatedThere:
         """Has their jobs changed where they are."""
+        raise NotImplementedError
+
+    async def entrance(self, job: StoredJob, name: str) -> Entrance | None:
+        """To a door of a running job, which may be in another host's queue. None if it is not found to run."""
         raise NotImplementedError
 
     def revised(self, attempt: OpenAttempt[H]) -> None:

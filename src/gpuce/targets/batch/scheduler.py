@@ -232,6 +232,8 @@ class Scheduler(ABC):
     limit_command: str | None = None
     # It has a `set_time_limit`. That needs a `limit_command`, by which a shepherd learns of the change.
     sets_time_limits: bool = False
+    # It has an `entry`, so `attach` and `forward` work.
+    enters_jobs: bool = False
     # The script starts with no login shell, and with only PATH, HOME, USER and LOGNAME of the submitter's.
     # Its other variables are then from the site's prologs and plug-ins, and all reach the program.
     starts_bare: bool = False
@@ -331,6 +333,14 @@ class Scheduler(ABC):
 
     def set_time_limit(self, shell: Shell, ids: Sequence[str], seconds: float) -> None:
         """For jobs that wait or run."""
+        raise NotImplementedError
+
+    def entry(self, shell: Shell, native_id: str) -> list[str] | None:
+        """The words to put before a command, so that it runs on the node of the job's script. None unless that runs.
+
+        The job's owner runs them, in `shell.environ`. The command needs no terminal and no devices, but its standard
+        input and output must carry any bytes, at once and unchanged.
+        """
         raise NotImplementedError
 
     def collect(self, shell: Shell, attempts: Sequence[Tracked]) -> None:  # noqa: B027

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from math import inf
 
+from gpuce.api.types import Entrance
 from gpuce.devices import mps, offering
 from gpuce.model.context import Context
 from gpuce.model.device import FREE, Device, Reading
@@ -48,6 +49,7 @@ _TRY_PRETEND = "To try gpuce without a GPU, use `gpuce --pretend 2 ...`"
 class LocalTarget(Target[LocalHandle]):
     Settings = LocalSettings
     changes_time_limits = True
+    can_be_entered = True
     expresses = BY_SHEPHERD | {
         "gpus",
         "gpu_model",
@@ -185,6 +187,9 @@ class LocalTarget(Target[LocalHandle]):
                     and attempt.opened_at + seconds > drain.at
                 ):
                     raise Refused(f"a card of job {attempt.job.id} {drain}")
+
+    async def entrance(self, job: StoredJob, name: str) -> Entrance:
+        return {"name": name, "command": [], "environ": {}}
 
     def revised(self, attempt: LocalAttempt) -> None:
         self.queue.after_commit(partial(self.shepherding.instruct, attempt))

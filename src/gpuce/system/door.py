@@ -1,0 +1,90 @@
+"""A running job's door: an abstract socket on its node, at which its shepherd listens for the job's owner.
+
+Each end has the kernel's word for the other's user. From another machine, the door is reached by a scheduler's
+command that runs `relay` on the node.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+import zlib
+from contextlib import suppress
+
+from gpuce.system.sockets import peer
+
+# The shepherd's zipapp takes this and a door's name, as one word, in place of a task's number.
+ENTER = "enter:"
+# The relay's first bytes are one of these. A site's prolog or a line of `setup` may print before it.
+OPENED, SHUT = b"\0gpuce: door open\0", b"\0gpuce: door shut\0"
+# Each try costs the scheduler a step, so the relay waits a little for a job that is just starting.
+_RELAYS_PATIENCE = 10.0
+_PIECE = 1 << 18
+
+
+def name_of(token: str, which: str) -> str:
+    """Anyone on the node can list these, so it does not give the attempt's token away."""
+    return f"{zlib.crc32(token.encode()):08x}.{token.partition('.')[2]}.{which}"
+
+
+def listen(name: str) -> socket.socket:
+    """It does not block. Raises OSError if the name is taken."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        listener.bind(_address(name))
+        listener.listen()
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def admit(listener: socket.socket) -> socket.socket | None:
+    """The next of our own user's connections, if one is waiting. Anyone else's is closed, even root's."""
+    with suppress(OSError):
+        while not _is_own(visitor := listener.accept()[0]):
+            visitor.close()
+        return visitor
+    return None
+
+
+def knock(name: str) -> socket.socket | None:
+    """None unless a process of our own user's listens there."""
+    door = socket.socket(socket.AF_UNIX)
+    if door.connect_ex(_address(name)) == 0 and _is_own(door):
+        return door
+    door.close()
+    return None
+
+
+def relay(name: str) -> None:
+    """Joins standard input and output to the door, until that closes. It does not return."""
+    give_up = time.monotonic() + _RELAYS_PATIENCE
+    while (door := knock(name)) is None and time.monotonic() < give_up:
+        time.sleep(0.1)
+    os.write(1, OPENED if door else SHUT)
+    if door:
+        threading.Thread(target=_copy_input, args=[door], daemon=True).start()
+        with suppress(OSError), open(1, "wb") as output:
+            while data := door.recv(_PIECE):
+                output.write(data)
+                output.flush()
+    os._exit(0)
+
+
+def _copy_input(door: socket.socket) -> None:
+    with suppress(OSError):
+        while data := os.read(0, _PIECE):
+            door.sendall(data)
+    with suppress(OSError):
+        door.shutdown(socket.SHUT_RDWR)
+
+
+def _address(name: str) -> str:
+    return f"\0gpuce-door/{name}"
+
+
+def _is_own(connection: socket.socket) -> bool:
+    return peer(connection)[1] == os.geteuid()
