@@ -23,7 +23,7 @@ from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.background import Background
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.steps import Failure
-from gpuce.system import tree
+from gpuce.system import door, tree
 from gpuce.system.interpreter import restore_locale
 
 _CANCEL_CHECK_SECONDS = 1.0
@@ -33,6 +33,8 @@ _UNCOUNTED_SECONDS = 120
 
 
 def main() -> None:
+    if sys.argv[1].startswith(door.ENTER):
+        door.relay(sys.argv[1].removeprefix(door.ENTER))
     restore_locale()
     with open("orders", "rb") as orders:
         order: Order = json.loads(next(islice(orders, int(sys.argv[1]) - 1, None)))

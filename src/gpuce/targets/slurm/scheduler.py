@@ -24,7 +24,7 @@ from gpuce.targets.batch import (
     Status,
     Unreadable,
 )
-from gpuce.targets.slurm import deadline, judging, listings, nodes, request, site
+from gpuce.targets.slurm import deadline, entering, judging, listings, nodes, request, site
 from gpuce.targets.slurm.commands import UNREACHED, config, on, plain
 from gpuce.targets.slurm.exported import write_exported
 from gpuce.targets.slurm.settings import SlurmSettings
@@ -61,6 +61,7 @@ class Slurm(Scheduler):
     assignment = Assignment(share_variable="SLURM_SHARDS_ON_NODE", node_variable="SLURMD_NODENAME")
     starts_bare = True
     sets_time_limits = True
+    enters_jobs = True
     # The number of an array's last task is also that of the whole array.
     limit_command = (
         "squeue --noheader --all --format='%l %M' "
@@ -152,6 +153,9 @@ class Slurm(Scheduler):
                 plain(shell)("scancel", *on(cluster), "--quiet", *jobs)
             else:
                 plain(shell)("scontrol", *on(cluster), "uhold" if verb == "hold" else verb, ",".join(jobs))
+
+    def entry(self, shell: Shell, native_id: str) -> list[str] | None:
+        return entering.step_in(shell, native_id, self.site_variables)
 
     def set_time_limit(self, shell: Shell, ids: Sequence[str], seconds: float) -> None:
         limit = f"TimeLimit={request.clock(seconds)}"
