@@ -51,6 +51,7 @@ class SpecJson(TypedDict, total=False):
     mem: int
     time: float
     nodes: int
+    each_node: bool
     tasks_per_node: int
     isolate: bool
     image: str
@@ -165,6 +166,18 @@ class SchedulersWarning(TypedDict):
     unseen: bool
 
 
+class NodeLauncherJson(TypedDict):
+    """A scheduler's `NodeLauncher`."""
+
+    command: str
+    reads: list[str]
+    count_variable: str
+    task_variable: str
+    address_variable: str | None
+    node_variables: list[str]
+    rank_variables: list[str]
+
+
 class BatchAllocation(_AllocationFields, total=False):
     # The `Scheduler`'s attributes of these names.
     limit_command: str | None
@@ -172,6 +185,8 @@ class BatchAllocation(_AllocationFields, total=False):
     # A variable that may give the time at which the scheduler will end the job, in seconds since 1970.
     end_variable: str
     warning: SchedulersWarning
+    # Only for `--each-node`.
+    node_launcher: NodeLauncherJson
 
 
 class CgroupLimits(TypedDict):
@@ -243,6 +258,8 @@ class Order(TypedDict, total=False):
     settings: NodeSettings
     # On a batch system, in place of the devices: how to learn on the node which ones are the job's.
     allocation: BatchAllocation
+    # Only in what the first node's shepherd orders for each other node: that node's number, from 1.
+    node_rank: int
 
 
 class DeviceUse(TypedDict, total=False):
@@ -253,6 +270,8 @@ class DeviceUse(TypedDict, total=False):
     model: str | None
     vendor: str | None
     kind: str
+    # Only with `--each-node`, whose receipt has every node's devices. Any other has the first node's.
+    node: str | None
     # The part of a shared card that the job reserved, from 0 to 1. Absent for a whole device.
     share: float
     # For how long its utilisation is known. The mean is over that time.
@@ -283,6 +302,8 @@ class Receipt(TypedDict, total=False):
     # Why it ended, unless the program simply did. It becomes the job's `reason_code`.
     cause: str | None
     message: str | None
+    # With `--each-node`, the node whose program's exit code or signal this is.
+    failed_on: str | None
     devices: list[DeviceUse]
     # How many CPUs it could use, if its target says.
     cpus: int | None

@@ -19,7 +19,7 @@ _Number = TypeVar("_Number", int, float)
 
 _TIMES = "started_at", "ended_at", "seconds"
 # More than any node or card has.
-_MOST_CPUS, _MOST_DEVICES, _MOST_WATTS, _MOST_BYTES = 4096, 1024, 3000.0, 1 << 46
+_MOST_CPUS, MOST_DEVICES, _MOST_WATTS, _MOST_BYTES = 4096, 1024, 3000.0, 1 << 46
 _MOST_POINTS, _MOST_WARNINGS = 120, 20
 _LONGEST_NAME, _LONGEST_TEXT = 120, 2000
 
@@ -68,10 +68,12 @@ def within_holdings(receipt: Receipt) -> Receipt:
         "host_memory_bytes": _at_most(receipt.get("host_memory_bytes"), _MOST_BYTES),
         "warnings": [text[:_LONGEST_TEXT] for text in receipt.get("warnings", [])[:_MOST_WARNINGS]],
     }
+    if "failed_on" in receipt:
+        bounded["failed_on"] = _cut(receipt["failed_on"], _LONGEST_NAME)
     if "folder" in receipt:
         bounded["folder"] = receipt["folder"][:_LONGEST_TEXT]
     if "devices" in receipt:
-        bounded["devices"] = [_within(use, seconds) for use in receipt["devices"][:_MOST_DEVICES]]
+        bounded["devices"] = [_within(use, seconds) for use in receipt["devices"][:MOST_DEVICES]]
     return bounded
 
 
@@ -89,6 +91,8 @@ def _within(use: DeviceUse, seconds: float) -> DeviceUse:
         "energy_joules": _at_most(use.get("energy_joules"), seconds * _MOST_WATTS),
         "idle_seconds": _at_most(use.get("idle_seconds"), seconds),
     }
+    if "node" in use:
+        bounded["node"] = _cut(use["node"], _LONGEST_NAME)
     if "share" in use:
         bounded["share"] = _at_most(use["share"], 1.0) or 1
     if "series" in use:
