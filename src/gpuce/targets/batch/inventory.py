@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import cycle
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuce.model.attempt import Receipt
 from gpuce.model.device import ALLOCATED, DRAINED, FREE, memory_suffices, model_matches
 from gpuce.model.errors import Refused, suggestion
 from gpuce.model.job import JobSpec
@@ -202,6 +204,23 @@ def node_names(listed: str) -> list[str]:
             names += [f"{before}{number:0{len(first)}}{after}" for number in numbers]
         names += [before] * (not ranges)
     return names
+
+
+def cards_by_node(
+    receipt: Receipt, listed: str | None, each_node: bool
+) -> Iterator[tuple[str, str, int | None]]:
+    """The node, kind and number of each card that a job has. `listed` are its nodes, if the scheduler has said."""
+    nodes, cards = node_names(listed or receipt.get("node") or ""), receipt.get("devices", [])
+    if each_node:
+        for card, anywhere in zip(cards, cycle(nodes), strict=False):
+            node = card.get("node") or anywhere
+            if not listed or node in nodes:
+                yield node, card.get("kind", "gpu"), card.get("index")
+        return
+    for place, node in enumerate(nodes):
+        for card in cards:
+            # Only the first node has a shepherd to tell their numbers.
+            yield node, card.get("kind", "gpu"), None if place else card.get("index")
 
 
 def device_rows(
