@@ -1,4 +1,4 @@
-"""A job's payload and its reply: a private file that goes to the program, and one that comes back. Neither is parsed."""
+"""A job's payload and its reply: a private file that goes to the program, and one that comes back."""
 
 # A payload's name among the files that are copied or sent, and a reply's among the outputs that can be fetched.
 PAYLOAD, REPLY = ".gpuce-payload", ".gpuce-reply"
