@@ -16,7 +16,15 @@ from gpuce.system.snapshot import Snapshot
 
 # In the environment of a job's processes, so that they can be found when their shepherd is gone.
 MARK = "GPUCE_MARK"
-_SERVICES = (b"gpuce-daemon", b"gpuce-shepherd", b"gpuce-reader", b"gpuce-guardian", b"gpuce-asker")
+_SERVICES = (
+    b"gpuce-daemon",
+    b"gpuce-shepherd",
+    b"gpuce-reader",
+    b"gpuce-guardian",
+    b"gpuce-asker",
+    b"gpuce-nodes",
+    b"gpuce-visit",
+)
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 # Fields of /proc/PID/stat, counted from the one after the name.
 _STATE, _PARENT, _SESSION, _CPU, _START = 0, 1, 3, slice(11, 15), 19
