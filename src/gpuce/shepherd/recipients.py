@@ -18,7 +18,7 @@ _RUNNERS = {"make", "gmake", "xargs"}
 _FORWARDERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("accelerate", "deepspeed", "deepspeed.launcher.launch"),
-    *("mpirun", "mpiexec", "prterun", "timeout"),
+    *("mpirun", "mpiexec", "prterun", "timeout", "snakemake"),
     *("uv", "uvx", "micromamba", "mamba", *_RUNNERS),
 }
 
