@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from gpuce.api.types import Entrance
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
@@ -31,6 +32,7 @@ from gpuce.targets.batch.batches import array_limit, make_batch
 from gpuce.targets.batch.checking import check, expressed_by
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.diagnosis import diagnose
+from gpuce.targets.batch.entering import entrance_of
 from gpuce.targets.batch.follower import Followers
 from gpuce.targets.batch.forecasts import Forecasts
 from gpuce.targets.batch.handover import Submitter
@@ -71,6 +73,7 @@ class BatchTarget(Target[BatchHandle]):
         site.spawn(self._followers.run())
         self.expresses = expressed_by(self._cluster.scheduler)
         self.changes_time_limits = self.kind.sets_time_limits
+        self.can_be_entered = self.kind.enters_jobs
         self._last_checked = self._cluster.scheduler
 
     def configure(self, settings: BatchSettings) -> None:
@@ -200,6 +203,9 @@ class BatchTarget(Target[BatchHandle]):
     async def refresh(self, attempts: Sequence[ScheduledAttempt]) -> None:
         for group in by_cluster(one for one in attempts if one.job.native_id is not None):
             await self._followers.of(group[0].job.submission).refresh(group)
+
+    async def entrance(self, job: StoredJob, name: str) -> Entrance | None:
+        return await entrance_of(self._cluster, job, name)
 
     async def find_lost(self, submission: Submission, marked: Mapping[StoredJob, int]) -> list[FoundAttempt]:
         return await self._submitter.find_lost(submission)
