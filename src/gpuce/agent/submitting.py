@@ -21,6 +21,7 @@ from gpuce.formats import sweep
 from gpuce.formats.options import canonical
 from gpuce.formats.table import as_table
 from gpuce.model.errors import NoProgram, Refused
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.placeholders import expand_folder, names_in
 from gpuce.model.sandbox import scheme_of
 from gpuce.submitting import submission
@@ -70,6 +71,7 @@ class FarSubmitter:
             raise
         if job["sandbox"] is not None and job["batch"] is None:
             _remove(note)  # The daemon has the inputs now, and nobody else would delete the copy.
+            _remove(workspace.own(PAYLOAD))
         return accepted
 
     def variables(self) -> dict[str, str]:
@@ -86,6 +88,8 @@ def _request(job: TravellingJob, top: str | None, environ: dict[str, str]) -> Jo
     options = canonical(job["options"], "job")
     # The copy is private already, whatever this host's defaults say.
     options["snapshot"] = False
+    if top is not None and "payload" in options:
+        options["payload"] = f"{top}/{PAYLOAD}"
     # A parameter counts only in the option, and a script's own --chdir only without it.
     parts = os.path.normpath(job["folder"]).split("/")
     fixed = next((place for place, part in enumerate(parts) if names_in(part)), len(parts))

@@ -17,7 +17,7 @@ GPU_MODES = ("default", "exclusive_process", "exclusive_thread", "prohibited")
 
 OptionName = Literal[
     "gpus", "gpu_model", "gpu_mem", "share", "gpu_vendor", "gpu_mode", "mics", "isolate", "cpus", "mem", "time",
-    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env", "no_directives", "snapshot",
+    "name", "cwd", "stdout", "stderr", "env", "env_file", "clean_env", "no_directives", "snapshot", "payload",
     "image", "runtime", "mount", "entrypoint",
     "priority", "after", "after_any", "after_each", "retries", "resume_on", "max_resumes", "max_running",
     "grace", "signal", "notify", "notify_command", "key",
@@ -189,6 +189,14 @@ GROUPS = {
             "no_directives", switch, None, "ignore a script's #SBATCH lines", remote="always", change="never"
         ),
         Option("snapshot", switch, None, "run the project's files as they are now", change="never"),
+        Option(
+            "payload",
+            text,
+            "FILE",
+            "give it a private copy as $GPUCE_PAYLOAD, and keep its $GPUCE_REPLY",
+            remote="always",
+            change="never",
+        ),
     ],
     "containers": [
         Option("image", image, "REF", "run in this image; the command is then optional", remote="always"),
@@ -416,6 +424,7 @@ class JobOptions(TypedDict, total=False):
     clean_env: bool
     no_directives: bool
     snapshot: bool
+    payload: Path
     input: Path | Sequence[Path]
     output: str | Sequence[str]
     image: str

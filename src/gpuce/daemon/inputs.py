@@ -1,4 +1,4 @@
-"""A sandbox at submission: whether its transfers can be made, and copies of its local files. These block."""
+"""A sandbox and a payload at submission: whether transfers can be made, and copies of local files. These block."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from gpuce.model.errors import GpuceError, Refused, TooLarge
 from gpuce.model.job import JobSpec
+from gpuce.model.payloads import MOST_BYTES, PAST_THE_LIMIT, PAYLOAD
 from gpuce.model.sandbox import is_plain_path, scheme_of
 from gpuce.model.units import format_size
 from gpuce.settings.sections import TransferSettings
@@ -42,8 +43,8 @@ def local_inputs(spec: JobSpec) -> dict[str, str]:
     return {name: source for name, source in inputs if not scheme_of(source)}
 
 
-def copy(paths: dict[str, str], folder: str, most_bytes: float) -> None:
-    """Returns once the copies are on the disk."""
+def copy(paths: dict[str, str], folder: str, most_bytes: float, mode: int | None = None) -> None:
+    """Returns once the copies are on the disk. Without a `mode`, each has its file's."""
     with suppress(OSError):  # Copying it says what is wrong.
         _check_size(sum(map(os.path.getsize, paths.values())), most_bytes)
     size = 0
@@ -60,12 +61,21 @@ def copy(paths: dict[str, str], folder: str, most_bytes: float) -> None:
                     _check_size(size := size + len(piece), most_bytes)
                     copied.write(piece)
                 copied.flush()
-                os.fchmod(copied.fileno(), os.fstat(source.fileno()).st_mode & 0o777)
+                os.fchmod(copied.fileno(), mode or os.fstat(source.fileno()).st_mode & 0o777)
                 os.fsync(copied.fileno())
         except OSError as error:
             raise GpuceError(f"cannot copy the input file {path} to {folder}: {error.strerror}") from None
     for inner in (*_folders_of(paths), ""):
         disk.sync_folder(f"{folder}/{inner}")
+
+
+def copy_payload(spec: JobSpec, folder: str, most_bytes: float) -> None:
+    assert spec.payload is not None
+    check_input(path := os.path.join(spec.cwd, spec.payload), owners.open_to_read)
+    with suppress(OSError):
+        if os.path.getsize(path) > MOST_BYTES:
+            raise TooLarge(f"the payload {PAST_THE_LIMIT}")
+    copy({PAYLOAD: path}, folder, min(most_bytes, MOST_BYTES), mode=0o600)
 
 
 def _check_size(size: int, most: float) -> None:

@@ -50,6 +50,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stderr: str | None = None
     clean_env: bool = False
     snapshot: bool = False
+    # The file that it was copied from.
+    payload: str | None = None
 
     gpus: int = 1
     gpu_model: str | None = None

@@ -49,6 +49,8 @@ def submission(
         cwd = _working_folder(environ)
         folder = os.path.join(cwd, str(options.get("cwd", "")))
         commit = (commit_around(folder) if "cwd" in options else None) or commit_around(cwd)
+    if isinstance(payload := options.get("payload"), str):
+        options["payload"] = os.path.join(cwd, os.path.expanduser(payload))
     if inputs or outputs or (sandbox and sandbox["inputs"]):
         sandbox = _with_files(sandbox or {"inputs": [], "outputs": []}, inputs, outputs, folder)
     request: JobRequest = {
