@@ -16,9 +16,10 @@ def use_rows(job: JobView) -> list[tuple[str, str | None]]:
     """For `show`."""
     usage = job["usage"]
     rows: list[tuple[str, str | None]] = [("used", _gpu_use(usage)), ("host use", _host_use(usage))]
+    nodes = {gpu["uuid"]: f" of {gpu['node']}" for gpu in job["gpus"] if gpu.get("node")}
     for device in usage["devices"]:
         if device["series"]:
-            rows.append((f"GPU {device['index']}", _device_use(device)))
+            rows.append((f"GPU {device['index']}{nodes.get(device['uuid'], '')}", _device_use(device)))
     if job["state"] == "running" and usage["idle_seconds"]:
         rows.append(("idle", f"for the last {format_duration(usage['idle_seconds'])}"))
     reasons: dict[str, list[str]] = {}

@@ -7,6 +7,7 @@ from math import ceil
 from gpuce.api.options import OptionName
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
+from gpuce.model.receipts import MOST_DEVICES
 
 DESCRIBE_GPUS: set[OptionName] = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
 NEED_IMAGE: set[OptionName] = {"runtime", "mount"}
@@ -19,6 +20,10 @@ def check(spec: JobSpec, signal_spelt: str = "signal") -> None:
         raise Refused("--runtime, --mount and --entrypoint are for containers, so they need --image")
     if spec.share and (not spec.gpu_mem or spec.gpu_mode):
         raise Refused("--share needs --gpu-mem, which is the job's part, and cannot set a --gpu-mode for all")
+    if spec.each_node and spec.pack:
+        raise Refused("--each-node and --pack cannot be used together; leave one out")
+    if spec.each_node and (spec.gpus + spec.mics) * spec.nodes > MOST_DEVICES:
+        raise Refused(f"--each-node meters at most {MOST_DEVICES:,} devices; leave it out, and use srun")
     if spec.signal and spec.signal[1] >= (spec.time or 0):
         raise Refused(f"{signal_spelt}: the warning comes before the time limit, so it needs a longer --time")
 

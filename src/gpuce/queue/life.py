@@ -157,9 +157,10 @@ def outcome(receipt: Receipt, stop: StopRequest | None) -> Show:
         return Show(
             {"cancelled": State.CANCELLED, "lost": State.LOST}.get(cause, State.FAILED), cause, message
         )
+    where = f" on {node}" if (node := receipt.get("failed_on")) else ""
     if (number := receipt.get("signal")) is not None:
-        return Show(State.FAILED, "signal", f"killed by {signal_name(number)}")
-    return Show(State.FAILED, "exit_code", f"exited with status {receipt.get('exit_code')}")
+        return Show(State.FAILED, "signal", f"killed by {signal_name(number)}{where}")
+    return Show(State.FAILED, "exit_code", f"exited with status {receipt.get('exit_code')}{where}")
 
 
 def _unstarted_state(life: Life) -> Literal["waiting", "held"]:

@@ -77,14 +77,15 @@ def has_times(database: Database, row: tuple[Any, ...]) -> bool:
 
 
 def holdings_of(job: StoredJob, receipt: Receipt) -> tuple[HeldDevices, ...]:
-    """A receipt tells of the first node only, so the other nodes' devices are held but not measured."""
+    """Without `each_node` a receipt tells of the first node only, and the others' devices are not measured."""
     spec = job.spec
+    nodes = 1 if spec.each_node and receipt.get("devices") else spec.nodes
     # Where a node showed no driver, the job held its devices all the same.
     unseen = [DeviceUse(kind="gpu")] * spec.gpus + [DeviceUse(kind="mic")] * spec.mics
     by_model: dict[tuple[str | None, str], list[DeviceUse]] = {}
     for device in receipt.get("devices") or unseen:
         by_model.setdefault((device.get("model"), device.get("kind") or "gpu"), []).append(device)
-    return tuple(_holding(*key, devices, spec.nodes) for key, devices in by_model.items())
+    return tuple(_holding(*key, devices, nodes) for key, devices in by_model.items())
 
 
 @cache

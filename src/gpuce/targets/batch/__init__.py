@@ -2,6 +2,7 @@
 
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec
+from gpuce.targets.batch.eachnode import NodeLauncher
 from gpuce.targets.batch.scheduler import (
     Assignment,
     Batch,
@@ -26,6 +27,7 @@ __all__ = [
     "Handover",
     "JobSpec",
     "Node",
+    "NodeLauncher",
     "Origin",
     "Refused",
     "Scheduler",

@@ -49,6 +49,8 @@ def make_batch(
         "limit_command": scheduler.limit_command,
         "starts_bare": scheduler.starts_bare,
     }
+    if first.spec.each_node:
+        allocation["node_launcher"] = msgspec.to_builtins(scheduler.node_launcher)
     orders = [order_for(job, site.home, site.settings) for job in jobs]
     folder = f"{site.home.submission_folder(first.submission.id)}/{tag}"
     for order in orders:

@@ -36,7 +36,7 @@ from gpuce.targets.batch.entering import entrance_of
 from gpuce.targets.batch.follower import Followers
 from gpuce.targets.batch.forecasts import Forecasts
 from gpuce.targets.batch.handover import Submitter
-from gpuce.targets.batch.inventory import HeldCard, device_rows, node_names
+from gpuce.targets.batch.inventory import HeldCard, cards_by_node, device_rows
 from gpuce.targets.batch.scheduler import BatchSettings, Scheduler
 from gpuce.targets.batch.shell import NotInstalled
 from gpuce.targets.described import request_comments
@@ -252,11 +252,8 @@ class BatchTarget(Target[BatchHandle]):
         label = f"job {job.id} " + (
             f"of {job.submission.owner.user}" if self.site.home.system else f"({job.name})"
         )
-        for place, node in enumerate(node_names(listed or receipt.get("node") or "")):
-            for card in receipt.get("devices", []):
-                # Only the first node has a shepherd to tell their numbers.
-                number = None if place else card.get("index")
-                yield node, HeldCard(job.id, label, card.get("kind", "gpu"), model, number, job.spec.share)
+        for node, kind, number in cards_by_node(receipt, listed, job.spec.each_node):
+            yield node, HeldCard(job.id, label, kind, model, number, job.spec.share)
 
     async def traits(self, environ: Mapping[str, str]) -> Traits:
         scheduler, shell = await self._cluster.call(self._cluster.session, environ)

@@ -110,10 +110,11 @@ def vouched_progress(claimed: Receipt, seen: Sightings, spec: JobSpec) -> Receip
 
 
 def as_granted(claimed: Receipt, gpus: int | None, spec: JobSpec) -> list[DeviceUse]:
-    """As many devices as the scheduler gave. A receipt has one node's, which count once for each of `spec.nodes`."""
-    each = spec.gpus if gpus is None else min(gpus / spec.nodes, _MOST_GPUS_ON_A_NODE)
+    """As many devices as the scheduler gave. A receipt that has one node's counts once for each of `spec.nodes`."""
+    covered = spec.nodes if spec.each_node else 1
+    each = spec.gpus * covered if gpus is None else min(gpus * covered / spec.nodes, _MOST_GPUS_ON_A_NODE)
     devices = []
-    for kind, count in ("gpu", math.ceil(each)), ("mic", spec.mics):
+    for kind, count in ("gpu", math.ceil(each)), ("mic", spec.mics * covered):
         named = [one for one in claimed.get("devices", ()) if one.get("kind", "gpu") == kind][:count]
         devices += [DeviceUse(**one) for one in named + [DeviceUse(kind=kind)] * (count - len(named))]
     for device in devices:
