@@ -8,6 +8,7 @@ import os
 from gpuce.api.options import Options
 from gpuce.api.requests import JobRequest, RemoteJob, SandboxRequest, ScriptText
 from gpuce.model.errors import Refused
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.sandbox import scheme_of
 from gpuce.system.inputs import check_input
 from gpuce.system.localtext import from_daemon
@@ -20,6 +21,8 @@ def remote_job(request: JobRequest, upload: str) -> RemoteJob:
         options.setdefault("target", request["default_target"])
     if "cwd" in options:
         raise Refused("a remote job runs in a sandbox, so leave out --cwd; --input sends files there")
+    if "payload" in options:
+        options["payload"] = PAYLOAD
     environ = request["context"]["environ"]
     options["env"] = [with_value(one, environ) for one in options.get("env", ())]
     sandbox: SandboxRequest = request["sandbox"] or {"inputs": []}
@@ -56,6 +59,8 @@ def local_inputs(request: JobRequest) -> dict[str, str]:
         for name, source in (request["sandbox"]["inputs"] if request["sandbox"] else ())
         if not scheme_of(source)
     }
+    if payload := request["options"].get("payload"):
+        paths[PAYLOAD] = from_daemon(str(payload))
     for path in paths.values():
         check_input(path)
     return paths

@@ -25,6 +25,7 @@ from gpuce.connections.sitetoken import SiteToken
 from gpuce.connections.travel.places import own_state_folder
 from gpuce.model.attempt import PACKED_PROJECT
 from gpuce.model.errors import GpuceError, NotFound, Refused, TooLarge, Unauthorized, Unreachable
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.units import format_size
 
 # Without one of these, a job could be neither followed nor stopped.
@@ -118,7 +119,7 @@ class ServiceConnection(RestConnection):
                 _check_size("the project, packed,", archive.tell(), room)
                 with self._troubles():
                     self.put_input(upload, PACKED_PROJECT, archive, executable=False)
-            return
+            manifest = {name: version for name, version in manifest.items() if name == PAYLOAD}
         _check_size("the input sandbox", sum(version.size for version in manifest.values()), room)
         for name, version in manifest.items():
             with copy.open(version.content) as file, self._troubles():

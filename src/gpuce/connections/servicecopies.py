@@ -27,6 +27,7 @@ from gpuce.connections.travel.contents import ContentStore
 from gpuce.connections.travel.sandboxes import gather
 from gpuce.model.errors import NotFound, Refused
 from gpuce.model.ids import to_ranges
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.states import FINAL
 from gpuce.system import disk
 from gpuce.workspace.freezing import sync_copy
@@ -93,6 +94,8 @@ class KeptCopy:
     def pack(self, archive: BinaryIO) -> None:
         with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=3) as members:
             for path, version in sorted(self.manifest().items()):
+                if path == PAYLOAD:
+                    continue  # It is uploaded by itself.
                 member = tarfile.TarInfo(path)
                 member.type, member.mode = _TAR_TYPES[stat.S_IFMT(version.mode)], version.mode & 0o777
                 member.mtime = version.written // 10**9

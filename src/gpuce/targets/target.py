@@ -58,6 +58,7 @@ BY_SHEPHERD = frozenset(
         "entrypoint",
         "sandbox",
         "snapshot",
+        "payload",
     }
 )
 

@@ -47,6 +47,14 @@ def of_inputs(paths: Mapping[str, str]) -> Luggage:
     return Luggage("job", manifest, lambda name: [paths[name]])
 
 
+def with_inputs(luggage: Luggage, paths: Mapping[str, str]) -> Luggage:
+    """With more files at its top, such as a payload."""
+    return luggage._replace(
+        manifest=luggage.manifest | of_inputs(paths).manifest,
+        places=lambda path: [paths[path]] if path in paths else luggage.places(path),
+    )
+
+
 def of_project(
     project: str,
     files: Manifest,

@@ -78,6 +78,10 @@ class ContentStore:
             os.unlink(self._path(content))
         raise ContentLost
 
+    def drop(self, content: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path(content))
+
     def drop_spoilt(self, contents: Iterable[str]) -> None:
         for content in contents:
             with suppress(ContentLost):

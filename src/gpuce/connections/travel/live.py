@@ -66,6 +66,7 @@ def send_project(
         luggage = choosing.of_inputs(local_inputs(request))
     else:
         luggage = _luggage(request, project, folder, state, list(setup["folders"]) if setup else [], send)
+        luggage = choosing.with_inputs(luggage, local_inputs(request))
     if request["sandbox"] is None and any(
         value for name, value in request["options"].items() if name in _WAITS
     ):

@@ -15,6 +15,7 @@ from gpuce.daemon.request import Request
 from gpuce.formats.options import canonical
 from gpuce.model.errors import Forbidden, Refused
 from gpuce.model.parsers import text, word
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.placeholders import names_in
 from gpuce.model.sandbox import Sandbox, inner_path, scheme_of
 from gpuce.settings import Settings
@@ -43,6 +44,8 @@ def request_for(
             variable["name"] for variable in job["file_variables"] if not variable["pieces"]
         ]:
             raise ValueError(f"the variable {name} needs a value, as NAME=VALUE")
+        if options.get("payload", PAYLOAD) != PAYLOAD:
+            raise ValueError(f"payload: upload it as {PAYLOAD}, and give that name")
         _confine_streams(options)
         sandbox = _confined(msgspec.convert(job["sandbox"], Sandbox), settings)
     except (ValueError, msgspec.ValidationError) as error:

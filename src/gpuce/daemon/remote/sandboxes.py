@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import BinaryIO
@@ -16,10 +17,12 @@ from gpuce.daemon.binding import Binding, bind
 from gpuce.daemon.remote import files
 from gpuce.model.errors import Forbidden, GpuceError, Refused
 from gpuce.model.job import StoredJob
+from gpuce.model.payloads import REPLY
 from gpuce.model.states import FINAL
 from gpuce.shepherd.sandbox import OUTPUT
 from gpuce.system import owners, ownertasks
 from gpuce.targets.orders import log_paths
+from gpuce.targets.payloads import reply_file
 from gpuce.targets.target import Site
 
 
@@ -68,11 +71,22 @@ class SandboxHandlers:
             return await files.on_disk(files.list_plain, f"{self._site.home.job_folder(job.id)}/{OUTPUT}")
 
     async def open_output(self, caller: Caller, params: OutputParams) -> BinaryIO:
+        if params["name"] == REPLY:
+            return await self._open_reply(caller, await self._own(caller, params["job"]))
         job = await self._ended(caller, params["job"])
         folder = self._site.home.job_folder(job.id)
         path = files.output_path(f"{folder}/{OUTPUT}", params["name"])
         async with _as_owner(caller, job):
             return await asyncio.to_thread(files.open_plain, path, folder)
+
+    async def _open_reply(self, caller: Caller, job: StoredJob) -> BinaryIO:
+        if not job.spec.payload or job.state not in FINAL:
+            raise Refused(
+                f"job {job.id} " + (f"is still {job.state}" if job.spec.payload else "has no payload")
+            )
+        path = reply_file(job, self._site.home)
+        async with _as_owner(caller, job):
+            return await asyncio.to_thread(files.open_plain, path, os.path.dirname(path))
 
     async def _own(self, caller: Caller, word: str) -> StoredJob:
         job = await self._find_job(caller, word)

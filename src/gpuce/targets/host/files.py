@@ -15,6 +15,7 @@ import msgspec
 from gpuce.api import copies
 from gpuce.api.requests import SandboxRequest
 from gpuce.connections.base import Connection
+from gpuce.connections.replies import keep_reply
 from gpuce.connections.travel import choosing, fetching
 from gpuce.connections.travel.fetching import Destination, shown
 from gpuce.connections.travel.guarding import guarded_paths
@@ -23,11 +24,13 @@ from gpuce.connections.travel.sending import make_copy
 from gpuce.home import Home
 from gpuce.model.errors import GpuceError, NotFound, Refused
 from gpuce.model.job import StoredJob, Submission
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.placeholders import expand
 from gpuce.model.sandbox import Sandbox, scheme_of
 from gpuce.shepherd.sandbox import INPUTS, OUTPUT
 from gpuce.system import disk
 from gpuce.targets.host.settings import HostSettings
+from gpuce.targets.payloads import payload_file, reply_file
 from gpuce.targets.workspaces import frozen_project
 from gpuce.workspace.landing import Landing
 from gpuce.workspace.layout import Workspace, folders_above
@@ -40,6 +43,8 @@ def send(connection: Connection, submission: Submission, settings: HostSettings,
     """Makes its private copy there, unless that has been done. Returns warnings."""
     try:
         luggage = _luggage(submission, settings, home)
+        if submission.spec.payload:
+            luggage = choosing.with_inputs(luggage, {PAYLOAD: payload_file(submission, home)})
     except Refused:
         # Its jobs may be running there, and then a refusal would be taken for their end.
         with suppress(NotFound):
@@ -80,10 +85,12 @@ def bring_back(
 
 
 def gather_outputs(connection: Connection, job: StoredJob, home: Home) -> list[str]:
-    """Puts an ended job's output sandbox where a local job's would be, and sends on what has a destination here.
+    """Puts an ended job's reply and outputs where a local job's would be, and sends on what has a destination here.
 
     Returns warnings.
     """
+    if job.spec.payload and job.native_id is not None:
+        keep_reply(connection, int(job.native_id), reply_file(job, home))
     if job.spec.sandbox is None or job.native_id is None:
         return []
     kept = f"{home.job_folder(job.id)}/{OUTPUT}"

@@ -272,7 +272,7 @@ class HostFollower:
             receipt["warnings"] = [*receipt.get("warnings", ()), mirror.warning]
         if message := receipt.get("message"):
             receipt["message"] = self._in_our_ids(message)
-        if job.spec.sandbox is not None and not told["again"]:
+        if (job.spec.sandbox is not None or job.spec.payload) and not told["again"]:
             try:
                 gather = partial(files.gather_outputs, job=job, home=self._target.site.home)
                 if warnings := await self._link.use(gather):

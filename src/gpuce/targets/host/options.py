@@ -7,6 +7,7 @@ from typing import Any
 
 from gpuce.api.options import Options
 from gpuce.formats.optiontext import as_typed
+from gpuce.model.payloads import PAYLOAD
 
 # This queue sees to these, or says them in the host's own terms.
 _NOT_PASSED_ON = frozenset(
@@ -18,6 +19,8 @@ _NOT_PASSED_ON = frozenset(
 def options_for_host(values: Options, earlier: Mapping[str, Any]) -> dict[str, Any]:
     """As a job file has them, over those that it was to be given `earlier`. None takes one away."""
     options = {**earlier, **changes_for_host({name: values[name] for name in values if name != "env"})}
+    if "payload" in options:
+        options["payload"] = PAYLOAD
     return {name: value for name, value in options.items() if value is not None}
 
 
