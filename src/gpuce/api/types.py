@@ -25,6 +25,8 @@ class AssignedGpu(TypedDict):
     index: int | None
     uuid: str | None
     model: str | None
+    # Only with `--each-node`.
+    node: NotRequired[str | None]
 
 
 class DeviceUsageView(TypedDict):

@@ -95,10 +95,12 @@ def attempt_view(job: StoredJob, number: int, receipt: Receipt, start: LogStart 
 
 
 def _gpus(receipt: Receipt) -> list[AssignedGpu]:
-    return [
-        {"index": gpu.get("index"), "uuid": gpu.get("uuid"), "model": gpu.get("model")}
-        for gpu in receipt.get("devices", [])
-    ]
+    gpus: list[AssignedGpu] = []
+    for gpu in receipt.get("devices", []):
+        gpus.append({"index": gpu.get("index"), "uuid": gpu.get("uuid"), "model": gpu.get("model")})
+        if "node" in gpu:
+            gpus[-1]["node"] = gpu["node"]
+    return gpus
 
 
 def size_of(view: JobView) -> int:

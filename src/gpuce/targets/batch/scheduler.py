@@ -15,6 +15,7 @@ from gpuce.model.job import JobSpec
 from gpuce.model.traits import Traits
 from gpuce.settings.values import Duration, Size
 from gpuce.targets.batch import launch
+from gpuce.targets.batch.eachnode import NodeLauncher
 from gpuce.targets.batch.shell import Shell
 
 _State = Literal["waiting", "held", "running", "suspended", "ended", "unknown"]
@@ -227,6 +228,8 @@ class Scheduler(ABC):
     # `resolve` may say so for one submission, as `shared_folder`.
     shared_folder: bool = True
     assignment: Assignment = Assignment()
+    # With one, and with `each_node` in `expresses`, a program can be started on all of a job's nodes.
+    node_launcher: NodeLauncher | None = None
     # Shell text by which a job asks for its own `Status.time_limit`, on its node. It prints that, and may add
     # the time used, each as seconds or `[[DAYS-]HOURS:]MINUTES:SECONDS`. The limit may be `UNLIMITED`.
     limit_command: str | None = None
