@@ -184,3 +184,22 @@ def test_the_exit_status_tells_what_went_wrong(gpuce):
     assert "unit" in gpuce("run", "--wait-limit", 30, "--", "true", status=125).stderr
     retried = gpuce("run", "--retries", 2, "--", "sh", "-c", "echo $GPUCE_ATTEMPT; exit 3", status=3)
     assert retried.stdout == "1\n2\n3\n"
+
+
+def test_the_end_of_a_run_does_not_hang_up_on_a_group_that_no_shell_controls(gpuce):
+    script = """
+        sleep 900 >/dev/null 2>&1 & trap 'kill -KILL $!' EXIT; kill -STOP $!
+        until grep -q '^State:.T' /proc/$!/status; do sleep 0.02; done
+        "$@" run --retries 1 -- sh -c 'echo $GPUCE_ATTEMPT; test $GPUCE_ATTEMPT = 2'
+        grep -c '^State:.T' /proc/$!/status
+    """
+    assert (
+        gpuce.execute("sh", "-c", script, "sh", *gpuce.program, start_new_session=True).stdout == "1\n2\n1\n"
+    )
+
+
+def test_a_signal_to_the_callers_group_reaches_the_program_and_spares_its_shepherd(gpuce):
+    with gpuce.start("run", "--", "sh", "-c", "echo ready; exec sleep 900", start_new_session=True) as run:
+        assert run.stdout.readline() == "ready\n"
+        os.killpg(run.pid, signal.SIGKILL)
+    assert gpuce.finish(1)["signal"] == signal.SIGKILL

@@ -14,6 +14,7 @@ from gpuce.connections.channel import Channel
 from gpuce.devices import claims
 from gpuce.model.attempt import AttachMessage, BecomeMessage, Order
 from gpuce.model.loading import load
+from gpuce.shepherd.anchor import anchored
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.events import Event, Events
 from gpuce.shepherd.link import Link
@@ -81,6 +82,11 @@ def serve_foreground(job: int, group: int, mask: set[int]) -> bool:
     # Out of that group, so that the terminal's signals reach the program once and do not stop us.
     os.setpgid(0, 0)
     tree.become_subreaper()
+    with anchored(group):
+        return _serve(job, submitter, group, mask)
+
+
+def _serve(job: int, submitter: int, group: int, mask: set[int]) -> bool:
     link = Link(None)
     shepherd = Shepherd(Events(link), process_group=group)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)

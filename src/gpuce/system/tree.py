@@ -24,6 +24,7 @@ _SERVICES = (
     b"gpuce-asker",
     b"gpuce-nodes",
     b"gpuce-visit",
+    b"gpuce-anchor",
 )
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 # Fields of /proc/PID/stat, counted from the one after the name.
