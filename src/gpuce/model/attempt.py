@@ -237,6 +237,8 @@ class Order(TypedDict, total=False):
     script: ScriptOrder
     # For `--snapshot`. `cwd` is then in its copy.
     workspace: WorkspaceOrder
+    # The copy of its `--payload`.
+    payload: str
     cwd: str
     # None leaves the shepherd's own stream to the program.
     stdout: str | None

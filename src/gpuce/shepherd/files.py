@@ -9,6 +9,7 @@
 .limit      A symbolic link whose text is the time limit that the job's scheduler now lists, in seconds.
 .from       A symbolic link whose text says where in the logs its output begins, if it adds to them. This one stays.
 .result.json, .done   The program may make these; see `answers`. A result that cannot be used is left for its owner.
+.gpuce-reply   What a program with a payload has replied; see `payload`. This one stays.
 
 A shepherd of 0.1.1 makes its mark as a symbolic link, writes a `.receipt`, and puts no token in anything.
 What is read here was written by the job's owner, so its shape is still to be checked.
@@ -26,6 +27,7 @@ from contextlib import suppress
 from typing import NamedTuple, cast
 
 from gpuce.model.attempt import Receipt
+from gpuce.model.payloads import REPLY
 from gpuce.system import disk
 
 MARK, PROGRESS, CANCEL, _STATUS, _OLD_RECEIPT = ".taken", ".progress", ".cancel", ".status", ".receipt"
@@ -39,7 +41,7 @@ RESULT, DONE = ".result.json", ".done"
 # Every file that an attempt may leave, with those that a write by rename leaves if it is cut short.
 SUFFIXES = (
     *(MARK, PROGRESS, CANCEL, _LIMIT, _STATUS, _OLD_RECEIPT, COPIED, UNCOPIED, FETCHED),
-    *(_FROM, SCRIPT, RESULT, DONE),
+    *(_FROM, SCRIPT, RESULT, DONE, REPLY),
     *(suffix + ".new" for suffix in (PROGRESS, _OLD_RECEIPT, COPIED)),
 )
 

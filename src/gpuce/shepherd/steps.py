@@ -21,6 +21,7 @@ STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
     "gpuce.shepherd.packed:Unpacking": lambda order: "project" in order["spec"].get("sandbox", ()),
     "gpuce.shepherd.snapshot:InCopy": lambda order: "workspace" in order,
+    "gpuce.shepherd.payload:Payload": lambda order: "payload" in order,
     "gpuce.shepherd.script:ScriptStart": lambda order: "script" in order,
     "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],
     "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"] or "isolate" in order,

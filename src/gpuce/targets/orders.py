@@ -23,6 +23,7 @@ from gpuce.settings import Settings
 from gpuce.shepherd.sandbox import WORK
 from gpuce.shepherd.script import from_variable
 from gpuce.targets.jobfiles import context_file, files_of, prefix_of
+from gpuce.targets.payloads import payload_file
 from gpuce.targets.workspaces import workspace_of
 
 # Many scripts begin by changing to it.
@@ -101,6 +102,8 @@ def order_for(job: StoredJob, home: Home, settings: Settings) -> Order:
         line = order["command"][-1]
         order["line"] = line + _WAIT if ends_in_background(line) else line
         order["command"] = ["sh", "-c", _BASH_OR_SH, order["line"]]
+    if job.spec.payload:
+        order["payload"] = payload_file(job.submission, home)
     if script := job.spec.script:
         _add_script(order, script, job)
     if workspace := workspace_of(job.submission, home):
