@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # The distributions in pure Python that gpuce uses there. What they need in turn goes too.
-NEEDED = "httpx", "lark", "nvidia-ml-py", "rich", "textual", "tomlkit", "webencodings"
+NEEDED = "cloudpickle", "httpx", "lark", "nvidia-ml-py", "rich", "textual", "tomlkit", "webencodings"
 _COMPILED = ".pyc", ".so", ".dylib"
 # For a distribution that does not list its files, as Debian's do not.
 _MODULES = {"nvidia_ml_py": "pynvml", "markdown_it_py": "markdown_it", "linkify_it_py": "linkify_it"}
