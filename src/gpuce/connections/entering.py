@@ -6,7 +6,6 @@ import socket
 import subprocess
 import tempfile
 import threading
-from contextlib import suppress
 from typing import Protocol
 
 from gpuce.api import calls
@@ -16,8 +15,8 @@ from gpuce.connections.base import Connection
 from gpuce.connections.streams import FarStream
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.system import door
+from gpuce.system.splicing import SocketEnd
 
-_PIECE = 1 << 18
 _MOST_SAID = 2000
 
 
@@ -33,33 +32,12 @@ class Passage(Protocol):
     def close(self) -> None: ...
 
 
-class NearPassage:
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-
-    def read(self) -> bytes:
-        with suppress(OSError):
-            return self._socket.recv(_PIECE)
-        return b""
-
-    def write(self, data: bytes) -> bool:
-        with suppress(OSError):
-            self._socket.sendall(data)
-            return True
-        return False
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
-
-
 def enter(connection: Connection, job: int, which: Door) -> Passage | None:
     """None if its door is not open at present. `connection` is to the queue that runs the job, here or over SSH."""
     wanted: calls.DoorParams = {"job": str(job), "door": which}
     if connection.url is None:
         opened = open_door(connection, wanted)
-        return None if opened is None else NearPassage(opened)
+        return None if opened is None else SocketEnd(opened)
     if not connection.url.startswith("ssh://"):
         raise Refused("a job cannot be entered through a service; use --server ssh://, or log in there")
     stream = connection.call(OPEN_DOOR, wanted)
