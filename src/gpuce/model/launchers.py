@@ -1,9 +1,10 @@
-"""Finding the script behind an interpreter or a launcher. It only names jobs, so a wrong guess harms nothing."""
+"""Finding the script behind an interpreter or a launcher. A wrong guess at that only misnames a job."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile
 from typing import NamedTuple
 
 
@@ -75,6 +76,10 @@ _LAUNCHERS = {
     "octave": _Launcher(valued="-p --path", inline="--eval"),
 }
 _SCRIPT_ENDINGS = ".py", ".sh", ".R", ".jl"
+# These start a program's tasks on all the nodes of a job.
+_SPREADING = frozenset({"srun", "mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun"})
+_KEYWORDS = frozenset({"if", "then", "elif", "else", "while", "until", "do", "{", "!"})
+_OWN_RANK = r"\$\{?(NODE_RANK|PET_NODE_RANK)\b"
 # In a line for the shell, these only prepare for the command that matters.
 _PREPARING = frozenset(
     {"cd", "pushd", "source", ".", "export", "set", "unset", "module", "ml", "mkdir", "ulimit", "conda"}
@@ -100,6 +105,29 @@ def program_of_line(line: str) -> str:
     commands = list(_commands(line))
     others = (words[0] for words in commands if words[0] not in _PREPARING)
     return _script_among(commands) or next(others, None) or (line.split(maxsplit=1) or [""])[0]
+
+
+def starts_tasks(command: Sequence[str]) -> bool:
+    """Whether it has the likes of `srun` start its work on every node, so that it must itself start only once."""
+    words = list(command[:MOST_WORDS])
+    while words and words[0].rpartition("/")[2] not in _SPREADING:
+        launcher = _launcher(words[0])
+        if launcher is _SHELL and "-c" in (_last_of_bundle(_SHELL, word) for word in words[1:3]):
+            return text_starts_tasks("\n".join(word for word in words[1:] if not word.startswith("-")))
+        words = _launched(launcher, words[1:]) if launcher else []
+    return bool(words)
+
+
+def text_starts_tasks(text: str) -> bool:
+    """The same for shell text. What reads its node's rank knows that it runs on every node."""
+    commands = (words for line in text.splitlines() for words in _commands(line))
+    return not re.search(_OWN_RANK, text) and any(
+        starts_tasks(list(dropwhile(_is_before_the_program, words))) for words in commands
+    )
+
+
+def _is_before_the_program(word: str) -> bool:
+    return word in _KEYWORDS or bool(re.match(_ASSIGNMENT, word))
 
 
 def _script_among(commands: list[list[str]]) -> str | None:

@@ -15,11 +15,15 @@ _OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL", "GPUCE_BEFORE_SETUP", "GPUCE_BEF
 _OF_THE_LOGIN = ("PATH", "HOME", "USER", "LOGNAME")
 
 
+def is_the_schedulers(name: str, outer: OuterVariables) -> bool:
+    return f"{name}=".startswith(tuple(outer["prefixes"]))
+
+
 def is_outer(name: str, outer: OuterVariables) -> bool:
     """Whether a submitter's variable describes the job or node that the submitter is in."""
     if name in outer["kept"]:
         return False
-    return f"{name}=".startswith(tuple(outer["prefixes"])) or name in (*outer["devices"], *outer["names"])
+    return is_the_schedulers(name, outer) or name in (*outer["devices"], *outer["names"])
 
 
 def job_environment(
@@ -31,7 +35,7 @@ def job_environment(
     """
     environ = {name: value for name, value in submitted.items() if not is_outer(name, outer)}
     for name, value in node.items():
-        if f"{name}=".startswith(tuple(outer["prefixes"])) or is_outer(name, outer) or name in _OF_THE_NODE:
+        if is_the_schedulers(name, outer) or is_outer(name, outer) or name in _OF_THE_NODE:
             environ[name] = value
         elif name in outer["kept"]:
             environ.setdefault(name, value)

@@ -112,7 +112,7 @@ class Attempt:
             self._guarded(step.end)
         if probe.is_probe(self):
             self._guarded(lambda: probe.report(self))
-        self._report()
+        self.report()
         self.receipt["ended_at"] = time.time()
         claims.release(self.claims)
         self._close_files()
@@ -191,7 +191,7 @@ class Attempt:
 
     def save_progress(self, wait: bool = False) -> None:
         """It is left out while the last one is still being written."""
-        self._report()
+        self.report()
         self._saved_progress, progress = True, copy.deepcopy(self.receipt)
         path, token = self.order["files"], self.order["token"]
         self._saving.start(lambda: files.write_progress(path, token, {**self.answers.so_far(), **progress}))
@@ -260,6 +260,10 @@ class Attempt:
     def after_program(self) -> None:
         """The job still has its devices, and its steps have not ended."""
 
+    def idle_elsewhere(self) -> float:
+        """For how long the job's devices on other nodes have all been idle."""
+        return inf
+
     def bind(self) -> None:
         self.receipt["devices"] = [
             {
@@ -319,7 +323,8 @@ class Attempt:
         for action in self.child_setup:
             action()
 
-    def _report(self) -> None:
+    def report(self) -> None:
+        """Brings the receipt up to date."""
         self.receipt["seconds"] = time.monotonic() - self._began
         self.receipt["cpu_seconds"] = round(self.supervisor.cpu_seconds(), 6)
         if self.supervisor.ever_warned:

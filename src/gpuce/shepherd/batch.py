@@ -146,6 +146,9 @@ class BatchAttempt(Attempt):
             # The scheduler holds them for the job, although this node cannot say which they are.
             counts = {"gpu": self.order["spec"].get("gpus", 1), "mic": self.order["spec"].get("mics", 0)}
             self.receipt["devices"] = [{"kind": kind} for kind, count in counts.items() for _ in range(count)]
+        self.announce_start()
+
+    def announce_start(self) -> None:
         self.save_progress(wait=True)
         self.leave_note("started")
 
@@ -154,7 +157,7 @@ class BatchAttempt(Attempt):
             self.supervisor.obey({"do": "cancel"})
         elif (now := time.monotonic()) >= self._look_at:
             self._look_at = now + _CANCEL_CHECK_SECONDS
-            self._looking.start(self._look_for_word)
+            self._looking.start(self.look_for_word)
         if (limit := self._told_limit) is not None and limit != self._heeded_limit:
             self._heeded_limit = limit
             self._follow(timelimit.LimitReport(limit, None))
@@ -185,7 +188,7 @@ class BatchAttempt(Attempt):
             timelimit.followed(self.order["spec"]["time"], answer.limit), answer.used
         )
 
-    def _look_for_word(self) -> None:
+    def look_for_word(self) -> None:
         if files.is_asked_to_cancel(self.order["files"]):
             self._cancelled = True
             self.shepherd.events.wake()

@@ -198,6 +198,8 @@ class Meter(Step):
         states = {status[b"State"] for status in statuses}
         # A shell whose child was stopped between vfork and exec waits for it in the kernel, and never shows as stopped.
         self._suspended = states <= {b"T"} or states == {b"T", b"D"}
+        if not states and "each_node" in self.attempt.order["spec"]:
+            self._suspended = False  # The job runs on, and its other nodes may start tasks here.
         self._list_at = time.monotonic() + (time.thread_time() - started) / _LISTING_SHARE
 
     def _mind_idleness(self) -> None:
@@ -206,9 +208,11 @@ class Meter(Step):
             for gauge in self._gauges.values():
                 gauge.idle_seconds = None
         idle = min(gauge.idle_seconds or 0 for gauge in self._gauges.values())
+        idle = min(idle, self.attempt.idle_elsewhere())
         stop = self._settings.get("stop_idle") or inf
         warn = min(self._settings.get("warn_idle") or stop / 2, stop)
-        its = "its GPU was" if len(self._gauges) == 1 else "all its GPUs were"
+        only_one = len(self._gauges) == 1 and self.attempt.idle_elsewhere() == inf
+        its = "its GPU was" if only_one else "all its GPUs were"
         if idle >= warn:
             rule = f"; after {format_duration(stop)} a job is stopped" if stop < inf else ""
             self.attempt.warn(f"{its} idle for {format_duration(warn)}{rule}")

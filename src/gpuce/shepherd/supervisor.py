@@ -53,6 +53,10 @@ class Supervisor:
         self.limit_stands: Callable[[], bool] = lambda: True
         # Whether the job has had its warning signal, from us or through us. A longer limit does not undo that.
         self.ever_warned = False
+        # Are told of the warning before the time limit, and of each signal from outside that is for the program.
+        self.on_warning: Callable[[], None] = lambda: None
+        self.on_signal: Callable[[int], None] = lambda number: None
+        self._has_other_nodes = "each_node" in order["spec"]
         self._events = events
         self._warn = warn
         self._tick = tick
@@ -84,6 +88,11 @@ class Supervisor:
 
     def cpu_seconds(self) -> float:
         return self._reaped_cpu + tree.cpu_seconds(self.processes())
+
+    @property
+    def program_has_failed(self) -> bool:
+        """Of the one that is being watched, whose other processes may still be there."""
+        return bool(self._program and self._status)
 
     def watch(self, pid: int) -> int:
         """The wait status of a program, once it and all that it started have gone."""
@@ -139,10 +148,26 @@ class Supervisor:
             if self.keeper and self.keeper.pid:
                 self._signal_program(message["number"] - signal.SIGRTMIN)
         elif message["do"] == "signal":
-            # These two are how a scheduler, or a person, asks for a checkpoint.
-            number = message["number"]
-            if number not in (signal.SIGUSR1, signal.SIGUSR2) or not self._signal_catchers(number):
-                self._signal_program(number)
+            self.on_signal(message["number"])
+            self.pass_to_program(message["number"])
+
+    def pass_to_program(self, number: int) -> None:
+        # These two are how a scheduler, or a person, asks for a checkpoint.
+        if number not in (signal.SIGUSR1, signal.SIGUSR2) or not self._signal_catchers(number):
+            self._signal_program(number)
+
+    def give_warning(self) -> None:
+        self.on_warning()
+        if self._signal_catchers(signal.Signals[self._warning]):
+            self.ever_warned = True
+        elif self._program or not self._has_other_nodes:
+            self._warn(f"{self._warning} was not sent, since none of its processes had a handler for it")
+
+    def end_orphans(self) -> None:
+        """Stops what a shepherd that was our child has left running, and waits for it."""
+        self._childless = False
+        self._terminate()
+        self._end_leftovers(False, 0)
 
     def stop(self, cause: str, message: str) -> None:
         """SIGTERM, the grace, then SIGKILL. The first cause is the one that is reported."""
@@ -200,10 +225,7 @@ class Supervisor:
             return
         if self._warning and not self._warned and now >= self._next_due:
             self._warned = True
-            if self._signal_catchers(signal.Signals[self._warning]):
-                self.ever_warned = True
-            else:
-                self._warn(f"{self._warning} was not sent, since none of its processes had a handler for it")
+            self.give_warning()
         if now >= self._deadline:
             self.stop("timeout", f"reached its time limit of {format_duration(self._limit)}")
 
