@@ -57,6 +57,8 @@ class Supervisor:
         self.on_warning: Callable[[], None] = lambda: None
         self.on_signal: Callable[[int], None] = lambda number: None
         self._has_other_nodes = "each_node" in order["spec"]
+        # Whether the programs that it watches lead sessions of their own, as on a terminal of the shepherd's.
+        self.in_own_session = False
         self._events = events
         self._warn = warn
         self._tick = tick
@@ -110,7 +112,7 @@ class Supervisor:
                 self.keeper.release()
                 if self.cause is not None:
                     self._kill_at = time.monotonic() + self._grace
-        self._end_leftovers(self._status == 0, os.getsid(0))
+        self._end_leftovers(self._status == 0, pid if self.in_own_session else os.getsid(0))
         self._program = 0
         return self._status
 
