@@ -16,6 +16,8 @@ from gpuce.system.snapshot import Snapshot
 
 # In the environment of a job's processes, so that they can be found when their shepherd is gone.
 MARK = "GPUCE_MARK"
+# The name of a shepherd's child beneath which `gpuce attach` runs a command.
+VISIT = "gpuce-visit"
 _SERVICES = (
     b"gpuce-daemon",
     b"gpuce-shepherd",
@@ -23,7 +25,7 @@ _SERVICES = (
     b"gpuce-guardian",
     b"gpuce-asker",
     b"gpuce-nodes",
-    b"gpuce-visit",
+    VISIT.encode(),
     b"gpuce-anchor",
 )
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
@@ -59,8 +61,8 @@ def become_subreaper(on: bool = True) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, on)
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, SIGKILL)
+def die_with_parent(number: int = SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def set_traceable(on: bool) -> None:
@@ -96,6 +98,13 @@ def descendants(roots: Iterable[int], services: bool = False) -> list[int]:
         ]
         found += parents
     return found
+
+
+def visitors(shepherd: int) -> list[int]:
+    """What its job's owner runs beside the job. It is not the job's program, but its use of a card is the job's."""
+    beneath = descendants([shepherd], services=True)
+    helpers = [pid for pid in beneath if _read(f"/proc/{pid}/comm").strip() == VISIT.encode()]
+    return descendants(pid for pid in helpers if _parent_of(pid) == shepherd)
 
 
 def survivors(token: str, session: int | None) -> list[int]:
