@@ -1,8 +1,11 @@
 """What a job inherits from its submitter. It is apart from the other documents, since `submit` loads it."""
 
-from typing import Any, Optional, TypedDict
+from typing import Any, Literal, Optional, TypedDict
 
 from gpuce.model.variables import FileVariable
+
+# What `run` says of its standard input. A job for which it is `needed` is refused where it cannot be given.
+RunInput = Literal["offered", "needed"]
 
 
 class HostsRequest(TypedDict):
@@ -29,6 +32,7 @@ class Context(TypedDict, total=False):
     for_host: HostsRequest
     # It came over REST, so `environ` is not its submitter's.
     remote: bool
+    run_input: RunInput
     umask: int
     nice: int
     affinity: list[int]
