@@ -4,12 +4,14 @@ It passes every other call on to that host's daemon. The two ends may be of diff
 ever added.
 """
 
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from gpuce.api.calls import Call
 from gpuce.api.handover import HandedBatch
+from gpuce.api.parameters import Parameter
 from gpuce.api.requests import SandboxRequest, ScriptText, SweepParams, SweepTable
 from gpuce.api.types import Accepted, Preview
+from gpuce.model.context import RunInput
 from gpuce.model.variables import FileVariable
 
 
@@ -46,6 +48,7 @@ class TravellingJob(TypedDict):
     commit: str | None
     # It is to start only once `run` has come for it with a terminal.
     foreground: bool
+    run_input: Annotated[RunInput | None, Parameter(None)]
     # Set if another queue hands it over.
     batch: HandedBatch | None
     nonce: str

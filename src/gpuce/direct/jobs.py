@@ -34,6 +34,7 @@ def travelling_job(request: JobRequest, copy: str | None, folder: str, on: str |
         "vo": job["vo"],
         "commit": request["commit"],
         "foreground": request["foreground"],
+        "run_input": request["context"].get("run_input"),
         "batch": None,
         "nonce": request["nonce"],
     }

@@ -140,7 +140,7 @@ class Container(Step):
             cdi=cdi,
             scratch=scratch,
             input="foreground" in spec or attempt.streams[0] is not None,
-            terminal=not any(attempt.streams) and all(map(os.isatty, (0, 1, 2))),
+            terminal=all(os.isatty(stream or own) for own, stream in enumerate(attempt.streams)),
             limits=order.get("cgroup"),
         )
 

@@ -92,6 +92,7 @@ def _without_files(
         "vo": None,
         "commit": None,
         "foreground": False,
+        "run_input": context.get("run_input"),
         "batch": batch,
         "nonce": os.urandom(16).hex(),
     }
