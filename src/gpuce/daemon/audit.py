@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 # These change nothing, although their scopes do not say so.
 _LOOKING = (
     *(calls.MAY_SUBMIT, calls.PREVIEW, calls.PREVIEW_REMOTE, calls.BEGIN_UPLOAD, calls.DISCARD_UPLOAD),
-    *(calls.DOCTOR, calls.SERVE_LIMITS, calls.TOKENS, calls.LEASES, calls.BANS, calls.AUDIT),
+    *(calls.DOCTOR, calls.SERVE_LIMITS, calls.TOKENS, calls.LEASES, calls.BANS, calls.AUDIT, calls.ENTRANCE),
 )
 _ON_JOBS = (
     calls.SUBMIT,
