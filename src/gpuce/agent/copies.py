@@ -24,6 +24,7 @@ from gpuce.api.copies import COPY_NAME, CopyOrder, FileParcel, MissingContents
 from gpuce.connections.travel.contents import DAY, ContentLost, ContentStore
 from gpuce.connections.travel.places import own_state_folder
 from gpuce.model.errors import GpuceError, NotFound, Refused
+from gpuce.model.payloads import PAYLOAD
 from gpuce.model.sandbox import is_plain_path
 from gpuce.system import disk
 from gpuce.workspace.freezing import sync_copy
@@ -83,6 +84,8 @@ class Copies:
                     needed = [one.content for one in manifest.values() if stat.S_ISREG(one.mode)]
                     if not (missing := self._store.missing(needed)):
                         self._build(order["copy"], order["name"], manifest, links)
+                        if PAYLOAD in manifest:
+                            self._store.drop(manifest[PAYLOAD].content)  # It is to go with its job.
                     break
                 except ContentLost:
                     # A power failure spoils many at once.

@@ -191,6 +191,7 @@ class HTCondor(Scheduler):
             "error": "log.$(task)",
             "should_transfer_files": "NO",
             **({} if shared else transfer.COMMANDS),
+            **(transfer.WITH_PAYLOAD if spec.payload and not shared else {}),
         }
         lines = [f"{name} = {value}" for name, value in commands.items() if value]
         options = _native(spec.native)

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 from gpuce.model.attempt import Order
+from gpuce.model.payloads import PAYLOAD, REPLY
 from gpuce.shepherd import files
 from gpuce.system import disk
 from gpuce.targets.batch import Batch, Tracked
@@ -28,6 +29,7 @@ COMMANDS = {
     "stream_output": "true",
     "stream_error": "true",
 }
+WITH_PAYLOAD = {"transfer_input_files": f"{COMMANDS['transfer_input_files']}, {PAYLOAD}"}
 WITHOUT_STREAMING = "-append", "stream_output = false", "-append", "stream_error = false"
 # Here no file in the state folder prevents a second start, and a crash may lose the count of starts.
 # The count of shadows is stored before the job is sent to its slot, by when the job counts as running.
@@ -41,7 +43,11 @@ def pack(batch: Batch, environ: dict[str, str]) -> None:
     submitted = disk.read_json(batch.orders[0]["context"]) or {}
     kept = {key: submitted[key] for key in ("named", "referring", "umask", "script") if key in submitted}
     disk.write_json(f"{batch.folder}/context.json", {**kept, "environ": environ})
+    if payload := batch.orders[0].get("payload"):
+        os.symlink(payload, f"{batch.folder}/{PAYLOAD}")
     for task, order in enumerate(batch.orders, 1):
+        if payload:
+            order["payload"] = PAYLOAD
         order.update({"files": f"{_RETURNED}/{task}", "context": "context.json", "cwd": ""})
         order.update({"stdout": None, "stderr": None, "shared_logs": []})
         if allocation := order.get("allocation"):
@@ -77,8 +83,9 @@ def unpack(attempt: Tracked) -> None:
         message = f"its shepherd did not start on the node: {said or f'exit code {status.exit_code}'}"
         receipt = {"cause": "not_started", "message": message, "ended_at": time.time()}
     if receipt is not None:
-        with suppress(OSError):  # It is there only if it could not be used.
-            os.rename(returned + files.RESULT, order["files"] + files.RESULT)
+        for suffix in files.RESULT, REPLY:
+            with suppress(OSError):  # A result is there only if it could not be used.
+                os.rename(returned + suffix, order["files"] + suffix)
         files.write_receipt(order["files"], order["token"], receipt)
 
 
