@@ -3,11 +3,15 @@
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
-__all__ = ["Client", "Gpu", "GpuceError", "Job", "JobOptions", "Logs", "Refused", "Usage"]
+__all__ = [
+    "Client", "Executor", "Gpu", "GpuceError", "Job", "JobFailed", "JobFuture",
+    "JobOptions", "Logs", "Refused", "Usage",
+]  # fmt: skip
 
 
 if TYPE_CHECKING:
     from gpuce.client import Client, Gpu, GpuceError, Job, JobOptions, Logs, Refused, Usage
+    from gpuce.client.executor import Executor, JobFailed, JobFuture
 else:
 
     def __getattr__(name):
@@ -16,4 +20,8 @@ else:
             raise AttributeError(f"module 'gpuce' has no attribute {name!r}")
         from gpuce import client
 
-        return getattr(client, name)
+        if name in client.__all__:
+            return getattr(client, name)
+        from gpuce.client import executor
+
+        return getattr(executor, name)

@@ -16,13 +16,14 @@ from gpuce.api.calls import Stream, Verb, job_filter
 from gpuce.api.options import JobOptions, Options, Path, Value
 from gpuce.api.requests import SweepTable
 from gpuce.api.types import JobsExplanation, JobView, UsageReport
+from gpuce.client import watching
 from gpuce.client.records import Gpu, Job, Logs, Usage, gpu_from, job_from
 from gpuce.connections.base import Connection
 from gpuce.connections.opening import open_connection
 from gpuce.connections.outputs import fetch_outputs
 from gpuce.formats.options import canonical
 from gpuce.formats.sweep import MAX_JOBS, as_text
-from gpuce.model.errors import GpuceError, Refused
+from gpuce.model.errors import GpuceError, NotFound, Refused
 from gpuce.model.ids import to_ranges
 from gpuce.model.ordering import Ordering
 from gpuce.submitting import submission
@@ -150,11 +151,7 @@ class Client:
     def wait(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
         """The jobs, in the order given, once they have all ended. Raises TimeoutError after `timeout` seconds."""
         ids = _ids(jobs)
-        try:
-            deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        except TypeError:
-            raise Refused(f"timeout is a number of seconds, not {timeout!r}") from None
-        ranges = to_ranges(ids)
+        deadline, ranges = _deadline(timeout), to_ranges(ids)
         with self._connect() as connection:
             while True:
                 left = max(deadline - time.monotonic(), 0)
@@ -166,6 +163,19 @@ class Client:
                 view["id"]: view for view in connection.with_tails(connection.every_job(job_filter(ranges)))
             }
             return [job_from(found.get(job_id) or connection.show(job_id)) for job_id in ids]
+
+    def wait_any(self, jobs: Jobs, *, timeout: float | None = None) -> list[Job]:
+        """Those of your jobs that have ended, as soon as there is one. After `timeout` seconds, an empty list."""
+        ids, deadline, cursor = set(_ids(jobs)), _deadline(timeout), None
+        with self._connect() as connection:
+            while ids:
+                cursor = watching.next_change(connection, ids, cursor, max(deadline - time.monotonic(), 0))
+                _, ended, purged = watching.look(connection, ids)
+                if purged:
+                    raise NotFound(f"there is no job {min(purged)}; it may have been purged")
+                if ended or time.monotonic() >= deadline:
+                    return list(map(job_from, connection.with_tails(ended)))
+        return []
 
     def logs(self, job: Job | int, *, lines: int | None = None) -> Logs:
         """What the job has written so far, or each log's last `lines`. Bytes that are not UTF-8 are replaced."""
@@ -184,6 +194,13 @@ class Client:
             shown = connection.show(_plain(job))
             fetch = fetch_sandbox if is_on_a_host(connection, shown["target"]) else fetch_outputs
             return fetch(connection, shown, os.fspath(folder))
+
+    def reply(self, job: Job | int) -> bytes:
+        """What an ended job with a `payload` wrote into `$GPUCE_REPLY`."""
+        from gpuce.connections.replies import read_reply
+
+        with self._connect() as connection:
+            return read_reply(connection, connection.show(_plain(job))["id"])
 
     def results(self, jobs: Jobs, folder: Path | None = None) -> list[str]:
         """Brings back what jobs have written on hosts, into their project or `folder`, and returns the paths.
@@ -242,6 +259,28 @@ class Client:
         with self._connect() as connection:
             devices = connection.call(calls.GPUS, {"target": target, "environ": environ, "required": True})
         return list(map(gpu_from, devices))
+
+    def shares_folders(self, on: str | Sequence[str] | None = None) -> bool:
+        """Whether jobs on this target, on all of these, or on the default one see this machine's folders."""
+        from gpuce.direct.hosts import is_on_a_host
+
+        def preview(target: str, **options: Unpack[JobOptions]) -> str:
+            given = _canonical({**options, "gpus": 0, "on": target} if target else {**options, "gpus": 0})
+            request = submission(self._environ(), command=["true"], options=given)
+            return connection.call(calls.PREVIEW, request)["jobs"][0]["target"]
+
+        named = ",".join(map(as_text, _several(_plain(on or "")))) or self._environ().get("GPUCE_TARGET", "")
+        with self._connect() as connection:
+            for target in named.split(","):
+                if connection.url or is_on_a_host(connection, target):
+                    return False
+                if is_on_a_host(connection, target := preview(target, snapshot=False)):
+                    return False
+                try:
+                    preview(target, output="any")  # Only a shared folder can hold a sandbox.
+                except Refused:
+                    return False
+        return True
 
     def usage(
         self,
@@ -318,6 +357,13 @@ def _canonical(options: JobOptions) -> Options:
     if all(isinstance(job, int) for job in given.get("after_each", [""])):
         given["after_each"] = [" ".join(to_ranges(given["after_each"]))]  # They are one sweep's jobs.
     return given
+
+
+def _deadline(timeout: float | None) -> float:
+    try:
+        return time.monotonic() + (float("inf") if timeout is None else timeout)
+    except TypeError:
+        raise Refused(f"timeout is a number of seconds, not {timeout!r}") from None
 
 
 def _log(connection: Connection, job: JobView, stream: Stream, lines: int | None) -> str:

@@ -1,0 +1,199 @@
+"""The one thread that follows all of an executor's futures. It runs while any is unfinished."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Any, NoReturn
+
+from gpuce.api.calls import job_filter
+from gpuce.api.types import JobView
+from gpuce.client.executor.futures import JobFailed, JobFuture, finish, has_replied, value_of
+from gpuce.client.watching import ids_in, look, next_change
+from gpuce.connections.backoff import Backoff
+from gpuce.connections.base import Connection
+from gpuce.connections.replies import read_reply
+from gpuce.model.errors import GpuceError, NotFound, Refused, TooLarge
+from gpuce.model.ids import to_ranges
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 2
+# A job cannot be held while it is being handed to its target.
+_CANCEL_SECONDS = 10
+
+
+class FutureFollower:
+    """Whichever thread takes a job's futures out of `_unfinished` finishes them, and runs their callbacks."""
+
+    def __init__(self, connect: Callable[[], Connection]) -> None:
+        self._connect = connect
+        # The collector may close a `map` at any moment, which cancels its jobs.
+        self._lock = threading.RLock()
+        self._unfinished: dict[int, list[JobFuture[Any]]] = {}
+        self._thread: threading.Thread | None = None
+        self._has_callbacks = False
+
+    def follow(self, connection: Connection, ids: range) -> list[JobFuture[Any]]:
+        futures = [JobFuture[Any](job, self) for job in ids]
+        with self._lock:
+            for future in futures:
+                self._unfinished.setdefault(future.job, []).append(future)
+            is_following = self._thread is not None
+            if not is_following:
+                self._thread = threading.Thread(target=self._run, name="gpuce.Executor", daemon=True)
+                self._thread.start()
+        if is_following:
+            # The thread wakes for a change, and these may have had their last.
+            try:
+                self._update(connection, set(ids))
+            except GpuceError as error:
+                log.warning("gpuce cannot look at job %d yet: %s", ids[0], error)
+        return futures
+
+    def cancel(self, futures: Iterable[JobFuture[Any]] | None = None) -> None:
+        """Those that have not started, of these or of all. A hold decides that, where a cancel would stop any."""
+        with self._lock:
+            chosen = list(futures) if futures is not None else [own[0] for own in self._unfinished.values()]
+        if not _unstarted(chosen):
+            return
+        backoff = Backoff(0.05, 1, _CANCEL_SECONDS)
+        with self._connect() as connection:
+            while ids := _unstarted(chosen):
+                cancelled = _cancel_unstarted(connection, ids)
+                for future in chosen:
+                    if future.job in cancelled:
+                        Future.cancel(future)  # The thread may have taken it already.
+                for job in sorted(cancelled):
+                    self._finish_cancelled(job)
+                self._update(connection, ids - cancelled)
+                if _unstarted(chosen) and not backoff.pause():
+                    return
+
+    def join(self) -> None:
+        """Returns once every future has finished, and has run its callbacks."""
+        while thread := self._thread:
+            thread.join()
+
+    def stay_at_exit(self) -> None:
+        """Jobs go on without their caller, but callbacks would be lost."""
+        with self._lock:
+            if self._thread and not self._has_callbacks:
+                self._has_callbacks = True
+                atexit.register(self.join)
+
+    def _run(self) -> None:
+        complaint = None
+        while True:
+            try:
+                with self._connect() as connection:
+                    self._watch(connection)
+                return
+            except Exception as error:
+                if isinstance(error, Refused) or not isinstance(error, GpuceError):
+                    self._give_up(error)
+                else:
+                    # Not knowing is no ending.
+                    if complaint != (complaint := str(error)):
+                        log.warning("gpuce keeps trying to follow its jobs: %s", complaint)
+                    time.sleep(_PAUSE_SECONDS)
+                if self._has_finished():
+                    return
+
+    def _watch(self, connection: Connection) -> None:
+        cursor = None
+        while not self._has_finished():
+            if ids := self._ids():
+                cursor = next_change(connection, ids, cursor, inf)
+                self._update(connection, self._ids())
+
+    def _ids(self) -> set[int]:
+        with self._lock:
+            return set(self._unfinished)
+
+    def _has_finished(self) -> bool:
+        with self._lock:
+            if not self._unfinished and self._thread is threading.current_thread():
+                self._thread, self._has_callbacks = None, False
+                atexit.unregister(self.join)
+            return self._thread is not threading.current_thread()
+
+    def _update(self, connection: Connection, ids: set[int]) -> None:
+        running, ended, purged = look(connection, ids)
+        with self._lock:
+            for future in (one for job in running for one in self._unfinished.get(job, ())):
+                if _unstarted([future]):
+                    future.set_running_or_notify_cancel()
+        for job in ended:
+            if job["state"] == "cancelled" and not job["started_at"]:
+                self._finish_cancelled(job["id"])
+            else:
+                self._collect(connection, job)
+        for job_id in purged:
+            self._fail(job_id, f"job {job_id} was purged before its result had been fetched")
+
+    def _collect(self, connection: Connection, job: JobView) -> None:
+        try:
+            reply = read_reply(connection, job["id"]) if has_replied(job) else b""
+        except TooLarge as error:
+            self._fail(job["id"], f"job {job['id']}: {error}")
+        except Refused:
+            # It has just been retried, and is followed on, unless the refusal was for another reason.
+            if look(connection, {job["id"]}).ended:
+                raise
+        else:
+            self._finish(job["id"], partial(value_of, job, reply, partial(_log_tail, connection, job["id"])))
+
+    def _give_up(self, error: Exception) -> None:
+        for job in self._ids():
+            self._fail(job, f"job {job} goes on, but cannot be followed: {error}")
+
+    def _fail(self, job: int, message: str) -> None:
+        def fail() -> NoReturn:
+            raise JobFailed(message, job)
+
+        self._finish(job, fail)
+
+    def _finish_cancelled(self, job: int) -> None:
+        def fail() -> NoReturn:
+            raise CancelledError(f"job {job} was cancelled")
+
+        self._finish(job, fail, cancelled=True)
+
+    def _finish(self, job: int, outcome: Callable[[], Any], cancelled: bool = False) -> None:
+        with self._lock:
+            futures = self._unfinished.pop(job, [])
+        for future in futures:
+            # A future logs its callbacks' other exceptions, and this one would end the thread.
+            with suppress(SystemExit):
+                if cancelled:
+                    Future.cancel(future)
+            with suppress(SystemExit):
+                finish(future, outcome)
+
+
+def _unstarted(futures: Iterable[JobFuture[Any]]) -> set[int]:
+    return {future.job for future in futures if not (future.running() or future.done())}
+
+
+def _cancel_unstarted(connection: Connection, ids: set[int]) -> set[int]:
+    words = to_ranges(sorted(ids))
+    try:
+        connection.control("hold", job_filter(words))
+        return ids_in(connection.control("cancel", job_filter(words, states=["held"]))["changed"])
+    except NotFound:
+        return set()  # A look will find which has been purged.
+
+
+def _log_tail(connection: Connection, job: int) -> str | None:
+    try:
+        return connection.show(job)["log_tail"]
+    except GpuceError:
+        return None
