@@ -113,7 +113,9 @@ class _ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and value.__module__ == "__main__":
             return callers_class, (value.__qualname__, cloudpickle.dumps(value))
         if isinstance(value, BaseException) and not _survives(value):
-            arguments = value.args if can_be_pickled(value.args) else (str(value),)
+            # A group's members get this treatment in their turn.
+            keeps_args = isinstance(value, BaseExceptionGroup) or can_be_pickled(value.args)
+            arguments = value.args if keeps_args else (str(value),)
             attributes = {name: one for name, one in vars(value).items() if can_be_pickled(one)}
             return rebuilt_error, (type(value), arguments), attributes
         return super().reducer_override(value)
