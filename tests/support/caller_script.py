@@ -26,7 +26,7 @@ with gpuce.Executor(**json.loads(sys.argv[1])) as pool:
     large = pool.submit(train, 3, secret=b"9d1c" * 400_000)
     raising, crashing, placed = pool.sweep(lambda f: f(), [lambda: train(-1), os.abort, where])
     assert large.result() == (9, b"9d1c" * 400_000)
-    assert type(raising.exception()) is Diverged and "in train" in str(raising.exception().__cause__)
+    assert type(raising.exception()) is Diverged and "raise Diverged(x)" in str(raising.exception().__cause__)
     assert isinstance(crashing.exception(), gpuce.JobFailed) and "SIGABRT" in str(crashing.exception())
     assert placed.result()[2] == str(placed.job)
     print(json.dumps(placed.result()[:2]))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import linecache
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
+from types import CodeType
 from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
@@ -45,16 +48,19 @@ def write_payload(
         "cwd": os.path.realpath(cwd),
         "path": path,
         "own_path": [entry for entry in path if os.path.isabs(entry) and not _is_pythons(entry)],
+        "sources": {},
         "in_chunks": in_chunks,
         "most_bytes": MOST_BYTES,
     }
     limited, places = runner.LimitedFile(file, MOST_BYTES), []
     try:
         limited.write(bytes(runner.PLACE_BYTES))
-        for part in chain([surroundings, function], chunks):
+        for part in chain([function], chunks):
+            check_size(len(places))  # The arguments may be endless.
             places.append(file.tell())
-            check_size(len(places) - 2)  # The arguments may be endless.
-            _dump(part, limited)
+            _dump(part, _CallPickler(limited, surroundings["sources"]))
+        places.insert(0, file.tell())
+        pickle.dump(surroundings, limited)
         table = file.tell()
         limited.write(b"".join(place.to_bytes(runner.PLACE_BYTES) for place in places))
         limited.write(zipapp(surroundings["own_path"]))
@@ -95,9 +101,24 @@ def _is_pythons(entry: str) -> bool:
     return is_standard or not {"site-packages", "dist-packages", "lib-dynload"}.isdisjoint(entry.split("/"))
 
 
-def _dump(part: Any, file: runner.LimitedFile) -> None:
+class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It keeps the name of each function's file, which cloudpickle drops, and adds its lines to `sources`."""
+
+    def __init__(self, file: runner.LimitedFile, sources: dict[str, list[str]]) -> None:
+        super().__init__(file)
+        self._sources = sources
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, CodeType):
+            return super().reducer_override(value)
+        self._sources[value.co_filename] = linecache.getlines(value.co_filename)
+        # In later formats, the same code is not always the same bytes.
+        return marshal.loads, (marshal.dumps(value, 2),)
+
+
+def _dump(part: Any, pickler: _CallPickler) -> None:
     try:
-        cloudpickle.dump(part, file)
+        pickler.dump(part)
     except (runner.PastTheLimit, OSError):
         raise
     except Exception as error:

@@ -6,6 +6,7 @@ A payload has the place of a table, a row of pickles, the table of their places,
 
 from __future__ import annotations
 
+import linecache
 import os
 import pickle
 import sys
@@ -29,6 +30,8 @@ class Surroundings(TypedDict):
     path: list[str]
     # The part of `path` that does not belong to that Python.
     own_path: list[str]
+    # The lines of the scripts and cells whose functions were pickled, by their names.
+    sources: dict[str, list[str]]
     # Whether a job has a list of calls, and returns a list.
     in_chunks: bool
     most_bytes: int
@@ -57,6 +60,9 @@ def main(number: int) -> None:
     surroundings: Surroundings = _part(payload, 0)
     sys.argv[:] = surroundings["argv"]
     sys.path[:] = [*_search_path(surroundings), payload]
+    for name, lines in surroundings["sources"].items():
+        linecache.cache[name] = 0, None, lines, name
+    sys.excepthook = traceback.print_exception  # The built-in one knows only files.
     most_bytes = surroundings["most_bytes"]
     try:
         function, calls = _load_call(payload, number)
