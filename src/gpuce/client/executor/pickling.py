@@ -52,7 +52,7 @@ def write_payload(
         "in_chunks": in_chunks,
         "most_bytes": MOST_BYTES,
     }
-    limited, places = runner.LimitedFile(file, MOST_BYTES), []
+    limited, places = runner.LimitedFile(file, MOST_BYTES), list[int]()
     try:
         limited.write(bytes(runner.PLACE_BYTES))
         for part in chain([function], chunks):
