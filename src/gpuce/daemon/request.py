@@ -153,7 +153,8 @@ class Request:
         # What a repeat with the same key must match. Defaults may have changed since, so they are left out.
         self.identity = {
             "command": params["command"],
-            "options": typed,
+            # A payload is often in a temporary file, whose name differs each time.
+            "options": {**typed, "payload": True} if "payload" in typed else typed,
             "target": ",".join(targets_of(params, settings)),
             "cwd": self.spec.cwd,
             "parameters": self.parameters,

@@ -214,8 +214,8 @@ class Submitting:
     async def _with_copies(
         self, request: Request, draft: Submission, most_bytes: float
     ) -> AsyncIterator[tuple[Submission, str | None]]:
-        """With a folder for its project or its local input files, if it has any. That is removed unless it is moved."""
-        if not ((paths := inputs.local_inputs(request.spec)) or draft.project):
+        """With a folder for its project, input files or payload, if it has any. That is removed unless it is moved."""
+        if not ((paths := inputs.local_inputs(request.spec)) or draft.project or request.spec.payload):
             yield draft, None
             return
         folder = f"{self._incoming}/{draft.tag}"
@@ -224,9 +224,11 @@ class Submitting:
             async with self._copying[owners.current_uid()]:
                 if paths:
                     await asyncio.to_thread(inputs.copy, paths, folder, most_bytes)
-                else:
+                elif draft.project:
                     home = self._site.home
                     draft = await asyncio.to_thread(snapshots.take, draft, request, folder, home, most_bytes)
+                if request.spec.payload:
+                    await asyncio.to_thread(inputs.copy_payload, request.spec, folder, most_bytes)
             yield draft, folder
         finally:
             await asyncio.to_thread(owners.remove_folder, folder, owners.current_uid())
