@@ -307,6 +307,8 @@ class Receipt(TypedDict, total=False):
     # With `--each-node`, the node whose program's exit code or signal this is.
     failed_on: str | None
     devices: list[DeviceUse]
+    # Its `$GPUCE_PORT`.
+    port: int
     # How many CPUs it could use, if its target says.
     cpus: int | None
     cpu_seconds: float | None
@@ -406,4 +408,12 @@ class IdleMessage(TypedDict):
     idle: bool
 
 
-FromShepherd = Union[AttachMessage, EndedMessage, DeclinedMessage, IdleMessage]
+@final
+class PortMessage(TypedDict):
+    """The `$GPUCE_PORT` of the attempt with this token."""
+
+    port: int
+    token: str
+
+
+FromShepherd = Union[AttachMessage, EndedMessage, DeclinedMessage, IdleMessage, PortMessage]

@@ -277,6 +277,8 @@ class Attempt:
         ]
         base = self.environment(inherit="image" not in self.order["spec"])
         self.variables.update(own_variables(self, base))
+        if port := self.variables["GPUCE_PORT"]:
+            self.receipt["port"] = int(port)
         # The program holds the claims too, so they stand even if this shepherd is killed.
         lowest = min(_CLAIM_DESCRIPTOR, self.shepherd.context["limits"]["NOFILE"][0] // 2 + 52)
         self._claim_copies = [fcntl.fcntl(claim.fileno(), fcntl.F_DUPFD, lowest) for claim in self.claims]

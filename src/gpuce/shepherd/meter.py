@@ -20,6 +20,7 @@ from gpuce.shepherd import sharers
 from gpuce.shepherd.gauge import Gauge
 from gpuce.shepherd.sampler import Sample, Sampler
 from gpuce.shepherd.steps import Step
+from gpuce.system import tree
 
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
@@ -181,7 +182,10 @@ class Meter(Step):
         """Those of the device's processes that are the job's, or None if that cannot be told."""
         listed = {process.pid for process in sample.reading.processes or ()} | set(sample.loads or ())
         if not listed <= self._placed:
-            self._ours = (self._ours & listed) | set(self.attempt.supervisor.processes())
+            self._ours = (self._ours & listed) | {
+                *self.attempt.supervisor.processes(),
+                *tree.visitors(os.getpid()),
+            }
             self._placed |= listed
         # From inside a PID namespace, the driver's numbers name no process.
         if listed and not listed & self._ours and not any(os.path.exists(f"/proc/{pid}") for pid in listed):

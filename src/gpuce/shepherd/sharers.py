@@ -19,7 +19,7 @@ class ProcessOwners(NamedTuple):
 
 
 def sort_out(processes: Sequence[DeviceProcess], shares: Sequence[Share]) -> ProcessOwners:
-    families = {share: set(tree.descendants([share.pid])) for share in shares}
+    families = {share: {*tree.descendants([share.pid]), *tree.visitors(share.pid)} for share in shares}
     found = ProcessOwners({share: [] for share in shares}, [], [])
     for process in processes:
         owner = next((share for share, family in families.items() if process.pid in family), None)
