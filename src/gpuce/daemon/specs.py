@@ -11,6 +11,7 @@ from gpuce.model.receipts import MOST_DEVICES
 
 DESCRIBE_GPUS: set[OptionName] = {"gpu_model", "gpu_mem", "gpu_mode", "gpu_vendor"}
 NEED_IMAGE: set[OptionName] = {"runtime", "mount"}
+FOR_PACKING: set[OptionName] = {"pack", "pack_time"}
 
 
 def check(spec: JobSpec, signal_spelt: str = "signal") -> None:
@@ -20,6 +21,8 @@ def check(spec: JobSpec, signal_spelt: str = "signal") -> None:
         raise Refused("--runtime, --mount and --entrypoint are for containers, so they need --image")
     if spec.share and (not spec.gpu_mem or spec.gpu_mode):
         raise Refused("--share needs --gpu-mem, which is the job's part, and cannot set a --gpu-mode for all")
+    if spec.pack_time and not spec.pack:
+        raise Refused("--pack-time is the limit of a packed sweep's allocations, so it needs --pack")
     if spec.each_node and spec.pack:
         raise Refused("--each-node and --pack cannot be used together; leave one out")
     if spec.each_node and (spec.gpus + spec.mics) * spec.nodes > MOST_DEVICES:

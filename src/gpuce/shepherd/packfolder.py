@@ -1,0 +1,78 @@
+"""A pack's folder, through which a daemon gives orders to whichever allocation is free first.
+
+It has a file for each batch that may still have orders to take. The file's name says which batch, and its length says
+how many bytes of the batch's orders have been taken. A length is read and set in one step, even over NFS, and takes no
+room. It only spares the takers a search, since each attempt's mark decides who has it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import suppress
+from typing import BinaryIO
+
+from gpuce.model.attempt import Order
+from gpuce.system import disk
+
+# While it is there, the daemon has further jobs at hand.
+_MORE = "more"
+_BATCH = re.compile(r"[0-9]{18}\.(\w+)")
+
+
+def add_batch(folder: str, first_job: int, tag: str, is_last: bool) -> None:
+    """The batch's own folder, named by its tag, is beside the pack's."""
+    os.makedirs(folder, exist_ok=True)
+    for name in [f"{first_job:018}.{tag}"] + [_MORE] * (not is_last):
+        os.close(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600))
+    if is_last:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{folder}/{_MORE}")
+    disk.sync_folder(folder)
+    disk.sync_folder(os.path.dirname(folder))
+
+
+class WaitingOrders:
+    """One taker's view of them, in the order of their jobs."""
+
+    def __init__(self, folder: str) -> None:
+        self.are_more_coming = False
+        self._folder = folder
+        self._finished: set[str] = set()
+        self._batch = ""
+        self._orders: BinaryIO | None = None
+        # Where the first order begins and ends.
+        self._start = self._end = 0
+
+    def first(self) -> Order | None:
+        """The first that no other is known to have taken."""
+        while orders := self._orders or self._open_batch():
+            with suppress(FileNotFoundError), open(path := f"{self._folder}/{self._batch}", "rb") as taken:
+                self._start = max(self._start, os.fstat(taken.fileno()).st_size)
+                orders.seek(self._start)
+                if line := orders.readline():
+                    self._end = self._start + len(line)
+                    order: Order = json.loads(line)
+                    return order
+                os.unlink(path)
+            orders.close()
+            self._finished.add(self._batch)
+            self._orders, self._start = None, 0
+        return None
+
+    def drop_first(self) -> None:
+        """It has a mark, whoever made that."""
+        self._start = self._end
+        with suppress(OSError):
+            os.truncate(f"{self._folder}/{self._batch}", self._end)
+
+    def _open_batch(self) -> BinaryIO | None:
+        names = os.listdir(self._folder)
+        self.are_more_coming = _MORE in names
+        for name in sorted(set(names) - self._finished):
+            if batch := _BATCH.fullmatch(name):
+                path = f"{os.path.dirname(self._folder)}/{batch[1]}/orders"
+                self._batch, self._orders = name, open(path, "rb")  # noqa: SIM115
+                return self._orders
+        return None
