@@ -16,12 +16,14 @@ from gpuce.devices.idle import Thresholds, judge
 from gpuce.devices.machine import Machine
 from gpuce.model.attempt import Order
 from gpuce.model.device import FREE, UNHEALTHY, Device, Need
+from gpuce.model.loading import load
 from gpuce.model.units import format_duration
 from gpuce.shepherd import exits, files, inner, probe, timelimit
 from gpuce.shepherd.allocation import as_the_user_gave, assigned, is_outer, job_environment
 from gpuce.shepherd.attempt import Attempt, Shepherd
 from gpuce.shepherd.background import Background
 from gpuce.shepherd.events import Events
+from gpuce.shepherd.nodes import OTHER_NODE
 from gpuce.shepherd.steps import Failure
 from gpuce.system import door, tree
 from gpuce.system.interpreter import restore_locale
@@ -36,11 +38,16 @@ def main() -> None:
     if sys.argv[1].startswith(door.ENTER):
         door.relay(sys.argv[1].removeprefix(door.ENTER))
     restore_locale()
+    if sys.argv[1] == OTHER_NODE:
+        load("gpuce.shepherd.nodes.other:main")(*sys.argv[2:])
     with open("orders", "rb") as orders:
         order: Order = json.loads(next(islice(orders, int(sys.argv[1]) - 1, None)))
     # Without a shared folder, the job runs in the one that the scheduler made for it.
     order["cwd"] = order["cwd"] or os.getcwd()
     _wait_until_counted()
+    make_attempt = BatchAttempt
+    if "each_node" in order["spec"]:
+        make_attempt = load("gpuce.shepherd.nodes.first:with_understudy")(order)
     tree.become_subreaper()
     # The program stays in the script's process group, where the scheduler's own signals reach it.
     shepherd = Shepherd(Events())
@@ -53,7 +60,7 @@ def main() -> None:
     if not taken:
         print("gpuce: this attempt was cancelled, or has run before", file=sys.stderr)
         os._exit(1)
-    attempt = BatchAttempt(shepherd, order)
+    attempt = make_attempt(shepherd, order)
     receipt = attempt.run()
     try:
         attempt.write_receipt(durable=(receipt.get("seconds") or 0) > 10)

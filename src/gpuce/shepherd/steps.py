@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
 
 METER = "gpuce.shepherd.meter:Meter"
+# With `--each-node`, only the first node has the steps up to this one.
+_BRIEFING = "gpuce.shepherd.nodes.first:Briefing"
 # A step's class, and whether an order needs it. The module is imported only then.
 STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.sandbox:Staging": lambda order: "sandbox" in order["spec"],
@@ -23,9 +25,11 @@ STEPS: dict[str, Callable[[Order], object]] = {
     "gpuce.shepherd.snapshot:InCopy": lambda order: "workspace" in order,
     "gpuce.shepherd.payload:Payload": lambda order: "payload" in order,
     "gpuce.shepherd.script:ScriptStart": lambda order: "script" in order,
+    _BRIEFING: lambda order: "each_node" in order["spec"],
     "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],
     "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"] or "isolate" in order,
     "gpuce.shepherd.containers:Container": lambda order: "image" in order["spec"],
+    "gpuce.shepherd.nodes.member:Muster": lambda order: "each_node" in order["spec"],
     # Last, so that fetching files or an image does not count as idle time.
     METER: lambda order: True,
 }
@@ -61,4 +65,6 @@ class Step:
 
 
 def steps_for(attempt: Attempt) -> list[Step]:
-    return [load(path)(attempt) for path, wanted in STEPS.items() if wanted(attempt.order)]
+    paths = [path for path, wanted in STEPS.items() if wanted(attempt.order)]
+    start = paths.index(_BRIEFING) + 1 if "node_rank" in attempt.order else 0
+    return [load(path)(attempt) for path in paths[start:]]

@@ -24,7 +24,7 @@ from gpuce.targets.batch import (
     Status,
     Unreadable,
 )
-from gpuce.targets.slurm import deadline, entering, judging, listings, nodes, request, site
+from gpuce.targets.slurm import deadline, eachnode, entering, judging, listings, nodes, request, site
 from gpuce.targets.slurm.commands import UNREACHED, config, on, plain
 from gpuce.targets.slurm.exported import write_exported
 from gpuce.targets.slurm.settings import SlurmSettings
@@ -44,7 +44,7 @@ class Slurm(Scheduler):
     Settings = SlurmSettings
     expresses = frozenset(
         {"gpus", "gpu_model", "gpu_mem", "share", "mics", "cpus", "mem", "time", "nodes", "tasks_per_node"}
-        | {"priority", "queue", "account", "qos", "constraint", "native"}
+        | {"each_node", "priority", "queue", "account", "qos", "constraint", "native"}
     )
     verbs = frozenset({"cancel", "hold", "release", "suspend", "resume"})
     programs = ("sbatch", "squeue", "scancel", "scontrol")
@@ -59,6 +59,7 @@ class Slurm(Scheduler):
     answers_root = True
     lists_many_users = True
     assignment = Assignment(share_variable="SLURM_SHARDS_ON_NODE", node_variable="SLURMD_NODENAME")
+    node_launcher = eachnode.LAUNCHER
     starts_bare = True
     sets_time_limits = True
     enters_jobs = True
