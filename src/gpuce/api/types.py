@@ -455,6 +455,8 @@ class UsageFigures(TypedDict):
     gpu_hours: float
     used_gpu_hours: float | None
     wasted_gpu_hours: float | None
+    # Of the wasted hours, those in which allocations ran no job.
+    idle_gpu_hours: NotRequired[float]
     unmeasured_gpu_hours: float
     mean_utilization: float | None
     energy_kwh: float | None

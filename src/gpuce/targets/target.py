@@ -15,6 +15,7 @@ from msgspec import Struct, to_builtins
 from gpuce.api.options import Options
 from gpuce.api.types import Entrance
 from gpuce.home import Home
+from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import Receipt
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
@@ -68,8 +69,26 @@ def unexpressed(spec: JobSpec, expressed: frozenset[str]) -> list[str]:
     return [name for name in to_builtins(spec) if name not in expressed]
 
 
+class AllocationsLink(Protocol):
+    """What a target may ask of the ledger about allocations. They are opened, and reported on, as attempts are."""
+
+    def of(self, first_id: int) -> list[Allocation]:
+        """A submission's, until they are settled. One that has ended has no `life`."""
+
+    def last_serial(self, first_id: int) -> int: ...
+
+    def count(self, allocation: Allocation, job: StoredJob, receipt: Receipt) -> None:
+        """An attempt is about to be reported as having ended in it."""
+
+    def settle(self, allocation: Allocation) -> None:
+        """It has ended, and so have the attempts that it took, so it can be charged."""
+
+
 class QueueLink(Protocol):
     """What a target may ask of the queue."""
+
+    @property
+    def allocations(self) -> AllocationsLink: ...
 
     def line(self, target: Target[Any], depth: int) -> list[StoredJob]:
         """The jobs that may start if it has room, best first, with at most `depth` of any one request."""
@@ -276,6 +295,8 @@ class Target(ABC, Generic[H]):
         self.settings = settings
         # By the job's id. The queue keeps it up to date.
         self.attempts: dict[int, OpenAttempt[H]] = {}
+        # Likewise its allocations, by their tokens.
+        self.allocations: dict[str, OpenAttempt[H]] = {}
 
     def configure(self, settings: Any) -> None:
         """The settings have changed: its own, or the site's."""
@@ -321,6 +342,10 @@ class Target(ABC, Generic[H]):
     def weigh(self, job: StoredJob) -> float:
         """As how many GPUs a running job counts in its owner's fair share. A batch system keeps its own account."""
         return 0
+
+    def packs(self, job: StoredJob) -> bool:
+        """Whether it runs the job in an allocation, which then counts against the limits in the job's place."""
+        return False
 
     def throttles(self, job: StoredJob) -> bool:
         """Whether it keeps to the job's `max_running` by itself, among jobs that it is given together."""

@@ -279,6 +279,10 @@ class Scheduler(ABC):
         """Those that begin like `job_variables`, but that the submitter has set, and no job around the submitter."""
         return []
 
+    def longest_time(self, shell: Shell, spec: JobSpec) -> float | None:
+        """The highest `time` that the site allows such a job, if it tells. It bounds the allocations of `--pack`."""
+        return None
+
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         """The request in the site's words, as JSON data. Raises Refused for one that would never run.
 
