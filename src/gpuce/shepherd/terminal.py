@@ -1,0 +1,70 @@
+"""The step that gives a batch job the input of its `run`, on a terminal or a pipe, and ends a job that has lost it."""
+
+from __future__ import annotations
+
+import os
+from math import inf
+from typing import TYPE_CHECKING
+
+from gpuce.model.runinput import terminal_wait
+from gpuce.model.units import format_duration
+from gpuce.shepherd.leader import lead_session
+from gpuce.shepherd.steps import Failure, Step
+from gpuce.shepherd.switchboard import Switchboard
+from gpuce.system import door
+
+if TYPE_CHECKING:
+    from gpuce.shepherd.attempt import Attempt
+
+
+class GivingInput(Step):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._streams = list(attempt.streams)
+        self._needed = attempt.context.get("run_input") == "needed"
+        self._board: Switchboard | None = None
+
+    def begin(self) -> None:
+        attempt, log = self.attempt, self._streams[1]
+        if "run_input" not in attempt.context or log is None:
+            return
+        listener = door.listen(door.name_of(attempt.order["token"], "terminal"))
+        wait = terminal_wait({**attempt.context["environ"], **attempt.named})
+        board = self._board = Switchboard(listener, log, wait, attempt.shepherd.events.wake)
+        while not (board.greeting or board.lost or attempt.supervisor.cause):
+            attempt.supervisor.pause(1)
+        self.tick()
+        if not (greeting := board.greeting):
+            return
+        if greeting["taken"] and not greeting["terminal"]:
+            raise Failure("cancelled", "an earlier attempt has had its input, which cannot be given again")
+        attempt.streams[0] = board.programs_end
+        if greeting["terminal"]:
+            errors = self._streams[2]
+            shares_log = errors is not None and os.path.sameopenfile(log, errors)
+            attempt.streams[1] = board.programs_end
+            if shares_log or (greeting["errors_too"] and "stderr" not in attempt.order["spec"]):
+                attempt.streams[2] = board.programs_end
+            attempt.child_setup.append(lead_session)
+            attempt.supervisor.in_own_session = True
+
+    def tick(self) -> float:
+        if (board := self._board) and board.lost:
+            gone = f"its `gpuce run` was out of touch for {format_duration(board.patience)}"
+            if self._needed or board.is_relied_on:
+                self.attempt.supervisor.stop("cancelled", gone)
+            else:
+                self.attempt.warn(f"it had no input, since {gone}")
+        return inf
+
+    def end(self) -> None:
+        attempt = self.attempt
+        attempt.streams[:] = self._streams
+        if lead_session in attempt.child_setup:
+            attempt.child_setup.remove(lead_session)
+            attempt.supervisor.in_own_session = False
+        if board := self._board:
+            self._board = None
+            board.close()
+            if board.log_fault:
+                attempt.warn(f"some of its output is not in its log: {board.log_fault}")
