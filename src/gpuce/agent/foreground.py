@@ -1,4 +1,4 @@
-"""Starting a session: the host's side of a laptop's command, such as `gpuce run`, on a terminal or on pipes."""
+"""Starting the host's side of a laptop's `gpuce run`, on a terminal or on pipes."""
 
 from __future__ import annotations
 
@@ -13,20 +13,18 @@ from functools import partial
 
 from gpuce.agent.dispatch import Agent
 from gpuce.agent.streams import AgentStreams
-from gpuce.api.streams import LARGEST_PIECE, RUN_FOREGROUND, SessionStreams, Wiring
+from gpuce.api.streams import LARGEST_PIECE, RUN_FOREGROUND, ForegroundRequest, ForegroundStreams
 from gpuce.system.interpreter import python_command
+from gpuce.system.terminals import open_terminal
 
-_INPUT_MODES, _OUTPUT_MODES = 0, 1
-# Backspace then takes a whole character. Python has no name for it before 3.13.
-_IUTF8 = 0o40000
+_OUTPUT_MODES = 1
 
 
 def bind(agent: Agent, streams: AgentStreams) -> None:
-    agent.bind(RUN_FOREGROUND, partial(start_session, agent, streams, "gpuce.cli.hostsession:run_job"))
+    agent.bind(RUN_FOREGROUND, partial(_start, agent, streams))
 
 
-def start_session(agent: Agent, streams: AgentStreams, function: str, request: Wiring) -> SessionStreams:
-    """`function` is called there with the request and its `HeldSignals`. It returns the exit status, or execs."""
+def _start(agent: Agent, streams: AgentStreams, request: ForegroundRequest) -> ForegroundStreams:
     with agent.daemon() as connection:
         environ = connection.environ
     with ExitStack() as closing:
@@ -42,7 +40,7 @@ def start_session(agent: Agent, streams: AgentStreams, function: str, request: W
         ends[2] = ends[1] if request["joined"] else ends.get(2) or keep(*_pipe())
         name, control = keep(*(end.detach() for end in socket.socketpair()))
         subprocess.Popen(
-            [*python_command("gpuce.cli.hostsession"), str(control), function, json.dumps(request)],
+            [*python_command("gpuce.cli.hostsession"), str(control), json.dumps(request)],
             stdin=ends[0][1],
             stdout=ends[1][1],
             stderr=ends[2][1],
@@ -53,14 +51,12 @@ def start_session(agent: Agent, streams: AgentStreams, function: str, request: W
     return {"control": name, "stdin": ends[0][0], "stdout": ends[1][0], "stderr": ends[2][0]}
 
 
-def _terminal(request: Wiring) -> tuple[int, int]:
-    ours, theirs = os.openpty()
-    termios.tcsetwinsize(theirs, request["size"])
-    modes = termios.tcgetattr(theirs)
-    modes[_INPUT_MODES] |= _IUTF8
+def _terminal(request: ForegroundRequest) -> tuple[int, int]:
+    ours, theirs = open_terminal(request["size"])
     if 0 not in request["on_terminal"]:
+        modes = termios.tcgetattr(theirs)
         modes[_OUTPUT_MODES] &= ~termios.OPOST  # The laptop's terminal still ends the lines itself.
-    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+        termios.tcsetattr(theirs, termios.TCSANOW, modes)
     return ours, theirs
 
 

@@ -1,4 +1,4 @@
-"""Streams of bytes between a laptop and a host's agent, and the sessions that have a terminal by them.
+"""Streams of bytes between a laptop and a host's agent, and `run`, which has a terminal by them.
 
 A stream is a descriptor that the agent holds under a random name. It is read and written by calls, which overlap
 with all others, so a slow reader holds up its own stream alone. It ends with the agent, and so with the link.
@@ -31,7 +31,7 @@ CLOSE_STREAM = Call[OneStream, None](
 
 
 class Wiring(TypedDict):
-    """How a session's standard streams are to be made. The parameters of a call that starts one extend this."""
+    """How a program's standard streams are to be made, so that they are like ours."""
 
     # Those of the descriptors 0, 1 and 2 that are to be a terminal, and its rows and columns. The rest are pipes.
     on_terminal: list[int]
@@ -51,20 +51,20 @@ class ForegroundRequest(Wiring):
     waited: float
 
 
-class SessionStreams(TypedDict):
-    # It takes a line of JSON for each `SessionControl`, and gives the exit status. Its end hangs up on the session.
+class ForegroundStreams(TypedDict):
+    # It takes a line of JSON for each `ForegroundControl`, and gives the exit status. At its end the job is hung up on.
     control: str
     stdin: str
     stdout: str
     stderr: str
 
 
-class SessionControl(TypedDict):
+class ForegroundControl(TypedDict):
     # By name, since systems number them differently.
     signal: NotRequired[str]
     size: NotRequired[tuple[int, int]]
 
 
-RUN_FOREGROUND = Call[ForegroundRequest, SessionStreams](
+RUN_FOREGROUND = Call[ForegroundRequest, ForegroundStreams](
     "run_foreground", "Wait for a job and run it, as `gpuce run` does there.", repeatable=False
 )

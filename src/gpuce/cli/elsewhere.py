@@ -1,42 +1,90 @@
 """`run` of a job that is not on this machine.
 
-On the cards of a host that is reached over SSH, the job has our terminal. Anywhere else, its logs are followed.
+On the cards of a host that is reached over SSH, the job has our terminal. Anywhere else, its logs are followed,
+and it has our input if it can be entered.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import closing
 from math import inf
 
 from gpuce.api import calls
-from gpuce.api.streams import RUN_FOREGROUND, ForegroundRequest
+from gpuce.api.streams import ForegroundRequest
 from gpuce.api.types import Accepted
 from gpuce.cli.foreground import ForegroundJob
 from gpuce.cli.hostrun import HostRun
+from gpuce.cli.jobinput import JobInput
 from gpuce.cli.output import note, warn
 from gpuce.cli.ownstreams import own_wiring
 from gpuce.connections.base import Connection
+from gpuce.connections.local import SocketConnection
 from gpuce.connections.ssh.destination import SCHEME
 from gpuce.direct.connection import DirectConnection
 from gpuce.direct.hosts import host_named, is_on_a_host
-from gpuce.model.errors import GpuceError, Unreachable
+from gpuce.model.context import RunInput
+from gpuce.model.errors import GpuceError, Refused, Unreachable
 from gpuce.system.localtext import from_daemon
-from gpuce.targets.host.settings import HostSettings
 from gpuce.workspace.layout import some_of
 
 
-def run(connection: Connection, job: ForegroundJob, accepted: Accepted) -> int:
-    """Returns the exit status."""
-    status, target = None, accepted["target"]
-    if isinstance(connection, DirectConnection):
-        status = _on_terminal(connection, accepted["id"], job, accepted) if target == "local" else None
-    elif is_on_a_host(connection, target) and (host := host_named(target)) and host.server.startswith(SCHEME):
-        status = _through_daemon(connection, host, job, accepted)
-    if status is not None:
+class Elsewhere:
+    """`let_go` is called once it is known that the job's input is not for us to look after."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        job: ForegroundJob,
+        accepted: Accepted,
+        offer: RunInput | None,
+        let_go: Callable[[], None],
+    ) -> None:
+        self._connection, self._job, self._accepted = connection, job, accepted
+        self._offer, self._let_go = offer, let_go
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        connection, target = self._connection, self._accepted["target"]
+        if isinstance(connection, DirectConnection):
+            return self._in_queue(connection, self._accepted["id"], target)
+        if connection.url:
+            return self._follow(None)
+        if not is_on_a_host(connection, target):
+            with SocketConnection(connection.environ) as second:
+                return self._in_queue(second, self._accepted["id"], target)
+        host = host_named(target)
+        if not (host and host.server.startswith(SCHEME)) or (far_id := self._job.handed_over()) is None:
+            return self._follow(None)
+        # Our daemon has handed the job over and follows it, and we go to the host ourselves.
+        with DirectConnection(host, connection.environ) as direct:
+            try:
+                target = direct.show(far_id)["target"]
+            except GpuceError:
+                self._job.cancel()
+                raise
+            status = self._in_queue(direct, far_id, target)
+        if target == "local":  # So that the next command finds it ended.
+            connection.wait([str(self._accepted["id"])], timeout=min(host.timeout, calls.LONGEST_WAIT))
         return status
-    job.follow(logs=True)
-    return job.exit_status(accepted["warnings"])
+
+    def _in_queue(self, queue: Connection, its_id: int, target: str) -> int:
+        """`queue` is the one that runs the job, on its `target`."""
+        if target == "local":
+            self._let_go()
+            return _on_terminal(queue, its_id, self._job, self._accepted)
+        if not (self._offer and _can_be_entered(queue, its_id)):
+            return self._follow(None)
+        with closing(JobInput(queue, its_id)) as given:
+            return self._follow(given)
+
+    def _follow(self, given: JobInput | None) -> int:
+        if given is None:
+            self._let_go()
+        self._job.follow(logs=True, given=given, drops_input=given is None and self._offer is not None)
+        return self._job.exit_status(self._accepted["warnings"])
 
 
 def bring_back(connection: Connection, accepted: Accepted) -> bool:
@@ -59,26 +107,15 @@ def bring_back(connection: Connection, accepted: Accepted) -> bool:
     return not brought["problems"]
 
 
-def _through_daemon(
-    connection: Connection, host: HostSettings, job: ForegroundJob, accepted: Accepted
-) -> int | None:
-    """Our daemon hands the job over and follows it, and we go to the host ourselves. None if there is no need."""
-    if (far_id := job.handed_over()) is None:
-        return None
-    with DirectConnection(host, connection.environ) as direct:
-        try:
-            if direct.show(far_id)["target"] != "local":
-                return None
-        except GpuceError:
-            job.cancel()
-            raise
-        status = _on_terminal(direct, far_id, job, accepted)
-    # So that the next command finds it ended.
-    connection.wait([str(accepted["id"])], timeout=min(host.timeout, calls.LONGEST_WAIT))
-    return status
+def _can_be_entered(queue: Connection, job: int) -> bool:
+    try:
+        queue.call(calls.ENTRANCE, {"job": str(job), "door": "terminal"})
+    except GpuceError as error:
+        return not isinstance(error, Refused)
+    return True
 
 
-def _on_terminal(direct: DirectConnection, far_id: int, job: ForegroundJob, accepted: Accepted) -> int:
+def _on_terminal(direct: Connection, far_id: int, job: ForegroundJob, accepted: Accepted) -> int:
     request: ForegroundRequest = {
         **own_wiring(),
         "job": far_id,
@@ -88,10 +125,9 @@ def _on_terminal(direct: DirectConnection, far_id: int, job: ForegroundJob, acce
         "waited": job.waited,
     }
     try:
-        status = HostRun(direct, request, direct.call(RUN_FOREGROUND, request)).until_the_end(job.signals)
+        return HostRun(direct, request).until_the_end(job.signals)
     except Unreachable as error:
         raise Unreachable(
             f"{error}. Job {accepted['id']} gets SIGHUP, as when a terminal closes, or is cancelled if it has not "
             f"started; `output {accepted['id']}` brings back what it wrote"
         ) from None
-    return status if status >= 0 else 125

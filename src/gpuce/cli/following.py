@@ -73,6 +73,20 @@ class Tail:
                     self.mark(attempt_in_words(attempt))
             self._copy_up_to(ends)
 
+    def copy_beyond(self, shown: int) -> None:
+        """So much of its standard output has come another way. What can be read of the log may be less so far."""
+        self._offsets["stdout"] = max(self._offsets["stdout"], shown)
+        self._copy_up_to({"stdout": self._connection.last_lines(self._job, "stdout", 0), "stderr": None})
+
+    def copy_errors(self, to_raw_terminal: bool) -> None:
+        """Such a terminal does not end lines by itself."""
+        errors, sink = io.BytesIO(), self._sinks["stderr"]
+        self._offsets["stderr"] = self._connection.copy_log(
+            self._job, "stderr", self._offsets["stderr"], errors
+        )
+        sink.write(errors.getvalue().replace(b"\n", b"\r\n" if to_raw_terminal else b"\n"))
+        sink.flush()
+
     def mark(self, heading: str) -> None:
         for stream in self._unended:
             last, end = io.BytesIO(), self._offsets[stream]

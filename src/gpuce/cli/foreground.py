@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from gpuce.api import calls
 from gpuce.api.calls import job_filter
@@ -13,15 +14,20 @@ from gpuce.api.types import JobView
 from gpuce.cli.following import Tail
 from gpuce.cli.jobtext import state_in_words
 from gpuce.cli.output import note, printable, warn
+from gpuce.cli.owninput import has_data
 from gpuce.cli.receipts import closing_line
 from gpuce.connections.base import Connection
 from gpuce.connections.delays import SILENT_SECONDS
 from gpuce.connections.local import SocketConnection
 from gpuce.model.device import DEAD_END
 from gpuce.model.errors import GpuceError
+from gpuce.model.runinput import no_input_on
 from gpuce.model.states import FINAL
 from gpuce.model.units import format_duration
 from gpuce.system.signals import HeldSignals
+
+if TYPE_CHECKING:
+    from gpuce.cli.jobinput import JobInput
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 RELAYED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
@@ -94,23 +100,30 @@ class ForegroundJob:
             self._check_start(self.signals.take())
         return None
 
-    def follow(self, logs: bool) -> None:
-        """Until it has ended. A signal cancels it."""
+    def follow(self, logs: bool, given: JobInput | None = None, drops_input: bool = False) -> None:
+        """Until it has ended. A signal cancels it. With `drops_input`, input may yet come, which it cannot be given."""
         tail = Tail(self._connection, self._connection.show(self._id)) if logs else None
         done, next_look = False, 0.0
         while not done:
             done = self._connection.wait([self._id], timeout=0.3)["done"]
             caught = None if done else self.signals.take()
+            self._started |= given is not None and given.has_joined
+            if drops_input and has_data():
+                drops_input = False
+                self._own_up_to_lost_input()
             if not self._started and not done and time.monotonic() >= next_look:
                 self._check_start(None)
                 next_look = time.monotonic() + self._interval()
             if caught in _ENDING:
                 if self._stopped_by is not None:
-                    return  # Asked twice: the daemon sees the cancel through without us.
+                    break  # Asked twice: the daemon sees the cancel through without us.
                 self._stopped_by = caught
                 self.cancel()
             if tail is not None:
-                tail.copy()
+                given.copy_logs(tail) if given else tail.copy()
+        if given and tail:
+            given.close()
+            given.copy_logs(tail)
 
     def exit_status(self, warned: list[str]) -> int:
         """Also says how it has ended, unless the status says it all."""
@@ -128,6 +141,13 @@ class ForegroundJob:
 
     def cancel(self, states: tuple[str, ...] = ()) -> None:
         self._connection.control("cancel", job_filter([self._id], states=states))
+
+    def _own_up_to_lost_input(self) -> None:
+        job = self._connection.show(self._id)
+        if job["state"] in _NOT_STARTED:
+            self.cancel()
+            raise no_input_on(f"the target {job['target']}")
+        warn([f"input has come for job {self._known_as}, but {job['target']} cannot give it to a job"])
 
     def _stay_beside(self, shepherd: int, leader: int | None) -> None:
         from gpuce.shepherd.events import ECHOES

@@ -1,9 +1,8 @@
-"""The laptop's side of a session on a host: it joins our streams, terminal and signals to `hostsession` there."""
+"""The laptop's side of `run` on a host: it joins our streams, terminal and signals to `hostsession` there."""
 
 from __future__ import annotations
 
 import json
-import re
 import signal
 import threading
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from gpuce.api.streams import LARGEST_PIECE, SessionControl, SessionStreams, Wiring
+from gpuce.api.streams import LARGEST_PIECE, RUN_FOREGROUND, ForegroundControl, ForegroundRequest
 from gpuce.cli.ownstreams import GLANCE_SECONDS, raw, read_input, screen_size
 from gpuce.connections.base import Connection
 from gpuce.connections.streams import FarStream
@@ -20,10 +19,9 @@ from gpuce.system.signals import HeldSignals
 
 
 class HostRun:
-    """`names` is the answer of the call that started the session, which was given `wiring`."""
-
-    def __init__(self, connection: Connection, wiring: Wiring, names: SessionStreams) -> None:
-        self._has_keys, self._size = 0 in wiring["on_terminal"], wiring["size"]
+    def __init__(self, connection: Connection, request: ForegroundRequest) -> None:
+        self._has_keys, self._size = 0 in request["on_terminal"], request["size"]
+        names = connection.call(RUN_FOREGROUND, request)
         self._control, self._input = (
             FarStream(connection, names["control"]),
             FarStream(connection, names["stdin"]),
@@ -36,7 +34,7 @@ class HostRun:
         self._ended: SimpleQueue[Exception | None] = SimpleQueue()
 
     def until_the_end(self, signals: HeldSignals) -> int:
-        """Returns the status as `subprocess` does, once all the output has come."""
+        """Returns the exit status, once all the output has come."""
         copies = [
             partial(FarStream(self._connection, name).copy_to, ours) for name, ours in self._outputs.items()
         ]
@@ -46,7 +44,7 @@ class HostRun:
                 threading.Thread(target=self._do, args=[work], daemon=True).start()
             for _ in tasks:
                 self._await_one(signals)
-        if not re.fullmatch(rb"-?[0-9]{1,3}", self._status) or int(self._status) > 255:
+        if not self._status.isdigit() or int(self._status) > 255:
             raise GpuceError("the process that ran it there has gone")
         return int(self._status)
 
@@ -73,7 +71,7 @@ class HostRun:
     def _read_status(self) -> None:
         self._status = self._control.read()[:8]
 
-    def _tell(self, control: SessionControl) -> None:
+    def _tell(self, control: ForegroundControl) -> None:
         self._control.write(json.dumps(control).encode() + b"\n")
 
     def _copy_input(self) -> None:

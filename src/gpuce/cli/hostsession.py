@@ -1,6 +1,6 @@
-"""The host's side of a laptop's command. The agent starts it, with the streams that the laptop is joined to.
+"""The host's side of `run` from a laptop. The agent starts it, with the streams that the laptop is joined to.
 
-It stands where a shell would: it leads the session, and its child goes on just as the command does when typed there.
+It stands where a shell would: it leads the session, and its child goes on just as a local `gpuce run` does.
 """
 
 from __future__ import annotations
@@ -15,19 +15,18 @@ import threading
 from contextlib import suppress
 from math import inf
 
-from gpuce.api.streams import ForegroundRequest, SessionControl, Wiring
+from gpuce.api.streams import ForegroundControl, ForegroundRequest
 from gpuce.cli.foreground import RELAYED, ForegroundJob
 from gpuce.cli.output import note
 from gpuce.connections.local import SocketConnection
 from gpuce.model.errors import GpuceError
-from gpuce.model.loading import load
 from gpuce.shepherd.events import ECHOES
 from gpuce.system.signals import HeldSignals
 
 
 def main() -> None:
     control = int(sys.argv[1])
-    request: Wiring = json.loads(sys.argv[3])
+    request: ForegroundRequest = json.loads(sys.argv[2])
     terminal = next(iter(request["on_terminal"]), None)
     for number in RELAYED:
         signal.signal(number, signal.SIG_DFL)
@@ -40,31 +39,28 @@ def main() -> None:
         os.setpgid(0, 0)
         if terminal is not None:
             os.tcsetpgrp(terminal, os.getpid())
-        sys.exit(_call(sys.argv[2], request))
+        sys.exit(_run(request))
     with suppress(OSError):  # Whichever of us comes first.
         os.setpgid(child, child)
     threading.Thread(target=_obey, args=[control, child, terminal], daemon=True).start()
     while os.WIFSTOPPED(status := os.waitpid(child, os.WUNTRACED)[1]):
         os.killpg(child, signal.SIGCONT)  # After Ctrl-Z, there would be no prompt at which to type `fg`.
+    code = os.waitstatus_to_exitcode(status)
     with suppress(OSError):
-        os.write(control, b"%d" % os.waitstatus_to_exitcode(status))
+        os.write(control, b"%d" % (code if code >= 0 else 125))
     os._exit(0)
 
 
-def run_job(request: ForegroundRequest, signals: HeldSignals) -> int:
+def _run(request: ForegroundRequest) -> int:
     limit = inf if request["wait_limit"] is None else request["wait_limit"]
-    job = ForegroundJob(
-        SocketConnection(), request["job"], limit, signals, request["known_as"], request["waited"]
-    )
-    job.run_here(leader=os.getsid(0))
-    return job.exit_status(request["warned"])
-
-
-def _call(function: str, request: Wiring) -> int:
     with HeldSignals(RELAYED) as signals:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
-            return int(load(function)(request, signals))
+            job = ForegroundJob(
+                SocketConnection(), request["job"], limit, signals, request["known_as"], request["waited"]
+            )
+            job.run_here(leader=os.getsid(0))
+            return job.exit_status(request["warned"])
         except (GpuceError, OSError) as error:
             with suppress(OSError):
                 note(str(error))
@@ -74,7 +70,7 @@ def _call(function: str, request: Wiring) -> int:
 def _obey(control: int, child: int, terminal: int | None) -> None:
     with suppress(OSError), open(control, "rb", closefd=False) as lines:
         for line in lines:
-            told: SessionControl = json.loads(line)
+            told: ForegroundControl = json.loads(line)
             if "signal" in told:
                 number = signal.Signals[told["signal"]]
                 (os.killpg if number in ECHOES else os.kill)(child, number)

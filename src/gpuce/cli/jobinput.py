@@ -6,25 +6,23 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from gpuce.cli.following import Tail
 from gpuce.cli.output import note
-from gpuce.cli.ownstreams import GLANCE_SECONDS, own_wiring, raw, read_input, screen_size
-from gpuce.connections.backoff import Backoff
+from gpuce.cli.ownstreams import GLANCE_SECONDS, has_keys, raw, read_input, screen_size
 from gpuce.connections.base import Connection
 from gpuce.connections.entering import Passage, enter
 from gpuce.connections.streams import write_all
 from gpuce.model import runinput
 from gpuce.model.errors import GpuceError
-from gpuce.model.runinput import TerminalGreeting, at_offset, offset_and_data
+from gpuce.model.runinput import TerminalGreeting
 from gpuce.system import frames
 
 _PIECE = 1 << 18
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _RAREST_LOOK = 0.25, 1.0
 # Each try at a job's door costs its scheduler a step.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
+_LONGEST_PAUSE = 30.0
 _END_KEY = b"\x04"
 
 
@@ -33,8 +31,8 @@ class JobInput:
 
     def __init__(self, connection: Connection, job: int) -> None:
         self._connection, self._job = connection, job
-        on_terminal = own_wiring()["on_terminal"]
-        self.has_keys, self._errors_too = 0 in on_terminal, 2 in on_terminal
+        self._has_keys, self._errors_too = has_keys(), os.isatty(2)
+        self._name = os.urandom(8).hex()
         self.has_joined = False
         self._closed = threading.Event()
         # The piece of input that has been read but not taken, and how much came before it. At the end it is empty.
@@ -52,10 +50,11 @@ class JobInput:
 
     def copy_logs(self, tail: Tail) -> None:
         """What the job's terminal has not brought."""
+        if not self._has_keys:
+            tail.copy()
+            return
         with self._screen:
-            if not self.has_keys:
-                tail.copy()
-            elif self._passage:
+            if self._passage:
                 tail.copy_errors(to_raw_terminal=self._errors_too)
             else:
                 tail.copy_beyond(self._shown)
@@ -65,22 +64,22 @@ class JobInput:
         self._leave()
 
     def _keep_in_touch(self) -> None:
-        done_with, failures, pause = 0, 0, _LOOK_SECONDS
+        done_with, errors, pause = 0, 0, _LOOK_SECONDS
         while not self._closed.wait(pause) and not self._terminal_is_gone:
             try:
                 job = self._connection.show(self._job)
                 if job["state"] != "running" or job["attempts"] == done_with:
-                    failures, pause = 0, min(pause * 1.02, 1.0)
+                    pause = min(pause * 1.02, _RAREST_LOOK)
                     continue
                 if passage := enter(self._connection, self._job, "terminal"):
-                    failures = 0
+                    errors, pause = 0, _LOOK_SECONDS
                     done_with = job["attempts"] if self._converse(passage) else done_with
-            except (GpuceError, OSError) as error:
+            except (GpuceError, OSError, ValueError) as error:
                 # The first may only be the job's end.
-                if failures == 1 and not self._closed.is_set():
+                if (errors := errors + 1) == 2 and not self._closed.is_set():
                     with suppress(OSError):
-                        note(f"the job has no input for now, since gpuce {_as_clause(error)}; trying again")
-            failures, pause = failures + 1, min(_FIRST_PAUSE * 2 ** min(failures, 10), _LONGEST_PAUSE)
+                        note(f"cannot give the job its input for now ({error}); trying again")
+            pause = min(pause * 2, _LONGEST_PAUSE)
 
     def _converse(self, passage: Passage) -> bool:
         """Whether this attempt needs us no more."""
@@ -89,7 +88,7 @@ class JobInput:
                 passage.close()
                 return True
             self._passage = passage
-            self._raw.enter_context(raw(0, self.has_keys))
+            self._raw.enter_context(raw(0, self._has_keys))
         if not self.has_joined:
             self.has_joined = True
             threading.Thread(target=self._read, daemon=True).start()
@@ -97,10 +96,13 @@ class JobInput:
         unpacker = frames.Unpacker()
         try:
             while data := passage.read():
-                for kind, frame in unpacker.feed(data):
-                    if kind == runinput.OVER:
+                for kind, number, body in unpacker.feed(data):
+                    if kind == runinput.OUTPUT:
+                        self._show(number, body)
+                    elif kind == runinput.TAKEN:
+                        self._note_taken(number)
+                    else:
                         return True
-                    (self._show if kind == runinput.OUTPUT else self._note_taken)(*offset_and_data(frame))
             return False
         finally:
             self._leave()
@@ -118,7 +120,7 @@ class JobInput:
                 write_all(1, data)
                 self._shown = logged
 
-    def _note_taken(self, taken: int, _: bytes) -> None:
+    def _note_taken(self, taken: int) -> None:
         with self._input:
             if taken > self._taken:
                 self._taken, self._piece = taken, None
@@ -127,7 +129,7 @@ class JobInput:
     def _read(self) -> None:
         while True:
             piece = read_input(_PIECE)
-            if not piece and self.has_keys:
+            if not piece and self._has_keys:
                 if not os.isatty(0):
                     self._terminal_is_gone = True
                     return
@@ -140,14 +142,17 @@ class JobInput:
     def _speak(self, passage: Passage) -> None:
         size, sent, beat_at = screen_size(), None, 0.0
         greeting: TerminalGreeting = {
-            "terminal": self.has_keys,
+            "terminal": self._has_keys,
             "errors_too": self._errors_too,
             "size": size,
             "taken": self._taken,
+            "caller": self._name,
         }
-        said = frames.pack(runinput.HELLO, json.dumps(greeting).encode())
+        said = frames.pack(runinput.HELLO, 0, json.dumps(greeting).encode())
         with suppress(GpuceError):  # Whoever reads the passage hears of that too.
-            while self._passage is passage and not self._terminal_is_gone and (not said or passage.write(said)):
+            while (
+                self._passage is passage and not self._terminal_is_gone and (not said or passage.write(said))
+            ):
                 with self._input:
                     if self._piece is None or sent == self._taken:
                         self._input.wait(GLANCE_SECONDS)
@@ -155,7 +160,7 @@ class JobInput:
                 said = b""
                 if (new_size := screen_size()) != size or time.monotonic() >= beat_at:
                     size, beat_at = new_size, time.monotonic() + runinput.HEARTBEAT_SECONDS
-                    said += frames.pack(runinput.SIZE, json.dumps(size).encode())
+                    said += frames.pack(runinput.SIZE, 0, json.dumps(size).encode())
                 if piece is not None and sent != offset:
                     sent = offset
-                    said += frames.pack(runinput.INPUT, at_offset(offset, piece))
+                    said += frames.pack(runinput.INPUT, offset, piece)

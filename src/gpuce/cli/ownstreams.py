@@ -17,11 +17,14 @@ from gpuce.api.streams import Wiring
 GLANCE_SECONDS = 0.05
 
 
+def has_keys() -> bool:
+    """Our terminal is the program's alone only if it has both. In a pipeline, the others need it as it is."""
+    return os.isatty(0) and os.isatty(1) and in_foreground(0)
+
+
 def own_wiring() -> Wiring:
-    # Our terminal is the program's alone only if it has both. In a pipeline, the others need it as it is.
-    has_keys = os.isatty(0) and os.isatty(1) and in_foreground(0)
     return {
-        "on_terminal": [0] * has_keys + [descriptor for descriptor in (1, 2) if os.isatty(descriptor)],
+        "on_terminal": [0] * has_keys() + [descriptor for descriptor in (1, 2) if os.isatty(descriptor)],
         "size": screen_size(),
         "joined": os.path.sameopenfile(1, 2),
     }

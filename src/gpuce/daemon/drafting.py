@@ -24,6 +24,7 @@ from gpuce.daemon import (
     notifying,
     places,
     program,
+    runinput,
     snapshots,
     specs,
     variables,
@@ -149,6 +150,7 @@ class Drafter:
             raise Refused(
                 f"the target {target.name} cannot honour {words}; leave that out, or use another target"
             )
+        runinput.fit(request, target)
         warnings, fault = await asyncio.to_thread(self._foresee, request)
         await notifying.check(request.context, self._site)
         approval = await target.check(request.spec, request.context, dry_run)

@@ -21,7 +21,18 @@ _DEBUGGERS = {"gdb", "cuda-gdb", "rocgdb", "pdb", "ipdb", "pudb"}
 _SCRIPTED = re.compile(r"--?(batch.*|ex|x|c|command.*|eval-command.*|version|help|h)")
 # Those that run the rest of their words after `run`, and their options that take a value.
 _RUNNERS = {"uv", "conda", "mamba", "micromamba", "pixi", "poetry", "pipenv", "pdm", "hatch"}
-_WITH_VALUES = {"-n", "--name", "-p", "--prefix", "-e", "--environment", "--with", "--python", "--project", "-u"}
+_WITH_VALUES = {
+    "-n",
+    "--name",
+    "-p",
+    "--prefix",
+    "-e",
+    "--environment",
+    "--with",
+    "--python",
+    "--project",
+    "-u",
+}
 
 
 def is_prompt(command: Sequence[str]) -> bool:
@@ -29,6 +40,8 @@ def is_prompt(command: Sequence[str]) -> bool:
         return False
     program, arguments = os.path.basename(words[0]), words[1:]
     if "python" in program and arguments[:1] == ["-m"] and arguments[1:]:
+        if arguments[1] not in ("IPython", *_DEBUGGERS):
+            return False
         program, arguments = arguments[1].lower(), arguments[2:]
     if program in _DEBUGGERS:
         return not any(map(_SCRIPTED.fullmatch, arguments))

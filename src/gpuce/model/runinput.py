@@ -13,10 +13,10 @@ from gpuce.model.errors import Refused
 from gpuce.model.units import parse_duration
 
 # The kinds of frame from `run`: a `TerminalGreeting`; the rows and columns, which it also sends as a sign of life; and
-# a piece of input at an offset, which is empty at the input's end.
+# a piece of input, numbered by its offset, which is empty at the input's end.
 HELLO, SIZE, INPUT = 1, 2, 3
-# From the shepherd: how much input it has taken; a piece of the terminal's output, with the offset in the log at which
-# that ends; and that this attempt needs `run` no more.
+# From the shepherd: the number of bytes that it has taken; a piece of the terminal's output, numbered by where that
+# ends in the log; and that this attempt needs `run` no more.
 TAKEN, OUTPUT, OVER = 4, 5, 6
 
 HEARTBEAT_SECONDS = 1.0
@@ -31,14 +31,8 @@ class TerminalGreeting(TypedDict):
     size: tuple[int, int]
     # How much input has been taken so far, by any attempt.
     taken: int
-
-
-def at_offset(offset: int, data: bytes = b"") -> bytes:
-    return offset.to_bytes(8, "big") + data
-
-
-def offset_and_data(frame: bytes) -> tuple[int, bytes]:
-    return int.from_bytes(frame[:8], "big"), frame[8:]
+    # Random. A second `run` with the same key is not given the first one's job.
+    caller: str
 
 
 def terminal_wait(variables: Mapping[str, str]) -> float:

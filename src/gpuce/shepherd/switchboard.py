@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import select
 import socket
-import struct
-import termios
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from gpuce.model import runinput
-from gpuce.model.runinput import TerminalGreeting, at_offset, offset_and_data
+from gpuce.model.runinput import TerminalGreeting
 from gpuce.system import door, frames
-from gpuce.system.terminals import open_terminal
+from gpuce.system.terminals import open_terminal, resize
 
 _PIECE = 1 << 16
+# More than a terminal holds. Past that, its output is from some process that is not the job's.
+_MOST_LAST_PIECES = 256
 _TURN_SECONDS = 0.25
 # After the program's end, how long a slow `run` may keep the job. It finds the rest in the log.
 _PARTING_SECONDS = 5.0
@@ -29,14 +28,16 @@ class _Caller:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket, self.frames, self.unsent = connection, frames.Unpacker(), bytearray()
-        self.has_greeted = False
+        self.is_welcome = False
 
 
 class Switchboard:
     """It takes over the listener. `wake` is called when `greeting` or `lost` is set."""
 
-    def __init__(self, listener: socket.socket, log: int, patience: float, wake: Callable[[], None]) -> None:
-        self.patience = patience
+    def __init__(
+        self, listener: socket.socket, log: int, patience: float, is_needed: bool, wake: Callable[[], None]
+    ) -> None:
+        self.patience, self._is_needed = patience, is_needed
         # The first caller's. Once it is set, so is `programs_end`.
         self.greeting: TerminalGreeting | None = None
         self.programs_end: int | None = None
@@ -58,7 +59,7 @@ class Switchboard:
     @property
     def is_relied_on(self) -> bool:
         """The program must not take the loss of `run` for the end of its input."""
-        return self._has_terminal or self._received > 0
+        return self._is_needed or self._has_terminal or self._received > 0
 
     def close(self) -> None:
         """Once the job's processes have gone."""
@@ -75,9 +76,11 @@ class Switchboard:
         # A program that is being stopped may have last words.
         while self._has_terminal and not self._is_over:
             self._turn()
-        while self._has_terminal and self._pass_output():
-            pass
-        self._tell(runinput.OVER, b"")
+        for _ in range(_MOST_LAST_PIECES * self._has_terminal):
+            if not self._pass_output():
+                break
+        self._write_log(self._unlogged)
+        self._tell(runinput.OVER)
         self._part()
 
     def _turn(self) -> None:
@@ -114,17 +117,20 @@ class Switchboard:
             self._hang_up()
             return
         self._silence = 0
-        for kind, frame in caller.frames.feed(data):
+        for kind, number, body in caller.frames.feed(data):
             if kind == runinput.HELLO:
-                caller.has_greeted = True
-                self._welcome(json.loads(frame))
-            elif kind == runinput.SIZE:
-                self._resize(json.loads(frame))
-            elif kind == runinput.INPUT:
-                self._take(*offset_and_data(frame))
+                self._welcome(caller, json.loads(body))
+            elif kind == runinput.SIZE and caller.is_welcome and self._has_terminal:
+                assert self._own_end is not None
+                resize(self._own_end, json.loads(body))
+            elif kind == runinput.INPUT and caller.is_welcome:
+                self._take(number, body)
 
-    def _welcome(self, greeting: TerminalGreeting) -> None:
-        if self.greeting is None:
+    def _welcome(self, caller: _Caller, greeting: TerminalGreeting) -> None:
+        caller.is_welcome = greeting["caller"] == (self.greeting or greeting)["caller"]
+        if not caller.is_welcome:
+            caller.unsent += frames.pack(runinput.OVER)
+        elif self.greeting is None:
             if greeting["terminal"]:
                 self._own_end, self.programs_end = open_terminal(greeting["size"])
             else:
@@ -134,10 +140,6 @@ class Switchboard:
             self.greeting = greeting
             self._wake()
 
-    def _resize(self, size: Sequence[int]) -> None:
-        if self._has_terminal and self._own_end is not None:
-            fcntl.ioctl(self._own_end, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
-
     def _take(self, offset: int, data: bytes) -> None:
         if not data:
             self._end_pipe()
@@ -145,14 +147,14 @@ class Switchboard:
         elif offset == self._received:
             self._received, self._unwritten = offset + len(data), data
         elif not self._unwritten:  # It came before a break, and the answer was lost.
-            self._tell(runinput.TAKEN, at_offset(self._received))
+            self._tell(runinput.TAKEN, self._received)
 
     def _pass_input(self) -> None:
         if self._unwritten and self._own_end is not None:
             with suppress(BlockingIOError):
                 self._unwritten = self._unwritten[os.write(self._own_end, self._unwritten) :]
             if not self._unwritten:
-                self._tell(runinput.TAKEN, at_offset(self._received))
+                self._tell(runinput.TAKEN, self._received)
 
     def _end_pipe(self) -> None:
         if self._own_end is not None and not self._has_terminal:
@@ -166,7 +168,7 @@ class Switchboard:
             data = os.read(self._own_end, _PIECE)
         except OSError:
             return False
-        self._tell(runinput.OUTPUT, at_offset(self._keep(data), data))
+        self._tell(runinput.OUTPUT, self._keep(data), data)
         return bool(data)
 
     def _keep(self, shown: bytes) -> int:
@@ -174,18 +176,21 @@ class Switchboard:
         text = (self._unlogged + shown).replace(b"\r\n", b"\n")
         # Its other half may be yet to come.
         text, self._unlogged = (text[:-1], b"\r") if text.endswith(b"\r") else (text, b"")
+        self._write_log(text)
+        with suppress(OSError):
+            return os.lseek(self._log, 0, os.SEEK_CUR)
+        return 0
+
+    def _write_log(self, text: bytes) -> None:
         try:
             while text:
                 text = text[os.write(self._log, text) :]
         except OSError as error:
             self.log_fault = error.strerror
-        with suppress(OSError):
-            return os.lseek(self._log, 0, os.SEEK_CUR)
-        return 0
 
-    def _tell(self, kind: int, data: bytes) -> None:
-        if self._caller and self._caller.has_greeted:
-            self._caller.unsent += frames.pack(kind, data)
+    def _tell(self, kind: int, number: int = 0, body: bytes = b"") -> None:
+        if self._caller and self._caller.is_welcome:
+            self._caller.unsent += frames.pack(kind, number, body)
 
     def _flush(self) -> None:
         if (caller := self._caller) and caller.unsent:
@@ -198,7 +203,7 @@ class Switchboard:
 
     def _give_up(self) -> None:
         self._hang_up()
-        if not self.is_relied_on and self.greeting and not self._needed:
+        if not self.is_relied_on:
             self._end_pipe()
         self.lost = True
         self._wake()

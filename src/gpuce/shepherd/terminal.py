@@ -21,8 +21,8 @@ class GivingInput(Step):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._streams = list(attempt.streams)
-        self._needed = attempt.context.get("run_input") == "needed"
         self._board: Switchboard | None = None
+        self._terminal: os.stat_result | None = None
 
     def begin(self) -> None:
         attempt, log = self.attempt, self._streams[1]
@@ -30,7 +30,8 @@ class GivingInput(Step):
             return
         listener = door.listen(door.name_of(attempt.order["token"], "terminal"))
         wait = terminal_wait({**attempt.context["environ"], **attempt.named})
-        board = self._board = Switchboard(listener, log, wait, attempt.shepherd.events.wake)
+        is_needed = attempt.context["run_input"] == "needed"
+        board = self._board = Switchboard(listener, log, wait, is_needed, attempt.shepherd.events.wake)
         while not (board.greeting or board.lost or attempt.supervisor.cause):
             attempt.supervisor.pause(1)
         self.tick()
@@ -42,16 +43,17 @@ class GivingInput(Step):
         if greeting["terminal"]:
             errors = self._streams[2]
             shares_log = errors is not None and os.path.sameopenfile(log, errors)
+            self._terminal = os.fstat(board.programs_end or 0)
             attempt.streams[1] = board.programs_end
             if shares_log or (greeting["errors_too"] and "stderr" not in attempt.order["spec"]):
                 attempt.streams[2] = board.programs_end
-            attempt.child_setup.append(lead_session)
+            attempt.child_setup.append(self._take_terminal)
             attempt.supervisor.in_own_session = True
 
     def tick(self) -> float:
         if (board := self._board) and board.lost:
             gone = f"its `gpuce run` was out of touch for {format_duration(board.patience)}"
-            if self._needed or board.is_relied_on:
+            if board.is_relied_on:
                 self.attempt.supervisor.stop("cancelled", gone)
             else:
                 self.attempt.warn(f"it had no input, since {gone}")
@@ -60,11 +62,16 @@ class GivingInput(Step):
     def end(self) -> None:
         attempt = self.attempt
         attempt.streams[:] = self._streams
-        if lead_session in attempt.child_setup:
-            attempt.child_setup.remove(lead_session)
+        if self._take_terminal in attempt.child_setup:
+            attempt.child_setup.remove(self._take_terminal)
             attempt.supervisor.in_own_session = False
         if board := self._board:
             self._board = None
             board.close()
             if board.log_fault:
                 attempt.warn(f"some of its output is not in its log: {board.log_fault}")
+
+    def _take_terminal(self) -> None:
+        """In a child. The command of `attach` is set up as the program is, but has streams of its own."""
+        if self._terminal and os.path.samestat(os.fstat(0), self._terminal):
+            lead_session()

@@ -1,0 +1,235 @@
+"""The input and the terminal of `run` on a batch target: on the real Slurm, and on a plug-in that runs jobs at once."""
+
+import os
+import re
+import signal
+import subprocess
+import termios
+
+import psutil
+import pytest
+
+from gpuce.testing.driver import eventually
+from tests.support import lab
+from tests.support.jobs import lines
+from tests.support.keyboard import at_keyboard
+
+# It holds a job back while the file `full` is in the user's folder, and counts the times that one is entered.
+RUNS_AT_ONCE = """
+import os, signal
+
+def is_alive(pid):
+    try:
+        return open(f"/proc/{{pid}}/stat").read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+class Draft(Draft):
+    enters_jobs = {enters}
+    def render(self, batch):
+        start = "while [ -e $0/full ]; do sleep 0.1; done; exec ./script"
+        line = f"setsid sh -c '{{start}}' {folder} </dev/null >log.1 2>&1 & echo $!"
+        return Handover(batch.script([]), ["sh", "-c", line])
+    def status(self, shell, ids):
+        state = "waiting" if os.path.exists("{folder}/full") else "running"
+        return {{job: Status(state if is_alive(job) else "ended") for job in ids}}
+    def control(self, shell, verb, ids):
+        shell.run(["sh", "-c", 'kill "$@"', "sh", *ids], ok=None)
+    def entry(self, shell, native_id):
+        return ["sh", "-c", '[ ! -e $0/closed ] && echo $$ >>$0/entered && exec "$@"', "{folder}"]
+"""
+IDLE = "echo ready; exec sleep 900"
+
+
+def with_plug_in(draft, folder, enters):
+    gpuce = draft(more=RUNS_AT_ONCE.format(folder=folder, enters=enters))
+    gpuce.configure('[defaults]\ngpus = 0\n[targets.draft]\npoll_interval = "0.2s"\n')
+    gpuce.environ["GPUCE_TARGET"] = "draft"
+    return gpuce
+
+
+@pytest.fixture
+def plug_in(draft, folder):
+    return with_plug_in(draft, folder, enters=True)
+
+
+@pytest.fixture
+def doorless(draft, folder):
+    return with_plug_in(draft, folder, enters=False)
+
+
+@pytest.fixture(scope="module", params=lab.SLURM_RELEASES)
+def slurm(request):
+    with lab.slurm(request.param) as running:
+        yield running
+
+
+@pytest.fixture
+def on_slurm(make_driver, slurm):
+    gpuce = make_driver({"GPUCE_TARGET": "slurm"}, prefix=slurm.user)
+    gpuce.configure('[targets.slurm]\npoll_interval = "0.5s"\n')
+    return gpuce
+
+
+def typed(gpuce, *words, **options):
+    return at_keyboard(gpuce, "env", "--default-signal", *gpuce.program, "run", *words, **options)
+
+
+def use_a_shell(gpuce, *options):
+    with typed(gpuce, *options, "--env", "PS1=[$?]>", "--", "bash", "--norc", "+o", "history") as keyboard:
+        keyboard.expect("[0]>")
+        keyboard.type("echo job $GPUCE_JOB_ID on $TERM $(stty size)\r")
+        keyboard.expect("job 1 on xterm-256color 24 80\r\n")
+        keyboard.resize(100, 30)
+        keyboard.type('until [ "$(stty size)" = "30 100" ]; do sleep 0.1; done; echo re""sized\r')
+        keyboard.expect("resized")
+        keyboard.type("""sh -c 'echo "a""sleep"; exec sleep 900'\r""")
+        keyboard.expect("asleep")
+        keyboard.type("\x03")
+        keyboard.expect("[130]>")
+        keyboard.type("exit 7\r")
+        assert keyboard.status() == 7
+        assert keyboard.shown().count("job 1 on xterm") == 1
+        assert termios.tcgetattr(keyboard.terminal)[3] & termios.ICANON
+    assert gpuce.finish(1)["exit_code"] == 7
+    assert b"job 1 on xterm-256color 24 80\n" in (gpuce.folder / gpuce.show(1)["stdout_path"]).read_bytes()
+
+
+def pipe_through(gpuce, *options):
+    gpuce.write("in", data := os.urandom(1 << 20))
+    script = "test -t 0 || echo apart >&2; cat; exit 3"
+    piped = "sh", "-c", 'cat in | "$@" > got', "sh", *gpuce.program
+    done = gpuce.execute(*piped, "run", *options, "--", "sh", "-c", script, status=3)
+    assert (gpuce.folder / "got").read_bytes() == data
+    assert re.sub("(gpuce: |  ).*\n", "", done.stderr) == "apart\n"
+
+
+def test_a_shell_has_a_terminal_that_follows_ours_and_takes_ctrl_c(plug_in):
+    use_a_shell(plug_in)
+
+
+def test_a_pipe_carries_any_bytes_and_the_streams_stay_apart(plug_in):
+    pipe_through(plug_in)
+
+
+def test_a_job_is_not_entered_when_there_is_no_input(plug_in):
+    assert (
+        plug_in("run", "--", "sh", "-c", "cat; echo done", stdin=subprocess.DEVNULL, input=None).stdout
+        == "done\n"
+    )
+    assert not (plug_in.folder / "entered").exists()
+
+
+def test_ctrl_z_does_not_leave_a_program_stopped_and_ctrl_c_gives_its_signal(plug_in):
+    script = "echo ready; read line; echo got-$line; exec cat"
+    with typed(plug_in, "--stderr", "errors", "--", "sh", "-c", f"echo apart >&2; {script}") as keyboard:
+        keyboard.expect("ready")
+        keyboard.expect("apart\r\n")
+        keyboard.type("\x1aone\r")
+        keyboard.expect("got-one")
+        keyboard.type("\x03")
+        assert keyboard.status() == 128 + signal.SIGINT
+    assert plug_in.show(1)["signal"] == signal.SIGINT
+    assert (plug_in.folder / "errors").read_text() == "apart\n"
+
+
+def test_on_a_terminal_a_job_is_warned_stopped_and_judged_as_any_other(plug_in):
+    with typed(plug_in, "--", "sh", "-c", "sleep 900 &") as keyboard:
+        keyboard.status()
+    assert plug_in.show(1)["reason_code"] == "left_running"
+    with typed(plug_in, "--", "./missing") as keyboard:
+        assert keyboard.status() == 127
+    script = "trap 'echo warned' USR1; trap 'echo saved; exit' TERM; echo $PPID >leader; while :; do sleep 0.1; done"
+    with typed(plug_in, "--", "sh", "-c", script) as keyboard:
+        psutil.Process(int(lines(plug_in, "leader")[0])).parent().send_signal(signal.SIGUSR1)
+        keyboard.expect("warned")
+        plug_in("cancel", max(job["id"] for job in plug_in.json("ls")))
+        assert keyboard.status() == 125
+        assert keyboard.shown().count("saved") == keyboard.shown().count("warned") == 1
+
+
+def test_after_a_break_the_rest_of_the_input_arrives_once(plug_in):
+    with plug_in.start("run", "--", "cat") as run:
+        for count, line in enumerate(["one\n", "two\n"], 1):
+            run.stdin.write(line)
+            run.stdin.flush()
+            assert run.stdout.readline() == line
+            os.kill(int(lines(plug_in, "entered", count)[-1]), signal.SIGKILL)
+        assert run.communicate("three\n")[0] == "three\n" and run.returncode == 0
+
+
+def test_a_retry_does_not_run_on_what_is_left_of_a_pipe(plug_in):
+    done = plug_in("run", "--retries", 1, "--", "sh", "-c", "cat; exit 1", input="once\n", status=125)
+    assert done.stdout == "once\n" and "an earlier attempt has had its input" in done.stderr
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_killed_run_leaves_no_interactive_job(plug_in, waits):
+    if waits:
+        plug_in.write("full", "")
+    with typed(plug_in, "--", "sh", "-c", IDLE) as keyboard:
+        keyboard.expect("job 1 is waiting" if waits else "ready")
+        os.killpg(keyboard.process.pid, signal.SIGKILL)
+        assert plug_in.finish(1)["state"] == "cancelled"
+
+
+def test_a_job_that_is_not_reached_ends_if_it_needs_input_and_otherwise_runs_without(plug_in):
+    plug_in.write("closed", "")
+    plug_in.environ["GPUCE_TERMINAL_WAIT"] = "3s"
+    with typed(plug_in, "--", "sh", "-c", "test -t 0 || echo went-on") as keyboard:
+        with typed(plug_in, "--", "sh") as shell:
+            assert shell.status() == 125 and "its `gpuce run` was out of touch for 3s" in shell.shown()
+        assert keyboard.status() == 0
+        assert "went-on" in keyboard.shown() and "it had no input" in keyboard.shown()
+
+
+def test_where_there_is_no_way_in_only_a_job_that_needs_input_is_refused(doorless):
+    with typed(doorless, "--", "bash") as keyboard:
+        assert keyboard.status() == 125 and "draft cannot give a job a terminal" in keyboard.shown()
+    doorless.write("in", "data")
+    with open(doorless.folder / "in") as file:
+        assert "add </dev/null" in doorless("run", "--", "cat", stdin=file, input=None, status=125).stderr
+    assert doorless.json("ls", "--all") == []
+    with typed(doorless, "--", "sh", "-c", "echo trained") as keyboard:
+        assert keyboard.status() == 0 and "trained" in keyboard.shown()
+
+
+def test_input_that_comes_late_is_not_lost_in_silence(doorless):
+    with doorless.start("run", "--", "sh", "-c", IDLE) as run:
+        assert run.stdout.readline() == "ready\n"
+        doorless.reach(1, "running")
+        run.stdin.write("late")
+        run.stdin.flush()
+        assert any("draft cannot give it to a job" in line for line in run.stderr)
+        run.terminate()
+    doorless.write("full", "")
+    with doorless.start("run", "--", "cat") as run:
+        assert any("job 2 is waiting" in line for line in run.stderr)
+        assert "cannot give a job a terminal or standard input" in run.communicate("late")[1]
+    assert doorless.finish(2)["state"] == "cancelled"
+
+
+@pytest.mark.lab
+def test_slurm_gives_a_shell_and_a_pipe_and_takes_no_step_without_input(on_slurm):
+    use_a_shell(on_slurm)
+    pipe_through(on_slurm)
+    steps = "squeue --steps --noheader --jobs=$SLURM_JOB_ID --format=%j; srun printenv SLURM_STEP_ID"
+    alone = on_slurm("run", "--", "sh", "-c", steps, stdin=subprocess.DEVNULL, input=None)
+    assert alone.stdout.split() == ["batch", "0"]
+
+
+@pytest.mark.lab
+def test_on_slurm_a_program_can_start_steps_and_a_killed_run_frees_its_cards(on_slurm):
+    with typed(on_slurm, "--", "sh", "-c", f"srun echo in-a-step; {IDLE}") as keyboard:
+        keyboard.expect("ready")
+        assert "in-a-step" in keyboard.shown()
+        os.killpg(keyboard.process.pid, signal.SIGKILL)
+        assert on_slurm.finish(1)["state"] == "cancelled"
+    eventually(lambda: not on_slurm.execute("squeue", "--noheader").stdout)
+
+
+@pytest.mark.lab
+def test_through_ssh_slurm_gives_a_shell_and_a_pipe(real_hosts_and_slurm):
+    real_hosts_and_slurm.add("login", on="slurm")
+    use_a_shell(real_hosts_and_slurm.laptop, "--on", "login")
+    pipe_through(real_hosts_and_slurm.laptop, "--on", "login")
