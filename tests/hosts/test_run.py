@@ -9,7 +9,7 @@ import termios
 import pytest
 
 from gpuce.testing.driver import eventually
-from tests.support import notlinux
+from tests.support import notlinux, shells
 from tests.support.keyboard import at_keyboard
 
 IDLE = "echo ready; while :; do sleep 0.1; done"
@@ -146,3 +146,24 @@ def test_through_real_ssh_and_a_jump_host_it_installs_and_has_a_terminal(real_ho
         keyboard.type("\x03")
         assert keyboard.status() == 128 + signal.SIGINT
     assert (laptop.folder / "out").read_text() == "typed\n"
+
+
+@pytest.mark.lab
+def test_behind_a_login_node_slurm_gives_a_shell_and_a_pipe(real_hosts_and_slurm):
+    real_hosts_and_slurm.add("login", on="slurm")
+    shells.use_a_shell(real_hosts_and_slurm.laptop, "--on", "login")
+    shells.pipe_through(real_hosts_and_slurm.laptop, "--on", "login")
+
+
+@pytest.mark.lab
+def test_behind_a_login_node_a_silent_link_ends_a_job_that_has_our_terminal(real_hosts_and_slurm):
+    login, laptop = real_hosts_and_slurm.add("login", on="slurm"), real_hosts_and_slurm.laptop
+    words = "--on", "login", "--env", "GPUCE_TERMINAL_WAIT=25s", "--", "sh", "-c", shells.IDLE
+    with shells.typed(laptop, *words) as keyboard:
+        keyboard.expect("ready")
+        login.cut()
+        job = login.there.finish(1)
+        login.mend()
+        assert (job["state"], job["reason"]) == ("cancelled", "its `gpuce run` was out of touch for 25s")
+        assert keyboard.status() == 128 + signal.SIGTERM
+        assert termios.tcgetattr(keyboard.terminal)[3] & termios.ICANON

@@ -1,10 +1,8 @@
 """The input and the terminal of `run` on a batch target: on the real Slurm, and on a plug-in that runs jobs at once."""
 
 import os
-import re
 import signal
 import subprocess
-import termios
 
 import psutil
 import pytest
@@ -12,50 +10,50 @@ import pytest
 from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.support.jobs import lines
-from tests.support.keyboard import at_keyboard
+from tests.support.shells import IDLE, pipe_through, typed, use_a_shell
 
 # It holds a job back while the file `full` is in the user's folder, and counts the times that one is entered.
 RUNS_AT_ONCE = """
-import os, signal
+import os
+
+FOLDER = os.path.dirname(os.environ["GPUCE_CONFIG"])
 
 def is_alive(pid):
     try:
-        return open(f"/proc/{{pid}}/stat").read().rpartition(")")[2].split()[0] != "Z"
+        return open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
 
 class Draft(Draft):
-    enters_jobs = {enters}
     def render(self, batch):
         start = "while [ -e $0/full ]; do sleep 0.1; done; exec ./script"
-        line = f"setsid sh -c '{{start}}' {folder} </dev/null >log.1 2>&1 & echo $!"
+        line = f"setsid sh -c '{start}' {FOLDER} </dev/null >log.1 2>&1 & echo $!"
         return Handover(batch.script([]), ["sh", "-c", line])
     def status(self, shell, ids):
-        state = "waiting" if os.path.exists("{folder}/full") else "running"
-        return {{job: Status(state if is_alive(job) else "ended") for job in ids}}
+        state = "waiting" if os.path.exists(FOLDER + "/full") else "running"
+        return {job: Status(state if is_alive(job) else "ended") for job in ids}
     def control(self, shell, verb, ids):
         shell.run(["sh", "-c", 'kill "$@"', "sh", *ids], ok=None)
     def entry(self, shell, native_id):
-        return ["sh", "-c", '[ ! -e $0/closed ] && echo $$ >>$0/entered && exec "$@"', "{folder}"]
+        return ["sh", "-c", '[ ! -e $0/closed ] && echo $$ >>$0/entered && exec "$@"', FOLDER]
 """
-IDLE = "echo ready; exec sleep 900"
 
 
-def with_plug_in(draft, folder, enters):
-    gpuce = draft(more=RUNS_AT_ONCE.format(folder=folder, enters=enters))
+def with_plug_in(draft, enters):
+    gpuce = draft(more=f"{RUNS_AT_ONCE}    enters_jobs = {enters}")
     gpuce.configure('[defaults]\ngpus = 0\n[targets.draft]\npoll_interval = "0.2s"\n')
     gpuce.environ["GPUCE_TARGET"] = "draft"
     return gpuce
 
 
 @pytest.fixture
-def plug_in(draft, folder):
-    return with_plug_in(draft, folder, enters=True)
+def plug_in(draft):
+    return with_plug_in(draft, enters=True)
 
 
 @pytest.fixture
-def doorless(draft, folder):
-    return with_plug_in(draft, folder, enters=False)
+def doorless(draft):
+    return with_plug_in(draft, enters=False)
 
 
 @pytest.fixture(scope="module", params=lab.SLURM_RELEASES)
@@ -69,39 +67,6 @@ def on_slurm(make_driver, slurm):
     gpuce = make_driver({"GPUCE_TARGET": "slurm"}, prefix=slurm.user)
     gpuce.configure('[targets.slurm]\npoll_interval = "0.5s"\n')
     return gpuce
-
-
-def typed(gpuce, *words, **options):
-    return at_keyboard(gpuce, "env", "--default-signal", *gpuce.program, "run", *words, **options)
-
-
-def use_a_shell(gpuce, *options):
-    with typed(gpuce, *options, "--env", "PS1=[$?]>", "--", "bash", "--norc", "+o", "history") as keyboard:
-        keyboard.expect("[0]>")
-        keyboard.type("echo job $GPUCE_JOB_ID on $TERM $(stty size)\r")
-        keyboard.expect("job 1 on xterm-256color 24 80\r\n")
-        keyboard.resize(100, 30)
-        keyboard.type('until [ "$(stty size)" = "30 100" ]; do sleep 0.1; done; echo re""sized\r')
-        keyboard.expect("resized")
-        keyboard.type("""sh -c 'echo "a""sleep"; exec sleep 900'\r""")
-        keyboard.expect("asleep")
-        keyboard.type("\x03")
-        keyboard.expect("[130]>")
-        keyboard.type("exit 7\r")
-        assert keyboard.status() == 7
-        assert keyboard.shown().count("job 1 on xterm") == 1
-        assert termios.tcgetattr(keyboard.terminal)[3] & termios.ICANON
-    assert gpuce.finish(1)["exit_code"] == 7
-    assert b"job 1 on xterm-256color 24 80\n" in (gpuce.folder / gpuce.show(1)["stdout_path"]).read_bytes()
-
-
-def pipe_through(gpuce, *options):
-    gpuce.write("in", data := os.urandom(1 << 20))
-    script = "test -t 0 || echo apart >&2; cat; exit 3"
-    piped = "sh", "-c", 'cat in | "$@" > got', "sh", *gpuce.program
-    done = gpuce.execute(*piped, "run", *options, "--", "sh", "-c", script, status=3)
-    assert (gpuce.folder / "got").read_bytes() == data
-    assert re.sub("(gpuce: |  ).*\n", "", done.stderr) == "apart\n"
 
 
 def test_a_shell_has_a_terminal_that_follows_ours_and_takes_ctrl_c(plug_in):
@@ -139,7 +104,7 @@ def test_on_a_terminal_a_job_is_warned_stopped_and_judged_as_any_other(plug_in):
     assert plug_in.show(1)["reason_code"] == "left_running"
     with typed(plug_in, "--", "./missing") as keyboard:
         assert keyboard.status() == 127
-    script = "trap 'echo warned' USR1; trap 'echo saved; exit' TERM; echo $PPID >leader; while :; do sleep 0.1; done"
+    script = "trap 'echo warned' USR1; trap 'echo saved; exit 0' TERM; echo $PPID >leader; while :; do sleep 0.1; done"
     with typed(plug_in, "--", "sh", "-c", script) as keyboard:
         psutil.Process(int(lines(plug_in, "leader")[0])).parent().send_signal(signal.SIGUSR1)
         keyboard.expect("warned")
@@ -226,10 +191,3 @@ def test_on_slurm_a_program_can_start_steps_and_a_killed_run_frees_its_cards(on_
         os.killpg(keyboard.process.pid, signal.SIGKILL)
         assert on_slurm.finish(1)["state"] == "cancelled"
     eventually(lambda: not on_slurm.execute("squeue", "--noheader").stdout)
-
-
-@pytest.mark.lab
-def test_through_ssh_slurm_gives_a_shell_and_a_pipe(real_hosts_and_slurm):
-    real_hosts_and_slurm.add("login", on="slurm")
-    use_a_shell(real_hosts_and_slurm.laptop, "--on", "login")
-    pipe_through(real_hosts_and_slurm.laptop, "--on", "login")

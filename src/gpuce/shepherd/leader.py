@@ -16,6 +16,15 @@ from gpuce.system import tree
 
 # A stop sends SIGTERM to the program itself.
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
+# A script that was started in the background, or under `nohup`, has us ignore some of these.
+_OF_A_TERMINAL = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTSTP,
+    signal.SIGTTIN,
+    signal.SIGTTOU,
+}
 
 
 def lead_session() -> None:
@@ -27,7 +36,7 @@ def lead_session() -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     for number in signal.valid_signals():
         # With the shepherd's handlers, it would be taken for a program that saves its work.
-        if callable(signal.getsignal(number)):
+        if callable(signal.getsignal(number)) or number in _OF_A_TERMINAL:
             signal.signal(number, signal.SIG_DFL)
     if not (program := os.fork()):
         os.setpgid(0, 0)
