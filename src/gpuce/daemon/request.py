@@ -128,6 +128,11 @@ class Request:
             values["cpus"] = specs.cpus_for(tasks, values.get("cpus"), is_typed="cpus" in typed)
         if script and script.job and script.job.mem_per_cpu:
             values["mem"] = script.job.mem_per_cpu * (values.get("cpus") or 1)
+        if "pack" not in values and "pack_time" not in given:
+            values.pop("pack_time", None)
+        if not (self.is_sweep or self.batch):
+            for name in specs.FOR_PACKING:
+                values.pop(name, None)  # One job is best in an allocation of its own.
         if "image" not in values:
             for name in specs.NEED_IMAGE - given.keys():
                 values.pop(name, None)
