@@ -109,6 +109,8 @@ def _request(job: TravellingJob, top: str | None, environ: dict[str, str]) -> Jo
     request["commit"], request["nonce"] = job["commit"], job["nonce"]
     request["file_variables"], request["sandbox"] = job["variables"], job["sandbox"]
     request["batch"], request["unseen"] = job["batch"], top is None
+    if run_input := job["run_input"]:
+        request["context"]["run_input"] = run_input
     if script := job["script"]:
         variables = {name: value for name, value in environ.items() if name.startswith(FOR_SBATCH)}
         request["script"] = {**script, "variables": variables, "one_job": False}
