@@ -168,7 +168,7 @@ class PackedAttempt(BatchAttempt):
             )
         return receipt
 
-    def announce(self) -> None:
+    def announce_start(self) -> None:
         """The daemon hears of it with its first progress, which a job that is over in a moment never needs."""
         self._packer.holds(self.receipt["devices"])
 
