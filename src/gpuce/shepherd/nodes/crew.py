@@ -17,7 +17,7 @@ from typing import Literal
 from gpuce.model.attempt import BatchAllocation
 from gpuce.shepherd.allocation import is_the_schedulers
 from gpuce.shepherd.nodes import OTHER_NODE, wire
-from gpuce.shepherd.nodes.wire import LineSender, NodeReport, NodeWord, Speaker
+from gpuce.shepherd.nodes.wire import LineSender, NodeNews, NodeWord, Speaker
 from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.supervisor import Supervisor
 
@@ -34,9 +34,9 @@ class Crew:
 
     def __init__(self) -> None:
         # What is known of each node, by its rank.
-        self.nodes: dict[int, NodeReport] = {}
+        self.nodes: dict[int, NodeNews] = {}
         # The first of them to say that it has failed.
-        self.failed: NodeReport | None = None
+        self.failed: NodeNews | None = None
         self.signals: deque[int] = deque()
         # The scheduler's command has ended.
         self.is_gone = False
@@ -140,7 +140,7 @@ class Crew:
             shown = (re.sub(rb"\r(?=.)", lambda _: b"\r" + label, line) for line in lines)
             wire.write_all(logs[stream] or stream, b"".join(label + line + b"\n" for line in shown))
 
-    def _note(self, rank: int, report: NodeReport) -> None:
+    def _note(self, rank: int, report: NodeNews) -> None:
         if "signal" in report:
             self.signals.append(report["signal"])
         known = self.nodes.setdefault(rank, {})

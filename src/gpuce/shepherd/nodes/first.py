@@ -21,7 +21,7 @@ from gpuce.shepherd.nodes import merging
 from gpuce.shepherd.nodes.crew import Crew
 from gpuce.shepherd.nodes.member import FOR_ANOTHER, NodeAttempt, node_name
 from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd, loss
-from gpuce.shepherd.nodes.wire import NodeReport
+from gpuce.shepherd.nodes.wire import NodeNews
 from gpuce.shepherd.steps import Failure, Step
 
 _SCRIPT_BYTES = 1 << 16
@@ -75,7 +75,7 @@ class FirstNode(NodeAttempt):
         self._others = (int(count) if count.isdecimal() else order["spec"].get("nodes", 1)) - 1
         self._own_devices: list[DeviceUse] | None = None
         # Another node, if that failed before this one.
-        self._blamed: NodeReport | None = None
+        self._blamed: NodeNews | None = None
         self.supervisor.on_warning = lambda: crew.tell({"do": "warn"})
         self.supervisor.on_signal = lambda number: crew.tell({"do": "signal", "number": number})
 
@@ -192,7 +192,7 @@ class FirstNode(NodeAttempt):
         self._heed_the_others()
         return self.supervisor.cause is None
 
-    def _reports(self) -> list[NodeReport]:
+    def _reports(self) -> list[NodeNews]:
         return [self._crew.nodes.get(rank, {}) for rank in range(1, self._others + 1)]
 
     def _starts_its_own_tasks(self) -> bool:

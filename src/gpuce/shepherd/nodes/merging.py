@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuce.model.attempt import DeviceUse, Receipt, SpecJson
-from gpuce.shepherd.nodes.wire import NodeReport
+from gpuce.shepherd.nodes.wire import NodeNews
 
 # With more, the devices' series would make a receipt too long to be read.
 _MOST_SERIES = 256
 _MOST_WARNINGS = 10
 
 
-def use_of_all(own: Receipt, others: Sequence[NodeReport], spec: SpecJson) -> Receipt:
+def use_of_all(own: Receipt, others: Sequence[NodeNews], spec: SpecJson) -> Receipt:
     """The first node's devices come first. Host memory is the most on any node, as `--mem` is for each."""
     receipts = [own, *(other.get("receipt", {}) for other in others)]
     names = [own.get("node"), *(other.get("name") for other in others)]
@@ -32,7 +32,7 @@ def use_of_all(own: Receipt, others: Sequence[NodeReport], spec: SpecJson) -> Re
     }
 
 
-def warnings_of(others: Sequence[NodeReport]) -> list[str]:
+def warnings_of(others: Sequence[NodeNews]) -> list[str]:
     """Each once, however many nodes have it."""
     found: dict[str, str] = {}
     for other in others:
@@ -41,7 +41,7 @@ def warnings_of(others: Sequence[NodeReport]) -> list[str]:
     return list(found.values())[:_MOST_WARNINGS]
 
 
-def answers_of(others: Sequence[NodeReport]) -> Receipt:
+def answers_of(others: Sequence[NodeNews]) -> Receipt:
     """Of several results, that of the lowest rank counts."""
     answers: Receipt = {}
     for receipt in (other.get("receipt", {}) for other in reversed(others)):
@@ -54,7 +54,7 @@ def answers_of(others: Sequence[NodeReport]) -> Receipt:
     return answers
 
 
-def ending_of(failed: NodeReport) -> Receipt:
+def ending_of(failed: NodeNews) -> Receipt:
     """The job's, from the node that failed first."""
     name, receipt = failed.get("name"), failed.get("receipt", {})
     if "ended" not in failed:

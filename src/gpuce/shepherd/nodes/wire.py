@@ -66,7 +66,7 @@ class SignalWord(TypedDict):
 NodeWord = Union[PrepareWord, PlainWord, SignalWord]
 
 
-class NodeReport(TypedDict, total=False):
+class NodeNews(TypedDict, total=False):
     """Each brings some of what is known of a node up to date."""
 
     name: str
@@ -92,7 +92,7 @@ class LineSender:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def send(self, message: NodeWord | NodeReport) -> None:
+    def send(self, message: NodeWord | NodeNews) -> None:
         # A sender that was killed may have left half a line.
         self._lines.put(b"\n" + json.dumps(message).encode() + b"\n")
 
