@@ -217,6 +217,13 @@ class WorkspaceOrder(TypedDict):
     folder: str
 
 
+class PackOrder(TypedDict):
+    """What makes an order an allocation's, whose shepherd then runs the orders that it finds in `folder`."""
+
+    folder: str
+    serial: int
+
+
 class Order(TypedDict, total=False):
     """All that a shepherd needs to run one attempt."""
 
@@ -260,6 +267,7 @@ class Order(TypedDict, total=False):
     settings: NodeSettings
     # On a batch system, in place of the devices: how to learn on the node which ones are the job's.
     allocation: BatchAllocation
+    pack: PackOrder
     # Only in what the first node's shepherd orders for each other node: that node's number, from 1.
     node_rank: int
 

@@ -60,19 +60,24 @@ def main() -> None:
     if not taken:
         print("gpuce: this attempt was cancelled, or has run before", file=sys.stderr)
         os._exit(1)
+    if "pack" in order:
+        from gpuce.shepherd.packer import Packer
+
+        Packer(shepherd, order).run()
+        os._exit(0)
     attempt = make_attempt(shepherd, order)
     receipt = attempt.run()
-    try:
-        attempt.write_receipt(durable=(receipt.get("seconds") or 0) > 10)
-    except OSError as error:
-        with suppress(OSError):
-            files.write_status(order["files"], order["token"], receipt)
-        with suppress(OSError):
-            print(f"gpuce: cannot write the job's receipt: {error.strerror}", file=sys.stderr)
-    attempt.leave_note("ended")
+    attempt.finish()
     # The system daemon goes by this, since the job's owner can write a receipt.
     # Some schedulers take other statuses as an order to run again.
     os._exit(0 if receipt.get("exit_code") == 0 and not receipt.get("cause") else 1)
+
+
+def leave_note(order: Order, event: str) -> None:
+    """Only a hint, which spares the daemon asking the scheduler so often."""
+    if inbox := order["allocation"]["inbox"]:
+        with suppress(OSError):
+            os.close(os.open(f"{inbox}/{order['job']}.{event}", os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def _wait_until_counted() -> None:
@@ -87,6 +92,8 @@ def _wait_until_counted() -> None:
 class BatchAttempt(Attempt):
     def __init__(self, shepherd: Shepherd, order: Order) -> None:
         super().__init__(shepherd, order, [])
+        # When an earlier job of the same allocation let go of the devices.
+        self.released_at = -inf
         self._looking = Background()
         self._look_at = 0.0
         self._cancelled = False
@@ -141,11 +148,19 @@ class BatchAttempt(Attempt):
         files.look_afresh(self.order["files"])
         super().collect_answers()
 
-    def leave_note(self, event: str) -> None:
-        """Only a hint, which spares the daemon asking the scheduler so often."""
-        if inbox := self.order["allocation"]["inbox"]:
+    def finish(self) -> bool:
+        """Writes the receipt. False if there was no room for it."""
+        try:
+            self.write_receipt(durable=(self.receipt.get("seconds") or 0) > 10)
+        except OSError as error:
             with suppress(OSError):
-                os.close(os.open(f"{inbox}/{self.order['job']}.{event}", os.O_WRONLY | os.O_CREAT, 0o600))
+                files.write_status(self.order["files"], self.order["token"], self.receipt)
+            with suppress(OSError):
+                print(f"gpuce: cannot write the job's receipt: {error.strerror}", file=sys.stderr)
+            return False
+        finally:
+            leave_note(self.order, "ended")
+        return True
 
     def bind(self) -> None:
         super().bind()
@@ -157,7 +172,7 @@ class BatchAttempt(Attempt):
 
     def announce_start(self) -> None:
         self.save_progress(wait=True)
-        self.leave_note("started")
+        leave_note(self.order, "started")
 
     def tick(self) -> float:
         if self._cancelled:
@@ -309,7 +324,8 @@ class BatchAttempt(Attempt):
                     )
                     continue
                 readings = [machine.read(device) for device in chosen]
-                verdicts = [(one, judge(reading, limits)) for one, reading in zip(chosen, readings)]
+                lagging = time.monotonic() < self.released_at + limits.utilization_lag
+                verdicts = [(one, judge(reading, limits, lagging)) for one, reading in zip(chosen, readings)]
                 if all(verdict.state == FREE for _, verdict in verdicts):
                     if (taken := claims.lock_files(chosen, held)) is None:
                         self.claims, self.order["readings"] = held, [one.counters() for one in readings]

@@ -58,6 +58,8 @@ class Taker(NamedTuple):
     token: str | None = None
     # No shepherd did, and none ever will.
     void: bool = False
+    # For a packed job, the serial of the allocation that the shepherd runs in.
+    allocation: int | None = None
 
 
 VOID = Taker(void=True)
@@ -78,7 +80,8 @@ def take(files: str, taker: Taker) -> bool:
     except FileExistsError:
         return False
     with suppress(OSError):  # The file alone decides, and a full disk must not keep a job from running.
-        _write_and_close(mark, _line({"node": taker.node, "pid": taker.pid, "token": taker.token}))
+        inside = {"allocation": taker.allocation} if taker.allocation else {}
+        _write_and_close(mark, _line({"node": taker.node, "pid": taker.pid, "token": taker.token, **inside}))
     return True
 
 
@@ -276,11 +279,12 @@ def _taker_in(line: bytes) -> Taker:
     fields = _parse(line)
     if not isinstance(fields, dict):
         return Taker()
-    node, pid, token = map(fields.get, ("node", "pid", "token"))
+    node, pid, token, allocation = map(fields.get, ("node", "pid", "token", "allocation"))
     return Taker(
         node if isinstance(node, str) else None,
         pid if isinstance(pid, int) else None,
         token if isinstance(token, str) else None,
+        allocation=allocation if isinstance(allocation, int) else None,
     )
 
 

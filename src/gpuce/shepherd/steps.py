@@ -28,6 +28,9 @@ STEPS: dict[str, Callable[[Order], object]] = {
     _BRIEFING: lambda order: "each_node" in order["spec"],
     "gpuce.shepherd.modes:ComputeMode": lambda order: "gpu_mode" in order["spec"],
     "gpuce.shepherd.isolation:Isolation": lambda order: "isolate" in order["spec"] or "isolate" in order,
+    "gpuce.shepherd.terminal:GivingInput": lambda order: (
+        "foreground" in order["spec"] and "allocation" in order
+    ),
     "gpuce.shepherd.containers:Container": lambda order: "image" in order["spec"],
     "gpuce.shepherd.nodes.member:Muster": lambda order: "each_node" in order["spec"],
     # Last, so that fetching files or an image does not count as idle time.

@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from math import inf
 
 from msgspec.structs import replace
 
@@ -24,7 +25,13 @@ from gpuce.targets.slurm.matching import Matcher, has_whole_card
 from gpuce.targets.slurm.nodes import Partition
 from gpuce.targets.slurm.request import Words
 from gpuce.targets.slurm.settings import SlurmSettings
-from gpuce.targets.slurm.site import NodeKind, SlurmSite, a_qos_lifts_limits, usual_account_and_qos
+from gpuce.targets.slurm.site import (
+    NodeKind,
+    SlurmSite,
+    a_qos_lifts_limits,
+    longest_of_qos,
+    usual_account_and_qos,
+)
 
 # Each is a question to the controller.
 _MOST_TRIALS = 24
@@ -80,6 +87,14 @@ class Judge:
         warnings = [*words.get("warnings", []), *self._check_limits(words)]
         limit: Words = {"max_array": most} if (most := self._site.max_array) else {}
         return self._common | words | limit | {"warnings": warnings}
+
+    def longest_time(self) -> float | None:
+        """What its partition and its QoS allow, as far as the site tells."""
+        words, listed = self.words(), self._site.partitions or {}
+        names = [words["partition"]] if "partition" in words else self._here
+        partitions = [(listed[name].most_seconds if name in listed else None) or inf for name in names]
+        longest = min(max(partitions, default=inf), longest_of_qos(self._shell, self._account_and_qos["Qos"]))
+        return None if longest == inf else longest
 
     def _reserved(self) -> list[str]:
         """A reservation brings its own partition, which may be any if the site does not tell."""

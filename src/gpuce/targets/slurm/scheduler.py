@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuce.model.traits import Traits
 from gpuce.targets.batch import (
@@ -28,6 +28,8 @@ from gpuce.targets.slurm import deadline, eachnode, entering, judging, listings,
 from gpuce.targets.slurm.commands import UNREACHED, config, on, plain
 from gpuce.targets.slurm.exported import write_exported
 from gpuce.targets.slurm.settings import SlurmSettings
+
+_T = TypeVar("_T")
 
 _SITE_SECONDS = 60
 # In a batch's folder, if it was sent to clusters by name.
@@ -92,6 +94,12 @@ class Slurm(Scheduler):
             raise Refused("Slurm gives a job shards of one card, so --share needs --gpus 1")
         if shell is None:
             return dict(judging.unchecked(spec, self.settings, self.target))
+        return self._judged(shell, spec, lambda judge: dict(judge.words()))
+
+    def longest_time(self, shell: Shell, spec: JobSpec) -> float | None:
+        return self._judged(shell, spec, judging.Judge.longest_time)
+
+    def _judged(self, shell: Shell, spec: JobSpec, ask: Callable[[judging.Judge], _T]) -> _T:
         clusters = request.options(spec, shell.environ).get("clusters", "")
         key = shell.user.uid, clusters, *map(shell.environ.get, self.site_variables)
         self._sites = {
@@ -100,10 +108,10 @@ class Slurm(Scheduler):
         if known := self._sites.get(key):
             # A refusal must not rest on an old list.
             with suppress(Refused):
-                return dict(judging.Judge(shell, known[1], spec, self.settings, self.target).words())
+                return ask(judging.Judge(shell, known[1], spec, self.settings, self.target))
         fresh = site.read(shell, clusters, self.settings)
         self._sites[key] = time.monotonic(), fresh
-        return dict(judging.Judge(shell, fresh, spec, self.settings, self.target).words())
+        return ask(judging.Judge(shell, fresh, spec, self.settings, self.target))
 
     def render(self, batch: Batch) -> Handover:
         return request.render(batch, self.settings)

@@ -6,8 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from math import inf
 from typing import NamedTuple
 
+from gpuce.shepherd.timelimit import seconds_in
 from gpuce.targets.batch import Card, CommandFailed, Node, Shell
 from gpuce.targets.batch.inventory import with_site_memory
 from gpuce.targets.slurm import gres, nodes
@@ -133,6 +135,11 @@ def a_qos_lifts_limits(shell: Shell) -> bool:
         re.search("Partition(TimeLimit|MaxNodes)", flags)
         for (flags,) in _sacctmgr(shell, "qos", "format=Flags")
     )
+
+
+def longest_of_qos(shell: Shell, name: str) -> float:
+    limits = dict(_sacctmgr(shell, "qos", "format=Name,MaxWall"))
+    return seconds_in(limits.get(name, "")) or inf
 
 
 def _sacctmgr(shell: Shell, *what: str) -> list[list[str]]:
