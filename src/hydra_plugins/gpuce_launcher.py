@@ -1,0 +1,151 @@
+"""`hydra/launcher=gpuce`: each run of a multirun is a job.
+
+Hydra imports every plug-in whenever it starts, so gpuce's client is loaded only on first use.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
+from hydra.errors import CompactHydraException
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
+
+import gpuce
+from gpuce.api.options import JobOptions
+
+log = logging.getLogger(__name__)
+
+ConfigStore.instance().store(
+    group="hydra/launcher",
+    name="gpuce",
+    provider="gpuce",
+    node={
+        "_target_": "hydra_plugins.gpuce_launcher.GpuceLauncher",
+        **dict.fromkeys(JobOptions.__annotations__),
+        # The same as `on`, which YAML reads as true.
+        "target": None,
+        "name": "${hydra.job.name}",
+        "env": {},
+    },
+)
+
+
+class GpuceLauncher(Launcher):
+    def __init__(self, **_: object) -> None:
+        """The options are read from each run's own config, where they may differ."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._task, self._config = hydra_context, task_function, config
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        setup_globals()
+        configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
+        folder = Path(str(self._config.hydra.sweep.dir))
+        folder.mkdir(parents=True, exist_ok=True)
+        runs = [self._compose(overrides, n) for n, overrides in enumerate(job_overrides, initial_job_idx)]
+        futures = self._queue(runs)
+        try:
+            log.info(f"Launched {len(runs)} jobs with gpuce, into {folder}")
+            for run, future in zip(runs, futures, strict=True):
+                overrides = " ".join(filter_overrides(run.hydra.overrides.task))
+                log.info(f"\t#{run.hydra.job.num} is job {future.job} : {overrides}")
+            outcomes = list(map(_outcome, runs, futures))
+        except KeyboardInterrupt:
+            left = " ".join(str(future.job) for future in futures if not future.done())
+            log.warning(f"The jobs go on. To stop them: gpuce cancel {left}")
+            raise
+        _bring_back([future.job for future in futures])
+        return outcomes
+
+    def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
+        """Here and not in the job, so that a run which waits is safe from edits to the config files."""
+        run = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(run):
+            run.hydra.job.num = number
+        return run
+
+    def _queue(self, runs: list[DictConfig]) -> list[gpuce.JobFuture[JobReturn]]:
+        """Runs that have the same options are one sweep. If any are refused, none is left in the queue."""
+        alike = defaultdict(list)
+        for run in runs:
+            alike[repr(_options(run))].append(run)
+        function = _runner(self._context, self._task)
+        futures: dict[int, gpuce.JobFuture[JobReturn]] = {}
+        try:
+            for group in alike.values():
+                pool = gpuce.Executor(**_options(group[0]))
+                queued = pool.sweep(function, group, params=_parameters(group))
+                pool.shutdown(wait=False)
+                futures |= {run.hydra.job.num: future for run, future in zip(group, queued, strict=True)}
+        except gpuce.GpuceError as error:
+            if futures:
+                gpuce.Client().cancel([future.job for future in futures.values()])
+            raise CompactHydraException(f"gpuce: {error}") from None
+        return [futures[run.hydra.job.num] for run in runs]
+
+
+def _options(run: DictConfig) -> dict[str, Any]:
+    options = OmegaConf.to_container(run.hydra.launcher, resolve=True)
+    return {name: value for name, value in options.items() if name != "_target_" and value is not None}
+
+
+def _parameters(runs: list[DictConfig]) -> list[dict[str, str]]:
+    """The overrides, for `gpuce ls` and `gpuce why`. The executor has a use of its own for the name `call`."""
+    rows = [dict(one.lstrip("+").partition("=")[::2] for one in run.hydra.overrides.task) for run in runs]
+    names = dict.fromkeys(name for row in rows for name in row if name != "call")
+    return [{name: row.get(name, "") for name in names} for row in rows]
+
+
+def _runner(context: HydraContext, task: TaskFunction) -> Callable[[DictConfig], JobReturn]:
+    """What a job calls. A nested function is pickled whole, so a host needs Hydra but not this module."""
+    singletons = Singleton.get_state()
+
+    def run(config: DictConfig) -> JobReturn:
+        Singleton.set_state(singletons)
+        setup_globals()
+        with flag_override(config, ["readonly", "struct"], False):
+            config.hydra.job.id = os.environ["GPUCE_JOB_ID"]
+            # It is another folder in a snapshot, and on a host.
+            config.hydra.runtime.cwd = os.getcwd()
+        returned = run_job(
+            hydra_context=context,
+            task_function=task,
+            config=config,
+            job_dir_key="hydra.sweep.dir",
+            job_subdir_key="hydra.sweep.subdir",
+        )
+        _ = returned.return_value  # This raises what the task did, and so fails the job.
+        return returned
+
+    return run
+
+
+def _outcome(run: DictConfig, future: gpuce.JobFuture[JobReturn]) -> JobReturn:
+    """A failure is the sweeper's to judge, be it an exception, a crash, a time limit or a cancel."""
+    try:
+        return future.result()
+    except (Exception, SystemExit) as error:
+        log.error(f"#{run.hydra.job.num}, job {future.job}, did not succeed: {error!r}")
+        failed = JobReturn(overrides=list(run.hydra.overrides.task), status=JobStatus.FAILED)
+        failed.return_value = error
+        return failed
+
+
+def _bring_back(jobs: list[int]) -> None:
+    """The output folders of those that ran on hosts."""
+    client = gpuce.Client()
+    try:
+        if travelled := [job for job in jobs if client.job(job).folder_on_host]:
+            client.results(travelled)
+    except gpuce.GpuceError as error:
+        log.warning(f"Cannot bring back what the runs wrote, so try `gpuce output` later: {error}")

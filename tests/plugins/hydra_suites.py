@@ -1,0 +1,21 @@
+"""Hydra's own suites for launchers. test_hydra_suites.py runs this file where Hydra is installed."""
+
+import pytest
+from hydra.test_utils import launcher_common_tests as suites
+
+
+@pytest.mark.parametrize(("launcher_name", "overrides"), [("gpuce", [])])
+class TestLauncher(suites.LauncherTestSuite):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("launcher_name", "overrides"), [("gpuce", ["hydra/sweeper=basic", "hydra.sweeper.max_batch_size=2"])]
+)
+class TestBatches(suites.BatchedSweeperTestSuite):
+    pass
+
+
+@pytest.mark.parametrize(("task_launcher_cfg", "extra_flags"), [({}, ["-m", "hydra/launcher=gpuce"])])
+class TestIntegration(suites.IntegrationTestSuite):
+    pass
