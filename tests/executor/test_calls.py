@@ -106,10 +106,13 @@ def test_retries_that_are_asked_for_give_the_last_attempts_outcome(make_pool):
     assert make_pool(retries=1).submit(lambda: 1 // (int(os.environ["GPUCE_ATTEMPT"]) - 1)).result() == 1
 
 
-def test_a_key_spares_only_the_very_same_call(make_pool):
-    first, same, other = (make_pool(key="k").submit(abs, number) for number in (-1, -1, -2))
-    assert (first.job, same.job, other.job) == (1, 1, 2)
-    assert (first.result(), same.result(), other.result()) == (1, 1, 2)
+def test_a_key_spares_a_later_run_only_the_very_same_call(gpuce):
+    gpuce.write(
+        "main.py",
+        "import gpuce\nf = gpuce.Executor(key='k').submit(lambda x: x * 2, input())\nprint(f.job, f.result())",
+    )
+    runs = [gpuce.execute(sys.executable, "main.py", input=word).stdout for word in "aab"]
+    assert runs == ["1 aa\n", "1 aa\n", "2 bb\n"]
 
 
 def test_what_cannot_be_pickled_is_named(pool, client):

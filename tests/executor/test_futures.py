@@ -171,11 +171,11 @@ def test_one_thread_follows_ten_thousand_futures_with_no_call_for_each(make_pool
         return call(self, row, params)
 
     monkeypatch.setattr(SocketConnection, "call", counted)
-    threads, pool = threading.active_count(), make_pool(after=blocker)
+    threads, pool = set(threading.enumerate()), make_pool(after=blocker)
     futures = pool.sweep(abs, range(10_000))
     client.cancel(futures[5000].job)
     assert wait(futures, return_when=FIRST_COMPLETED).done == {futures[5000]}
-    assert threading.active_count() == threads + 1
+    assert len(set(threading.enumerate()) - threads) == 1
     pool.shutdown(cancel_futures=True)
     assert all(future.cancelled() for future in futures) and len(made) < 1000
 

@@ -1,6 +1,7 @@
 """Calls on each kind of target that needs no lab."""
 
 import contextlib
+import os
 import stat
 import sys
 
@@ -71,3 +72,23 @@ def test_a_target_with_no_shepherd_is_refused_by_name(make_pool, client, gpuce):
     with pytest.raises(Refused, match="the target kubernetes cannot honour an Executor's call"):
         make_pool(on="kubernetes", image="python").submit(abs, 1)
     assert client.jobs() == [] and client.shares_folders()
+
+
+def test_a_host_with_a_python_at_the_same_path_keeps_its_own_packages(hosts):
+    box = hosts.add("box", setup=[f"export PATH={os.path.dirname(sys.executable)}:$PATH PYTHONPATH=~/theirs"])
+    (foreign := hosts.laptop.user_home / "ours").mkdir()
+    if not os.geteuid():
+        os.chown(foreign, 1, 1)
+    call = "gpuce.Executor(on='box').submit(lambda: __import__('sys').path)"
+    program = f"import gpuce; print(*{call}.result())"
+    path = hosts.laptop.execute(
+        sys.executable, "-c", program, env={"PYTHONPATH": str(foreign)}
+    ).stdout.split()
+    assert f"{box.home}/theirs" in path and (str(foreign) in path) == (foreign.stat().st_uid == os.geteuid())
+
+
+def test_a_map_may_name_several_places(hosts):
+    hosts.add("one"), hosts.add("two")
+    hosts.connect("one", "two")
+    program = "import gpuce; print(*gpuce.Executor(on=['one', 'two']).map(lambda x: -x, range(8)))"
+    assert hosts.laptop.execute(sys.executable, "-c", program).stdout == "0 -1 -2 -3 -4 -5 -6 -7\n"

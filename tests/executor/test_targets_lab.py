@@ -50,7 +50,7 @@ def test_on_slurm_a_call_has_the_callers_python_and_only_one_that_waits_is_cance
 def test_in_a_container_a_call_has_the_images_python(make_driver, slurm, standin, runtime):
     box = Box(slurm, make_driver, runtime, standin.environ)
     borrowed = {"mount": ["/usr:ro", f"{sys.base_prefix}:ro"], "env": {"PATH": f"{sys.base_prefix}/bin:/bin"}}
-    _, python = make_calls(box.gpuce, runtime=runtime, image=str(box.options[-1]), **borrowed)
+    _, python = make_calls(box.gpuce, gpus=0, runtime=runtime, image=str(box.options[-1]), **borrowed)
     assert python == f"{sys.base_prefix}/bin/python3"
 
 

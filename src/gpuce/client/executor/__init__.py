@@ -23,7 +23,8 @@ from gpuce.client import Client, Job, _canonical, _ids, _plain
 from gpuce.client.executor.following import FutureFollower
 from gpuce.client.executor.futures import JobFailed, JobFuture
 from gpuce.client.executor.pickling import Chunk, write_payload
-from gpuce.client.executor.zipapp import COMMAND, PYTHON
+from gpuce.client.executor.runner import PYTHON
+from gpuce.client.executor.zipapp import COMMAND
 from gpuce.formats.options import parse_options
 from gpuce.model.errors import Forbidden, GpuceError, Refused
 from gpuce.submitting import submission

@@ -7,15 +7,21 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, NoReturn
+from typing import Any
 
 from gpuce.api.calls import job_filter
 from gpuce.api.types import JobView
-from gpuce.client.executor.futures import JobFailed, JobFuture, finish, has_replied, value_of
+from gpuce.client.executor.futures import (
+    JobFailed,
+    JobFuture,
+    fail,
+    finish,
+    finish_cancelled,
+    has_replied,
+    value_of,
+)
 from gpuce.client.watching import ids_in, look, next_change
 from gpuce.connections.backoff import Backoff
 from gpuce.connections.base import Connection
@@ -39,18 +45,19 @@ class FutureFollower:
         self._lock = threading.RLock()
         self._unfinished: dict[int, list[JobFuture[Any]]] = {}
         self._thread: threading.Thread | None = None
-        self._has_callbacks = False
+        self._is_following = self._has_callbacks = False
 
     def follow(self, connection: Connection, ids: range) -> list[JobFuture[Any]]:
         futures = [JobFuture[Any](job, self) for job in ids]
         with self._lock:
             for future in futures:
                 self._unfinished.setdefault(future.job, []).append(future)
-            is_following = self._thread is not None
-            if not is_following:
-                self._thread = threading.Thread(target=self._run, name="gpuce.Executor", daemon=True)
-                self._thread.start()
-        if is_following:
+            was_following, self._is_following = self._is_following, True
+            if not was_following:
+                thread = threading.Thread(target=self._run, name="gpuce.Executor", daemon=True)
+                thread.start()
+                self._thread = thread
+        if was_following:
             # The thread wakes for a change, and these may have had their last.
             try:
                 self._update(connection, set(ids))
@@ -67,25 +74,27 @@ class FutureFollower:
         backoff = Backoff(0.05, 1, _CANCEL_SECONDS)
         with self._connect() as connection:
             while ids := _unstarted(chosen):
-                cancelled = _cancel_unstarted(connection, ids)
-                for future in chosen:
-                    if future.job in cancelled:
-                        Future.cancel(future)  # The thread may have taken it already.
-                for job in sorted(cancelled):
-                    self._finish_cancelled(job)
+                with (
+                    self._lock
+                ):  # Or the thread might take them first, and finish them after this has returned.
+                    cancelled = _cancel_unstarted(connection, ids)
+                    taken = self._take(sorted(cancelled))
+                for future in taken:
+                    finish_cancelled(future)
                 self._update(connection, ids - cancelled)
                 if _unstarted(chosen) and not backoff.pause():
                     return
 
     def join(self) -> None:
         """Returns once every future has finished, and has run its callbacks."""
-        while thread := self._thread:
-            thread.join()
+        joined = None
+        while (thread := self._thread) and thread is not joined:
+            (joined := thread).join()
 
     def stay_at_exit(self) -> None:
         """Jobs go on without their caller, but callbacks would be lost."""
         with self._lock:
-            if self._thread and not self._has_callbacks:
+            if self._is_following and not self._has_callbacks:
                 self._has_callbacks = True
                 atexit.register(self.join)
 
@@ -120,10 +129,10 @@ class FutureFollower:
 
     def _has_finished(self) -> bool:
         with self._lock:
-            if not self._unfinished and self._thread is threading.current_thread():
-                self._thread, self._has_callbacks = None, False
+            if not self._unfinished:
+                self._is_following = self._has_callbacks = False
                 atexit.unregister(self.join)
-            return self._thread is not threading.current_thread()
+            return not self._unfinished
 
     def _update(self, connection: Connection, ids: set[int]) -> None:
         running, ended, purged = look(connection, ids)
@@ -133,7 +142,8 @@ class FutureFollower:
                     future.set_running_or_notify_cancel()
         for job in ended:
             if job["state"] == "cancelled" and not job["started_at"]:
-                self._finish_cancelled(job["id"])
+                for future in self._take([job["id"]]):
+                    finish_cancelled(future)
             else:
                 self._collect(connection, job)
         for job_id in purged:
@@ -149,34 +159,20 @@ class FutureFollower:
             if look(connection, {job["id"]}).ended:
                 raise
         else:
-            self._finish(job["id"], partial(value_of, job, reply, partial(_log_tail, connection, job["id"])))
+            for future in self._take([job["id"]]):
+                finish(future, partial(value_of, job, reply, partial(_log_tail, connection, job["id"])))
 
     def _give_up(self, error: Exception) -> None:
         for job in self._ids():
             self._fail(job, f"job {job} goes on, but cannot be followed: {error}")
 
     def _fail(self, job: int, message: str) -> None:
-        def fail() -> NoReturn:
-            raise JobFailed(message, job)
+        for future in self._take([job]):
+            fail(future, JobFailed(message, job))
 
-        self._finish(job, fail)
-
-    def _finish_cancelled(self, job: int) -> None:
-        def fail() -> NoReturn:
-            raise CancelledError(f"job {job} was cancelled")
-
-        self._finish(job, fail, cancelled=True)
-
-    def _finish(self, job: int, outcome: Callable[[], Any], cancelled: bool = False) -> None:
+    def _take(self, jobs: Iterable[int]) -> list[JobFuture[Any]]:
         with self._lock:
-            futures = self._unfinished.pop(job, [])
-        for future in futures:
-            # A future logs its callbacks' other exceptions, and this one would end the thread.
-            with suppress(SystemExit):
-                if cancelled:
-                    Future.cancel(future)
-            with suppress(SystemExit):
-                finish(future, outcome)
+            return [future for job in jobs for future in self._unfinished.pop(job, ())]
 
 
 def _unstarted(futures: Iterable[JobFuture[Any]]) -> set[int]:

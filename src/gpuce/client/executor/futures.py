@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuce.api.types import JobView
@@ -75,13 +76,30 @@ def value_of(job: JobView, reply: bytes, log_tail: Callable[[], str | None]) -> 
     raise JobFailed(f"{ending}. Its log ends:\n{tail}" if (tail := log_tail()) else ending, job["id"])
 
 
+# Each future gets one of these three, once. It logs its callbacks' exceptions, but for one that would end the thread.
+
+
 def finish(future: JobFuture[Any], outcome: Callable[[], Any]) -> None:
-    """With what `outcome` returns or raises, unless it has been cancelled. Call this once for each future."""
-    if future.running() or future.set_running_or_notify_cancel():
-        try:
-            value = outcome()
-        except BaseException as error:
-            # These frames would keep the reply in memory.
-            future.set_exception(error.with_traceback(None))
-        else:
+    """With what `outcome` returns or raises."""
+    try:
+        value = outcome()
+    except BaseException as error:
+        # These frames would keep the reply in memory.
+        fail(future, error.with_traceback(None))
+    else:
+        with suppress(SystemExit):
             future.set_result(value)
+
+
+def fail(future: JobFuture[Any], error: BaseException) -> None:
+    with suppress(SystemExit):
+        future.set_exception(error)
+
+
+def finish_cancelled(future: JobFuture[Any]) -> None:
+    if future.running():
+        fail(future, CancelledError(f"job {future.job} was cancelled"))
+        return
+    with suppress(SystemExit):
+        Future.cancel(future)
+    future.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.

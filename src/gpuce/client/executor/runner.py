@@ -18,6 +18,8 @@ import cloudpickle
 # This module's name in a job, which may import gpuce itself.
 NAME = "gpuce_runner"
 PLACE_BYTES = 8
+# A job inherits it just where it shares the caller's folders: not on a host, in a container or by file transfer.
+PYTHON = "GPUCE_PYTHON"
 
 
 class Surroundings(TypedDict):
@@ -59,7 +61,7 @@ def main(number: int) -> None:
     payload, reply = os.environ["GPUCE_PAYLOAD"], os.environ["GPUCE_REPLY"]
     surroundings: Surroundings = _part(payload, 0)
     sys.argv[:] = surroundings["argv"]
-    sys.path[:] = [*_search_path(surroundings), payload]
+    sys.path[:] = [*_search_path(surroundings, sys.path[1:]), payload]
     for name, lines in surroundings["sources"].items():
         linecache.cache[name] = 0, None, lines, name
     sys.excepthook = traceback.print_exception  # The built-in one knows only files.
@@ -81,13 +83,18 @@ def _part(payload: str, number: int) -> Any:
         return pickle.load(file)
 
 
-def _search_path(caller: Surroundings) -> list[str]:
-    path = caller["path"] if sys.executable == caller["python"] else [*caller["own_path"], *sys.path[1:]]
-    if os.getcwd() == caller["cwd"]:
-        return path
+def _search_path(caller: Surroundings, ours: list[str]) -> list[str]:
     # In a copy of the project, its modules lie where they did, as seen from the job's folder.
-    moved = (os.path.abspath(os.path.relpath(entry, caller["cwd"])) for entry in caller["own_path"])
-    return [*filter(os.path.isdir, moved), *path]
+    in_copy = [os.path.abspath(os.path.relpath(entry, caller["cwd"])) for entry in caller["own_path"]]
+    first = [] if os.getcwd() == caller["cwd"] else list(filter(_is_ours, in_copy))
+    if sys.executable == caller["python"] == os.environ.get(PYTHON):
+        return list(dict.fromkeys([*first, *caller["path"], *ours]))
+    return [*first, *filter(_is_ours, caller["own_path"]), *ours]
+
+
+def _is_ours(folder: str) -> bool:
+    """On another machine, or seen from another folder, a path may lead to anybody's code."""
+    return os.path.isdir(folder) and os.stat(folder).st_uid == os.getuid()
 
 
 def _load_call(payload: str, number: int) -> tuple[Any, list[tuple[Any, ...]]]:

@@ -16,9 +16,8 @@ from typing import Any
 import cloudpickle
 
 from gpuce.client.executor import runner
+from gpuce.client.executor.runner import PYTHON
 
-# A job inherits it just where it shares the caller's folders: not on a host, in a container or by file transfer.
-PYTHON = "GPUCE_PYTHON"
 _VERSION = "{}.{}".format(*sys.version_info)
 COMMAND = (
     "sh",
@@ -29,7 +28,7 @@ COMMAND = (
 )
 # Any Python can run this. Bytecode, which a pickled function holds too, suits only one minor version.
 _MAIN = f"""\
-import os, sys
+import gc, os, sys
 version = "%d.%d" % sys.version_info[:2]
 if version != "{_VERSION}":
     if len(sys.argv) == 2 and sys.executable != os.environ.get("{PYTHON}"):
@@ -39,7 +38,11 @@ if version != "{_VERSION}":
             pass
     sys.exit("the call needs Python {_VERSION}, as its caller has, but %s on %s is Python %s; put python{_VERSION} "
              "on the job's PATH, or name it in the variable {PYTHON}" % (sys.executable, os.uname()[1], version))
+# The collector need not search what is loaded now, neither meanwhile nor at the exit.
+gc.disable()
 import {runner.NAME}
+gc.freeze()
+gc.enable()
 {runner.NAME}.main(int(sys.argv[1]))
 """
 # Beyond this, the caller's modules are a project, and do not go with every call.
@@ -96,4 +99,4 @@ def _own_members() -> dict[str, bytes]:
 def _bytecode(module: Any) -> bytes:
     """Compiling these would cost a job more than all else. With no source beside it, its header is not looked at."""
     code = compile(module.__loader__.get_source(module.__name__), module.__file__, "exec", dont_inherit=True)
-    return importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code)
+    return importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code, 2)
