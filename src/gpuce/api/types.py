@@ -96,6 +96,8 @@ class JobFields(TypedDict):
     priority: int
     attempts: int
     node: str | None
+    # Its `$GPUCE_PORT` there, from a moment after its start.
+    port: int | None
     queue: str | None
     vo: str | None
     request: Resources

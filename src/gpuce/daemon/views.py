@@ -59,6 +59,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
         "priority": spec.priority,
         "attempts": job.attempts,
         "node": last.get("node"),
+        "port": last.get("port"),
         "queue": spec.queue,
         "vo": submission.owner.vo,
         "request": cast(Resources, {name: getattr(spec, name) for name in Resources.__annotations__}),

@@ -7,12 +7,14 @@ command that runs `relay` on the node.
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import threading
 import time
 import zlib
 from contextlib import suppress
 
+from gpuce.system import tree
 from gpuce.system.sockets import peer
 
 # The shepherd's zipapp takes this and a door's name, as one word, in place of a task's number.
@@ -27,6 +29,14 @@ _PIECE = 1 << 18
 def name_of(token: str, which: str) -> str:
     """Anyone on the node can list these, so it does not give the attempt's token away."""
     return f"{zlib.crc32(token.encode()):08x}.{token.partition('.')[2]}.{which}"
+
+
+def place() -> str:
+    """It is the same for two processes that have one loopback. Empty where there is no telling, as on a Mac."""
+    try:
+        return f"{tree.boot_id()} {os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return ""
 
 
 def listen(name: str) -> socket.socket:
@@ -61,6 +71,9 @@ def knock(name: str) -> socket.socket | None:
 
 def relay(name: str) -> None:
     """Joins standard input and output to the door, until that closes. It does not return."""
+    # A scheduler may send its warning of the time limit to every step of the job.
+    for warning in signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(warning, signal.SIG_IGN)
     give_up = time.monotonic() + _RELAYS_PATIENCE
     while (door := knock(name)) is None and time.monotonic() < give_up:
         time.sleep(0.1)

@@ -121,6 +121,7 @@ def _facts(job: JobHistory) -> list[tuple[str, str | None]]:
         ("snapshot", job.get("snapshot")),
         ("commit", _commit(job)),
         ("on", ", ".join(part for part in where if part)),
+        ("port", None if job["ended_at"] or not job.get("port") else str(job["port"])),
         *(
             ("device", "  ".join(str(value) for value in gpu.values() if value is not None))
             for gpu in job["gpus"]

@@ -26,8 +26,15 @@ _BEFORE_COMMAND = {
 }
 _VARIABLES = {"--pretend": "GPUCE_PRETEND", "--server": "GPUCE_SERVER"}
 # The jobs that are offered to a command. Any other gets them all.
-_STATES = {**VERBS, "wait": UNFINISHED, "output": FINAL, "logs": set(State) - {State.WAITING, State.HELD}}
-_ONE_JOB_ONLY = {"show", "output"}
+_STATES = {
+    **VERBS,
+    "attach": {State.RUNNING, State.SUSPENDED},
+    "forward": UNFINISHED,
+    "wait": UNFINISHED,
+    "output": FINAL,
+    "logs": set(State) - {State.WAITING, State.HELD},
+}
+_ONE_JOB_ONLY = {"show", "output", "attach", "forward"}
 # The values of options whose parsers do not list them.
 _FIXED = {
     "state": list(State),

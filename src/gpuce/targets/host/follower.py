@@ -90,6 +90,8 @@ class _Mirror:
     heard: str | None = None
     is_stale_there: bool = False
     ask_at: float = 0
+    # That of the progress which was stored last. It is known only a moment after the start.
+    port: int | None = None
     progress_at: float = -inf
 
     @property
@@ -260,10 +262,11 @@ class HostFollower:
 
     def _note_start(self, attempt: HandedAttempt, mirror: _Mirror, told: AttemptNews) -> None:
         progress = _receipt(told)
-        if progress.get("started_at") and time.monotonic() > mirror.progress_at + _PROGRESS_SECONDS:
+        is_due = time.monotonic() > mirror.progress_at + _PROGRESS_SECONDS
+        if progress.get("started_at") and (is_due or progress.get("port") != mirror.port):
             if mirror.progress_at == -inf:
                 self._output_at = time.monotonic()
-            mirror.progress_at = time.monotonic()
+            mirror.progress_at, mirror.port = time.monotonic(), progress.get("port")
             attempt.report(Started({**progress, "ended_at": None, "exit_code": None, "signal": None}))
 
     async def _close(self, attempt: HandedAttempt, mirror: _Mirror, told: AttemptNews) -> None:

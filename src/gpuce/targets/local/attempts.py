@@ -225,6 +225,9 @@ class LocalAttempts:
             self._close(attempt, Ended(message["receipt"]), answer)
         elif attempt is not None and "declined" in message and message["declined"] == attempt.token:
             self._declined(attempt, message["why"], answer)
+        elif "port" in message:
+            if attempt is not None and message["token"] == attempt.token and self._is_open(attempt):
+                attempt.report(Started({**self._queue.receipt(attempt.job), "port": message["port"]}))
         else:
             answer()
 

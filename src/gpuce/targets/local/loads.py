@@ -28,7 +28,8 @@ def remarks(
     users = {uuid: {process.pid for process in one.processes or ()} for uuid, one in readings.items()}
     for label, attempt in jobs:
         elsewhere = [uuid for uuid, pids in users.items() if pids and uuid not in attempt.handle["uuids"]]
-        ours = set(tree.descendants([attempt.handle["pid"]])) if elsewhere else set()
+        shepherd = attempt.handle["pid"]
+        ours = {*tree.descendants([shepherd]), *tree.visitors(shepherd)} if elsewhere else set()
         for uuid in elsewhere:
             if any(strays(pid, uuid) for pid in users[uuid] & ours):
                 found[uuid].append(f"stray use by {label}, which was not given it")
