@@ -297,6 +297,8 @@ class WaitResult(TypedDict):
     done: bool
     counts: dict[str, int]
     failures: list[JobView]
+    # By then too, how the first job's sweep would have run better.
+    hint: NotRequired[str]
 
 
 class JobsOutcome(TypedDict):

@@ -47,6 +47,7 @@ from gpuce.daemon.listing import PAGE_BYTES, Lister
 from gpuce.daemon.revising import Reviser, changes_asked
 from gpuce.daemon.selection import IdWord, select, whose_jobs
 from gpuce.daemon.settings import SettingsFollower
+from gpuce.daemon.shortjobs import packing_hint
 from gpuce.daemon.submitting import Submitting
 from gpuce.daemon.views import size_of
 from gpuce.model.errors import Forbidden, NotFound, Refused
@@ -226,7 +227,11 @@ class JobHandlers:
             for reader, selection in zip(readers, selections, strict=True):
                 failed = await selection.only(VERBS["retry"]).first(_FAILURES_SHOWN)
                 failures += await reader.views_with_tails(caller, failed)
-        return {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
+        result: WaitResult = {"done": done, "counts": counts, "failures": failures[:_FAILURES_SHOWN]}
+        for job in await selections[0].first(1) if done and sum(counts.values()) > 1 else ():
+            if caller.owns(job) and (hint := packing_hint(readers[0].store, job.submission)):
+                result["hint"] = hint
+        return result
 
     async def control(self, caller: Caller, params: ControlParams) -> Changed:
         reviser = await self._reviser(
