@@ -1,12 +1,11 @@
 """What a strand does with another end that breaks the rules."""
 
-import struct
-
 import pytest
 
+from gpuce.system import frames
 from gpuce.system.strands import PIECE, Braid
 
-LAST_WORD = struct.pack("!BII", 0, 0, 2) + b"{}"
+LAST_WORD = frames.pack(0, 0, b"{}")
 
 
 def heard(*pieces):
@@ -20,7 +19,7 @@ def heard(*pieces):
 
 
 def data(strand, body):
-    return struct.pack("!BII", 1, strand, len(body)) + body
+    return frames.pack(1, strand, body)
 
 
 def test_frames_may_come_in_any_pieces_and_those_of_an_unknown_strand_are_dropped():
@@ -31,8 +30,8 @@ def test_frames_may_come_in_any_pieces_and_those_of_an_unknown_strand_are_droppe
 @pytest.mark.parametrize(
     "nonsense",
     [
-        [struct.pack("!BII", 0, 0, 1) + b"{"],
-        [struct.pack("!BII", 1, 1, 1 << 31)],
+        [frames.pack(0, 0, b"{")],
+        [data(2, bytes(9 << 20))],
         [data(1, bytes(PIECE))] * 100,
     ],
     ids=["no JSON", "a huge frame", "past the window"],

@@ -79,6 +79,8 @@ def relay(name: str) -> None:
         time.sleep(0.1)
     os.write(1, OPENED if door else SHUT)
     if door:
+        # When the job is cancelled, its last words are still to come. The door closes after them.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         threading.Thread(target=_copy_input, args=[door], daemon=True).start()
         with suppress(OSError), open(1, "wb") as output:
             while data := door.recv(_PIECE):

@@ -7,20 +7,18 @@ a write is under way leave together, since a write may cost a round trip.
 from __future__ import annotations
 
 import json
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpuce.system import frames
+
 PIECE = 1 << 17
 # How much of a strand may be on its way, or wait to be delivered.
 _WINDOW = 1 << 20
-_LONGEST_MESSAGE = 8 << 20
 _LARGEST_WRITE = 1 << 20
-# A frame's kind, its strand, and the length of what follows.
-_HEADER = struct.Struct("!BII")
-# The last three say that so much has been delivered, that no more is coming, and that no more is wanted.
+# Of frames. The last three say that so much has been delivered, that no more is coming, and that no more is wanted.
 _MESSAGE, _DATA, _TAKEN, _ENDED, _UNWANTED = range(5)
 
 
@@ -69,7 +67,7 @@ class Braid:
     def post(self, kind: int, number: int, body: bytes = b"") -> None:
         """It never blocks. The windows bound what can gather."""
         with self._changed:
-            self._outbox += _HEADER.pack(kind, number, len(body)) + body
+            self._outbox += frames.pack(kind, number, body)
             self._changed.notify_all()
 
     def flush(self, patience: float | None = None) -> None:
@@ -83,17 +81,9 @@ class Braid:
             self._changed.notify_all()
 
     def _frames(self) -> Iterator[tuple[int, int, bytes]]:
-        heard = bytearray()
+        unpacker = frames.Unpacker()
         while data := self._read():
-            heard += data
-            while len(heard) >= _HEADER.size:
-                kind, number, length = _HEADER.unpack_from(heard)
-                if length > _LONGEST_MESSAGE:
-                    raise ValueError("a frame is too long")
-                if len(heard) < (end := _HEADER.size + length):
-                    break
-                yield kind, number, bytes(heard[_HEADER.size : end])
-                del heard[:end]
+            yield from unpacker.feed(data)
 
     def _keep_writing(self) -> None:
         is_open = True

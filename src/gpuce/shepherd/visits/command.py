@@ -7,7 +7,6 @@ import os
 import pwd
 import select
 import signal
-import struct
 import termios
 import threading
 from collections.abc import Iterable
@@ -19,12 +18,11 @@ from gpuce.shepherd.program import not_started
 from gpuce.shepherd.spawn import spawn
 from gpuce.shepherd.steps import Failure
 from gpuce.system.strands import PIECE, Braid, Strand
+from gpuce.system.terminals import open_terminal, resize
 
 if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
 
-# Backspace then takes a whole character. Python has no name for it before 3.13.
-_IUTF8 = 0o40000
 # More than a pipe holds. Past that, what is read after the command's exit is some other process's.
 _MOST_LEFT_OVER = 2 << 20
 
@@ -38,12 +36,15 @@ class Guest:
         self._status: int | None = None
         self._exited, self._tell_of_exit = os.pipe()
         # For each standard stream, our end and the command's.
-        ends = dict.fromkeys(wanted["on_terminal"], _open_terminal()) if wanted["on_terminal"] else {}
+        ends = (
+            dict.fromkeys(wanted["on_terminal"], open_terminal(wanted["size"]))
+            if wanted["on_terminal"]
+            else {}
+        )
         self._terminal = ends[0][0] if ends else None
         ends[0] = ends.get(0) or os.pipe()[::-1]
         ends[1] = ends.get(1) or os.pipe()
         ends[2] = ends[1] if wanted["joined"] else ends.get(2) or os.pipe()
-        self._resize(wanted["size"])
         self.pid = self._start(wanted, [ends[number][1] for number in range(3)])
         for theirs in {theirs for _, theirs in ends.values()}:
             os.close(theirs)
@@ -56,8 +57,8 @@ class Guest:
     def obey(self, messages: Iterable[ToVisit]) -> None:
         """When they end, it is hung up on."""
         for message in messages:
-            if "size" in message:
-                self._resize(message["size"])
+            if "size" in message and self._terminal is not None:
+                resize(self._terminal, message["size"])
             if "signal" in message:
                 self._signal(signal.Signals[message["signal"]])
         self._signal(signal.SIGHUP)
@@ -95,10 +96,6 @@ class Guest:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         for action in self._attempt.child_setup:
             action()
-
-    def _resize(self, size: tuple[int, int]) -> None:
-        if self._terminal is not None:
-            fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("HHxxxx", *size))
 
     def _signal(self, number: int) -> None:
         if self._status is None:
@@ -153,14 +150,6 @@ def _feed(strand: Strand, descriptor: int) -> None:
 
     strand.deliver_to(write)
     os.close(descriptor)
-
-
-def _open_terminal() -> tuple[int, int]:
-    ours, theirs = os.openpty()
-    modes = termios.tcgetattr(theirs)
-    modes[0] |= _IUTF8
-    termios.tcsetattr(theirs, termios.TCSANOW, modes)
-    return ours, theirs
 
 
 def _shell(environ: dict[str, str]) -> str:

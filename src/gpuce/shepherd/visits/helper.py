@@ -51,7 +51,7 @@ class VisitHelper:
     def _attend(self) -> None:
         messages: Iterator[ToVisit] = self._braid.messages()
         try:
-            first: ToVisit = next(messages, {})
+            first = next(messages, ToVisit())
             if "run" in first:
                 with self._children:
                     self._guest = Guest(self._attempt, self._braid, first["run"])
