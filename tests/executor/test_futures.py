@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, CancelledError, as_completed, wait
 
 import pytest
@@ -51,6 +52,13 @@ def test_map_is_one_sweep_with_a_job_for_each_chunk(pool, client):
         next(results)
     with pytest.raises(ValueError, match="chunksize"):
         pool.map(abs, [1], chunksize=0)
+
+
+def test_map_keeps_no_result_that_it_has_yielded(pool):
+    results = pool.map(lambda n: {n}, range(3), chunksize=2)
+    pool.shutdown()
+    first = weakref.ref(next(results))
+    assert first() is None and list(results) == [{1}, {2}]
 
 
 def test_map_with_a_buffer_takes_its_arguments_only_as_results_are_used(pool):

@@ -96,7 +96,12 @@ class Executor(concurrent.futures.Executor):
                     if buffersize and not self._is_shut:
                         futures.extend(queue(islice(chunks, 1)))
                     futures[0].exception(None if deadline is None else deadline - time.monotonic())
-                    yield from futures.popleft().result() if chunksize > 1 else [futures.popleft().result()]
+                    # Nothing here keeps a result that has been yielded.
+                    values = deque(
+                        futures.popleft().result() if chunksize > 1 else [futures.popleft().result()]
+                    )
+                    while values:
+                        yield values.popleft()
             finally:
                 if not sys.is_finalizing():
                     self._follower.cancel(futures)
