@@ -17,7 +17,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"]
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("gpuce.testing.contract")
+pytest.register_assert_rewrite("gpuce.testing.contract", "tests.support.packing")
 
 
 def pytest_addoption(parser):

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuce.accounting.periods import ALWAYS, Period, parse_period, split
 from gpuce.accounting.report import Report
-from gpuce.accounting.tables import TITLES, figure_cells
+from gpuce.accounting.tables import figure_cells, titles_for
 
 Row = Mapping[str, Any]
 _PARTS = {"used": "used_gpu_hours", "wasted": "wasted_gpu_hours", "unmeasured": "unmeasured_gpu_hours"}
@@ -57,7 +57,7 @@ def _dates(report: Report, timeline: Sequence[Row]) -> str:
 
 
 def _cards(total: Row) -> str:
-    cells = dict(zip(TITLES, figure_cells(total, total), strict=True))
+    cells = dict(zip(titles_for(total), figure_cells(total, total), strict=True))
     cards = [
         ("", "GPU-hours held", cells["gpu_hours"], f"by {cells['jobs']} job{'s' * (total['jobs'] != 1)}")
     ]
@@ -110,13 +110,13 @@ def _section(title: str, name: str, rows: Sequence[Row], total: Row) -> str:
 
 def _table(title: str, name: str, shown: Sequence[Row], rows: Sequence[Row], total: Row) -> str:
     largest = max(row["gpu_hours"] for row in rows)
-    head = f"<th>{title}</th><th></th>" + "".join(f"<th>{text}</th>" for text in TITLES.values())
+    head = f"<th>{title}</th><th></th>" + "".join(f"<th>{text}</th>" for text in titles_for(total).values())
     body = "".join(
         f'<tr><th scope="row">{escape(row[name]) if row[name] else "<em>not given</em>"}</th>'
         f'<td><div class="bar">{_stack(row, largest, "width")}</div></td>'
         + "".join(
             f'<td data-label="{label}">{cell}</td>'
-            for label, cell in zip(TITLES.values(), figure_cells(row, total), strict=True)
+            for label, cell in zip(titles_for(total).values(), figure_cells(row, total), strict=True)
         )
         + "</tr>\n"
         for row in shown
@@ -133,7 +133,7 @@ def _stack(row: Row, full: float, side: str) -> str:
 
 
 def _tip(name: str, row: Row, total: Row) -> str:
-    cells = dict(zip(TITLES, figure_cells(row, total), strict=True))
+    cells = dict(zip(titles_for(total), figure_cells(row, total), strict=True))
     return f"{name}: " + ", ".join(f"{cells[key]} {part}" for part, key in _PARTS.items())
 
 

@@ -26,6 +26,8 @@ class Sums(NamedTuple):
     held: float = 0
     measured: float = 0
     used: float = 0
+    # In allocations, while they ran no job. It is a part of what was wasted.
+    idle: float = 0
     energy: float | None = None
 
     @classmethod
@@ -44,6 +46,7 @@ class Sums(NamedTuple):
             "gpu_hours": _hours(self.held),
             "used_gpu_hours": _hours(self.used) if known else None,
             "wasted_gpu_hours": _hours(self.measured - self.used) if known else None,
+            "idle_gpu_hours": _hours(self.idle),
             "unmeasured_gpu_hours": _hours(self.held - self.measured),
             "mean_utilization": round(self.used / self.measured, 4) if known else None,
             "energy_kwh": None if self.energy is None else round(self.energy / 3.6e6, 9),

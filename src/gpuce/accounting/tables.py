@@ -19,11 +19,16 @@ TITLES = {
 }
 
 
+def titles_for(total: Mapping[str, Any]) -> dict[str, str]:
+    """Only a report with allocations in it has their idle time."""
+    return TITLES | ({"idle_gpu_hours": "Idle"} if total["idle_gpu_hours"] else {})
+
+
 def figure_cells(row: Mapping[str, Any], total: Mapping[str, Any]) -> list[str]:
-    """As `TITLES` names them. The total sets the decimals, so that a column has the same throughout."""
-    formats = dict.fromkeys(TITLES, _format_for(total["gpu_hours"]))
+    """As `titles_for` names them. The total sets the decimals, so that a column has the same throughout."""
+    formats = dict.fromkeys(titles_for(total), _format_for(total["gpu_hours"]))
     formats |= {"jobs": ",", "mean_utilization": ".0%", "energy_kwh": _format_for(total["energy_kwh"] or 0)}
-    return ["-" if row[key] is None else format(row[key], formats[key]) for key in TITLES]
+    return ["-" if row[key] is None else format(row[key], formats[key]) for key in formats]
 
 
 def write_csv(by: Sequence[str], rows: Sequence[Mapping[str, Any]], file: TextIO) -> None:

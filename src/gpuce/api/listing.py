@@ -38,6 +38,8 @@ class SweepView(TypedDict):
     seconds_left: float | None
     # None has succeeded yet, so the estimate takes each to run for its whole time limit.
     left_at_most: bool
+    # For its owner: how such a sweep would run better.
+    hint: NotRequired[str | None]
     submitted_at: str
     started_at: str | None
     ended_at: str | None

@@ -132,6 +132,8 @@ def wait_for(connection: Connection, ids: list[str]) -> int:
         note(tally(progress["counts"]))
     if progress["failures"] and sys.stderr.isatty() and len(ids) == 1:
         note(f"`gpuce why {ids[0]}` says more")
+    if "hint" in progress:
+        note(f"hint: {progress['hint']}")
     if ids and not total:
         raise GpuceError("the jobs were purged meanwhile, so how they ended is unknown")
     return 1 if progress["failures"] else 0

@@ -69,6 +69,9 @@ def listing_table(
     if left_out:
         named = ", ".join(left_out[:_LEFT_OUT_NAMED]) + ", ..." * (len(left_out) > _LEFT_OUT_NAMED)
         below = paragraph(f"no room for {named}; --csv has every column")
+    shown = [sweep, *(row["sweep"] for row in rows if row["group"] != "ended")]
+    if hint := next((one["hint"] for one in shown if one and one.get("hint")), None):
+        below += paragraph(f"hint: {hint}")
     return ListingTable(above + title_lines, lines, below)
 
 

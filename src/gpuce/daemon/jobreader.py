@@ -145,7 +145,7 @@ class JobReader:
                 continue
             receipts = await self._receipts(caller, job) if job.attempts else []
             wait = None
-            if job.state is State.WAITING and job.life is None:
+            if job.waits_here:
                 if (alike := self._alike_in_waiting(job)) not in waits:
                     waits[alike] = self._explain(job)
                 wait = waits[alike]
@@ -160,7 +160,7 @@ class JobReader:
         """The same for jobs that wait for the same reason."""
         if job.due_at or (job.blocked and self.store.dependencies.waits(Waiter(job.submission.id, job.id))):
             return job.id
-        return job.submission.id, job.submission.revision, job.blocked
+        return job.submission.id, job.submission.revision, job.blocked, job.life is None
 
     def _view(self, caller: Caller, job: StoredJob, receipts: list[Receipt], wait: Wait | None) -> JobView:
         shown = job if caller.may_see(job) else self.store.jobs.outline(job)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from gpuce.model.allocation import wanted_seconds
 from gpuce.model.errors import Refused
 from gpuce.model.job import JobSpec, Principal, Submission
 from gpuce.model.states import State
@@ -33,9 +34,12 @@ def within_limits(spec: JobSpec, owner: Principal, settings: Settings, shared: b
                 raise Refused(f"the site allows {who} {words} at once")
         if limit.mem is not None and not spec.mem:
             raise Refused("the site limits memory, so say how much the job needs, with --mem")
-        if limit.time is not None and spec.time is not None and spec.time > limit.time:
+        if limit.time is not None and max(spec.time or 0, spec.pack_time or 0) > limit.time:
             raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
     longest = limits.longest_job(owner)
+    if spec.pack and longest:
+        # A job with no limit of its own has its allocation's.
+        return replace(spec, pack_time=longest) if longest < wanted_seconds(spec) else spec
     return spec if spec.time or not longest else replace(spec, time=longest)
 
 

@@ -12,6 +12,7 @@ from gpuce.api.listing import SweepView
 from gpuce.api.types import JobView
 from gpuce.daemon.access import Caller
 from gpuce.daemon.jobreader import JobReader
+from gpuce.daemon.shortjobs import packing_hint
 from gpuce.daemon.views import timestamp
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.names import sweep_name
@@ -71,6 +72,7 @@ async def sweep_view(reader: JobReader, caller: Caller, submission: Submission) 
         "reason_code": next_up["reason_code"] if next_up else None,
         "seconds_left": seconds_left,
         "left_at_most": at_most and seconds_left is not None,
+        "hint": packing_hint(store, submission) if caller.owns(first) else None,
         "submitted_at": shown["submitted_at"],
         "started_at": timestamp(min(starts)) if starts else None,
         "ended_at": None if ended_at is None else timestamp(ended_at),

@@ -283,6 +283,11 @@ class StoredJob(Struct, kw_only=True, weakref=True, eq=False):
         return self.state is State.WAITING and self.life is None and not self.due_at
 
     @property
+    def waits_here(self) -> bool:
+        """It waits, and in no other queue than this, which therefore knows why."""
+        return self.state is State.WAITING and (self.life is None or self.life.packed)
+
+    @property
     def ready(self) -> bool:
         """Whether it may be offered to its target."""
         return self.unoffered and not self.blocked

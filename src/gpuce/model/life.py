@@ -55,6 +55,8 @@ class Life(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: int | None = None
     # What its target said as it took it.
     warnings: tuple[str, ...] = ()
+    # It runs in an allocation, which holds the devices and is charged for them.
+    packed: bool = False
     # The store had lost it, and it is known only from files that its owner can write.
     from_files: bool = False
     # It is being taken back from its target's queue, and its job is then to be in this state.

@@ -12,6 +12,8 @@ HOST = "host"
 UNKNOWN_USER = "unknown"
 # A device is idle at this utilisation or below, since a display or a monitor can cause as much.
 IDLE = 0.01
+# More than any node or card has.
+MOST_CPUS, MOST_WATTS = 2048, 3000.0
 # The readings of a receipt that come with a reason when they are unknown.
 READINGS = ("mean_utilization", "peak_memory_bytes", "energy_joules")
 
@@ -54,3 +56,6 @@ class RunUsage(NamedTuple):
     utc_offset: int | None = None
     # Whether a token proved its subject, or someone whom the site trusts gave it. None is as False.
     verified: bool | None = None
+    # For an allocation: how many attempts it ran, and the part of its time in which it ran none.
+    jobs: int | None = None
+    idle_part: float | None = None

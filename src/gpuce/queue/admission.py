@@ -80,8 +80,9 @@ class Admission:
         line, planned = [], Load()
         for job in self._fair_share.order(candidates):
             if self._limit(job, target, planned)[0] > 0:
-                planned.add(job)
                 line.append(job)
+                if not target.packs(job):
+                    planned.add(job)
         return line
 
     def room(self, job: StoredJob, target: Target[Any]) -> float:
@@ -147,6 +148,8 @@ class Admission:
         """The room that its tightest limit leaves beside the open attempts and the planned ones, and that limit."""
         spec, held = job.spec, self._ledger.load
         tightest: tuple[float, Wait | None] = inf, None
+        if target.packs(job):
+            return tightest  # The limits are held against its allocations.
         if spec.max_running:
             running = sum(load.attempts_of_submission[job.submission.id] for load in (held, planned))
             if running or not target.throttles(job):

@@ -79,6 +79,7 @@ class Cleaner:
         self._last_purged: Submission | None = None
         ledger.listeners.append(self._changed)
         notices.listeners.append(self._note_if_unneeded)
+        ledger.allocations.listeners.append(lambda allocation: self._note_if_unneeded(allocation.submission))
 
     async def run(self) -> None:
         self._site.spawn(self._purge_by_age())
@@ -163,6 +164,8 @@ class Cleaner:
                 continue
             if self._store.tallies.any(tuple(State), submission.id):
                 self._note_if_unneeded(submission)
+            elif self._ledger.allocations.of(submission.id):
+                self._site.spawn(self.withdraw(submission))  # Its purge need not wait for them.
             else:
                 await self._remove(submission)
         return purged
@@ -194,7 +197,7 @@ class Cleaner:
         return warnings
 
     def withdraw(self, submission: Submission) -> Coroutine[None, None, None]:
-        """Forgets a submission that was never acknowledged. From this call on, none of its jobs starts."""
+        """Forgets one that was never acknowledged, or has no job left. From this call on, none of its jobs starts."""
         self._arriving.add(submission.id)
         if self._store.submissions.is_whole(submission.id):
             self._store.submissions.set_whole(submission.id, False)
@@ -208,6 +211,8 @@ class Cleaner:
                 if job.state not in FINAL:
                     self._ledger.discard(job, "its submission was withdrawn")
             await self._purge(page)
+        # They are followed by its files and variables, and charged to its owner.
+        await self._ledger.allocations.until_settled(submission.id)
         await self._room_to_delete()
         await self._remove(submission)
         self._arriving.remove(submission.id)
@@ -257,7 +262,7 @@ class Cleaner:
         may_run = UNFINISHED if submission.spec.foreground else UNFINISHED | VERBS["retry"]
         chore = Chore("forget_variables", submission.id)
         is_needed = submission.id in self._notices or self._store.tallies.any(may_run, submission.id)
-        if not is_needed and self._store.chores.add(chore):
+        if not (is_needed or self._ledger.allocations.of(submission.id)) and self._store.chores.add(chore):
             self._unneeded[submission.owner.uid].append(chore)
             self._woken.set()
 

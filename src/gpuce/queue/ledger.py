@@ -9,17 +9,16 @@ from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.life import Acknowledged, Ended, Event, Life, Phase, Started, Timing
 from gpuce.model.names import name_of
-from gpuce.model.receipts import checked, unaccounted, within_holdings
 from gpuce.model.states import FINAL, State
-from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance, outcome
+from gpuce.queue.allocations import AllocationLedger
+from gpuce.queue.believing import believed
+from gpuce.queue.life import Close, GiveUp, Note, Show, TellToStop, advance, differs_in_store, outcome
 from gpuce.queue.load import Load
 from gpuce.queue.reruns import judged, rerun_after, rerun_as_told
 from gpuce.store import usage
 from gpuce.store.jobs import Criteria
 from gpuce.store.opennotes import OpenNote
 from gpuce.store.store import Store
-
-_STORED_AT_ONCE = "phase", "stop", "handle", "recall"
 
 
 class Ledger:
@@ -32,6 +31,7 @@ class Ledger:
         # The jobs that have an attempt with a target, and what those attempts hold.
         self.open: dict[int, StoredJob] = {}
         self.load = Load()
+        self.allocations = AllocationLedger(store, self.load, kind_of, shared)
         # Called with each job whose state has changed, or that has become ready.
         self.listeners: list[Callable[[StoredJob], None]] = []
         for job in store.jobs.with_open_attempts():
@@ -135,6 +135,7 @@ class Ledger:
                 if job.life is not None and (own := self._store.jobs.get(job.id)):
                     self._opened(own)
             yield
+        self.allocations.take_in(submission.id, other)
         for dependency in other.dependencies.within(submission.id):
             self._store.dependencies.add(dependency)
             yield
@@ -148,6 +149,7 @@ class Ledger:
                 self.delete(job)
             yield
         yield from self._store.dependencies.clear(submission.id)
+        self.allocations.let_go(submission.id)
         self._store.submissions.delete(submission.id)
 
     # For a job with an open attempt.
@@ -156,13 +158,11 @@ class Ledger:
         """Returns what is left for its target to do."""
         before = job.life
         assert before is not None
-        life, instructions = advance(before, self._believed(event, before), time.monotonic(), timing)
-        changed = any(getattr(life, name) != getattr(before, name) for name in _STORED_AT_ONCE)
-        # In a private queue, the shepherd's own clock can be trusted.
-        changed |= self._shared and life.spent != before.spent
+        life, instructions = advance(before, believed(event, before, self._shared), time.monotonic(), timing)
+        changed = differs_in_store(before, life, self._shared)
         if life.gpus != before.gpus:
             self.load.add(job, -1)
-            job.life, changed = life, True
+            job.life = life
             self.load.add(job)
         job.life = life
         if isinstance(event, Acknowledged):
@@ -193,29 +193,8 @@ class Ledger:
             self._store.jobs.save(job)
         return for_target
 
-    def _checked(self, receipt: Receipt) -> Receipt:
-        """Empty if it is damaged."""
-        sound = checked(receipt) or {}
-        return within_holdings(sound) if sound and self._shared else sound
-
-    def _believed(self, event: Event, life: Life) -> Event:
-        """Jobs' owners write their receipts, so none is taken as it comes."""
-        if isinstance(event, Started):
-            return Started(self._checked(event.progress), event.ago) if self._may_count(life) else Started({})
-        if not isinstance(event, Ended):
-            return event
-        receipt = self._checked(event.receipt) or {"cause": "lost", "message": "its receipt is damaged"}
-        if not (self._may_count(life) or event.confirmed):
-            receipt = unaccounted(receipt)
-        receipt["ended_at"] = receipt.get("ended_at") or time.time()
-        return Ended(receipt, again=event.again)
-
-    def _may_count(self, life: Life) -> bool:
-        """Of an attempt that is known only from files, nothing shows that its owner did not make it up."""
-        return not (self._shared and life.from_files)
-
     def _note(self, job: StoredJob, progress: Receipt | None) -> None:
-        if self._shared and job.life is not None and not job.life.from_files:
+        if self._shared and job.life is not None and not (job.life.from_files or job.life.packed):
             self._store.open_notes.keep(job, progress)
 
     def _opened(self, job: StoredJob) -> None:
@@ -228,7 +207,7 @@ class Ledger:
         self.load.add(job, -1)
         job.life = None
         del self.open[job.id]
-        if self._shared:
+        if self._shared and not life.packed:
             self._store.open_notes.drop(job.id)
         if receipt is None:
             job.attempts, job.native_id = job.attempts - 1, None
@@ -237,7 +216,7 @@ class Ledger:
             return
         job.blocked = False  # A target that kept it waiting for other jobs may have known sooner.
         self._store.history.keep_receipt(job, job.serial, receipt)
-        rows = usage.rows_of(job, life.target, self._kind_of(life.target), receipt)
+        rows = [] if life.packed else usage.rows_of(job, life.target, self._kind_of(life.target), receipt)
         # Files do not say which attempt it was, but in a private queue they give the very times that were counted.
         is_counted = usage.has_times if life.from_files and not self._shared else usage.has_run
         if rows and not is_counted(self._store.database, rows[0]):

@@ -62,6 +62,7 @@ STATES = {
     Phase.SUSPENDED: State.SUSPENDED,
 }
 _LEAST_SPENT_STEP = 60
+_STORED_AT_ONCE = "phase", "stop", "handle", "recall", "gpus"
 _TIMED_OUT = StopRequest("timeout", "it reached its time limit")
 _HIDDEN = StopRequest(
     "timeout", "its name or variables hid it in its scheduler's listing for longer than its time limit", True
@@ -144,6 +145,12 @@ def is_at_rest(life: Life) -> bool:
     """It only waits in its target's queue, so a tick would change nothing."""
     is_in_sight = life.clocks.missing_since == life.clocks.hidden_since == inf
     return life.phase in (Phase.QUEUED, Phase.HELD) and life.stop is None and is_in_sight
+
+
+def differs_in_store(before: Life, after: Life, shared: bool) -> bool:
+    """In a private queue the shepherd's own clock can be trusted, so the time spent is not kept."""
+    spent = shared and after.spent != before.spent
+    return spent or any(getattr(after, name) != getattr(before, name) for name in _STORED_AT_ONCE)
 
 
 def outcome(receipt: Receipt, stop: StopRequest | None) -> Show:

@@ -31,6 +31,8 @@ class Load:
         self.of_vo: Counter[tuple[str | None, Resource]] = Counter()
 
     def add(self, job: StoredJob, sign: int = 1) -> None:
+        if job.life is not None and job.life.packed:
+            return
         submission, owner = job.submission, job.submission.owner
         for resource, amount in held_by(job).items():
             self.of_user[owner.uid, resource] += sign * amount

@@ -10,8 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from gpuce.devices.vendor import mask_variables
 from gpuce.home import Home
+from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import Refused
 from gpuce.model.job import Awaited, StoredJob, Submission, Wait
@@ -26,7 +29,7 @@ from gpuce.queue.diskguard import DiskGuard
 from gpuce.queue.fairshare import FairShare
 from gpuce.queue.intake import Intake
 from gpuce.queue.ledger import Ledger
-from gpuce.queue.life import TellToStop, is_at_rest
+from gpuce.queue.life import GiveUp, TellToStop, is_at_rest
 from gpuce.queue.load import held_by
 from gpuce.queue.notices import Notices
 from gpuce.queue.reruns import LONGEST_PAUSE
@@ -65,7 +68,8 @@ class Queue:
             name: PlannedDrain(*plan) for name, plan in store.planned_drains.get().items()
         }
         self.targets = Targets(self.site, self._take_on)
-        self.ledger = Ledger(store, self.targets.kind_of, home.system)
+        self.ledger: Ledger = Ledger(store, self.targets.kind_of, home.system)
+        self.allocations = self.ledger.allocations
         self._arriving = arriving = set[int]()
         self.prerequisites = Prerequisites(store, self.ledger, arriving)
         self.fair_share = FairShare(self.site, store, self.ledger, self._weigh)
@@ -84,6 +88,7 @@ class Queue:
         self._woken: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
         self.ledger.listeners.append(self._changed)
+        self.allocations.listeners.append(self._settled)
 
     def start(self) -> None:
         self.targets.get("local")
@@ -94,10 +99,11 @@ class Queue:
 
     def explain(self, job: StoredJob) -> Wait | None:
         """Worked out on demand, since storing it would cost a write for every waiting job at every change."""
-        if job.state is not State.WAITING or job.life is not None:
+        if not job.waits_here:
             return None
         try:
-            return self.admission.explain(job, self.targets.get(job.spec.target))
+            target = self.targets.get(job.spec.target)
+            return target.explain(job) if job.life else self.admission.explain(job, target)
         except Refused as error:
             return Wait("settings", str(error))
 
@@ -129,8 +135,11 @@ class Queue:
         """An older attempt that the store has as open has ended in a way that nothing records any more."""
         if found.job.life is not None:
             self.report(found.job, NeverStarted())
-        if found.job.state not in FINAL:
-            life = Life(target=target.name, handle=found.handle, opened_at=time.time(), from_files=True)
+        life = replace(_new_life(found.job, target, found.handle), from_files=True)
+        if isinstance(found.job, Allocation):
+            self.allocations.begin(found.job, life)
+            self.follow(found.job, target)
+        elif found.job.state not in FINAL:
             self.ledger.reopen(found.job, life, found.serial)
             self.follow(found.job, target)
 
@@ -144,8 +153,7 @@ class Queue:
 
     def follow(self, job: StoredJob, target: Target[Any]) -> None:
         """For an open attempt that this daemon did not open."""
-        target.attempts[job.id] = attempt = OpenAttempt[Any](job, self.site)
-        target.recover(attempt)
+        target.recover(self._hold_of(job, target))
 
     async def take_in(self, submission: Submission, other: Store) -> None:
         """From the store of a host that has gone. One at a time."""
@@ -157,8 +165,8 @@ class Queue:
         self.store.submissions.set_whole(submission.id, True)
         self.store.taking_over.set(None)
         self._arriving.remove(submission.id)
-        for job in list(self.ledger.open.values()):
-            if job.id in submission.ids:
+        for job in self._all_open():
+            if job.submission.id == submission.id:
                 self.follow(job, targets[job.spec.target])
         self.prerequisites.unblock_if_free(submission.id)
         self.router.watch(submission)
@@ -206,9 +214,11 @@ class Queue:
 
     def begin(self, job: StoredJob, target: Target[H], handle: H) -> OpenAttempt[H]:
         assert job.ready or (job.unoffered and target.is_a_queue)
-        self.ledger.begin(job, Life(target=target.name, handle=handle, opened_at=time.time()), job.serial + 1)
-        target.attempts[job.id] = attempt = OpenAttempt[H](job, self.site)
-        return attempt
+        if isinstance(job, Allocation):
+            self.allocations.begin(job, _new_life(job, target, handle))
+        else:
+            self.ledger.begin(job, _new_life(job, target, handle), job.serial + 1)
+        return self._hold_of(job, target)
 
     def go_on(self, attempt: OpenAttempt[H], receipt: Receipt, handle: H) -> OpenAttempt[H]:
         job, life = attempt.job, attempt.life
@@ -236,7 +246,7 @@ class Queue:
         return self.prerequisites.explain(job)
 
     def report(self, job: StoredJob, report: Report) -> None:
-        if self.router.takes_elsewhere(job, report):
+        if not isinstance(job, Allocation) and self.router.takes_elsewhere(job, report):
             return
         more = isinstance(report, Granted) and report.gpus > held_by(job)["gpus"]
         self._apply(job, report)
@@ -254,10 +264,14 @@ class Queue:
         return self.store.jobs.get(job_id)
 
     def receipt(self, job: StoredJob) -> Receipt:
+        if isinstance(job, Allocation):
+            return job.receipt
         return self.store.history.receipts_by_serial(job).get(job.serial, {})
 
     def has_unfinished(self) -> bool:
-        return bool(self.ledger.open or self.notices) or self.store.tallies.any(UNFINISHED)
+        return bool(self.ledger.open or self.allocations or self.notices) or self.store.tallies.any(
+            UNFINISHED
+        )
 
     def wake(self, target: str) -> None:
         self._woken[target].set()
@@ -276,6 +290,10 @@ class Queue:
 
     def _apply(self, job: StoredJob, event: Event) -> None:
         assert job.life is not None
+        if isinstance(job, Allocation):
+            if (its := self.targets.if_made(job.life.target)) and (held := its.allocations.get(job.token)):
+                _instruct(its, held, self.allocations.apply(job, event, its.timing(job)))
+            return
         # A target that the settings no longer describe follows nothing, but a cancel is still recorded.
         # Nor is one told of a job that is still being copied from another host.
         target = self.targets.if_made(job.life.target) if job.submission.id not in self._arriving else None
@@ -284,14 +302,26 @@ class Queue:
             del target.attempts[job.id]
             # A limit on a user's GPUs counts them on all targets together.
             self.wake_all()
-        for instruction in self.ledger.apply(job, event, target.timing(job) if target else Timing()):
-            if target is not None and (attempt := target.attempts.get(job.id)):
-                if isinstance(instruction, TellToStop):
-                    target.stop(attempt, instruction.force)
-                else:
-                    target.give_up(attempt)
+        instructions = self.ledger.apply(job, event, target.timing(job) if target else Timing())
+        if target is not None and (attempt := target.attempts.get(job.id)):
+            _instruct(target, attempt, instructions)
         if job.life is None and job.blocked:
             self.prerequisites.review(job)
+
+    def _hold_of(self, job: StoredJob, target: Target[H]) -> OpenAttempt[H]:
+        attempt = OpenAttempt[H](job, self.site)
+        if isinstance(job, Allocation):
+            target.allocations[job.token] = attempt
+        else:
+            target.attempts[job.id] = attempt
+        return attempt
+
+    def _all_open(self) -> list[StoredJob]:
+        return [*self.allocations, *self.ledger.open.values()]
+
+    def _settled(self, allocation: Allocation) -> None:
+        del self.targets.get(allocation.spec.target).allocations[allocation.token]
+        self.wake_all()
 
     def _weigh(self, job: StoredJob) -> float:
         target = self.targets.if_made(job.spec.target)
@@ -307,7 +337,7 @@ class Queue:
                 target.ended(job)
 
     def _take_on(self, target: Target[Any]) -> None:
-        for job in list(self.ledger.open.values()):
+        for job in self._all_open():
             if job.life is not None and job.life.target == target.name:
                 self.follow(job, target)
         self.site.spawn(self._keep_offering(target))
@@ -323,7 +353,7 @@ class Queue:
 
     async def _keep_time(self) -> None:
         while True:
-            async for job in in_slices(list(self.ledger.open.values())):
+            async for job in in_slices(self._all_open()):
                 if job.life is not None and not is_at_rest(job.life):
                     self._apply(job, Tick())
             while due := self.store.jobs.due(time.time(), time.time() + LONGEST_PAUSE):
@@ -343,3 +373,15 @@ class Queue:
                 await self.disk.look()
             await asyncio.to_thread(self.site.reserve.check)
             await asyncio.sleep(_TICK_SECONDS)
+
+
+def _new_life(job: StoredJob, target: Target[Any], handle: object) -> Life:
+    return Life(target=target.name, handle=handle, opened_at=time.time(), packed=target.packs(job))
+
+
+def _instruct(target: Target[H], attempt: OpenAttempt[H], instructions: list[TellToStop | GiveUp]) -> None:
+    for instruction in instructions:
+        if isinstance(instruction, TellToStop):
+            target.stop(attempt, instruction.force)
+        else:
+            target.give_up(attempt)

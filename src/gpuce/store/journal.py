@@ -78,7 +78,7 @@ class Journal:
 
     def add_usage(self, rows: Sequence[Sequence[object]]) -> None:
         """Stores a run's rows, and notes them."""
-        self._database.write_many(usage.insert("verified"), rows)
+        self._database.write_many(usage.insert(*usage.OWN_EXTRAS), rows)
         self._note(Change("usage", time.time(), rows))
 
     def set_identity(self, kind: Identity, key: int | str, row: Sequence[object] | None) -> None:

@@ -31,6 +31,7 @@ _JSON_COLUMNS = {
     "submissions": {"document", "outline"},
     "jobs": {"details", "standing", "life", "revision", "variant"},
     "attempts": {"receipt"},
+    "allocations": {"life", "details", "contents"},
     "identities": {"document"},
 }
 _DROP_UNREADABLE = """

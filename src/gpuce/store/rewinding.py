@@ -36,6 +36,8 @@ _CARRY_OVER_JOBS = """
     INSERT INTO main.jobs SELECT * FROM later.jobs WHERE id IN carried;
     INSERT OR REPLACE INTO main.attempts SELECT * FROM later.attempts WHERE job IN carried;
     INSERT OR REPLACE INTO main.events SELECT * FROM later.events WHERE job IN carried;
+    INSERT OR REPLACE INTO main.allocations SELECT * FROM later.allocations
+        WHERE submission IN (SELECT submission FROM later.jobs WHERE id IN carried);
     INSERT OR IGNORE INTO main.chores SELECT * FROM later.chores WHERE subject IN carried OR subject IN newer
 """
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from gpuce.store.allocations import StoredAllocations
 from gpuce.store.chores import Chores
 from gpuce.store.database import Database
 from gpuce.store.dependencies import Dependencies
@@ -28,6 +29,7 @@ class Store:
         self.database = database = Database(path, fail)
         self.submissions = Submissions(database)
         self.jobs = Jobs(database, self.submissions)
+        self.allocations = StoredAllocations(database, self.submissions)
         self.tallies = Tallies(database)
         self.footprints = Footprints(database)
         self.history = History(database)

@@ -8,9 +8,10 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from gpuce.model.allocation import Allocation, Contents
 from gpuce.model.attempt import DeviceUse, Receipt
 from gpuce.model.job import StoredJob
-from gpuce.model.usage import HOST, SYSTEMS, HeldDevices, RunUsage
+from gpuce.model.usage import HOST, MOST_CPUS, MOST_WATTS, SYSTEMS, HeldDevices, RunUsage
 from gpuce.store.database import Database
 
 _OF_RUN = RunUsage._fields.index("holdings")
@@ -25,9 +26,10 @@ _RUN = "system", "native_id", "started_at", "ended_at", "target", "user"
 _GROUP_AND_TIMES = "user", "vo", "model", "target", "ended_at", "started_at"
 _KEY = "native_id", "system", "target", "started_at", "part"
 # These are for a row of `rows_of`.
-ROW_LENGTH = len(_COLUMNS) + 1
+OWN_EXTRAS = "verified", "jobs", "idle_part"
+ROW_LENGTH = len(_COLUMNS) + len(OWN_EXTRAS)
 INSERT_IF_MISSING = f"""
-    INSERT OR IGNORE INTO usage ({", ".join(_COLUMNS)}, verified)
+    INSERT OR IGNORE INTO usage ({", ".join([*_COLUMNS, *OWN_EXTRAS])})
     SELECT {", ".join(f"?{number + 1}" for number in range(ROW_LENGTH))} WHERE NOT EXISTS (
         SELECT 1 FROM usage WHERE {" AND ".join(f"{name} = ?{_COLUMNS.index(name) + 1}" for name in _KEY)}
     )
@@ -35,7 +37,7 @@ INSERT_IF_MISSING = f"""
 
 
 def rows_of(job: StoredJob, target: str, kind: str, receipt: Receipt) -> list[tuple[Any, ...]]:
-    """Of an attempt that has ended. One that never started has none."""
+    """Of an attempt or an allocation that has ended. One that never started has none."""
     started_at = receipt.get("started_at")
     if started_at is None:
         return []
@@ -60,8 +62,56 @@ def rows_of(job: StoredJob, target: str, kind: str, receipt: Receipt) -> list[tu
         host_memory_bytes=receipt.get("host_memory_bytes"),
         holdings=holdings_of(job, receipt),
     )
+    if isinstance(job, Allocation):
+        usage = _filled(usage, job.contents)
     # A job that was submitted to 0.1.1 has whichever subject it named.
-    return to_rows(usage, owner.subject is not None and job.submission.edition > 1)
+    verified = owner.subject is not None and job.submission.edition > 1
+    return to_rows(usage, verified, usage.jobs, usage.idle_part)
+
+
+def with_attempt(contents: Contents, job: StoredJob, receipt: Receipt) -> Contents:
+    if receipt.get("started_at") is None:
+        return contents
+    holdings, memories = (
+        holdings_of(job, receipt),
+        (contents.host_memory_bytes, receipt.get("host_memory_bytes")),
+    )
+    return Contents(
+        jobs=contents.jobs + 1,
+        seconds=contents.seconds + max(receipt.get("seconds") or 0, 0),
+        cpu_seconds=_known_sum([contents.cpu_seconds, receipt.get("cpu_seconds")]),
+        host_memory_bytes=max(filter(None, memories), default=None),
+        measured_seconds=contents.measured_seconds + sum(one.measured_seconds for one in holdings),
+        used_seconds=contents.used_seconds + sum(one.used_seconds for one in holdings),
+        energy_joules=_known_sum([contents.energy_joules, *(one.energy_joules for one in holdings)]),
+    )
+
+
+def _filled(usage: RunUsage, contents: Contents) -> RunUsage:
+    """An allocation's times and devices, with its jobs' readings. Their owner's word cannot exceed the former."""
+    seconds, devices = usage.ended_at - usage.started_at, sum(one.devices for one in usage.holdings)
+    busy = min(contents.seconds, seconds)
+    # A scheduler counts whole seconds, so even true receipts may add up to more.
+    scale = busy / contents.seconds if contents.seconds else 0
+    measured = min(contents.measured_seconds * scale, busy * devices)
+    used = min(contents.used_seconds * scale, measured)
+    joules = contents.energy_joules and min(contents.energy_joules, (seconds + 1) * devices * MOST_WATTS)
+    holdings = tuple(
+        one._replace(
+            # While it ran no job, its devices are known to have been of no use.
+            measured_seconds=measured * one.devices / devices + (seconds - busy) * one.devices,
+            used_seconds=used * one.devices / devices,
+            energy_joules=joules and joules * one.devices / devices,
+        )
+        for one in usage.holdings
+    )
+    return usage._replace(
+        cpu_seconds=contents.cpu_seconds and min(contents.cpu_seconds, (seconds + 1) * MOST_CPUS),
+        host_memory_bytes=contents.host_memory_bytes,
+        holdings=holdings,
+        jobs=contents.jobs,
+        idle_part=1 - busy / seconds if seconds else 0,
+    )
 
 
 def has_run(database: Database, row: tuple[Any, ...]) -> bool:
@@ -127,8 +177,13 @@ def _holding(model: str | None, kind: str, devices: list[DeviceUse], nodes: int)
         measured += seconds * share
         # On a shared card, a job may use more than the part that it is charged for.
         used += seconds * min(device.get("mean_utilization") or 0, share)
-    energies = [joules for device in devices if (joules := device.get("energy_joules")) is not None]
-    return HeldDevices(model, count * nodes, kind, measured, used, sum(energies) if energies else None)
+    energy = _known_sum(device.get("energy_joules") for device in devices)
+    return HeldDevices(model, count * nodes, kind, measured, used, energy)
+
+
+def _known_sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
 
 
 def storable(value: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpuce.accounting.page import render_page
 from gpuce.accounting.periods import Period, Unit, parse_period, parse_zone
 from gpuce.accounting.report import Part, Report, gather
-from gpuce.accounting.tables import TITLES, figure_cells, write_csv
+from gpuce.accounting.tables import figure_cells, titles_for, write_csv
 from gpuce.api import calls
 from gpuce.api.types import UsageReport
 from gpuce.cli.correcting import correct_runs
@@ -169,9 +169,8 @@ def _parts_of(report: UsageReport, unit: Unit | None) -> list[Part]:
         used, wasted = row["used_gpu_hours"] or 0, row["wasted_gpu_hours"] or 0
         joules = row["energy_kwh"] and row["energy_kwh"] * 3.6e6
         names = row["user"], row["vo"], row["model"], row["target"], row[unit] if unit else ""
-        parts.append(
-            (names, (row["jobs"], 3600 * row["gpu_hours"], 3600 * (used + wasted), 3600 * used, joules))
-        )
+        hours = row["gpu_hours"], used + wasted, used, row.get("idle_gpu_hours", 0)
+        parts.append((names, (row["jobs"], *(3600 * each for each in hours), joules)))
     return parts
 
 
@@ -191,7 +190,8 @@ def _print_report(report: Report, by: list[str]) -> None:
         return
     if len(rows) > 1:
         rows.append({**dict.fromkeys(by, ""), by[0]: "total", **total})
-    figures = [[title.upper() for title in TITLES.values()], *(figure_cells(row, total) for row in rows)]
+    titles = titles_for(total)
+    figures = [[title.upper() for title in titles.values()], *(figure_cells(row, total) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*figures, strict=True)]
     header, *cells = (
         [cell.rjust(width) for cell, width in zip(line, widths, strict=True)] for line in figures

@@ -19,7 +19,7 @@ from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.faults import UNREPORTABLE
 from gpuce.store.accounts.files import open_accounts, transaction
 from gpuce.store.accounts.merging import merged, same_run
-from gpuce.store.usage import from_rows, insert, to_rows
+from gpuce.store.usage import OWN_EXTRAS, from_rows, insert, to_rows
 
 _Row = tuple[Any, ...]
 NAME = "imported"
@@ -114,9 +114,10 @@ def _reconcile(connection: sqlite3.Connection, record: RunUsage, runs: dict[floa
 def table_of(runs: Iterable[RunUsage]) -> sqlite3.Connection:
     """A `usage` table in memory, to be asked what any other is."""
     connection = sqlite3.connect(":memory:")
-    for statement in *_FORMAT_1[:-1], "ALTER TABLE usage ADD COLUMN verified INTEGER":
+    for statement in *_FORMAT_1[:-1], *(f"ALTER TABLE usage ADD COLUMN {name}" for name in OWN_EXTRAS):
         connection.execute(statement)
-    connection.executemany(insert("verified"), (row for run in runs for row in to_rows(run, run.verified)))
+    rows = (row for run in runs for row in to_rows(run, *(getattr(run, name) for name in OWN_EXTRAS)))
+    connection.executemany(insert(*OWN_EXTRAS), rows)
     connection.commit()
     return connection
 

@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 from gpuce.model.usage import RunUsage
 from gpuce.store.accounts.corrections import Corrected
 from gpuce.store.accounts.faults import MISDATED, UNREPORTABLE, fault_in, latest_end
-from gpuce.store.usage import from_rows, selection, storable
+from gpuce.store.usage import EXTRAS, from_rows, selection, storable
 
 # `allocation` is the store of a daemon that shared out a batch job's devices.
 Origin = Literal["own", "allocation", "imported"]
-# Jobs; the device-seconds held, measured and used; and joules.
-Amounts = tuple[int, float, float, float, float | None]
+# Jobs; the device-seconds held, measured, used and idle; and joules.
+Amounts = tuple[int, float, float, float, float, float | None]
 
 # Leaves out the rows that are counted elsewhere, or not at all.
 _ONCE = "rowid NOT IN left_out"
@@ -24,8 +24,9 @@ _IN_GROUP = "user = ? AND vo IS ? AND model IS ? AND target = ?"
 # For the period from ?1 to ?2, of which `f` is a run's part. The index is ordered by the end, and no run that
 # overlaps the period ends after ?3. The last column is that bound for the period before.
 _SUMS = f"""
-    SELECT count(*) FILTER (WHERE part = 0 AND ended_at <= ?2), total(devices * (ended_at - started_at) * f),
-        total(measured_seconds * f), total(used_seconds * f), sum(energy_joules * f),
+    SELECT ifnull(sum(ifnull({{jobs}}, 1)) FILTER (WHERE part = 0 AND ended_at <= ?2), 0),
+        total(devices * (ended_at - started_at) * f), total(measured_seconds * f), total(used_seconds * f),
+        total({{idle_part}} * devices * (ended_at - started_at) * f), sum(energy_joules * f),
         max(ended_at) FILTER (WHERE started_at < ?1)
     FROM (
         SELECT *, CASE WHEN started_at >= ?1 AND ended_at <= ?2 THEN 1
@@ -72,6 +73,7 @@ class UsageRecords:
         self.corrected = corrected
         columns = {name for _, name, *_ in connection.execute("PRAGMA table_info(usage)")}
         self._select = f"SELECT {selection(columns)} FROM usage"
+        self._sums = _SUMS.format_map({name: name if name in columns else "NULL" for name in EXTRAS})
 
     def groups(self, user: str | None = None) -> Iterator[UsageGroup]:
         return self._groups(() if user is None else (storable(user),))
@@ -111,7 +113,7 @@ class UsageRecords:
 
         With it comes the last end among those runs that began earlier, if any did.
         """
-        row = self._connection.execute(_SUMS, (since, until, last_end, *group)).fetchone()
+        row = self._connection.execute(self._sums, (since, until, last_end, *group)).fetchone()
         return row[:-1], row[-1]
 
     def runs_ending(self, since: float, until: float) -> Iterator[RunUsage]:

@@ -105,6 +105,16 @@ CREATE TABLE attempts (
     PRIMARY KEY (job, serial)
 ) WITHOUT ROWID;
 
+CREATE TABLE allocations (
+    submission INTEGER NOT NULL,
+    serial INTEGER NOT NULL,
+    life TEXT,  -- set until it has been charged
+    details TEXT NOT NULL,
+    contents TEXT NOT NULL,  -- the attempts that have ended in it, summed up
+    PRIMARY KEY (submission, serial)
+) WITHOUT ROWID;
+CREATE INDEX allocations_open ON allocations (submission) WHERE life IS NOT NULL;
+
 CREATE TABLE events (
     job INTEGER NOT NULL,
     number INTEGER NOT NULL,
@@ -156,13 +166,16 @@ CREATE TABLE usage (
     measured_seconds REAL NOT NULL,
     used_seconds REAL NOT NULL,
     energy_joules REAL,
-    verified INTEGER  -- 1 if the subject was proven or vouched for. Format 1 took anyone's word
+    verified INTEGER,  -- 1 if the subject was proven or vouched for. Format 1 took anyone's word
+    jobs INTEGER,  -- for an allocation, how many attempts it ran
+    idle_part REAL  -- and the part of its time in which it ran none
 );
 CREATE INDEX usage_by_id ON usage (native_id);
 CREATE INDEX usage_in_batch ON usage (system) WHERE system != 'local';
 -- Holds all that reports read, in the order in which they sum it, so that they never sort.
 CREATE INDEX usage_by_group ON usage (
-    user, vo, model, target, ended_at, started_at, part, devices, measured_seconds, used_seconds, energy_joules
+    user, vo, model, target, ended_at, started_at, part, devices, measured_seconds, used_seconds, energy_joules,
+    jobs, idle_part
 );
 
 CREATE TRIGGER submission_added AFTER INSERT ON submissions BEGIN
@@ -172,6 +185,7 @@ END;
 CREATE TRIGGER submission_removed AFTER DELETE ON submissions BEGIN
     UPDATE footprints SET submissions = submissions - 1, size = size - old.size,
         large_size = large_size - old.size * old.large WHERE uid = old.uid;
+    DELETE FROM allocations WHERE submission = old.id;
 END;
 CREATE TRIGGER dependency_added AFTER INSERT ON dependencies BEGIN
     UPDATE footprints SET size = size + 32 WHERE uid = (SELECT uid FROM submissions WHERE id = new.submission);

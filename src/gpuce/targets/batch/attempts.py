@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import filterfalse
 from math import inf
 from typing import Any, NotRequired, TypedDict, cast
 
 from gpuce.model.job import StoredJob, Submission
 from gpuce.shepherd.timelimit import followed
-from gpuce.targets.target import OpenAttempt
+from gpuce.targets.target import OpenAttempt, Target
+
+
+class PackTerms(TypedDict):
+    # Each allocation's time limit, and the jobs'. A job that waits must be offered anew if either changes.
+    time: float
+    job_time: float | None
 
 
 class BatchTerms(TypedDict):
@@ -20,6 +28,8 @@ class BatchTerms(TypedDict):
     runs_shepherd: bool
     # The shepherd writes its files straight into the state folder.
     shepherd_in_sight: bool
+    # With `--pack`. The `words` are then those for an allocation.
+    pack: NotRequired[PackTerms]
 
 
 class BatchHandle(TypedDict):
@@ -28,6 +38,8 @@ class BatchHandle(TypedDict):
     name: str
     size: int
     task: int
+    # For an attempt that any allocation of this pack may take. The scheduler knows nothing of its batch.
+    pack: NotRequired[str]
     # Under the system daemon: when the scheduler was first known to have it.
     handed_at: NotRequired[float]
     # Under the system daemon, once the scheduler has listed it as running: since when, and on how many GPUs.
@@ -44,6 +56,25 @@ ScheduledAttempt = OpenAttempt[BatchHandle]
 
 def terms_of(submission: Submission) -> BatchTerms:
     return cast(BatchTerms, submission.terms)
+
+
+def pack_of(submission: Submission) -> str:
+    """Names the jobs of a sweep that have this revision, and so fit the same allocations."""
+    return hashlib.sha256(submission.revision.encode()).hexdigest()[:8]
+
+
+def pack_folder(submission_folder: str, pack: str) -> str:
+    return f"{submission_folder}/pack.{pack}"
+
+
+def is_packed(attempt: ScheduledAttempt) -> bool:
+    return attempt.job.spec.pack is not None
+
+
+def scheduled(target: Target[BatchHandle]) -> list[ScheduledAttempt]:
+    """What the scheduler has or is being handed: open allocations, and the attempts that are not packed."""
+    allocations = [one for one in target.allocations.values() if one.life is not None]
+    return [*allocations, *filterfalse(is_packed, target.attempts.values())]
 
 
 def changed_limit(attempt: ScheduledAttempt, listed: float | None) -> float | None:

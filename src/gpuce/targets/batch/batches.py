@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
 
+from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import BatchAllocation, Order
 from gpuce.model.context import Context
 from gpuce.model.job import StoredJob
 from gpuce.shepherd.environment import named_variables
 from gpuce.system import export
-from gpuce.targets.batch.attempts import terms_of
+from gpuce.targets.batch.attempts import pack_folder, terms_of
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.scheduler import Batch, Scheduler
 from gpuce.targets.orders import SUBMIT_DIR, order_for
@@ -53,8 +55,10 @@ def make_batch(
         allocation["node_launcher"] = msgspec.to_builtins(scheduler.node_launcher)
     orders = [order_for(job, site.home, site.settings) for job in jobs]
     folder = f"{site.home.submission_folder(first.submission.id)}/{tag}"
-    for order in orders:
+    for job, order in zip(jobs, orders, strict=True):
         order["allocation"] = allocation
+        if isinstance(job, Allocation):
+            order["pack"] = {"folder": pack_folder(os.path.dirname(folder), job.pack), "serial": job.serial}
         if own:
             _move_paths(order, partial(export.as_nodes_see, site.home.root, own))
     return Batch(
@@ -77,9 +81,11 @@ def _move_paths(order: Order, moved: Callable[[str], str]) -> None:
         order["workspace"]["folder"] = moved(order["workspace"]["folder"])
         if "script" in order and SUBMIT_DIR in (variables := order["script"]["variables"]):
             variables[SUBMIT_DIR] = moved(variables[SUBMIT_DIR])
+    if "pack" in order:
+        order["pack"]["folder"] = moved(order["pack"]["folder"])
     if "shared_logs" in order:
         order["shared_logs"] = list(map(moved, order["shared_logs"]))
 
 
 def array_limit(job: StoredJob) -> int:
-    return min(terms_of(job.submission)["max_array"], MAX_ARRAY)
+    return MAX_ARRAY if job.spec.pack else min(terms_of(job.submission)["max_array"], MAX_ARRAY)

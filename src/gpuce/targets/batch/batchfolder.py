@@ -20,8 +20,9 @@ from gpuce.system import disk, export, owners
 from gpuce.targets import jobfiles
 from gpuce.targets.batch.batches import make_batch
 from gpuce.targets.batch.bundle import bundle
-from gpuce.targets.batch.cluster import Cluster
+from gpuce.targets.batch.cluster import Cluster, Session
 from gpuce.targets.batch.launch import provide_pythons
+from gpuce.targets.batch.scheduler import Batch
 from gpuce.targets.batch.shell import CommandFailed
 
 # Locked by the submit command for as long as it lives, which may be longer than the daemon.
@@ -35,8 +36,8 @@ class Full(Refused):
     """The scheduler takes no more jobs, or not so many at once."""
 
 
-def submit(cluster: Cluster, jobs: list[StoredJob], remarks: list[str]) -> list[str]:
-    """The native id of each job. What the scheduler remarks is added to `remarks`."""
+def fill(cluster: Cluster, jobs: list[StoredJob]) -> tuple[Batch, Session]:
+    """Makes the folder, with all but the script. The session's commands run in it."""
     context = cluster.context(jobs[0].submission)
     scheduler, shell = cluster.session(context["environ"])
     submission, home = jobs[0].submission, cluster.site.home
@@ -49,15 +50,21 @@ def submit(cluster: Cluster, jobs: list[StoredJob], remarks: list[str]) -> list[
     with owners.acting_as(submission.owner.uid if own else os.geteuid()):
         shepherd = bundle(home, own) if scheduler.runs_shepherd else None
     cluster.provide_inbox(submission.owner.uid)
-    if cluster.counts_first(submission):
-        _write(f"{batch.folder}/{UNCOUNTED}", "", 0o600)
     shell = dataclasses.replace(shell, cwd=batch.folder)
     if shepherd is not None:
         os.symlink(os.path.relpath(shepherd, batch.folder), f"{batch.folder}/shepherd.pyz")
         provide_pythons(batch.folder, cluster.settings.python, context["environ"], cluster.site.environ)
     scheduler.prepare(shell, batch)
-    handover = scheduler.render(batch)
     _write(f"{batch.folder}/orders", "".join(json.dumps(order) + "\n" for order in batch.orders), 0o600)
+    return batch, Session(scheduler, shell)
+
+
+def submit(cluster: Cluster, jobs: list[StoredJob], remarks: list[str]) -> list[str]:
+    """The native id of each job. What the scheduler remarks is added to `remarks`."""
+    batch, (scheduler, shell) = fill(cluster, jobs)
+    if cluster.counts_first(jobs[0].submission):
+        _write(f"{batch.folder}/{UNCOUNTED}", "", 0o600)
+    handover = scheduler.render(batch)
     _write(f"{batch.folder}/script", handover.text, 0o700)
     with open(f"{batch.folder}/{_LOCK}", "x") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

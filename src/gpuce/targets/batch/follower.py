@@ -14,6 +14,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
+from gpuce.model.allocation import ALLOCATION
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
@@ -22,9 +23,18 @@ from gpuce.shepherd import files
 from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch import polling, taskfiles
-from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, by_cluster, by_owner, terms_of
+from gpuce.targets.batch.attempts import (
+    BatchHandle,
+    ScheduledAttempt,
+    by_cluster,
+    by_owner,
+    is_packed,
+    scheduled,
+    terms_of,
+)
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import Evidence
+from gpuce.targets.batch.packs import Packs
 from gpuce.targets.batch.polling import Poller
 from gpuce.targets.batch.scheduler import Scheduler
 from gpuce.targets.batch.shell import Shell
@@ -49,10 +59,11 @@ class Followers:
         self._followers: dict[int, Follower] = {}
         self._pollers: dict[str, Poller] = defaultdict(lambda: Poller(cluster))
         self._rounds = OwnerTasks(target.site.spawn)
+        self.packs = Packs(target, cluster, lambda job, *work: self.of(job.submission).with_files(job, *work))
 
     def of(self, submission: Submission) -> Follower:
         if (uid := submission.owner.uid) not in self._followers:
-            self._followers[uid] = Follower(self._target, self._cluster, uid, self.poller)
+            self._followers[uid] = Follower(self._target, self._cluster, uid, self.poller, self.packs)
         return self._followers[uid]
 
     def poller(self, submission: Submission) -> Poller:
@@ -63,13 +74,14 @@ class Followers:
             await asyncio.sleep(_GLANCE_SECONDS)
             due = {poller for poller in self._pollers.values() if poller.due}
             polls: dict[Poller, list[ScheduledAttempt]] = defaultdict(list)
-            for group in by_cluster(self._target.attempts.values()):
+            for group in by_cluster(scheduled(self._target)):
                 if (poller := self.poller(group[0].job.submission)) in due:
                     polls[poller] += [attempt for attempt in group if attempt.job.native_id is not None]
             for poller, attempts in polls.items():
                 if attempts:
                     self._target.site.spawn(self._poll(poller, attempts))
-            for uid, attempts in by_owner(self._target.attempts.values()).items():
+            every = [*self._target.allocations.values(), *self._target.attempts.values()]
+            for uid, attempts in by_owner(every).items():
                 self._rounds.start(uid, self.of(attempts[0].job.submission).look_after, attempts)
 
     async def _poll(self, poller: Poller, attempts: list[ScheduledAttempt]) -> None:
@@ -86,12 +98,17 @@ class Followers:
 
 class Follower:
     def __init__(
-        self, target: Target[BatchHandle], cluster: Cluster, uid: int, poller: Callable[[Submission], Poller]
+        self,
+        target: Target[BatchHandle],
+        cluster: Cluster,
+        uid: int,
+        poller: Callable[[Submission], Poller],
+        packs: Packs,
     ) -> None:
         # From each of the user's clusters, the latest that have yet to be looked at.
         self.answers: dict[str, list[Answer]] = {}
         self._target, self._cluster, self._uid, self._poller = target, cluster, uid, poller
-        self._shared = cluster.site.home.system
+        self._packs, self._shared = packs, cluster.site.home.system
         # The latest work on the user's files, and when it counts as hung.
         self._file_work: asyncio.Future[Any] | None = None
         self._hung_at = 0.0
@@ -139,7 +156,7 @@ class Follower:
     async def change_time_limit(self, attempts: Sequence[ScheduledAttempt], seconds: float) -> None:
         await self._act(attempts, lambda scheduler, shell, ids: scheduler.set_time_limit(shell, ids, seconds))
         with suppress(GpuceError):  # A shepherd asks for itself before it acts on its limit.
-            await self._with_files(attempts[0].job, taskfiles.tell_limit, attempts, seconds)
+            await self.with_files(attempts[0].job, taskfiles.tell_limit, attempts, seconds)
         for attempt in attempts:
             attempt.keep({**attempt.handle, "limit": seconds})
 
@@ -149,7 +166,7 @@ class Follower:
         if not (waiting := await self._listed_as(("waiting", "held"), attempts)):
             return []
         if terms_of(job.submission)["shepherd_in_sight"]:
-            barred = await self._with_files(job, taskfiles.void, self._cluster, waiting)
+            barred = await self.with_files(job, taskfiles.void, self._cluster, waiting)
         elif "hold" in scheduler.verbs:
             await self.control("hold", waiting)
             barred = await self._listed_as(("held",), waiting)
@@ -185,11 +202,12 @@ class Follower:
         await self._cluster.ask_for(job, send)
 
     async def look_after(self, attempts: list[ScheduledAttempt]) -> None:
-        """One round, with all of the user's open attempts."""
+        """One round, with all of the user's open attempts and allocations."""
         with suppress(GpuceError):
             await self._read_inbox(attempts[0].job)
         await self._stop_those_due()
         await self.take_answers()
+        await self._packs.follow(self._uid)
 
     async def take_answers(self) -> None:
         while self.answers:
@@ -203,7 +221,7 @@ class Follower:
                 attempt: one for attempt, one in self._watches.items() if attempt.life is not None
             }
 
-    async def _with_files(self, job: StoredJob, work: Callable[..., T], *arguments: Any) -> T:
+    async def with_files(self, job: StoredJob, work: Callable[..., T], *arguments: Any) -> T:
         """On a shared site, a user whose files hang must still have their jobs stopped and counted."""
         if not self._shared:
             return await self._cluster.call_for(job, work, *arguments)
@@ -222,23 +240,29 @@ class Follower:
             raise GpuceError("the jobs' files do not answer")
 
     async def _read_inbox(self, any_job: StoredJob) -> None:
-        notes = await self._with_files(any_job, taskfiles.empty_inbox, self._cluster, self._uid)
+        notes = await self.with_files(any_job, taskfiles.empty_inbox, self._cluster, self._uid)
         async for job_id, event in in_slices(notes):
             attempt = self._target.attempts.get(job_id)
-            if (
-                attempt is None
-                or attempt.job.native_id is None
-                or attempt.job.submission.owner.uid != self._uid
-            ):
+            if job_id == ALLOCATION:
+                # Others may be waiting for its place.
+                for own in by_owner(self._target.allocations.values()).get(self._uid, ()):
+                    self._poller(own.job.submission).hurry()
+            elif attempt is None or attempt.job.submission.owner.uid != self._uid:
                 continue
-            watch = self.watch(attempt)
-            watch.has_receipt |= event == "ended"
-            if watch.has_receipt or self._shared:
-                self._expect_news(attempt.job, imminent=True)
-            elif not watch.started and (
-                progress := await self._with_files(any_job, files.read_progress, attempt.files, attempt.token)
-            ):
-                attempt.report(Started(progress))
+            elif is_packed(attempt):
+                self._packs.of(attempt.job.submission).noted.add(attempt)
+            elif attempt.job.native_id is not None:
+                await self._take_note(attempt, event)
+
+    async def _take_note(self, attempt: ScheduledAttempt, event: str) -> None:
+        watch = self.watch(attempt)
+        watch.has_receipt |= event == "ended"
+        if watch.has_receipt or self._shared:
+            self._expect_news(attempt.job, imminent=True)
+        elif not watch.started and (
+            progress := await self.with_files(attempt.job, files.read_progress, attempt.files, attempt.token)
+        ):
+            attempt.report(Started(progress))
 
     def _expect_news(self, job: StoredJob, imminent: bool) -> None:
         """A person waits for the end of a job that they have cancelled, or that they `run`."""
@@ -252,7 +276,7 @@ class Follower:
             heard: set[ScheduledAttempt] = set()
             if gently := [attempt for attempt in group if not due[attempt]]:
                 with suppress(GpuceError):
-                    heard = await self._with_files(group[0].job, taskfiles.ask_to_stop, gently)
+                    heard = await self.with_files(group[0].job, taskfiles.ask_to_stop, gently)
             try:
                 if unheard := [one for one in group if one not in heard and one.life is not None]:
                     await self.control("cancel", unheard)
@@ -272,18 +296,18 @@ class Follower:
             return
         # The tasks of an array are acknowledged a few at a time, and must be counted together.
         polled = {one.attempt for one in watches}
-        unsure = {one.handle["batch"] for one in self._target.attempts.values() if one not in polled}
+        unsure = {one.handle["batch"] for one in scheduled(self._target) if one not in polled}
         if counted := [one for one in waiting if one.listed and one.attempt.handle["batch"] not in unsure]:
             with suppress(GpuceError):
                 folders = {self._cluster.batch_folder(one.attempt) for one in counted}
-                await self._with_files(counted[0].attempt.job, taskfiles.let_start, folders)
+                await self.with_files(counted[0].attempt.job, taskfiles.let_start, folders)
                 for watch in counted:
                     watch.let_start = True
 
     async def _interpret(self, answers: list[Answer]) -> None:
         first = answers[0].question.attempt.job
         try:
-            gathered = await self._with_files(first, taskfiles.gather, self._cluster, answers)
+            gathered = await self.with_files(first, taskfiles.gather, self._cluster, answers)
         except GpuceError as error:
             log.warning("cannot read the files of jobs on %s: %s", self._cluster.name, error)
             if not self._shared:
@@ -310,7 +334,7 @@ class Follower:
 
     async def _clear_away(self, over: list[tuple[Answer, Receipt]]) -> bool:
         try:
-            await self._with_files(over[0][0].question.attempt.job, taskfiles.clear_away, self._cluster, over)
+            await self.with_files(over[0][0].question.attempt.job, taskfiles.clear_away, self._cluster, over)
         except GpuceError as error:
             log.warning("cannot remove ended jobs from %s yet: %s", self._cluster.name, error)
             return False

@@ -2,7 +2,7 @@
 
 Attempts are committed first, under a name that is unique. If the outcome of the submit command is not
 known, the name is looked for. Only when it is certainly absent are the attempts voided, so that a
-latecomer could not run them, and the jobs handed over anew.
+latecomer could not run them, and the jobs handed over anew. A packed sweep's allocations go the same way.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
+from gpuce.model.allocation import ALLOCATION, Allocation
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.life import Acknowledged, Ended, NeverStarted, OutOfTouch
@@ -21,10 +22,11 @@ from gpuce.system.ownertasks import OwnerTasks
 from gpuce.system.slices import in_slices
 from gpuce.targets import keepers
 from gpuce.targets.batch import batchfolder, taskfiles
-from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt
+from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, pack_of, scheduled
 from gpuce.targets.batch.batches import MAX_ARRAY, array_limit, names_for
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.pacing import Pacing
+from gpuce.targets.batch.packs import Packs
 from gpuce.targets.target import FoundAttempt, Target
 
 # A scheduler may still act on a request whose sender has given up.
@@ -39,11 +41,15 @@ class Submitter:
     """Each user's jobs are handed over one batch at a time. `handed` is called when the scheduler has some."""
 
     def __init__(
-        self, target: Target[BatchHandle], cluster: Cluster, handed: Callable[[Submission], None]
+        self,
+        target: Target[BatchHandle],
+        cluster: Cluster,
+        packs: Packs,
+        handed: Callable[[Submission], None],
     ) -> None:
         self.pacing = Pacing()
         self._target, self._queue = target, target.queue
-        self._cluster = cluster
+        self._cluster, self._packs = cluster, packs
         self._handed = handed
         # For the first job of each submission whose client waits, the scheduler's first word: a refusal, or None.
         self._answers: dict[StoredJob, asyncio.Future[str | None]] = {}
@@ -53,7 +59,7 @@ class Submitter:
         # The first job of each batch that is being handed over, and what is set when that is done.
         self._offering: dict[StoredJob, asyncio.Event] = {}
         self._turns = OwnerTasks(target.site.spawn)
-        # How many attempts each user had when the turns were last dealt.
+        # How many jobs each user had with the scheduler, when the turns were last dealt.
         self._owned: Counter[int] = Counter()
 
     async def first_answer(self, first: StoredJob) -> str | None:
@@ -70,26 +76,29 @@ class Submitter:
             if first.submission.owner.uid in uids:
                 await done.wait()
 
-    def obstacle(self, submission: Submission) -> Wait | None:
+    def obstacle(self, job: StoredJob) -> Wait | None:
+        submission = job.submission
         if submission.id in self._refused:
             return Wait("refused", f"{self._cluster.name} has refused it")
+        if job.spec.pack and self._packs.has_enough(submission):
+            return self._packs.explain(job)
         return None if self.pacing.room(submission) else self.pacing.why(submission)
 
     def dispatch(self) -> None:
         heads = [*self._answers, *self._queue.line(self._target, 1)]
-        unsure = [attempt.job for attempt in self._target.attempts.values() if attempt.job.native_id is None]
-        if heads and self._cluster.site.home.system:
-            self._owned = Counter(one.job.submission.owner.uid for one in self._target.attempts.values())
-        for job in *heads, *unsure:
-            self._turns.start(job.submission.owner.uid, self._take_turn, job.submission.owner.uid, heads)
+        handed = [attempt.job for attempt in scheduled(self._target)]
+        self._owned = Counter(job.submission.owner.uid for job in handed)
+        jobs = *heads, *(job for job in handed if job.native_id is None)
+        for uid in dict.fromkeys([*(job.submission.owner.uid for job in jobs), *self._packs.owners]):
+            self._turns.start(uid, self._take_turn, uid, heads)
         if not self._queue.has_unfinished():
             self.pacing = Pacing()
 
     async def _take_turn(self, uid: int, heads: list[StoredJob]) -> None:
         await self._look_for_unsure(uid)
-        if jobs := self._next_batch(uid, heads):
+        if jobs := self._next_allocations(uid) or self._next_batch(uid, heads):
             self._offering[jobs[0]] = asyncio.Event()
-            await self._hand_over(jobs)
+            await (self._pack(jobs) if jobs[0].spec.pack else self._hand_over(jobs))
             self._offering.pop(jobs[0]).set()
             self._queue.wake(self._target.name)
             return
@@ -104,12 +113,12 @@ class Submitter:
         async for tag, job_id, serial in in_slices(
             await self._cluster.call(batchfolder.first_orders, folder)
         ):
-            first = self._queue.job(job_id)
+            first = self._owner_of(submission, job_id, serial)
             if first is None or first.serial < serial:
                 tasks = await self._cluster.call(batchfolder.read_orders, f"{folder}/{tag}", MAX_ARRAY)
                 name = names_for(first, serial)[0] if first else tag
                 for task, (job_id, serial) in enumerate(tasks, 1):
-                    if job_id in submission.ids and (job := self._queue.job(job_id)):
+                    if job := self._owner_of(submission, job_id, serial):
                         found.append(
                             FoundAttempt(
                                 job, serial, BatchHandle(batch=tag, name=name, size=len(tasks), task=task)
@@ -117,37 +126,71 @@ class Submitter:
                         )
         return sorted(found, key=lambda one: -one.serial)
 
+    def _owner_of(self, submission: Submission, job_id: int, serial: int) -> StoredJob | None:
+        """The job that an order is for. An allocation that the store has lost is in no pack, so it is soon stopped."""
+        if job_id != ALLOCATION or not submission.spec.pack:
+            return self._queue.job(job_id) if job_id in submission.ids else None
+        is_known = serial <= self._queue.allocations.last_serial(submission.id)
+        return self._packs.allocation(submission, serial if is_known else serial - 1)
+
     def room(self, uid: int) -> int:
         """How many more of a user's jobs may be with the scheduler."""
         most: int = self._cluster.settings.max_queued
         assured = math.ceil(most / _ASSURED_PART) if self._cluster.site.home.system else 0
-        return max(most - len(self._target.attempts), assured - self._owned[uid])
+        return max(most - self._owned.total(), assured - self._owned[uid])
 
     def _next_batch(self, uid: int, heads: list[StoredJob]) -> list[StoredJob]:
-        if (room := self.room(uid)) <= 0:
-            return []
         # A client that waits goes before the rest of a long sweep.
         for head in [*self._answers, *heads]:
             if head.submission.owner.uid != uid:
                 continue
-            size = min(
-                array_limit(head),
-                room,
-                self.pacing.room(head.submission),
-                self._queue.room(head, self._target),
-            )
-            if size > 0:
+            if (size := self._room_for(head)) > 0:
                 # A command may be on its way to cancel or hold some of those that follow.
-                following = self._queue.ready_from(head, int(size))[1:]
+                following = self._queue.ready_from(head, size)[1:]
                 return [head, *(job for job in following if self._queue.room(job, self._target))]
         return []
 
-    async def _hand_over(self, jobs: list[StoredJob]) -> None:
+    def _next_allocations(self, uid: int) -> list[StoredJob]:
+        for lacking in self._packs.lacking(uid):
+            if (size := self._room_for(lacking[0])) > 0:
+                return list(lacking[:size])
+        return []
+
+    def _room_for(self, job: StoredJob) -> int:
+        """For how many like it in one batch. The scheduler never sees a packed job."""
+        submission = job.submission
+        at_scheduler = (
+            () if job.spec.pack else (self.room(submission.owner.uid), self.pacing.room(submission))
+        )
+        return int(min(array_limit(job), self._queue.room(job, self._target), *at_scheduler))
+
+    def _begin(self, jobs: list[StoredJob]) -> list[ScheduledAttempt]:
         name, tag = names_for(jobs[0], jobs[0].serial + 1)
-        attempts = [
-            self._queue.begin(job, self._target, BatchHandle(batch=tag, name=name, size=len(jobs), task=task))
-            for task, job in enumerate(jobs, 1)
+        handle = BatchHandle(batch=tag, name=name, size=len(jobs), task=0)
+        if jobs[0].spec.pack:
+            handle["pack"] = pack_of(jobs[0].submission)
+        return [
+            self._queue.begin(job, self._target, handle | {"task": task}) for task, job in enumerate(jobs, 1)
         ]
+
+    async def _pack(self, jobs: list[StoredJob]) -> None:
+        """Their orders come before their allocations, which leave if they find none."""
+        submission = jobs[0].submission
+        self._packs.expect(attempts := self._begin(jobs))
+        await self._queue.durable()
+        try:
+            await keepers.confirm(self._cluster.site.home, submission)
+            await self._packs.offer(attempts)
+        except GpuceError as error:
+            self._in_trouble(attempts, error)
+        self._packs.offered(attempts)
+        while allocations := self._next_allocations(submission.owner.uid):
+            await self._hand_over(allocations)
+        self._answer(submission, None)
+
+    async def _hand_over(self, jobs: list[StoredJob]) -> None:
+        attempts = self._begin(jobs)
+        self._owned[jobs[0].submission.owner.uid] += len(jobs)
         await self._queue.durable()
         remarks: list[str] = []
         try:
@@ -165,7 +208,7 @@ class Submitter:
     async def _look_for_unsure(self, uid: int) -> None:
         """Settles a user's attempts that have no native id."""
         batches: dict[str, list[ScheduledAttempt]] = defaultdict(list)
-        for attempt in self._target.attempts.values():
+        for attempt in scheduled(self._target):
             if attempt.job.native_id is None and attempt.job.submission.owner.uid == uid:
                 batches[attempt.handle["batch"]].append(attempt)
         for tag, attempts in batches.items():
@@ -226,9 +269,7 @@ class Submitter:
         """Takes the jobs back, to offer fewer or later. Returns False if their client had better be refused."""
         submission, cluster = attempts[0].job.submission, self._cluster
         # With no other job of the owner's there, the limit may be zero, as for a missing account.
-        owned = sum(
-            one.job.submission.owner.uid == submission.owner.uid for one in self._target.attempts.values()
-        )
+        owned = sum(one.job.submission.owner.uid == submission.owner.uid for one in scheduled(self._target))
         if owned == 1 and self._awaited(submission):
             return False
         reason = f"{cluster.name} takes no more jobs for now: {said}"
@@ -241,6 +282,8 @@ class Submitter:
         submission = attempts[0].job.submission
         if withdrawn := bool(self._awaited(submission)):
             self._refused.add(submission.id)
+            if isinstance(attempts[0].job, Allocation):
+                self._packs.withdraw(submission)
         for attempt in attempts:
             attempt.report(NeverStarted() if withdrawn else Ended({"cause": "refused", "message": message}))
         self._answer(submission, message)

@@ -19,7 +19,7 @@ from gpuce.system.slices import in_slices
 from gpuce.targets.batch import taskfiles
 from gpuce.targets.batch.cluster import Cluster, Session
 from gpuce.targets.batch.scheduler import Origin, Status
-from gpuce.targets.batch.watch import Answer, Question, Watch
+from gpuce.targets.batch.watch import Answer, Question, Watch, is_vouched_for
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +102,12 @@ def _answers(cluster: Cluster, questions: list[Question], with_history: bool) ->
         unlisted = [
             one for one in questions if with_history and one.native_id and one.native_id not in statuses
         ]
-        if not scheduler.history_overrules_exits and not cluster.site.home.system:
-            unlisted = [one for one in unlisted if not taskfiles.exited_by_itself(one.attempt)]
+        if not scheduler.history_overrules_exits:
+            unlisted = [
+                one
+                for one in unlisted
+                if is_vouched_for(one.attempt, cluster) or not taskfiles.exited_by_itself(one.attempt)
+            ]
         if unlisted:
             # Many sites keep no accounting that users may read.
             with suppress(GpuceError):

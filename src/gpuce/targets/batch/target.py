@@ -6,16 +6,18 @@ import shlex
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import filterfalse
 from math import inf
 from typing import ClassVar
 
 from msgspec.structs import replace
 
 from gpuce.api.types import Entrance
+from gpuce.model.allocation import Allocation
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import JobSpec, StoredJob, Submission, Wait
-from gpuce.model.life import Held, Queued, Report, Running, Suspended, Timing
+from gpuce.model.life import Held, NeverStarted, Queued, Report, Running, Suspended, Timing
 from gpuce.model.states import State
 from gpuce.model.traits import Traits
 from gpuce.model.units import counted, format_duration
@@ -26,6 +28,7 @@ from gpuce.targets.batch.attempts import (
     allowed_time,
     by_cluster,
     by_owner,
+    is_packed,
     terms_of,
 )
 from gpuce.targets.batch.batches import array_limit, make_batch
@@ -37,6 +40,8 @@ from gpuce.targets.batch.follower import Followers
 from gpuce.targets.batch.forecasts import Forecasts
 from gpuce.targets.batch.handover import Submitter
 from gpuce.targets.batch.inventory import HeldCard, cards_by_node, device_rows
+from gpuce.targets.batch.packing import most_at_once
+from gpuce.targets.batch.packs import Packs
 from gpuce.targets.batch.scheduler import BatchSettings, Scheduler
 from gpuce.targets.batch.shell import NotInstalled
 from gpuce.targets.described import request_comments
@@ -69,7 +74,8 @@ class BatchTarget(Target[BatchHandle]):
         self._cluster = Cluster(name, site, self.kind(settings))
         self._followers = Followers(self, self._cluster)
         self._forecasts = Forecasts(self._cluster)
-        self._submitter = Submitter(self, self._cluster, self._expect_news)
+        self._packs = self._followers.packs
+        self._submitter = Submitter(self, self._cluster, self._packs, self._expect_news)
         site.spawn(self._followers.run())
         self.expresses = expressed_by(self._cluster.scheduler)
         self.changes_time_limits = self.kind.sets_time_limits
@@ -96,15 +102,18 @@ class BatchTarget(Target[BatchHandle]):
             raise GpuceError(f"cannot reach {self.name}, so nothing was submitted: {error}") from None
 
     def preview(self, jobs: Sequence[StoredJob], context: Context) -> str:
-        first = [replace(job, attempts=1, serial=1) for job in jobs[: array_limit(jobs[0])]]
+        handed, submission = jobs, jobs[0].submission
+        if submission.spec.pack:
+            handed = [Packs.allocation(submission, 0)] * min(most_at_once(submission.spec), len(jobs))
+        first = [replace(job, attempts=1, serial=1) for job in handed[: array_limit(handed[0])]]
         hidden: Context = {"named": dict.fromkeys(context.get("named", {}), "(hidden)")}
         handover = self._last_checked.render(make_batch(self._cluster, self._last_checked, first, hidden))
         command = shlex.join(handover.command) + " < script" * handover.piped
-        rest = (
-            f"# and {counted(len(jobs) - len(first), 'more job')} like this\n"
-            if len(first) < len(jobs)
-            else ""
+        rest = f"# and {counted(len(handed) - len(first), 'more job')} like this\n" * (
+            len(first) < len(handed)
         )
+        if submission.spec.pack:
+            rest += f"# these allocations, and others after them, run {counted(len(jobs), 'job')}\n"
         request = "\n".join(request_comments(jobs[0], self.site.home))
         # A manifest in JSON has no comments, and stays usable as it is.
         is_json = handover.text.lstrip().startswith("{")
@@ -120,12 +129,17 @@ class BatchTarget(Target[BatchHandle]):
         self._submitter.dispatch()
 
     def obstacle(self, job: StoredJob) -> Wait | None:
-        return self._submitter.obstacle(job.submission)
+        return self._submitter.obstacle(job)
 
     def throttles(self, job: StoredJob) -> bool:
         return terms_of(job.submission)["throttles"]
 
+    def packs(self, job: StoredJob) -> bool:
+        return job.spec.pack is not None
+
     def explain(self, job: StoredJob) -> Wait:
+        if job.spec.pack:
+            return self._packs.explain(job)
         if self._submitter.room(job.submission.owner.uid) <= 0:
             return Wait(
                 "throttled",
@@ -146,7 +160,16 @@ class BatchTarget(Target[BatchHandle]):
         )
 
     def stop(self, attempt: ScheduledAttempt, force: bool) -> None:
-        self._followers.of(attempt.job.submission).stop(attempt, force)
+        job = attempt.job
+        if is_packed(attempt):
+            self._packs.of(job.submission).to_stop[attempt] = force
+        # An allocation that is no longer needed may have taken a job at the last moment.
+        elif not (isinstance(job, Allocation) and job.cancelling and self._packs.has_innocent_job(job)):
+            self._followers.of(job.submission).stop(attempt, force)
+
+    def recover(self, attempt: ScheduledAttempt) -> None:
+        if is_packed(attempt) or isinstance(attempt.job, Allocation):
+            self._packs.of(attempt.job.submission).attempts += [attempt] * is_packed(attempt)
 
     def give_up(self, attempt: ScheduledAttempt) -> None:
         self._expect_news(attempt.job.submission)  # The scheduler gets a last chance.
@@ -155,6 +178,10 @@ class BatchTarget(Target[BatchHandle]):
         self._followers.poller(submission).expect_news()
 
     async def control(self, verb: str, attempts: Sequence[ScheduledAttempt]) -> None:
+        if packed := list(filter(is_packed, attempts)):
+            await self._control_packed(verb, packed)
+        if not (attempts := list(filterfalse(is_packed, attempts))):
+            return
         if verb not in self._cluster.scheduler.verbs:
             raise Refused(f"{self.name} cannot {verb} a job")
         if any(attempt.job.native_id is None for attempt in attempts):
@@ -182,26 +209,38 @@ class BatchTarget(Target[BatchHandle]):
             if gone := {one.job.id for one in group} - {one.job.id for one in listed}:
                 raise GpuceError(f"cannot {verb} job {min(gone)}, since {self.name} no longer lists it")
 
+    async def _control_packed(self, verb: str, attempts: list[ScheduledAttempt]) -> None:
+        """A job that is to be held goes back to the queue, which then holds it."""
+        if verb != "hold":
+            raise Refused(f"cannot {verb} job {attempts[0].job.id}, since it is packed into an allocation")
+        async for attempt in in_slices(await self.take_back(attempts)):
+            attempt.report(NeverStarted())
+
     async def take_back(self, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
-        taken = []
-        for group in by_cluster(await self._acknowledged(attempts)):
+        attempts = await self._acknowledged(attempts)
+        taken = await self._packs.take_back(list(filter(is_packed, attempts)))
+        for group in by_cluster(filterfalse(is_packed, attempts)):
             taken += await self._followers.of(group[0].job.submission).take_back(group)
         return taken
 
     async def change_time_limit(self, attempts: Sequence[ScheduledAttempt], seconds: float) -> None:
-        for group in by_cluster(await self._acknowledged(attempts)):
+        attempts = await self._acknowledged(attempts)
+        await self._packs.change_time_limit(list(filter(is_packed, attempts)), seconds)
+        for group in by_cluster(filterfalse(is_packed, attempts)):
             await self._followers.of(group[0].job.submission).change_time_limit(group, seconds)
 
     async def _acknowledged(self, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
         """Those that are still open, once the scheduler has them all."""
         await self._submitter.offers_made(by_owner(attempts))
         still_open = [attempt for attempt in attempts if attempt.life is not None]
-        if any(attempt.job.native_id is None for attempt in still_open):
+        if any(attempt.job.native_id is None for attempt in filterfalse(is_packed, still_open)):
             raise GpuceError(f"{self.name} has not said yet whether it has the job; try again")
         return still_open
 
     async def refresh(self, attempts: Sequence[ScheduledAttempt]) -> None:
-        for group in by_cluster(one for one in attempts if one.job.native_id is not None):
+        for group in by_cluster(
+            one for one in attempts if one.job.native_id is not None and not is_packed(one)
+        ):
             await self._followers.of(group[0].job.submission).refresh(group)
 
     async def entrance(self, job: StoredJob, name: str) -> Entrance | None:
@@ -224,6 +263,8 @@ class BatchTarget(Target[BatchHandle]):
         return True
 
     async def details(self, job: StoredJob) -> list[str]:
+        if job.spec.pack and job.state is State.WAITING:
+            job = next(iter(self.queue.allocations.of(job.submission.id)), job)
         await self._followers.of(job.submission).await_news(job)
         if job.state is not State.WAITING or job.native_id is None or job.stale:
             return []
@@ -247,6 +288,8 @@ class BatchTarget(Target[BatchHandle]):
     def _cards_of(self, attempt: ScheduledAttempt) -> Iterator[tuple[str, HeldCard]]:
         """With each one's node, whose name in the scheduler need not be its host's."""
         job, receipt = attempt.job, self.queue.receipt(attempt.job)
+        if is_packed(attempt) and (allocation := self._packs.of(job.submission).allocation_of(attempt)):
+            attempt = self.allocations[allocation.token]
         listed, model = self._followers.of(job.submission).watch(attempt).listed_on
         # On a shared site, everyone may read this, and a job's name is private.
         label = f"job {job.id} " + (

@@ -21,7 +21,7 @@ from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.endings import Evidence
 from gpuce.targets.batch.nonstarters import complaint
 from gpuce.targets.batch.scheduler import Status, Tracked
-from gpuce.targets.batch.watch import Answer
+from gpuce.targets.batch.watch import Answer, is_vouched_for
 from gpuce.targets.orders import order_for
 
 _NOTE = re.compile(r"([0-9]{1,18})\.(started|ended)")
@@ -85,7 +85,7 @@ def _evidence(cluster: Cluster, answer: Answer) -> Evidence:
     evidence = Evidence(status=status, receipt_came_first=question.has_receipt)
     over = status is None or status.state == "ended"
     queued = status is not None and status.state in ("waiting", "held")
-    unheard_of = cluster.site.home.system and not queued and not question.has_progress
+    unheard_of = is_vouched_for(attempt, cluster) and not queued and not question.has_progress
     if status and not over and _in_sight(attempt) and (limit := changed_limit(attempt, status.time_limit)):
         with suppress(OSError):  # The shepherd asks for itself before it acts on its limit.
             files.write_limit(path, limit)

@@ -1,7 +1,7 @@
 """What a scheduler's word and a job's files mean for one attempt.
 
 In a private queue the shepherd's word counts, once the scheduler agrees that the job is over or has forgotten it.
-Under the system daemon, `vouching` has the last word.
+Under the system daemon, and for an allocation, `vouching` has the last word.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import Receipt
 from gpuce.model.life import (
     Ended,
@@ -38,6 +39,10 @@ from gpuce.targets.batch.vouching import Sightings, as_granted, vouched_ending, 
 _RECEIPT_SECONDS = 3.0
 # On a shared site, a job that is listed as running for this long has started, whatever its files say.
 _SILENT_SECONDS = 30
+
+
+def is_vouched_for(attempt: ScheduledAttempt, cluster: Cluster) -> bool:
+    return cluster.site.home.system or isinstance(attempt.job, Allocation)
 
 
 class Question(NamedTuple):
@@ -68,7 +73,7 @@ class Watch:
     def __init__(self, attempt: ScheduledAttempt, cluster: Cluster) -> None:
         self.attempt, self._job, self._cluster = attempt, attempt.job, cluster
         self._terms = terms_of(attempt.job.submission)
-        self._shared = cluster.site.home.system
+        self._vouched = is_vouched_for(attempt, cluster)
         # One that the store had lost may have been handed over at any time since it was submitted.
         was_lost = attempt.life is not None and attempt.life.from_files
         opened_at = attempt.job.submission.submitted_at if was_lost else attempt.opened_at
@@ -150,9 +155,9 @@ class Watch:
         self._notice_requeueing(evidence, question.asked_at)
         status = evidence.status
         self.has_receipt |= "ended_at" in evidence.receipt
-        if self._shared and not self._terms["runs_shepherd"]:
+        if self._vouched and not self._terms["runs_shepherd"]:
             evidence.receipt = {}
-        judge = self._as_vouched if self._shared else self._as_told
+        judge = self._as_vouched if self._vouched else self._as_told
         if (receipt := judge(evidence, question.given_up)) is not None:
             ran_from = self._seen.started_at or (status and status.started_at)
             attempt.report(Ended(receipt, confirmed=ran_from is not None))
@@ -223,7 +228,7 @@ class Watch:
         self.listed |= status is not None
         held = seen.gpus if seen.started_at else None
         kept = attempt.handle.get("started_at"), attempt.handle.get("gpus")
-        if self._shared and (seen.started_at, held) != kept:
+        if self._vouched and (seen.started_at, held) != kept:
             attempt.keep({**attempt.handle, "started_at": seen.started_at, "gpus": held})
         told = spec.gpus * spec.nodes if self._granted is None else self._granted
         if seen.gpus is not None and seen.gpus != told:
@@ -234,7 +239,7 @@ class Watch:
         attempt = self.attempt
         if status is None or status.time_limit is None:
             return
-        if self._shared and status.state == "running" and "first_limit" not in attempt.handle:
+        if self._vouched and status.state == "running" and "first_limit" not in attempt.handle:
             attempt.keep({**attempt.handle, "first_limit": status.time_limit})
         if limit := changed_limit(attempt, status.time_limit):
             attempt.keep({**attempt.handle, "limit": limit})
@@ -244,7 +249,7 @@ class Watch:
         queued = status is not None and status.state in ("waiting", "held")
         if queued and self._job.state is State.RUNNING and not self._terms["runs_shepherd"]:
             # No shepherd would keep it from running a second time.
-            evidence.status = replace(REQUEUED, parked=self._shared)
+            evidence.status = replace(REQUEUED, parked=self._vouched)
         elif queued and self._listed_running and self.started:
             # A shepherd that was killed outright leaves no receipt to show that its run is over.
             self._requeued_at = min(self._requeued_at, asked_at)

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuce.model.device import USABLE_MEMORY
+from gpuce.shepherd.timelimit import seconds_in
 from gpuce.targets.batch import (
     Assignment,
     Batch,
@@ -142,6 +143,19 @@ class GridEngine(Scheduler):
             queues=list(host.queues),
             down=f"its queues are in the state {', '.join(sorted(set(states)))}" if closed else None,
         )
+
+    def longest_time(self, shell: Shell, spec: JobSpec) -> float | None:
+        """In the best of the queues that have its GPUs, less what `resolve` adds."""
+        limits = if_told(self, shell, lambda shell: self._limits_for(shell, spec))
+        longest, padding = max(limits or [math.inf]), math.ceil(spec.grace) + _MARGIN_SECONDS
+        return None if longest == math.inf else max(longest - padding, longest / 2)
+
+    def _limits_for(self, shell: Shell, spec: JobSpec) -> list[float]:
+        hosts = list(listings.hosts(shell("qhost", "-xml", "-q", *(["-F", self.gpu] if self.gpu else []))))
+        with_gpus = [host for host in hosts if spec.gpus and self.gpu in host.resources]
+        named = {instance.partition("@")[0] for instance in _queues(shell, spec, 1)}
+        reaching = {name for host in with_gpus or hosts for name in host.queues}
+        return [_longest_in(shell, name) for name in named & reaching]
 
     def resolve(self, shell: Shell | None, spec: JobSpec, models: list[str] | None) -> dict[str, Any]:
         if not -1023 <= spec.priority <= 0:
@@ -294,6 +308,12 @@ def _queues(shell: Shell, spec: JobSpec, seconds: int) -> set[str]:
     """The queue instances that allow a job this long."""
     command = ["qselect", "-l", f"h_rt={seconds}", *(["-q", spec.queue] if spec.queue else [])]
     return set(shell.run(command, ok=(0, 1)).stdout.split())
+
+
+def _longest_in(shell: Shell, queue: str) -> float:
+    """Some of its hosts may have limits of their own, which follow a comma."""
+    settings = listings.fields(shell("qconf", "-sq", queue))
+    return min(seconds_in(settings.get(name, "").partition(",")[0]) or math.inf for name in ("h_rt", "s_rt"))
 
 
 def _one_host_environment(shell: Shell | None) -> str:
