@@ -53,9 +53,10 @@ class Supervisor:
         self.limit_stands: Callable[[], bool] = lambda: True
         # Whether the job has had its warning signal, from us or through us. A longer limit does not undo that.
         self.ever_warned = False
-        # Are told of the warning before the time limit, and of each signal from outside that is for the program.
+        # Is told of the warning before the time limit.
         self.on_warning: Callable[[], None] = lambda: None
-        self.on_signal: Callable[[int], None] = lambda number: None
+        # Deals with each signal from outside that is for the program.
+        self.on_signal: Callable[[int], None] = self.pass_to_program
         self._has_other_nodes = "each_node" in order["spec"]
         # Whether the programs that it watches lead sessions of their own, as on a terminal of the shepherd's.
         self.in_own_session = False
@@ -151,7 +152,6 @@ class Supervisor:
                 self._signal_program(message["number"] - signal.SIGRTMIN)
         elif message["do"] == "signal":
             self.on_signal(message["number"])
-            self.pass_to_program(message["number"])
 
     def pass_to_program(self, number: int) -> None:
         # These two are how a scheduler, or a person, asks for a checkpoint.

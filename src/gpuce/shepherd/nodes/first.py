@@ -77,7 +77,7 @@ class FirstNode(NodeAttempt):
         # Another node, if that failed before this one.
         self._blamed: NodeNews | None = None
         self.supervisor.on_warning = lambda: crew.tell({"do": "warn"})
-        self.supervisor.on_signal = lambda number: crew.tell({"do": "signal", "number": number})
+        self.supervisor.on_signal = self._signal_all
 
     def find_the_others(self) -> None:
         address = "127.0.0.1"
@@ -134,7 +134,7 @@ class FirstNode(NodeAttempt):
         super().after_program()
 
     def disband(self) -> None:
-        """Waits for the other nodes' ends, and takes the ending of the one that failed first."""
+        """Waits for the other nodes' ends, and takes the ending of the one that failed first. It may be repeated."""
         failed = self.has_failed()
         self._crew.dismiss("stop" if failed else "finish")
         self._crew.see_off(self.supervisor, self.order["grace"])
@@ -170,6 +170,10 @@ class FirstNode(NodeAttempt):
             self.supervisor.pass_to_program(self._crew.signals.popleft())
         # Whoever waits must see a new cause at once.
         return soonest if was_stopped or self.supervisor.cause is None else 0
+
+    def _signal_all(self, number: int) -> None:
+        self._crew.tell({"do": "signal", "number": number})
+        self.supervisor.pass_to_program(number)
 
     def _heed_the_others(self) -> None:
         crew = self._crew
@@ -212,7 +216,7 @@ class Briefing(Step):
         self.attempt.brief()
 
     def end(self) -> None:
-        self.attempt.disband()
+        self.attempt.disband()  # The muster may never have begun.
 
 
 def _shell_script(path: str) -> str:

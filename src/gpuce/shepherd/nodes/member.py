@@ -43,6 +43,9 @@ class NodeAttempt(BatchAttempt):
         """Returns once every node is ready for its program, or the attempt has been stopped."""
         raise NotImplementedError
 
+    def disband(self) -> None:
+        """Once the program has ended, while the attempt still has its streams."""
+
     def prepare(self) -> None:
         super().prepare()
         self.find_the_others()
@@ -90,6 +93,9 @@ class Muster(Step):
     def begin(self) -> None:
         self.attempt.muster()
         self.attempt.has_mustered = True
+
+    def end(self) -> None:
+        self.attempt.disband()
 
 
 def node_name(variable: str | None) -> str:

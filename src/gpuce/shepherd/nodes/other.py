@@ -23,6 +23,9 @@ from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd, loss
 from gpuce.shepherd.nodes.wire import LineSender, NodeWord, PrepareWord, Speaker
 from gpuce.system import tree
 
+# A scheduler sends these to every process of a task, so here they need no passing on.
+_FOR_CHECKPOINTS = signal.SIGUSR1, signal.SIGUSR2
+
 
 def main(task_variable: str, node_variable: str, address_variable: str) -> NoReturn:
     """Its status is 0 whenever it has reported, since the scheduler would otherwise kill the other nodes' tasks."""
@@ -54,7 +57,7 @@ def main(task_variable: str, node_variable: str, address_variable: str) -> NoRet
             Understudy(shepherd, order),
             _Forwarding({output: 1, errors: 2}, to_first, speaker),
         )
-        if status := understudy.wait():
+        if status := understudy.wait(_FOR_CHECKPOINTS):
             reports.send({"failed": True, "ended": True, "receipt": loss(status, name)})
             understudy.supervisor.end_orphans()
         forwarding.finish()
@@ -128,8 +131,7 @@ class OtherNode(NodeAttempt):
         if self.meeting["once"]:
             # The command's own tasks come to this node's devices, which are held and metered for them.
             self.launch = lambda command: 0
-        elif order["node_rank"] == 1:
-            self.supervisor.on_signal = self._share_signal
+        self.supervisor.on_signal = self._take_signal
         threading.Thread(target=self._listen, args=(words,), daemon=True).start()
 
     def run(self) -> Receipt:
@@ -204,8 +206,10 @@ class OtherNode(NodeAttempt):
             self._has_told_failure = True
             self._reports.send({"failed": True})
 
-    def _share_signal(self, number: int) -> None:
-        if number in (signal.SIGUSR1, signal.SIGUSR2):
+    def _take_signal(self, number: int) -> None:
+        if number not in _FOR_CHECKPOINTS:
+            self.supervisor.pass_to_program(number)
+        elif self.order["node_rank"] == 1 and not self.meeting["once"]:
             self._reports.send({"signal": number})
 
 

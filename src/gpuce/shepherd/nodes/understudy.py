@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from math import inf
 
 from gpuce.model.attempt import Order, Receipt
@@ -23,14 +24,14 @@ class Understudy:
         self.supervisor = Supervisor(self.events, order, lambda: inf, lambda warning: None)
         self._shepherd = shepherd
 
-    def wait(self) -> int:
-        """The shepherd's status, as `subprocess` has it. The scheduler's signals are passed on meanwhile."""
+    def wait(self, kept_back: Container[int] = ()) -> int:
+        """The shepherd's status, as `subprocess` has it. Other signals are passed on meanwhile."""
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == self._shepherd:
                 return os.waitstatus_to_exitcode(status)
             for event in [] if pid else self.events.wait(3600):
-                if event["do"] == "signal":
+                if event["do"] == "signal" and event["number"] not in kept_back:
                     os.kill(self._shepherd, event["number"])
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gpuce.targets.batch import NodeLauncher
+from gpuce.targets.batch import Batch, NodeLauncher
+from gpuce.targets.slurm import request
 
 _OPTIONS = (
     '--exclude="$SLURMD_NODENAME" --nodes="$others" --ntasks="$others" --ntasks-per-node=1',
@@ -12,10 +13,18 @@ _OPTIONS = (
     "--kill-on-bad-exit=1 --wait=0 --mpi=none --cpu-bind=none",
     "--export=ALL --job-name=gpuce",
 )
+# A step inherits these from its job. They would give this one only a task's GPUs, or more than its nodes have.
+_NOT_BY_NODE = {"gpus", "gpus-per-task", "gpus-per-socket", "ntasks-per-gpu", "tres-per-task"}
+_AS_MANY_AS_HERE = "${SLURM_GPUS_ON_NODE:+--gres=gpu:$SLURM_GPUS_ON_NODE}"
+
+
+def _command(*more: str) -> str:
+    return " ".join(["srun", *_OPTIONS, *more, '"$@"'])
+
 
 LAUNCHER = NodeLauncher(
-    command=" ".join(["srun", *_OPTIONS, '"$@"']),
-    reads=("SLURM_JOB_ID", "SLURMD_NODENAME", "SLURM_CONF", "SLURM_CONF_SERVER"),
+    command=_command(),
+    reads=("SLURM_JOB_ID", "SLURMD_NODENAME", "SLURM_GPUS_ON_NODE", "SLURM_CONF", "SLURM_CONF_SERVER"),
     count_variable="SLURM_JOB_NUM_NODES",
     task_variable="SLURM_PROCID",
     address_variable="SLURM_LAUNCH_NODE_IPADDR",
@@ -26,3 +35,9 @@ LAUNCHER = NodeLauncher(
     ),
     rank_variables=("SLURM_NODEID", "SLURM_PROCID"),
 )
+
+
+def ask_for_gpus_by_node(batch: Batch) -> None:
+    if batch.spec.each_node and request.options(batch.spec, {}).keys() & _NOT_BY_NODE:
+        for order in batch.orders:
+            order["allocation"]["node_launcher"]["command"] = _command(_AS_MANY_AS_HERE)

@@ -119,6 +119,7 @@ class Slurm(Scheduler):
     def prepare(self, shell: Shell, batch: Batch) -> None:
         write_exported(shell, batch)
         deadline.tell_shepherds(batch, shell.environ)
+        eachnode.ask_for_gpus_by_node(batch)
         if clusters := batch.words.get("clusters"):
             Path(batch.folder, _CLUSTERS).write_text(clusters)
 
