@@ -33,8 +33,10 @@ STEPS: dict[str, Callable[[Order], object]] = {
     ),
     "gpuce.shepherd.containers:Container": lambda order: "image" in order["spec"],
     "gpuce.shepherd.nodes.member:Muster": lambda order: "each_node" in order["spec"],
-    # Last, so that fetching files or an image does not count as idle time.
+    # After those, so that fetching files or an image does not count as idle time.
     METER: lambda order: True,
+    # Last, so that a visitor gets what the program does, and has gone before any of that is undone.
+    "gpuce.shepherd.visits:Visits": lambda order: "node_rank" not in order,
 }
 
 
