@@ -82,6 +82,7 @@ class Job:
     result: dict[str, Any] | None
     git: GitState | None
     snapshot: str | None
+    port: int | None
     log_tail: str | None = field(default=None, compare=False)
     # Only `Client.job` and `Client.why` fetch these.
     events: list[JobEvent] | None = field(default=None, compare=False)
@@ -156,6 +157,7 @@ def job_from(view: JobView, events: list[EventView] | None = None, details: list
         result=view.get("result"),
         git=view.get("git"),
         snapshot=view.get("snapshot"),
+        port=view.get("port"),
         events=None
         if events is None
         else [JobEvent(datetime.fromisoformat(one["at"]), one["event"]) for one in events],
