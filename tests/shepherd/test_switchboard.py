@@ -39,7 +39,7 @@ def switchboard(folder, patience, *said, **greeting):
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_caller_that_falls_silent_is_lost_and_that_is_not_the_end_of_the_input(folder, terminal):
     piece = frames.pack(runinput.INPUT, 0, b"half\n")
-    with switchboard(folder, 0.1, piece, terminal=terminal) as (board, _, name):
+    with switchboard(folder, 0.1, piece, terminal=terminal) as (board, _, _):
         eventually(lambda: board.lost)
         assert board.is_relied_on and os.read(board.programs_end, 100) == b"half\n"
         os.set_blocking(board.programs_end, False)

@@ -10,6 +10,7 @@ import pytest
 from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.support.jobs import lines
+from tests.support.keyboard import at_keyboard
 from tests.support.shells import IDLE, pipe_through, typed, use_a_shell
 
 # It holds a job back while the file `full` is in the user's folder, and counts the times that one is entered.
@@ -113,14 +114,29 @@ def test_on_a_terminal_a_job_is_warned_stopped_and_judged_as_any_other(plug_in):
         assert keyboard.shown().count("saved") == keyboard.shown().count("warned") == 1
 
 
-def test_after_a_break_the_rest_of_the_input_arrives_once(plug_in):
+def test_after_a_break_or_a_killed_daemon_the_rest_of_the_input_arrives_once(plug_in):
     with plug_in.start("run", "--", "cat") as run:
         for count, line in enumerate(["one\n", "two\n"], 1):
             run.stdin.write(line)
             run.stdin.flush()
             assert run.stdout.readline() == line
+            if count == 2:
+                plug_in.kill_daemon()
             os.kill(int(lines(plug_in, "entered", count)[-1]), signal.SIGKILL)
         assert run.communicate("three\n")[0] == "three\n" and run.returncode == 0
+
+
+def test_a_pager_further_down_the_pipeline_keeps_its_keys(plug_in):
+    job = "read line; echo got-$line; until [ -e paged ]; do sleep 0.1; done"
+    pager = "head -n 1; exec </dev/tty; stty -icanon; echo paging; until [ -e typed ]; do sleep 0.1; done; head -c 3"
+    line = f"""("$@" run -- sh -c '{job}') | ({pager} | tr a-z A-Z; touch paged)"""
+    with at_keyboard(plug_in, "sh", "-c", line, "sh", *plug_in.program) as keyboard:
+        keyboard.type("one\r")
+        keyboard.expect("got-one\r\npaging")
+        keyboard.type("key")
+        keyboard.expect("key")
+        plug_in.write("typed", "")
+        assert keyboard.status() == 0 and "KEY" in keyboard.shown()
 
 
 def test_a_retry_does_not_run_on_what_is_left_of_a_pipe(plug_in):

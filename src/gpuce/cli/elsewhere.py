@@ -27,6 +27,7 @@ from gpuce.direct.connection import DirectConnection
 from gpuce.direct.hosts import host_named, is_on_a_host
 from gpuce.model.context import RunInput
 from gpuce.model.errors import GpuceError, Refused, Unreachable
+from gpuce.model.runinput import no_input_on
 from gpuce.system.localtext import from_daemon
 from gpuce.workspace.layout import some_of
 
@@ -51,13 +52,15 @@ class Elsewhere:
         if isinstance(connection, DirectConnection):
             return self._in_queue(connection, self._accepted["id"], target)
         if connection.url:
-            return self._follow(None)
+            return self._without_input()
         if not is_on_a_host(connection, target):
             with SocketConnection(connection.environ) as second:
                 return self._in_queue(second, self._accepted["id"], target)
         host = host_named(target)
-        if not (host and host.server.startswith(SCHEME)) or (far_id := self._job.handed_over()) is None:
-            return self._follow(None)
+        if not (host and host.server.startswith(SCHEME)):
+            return self._without_input()
+        if (far_id := self._job.handed_over()) is None:
+            return self._follow()
         # Our daemon has handed the job over and follows it, and we go to the host ourselves.
         with DirectConnection(host, connection.environ) as direct:
             try:
@@ -76,14 +79,19 @@ class Elsewhere:
             self._let_go()
             return _on_terminal(queue, its_id, self._job, self._accepted)
         if not (self._offer and _can_be_entered(queue, its_id)):
-            return self._follow(None)
+            return self._without_input()
         with closing(JobInput(queue, its_id)) as given:
             return self._follow(given)
 
-    def _follow(self, given: JobInput | None) -> int:
-        if given is None:
-            self._let_go()
-        self._job.follow(logs=True, given=given, drops_input=given is None and self._offer is not None)
+    def _without_input(self) -> int:
+        self._let_go()
+        if self._offer == "needed":  # Its queue has passed it on to yet another.
+            self._job.cancel()
+            raise no_input_on(f"the target {self._accepted['target']}")
+        return self._follow(drops_input=self._offer is not None)
+
+    def _follow(self, given: JobInput | None = None, drops_input: bool = False) -> int:
+        self._job.follow(logs=True, given=given, drops_input=drops_input)
         return self._job.exit_status(self._accepted["warnings"])
 
 

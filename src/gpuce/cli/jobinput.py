@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 from gpuce.cli.following import Tail
 from gpuce.cli.output import note
-from gpuce.cli.ownstreams import GLANCE_SECONDS, has_keys, raw, read_input, screen_size
+from gpuce.cli.ownstreams import GLANCE_SECONDS, await_own_line, has_keys, raw, read_input, screen_size
 from gpuce.connections.base import Connection
 from gpuce.connections.entering import Passage, enter
 from gpuce.connections.streams import write_all
@@ -46,7 +46,8 @@ class JobInput:
         self._raw = ExitStack()
         # How much of the job's log has been shown as the terminal's output.
         self._shown = 0
-        threading.Thread(target=self._keep_in_touch, daemon=True).start()
+        self._keeping = threading.Thread(target=self._keep_in_touch, daemon=True)
+        self._keeping.start()
 
     def copy_logs(self, tail: Tail) -> None:
         """What the job's terminal has not brought."""
@@ -62,6 +63,7 @@ class JobInput:
     def close(self) -> None:
         self._closed.set()
         self._leave()
+        self._keeping.join(_RAREST_LOOK)  # It may be waiting for a scheduler.
 
     def _keep_in_touch(self) -> None:
         done_with, errors, pause = 0, 0, _LOOK_SECONDS
@@ -128,6 +130,8 @@ class JobInput:
 
     def _read(self) -> None:
         while True:
+            if not self._has_keys:
+                await_own_line()
             piece = read_input(_PIECE)
             if not piece and self._has_keys:
                 if not os.isatty(0):

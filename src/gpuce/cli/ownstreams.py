@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import select
 import signal
 import termios
 import time
@@ -48,6 +49,17 @@ def read_input(most: int) -> bytes:
             if error.errno != errno.EAGAIN and not (error.errno == errno.EIO and os.isatty(0)):
                 return b""
         time.sleep(GLANCE_SECONDS)
+
+
+def await_own_line() -> None:
+    """If our input is a terminal. A pager further down the pipeline takes single keys, and those are not for us."""
+    with suppress(termios.error):
+        while (
+            os.isatty(0)
+            and select.select([0], [], [])[0]
+            and not termios.tcgetattr(0)[tty.LFLAG] & termios.ICANON
+        ):
+            time.sleep(GLANCE_SECONDS)
 
 
 def in_foreground(terminal: int) -> bool:
