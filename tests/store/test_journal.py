@@ -48,7 +48,7 @@ def ban_and_count_on_a_full_disk(home):
         os.rename(path, f"{path}.aside")
         os.symlink("/dev/full", path)
         store.journal.set_identity("ban", 2, BAN)
-        store.journal.add_usage(usage.to_rows(RUN, False))
+        store.journal.add_usage(usage.to_rows(RUN, False, None, None))
 
     serve(home, work)
     os.rename(f"{path}.aside", path)

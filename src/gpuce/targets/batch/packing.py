@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import JobSpec
+from gpuce.model.states import State
 
 _LONGEST_PAUSE = 300
 # The jobs fail once allocations have been asked for this often, and all have failed.
@@ -71,4 +72,4 @@ class Setbacks(NamedTuple):
 
 def surplus(free: Sequence[Allocation], waiting: int) -> list[Allocation]:
     """Of those that have no job, the ones for which none is left. Those that run, or have waited longest, stay."""
-    return sorted(free, key=lambda one: (not one.receipt and one.state != "running", one.serial))[waiting:]
+    return sorted(free, key=lambda one: (one.state is not State.RUNNING, one.serial))[waiting:]
