@@ -12,8 +12,8 @@ from tests.support.containers import Box
 pytestmark = pytest.mark.lab
 
 CANCELLING = """
-import time, gpuce
-pool = gpuce.Executor(on="slurm", gpus=4)
+import sys, time, gpuce
+pool = gpuce.Executor(on="slurm", gpus=4, pack=int(sys.argv[1]) or None)
 futures = pool.sweep(time.sleep, [900] * 3)
 while sum(future.running() for future in futures) < 2:
     time.sleep(0.05)
@@ -41,9 +41,20 @@ def on_slurm(make_driver, slurm):
     return driver
 
 
-def test_on_slurm_a_call_has_the_callers_python_and_only_one_that_waits_is_cancelled(on_slurm):
+def test_on_slurm_a_call_has_the_callers_python(on_slurm):
     assert make_calls(on_slurm, on="slurm") == [str(on_slurm.folder), sys.executable]
-    assert on_slurm.execute(sys.executable, "-c", CANCELLING).stdout == "[False, False, True]\n"
+
+
+@pytest.mark.parametrize("pack", [0, 2])
+def test_on_slurm_only_a_call_that_waits_is_cancelled(on_slurm, pack):
+    assert on_slurm.execute(sys.executable, "-c", CANCELLING, pack).stdout == "[False, False, True]\n"
+
+
+def test_a_packed_map_runs_in_few_allocations_and_a_call_may_run_on_each_node(on_slurm):
+    make_calls(on_slurm, on="slurm", pack=1)
+    assert len({job["native_id"] for job in on_slurm.json("ls", "sweep:2")}) == 1
+    call = "gpuce.Executor(on='slurm', nodes=2, each_node=True).submit(lambda: os.environ['NODE_RANK'])"
+    assert on_slurm.execute(sys.executable, "-c", f"import gpuce, os; print({call}.result())").stdout == "0\n"
 
 
 @pytest.mark.parametrize("runtime", ["podman", "apptainer"])
