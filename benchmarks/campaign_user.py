@@ -6,6 +6,7 @@ the job must then be reported as it really ended.
 """
 
 import contextlib
+import json
 import random
 import signal
 import threading
@@ -18,17 +19,20 @@ from gpuce.testing.driver import eventually
 
 class User:
     # The commands that may be killed, and are then given again.
-    REPEATABLE = "submit", "update", "cancel", "wait", "release", "ls"
+    REPEATABLE = "submit", "update", "cancel", "wait", "hold", "release", "ls"
 
-    def __init__(self, gpuce, host, seed, job, options=(), updates=True):
+    def __init__(self, gpuce, host, seed, job, options=(), updates=True, trace=None):
+        """With the jobs' `trace`, the user also holds some, and sees whether they start."""
         self.gpuce, self.host = gpuce, host
         self.clients = []
         # The number of each job that was acknowledged, by its id.
         self.numbers = {}
         self.cancelled = set()
+        # The numbers of the jobs that were held, and of those that started all the same.
+        self.held, self.escaped = [], []
         self.excused = Counter()
         self.called_off = False
-        self._job, self._options, self._updates = job, options, updates
+        self._job, self._options, self._updates, self._trace = job, options, updates, trace
         self._random, self._damage_random = random.Random(seed), random.Random(-seed)
         self._destroyed_receipts = set()
         self._mending, self._repairing = threading.RLock(), threading.Lock()
@@ -53,9 +57,23 @@ class User:
             if self._random.random() < 0.5:
                 self.cancelled.add(victim := self._random.choice(previous + ids))
                 self.command("cancel", victim)
-            self.command("wait", *previous or ids[:1])
+            with self._holding(ids[-1]) if self._trace else contextlib.nullcontext():
+                self.command("wait", *previous or ids[:1])
             previous = ids
         self.command("wait", "--all")
+
+    @contextlib.contextmanager
+    def _holding(self, job):
+        """Damage may undo a hold, and so does the mending after it."""
+        mended = self.mended if self.mended.done() else None
+        self.command("hold", job)
+        is_held = json.loads(self.command("show", "--json", job))["state"] == "held"
+        yield
+        has_started = f"start {self.numbers[job]} " in self._trace.read_text()
+        if is_held and self.mended is mended:
+            self.held.append(self.numbers[job])
+            self.escaped += [self.numbers[job]] * has_started
+        self.command("release", "--all")
 
     def suffer_damage(self, page):
         """In the background, so that the work and the kills go on. False if the last is still being mended."""
@@ -85,6 +103,8 @@ class User:
                 self._mend(repair=True)
             elif status == 0 or (verb == "wait" and status == 1 and "gpuce: job" in stderr):
                 return stdout
+            elif verb == "hold" and "cannot hold" in stderr:
+                return stdout  # It came too late.
             elif status != -signal.SIGKILL and not (verb == "update" and "try again" in stderr):
                 raise RuntimeError(f"gpuce {verb} exited with {status}: {stderr}")
         raise RuntimeError("the campaign was called off")

@@ -3,6 +3,9 @@
 The store is damaged and the login node renamed too, as `mishaps.py` describes. As root:
 
     GPUCE_TEST_LAB=1 python -m benchmarks.slurm_campaign [--jobs 300] [--kills 60] [--damages 9] [--renames 9]
+
+With `--pack N` the sweeps are packed, and their jobs are held and updated too. Their allocations are then cancelled,
+killed, preempted and timed out, as `campaign_allocations.py` describes.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import mishaps
+from benchmarks.campaign_allocations import PREEMPTING, Allocations
 from benchmarks.campaign_user import User, at_work
 from gpuce.shepherd import files
 from gpuce.testing.driver import Driver, eventually
@@ -26,7 +30,15 @@ from tests.support import lab
 from tests.support.jobs import kill, services
 
 # Its arguments are the campaign's folder and the job's number.
-JOB = 'cd "$0"; echo "start $1" >>trace; sleep 0.$(($1 % 5)); echo "end $1" >>trace; exit $(($1 % 4))'
+JOB = """cd "$0"; echo "start $1 $SLURM_JOB_ID $SLURMD_NODENAME $PPID" >>trace
+sleep 0.$(($1 % 5)); echo "end $1" >>trace; exit $(($1 % 4))"""
+# Short enough that allocations stop taking jobs, and are replaced.
+PACK_SECONDS = 8
+# In turn. A time-out takes Slurm half a minute, so there are few.
+PACKED_FAULTS = (
+    *("scancel", "daemon", "shepherd", "client", "preemption", "daemon", "time-out"),
+    *("scancel", "shepherd", "daemon", "preemption", "scancel", "shepherd", "client", "daemon"),
+)
 
 
 def victims_of(kind, user):
@@ -71,6 +83,22 @@ def faults(user, busy, planned, trace, options):
     return done, shepherds
 
 
+def packed_faults(user, busy, planned, trace, options, allocations):
+    chance, done = random.Random(options.seed), Counter()
+    while busy():
+        time.sleep(chance.uniform(0, 0.4))
+        progress = min((trace.read_text().count("start") + 20) / options.jobs, 1)
+        planned.keep_up(progress, user)
+        if done.total() < options.kills * progress:
+            kind = PACKED_FAULTS[done.total() % len(PACKED_FAULTS)]
+            if kind in ("daemon", "client"):
+                kill(*(victims := victims_of(kind, user)[:1]))
+                done[kind] += len(victims)
+            else:
+                done[kind] += allocations.strike(kind, chance)
+    return done
+
+
 def lost_its_shepherd(user, job, killed):
     """One that was killed before it took the attempt leaves a job that never started."""
     marks = user.gpuce.home.glob(f"submissions/**/{job['id']}.*.taken")
@@ -80,19 +108,30 @@ def lost_its_shepherd(user, job, killed):
     return job["state"] == "lost" and any(str(taker.pid) in killed for taker in takers)
 
 
-def untruths(user, trace, slurm, killed):
-    seen = Counter((kind, int(number)) for kind, number in map(str.split, trace.read_text().splitlines()))
-    jobs = {job["id"]: job for job in user.gpuce.json("ls", "--all")}
-    print(dict(Counter(job["state"] for job in jobs.values())))
-    yield from user.forgetting(jobs)
+def outcomes(user, trace):
+    """The broken promises so far, the jobs by their numbers, and the truth about each that is shown otherwise."""
+    seen = Counter((row[0], int(row[1])) for row in map(str.split, trace.read_text().splitlines()))
+    listed = {job["id"]: job for job in user.gpuce.json("ls", "--all")}
+    print(dict(Counter(job["state"] for job in listed.values())))
+    broken = [*user.forgetting(listed), *(f"job {number} started while held" for number in user.escaped)]
+    jobs, doubtful = {}, {}
     for job_id, number in user.numbers.items():
         if seen["start", number] > 1:
-            yield f"job {number} started {seen['start', number]} times"
-        if (job := jobs.get(job_id)) is None:
+            broken.append(f"job {number} started {seen['start', number]} times")
+        if (job := listed.get(job_id)) is None:
             continue  # `forgetting` has judged that.
+        jobs[number] = job
         truth = ("failed" if number % 4 else "succeeded", number % 4) if seen["end", number] else "cut short"
-        cancelled = job_id in user.cancelled and job["state"] == "cancelled"
-        if not (cancelled or lost_its_shepherd(user, job, killed) or user.is_told(job, truth)):
+        if not ((job_id in user.cancelled and job["state"] == "cancelled") or user.is_told(job, truth)):
+            doubtful[number] = truth
+    return broken, jobs, doubtful
+
+
+def untruths(user, trace, slurm, killed):
+    broken, jobs, doubtful = outcomes(user, trace)
+    yield from broken
+    for number, truth in doubtful.items():
+        if not lost_its_shepherd(user, job := jobs[number], killed):
             yield f"job {number} is reported as {job['state'], job['exit_code'], job['reason']}, and was {truth}"
     if (casualties := sum(job["reason_code"] in ("lost", "not_started") for job in jobs.values())) > len(
         killed
@@ -104,6 +143,39 @@ def untruths(user, trace, slurm, killed):
         yield f"Slurm ran {len(tasks)} tasks for {len(user.numbers)} jobs"
 
 
+def packed_untruths(user, trace, allocations, seconds):
+    broken, jobs, cut_short = outcomes(user, trace)
+    print(
+        f"held: {len(user.held)}\ncut short: {dict(Counter(jobs[one]['reason_code'] for one in cut_short))}"
+    )
+    return [*broken, *allocations.untruths(jobs, cut_short, seconds)]
+
+
+def packing_user(gpuce, host, trace, seed, most, seconds, *options):
+    options += "--on", "slurm", "--pack", most, "--pack-time", f"{seconds}s"
+    return User(gpuce, host, seed, JOB, options, trace=trace)
+
+
+def sweeps(jobs, size):
+    return [range(first, min(first + size, jobs)) for first in range(0, jobs, size)]
+
+
+def plain_campaign(slurm, gpuce, host, trace, planned, options):
+    user = User(gpuce, host, options.seed, JOB, options=("--on", "slurm"), updates=options.updates)
+    with at_work([user], sweeps(options.jobs, 10)) as busy:
+        kills, shepherds = faults(user, busy, planned, trace, options)
+    return user, kills, list(untruths(user, trace, slurm, shepherds))
+
+
+def packed_campaign(slurm, gpuce, host, trace, planned, options):
+    slurm.restart(*PREEMPTING, "PartitionName=urgent Nodes=n1,n2 PriorityTier=9")
+    allocations = Allocations(slurm, gpuce, trace, options.pack)
+    user = packing_user(gpuce, host, trace, options.seed, options.pack, PACK_SECONDS)
+    with at_work([user], sweeps(options.jobs, 50)) as busy:
+        kills = packed_faults(user, busy, planned, trace, options, allocations)
+    return user, kills, packed_untruths(user, trace, allocations, PACK_SECONDS)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--jobs", type=int, default=300)
@@ -113,6 +185,7 @@ def main():
     parser.add_argument(
         "--updates", action="store_true", help="also take jobs back from Slurm to change them"
     )
+    parser.add_argument("--pack", type=int, metavar="N", help="pack each sweep into this many allocations")
     options = parser.parse_args()
     planned = mishaps.Plan(options)
     with lab.running("slurm") as slurm, mishaps.own_host(slurm.root) as host:
@@ -123,13 +196,10 @@ def main():
         for path in folder, folder / "user", trace:
             path.chmod(0o777)
         gpuce = Driver(folder / "user", prefix=[*host.enter, *lab.AS_ALICE])
-        user = User(gpuce, host, options.seed, JOB, options=("--on", "slurm"), updates=options.updates)
         # A killed shepherd's receipt is waited for this long.
-        user.gpuce.configure('[targets.slurm]\npatience = "5s"')
-        batches = [range(first, min(first + 10, options.jobs)) for first in range(0, options.jobs, 10)]
-        with at_work([user], batches) as busy:
-            kills, shepherds = faults(user, busy, planned, trace, options)
-        broken = list(untruths(user, trace, slurm, shepherds))
+        gpuce.configure('[targets.slurm]\npatience = "5s"')
+        campaign = packed_campaign if options.pack else plain_campaign
+        user, kills, broken = campaign(slurm, gpuce, host, trace, planned, options)
         print(f"killed: {dict(kills)}\nmishaps: {dict(planned.done)}\nexcused: {dict(user.excused)}")
         user.gpuce.close()
     if not broken:

@@ -1,0 +1,158 @@
+"""A campaign's packed sweeps: the faults that befall their allocations, and what is promised of those.
+
+It is judged from the jobs' trace and from Slurm's own records, which are in its completion file.
+"""
+
+import os
+import re
+from collections import Counter, defaultdict
+from datetime import datetime
+from typing import NamedTuple
+
+from gpuce.testing.driver import eventually
+
+# For slurm.conf, with a partition `urgent` of a higher tier.
+PREEMPTING = "PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"
+# Only a submission adds to a sweep's allocations, so they are listed after each.
+SBATCH = """#!/bin/sh
+/usr/bin/sbatch "$@" || exit
+echo $(squeue --me --noheader --array --states=PENDING,RUNNING --format=%Z) >>{listings}
+"""
+# How Slurm's ending of an allocation is told of the job that it had.
+REASON_CODES = {"CANCELLED": "cancelled", "PREEMPTED": "preempted", "TIMEOUT": "timeout"}
+
+
+class Start(NamedTuple):
+    number: int
+    allocation: str
+    node: str
+    shepherd: str
+
+
+class Record(NamedTuple):
+    native_id: str
+    state: str
+    seconds: float
+
+
+def starts_in(trace):
+    rows = map(str.split, trace.read_text().split("\n")[:-1])
+    return [Start(int(row[1]), *row[2:]) for row in rows if row[0] == "start"]
+
+
+class Allocations:
+    """Make it before the user's first command. `on` gives the words that put one of root's commands on a node."""
+
+    def __init__(self, slurm, gpuce, trace, most, on=lambda node: ()):
+        self._slurm, self._gpuce, self._trace, self._most, self._on = slurm, gpuce, trace, most, on
+        # Slurm's own numbers of those that were harmed.
+        self._struck = set()
+        self._listings = gpuce.write("listings", "", 0o666)
+        (gpuce.folder / "bin").mkdir()
+        gpuce.write("bin/sbatch", SBATCH.format(listings=self._listings), 0o755)
+        gpuce.environ["PATH"] = f"{gpuce.folder}/bin:/usr/bin:/bin"
+
+    def strike(self, fault, chance):
+        """Whether there was an allocation for it. One that gpuce has yet to see at work may be cancelled too."""
+        listed = self._slurm.admin("squeue", "--user=alice", "--noheader", "--array", "--format=%A %i")
+        ids = dict(map(str.split, listed.splitlines()))
+        at_work = {start.allocation: start for start in starts_in(self._trace) if start.allocation in ids}
+        if fault == "scancel" and ids:
+            native_id = chance.choice(sorted(ids.values()))
+            self._slurm.admin("scancel", native_id, check=False)
+            self._struck.add(native_id)
+            return True
+        if not (unharmed := sorted(one for key, one in at_work.items() if ids[key] not in self._struck)):
+            return False
+        victim = chance.choice(unharmed)
+        if fault == "preemption":
+            urgent = "--partition=urgent", f"--nodelist={victim.node}", "--exclusive", "--mem=0"
+            self._slurm.admin("sbatch", *urgent, "--output=/dev/null", "--chdir=/", "--wrap=true")
+            return True
+        self._struck.add(native_id := ids[victim.allocation])
+        if fault == "time-out":
+            # It would end by itself long before Slurm next looks at its limits.
+            self._signal(victim, "STOP")
+            self._slurm.admin("scontrol", "update", f"JobId={native_id}", "EndTime=now+5", check=False)
+        else:
+            self._signal(victim, "KILL")
+        return True
+
+    def _signal(self, victim, name):
+        self._slurm.admin(*self._on(victim.node), "kill", f"-{name}", victim.shepherd, check=False)
+
+    def untruths(self, jobs, cut_short, seconds):
+        """`jobs` has each by its number. Those `cut_short` are not shown as they ended, nor as the user cancelled."""
+        eventually(lambda: not self._slurm.admin("squeue", "--noheader"), "the allocations to end")
+        records = self._records()
+        print(f"allocations: {dict(Counter(record.state for record in records.values()))}")
+        yield from self._overcrowding()
+        yield from self._needless_losses(jobs, cut_short, records, seconds)
+        yield from self._wrong_accounts(jobs, records.values())
+        if left := self._slurm.admin("pgrep", "-a", "-u", "alice", "-f", "shepherd.pyz", check=False):
+            yield f"shepherds are left: {left}"
+
+    def _records(self):
+        """Of alice's allocations that started, by Slurm's number for each."""
+        path = re.search(r"JobCompLoc += (.*)", self._slurm.admin("scontrol", "show", "config"))[1]
+        records = {}
+        for line in self._slurm.admin("cat", path).splitlines():
+            row = dict(word.split("=", 1) for word in line.split() if "=" in word)
+            if row["UserId"].startswith("alice(") and row["NodeList"] not in ("", "(null)"):
+                in_array = "ArrayTaskId" in row and f"{row['ArrayJobId']}_{row['ArrayTaskId']}"
+                lasted = datetime.fromisoformat(row["EndTime"]) - datetime.fromisoformat(row["StartTime"])
+                records[row["JobId"]] = Record(
+                    in_array or row["JobId"], row["JobState"], lasted.total_seconds()
+                )
+        return records
+
+    def _overcrowding(self):
+        listings = self._listings.read_text().splitlines()
+        # A batch's folder is in its sweep's.
+        counts = [count for one in listings for count in Counter(map(os.path.dirname, one.split())).values()]
+        if max(counts, default=0) != self._most:
+            yield f"a sweep with --pack {self._most} had up to {max(counts, default=0)} allocations at once"
+
+    def _needless_losses(self, jobs, cut_short, records, seconds):
+        started, lost = defaultdict(list), defaultdict(list)
+        for start in starts_in(self._trace):
+            native_id = records[start.allocation].native_id
+            started[native_id].append(start.number)
+            if jobs[start.number]["native_id"] != native_id:
+                yield f"job {start.number} ran in {native_id}, and is shown in {jobs[start.number]['native_id']}"
+        for number in cut_short:
+            lost[jobs[number]["native_id"]].append(number)
+        by_id = {record.native_id: record for record in records.values()}
+        for native_id, numbers in lost.items():
+            record, job = by_id.get(native_id), jobs[numbers[0]]
+            told = f"job {numbers[0]} is reported as {job['state'], job['exit_code'], job['reason']}"
+            # It may reach its own --pack-time, of which Slurm knows only the minutes.
+            ran_out = record and job["reason_code"] == "timeout" and record.seconds >= seconds - 1
+            if not record or not (native_id in self._struck or record.state == "PREEMPTED" or ran_out):
+                yield f"{told}, and no harm came to its allocation {record}"
+            elif len(numbers) > 1 or numbers[0] in started[native_id][:-1]:
+                yield f"{record} cost the jobs {numbers}, having started {started[native_id]}"
+            elif not ran_out and job["reason_code"] != REASON_CODES.get(record.state, "lost"):
+                yield f"{told}, and its allocation was {record}"
+
+    def _wrong_accounts(self, jobs, records):
+        def runs():
+            listing = self._gpuce.json("usage", "correct", "--on", "slurm")
+            assert listing["found"] == len(listing["runs"]), "there are too many allocations to list"
+            return [entry["run"] for entry in listing["runs"]]
+
+        # A daemon charges the last of them at its next poll.
+        expected = {record.native_id: record.seconds for record in records}
+        try:
+            eventually(lambda: self._gpuce("ls") and expected.keys() <= {run["id"] for run in runs()})
+        except AssertionError as error:
+            print(error)
+        charged = defaultdict(list)
+        for run in runs():
+            charged[run["id"]].append(round(run["ended_at"] - run["started_at"]))
+        for native_id in sorted(expected.keys() | charged.keys()):
+            if charged[native_id] != [expected.get(native_id)]:
+                yield f"{native_id} lasted {expected.get(native_id)} s, and is charged for {charged[native_id]}"
+        counted = self._gpuce.json("usage")["total"]["jobs"]
+        if counted != (taken := sum(job["started_at"] is not None for job in jobs.values())):
+            yield f"the accounts have {counted} jobs, of {taken} that started"
