@@ -70,3 +70,11 @@ def test_the_mode_and_the_container_are_undone(make_box, standin, ending):
     else:
         keepers(box.gpuce)[0].kill()
     eventually(lambda: modes() == ["3", "3", "0", "0"] and box.is_clear())
+
+
+def test_each_node_has_a_container_and_any_may_give_the_result(make_box):
+    box = make_box("podman", {})
+    script = """echo "$NODE_RANK of $PET_NNODES"; [ $NODE_RANK = 0 ] || echo '{"loss": 1}' >$GPUCE_RESULT"""
+    job = box.submit("--on", "slurm", "--gpus", 0, "--nodes", 2, "--each-node", script=script)
+    assert sorted(box.gpuce.output(job).splitlines()) == ["0 of 2", "[n2] 1 of 2"]
+    assert box.gpuce.show(job)["result"] == {"loss": 1} and box.is_clear()

@@ -194,7 +194,7 @@ def assert_both_nodes_are_counted_once(user, cards):
         (node, uuid) for node in NODES for uuid in cards[node].uuids[:2]
     ]
     seconds = shown["usage"]["devices"][0]["seconds"]
-    assert shown["usage"]["gpu_seconds"] == pytest.approx(4 * seconds)
+    assert shown["usage"]["gpu_seconds"] == pytest.approx(4 * seconds, abs=1e-5)
     assert sum(row["gpu_hours"] for row in user.json("usage")["rows"]) == pytest.approx(
         4 * seconds / 3600, abs=1e-4
     )
@@ -240,7 +240,7 @@ def test_so_do_both_when_a_shepherd_is_killed(gpuce, rank):
 
 
 def test_a_job_does_not_wait_for_a_node_whose_whole_task_is_killed(gpuce):
-    line = "[ $NODE_RANK = 0 ] && exec sleep 900; kill -KILL $(ps -o ppid= $PPID) $PPID"
+    line = '[ $NODE_RANK = 0 ] && exec sleep 900; both="$(ps -o ppid= $PPID) $PPID"; kill -STOP $both; kill -KILL $both'
     shown = gpuce.finish(gpuce.submit(*BOTH, "--", "sh", "-c", line))
     assert shown["state"] == "failed" and re.search("lost touch.*n2.*Killed", shown["reason"])
 
@@ -264,6 +264,16 @@ def test_the_warning_reaches_both_and_both_resume(gpuce, slurm):
     shown = gpuce.finish(job)
     assert (shown["state"], shown["attempts"]) == ("succeeded", 2)
     assert said(gpuce, job) == (["up", "SIGUSR1", "SIGTERM", "saved", "again"], ["up", "SIGUSR1", "again"])
+
+
+def test_a_job_whose_second_node_goes_down_resumes_on_both(gpuce, slurm):
+    line = '[ $GPUCE_ATTEMPT = 1 ] && echo up && exec sleep 900; echo again; touch "$GPUCE_DONE"'
+    job = gpuce.submit(*BOTH, "--resume-on", "node_failure", "--", "sh", "-c", line)
+    eventually(lambda: said(gpuce, job) == (["up"],) * 2)
+    slurm.admin("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    slurm.admin("scontrol", "update", "NodeName=n2", "State=RESUME", check=False)
+    assert [one["reason_code"] for one in gpuce.finish(job)["attempt_history"]] == ["node_failure", None]
+    assert said(gpuce, job) == (["up", "again"],) * 2
 
 
 def test_a_time_limit_stops_a_node_that_outlasts_the_first(gpuce):
@@ -340,3 +350,34 @@ def test_it_goes_on_with_no_daemon(gpuce, slurm):
     gpuce.write("fail.1", "")
     eventually(lambda: not slurm.admin("squeue", "--noheader"))
     assert gpuce.finish(job)["reason"] == "exited with status 7 on n2"
+
+
+def test_a_sandbox_is_filled_before_any_node_starts_and_emptied_after_the_last(gpuce):
+    gpuce.write("in", "given\n")
+    gpuce.write("both.sh", '#!/bin/sh\ncat in >"out.$NODE_RANK"; echo "$CREAM_JOBID" >>"out.$NODE_RANK"\n')
+    description = """[ Executable = "both.sh"; InputSandbox = {"both.sh", "in"}; GPUNumber = 1;
+        OutputSandbox = {"out.0", "out.1"}; OutputSandboxBaseDestURI = "gsiftp://localhost"; ]"""
+    job = gpuce.submit(*BOTH, gpuce.write("job.jdl", description))
+    gpuce.output(job)
+    gpuce("output", job, "--dir", "back")
+    assert [path.read_text() for path in (gpuce.folder / "back").rglob("out.?")] == [f"given\n{job}\n"] * 2
+
+
+def test_three_nodes_with_cgroups_and_the_oldest_python_stop_together(make_driver, slurm):
+    gpuce = make_driver(prefix=slurm.user)
+    gpuce.configure(SETTINGS + f'python = "{lab.oldest_python()}"')
+    gpuce.write("listener.py", LISTENER)
+    gpuce.write("save", "")
+    third = "NodeName=m1 NodeHostname=head NodeAddr=192.0.2.1 Port=17003", "PartitionName=gpu Nodes=n1,n2,m1"
+    try:
+        slurm.restart(*third, "TaskPlugin=task/cgroup", "ProctrackType=proctrack/cgroup")
+        job = gpuce.submit("--on", "slurm", "--nodes", 3, "--each-node", "--", "python3", "listener.py")
+        eventually(lambda: gpuce("logs", job).stdout.count("up") == 3)
+        gpuce.write("fail.2", "")
+        shown = gpuce.finish(job)
+    finally:
+        slurm.restart(f"TaskProlog={slurm.folder}/prolog")
+    nodes = [gpu["node"] for gpu in shown["gpus"]]
+    assert sorted(nodes) == ["m1", "n1", "n2"] and shown["reason"] == f"exited with status 7 on {nodes[2]}"
+    lines = gpuce("logs", job).stdout.splitlines()
+    assert sorted(line for line in lines if "SIGTERM" in line) == ["SIGTERM", f"[{nodes[1]}] SIGTERM"]

@@ -20,7 +20,7 @@ from gpuce.shepherd.batch import BatchAttempt
 from gpuce.shepherd.nodes import merging
 from gpuce.shepherd.nodes.crew import Crew
 from gpuce.shepherd.nodes.member import FOR_ANOTHER, NodeAttempt, node_name
-from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd, loss
+from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd
 from gpuce.shepherd.nodes.wire import NodeNews
 from gpuce.shepherd.steps import Failure, Step
 
@@ -48,7 +48,12 @@ def _stand_by(understudy: Understudy, crew: Crew, order: Order) -> NoReturn:
     with suppress(OSError):
         progress = files.read_progress(path, token)
         if not progress.get("delivering") and files.read_receipt(path, token) is None:
-            receipt: Receipt = {**progress, **loss(status, node), "node": node, "started_at": began}
+            receipt: Receipt = {
+                **progress,
+                **understudy.loss(status, node),
+                "node": node,
+                "started_at": began,
+            }
             receipt["seconds"] = time.time() - began
             if "workspace" in order:
                 # The daemon brings its files back.

@@ -19,7 +19,7 @@ from gpuce.shepherd.attempt import Shepherd
 from gpuce.shepherd.events import Events
 from gpuce.shepherd.nodes import wire
 from gpuce.shepherd.nodes.member import FOR_ANOTHER, NodeAttempt, node_name
-from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd, loss
+from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd
 from gpuce.shepherd.nodes.wire import LineSender, NodeWord, PrepareWord, Speaker
 from gpuce.system import tree
 
@@ -58,7 +58,7 @@ def main(task_variable: str, node_variable: str, address_variable: str) -> NoRet
             _Forwarding({output: 1, errors: 2}, to_first, speaker),
         )
         if status := understudy.wait(_FOR_CHECKPOINTS):
-            reports.send({"failed": True, "ended": True, "receipt": loss(status, name)})
+            reports.send({"failed": True, "ended": True, "receipt": understudy.loss(status, name)})
             understudy.supervisor.end_orphans()
         forwarding.finish()
     reports.close()

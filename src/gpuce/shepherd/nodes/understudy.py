@@ -34,7 +34,8 @@ class Understudy:
                 if event["do"] == "signal" and event["number"] not in kept_back:
                     os.kill(self._shepherd, event["number"])
 
-
-def loss(status: int, node: str) -> Receipt:
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    return {"cause": "shepherd_failure", "message": f"its shepherd on {node} {how}"}
+    def loss(self, status: int, node: str) -> Receipt:
+        """After a SIGTERM it is the scheduler that kills, and the scheduler's own reason must count."""
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        cause = "terminated" if self.events.terminated else "shepherd_failure"
+        return {"cause": cause, "message": f"its shepherd on {node} {how}"}
