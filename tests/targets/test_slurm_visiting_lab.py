@@ -63,3 +63,21 @@ def test_all_connections_share_one_step_which_goes_with_its_client(gpuce, slurm)
         assert address_of(forward)["job_port"] == gpuce.show(job)["port"]
         gpuce("cancel", job)
         assert forward.wait() == 0
+
+
+def test_a_packed_job_is_entered_and_its_visitor_does_not_last_into_the_next(gpuce):
+    script = 'for pid in $(cat visitor); do cat /proc/$pid/cmdline; done; until [ -e "gate$0" ]; do sleep 0.1; done'
+    first, second = gpuce.sweep(*ON, "--pack", 1, "--param", "n=1..2", "--", "sh", "-c", script, "{n}")
+    stubborn = 'trap "" HUP TERM; echo $$ > visitor; echo $GPUCE_JOB_ID; exec sleep 900'
+    with started(gpuce, "attach", "--wait", first, "--", "sh", "-c", stubborn) as attached:
+        assert attached.stdout.readline() == f"{first}\n"
+        gpuce.write("gate1", "")
+        assert attached.wait() == 125
+    assert gpuce("attach", "--wait", second, "printenv", "GPUCE_JOB_ID").stdout == f"{second}\n"
+    gpuce.write("gate2", "")
+    assert gpuce.output(second) == ""
+
+
+def test_a_job_on_each_node_is_entered_on_its_first(gpuce):
+    job = gpuce.submit(*ON, "--nodes", 2, "--each-node", "--", "sleep", 900)
+    assert gpuce("attach", "--wait", job, "printenv", "NODE_RANK").stdout == "0\n"

@@ -147,3 +147,24 @@ def test_a_job_that_does_not_run_is_refused_unless_it_is_waited_for(gpuce):
         gpuce.reach(job, "succeeded")
     assert f"job {job} has succeeded" in gpuce.refusal("attach", job)
     assert "there is no job 99" in gpuce.refusal("attach", 99)
+
+
+def test_a_job_of_run_in_a_snapshot_is_entered_in_its_copy(gpuce):
+    (gpuce.folder / "project").mkdir()
+    gpuce.write("project/train.sh", "until [ -e stop ]; do sleep 0.05; done")
+    in_project = "env", "-C", "project", *gpuce.program
+    with gpuce.spawn(*in_project, "run", "--snapshot", "--", "sh", "train.sh") as run:
+        job = eventually(lambda: gpuce.json("ls"), "the job")[0]
+        assert gpuce("attach", "--wait", job["id"], "pwd").stdout == f"{gpuce.show(job['id'])['snapshot']}\n"
+        gpuce("attach", job["id"], "touch", "stop", status=None)
+        assert run.wait() == 0
+
+
+def test_the_shell_completes_a_running_jobs_id_and_then_a_program(gpuce, job):
+    waiting = waiting_job(gpuce, "--", "true")
+
+    def offered(*words):
+        return [line.split()[0] for line in gpuce("completion", "--", *words).stdout.splitlines()]
+
+    assert str(job) in (ids := offered("attach", "")) and str(waiting) not in ids
+    assert offered("attach", str(job), "--", "nvid") == ["programs"]

@@ -96,18 +96,18 @@ class Visitor:
     def _await_door(self, patient: bool) -> Passage | None:
         began = time.monotonic()
         while True:
-            self.job = self._connection.show(self._id)
-            if self.job["state"] in FINAL:
+            job = self.job = self._connection.show(self._id)
+            if job["state"] in FINAL:
                 return None
-            if self.job["attempts"] != self._over and (passage := self._knock()):
+            if job["attempts"] != self._over and (passage := self._knock()):
                 return passage
             waited = time.monotonic() - began
-            if self.job["state"] in ("waiting", "held") and self.job["reason_code"] != "starting":
-                if patient:
-                    self._tell(state_in_words(self.job), self.job["reason_code"])
-                elif self.job["state"] == "held" or self.job["native_id"] is None or waited > _LAG_SECONDS:
-                    self._refuse_if_it_still_waits()
-            elif waited > _LAG_SECONDS and self.job["attempts"] != self._over:
+            if _is_held_up(job) and patient:
+                self._tell(state_in_words(job), job["reason_code"])
+            elif _is_held_up(job) and (job["native_id"] is None or waited > _LAG_SECONDS):
+                if _is_held_up(job := self._connection.call(calls.WHY, {"job": self._id})):
+                    raise Refused(f"{state_in_words(job)}; add --wait to attach once it runs")
+            elif waited > _LAG_SECONDS and job["attempts"] != self._over:
                 self._tell(f"waiting for the program of job {self._id} to start", "starting")
             self._connection.wait([self._id], min(0.05 + waited / 10, 3))
 
@@ -117,7 +117,8 @@ class Visitor:
         try:
             if host is None:
                 return enter(self._connection, self.job["id"], "visits")
-            return enter(host, int(far_id), "visits") if far_id.isdecimal() else None
+            # Unlike the door, this is asked for again and again while the link is down.
+            return enter(host, host.show(far_id)["id"], "visits") if far_id.isdecimal() else None
         except Refused as error:
             raise error if host is None else Refused(f"on {target}, {error}") from None
         except Unreachable:
@@ -138,12 +139,12 @@ class Visitor:
             self._hosts[target] = DirectConnection(host, self._connection.environ)
         return self._hosts[target]
 
-    def _refuse_if_it_still_waits(self) -> None:
-        job = self._connection.call(calls.WHY, {"job": self._id})
-        if job["state"] in ("waiting", "held") and job["reason_code"] != "starting":
-            raise Refused(f"{state_in_words(job)}; add --wait to attach once it runs")
-
     def _tell(self, news: str, kind: str | None) -> None:
         if self._said != (kind := kind or news):
             self._said = kind
             note(news)
+
+
+def _is_held_up(job: JobView) -> bool:
+    """A scheduler lets nobody into a job that it has suspended."""
+    return job["state"] != "running" and job["state"] not in FINAL and job["reason_code"] != "starting"

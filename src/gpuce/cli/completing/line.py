@@ -131,7 +131,7 @@ class _TypedCommand:
             return self._values(awaited, "", typed)
         if typed.startswith("-"):
             return self._option(typed)
-        if takes_program:
+        if takes_program and (self._name != "attach" or any(map(_IDS.fullmatch, self._given))):
             return TabOffer() if plain else _program(typed)
         for place, one in enumerate(self._positionals):
             if place == len(plain) or one.nargs in ("*", "+"):

@@ -84,6 +84,7 @@ class Visits(Step):
         return [pid for pid, born in self._helpers.items() if born is not None and tree.birth(pid) == born]
 
     def _start_helper(self, visitor: socket.socket) -> int:
+        shepherd = os.getpid()
         # The helper keeps them all blocked, and waits for the two that matter to it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -93,7 +94,7 @@ class Visits(Step):
                 tree.name_this_process(tree.VISIT)
                 from gpuce.shepherd.visits.helper import VisitHelper
 
-                VisitHelper(self.attempt, visitor).serve()
+                VisitHelper(self.attempt, visitor, shepherd).serve()
             finally:
                 os._exit(0)
         finally:

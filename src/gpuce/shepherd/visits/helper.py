@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class VisitHelper:
     """For a fresh fork of the shepherd, in which every signal is blocked."""
 
-    def __init__(self, attempt: Attempt, visitor: socket.socket) -> None:
-        self._shepherd = os.getppid()
+    def __init__(self, attempt: Attempt, visitor: socket.socket, shepherd: int) -> None:
+        self._shepherd = shepherd
         # The claims stand until its processes have gone, even if the shepherd is killed.
         _leave_the_shepherd([visitor.fileno(), *(claim.fileno() for claim in attempt.claims)])
         self._attempt = attempt
