@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -79,7 +80,7 @@ class GpuceLauncher(Launcher):
         alike = defaultdict(list)
         for run in runs:
             alike[repr(_options(run))].append(run)
-        function = _runner(self._context, self._task)
+        function = _runner(self._context, self._task, self._config)
         futures: dict[int, gpuce.JobFuture[JobReturn]] = {}
         try:
             for group in alike.values():
@@ -106,9 +107,13 @@ def _parameters(runs: list[DictConfig]) -> list[dict[str, str]]:
     return [{name: row.get(name, "") for name in names} for row in rows]
 
 
-def _runner(context: HydraContext, task: TaskFunction) -> Callable[[DictConfig], JobReturn]:
+def _runner(
+    context: HydraContext, task: TaskFunction, multirun: DictConfig
+) -> Callable[[DictConfig], JobReturn]:
     """What a job calls. A nested function is pickled whole, so a host needs Hydra but not this module."""
     singletons = Singleton.get_state()
+    of_multirun = {"-m", "--multirun", *multirun.hydra.overrides.hydra, *multirun.hydra.overrides.task}
+    script_and_flags = [word for word in sys.argv if word not in of_multirun]
 
     def run(config: DictConfig) -> JobReturn:
         Singleton.set_state(singletons)
@@ -117,6 +122,12 @@ def _runner(context: HydraContext, task: TaskFunction) -> Callable[[DictConfig],
             config.hydra.job.id = os.environ["GPUCE_JOB_ID"]
             # It is another folder in a snapshot, and on a host.
             config.hydra.runtime.cwd = os.getcwd()
+        # Lightning starts its other ranks by running the script again. That must be this run, and not the multirun.
+        overrides = config.hydra.overrides
+        sys.argv[:] = [*script_and_flags, *overrides.hydra, *overrides.task, "hydra.mode=RUN"]
+        main = sys.modules["__main__"]
+        main.__spec__ = None
+        vars(main).pop("__file__", None)
         returned = run_job(
             hydra_context=context,
             task_function=task,

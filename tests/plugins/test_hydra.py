@@ -36,6 +36,22 @@ def main(config):
 main()
 """
 
+# As Lightning starts a rank.
+RESTARTING_APP = """
+import os, subprocess, sys
+import hydra
+
+@hydra.main(version_base=None, config_path=".")
+def main(config):
+    import __main__
+    print(os.environ.get("LOCAL_RANK", 0), config.x, config.word, flush=True)
+    if "LOCAL_RANK" not in os.environ:
+        program = ["-m", __main__.__spec__.name] if __main__.__spec__ else sys.argv[:1]
+        subprocess.run([sys.executable, *program, *sys.argv[1:]], env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+
+main()
+"""
+
 
 def with_app(driver):
     driver.write("app.py", APP)
@@ -102,6 +118,12 @@ def test_runs_go_on_after_ctrl_c_with_the_config_and_the_snapshot_that_they_were
     gpuce("cancel", first)
     assert [gpuce.finish(job)["state"] for job in (2, 3)] == ["succeeded"] * 2
     assert (seen(gpuce, 1)["word"], seen(gpuce, 1)["cwd"]) == ("early", gpuce.show(3)["snapshot"])
+
+
+def test_a_run_that_starts_its_script_again_gets_that_run_and_no_new_multirun(gpuce):
+    gpuce.write("app.py", RESTARTING_APP)
+    gpuce.execute("python", "app.py", "--config-name", "config", *MULTIRUN[2:], "x=5,6", "word='a b'")
+    assert [gpuce.output(job["id"]) for job in jobs(gpuce)] == [f"0 {x} a b\n1 {x} a b\n" for x in (5, 6)]
 
 
 def test_the_optuna_sweeper_gets_each_value_and_goes_on_after_a_crash(gpuce):
