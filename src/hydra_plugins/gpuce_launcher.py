@@ -10,12 +10,13 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
+from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job, setup_globals
 from hydra.errors import CompactHydraException
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
@@ -58,7 +59,7 @@ class GpuceLauncher(Launcher):
         try:
             log.info(f"Launched {len(runs)} jobs with gpuce, into {folder}")
             for run, future in zip(runs, futures, strict=True):
-                overrides = " ".join(filter_overrides(run.hydra.overrides.task))
+                overrides = " ".join(_overrides(run))
                 log.info(f"\t#{run.hydra.job.num} is job {future.job} : {overrides}")
             outcomes = list(map(_outcome, runs, futures))
         except KeyboardInterrupt:
@@ -100,9 +101,14 @@ def _options(run: DictConfig) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "_target_" and value is not None}
 
 
+def _overrides(config: DictConfig, of: str = "task") -> list[str]:
+    """As they were typed, with no interpolation resolved."""
+    return list(OmegaConf.to_container(config.hydra.overrides[of]))
+
+
 def _parameters(runs: list[DictConfig]) -> list[dict[str, str]]:
     """The overrides, for `gpuce ls` and `gpuce why`. The executor has a use of its own for the name `call`."""
-    rows = [dict(one.lstrip("+").partition("=")[::2] for one in run.hydra.overrides.task) for run in runs]
+    rows = [dict(one.lstrip("+").partition("=")[::2] for one in _overrides(run)) for run in runs]
     names = dict.fromkeys(name for row in rows for name in row if name != "call")
     return [{name: row.get(name, "") for name in names} for row in rows]
 
@@ -110,9 +116,9 @@ def _parameters(runs: list[DictConfig]) -> list[dict[str, str]]:
 def _runner(
     context: HydraContext, task: TaskFunction, multirun: DictConfig
 ) -> Callable[[DictConfig], JobReturn]:
-    """What a job calls. A nested function is pickled whole, so a host needs Hydra but not this module."""
+    """What a job calls. It is nested, and so pickled whole, and uses nothing of this module, which a host may lack."""
     singletons = Singleton.get_state()
-    of_multirun = {"-m", "--multirun", *multirun.hydra.overrides.hydra, *multirun.hydra.overrides.task}
+    of_multirun = {"-m", "--multirun", *_overrides(multirun, "hydra"), *_overrides(multirun)}
     script_and_flags = [word for word in sys.argv if word not in of_multirun]
 
     def run(config: DictConfig) -> JobReturn:
@@ -123,8 +129,8 @@ def _runner(
             # It is another folder in a snapshot, and on a host.
             config.hydra.runtime.cwd = os.getcwd()
         # Lightning starts its other ranks by running the script again. That must be this run, and not the multirun.
-        overrides = config.hydra.overrides
-        sys.argv[:] = [*script_and_flags, *overrides.hydra, *overrides.task, "hydra.mode=RUN"]
+        overrides = OmegaConf.to_container(config.hydra.overrides)
+        sys.argv[:] = [*script_and_flags, *overrides["hydra"], *overrides["task"], "hydra.mode=RUN"]
         main = sys.modules["__main__"]
         main.__spec__ = None
         vars(main).pop("__file__", None)
@@ -143,11 +149,14 @@ def _runner(
 
 def _outcome(run: DictConfig, future: gpuce.JobFuture[JobReturn]) -> JobReturn:
     """A failure is the sweeper's to judge, be it an exception, a crash, a time limit or a cancel."""
+    # Python would miss a Ctrl-C that came just as a wait with no timeout began.
+    while not future.done():
+        wait([future], timeout=1)
     try:
         return future.result()
     except (Exception, SystemExit) as error:
         log.error(f"#{run.hydra.job.num}, job {future.job}, did not succeed: {error!r}")
-        failed = JobReturn(overrides=list(run.hydra.overrides.task), status=JobStatus.FAILED)
+        failed = JobReturn(overrides=_overrides(run), status=JobStatus.FAILED)
         failed.return_value = error
         return failed
 

@@ -60,6 +60,8 @@ def test_pytorch_trains_alone_and_under_torchrun(gpuce):
 def test_hydra_runs_a_job_for_each_value(gpuce):
     (block,) = commands(gpuce, "Hydra")
     assert run(gpuce, block).endswith("training with 0.1\n")
+    (folder,) = gpuce.folder.glob("multirun/*/*")
+    assert sorted(path.name for path in folder.iterdir()) == ["0", "1", "multirun.yaml"]
     assert [(job["state"], job["request"]["time"], len(job["gpus"])) for job in gpuce.json("ls")] == [
         ("succeeded", 7200, 1)
     ] * 2

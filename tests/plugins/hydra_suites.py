@@ -1,7 +1,11 @@
 """Hydra's own suites for launchers. test_hydra_suites.py runs this file where Hydra is installed."""
 
 import pytest
+from hydra.core.plugins import Plugins
 from hydra.test_utils import launcher_common_tests as suites
+
+# Each test puts back the state that it found, which must already have the plug-ins' configs.
+Plugins.instance()
 
 
 @pytest.mark.parametrize(("launcher_name", "overrides"), [("gpuce", [])])

@@ -122,8 +122,8 @@ def test_runs_go_on_after_ctrl_c_with_the_config_and_the_snapshot_that_they_were
 
 def test_a_run_that_starts_its_script_again_gets_that_run_and_no_new_multirun(gpuce):
     gpuce.write("app.py", RESTARTING_APP)
-    gpuce.execute("python", "app.py", "--config-name", "config", *MULTIRUN[2:], "x=5,6", "word='a b'")
-    assert [gpuce.output(job["id"]) for job in jobs(gpuce)] == [f"0 {x} a b\n1 {x} a b\n" for x in (5, 6)]
+    gpuce.execute("python", "app.py", "--config-name", "config", *MULTIRUN[2:], "x=5,6", "word='a ${x}'")
+    assert [gpuce.output(job["id"]) for job in jobs(gpuce)] == [f"0 {x} a {x}\n1 {x} a {x}\n" for x in (5, 6)]
 
 
 def test_the_optuna_sweeper_gets_each_value_and_goes_on_after_a_crash(gpuce):

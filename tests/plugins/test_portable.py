@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import lab, needs, workflows
+from tests.support import lab, needs, system, workflows
 
 # Each run notes its card, and then holds it until all have one. Two jobs that shared a card would note the same.
 HOLD = """
@@ -63,6 +63,14 @@ def slurm():
 def test_on_the_local_queue(gpuce, tool):
     needs.cpus(2)
     assert_each_run_has_a_card_of_its_own(gpuce, tool, "local")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", COMMANDS)
+def test_under_a_sites_daemon(folder, standin, tools, tool):
+    needs.cpus(2)
+    with system.running(folder, environ=standin.environ) as site:
+        assert_each_run_has_a_card_of_its_own(workflows.with_tools(site.user("bin"), tools), tool, "local")
 
 
 @pytest.mark.lab

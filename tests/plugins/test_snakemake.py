@@ -1,7 +1,10 @@
 """`snakemake --executor gpuce`, with the real Snakemake."""
 
+import contextlib
 import json
+import re
 import signal
+import subprocess
 
 import pytest
 
@@ -169,10 +172,14 @@ def test_ctrl_c_cancels_running_and_waiting_jobs_and_lets_a_program_save(gpuce, 
     gpuce.write("Snakefile", GATED)
     gpuce.write("gated.py", GATED_PROGRAM)
     other = gpuce.submit("--gpus", 0, "--", "sleep", 900)
-    with gpuce.spawn(*SNAKEMAKE) as snakemake:
+    with open(gpuce.folder / "said", "w") as said, gpuce.spawn(*SNAKEMAKE, stderr=said) as snakemake:
         (running,) = lines(gpuce, "notes")
         eventually(lambda: len(gpuce.json("ls", "--all")) == 3, "both jobs to be queued")
-        snakemake.send_signal(signal.SIGINT)
+        # Python misses one that comes just as a wait begins, and a person would press again.
+        while snakemake.poll() is None and "on user request" not in text(gpuce, "said"):
+            snakemake.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                snakemake.wait(20)
         snakemake.communicate()
     assert snakemake.returncode == 1
     assert [gpuce.show(job)["state"] for job in (other + 1, other + 2)] == ["cancelled"] * 2
@@ -180,19 +187,23 @@ def test_ctrl_c_cancels_running_and_waiting_jobs_and_lets_a_program_save(gpuce, 
     assert gpuce.show(other)["ended_at"] is None
 
 
-def test_it_outlasts_the_daemon_and_takes_a_cancel_from_outside_for_a_failure(gpuce):
+def test_it_outlasts_the_daemon_and_takes_a_job_that_is_gone_for_a_failure(gpuce):
     needs.cpus(2)
     gpuce.write("Snakefile", GATED)
     gpuce.write("gated.py", GATED_PROGRAM)
     with gpuce.spawn(*SNAKEMAKE) as snakemake:
         cancelled, spared = lines(gpuce, "notes", 2)
+        snakemake.send_signal(signal.SIGSTOP)
         gpuce.kill_daemon()
         gpuce("cancel", cancelled)
         gpuce.finish(cancelled)
         gpuce("purge", cancelled)
+        snakemake.send_signal(signal.SIGCONT)
         open_gate(gpuce)
         _, said = snakemake.communicate()
-    assert snakemake.returncode == 1 and f"gpuce job {cancelled} " in said
+    assert snakemake.returncode == 1 and re.search(
+        rf"gpuce job {cancelled} \(gated name=.\) was purged", said
+    )
     (job,) = gpuce.json("ls", "--all")
     assert (job["id"], job["state"], job["attempts"]) == (int(spared), "succeeded", 1)
     assert [f"gated name={path.stem}" for path in gpuce.folder.glob("*.txt")] == [job["name"]]
