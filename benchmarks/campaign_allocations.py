@@ -1,8 +1,11 @@
 """A campaign's packed sweeps: the faults that befall their allocations, and what is promised of those.
 
 It is judged from the jobs' trace and from Slurm's own records, which are in its completion file.
+A zeroed page of the store excuses two things: a job may no longer say which allocation it ran in, and the accounts'
+count of jobs may be off.
 """
 
+import contextlib
 import os
 import re
 from collections import Counter, defaultdict
@@ -81,14 +84,24 @@ class Allocations:
     def _signal(self, victim, name):
         self._slurm.admin(*self._on(victim.node), "kill", f"-{name}", victim.shepherd, check=False)
 
-    def untruths(self, jobs, cut_short, seconds):
+    def untruths(self, user, jobs, cut_short, seconds):
         """`jobs` has each by its number. Those `cut_short` are not shown as they ended, nor as the user cancelled."""
         eventually(lambda: not self._slurm.admin("squeue", "--noheader"), "the allocations to end")
         records = self._records()
         print(f"allocations: {dict(Counter(record.state for record in records.values()))}")
         yield from self._overcrowding()
-        yield from self._needless_losses(jobs, cut_short, records, seconds)
-        yield from self._wrong_accounts(jobs, records.values())
+        ran_in = {start.number: records[start.allocation].native_id for start in starts_in(self._trace)}
+        for number, native_id in ran_in.items():
+            if user.has_lost_a_page and jobs[number]["native_id"] is None:
+                user.excused["allocations' ids on a zeroed page"] += 1
+            elif jobs[number]["native_id"] != native_id:
+                yield f"job {number} ran in {native_id}, and is shown in {jobs[number]['native_id']}"
+        yield from self._needless_losses({one: jobs[one] for one in cut_short}, ran_in, records, seconds)
+        yield from self._wrong_charges(records.values())
+        counted = self._gpuce.json("usage")["total"]["jobs"]
+        taken = sum(job["started_at"] is not None for job in jobs.values())
+        if counted != taken and not user.has_lost_a_page:
+            yield f"the accounts have {counted} jobs, of {taken} that started"
         if left := self._slurm.admin("pgrep", "-a", "-u", "alice", "-f", "shepherd.pyz", check=False):
             yield f"shepherds are left: {left}"
 
@@ -113,29 +126,25 @@ class Allocations:
         if max(counts, default=0) != self._most:
             yield f"a sweep with --pack {self._most} had up to {max(counts, default=0)} allocations at once"
 
-    def _needless_losses(self, jobs, cut_short, records, seconds):
-        started, lost = defaultdict(list), defaultdict(list)
-        for start in starts_in(self._trace):
-            native_id = records[start.allocation].native_id
-            started[native_id].append(start.number)
-            if jobs[start.number]["native_id"] != native_id:
-                yield f"job {start.number} ran in {native_id}, and is shown in {jobs[start.number]['native_id']}"
-        for number in cut_short:
-            lost[jobs[number]["native_id"]].append(number)
+    def _needless_losses(self, jobs, ran_in, records, seconds):
+        last_in, lost = {native_id: number for number, native_id in ran_in.items()}, defaultdict(list)
+        for number, job in jobs.items():
+            lost[ran_in.get(number, job["native_id"])].append(number)
         by_id = {record.native_id: record for record in records.values()}
         for native_id, numbers in lost.items():
             record, job = by_id.get(native_id), jobs[numbers[0]]
             told = f"job {numbers[0]} is reported as {job['state'], job['exit_code'], job['reason']}"
             # It may reach its own --pack-time, of which Slurm knows only the minutes.
             ran_out = record and job["reason_code"] == "timeout" and record.seconds >= seconds - 1
+            code = record and REASON_CODES.get(record.state, "lost")
             if not record or not (native_id in self._struck or record.state == "PREEMPTED" or ran_out):
                 yield f"{told}, and no harm came to its allocation {record}"
-            elif len(numbers) > 1 or numbers[0] in started[native_id][:-1]:
-                yield f"{record} cost the jobs {numbers}, having started {started[native_id]}"
-            elif not ran_out and job["reason_code"] != REASON_CODES.get(record.state, "lost"):
+            elif len(numbers) > 1 or (numbers[0] in ran_in and numbers[0] != last_in[native_id]):
+                yield f"{record} cost the jobs {numbers}, and the last that it started was {last_in.get(native_id)}"
+            elif job["native_id"] and not ran_out and job["reason_code"] != code:
                 yield f"{told}, and its allocation was {record}"
 
-    def _wrong_accounts(self, jobs, records):
+    def _wrong_charges(self, records):
         def runs():
             listing = self._gpuce.json("usage", "correct", "--on", "slurm")
             assert listing["found"] == len(listing["runs"]), "there are too many allocations to list"
@@ -143,16 +152,11 @@ class Allocations:
 
         # A daemon charges the last of them at its next poll.
         expected = {record.native_id: record.seconds for record in records}
-        try:
+        with contextlib.suppress(AssertionError):
             eventually(lambda: self._gpuce("ls") and expected.keys() <= {run["id"] for run in runs()})
-        except AssertionError as error:
-            print(error)
         charged = defaultdict(list)
         for run in runs():
             charged[run["id"]].append(round(run["ended_at"] - run["started_at"]))
         for native_id in sorted(expected.keys() | charged.keys()):
             if charged[native_id] != [expected.get(native_id)]:
                 yield f"{native_id} lasted {expected.get(native_id)} s, and is charged for {charged[native_id]}"
-        counted = self._gpuce.json("usage")["total"]["jobs"]
-        if counted != (taken := sum(job["started_at"] is not None for job in jobs.values())):
-            yield f"the accounts have {counted} jobs, of {taken} that started"

@@ -31,7 +31,7 @@ class User:
         # The numbers of the jobs that were held, and of those that started all the same.
         self.held, self.escaped = [], []
         self.excused = Counter()
-        self.called_off = False
+        self.called_off = self.has_lost_a_page = False
         self._job, self._options, self._updates, self._trace = job, options, updates, trace
         self._random, self._damage_random = random.Random(seed), random.Random(-seed)
         self._destroyed_receipts = set()
@@ -81,6 +81,7 @@ class User:
         def suffer():
             with self._mending:
                 self._destroyed_receipts |= mishaps.damage_store(self.gpuce, self._damage_random, page)
+                self.has_lost_a_page |= page
                 self._mend(repair=page)
 
         if ready := self.mended.done():

@@ -148,7 +148,7 @@ def packed_untruths(user, trace, allocations, seconds):
     print(
         f"held: {len(user.held)}\ncut short: {dict(Counter(jobs[one]['reason_code'] for one in cut_short))}"
     )
-    return [*broken, *allocations.untruths(jobs, cut_short, seconds)]
+    return [*broken, *allocations.untruths(user, jobs, cut_short, seconds)]
 
 
 def packing_user(gpuce, host, trace, seed, most, seconds, *options):

@@ -24,7 +24,7 @@ def test_no_promise_is_broken_on_slurm():
 
 
 def test_no_promise_is_broken_by_packed_sweeps_whose_allocations_are_killed():
-    printed = campaign("--pack", "3", "--jobs", "400", "--kills", "30")
+    printed = campaign("--pack", "3", "--jobs", "400", "--kills", "30", "--damages", "2")
     assert "no promise was broken" in printed
     for fault in "daemon", "scancel", "shepherd", "preemption", "time-out":
         assert re.search(f"'{fault}': [1-9]", printed), printed
