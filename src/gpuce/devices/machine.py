@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import TYPE_CHECKING, TypeVar
 
 from gpuce.devices import offering, sysfs
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # A card that hung is left alone this long, since each try costs a reader.
 _REST_SECONDS = 120.0
+_FRESH_SECONDS = 1.0
 
 
 class UnknownFiles(Exception):
@@ -45,6 +47,7 @@ class Machine:
         self.passed_over: list[str] = []
         # A reading has shown that `devices` is out of date.
         self.renumbered = False
+        self._discovered_at = -inf
         # The devices that the reader may be keeping open.
         self.opened: set[str] = set()
         self._prefer = [str(name) for name in settings.get("prefer", ())]
@@ -77,7 +80,13 @@ class Machine:
         devices = [self._placed(device) for device in devices if not _is_closed_display(device)]
         self.devices, self.missing, self.renumbered = devices, missing, False
         self.opened.update(device.uuid for device in devices)
+        self._discovered_at = time.monotonic()
         return devices
+
+    def refresh(self) -> None:
+        """Discovers, unless it just has. That would be a third of the cost of a packed job that is over in a moment."""
+        if self.renumbered or time.monotonic() > self._discovered_at + _FRESH_SECONDS:
+            self.discover()
 
     def read(self, device: Device) -> Reading:
         if (refusal := self.refusal(device)) is not None:

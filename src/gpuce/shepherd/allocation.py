@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from gpuce.model.attempt import AssignmentJson, OuterVariables
 
@@ -13,6 +14,8 @@ _OF_THE_NODE = ("TMPDIR", "TMP", "TEMP", "HOSTNAME")
 _OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL", "GPUCE_BEFORE_SETUP", "GPUCE_BEFORE_LOGIN")
 # All that gpuce gives to a script that starts bare.
 _OF_THE_LOGIN = ("PATH", "HOME", "USER", "LOGNAME")
+# Each of an allocation's jobs asks about the same few paths.
+_real_path = cache(os.path.realpath)
 
 
 def is_the_schedulers(name: str, outer: OuterVariables) -> bool:
@@ -58,7 +61,7 @@ def _is_the_sites(name: str, node: Mapping[str, str], starts_bare: bool) -> bool
 def as_the_user_gave(value: str, folder: str, cwd: str, name: str) -> str:
     """A scheduler's variable, with the job's own folder and name in place of those of its batch in `folder`."""
     if value.startswith("/"):
-        return cwd if os.path.realpath(value) == folder else value
+        return cwd if _real_path(value) == folder else value
     # A batch's name ends in that of its folder. Some schedulers add the task's number.
     of_batch = re.fullmatch(rf"[\w-]+\.{re.escape(os.path.basename(folder))}(.*)", value)
     return name + of_batch[1] if of_batch and name else value

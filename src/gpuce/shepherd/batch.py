@@ -125,7 +125,7 @@ class BatchAttempt(Attempt):
             **self.context,
             "environ": {**node, **job_environment(self.context["environ"], node, outer, bare)},
         }
-        os.environ.update(self.context["environ"])
+        os.environ.update(self.context["environ"].items() - node.items())
         if libraries is not None:
             os.environ["LD_LIBRARY_PATH"] = ours  # The readers run on our Python.
         self._learn_limit(node)
@@ -232,7 +232,7 @@ class BatchAttempt(Attempt):
             {"variables": {}, "nodes": [], "mounts": [], "cdi": []},
         )
         machine = self.shepherd.machine(order)
-        machine.discover()
+        machine.refresh()
         listed = assigned(allocation["assignment"], node)
         was_given = listed is not None or any(name in node for name in allocation["outer"]["devices"])
         # Even a script that asks for none has those that come with a whole node.
