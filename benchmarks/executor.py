@@ -22,12 +22,13 @@ from gpuce.system.tree import become_subreaper
 from tests.support import lab
 from tests.support.standin import Standin, build_library
 
-CALLS = int(os.environ.get("CALLS", 96))
-START = f"""
+# The start of the daemon and its shepherds weighs on a few calls. submitit has nothing to start.
+FEW, MANY = 96, 1000
+START = """
 import sys
 def square(x):
     return x * x
-numbers, on = range({CALLS}), sys.argv[1]
+numbers, on = range(int(sys.argv[2])), sys.argv[1]
 """
 END = "assert results == [x * x for x in numbers]"
 MAP = """
@@ -82,8 +83,8 @@ def cpu_seconds():
     return total
 
 
-def run(program, on, prefix, environ, with_numpy=True):
-    """The CPU time and the wall time for each call, in milliseconds."""
+def run(program, calls, on, prefix, environ, with_numpy=True):
+    """The CPU milliseconds for each call, and the seconds in all."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o777)
         path = os.environ.get("PYTHONPATH", "")
@@ -95,41 +96,41 @@ def run(program, on, prefix, environ, with_numpy=True):
         Path(folder, "main.py").write_text(program)
         cpu, began = cpu_seconds(), time.monotonic()
         try:
-            subprocess.run([*python, "main.py", on], check=True)
+            subprocess.run([*python, "main.py", on, str(calls)], check=True)
             seconds = time.monotonic() - began
             time.sleep(1)  # Jobs and shepherds may still be ending.
-            return (cpu_seconds() - cpu) * 1000 / CALLS, seconds * 1000 / CALLS
+            return (cpu_seconds() - cpu) * 1000 / calls, seconds
         finally:
             subprocess.run([*python, "-m", "gpuce", "daemon", "stop"], capture_output=True)
             time.sleep(1)
 
 
 def compare(on, prefix, environ, callers):
-    def measure(program, **more):
-        return run(START + program + END, on, prefix, environ, **more)
-
-    figures = {"submitit": measure(SUBMITIT), "submitit, no NumPy": measure(SUBMITIT, with_numpy=False)}
-    figures |= {name: measure(program) for name, program in callers.items()}
-    print(f"{CALLS} calls on {on:<14} CPU ms a call   of submitit's   without NumPy   seconds in all")
-    for name, (cpu, wall) in figures.items():
-        shares = "".join(f"{cpu / figures[peer][0]:16.2f}" for peer in ("submitit", "submitit, no NumPy"))
-        print(f"{name:<26} {cpu:13.1f}{shares}{wall * CALLS / 1000:17.1f}")
+    print(f"{on:<20} calls   CPU ms a call   of submitit's   without NumPy   seconds in all")
+    peers = [
+        run(START + SUBMITIT + END, FEW, on, prefix, environ, with_numpy) for with_numpy in (True, False)
+    ]
+    rows = [("submitit", FEW, peers[0]), ("submitit, no NumPy", FEW, peers[1])]
+    rows += [
+        (name, calls, run(START + body + END, calls, on, prefix, environ)) for name, body, calls in callers
+    ]
+    for name, calls, (cpu, seconds) in rows:
+        shares = "".join(f"{cpu / peer:16.2f}" for peer, _ in peers)
+        print(f"{name:<20} {calls:5}{cpu:16.1f}{shares}{seconds:17.1f}")
 
 
 def main():
     become_subreaper()
     if sys.argv[1:] == ["slurm"]:
+        packed = [("gpuce, packed map", MAP.format("pack=8"), calls) for calls in (FEW, MANY)]
         with lab.running("slurm") as slurm:
-            compare(
-                "slurm", slurm.user, {}, {"gpuce, map": MAP.format(""), "gpuce, packed": MAP.format("pack=8")}
-            )
+            compare("slurm", slurm.user, {}, [("gpuce, map", MAP.format(""), FEW), *packed])
         return
     with tempfile.TemporaryDirectory() as folder:
         cards = Standin(build_library(Path(folder)), Path(folder)).environ
-        compare(
-            "local", [], cards, {"gpuce, map": MAP.format(""), "gpuce, submit": SUBMIT, "a warm pool": POOL}
-        )
-        run(FOLLOWING, "local", [], cards)
+        maps = [("gpuce, map", MAP.format(""), calls) for calls in (FEW, MANY)]
+        compare("local", [], cards, [*maps, ("gpuce, submit", SUBMIT, FEW), ("a warm pool", POOL, MANY)])
+        run(FOLLOWING, 1, "local", [], cards)
 
 
 if __name__ == "__main__":
