@@ -19,7 +19,7 @@ def lab():
 def test_a_server_in_a_container_is_reached_and_a_shell_is_refused(lab, make_driver, standin, runtime):
     box = Box(lab, make_driver, runtime, standin.environ)
     gpuce = box.gpuce
-    job = gpuce.submit(*box.options, *BORROWED, *echoing())
+    job = gpuce.submit(*box.options, *BORROWED, "--gpus", 0, *echoing())
     with started(gpuce, "forward", job, "--json") as forward:
         assert answer_for(gpuce, address_of(forward)["port"]) == "1hello"
         assert "runs in a container" in gpuce.refusal("attach", job)
