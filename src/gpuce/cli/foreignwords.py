@@ -9,7 +9,7 @@ from gpuce.model.errors import suggestion
 # In each table, what gpuce has is followed by the words that others have for it.
 _COMMANDS = {
     "`gpuce submit`": "sbatch qsub bsub condor_submit batch add",
-    "`gpuce run`": "srun salloc exec",
+    "`gpuce run`": "srun salloc",
     "`gpuce ls`": "squeue qstat bjobs condor_q ps status queue list jobs",
     "`gpuce ls --all` or `gpuce usage`": "sacct history",
     "`gpuce usage`": "sreport",
