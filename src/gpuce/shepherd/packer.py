@@ -110,9 +110,10 @@ class Packer:
         attempt.released_at = -inf if self._last is None else time.monotonic()
         self._last = receipt = attempt.run()
         is_written = attempt.finish()
-        for name in os.environ.keys() - self._node.keys():
+        left = dict(os.environ)
+        for name in left.keys() - self._node.keys():
             del os.environ[name]
-        os.environ.update(self._node)
+        os.environ.update(self._node.items() - left.items())
         is_sound = receipt.get("cause") not in _FAULTS_OF_THE_NODE
         return is_written and is_sound and not may_be_schedulers_doing(receipt)
 
@@ -159,6 +160,8 @@ class PackedAttempt(BatchAttempt):
         super().__init__(packer.shepherd, order)
         self._packer, self._began_at = packer, time.time()
         self._is_announced = False
+        # Looking for a cancel takes a thread, which a job that is over in a moment is spared.
+        self._look_at = time.monotonic() + _LOOK_SECONDS
 
     def run(self) -> Receipt:
         receipt = super().run()
