@@ -14,6 +14,7 @@ _READ, _SEARCHED, _SHOWN, _SHOWN_OF_THE_OTHER = 300, 80, 20, 5
 _MOST_CHARACTERS, _LONGEST_CAUSE = 4000, 300
 
 _RANK = re.compile(r"\s*(?:\[(?:rank|default)\d+\]: ?)*\s*")
+_NODE = re.compile(r"^\[(?!rank|default|error|fatal)[a-z][\w.-]*\] ")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?::|$)")
 _COMPLAINT = re.compile(r"error|fatal|fail|abort|killed|fault|denied|not found|no such|cannot|panic", re.I)
 # What a launcher or another rank says once a worker has died.
@@ -47,9 +48,11 @@ class LastWords(NamedTuple):
     lacked_host_memory: bool = False
 
 
-def last_words(stdout: bytes, stderr: bytes) -> LastWords:
+def last_words(stdout: bytes, stderr: bytes, each_node: bool = False) -> LastWords:
     """The log that tells more comes last. A few lines of the other show how far the job had got."""
-    other, telling = sorted(map(_log_end, (stdout, stderr)), key=lambda end: end.evidence)
+    other, telling = sorted(
+        (_log_end(log, each_node) for log in (stdout, stderr)), key=lambda end: end.evidence
+    )
     lines = other.lines[-_SHOWN_OF_THE_OTHER:] + telling.lines
     while sum(len(line) + 1 for line in lines) > _MOST_CHARACTERS:
         del lines[0]
@@ -62,8 +65,11 @@ def last_words(stdout: bytes, stderr: bytes) -> LastWords:
     )
 
 
-def _log_end(data: bytes) -> _LogEnd:
+def _log_end(data: bytes, each_node: bool) -> _LogEnd:
     last = plain_lines(b"\n".join(data.rsplit(b"\n", _READ)[-_READ:]))
+    if each_node:
+        # Another node's lines begin with its name, which the job's reason has too.
+        last = [_NODE.sub("", line) for line in last]
     lines = _without_torchruns_report([line for line in last if line])[-_SEARCHED:]
     if not lines:
         return _LogEnd(_Evidence.NONE, "", [])

@@ -52,7 +52,8 @@ def testimony(job: StoredJob, home: Home, within: str | None) -> Testimony | Non
             continue
         is_late = job.ended_at is not None and status.st_mtime > job.ended_at + lateness
         doubtful |= is_late and getattr(job.spec, stream) is not None
-    return Testimony(last_words(*(ends.get(stream, b"") for stream in STREAMS)), doubtful) if ends else None
+    stdout, stderr = (ends.get(stream, b"") for stream in STREAMS)
+    return Testimony(last_words(stdout, stderr, job.spec.each_node), doubtful) if ends else None
 
 
 def _end(log: int, start: int, size: int) -> bytes:
