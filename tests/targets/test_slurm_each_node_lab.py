@@ -381,3 +381,10 @@ def test_three_nodes_with_cgroups_and_the_oldest_python_stop_together(make_drive
     assert sorted(nodes) == ["m1", "n1", "n2"] and shown["reason"] == f"exited with status 7 on {nodes[2]}"
     lines = gpuce("logs", job).stdout.splitlines()
     assert sorted(line for line in lines if "SIGTERM" in line) == ["SIGTERM", f"[{nodes[1]}] SIGTERM"]
+
+
+def test_an_exception_on_the_second_node_is_the_cause_that_is_shown(gpuce):
+    waiting = "import os, time\nif os.environ['RANK'] == '1': raise KeyError('no shard')\ntime.sleep(900)\n"
+    job = gpuce.submit(*BOTH, "--", lab.pytorch() / "torchrun", gpuce.write("train.py", waiting))
+    assert gpuce.finish(job)["reason"] == "exited with status 1 on n2"
+    assert "KeyError: 'no shard'" in gpuce("why", job).stdout
