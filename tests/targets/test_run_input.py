@@ -12,6 +12,7 @@ from tests.support import lab
 from tests.support.jobs import lines
 from tests.support.keyboard import at_keyboard
 from tests.support.shells import IDLE, pipe_through, typed, use_a_shell
+from tests.targets.owned import alice_of, site_on
 
 # It holds a job back while the file `full` is in the user's folder, and counts the times that one is entered.
 RUNS_AT_ONCE = """
@@ -207,3 +208,13 @@ def test_on_slurm_a_program_can_start_steps_and_a_killed_run_frees_its_cards(on_
         os.killpg(keyboard.process.pid, signal.SIGKILL)
         assert on_slurm.finish(1)["state"] == "cancelled"
     eventually(lambda: not on_slurm.execute("squeue", "--noheader").stdout)
+
+
+@pytest.mark.lab
+def test_under_the_system_daemon_slurm_gives_a_shell(folder, slurm):
+    with site_on(folder, slurm, "slurm") as site:
+        with typed(alice_of(site, slurm), "--on", "slurm", "--", "sh") as keyboard:
+            keyboard.expect("$ ")
+            keyboard.type("tty; id -un; exit 7\r")
+            assert keyboard.status() == 7
+            assert "/dev/pts/" in keyboard.shown() and "alice\r\n" in keyboard.shown()
