@@ -101,5 +101,6 @@ class RuleExecutor(RemoteExecutor):
 
 
 def _name_of(job: JobExecutorInterface) -> str:
-    wildcards = {} if job.is_group() else job.wildcards_dict
-    return " ".join([job.name, *(f"{name}={value}" for name, value in wildcards.items())])
+    if job.is_group():
+        return "+".join(sorted(job.rules))  # A pipe's group has only a random name.
+    return " ".join([job.name, *(f"{name}={value}" for name, value in job.wildcards_dict.items())])

@@ -79,3 +79,14 @@ def test_on_slurm(make_driver, slurm, tools, tool):
     gpuce = workflows.with_tools(make_driver(prefix=slurm.user), tools)
     gpuce.configure('[targets.slurm]\npoll_interval = "1s"\n')
     assert_each_run_has_a_card_of_its_own(gpuce, tool, "slurm")
+
+
+@pytest.mark.lab
+def test_hydras_runs_can_be_packed(make_driver, slurm, tools):
+    gpuce = workflows.with_tools(make_driver(prefix=slurm.user), tools)
+    gpuce.configure('[targets.slurm]\npoll_interval = "1s"\n')
+    gpuce.write("hold.py", HOLD)
+    gpuce.write("app.py", APP.replace("seed, 2", "seed, 1"))
+    gpuce.execute(*COMMANDS["hydra"].format(target="slurm").split(), "hydra.launcher.pack=1")
+    first, second = gpuce.json("ls", "--all")
+    assert first["native_id"] == second["native_id"] and second["state"] == "succeeded"

@@ -131,7 +131,7 @@ def test_resources_become_the_request_a_group_is_one_job_and_secrets_stay_out_of
         "big size=x": [2, "h100", 2, 477 * MIB, 7200],
         "model": [1, "h100", 1, 1025 * MIB, None],
         "plain": [0, None, 1, 954 * MIB, None],
-        "both_first_second": [1, None, 1, 191 * MIB, 1800],
+        "first+second": [1, None, 1, 191 * MIB, 1800],
     }
     assert (jobs["big size=x"]["priority"], jobs["plain"]["priority"]) == (3, 1)
     assert jobs["model"]["request"]["gpu_mem"] == 10 << 30
@@ -139,7 +139,7 @@ def test_resources_become_the_request_a_group_is_one_job_and_secrets_stay_out_of
         "5,6 2\n",
         "1 blue\n",
         "0 it's $ecret\n",
-        f"{jobs['both_first_second']['id']}\n" * 2,
+        f"{jobs['first+second']['id']}\n" * 2,
     ]
     assert f"Submitted plain as gpuce job {jobs['plain']['id']}." in said.stderr
     assert "ecret" not in said.stderr + json.dumps(gpuce.show(jobs["plain"]["id"]))
