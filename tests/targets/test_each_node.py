@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from gpuce.daemon.failures.lastwords import last_words
 from gpuce.model.launchers import starts_tasks, text_starts_tasks
 from gpuce.shepherd.nodes import merging
 from gpuce.targets.batch import JobSpec
@@ -129,3 +130,8 @@ def test_a_shared_site_counts_what_its_scheduler_gave_whatever_the_receipt_lists
 def test_a_receipt_cannot_place_a_job_on_a_node_that_it_does_not_have():
     receipt = {"devices": [{"node": "n1", "index": 2}, {"node": "n9", "index": 0}]}
     assert list(cards_by_node(receipt, "n[1-2]", each_node=True)) == [("n1", "gpu", 2)]
+
+
+def test_the_cause_is_found_behind_a_nodes_label():
+    log = b"[n2] [rank3]: KeyError: 'no shard'\nstopping\n"
+    assert last_words(b"", log, each_node=True).cause == "KeyError: 'no shard'"
