@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from math import inf
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,11 @@ from gpuce.system import tree
 from gpuce.testing.driver import eventually
 from tests.support.jobs import started
 from tests.support.metered import ANY_LOAD, OFTEN, let_go, measured, showing, waiting
+
+
+def on_one_node(**fields):
+    """As much of an attempt as a meter needs."""
+    return SimpleNamespace(idle_elsewhere=lambda: inf, **fields)
 
 
 def readers_of(shepherd):
@@ -186,7 +192,7 @@ def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch
     use, warnings = {}, set()
     supervisor = SimpleNamespace(processes=lambda: [os.getpid()], cause=None)
     meter = Meter(
-        SimpleNamespace(
+        on_one_node(
             order=order,
             receipt={"devices": [use]},
             supervisor=supervisor,
@@ -229,7 +235,7 @@ def test_a_container_that_is_still_starting_is_not_read_at_first_and_is_never_id
     supervisor = SimpleNamespace(processes=lambda: [os.getpid()], outside=lambda: inside)
     supervisor.stop = lambda *_: stops.append(clock[0])
     monkeypatch.setattr(meter_module, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=int))
-    meter = Meter(SimpleNamespace(order=order, supervisor=supervisor, warn=lambda _: None))
+    meter = Meter(on_one_node(order=order, supervisor=supervisor, warn=lambda _: None))
     meter._ask = lambda now: asked.append(now) or meter._gauges["GPU-a"].add(now, Reading(utilization=0))
     meter.begin()
     for clock[0] in range(1, 100):
@@ -250,7 +256,7 @@ def test_a_job_is_not_idle_if_it_was_suspended_even_while_it_started_a_child(mon
     statuses = [{b"State": state.encode(), b"VmRSS": b"1", b"VmHWM": b"1"} for state in states]
     monkeypatch.setattr(meter_module, "_status", statuses.__getitem__)
     monkeypatch.setattr(meter_module, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=int))
-    meter = Meter(SimpleNamespace(order=order, supervisor=supervisor, warn=lambda _: None))
+    meter = Meter(on_one_node(order=order, supervisor=supervisor, warn=lambda _: None))
     meter._ask = lambda now: meter._gauges["GPU-a"].add(now, Reading(utilization=0))
     meter.begin()
     for clock[0] in range(1, 20):
