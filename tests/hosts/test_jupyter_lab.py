@@ -54,7 +54,7 @@ def test_jupyter_in_a_slurm_job_answers_on_the_laptop(hosts, laptop):
         url = forward.stdout.readline().strip()
         assert url, forward.stderr.read()
         link = eventually(
-            lambda: re.search(r"http://127\S+token=\w+", laptop("logs", job).stderr), "its link"
+            lambda: re.search(r"http://127\S+token=\w+(?=\s)", laptop("logs", job).stderr), "its link"
         )[0]
         assert urlsplit(link).netloc == urlsplit(url).netloc
         printed = laptop.execute(JUPYTER / "python", "-c", BROWSER, link).stdout

@@ -60,21 +60,24 @@ def test_all_connections_share_one_step_which_goes_with_its_client(gpuce, slurm)
     eventually(lambda: not steps(), "the step to end")
 
     with started(gpuce, "forward", job, "--json") as forward:
-        assert address_of(forward)["job_port"] == gpuce.show(job)["port"]
+        assert address_of(forward)["job_port"] == eventually(lambda: gpuce.show(job)["port"], "its port")
         gpuce("cancel", job)
         assert forward.wait() == 0
 
 
 def test_a_packed_job_is_entered_and_its_visitor_does_not_last_into_the_next(gpuce):
-    script = 'for pid in $(cat visitor); do cat /proc/$pid/cmdline; done; until [ -e "gate$0" ]; do sleep 0.1; done'
-    first, second = gpuce.sweep(*ON, "--pack", 1, "--param", "n=1..2", "--", "sh", "-c", script, "{n}")
+    script = "for pid in $(cat visitor); do cat /proc/$pid/cmdline; done; "
+    script += 'until [ -e "gate$GPUCE_JOB_ID" ]; do sleep 0.1; done'
+    sweep = gpuce.sweep(*ON, "--pack", 1, "--param", "n=1..2", "--", "sh", "-c", script, "{n}")
+    (first,) = eventually(lambda: [job for job in sweep if gpuce.show(job)["started_at"]], "one to start")
+    (second,) = set(sweep) - {first}
     stubborn = 'trap "" HUP TERM; echo $$ > visitor; echo $GPUCE_JOB_ID; exec sleep 900'
     with started(gpuce, "attach", "--wait", first, "--", "sh", "-c", stubborn) as attached:
         assert attached.stdout.readline() == f"{first}\n"
-        gpuce.write("gate1", "")
+        gpuce.write(f"gate{first}", "")
         assert attached.wait() == 125
     assert gpuce("attach", "--wait", second, "printenv", "GPUCE_JOB_ID").stdout == f"{second}\n"
-    gpuce.write("gate2", "")
+    gpuce.write(f"gate{second}", "")
     assert gpuce.output(second) == ""
 
 

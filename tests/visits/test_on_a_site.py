@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from gpuce.system import door
+from gpuce.testing.driver import eventually
 from tests.daemon.test_confinement import HIDE_CGROUPS, OWN_DEV, in_own_mounts
 from tests.support import needs
 from tests.support import system as systems
@@ -47,7 +48,8 @@ def test_only_the_owner_gets_in(folder, standin):
         with started(ann, "forward", job, "--json") as forward:
             address = address_of(forward)
             assert [answer_for(one, address["port"]) for one in (ann, bob, system.root)] == ["1hello", "", ""]
-        assert [one.show(job)["port"] for one in (ann, bob)] == [address["job_port"], None]
+        assert eventually(lambda: ann.json("ls")[0]["port"], "its port") == address["job_port"]
+        assert bob.show(job)["port"] is None
 
         name = door.name_of(ann("attach", job, "printenv", "GPUCE_MARK").stdout.strip(), "visits")
         assert ann.execute(sys.executable, "-c", KNOCK, name).stdout == "port place\n"

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import subprocess
+from contextlib import suppress
 
 from gpuce.system.portability import is_linux
 
@@ -23,7 +24,10 @@ def is_own(connection: socket.socket) -> bool:
     """Whether a process of our own user's holds its other end. In any doubt, it does not."""
     try:
         theirs, ours = connection.getpeername(), connection.getsockname()
-        return _by_kernel(theirs, ours) if is_linux() else _by_lsof(theirs, ours)
+        with suppress(OSError):
+            if is_linux():
+                return _by_kernel(theirs, ours)
+        return _by_lsof(theirs, ours)
     except (OSError, subprocess.SubprocessError):
         return False
 
@@ -37,14 +41,14 @@ def _by_kernel(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
         kernel.send(_HEADER.pack(size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0) + question)
         answer = kernel.recv(4096)
     if _HEADER.unpack_from(answer)[1] != _SOCK_DIAG_BY_FAMILY:
-        return False
+        raise OSError("the kernel has no such socket, or no tcp_diag")
     found, uid, inode = _ANSWER.unpack_from(answer, _HEADER.size)
     # A listener may answer in a connection's place. One that has been closed has no inode, and counts as root's.
     return bool(found == ports and inode and uid == os.geteuid())
 
 
 def _by_lsof(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:
-    """For macOS, which has no call for this."""
+    """For a system with no call for this, such as macOS."""
     wanted = "-a", f"-u{os.geteuid()}", f"-iTCP:{theirs[1]}"
     listing = subprocess.run(
         ["lsof", "-nPwb", "-Fn", *wanted],
