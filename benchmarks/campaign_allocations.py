@@ -130,6 +130,10 @@ class Allocations:
         last_in, lost = {native_id: number for number, native_id in ran_in.items()}, defaultdict(list)
         for number, job in jobs.items():
             lost[ran_in.get(number, job["native_id"])].append(number)
+        # A shepherd may be killed after it has made a job's mark, and before it has signed that.
+        unsigned = {number: jobs[number]["reason_code"] for number in lost.pop(None, ())}
+        if len(unsigned) > len(self._struck - lost.keys()) or set(unsigned.values()) - {"lost"}:
+            yield f"these jobs ended in no allocation: {unsigned}"
         by_id = {record.native_id: record for record in records.values()}
         for native_id, numbers in lost.items():
             record, job = by_id.get(native_id), jobs[numbers[0]]

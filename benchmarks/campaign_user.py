@@ -163,8 +163,9 @@ def at_work(users, batches):
             for user in users:
                 user.mended.result()
                 user.command("wait", "--all")
-        finally:
+        except BaseException:
             for user in users:
                 user.called_off = True
                 for client in list(user.clients):
                     client.kill()
+            raise
