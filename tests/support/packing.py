@@ -38,8 +38,10 @@ class PackingContract:
             lambda: (total := gpuce.json("usage")["total"])["jobs"] == jobs and total, "the charge"
         )
 
-    def test_each_job_has_its_own_id_log_variables_and_receipt_in_a_few_allocations(self, gpuce):
-        line = 'echo "$0 $GPUCE_JOB_ID $OWN $CUDA_VISIBLE_DEVICES"; echo $0 >>ran; exit $(($0 == 7 ? 3 : 0))'
+    def test_each_job_has_its_own_id_log_variables_and_receipt_in_a_few_allocations(self, gpuce, standin):
+        standin.resize(4)
+        gpuce.environ |= standin.environ
+        line = 'echo "$0 $GPUCE_JOB_ID $OWN $GPUCE_GPU_UUIDS"; echo $0 >>ran; exit $(($0 == 7 ? 3 : 0))'
         jobs = self.packed(gpuce, 30, 2, "--env", "OWN=v{n}", line=line)
         gpuce("wait", *jobs, status=1)
         shown = gpuce.json("ls", "--all")
@@ -48,8 +50,20 @@ class PackingContract:
         assert 1 <= len({job["native_id"] for job in shown}) <= 2
         assert all(len(job["gpus"]) == 1 and job["usage"]["gpu_seconds"] for job in shown)
         number, job, own, card = gpuce("logs", jobs[11]).stdout.split()
-        assert (number, job, own) == ("12", str(jobs[11]), "v12") and "," not in card
+        assert (number, job, own) == ("12", str(jobs[11]), "v12") and card in standin.uuids
         eventually(lambda: not self.allocations(gpuce), "the allocations to end")
+
+    def test_the_cards_are_checked_before_each_job(self, gpuce, standin):
+        standin.resize(4)
+        gpuce.environ |= standin.environ
+        gpuce.configure(f'[targets.{self.target}]\npoll_interval = "1s"\ndevice_wait = "1s"\n')
+        first, second = self.packed(gpuce, 2, 1)
+        self.running(gpuce, first)
+        for index in range(4):
+            standin.set(index, mem_used=20000)
+        open_gate(gpuce)
+        assert gpuce.finish(second)["reason_code"] == "devices_busy" and not starts(gpuce, second)
+        assert gpuce.show(first)["state"] == "succeeded"
 
     def test_an_allocation_is_charged_once_by_the_schedulers_figures_and_divided_among_its_jobs(self, gpuce):
         gpuce.configure(f'[targets.{self.target}]\npoll_interval = "1s"\nsetup = ["sleep 2"]\n')
