@@ -213,7 +213,8 @@ def test_on_slurm_a_program_can_start_steps_and_a_killed_run_frees_its_cards(on_
 @pytest.mark.lab
 def test_under_the_system_daemon_slurm_gives_a_shell(folder, slurm):
     with site_on(folder, slurm, "slurm") as site:
-        with typed(alice_of(site, slurm), "--on", "slurm", "--", "sh") as keyboard:
+        alice = alice_of(site, slurm)
+        with typed(alice, "--on", "slurm", "--", "sh") as keyboard:
             keyboard.expect("$ ")
             keyboard.type("tty; id -un; exit 7\r")
             assert keyboard.status() == 7
