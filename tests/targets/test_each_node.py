@@ -1,16 +1,19 @@
 """`--each-node` with a plug-in whose two nodes are both this machine, and its pure parts."""
 
 import json
+import os
 import shlex
+import shutil
 
 import pytest
 
 from gpuce.daemon.failures.lastwords import last_words
-from gpuce.model.launchers import starts_tasks, text_starts_tasks
 from gpuce.shepherd.nodes import merging
+from gpuce.shepherd.nodes.spreading import spreader_in, spreader_in_text
 from gpuce.targets.batch import JobSpec
 from gpuce.targets.batch.inventory import cards_by_node
 from gpuce.targets.batch.vouching import as_granted
+from gpuce.testing.driver import eventually
 
 TWO_NODES = """
     from gpuce.targets.batch import Assignment, NodeLauncher
@@ -22,6 +25,7 @@ TWO_NODES = """
         reads=(),
         count_variable="DRAFT_NODES",
         task_variable="DRAFT_TASK",
+        address_variable="DRAFT_FROM",
         node_variables=("DRAFT_NODE",),
     )
     def inventory(self, shell): return [Node(name=name, cards=[Card()]) for name in "ab"]
@@ -60,6 +64,19 @@ def test_the_job_has_the_ending_of_the_node_that_failed_first(gpuce):
     assert (shown["reason"], shown["signal"]) == ("killed by SIGKILL on b", 9)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_failed_program_keeps_its_status_though_its_workers_outlast_the_stop(gpuce, rank):
+    # The worker goes only once the other node has been stopped.
+    line = f"""
+        if [ $NODE_RANK != {rank} ]; then trap 'touch stopped; exit' TERM; touch up; while :; do sleep 0.1; done; fi
+        until [ -e up ]; do sleep 0.05; done
+        trap '' TERM; until [ -e stopped ]; do sleep 0.05; done &
+        exit 3
+    """
+    shown = gpuce.finish(gpuce.submit(*BOTH, "--grace", "2m", "--", "sh", "-c", line))
+    assert (shown["reason_code"], shown["reason"]) == ("exit_code", f"exited with status 3 on {'ab'[rank]}")
+
+
 def test_a_node_that_cannot_be_reached_fails_the_job_in_the_schedulers_words(gpuce):
     gpuce.environ["LAUNCH"] = str(gpuce.write("launch", "#!/bin/sh\necho b is down >&2\n", 0o755))
     job = gpuce.submit(*BOTH, "--", "echo", "started")
@@ -90,17 +107,57 @@ def test_it_is_refused_by_name_where_it_cannot_work(gpuce):
         ("sh -c 'echo no srun here # srun'", False),
         ("torchrun train.py --launcher srun", False),
         ("python -c 'import srun'", False),
+        ("bash -e -o pipefail -c 'srun ./a.out'", True),
+        ("sh -c 'torchrun train.py \"$1\"' sh srun", False),
+        ("bash job.sh", True),
+        ("sh -c 'date; ./job.sh'", True),
+        ("""sh -c '[ "$NODE_RANK" != 0 ] || ./job.sh'""", False),
     ],
 )
-def test_a_command_that_starts_tasks_of_its_own_is_told_from_one_that_does_not(command, once):
-    assert starts_tasks(shlex.split(command)) == once
+def test_a_command_that_starts_tasks_of_its_own_is_told_from_one_that_does_not(command, once, tmp_path):
+    (tmp_path / "job.sh").write_text("srun ./a.out\n")
+    assert bool(spreader_in(shlex.split(command), str(tmp_path))) == once
 
 
-def test_so_is_a_script():
-    script = "#!/bin/bash\n#SBATCH -N 2\n# It once used srun.\nmodule load cuda\n{} train.py\n"
-    assert text_starts_tasks(script.format("srun python")) and not text_starts_tasks(
-        script.format("torchrun")
-    )
+@pytest.mark.parametrize(
+    ("text", "once"),
+    [
+        ("module load cuda\nsrun python train.py", True),
+        ("# It once used srun.\ntorchrun train.py", False),
+        ("torchrun train.py --launcher \\\n  srun", False),
+        ('echo "Usage:\n  srun train.sh"\ntorchrun train.py', False),
+        ("cat <<END\nsrun isn't needed\nEND\ntorchrun train.py", False),
+        ("cat >inner <<'END'\necho it's $NODE_RANK\nEND\nsrun sh inner", True),
+        ("# It doesn't need $NODE_RANK.\nmpirun ./a.out # That's all.", True),
+        ("srun bash -c '\n  torchrun --node-rank $NODE_RANK train.py\n'", True),
+        ('run="torchrun --node-rank \\$NODE_RANK train.py"\nsrun bash -c "$run"', True),
+        ("export NODE_RANK=$SLURM_NODEID\necho $NODE_RANK\nsrun python train.py", True),
+        ('rank=${NODE_RANK:-0}\nif [ "$rank" = 0 ]; then srun ./a.out; fi', False),
+    ],
+)
+def test_so_is_a_script(text, once):
+    assert bool(spreader_in_text(f"#!/bin/bash\n{text}\n", None)) == once
+
+
+def test_a_line_that_is_started_only_once_is_told_so(gpuce):
+    job = gpuce.submit(*BOTH, "--", "sh", "-c", "false && srun true; echo $DRAFT_NODE")
+    assert gpuce.output(job) == "a\n"
+    assert "on the first node only, since it calls srun" in gpuce("logs", job).stderr
+
+
+def test_a_job_whose_every_node_turns_out_to_call_a_launcher_is_warned(gpuce):
+    (gpuce.folder / "mpirun").symlink_to(shutil.which("sleep"))
+    job = gpuce.submit(*BOTH, "--", "sh", "-c", 'launcher=./mpirun; "$launcher" 900')
+    eventually(lambda: "mpirun ran on several of its nodes" in gpuce("logs", job).stderr, "the warning")
+    gpuce("cancel", job)
+    assert any("several times over" in warning for warning in gpuce.finish(job)["warnings"])
+
+
+@pytest.mark.parametrize(("seen", "address"), [("192.0.2.7", "192.0.2.7"), ("0.0.0.0", os.uname().nodename)])
+def test_ranks_meet_at_the_first_nodes_address_and_a_rendezvous_is_at_its_name(gpuce, seen, address):
+    gpuce.environ["LAUNCH"] = f"env DRAFT_FROM={seen}"
+    line = "false && srun true; echo $MASTER_ADDR ${PET_RDZV_ENDPOINT%:*}"
+    assert gpuce.output(gpuce.submit(*BOTH, "--", "sh", "-c", line)) == f"{address} {os.uname().nodename}\n"
 
 
 def test_a_node_that_never_named_its_cards_has_held_them_all_the_same():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import dropwhile
 from typing import NamedTuple
 
 
@@ -76,10 +75,6 @@ _LAUNCHERS = {
     "octave": _Launcher(valued="-p --path", inline="--eval"),
 }
 _SCRIPT_ENDINGS = ".py", ".sh", ".R", ".jl"
-# These start a program's tasks on all the nodes of a job.
-_SPREADING = frozenset({"srun", "mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun"})
-_KEYWORDS = frozenset({"if", "then", "elif", "else", "while", "until", "do", "{", "!"})
-_OWN_RANK = r"\$\{?(NODE_RANK|PET_NODE_RANK)\b"
 # In a line for the shell, these only prepare for the command that matters.
 _PREPARING = frozenset(
     {"cd", "pushd", "source", ".", "export", "set", "unset", "module", "ml", "mkdir", "ulimit", "conda"}
@@ -94,10 +89,8 @@ MOST_WORDS, MOST_CHARACTERS = 100, 2000
 
 def program_of(command: Sequence[str]) -> str:
     """The path of the script, the name of the module, or else the innermost program."""
-    words = list(command[:MOST_WORDS])
-    while (launcher := _launcher(words[0])) and (launched := _launched(launcher, words[1:])):
-        words = launched
-    return words[0]
+    *_, innermost = layers(command)
+    return innermost[0]
 
 
 def program_of_line(line: str) -> str:
@@ -107,27 +100,23 @@ def program_of_line(line: str) -> str:
     return _script_among(commands) or next(others, None) or (line.split(maxsplit=1) or [""])[0]
 
 
-def starts_tasks(command: Sequence[str]) -> bool:
-    """Whether it has the likes of `srun` start its work on every node, so that it must itself start only once."""
+def layers(command: Sequence[str]) -> Iterator[list[str]]:
+    """The command, then the one that it launches, and so on."""
     words = list(command[:MOST_WORDS])
-    while words and words[0].rpartition("/")[2] not in _SPREADING:
-        launcher = _launcher(words[0])
-        if launcher is _SHELL and "-c" in (_last_of_bundle(_SHELL, word) for word in words[1:3]):
-            return text_starts_tasks("\n".join(word for word in words[1:] if not word.startswith("-")))
-        words = _launched(launcher, words[1:]) if launcher else []
-    return bool(words)
+    while words:
+        yield words
+        words = _launched(launcher, words[1:]) if (launcher := _launcher(words[0])) else []
 
 
-def text_starts_tasks(text: str) -> bool:
-    """The same for shell text. What reads its node's rank knows that it runs on every node."""
-    commands = (words for line in text.splitlines() for words in _commands(line))
-    return not re.search(_OWN_RANK, text) and any(
-        starts_tasks(list(dropwhile(_is_before_the_program, words))) for words in commands
-    )
-
-
-def _is_before_the_program(word: str) -> bool:
-    return word in _KEYWORDS or bool(re.match(_ASSIGNMENT, word))
+def shell_line(command: list[str]) -> str | None:
+    """Its text, if it is the likes of `bash -ec TEXT`."""
+    words = command[1:] if _launcher(command[0]) is _SHELL else []
+    while words and words[0].startswith(("-", "+")):
+        option = _last_of_bundle(_SHELL, words.pop(0))
+        if option == "-c":
+            return next((word for word in words if not word.startswith("-")), "")
+        del words[: _values_of(_SHELL, option, words)]
+    return None
 
 
 def _script_among(commands: list[list[str]]) -> str | None:

@@ -1,4 +1,7 @@
-"""The shepherd in a batch script. It starts in the batch's folder, with its task's number as its argument."""
+"""The shepherd in a batch script. It starts in the batch's folder, with its task's number as its argument.
+
+With another first word, the same program is the way into a running job, or the shepherd of a job's further node.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +50,7 @@ def main() -> None:
     _wait_until_counted()
     make_attempt = BatchAttempt
     if "each_node" in order["spec"]:
+        # It forks, so it must come before this process has signal handlers or has taken the order.
         make_attempt = load("gpuce.shepherd.nodes.first:with_understudy")(order)
     tree.become_subreaper()
     # The program stays in the script's process group, where the scheduler's own signals reach it.

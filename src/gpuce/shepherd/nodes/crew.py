@@ -43,7 +43,7 @@ class Crew:
         self._their_input, self._to_them = os.pipe()
         self._from_them, self._their_output = os.pipe()
         self._sender: LineSender | None = None
-        self._dismissed = False
+        self._dismissed = self._given_up = False
         self._complaints: deque[str] = deque(maxlen=3)
         # The start of a line, by node and stream.
         self._unended: dict[tuple[Speaker, int], bytes] = defaultdict(bytes)
@@ -92,10 +92,11 @@ class Crew:
     def see_off(self, supervisor: Supervisor, grace: float) -> None:
         """Waits for the last of their reports and output. A node that hangs is left to the scheduler."""
         give_up = time.monotonic() + grace + _LAST_WORD_SECONDS
-        while self._sender and not self.is_gone and time.monotonic() < give_up:
+        while self._sender and not self.is_gone and not self._given_up:
             supervisor.pause(1)
+            self._given_up = time.monotonic() > give_up
 
-    def count(self, state: Literal["name", "ready", "exited", "ended"]) -> int:
+    def count(self, state: Literal["name", "ready", "exited", "spreads"]) -> int:
         return sum(state in report for report in list(self.nodes.values()))
 
     def idle_seconds(self) -> float:
@@ -134,7 +135,7 @@ class Crew:
             for line in lines:
                 with suppress(ValueError):
                     self._note(node.rank, json.loads(line))
-        elif lines:
+        elif lines and not self._given_up:  # By then a log's descriptor may be another file's.
             label = os.fsencode(f"[{node.name}] ")
             # On a terminal, a progress bar would otherwise write over its label.
             shown = (re.sub(rb"\r(?=.)", lambda _: b"\r" + label, line) for line in lines)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +11,6 @@ from functools import partial
 from typing import Literal, NoReturn
 
 from gpuce.model.attempt import DeviceUse, Order, Receipt
-from gpuce.model.launchers import program_of, starts_tasks, text_starts_tasks
 from gpuce.shepherd import files
 from gpuce.shepherd.allocation import is_the_schedulers
 from gpuce.shepherd.attempt import Shepherd
@@ -20,11 +18,17 @@ from gpuce.shepherd.batch import BatchAttempt
 from gpuce.shepherd.nodes import merging
 from gpuce.shepherd.nodes.crew import Crew
 from gpuce.shepherd.nodes.member import FOR_ANOTHER, NodeAttempt, node_name
+from gpuce.shepherd.nodes.spreading import SPREADERS, spreader_in, spreader_in_text
 from gpuce.shepherd.nodes.understudy import Understudy, fork_shepherd
-from gpuce.shepherd.nodes.wire import NodeNews
+from gpuce.shepherd.nodes.wire import NodeNews, write_all
 from gpuce.shepherd.steps import Failure, Step
 
-_SCRIPT_BYTES = 1 << 16
+# A scheduler that has no address to give may give one of these.
+_NO_ADDRESS = None, "", "0.0.0.0", "::"
+_SPREAD_TWICE = (
+    "srun or mpirun ran on several of its nodes, so their tasks may have run several times over; "
+    "call it only where $NODE_RANK is 0"
+)
 
 
 def with_understudy(order: Order) -> Callable[[Shepherd, Order], BatchAttempt]:
@@ -79,22 +83,30 @@ class FirstNode(NodeAttempt):
         count = os.environ.get(order["allocation"]["node_launcher"]["count_variable"], "")
         self._others = (int(count) if count.isdecimal() else order["spec"].get("nodes", 1)) - 1
         self._own_devices: list[DeviceUse] | None = None
+        self._has_spread = False
         # Another node, if that failed before this one.
         self._blamed: NodeNews | None = None
         self.supervisor.on_warning = lambda: crew.tell({"do": "warn"})
         self.supervisor.on_signal = self._signal_all
 
     def find_the_others(self) -> None:
-        address = "127.0.0.1"
+        address = host = "127.0.0.1"
         if self._others:
             self._crew.launch(self.order["allocation"], self._others, self._script_environ)
             self._crew.listen(self.streams, self.shepherd.events.wake)
             if not self._await_all("name"):
                 raise Failure(self.supervisor.cause or "", self.supervisor.message or "")
-            # A scheduler's name for a node need not resolve.
-            address = self._crew.nodes[1]["address"] or os.uname().nodename
-        once = self._starts_its_own_tasks()
-        self.meeting = {"nodes": self._others + 1, "address": address, "port": None, "once": once}
+            # A node's name need not resolve, so the address from which the others were started is better.
+            host, seen = os.uname().nodename, self._crew.nodes[1]["address"]
+            address = host if seen in _NO_ADDRESS else str(seen)
+        once = self._starts_only_here()
+        self.meeting = {
+            "nodes": self._others + 1,
+            "address": address,
+            "host": host,
+            "port": None,
+            "once": once,
+        }
 
     def brief(self) -> None:
         (named, variables), outer = self._as_bound, self.order["allocation"]["outer"]
@@ -164,6 +176,9 @@ class FirstNode(NodeAttempt):
         self.receipt.update(merging.use_of_all(own, others, self.order["spec"]))
         for warning in merging.warnings_of(others):
             self.warn(warning)
+        self._has_spread |= self.is_spreading()
+        if self._has_spread + self._crew.count("spreads") > 1:
+            self.warn(_SPREAD_TWICE, aloud=True)
 
     def tick(self) -> float:
         was_stopped = self.supervisor.cause is not None
@@ -204,12 +219,17 @@ class FirstNode(NodeAttempt):
     def _reports(self) -> list[NodeNews]:
         return [self._crew.nodes.get(rank, {}) for rank in range(1, self._others + 1)]
 
-    def _starts_its_own_tasks(self) -> bool:
-        if script := self.context.get("script") or self.order.get("line"):
-            return text_starts_tasks(script)
-        return starts_tasks(self.command) or text_starts_tasks(
-            _shell_script(os.path.join(self.cwd, program_of(self.command)))
-        )
+    def _starts_only_here(self) -> bool:
+        if script := self.context.get("script"):
+            spreader = spreader_in_text(script, None)
+        elif line := self.order.get("line"):
+            spreader = spreader_in_text(line, self.cwd)
+        else:
+            spreader = spreader_in(self.command, self.cwd)
+        if spreader and self._others and os.path.basename(self.command[0]) not in SPREADERS:
+            note = f"gpuce: it starts on the first node only, since it calls {spreader} and does not read $NODE_RANK\n"
+            write_all(self.streams[2] or 2, note.encode())
+        return spreader is not None
 
 
 class Briefing(Step):
@@ -222,14 +242,3 @@ class Briefing(Step):
 
     def end(self) -> None:
         self.attempt.disband()  # The muster may never have begun.
-
-
-def _shell_script(path: str) -> str:
-    """Its text, or nothing if it is anything else."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, errors="replace") as file:
-                text = file.read(_SCRIPT_BYTES)
-            if path.endswith(".sh") or re.match(r"#!.*\b(ba|da|k|z)?sh\b", text):
-                return text
-    return ""

@@ -8,8 +8,10 @@ import os
 from gpuce.model.attempt import Order
 from gpuce.shepherd.attempt import Shepherd
 from gpuce.shepherd.batch import BatchAttempt
+from gpuce.shepherd.nodes.spreading import SPREADERS
 from gpuce.shepherd.nodes.wire import MeetingPoint
 from gpuce.shepherd.steps import Step
+from gpuce.system import tree
 from gpuce.system.context import CHANGES
 
 # The cause with which a node is stopped for another's sake. No job's receipt keeps it.
@@ -26,7 +28,7 @@ def meeting_variables(meeting: MeetingPoint, rank: int, processes: int) -> dict[
         variables.update(NODE_RANK=str(rank), PET_NODE_RANK=str(rank), PET_MASTER_ADDR=address)
     elif port:
         # The tasks of all nodes inherit these, so they must do without a rank.
-        variables.update(PET_RDZV_BACKEND="c10d", PET_RDZV_ENDPOINT=f"{address}:{port}")
+        variables.update(PET_RDZV_BACKEND="c10d", PET_RDZV_ENDPOINT=f"{meeting['host']}:{port}")
     return variables
 
 
@@ -57,7 +59,8 @@ class NodeAttempt(BatchAttempt):
 
     def bind(self) -> None:
         super().bind()
-        self.meeting["address"] = self.named.get("MASTER_ADDR", self.meeting["address"])
+        if chosen := self.named.get("MASTER_ADDR"):
+            self.meeting["address"] = self.meeting["host"] = chosen
         self.meeting["port"] = self.meeting["port"] or self.environment().get("MASTER_PORT")
         ours = {name: value for name, value in self._meeting_variables().items() if name not in self.named}
         # A job that this one submits must not take itself for one of our nodes.
@@ -72,6 +75,9 @@ class NodeAttempt(BatchAttempt):
             return True
         # The programs of its steps run before the muster, or once there is an exit code.
         return self.has_mustered and "exit_code" not in receipt and self.supervisor.program_has_failed
+
+    def is_spreading(self) -> bool:
+        return any(process.program in SPREADERS for process in tree.snapshot(self.supervisor.processes()))
 
     def tick(self) -> float:
         if os.getppid() != self._understudy:

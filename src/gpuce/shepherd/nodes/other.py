@@ -137,6 +137,9 @@ class OtherNode(NodeAttempt):
     def run(self) -> Receipt:
         receipt = super().run()
         self._tell_failure()
+        if self._has_told_failure and receipt.get("cause") == FOR_ANOTHER:
+            # The stop was the answer to its own failure, and came while its program's leftovers were being ended.
+            receipt["cause"] = receipt["message"] = None
         self._reports.send({"ended": True, "receipt": receipt})
         return receipt
 
@@ -175,6 +178,8 @@ class OtherNode(NodeAttempt):
         if self.has_mustered:
             self.report()
             self._reports.send({"receipt": self.receipt})
+            if self.is_spreading():
+                self._reports.send({"spreads": True})
 
     def tick(self) -> float:
         had_word = bool(self._heard)

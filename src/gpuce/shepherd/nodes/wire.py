@@ -33,6 +33,9 @@ class MeetingPoint(TypedDict):
 
     nodes: int
     address: str
+    # For a rendezvous that has no ranks. torchrun serves it only on the node that knows itself by this name,
+    # and does not know the addresses of a node's other networks.
+    host: str
     # None until the first node has chosen it.
     port: str | None
     # The command starts its own tasks on the other nodes, so only the first runs it.
@@ -79,6 +82,8 @@ class NodeNews(TypedDict, total=False):
     # It is said at once, since the receipt has to wait for the program's last process.
     failed: bool
     receipt: Receipt
+    # Its program has been seen to run the likes of `srun`.
+    spreads: bool
     # One that the scheduler has sent to the job's tasks, among which the first node's shepherd is not.
     signal: int
 
