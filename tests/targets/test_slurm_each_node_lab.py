@@ -11,6 +11,7 @@ from gpuce.testing.driver import eventually
 from tests.support import lab, needs
 from tests.support.keyboard import at_keyboard
 from tests.support.standin import Standin
+from tests.support.visiting import address_of, answer_for, echoing, started
 from tests.targets.owned import alice_of, site_on
 
 pytestmark = pytest.mark.lab
@@ -388,3 +389,24 @@ def test_an_exception_on_the_second_node_is_the_cause_that_is_shown(gpuce):
     job = gpuce.submit(*BOTH, "--", lab.pytorch() / "torchrun", gpuce.write("train.py", waiting))
     assert gpuce.finish(job)["reason"] == "exited with status 1 on n2"
     assert "KeyError: 'no shard'" in gpuce("why", job).stdout
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_the_warning_reaches_the_tasks_that_a_command_starts(gpuce, slurm, launcher):
+    needs.programs("mpirun")
+    gpuce.write("listener.py", LISTENER.replace("NODE_RANK", "SLURMD_NODENAME"))
+    options = "--time", "1h", "--signal", "USR1@30m"
+    job = gpuce.submit(*BOTH, *options, "--", launcher, "python3", "listener.py")
+    eventually(lambda: gpuce("logs", job).stdout.count("up") == 2)
+    slurm.admin("scontrol", "update", f"JobId={gpuce.show(job)['native_id']}", "TimeLimit=29")
+    eventually(lambda: gpuce("logs", job).stdout.count("SIGUSR1") == 2, "both tasks to be warned")
+    gpuce.write("save", "")
+    gpuce("cancel", job)
+    assert gpuce.finish(job)["state"] == "cancelled"
+
+
+def test_attach_and_forward_go_to_the_first_node(gpuce):
+    job = gpuce.submit(*BOTH, *echoing())
+    assert gpuce("attach", "--wait", job, "printenv", "SLURMD_NODENAME").stdout == "n1\n"
+    with started(gpuce, "forward", job, "--json") as forward:
+        assert answer_for(gpuce, address_of(forward)["port"]) == "1hello"
