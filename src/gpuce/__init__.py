@@ -18,6 +18,10 @@ else:
         # Loaded on demand: the quick commands and the shepherd import this package too.
         if name not in __all__:
             raise AttributeError(f"module 'gpuce' has no attribute {name!r}")
+        if name == "JobOptions":  # Hydra's launcher needs it whenever Hydra starts.
+            from gpuce.api.options import JobOptions
+
+            return JobOptions
         from gpuce import client
 
         if name in client.__all__:

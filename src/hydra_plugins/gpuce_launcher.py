@@ -23,7 +23,6 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 
 import gpuce
-from gpuce.api.options import JobOptions
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ ConfigStore.instance().store(
     provider="gpuce",
     node={
         "_target_": "hydra_plugins.gpuce_launcher.GpuceLauncher",
-        **dict.fromkeys(JobOptions.__annotations__),
+        **dict.fromkeys(gpuce.JobOptions.__annotations__),
         # The same as `on`, which YAML reads as true.
         "target": None,
         "name": "${hydra.job.name}",
@@ -155,6 +154,9 @@ def _outcome(run: DictConfig, future: gpuce.JobFuture[JobReturn]) -> JobReturn:
     try:
         return future.result()
     except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not error.code:
+            # Raised by the sweeper, it would end the multirun with status 0, and hide a later run's failure.
+            return JobReturn(overrides=_overrides(run), status=JobStatus.COMPLETED)
         log.error(f"#{run.hydra.job.num}, job {future.job}, did not succeed: {error!r}")
         failed = JobReturn(overrides=_overrides(run), status=JobStatus.FAILED)
         failed.return_value = error

@@ -13,6 +13,8 @@ _ELSEWHERE = "cwd", "snapshot", "input", "output"
 def job_options(resources: Mapping[str, Any], threads: int) -> dict[str, Any]:
     """A resource named `gpuce_NAME` is the option NAME, and overrides what the standard ones say."""
     own = {name.removeprefix(PREFIX): value for name, value in resources.items() if name.startswith(PREFIX)}
+    if "target" in own:
+        own["on"] = own.pop("target")
     for name in own.keys() & _ELSEWHERE:
         raise gpuce.Refused(f"{PREFIX}{name}: Snakemake's jobs must run in its own folder")
     # As with Snakemake's Slurm plug-in, a model alone means one card.

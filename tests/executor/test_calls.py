@@ -1,5 +1,6 @@
 """What reaches a call's job, what comes back, and what is said when either cannot."""
 
+import atexit
 import errno
 import os
 import pickle
@@ -196,3 +197,25 @@ def test_any_program_may_have_a_payload_and_reply_but_its_own_jobs_inherit_neith
     for path, complaint in ("absent", "cannot read"), (".", "not a plain file"):
         with pytest.raises(Refused, match=complaint):
             client.submit(["true"], payload=path)
+
+
+def test_a_calls_forked_child_does_not_reply_for_it(pool):
+    def fork():
+        reading, writing = os.pipe()
+        if child := os.fork():
+            os.close(reading)
+            # It goes on once this process has replied.
+            atexit.register(lambda: (os.close(writing), os.waitpid(child, 0)))
+            return "parent"
+        os.close(writing)
+        os.read(reading, 1)
+        sys.exit()
+
+    assert pool.submit(fork).result() == "parent"
+
+
+def test_a_class_that_a_later_caller_has_imported_under_the_same_name_is_not_taken_for_the_jobs(gpuce):
+    first = "import gpuce\nclass Path: pass\ngpuce.Executor().submit(Path).result()"
+    gpuce.execute(sys.executable, "-c", first)
+    later = "import gpuce; from pathlib import Path; print(type(gpuce.Executor().future(1).result()))"
+    assert gpuce.execute(sys.executable, "-c", later).stdout == "<class '__main__.Path'>\n"

@@ -11,10 +11,14 @@ from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, CancelledError,
 
 import pytest
 
-from gpuce import Executor, JobFailed, Refused
+from gpuce import Executor, JobFailed, JobFuture, Refused
 from gpuce.client import watching
+from gpuce.client.executor.following import FutureFollower
 from gpuce.connections.local import SocketConnection
+from gpuce.connections.replies import read_reply
 from gpuce.testing.driver import eventually
+
+PATIENCE = 90
 
 
 def gated():
@@ -217,3 +221,73 @@ def test_wrong_options_are_refused_before_any_call():
     for options, complaint in ({"gpu": 1}, "did you mean gpus"), ({"time": "soon"}, "time"):
         with pytest.raises(Refused, match=complaint):
             Executor(**options)
+
+
+def test_no_exception_in_a_callback_stops_other_callbacks_or_futures(pool, gpuce):
+    def interrupted():
+        until("go")
+        raise KeyboardInterrupt
+
+    until, called = gated(), []
+    first, second = pool.submit(interrupted), pool.submit(until, "later")
+    first.add_done_callback(lambda done: done.result())
+    first.add_done_callback(called.append)
+    gpuce.write("go", "")
+    assert type(first.exception()) is KeyboardInterrupt
+    gpuce.write("later", "")
+    assert second.result(PATIENCE) == "later" and called == [first]
+
+
+def test_a_callback_may_cancel_a_future_that_is_being_cancelled_with_its_own(make_pool, client):
+    pool, answers = make_pool(after=client.submit(["sleep", 900])), []
+    first, second = pool.sweep(abs, [1, 2])
+    first.add_done_callback(lambda _: answers.append(second.cancel()))
+    pool.shutdown(cancel_futures=True)
+    assert answers == [True]
+
+
+def test_a_forked_child_has_futures_of_its_own_and_cancels_none_of_its_parents(gpuce):
+    program = f"""
+import os, gpuce
+client = gpuce.Client()
+blocker = client.submit(["sleep", 900], gpus=1)
+pool = gpuce.Executor(gpus=8)
+parents = pool.submit(abs, -1)
+if os.fork() == 0:
+    client.update((own := pool.submit(abs, -2)).job, gpus=0)
+    print(own.result({PATIENCE}), flush=True)
+    pool.shutdown(cancel_futures=True)
+else:
+    os.wait()
+    client.cancel(blocker)
+    print(parents.result())
+"""
+    assert gpuce.execute(sys.executable, "-c", program).stdout == "2\n1\n"
+
+
+def test_the_thread_does_not_wait_for_a_change_in_a_job_that_it_has_yet_to_look_at(pool, client, monkeypatch):
+    """Or `shutdown` would wait with it, for a job that had ended before it was followed."""
+    ended = [future.job for future in pool.sweep(abs, [1, 2]) if future.result()]
+    follower, cursors, next_change = FutureFollower(client._connect), [], watching.next_change
+
+    def noting(connection, ids, cursor, timeout):
+        cursors.append(cursor)
+        return next_change(connection, ids, None, timeout)
+
+    monkeypatch.setattr("gpuce.client.executor.following.next_change", noting)
+    pool.shutdown()
+    cursors.clear()
+    follower._unfinished[ended[0]] = [first := JobFuture(ended[0], follower)]
+    first.add_done_callback(lambda _: follower._unfinished.update({ended[1]: []}))
+    follower._run()
+    assert cursors == [None, None]
+
+
+def test_a_job_that_is_purged_just_before_its_reply_is_read_is_said_to_be(pool, client, monkeypatch):
+    def purging(connection, job):
+        client.purge(job)
+        return read_reply(connection, job)
+
+    monkeypatch.setattr("gpuce.client.executor.following.read_reply", purging)
+    with pytest.raises(JobFailed, match="job 1 was purged before its result"):
+        pool.submit(abs, 1).result()

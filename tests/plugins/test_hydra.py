@@ -26,6 +26,8 @@ def main(config):
         raise LookupError("an unlucky number")
     if config.x == 14:
         os._exit(9)
+    if config.x == 15:
+        raise SystemExit
     job = HydraConfig.get()
     seen = {"id": job.job.id, "word": config.word, "cwd": hydra.utils.get_original_cwd()}
     seen |= {name: os.environ.get(name) for name in ("GPUCE_GPU_COUNT", "COLOUR")}
@@ -99,11 +101,11 @@ def test_a_refusal_names_its_cause_and_leaves_no_run_in_the_queue(gpuce):
 
 
 def test_a_run_that_raises_or_crashes_fails_its_job_and_the_multirun_but_no_other_run(gpuce):
-    said = gpuce.execute(*MULTIRUN, "x=13,14,1", status=1)
-    assert [job["state"] for job in jobs(gpuce)] == ["failed", "failed", "succeeded"]
-    for text in said.stderr, gpuce("logs", 1).stderr:
+    said = gpuce.execute(*MULTIRUN, "x=15,13,14,1", status=1)
+    assert [job["state"] for job in jobs(gpuce)] == ["succeeded", "failed", "failed", "succeeded"]
+    for text in said.stderr, gpuce("logs", 2).stderr:
         assert "LookupError: an unlucky number" in text and 'app.py", line 11, in main' in text
-    assert "#1, job 2, did not succeed" in said.stdout and "status 9" in said.stdout
+    assert "#2, job 3, did not succeed" in said.stdout and "status 9" in said.stdout
 
 
 def test_runs_go_on_after_ctrl_c_with_the_config_and_the_snapshot_that_they_were_given(gpuce, standin):

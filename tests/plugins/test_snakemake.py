@@ -78,7 +78,7 @@ rule huge:
 
 rule elsewhere:
     output: "elsewhere.txt"
-    resources: gpuce_on="box"
+    resources: gpuce_target="box"
     shell: "touch {output}"
 
 rule copied:

@@ -2,6 +2,8 @@
 
 # A payload's name among the files that are copied or sent, and a reply's among the outputs that can be fetched.
 PAYLOAD, REPLY = ".gpuce-payload", ".gpuce-reply"
+# How the temporary file of an executor's call is named.
+CALL_PREFIX = "gpuce-call-"
 # Of either.
 MOST_BYTES = 2 << 30
 PAST_THE_LIMIT = (

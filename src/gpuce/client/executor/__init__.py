@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO, ParamSpec, TypeVar, Unpack, cast
+from weakref import WeakSet
 
 from gpuce.api import calls
 from gpuce.api.calls import job_filter, listing_params
@@ -26,7 +27,8 @@ from gpuce.client.executor.pickling import Chunk, write_payload
 from gpuce.client.executor.runner import PYTHON
 from gpuce.client.executor.zipapp import COMMAND
 from gpuce.formats.options import parse_options
-from gpuce.model.errors import Forbidden, GpuceError, Refused
+from gpuce.model.errors import Forbidden, Refused
+from gpuce.model.payloads import CALL_PREFIX
 from gpuce.submitting import submission
 
 __all__ = ["Executor", "JobFailed", "JobFuture"]
@@ -51,9 +53,9 @@ class Executor(concurrent.futures.Executor):
         parse_options(self._options)
         if "payload" in self._options:
             raise Refused("an Executor's payload is the call itself; pass that file's path as an argument")
-        self._follower = FutureFollower(self._client._connect)
-        self._submitting = threading.RLock()
         self._is_shut = False
+        self._begin()
+        _executors.add(self)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[T]:
         """Queues one job, which calls `fn(*args, **kwargs)`."""
@@ -130,6 +132,11 @@ class Executor(concurrent.futures.Executor):
         if wait:
             self._follower.join()
 
+    def _begin(self) -> None:
+        """Also in a forked child, which has none of its parent's threads, and must leave that one's jobs alone."""
+        self._follower = FutureFollower(self._client._connect)
+        self._submitting = threading.RLock()
+
     def _refuse_if_shut(self) -> None:
         if self._is_shut:
             raise RuntimeError("cannot schedule new futures after shutdown")
@@ -144,7 +151,7 @@ class Executor(concurrent.futures.Executor):
     ) -> list[JobFuture[Any]]:
         self._refuse_if_shut()
         cwd = os.path.expanduser(self._options.get("cwd", "."))
-        with tempfile.NamedTemporaryFile(prefix="gpuce-call-") as temporary:
+        with tempfile.NamedTemporaryFile(prefix=CALL_PREFIX) as temporary:
             payload = cast(BinaryIO, temporary.file)
             if not (count := write_payload(payload, function, chunks, in_chunks, cwd)):
                 return []
@@ -154,14 +161,11 @@ class Executor(concurrent.futures.Executor):
                 options={**self._options_for(function, payload, is_sweep), "payload": temporary.name},
                 params={_CALL: f"0..{count - 1}"} if is_sweep and rows is None else None,
                 table=None if rows is None else _numbered(rows, count),
+                spelling={"payload": "an Executor's call"},
             )
             with self._submitting, self._client._connect() as connection:
                 self._refuse_if_shut()
-                try:
-                    accepted = connection.call(calls.SUBMIT, request)
-                except GpuceError as error:
-                    error.args = (str(error).replace("--payload", "an Executor's call, as a --payload"),)
-                    raise
+                accepted = connection.call(calls.SUBMIT, request)
                 futures = self._follower.follow(connection, range(accepted["id"], accepted["id"] + count))
         for warning in accepted["warnings"]:
             warnings.warn(warning, stacklevel=3)
@@ -180,6 +184,15 @@ class Executor(concurrent.futures.Executor):
                 f"{options['key']}.{hashlib.file_digest(cast(Any, payload), 'sha256').hexdigest()}"
             )
         return options
+
+
+def _begin_all() -> None:
+    for executor in _executors:
+        executor._begin()
+
+
+_executors = WeakSet[Executor]()
+os.register_at_fork(after_in_child=_begin_all)
 
 
 def _callable(function: Callable[..., T]) -> Callable[..., T]:

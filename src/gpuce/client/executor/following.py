@@ -16,7 +16,6 @@ from gpuce.api.types import JobView
 from gpuce.client.executor.futures import (
     JobFailed,
     JobFuture,
-    fail,
     finish,
     finish_cancelled,
     has_replied,
@@ -34,6 +33,7 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 2
 # A job cannot be held while it is being handed to its target.
 _CANCEL_SECONDS = 10
+_PURGED = "job {} was purged before its result had been fetched"
 
 
 class FutureFollower:
@@ -44,6 +44,8 @@ class FutureFollower:
         # The collector may close a `map` at any moment, which cancels its jobs.
         self._lock = threading.RLock()
         self._unfinished: dict[int, list[JobFuture[Any]]] = {}
+        # Those that `cancel` has taken, and has yet to finish.
+        self._cancelled: dict[int, list[JobFuture[Any]]] = {}
         self._thread: threading.Thread | None = None
         self._is_following = self._has_callbacks = False
 
@@ -68,21 +70,20 @@ class FutureFollower:
     def cancel(self, futures: Iterable[JobFuture[Any]] | None = None) -> None:
         """Those that have not started, of these or of all. A hold decides that, where a cancel would stop any."""
         with self._lock:
-            chosen = list(futures) if futures is not None else [own[0] for own in self._unfinished.values()]
-        if not _unstarted(chosen):
+            jobs = list(self._unfinished) if futures is None else [future.job for future in futures]
+        self._finish_cancelled(jobs)  # This may be a callback of one that was cancelled with them.
+        if not self._unstarted(jobs):
             return
         backoff = Backoff(0.05, 1, _CANCEL_SECONDS)
         with self._connect() as connection:
-            while ids := _unstarted(chosen):
-                with (
-                    self._lock
-                ):  # Or the thread might take them first, and finish them after this has returned.
+            while ids := self._unstarted(jobs):
+                # Without the lock, the thread might take them first, and finish them after this has returned.
+                with self._lock:
                     cancelled = _cancel_unstarted(connection, ids)
-                    taken = self._take(sorted(cancelled))
-                for future in taken:
-                    finish_cancelled(future)
+                    self._cancelled |= {job: self._take([job]) for job in cancelled}
+                self._finish_cancelled(sorted(cancelled))
                 self._update(connection, ids - cancelled)
-                if _unstarted(chosen) and not backoff.pause():
+                if self._unstarted(jobs) and not backoff.pause():
                     return
 
     def join(self) -> None:
@@ -90,6 +91,9 @@ class FutureFollower:
         joined = None
         while (thread := self._thread) and thread is not joined:
             (joined := thread).join()
+
+    def is_this_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def stay_at_exit(self) -> None:
         """Jobs go on without their caller, but callbacks would be lost."""
@@ -117,15 +121,25 @@ class FutureFollower:
                     return
 
     def _watch(self, connection: Connection) -> None:
-        cursor = None
+        cursor, seen = None, set[int]()
         while not self._has_finished():
             if ids := self._ids():
-                cursor = next_change(connection, ids, cursor, inf)
-                self._update(connection, self._ids())
+                # A job that it has yet to see may have had its last change before the cursor.
+                cursor = next_change(connection, ids, cursor if ids & seen else None, inf)
+                self._update(connection, seen := self._ids())
 
     def _ids(self) -> set[int]:
         with self._lock:
             return set(self._unfinished)
+
+    def _unstarted(self, jobs: Iterable[int]) -> set[int]:
+        with self._lock:
+            return {job for job in jobs if not all(one.running() for one in self._unfinished.get(job, ()))}
+
+    def _finish_cancelled(self, jobs: Iterable[int]) -> None:
+        for job in jobs:
+            for future in self._cancelled.pop(job, ()):
+                finish_cancelled(future)
 
     def _has_finished(self) -> bool:
         with self._lock:
@@ -138,7 +152,7 @@ class FutureFollower:
         running, ended, purged = look(connection, ids)
         with self._lock:
             for future in (one for job in running for one in self._unfinished.get(job, ())):
-                if _unstarted([future]):
+                if not future.running():
                     future.set_running_or_notify_cancel()
         for job in ended:
             if job["state"] == "cancelled" and not job["started_at"]:
@@ -147,7 +161,7 @@ class FutureFollower:
             else:
                 self._collect(connection, job)
         for job_id in purged:
-            self._fail(job_id, f"job {job_id} was purged before its result had been fetched")
+            self._fail(job_id, _PURGED.format(job_id))
 
     def _collect(self, connection: Connection, job: JobView) -> None:
         try:
@@ -159,6 +173,8 @@ class FutureFollower:
             if look(connection, {job["id"]}).ended:
                 raise
         else:
+            if has_replied(job) and not reply and look(connection, {job["id"]}).purged:
+                self._fail(job["id"], _PURGED.format(job["id"]))
             for future in self._take([job["id"]]):
                 finish(future, partial(value_of, job, reply, partial(_log_tail, connection, job["id"])))
 
@@ -168,15 +184,11 @@ class FutureFollower:
 
     def _fail(self, job: int, message: str) -> None:
         for future in self._take([job]):
-            fail(future, JobFailed(message, job))
+            future.set_exception(JobFailed(message, job))
 
     def _take(self, jobs: Iterable[int]) -> list[JobFuture[Any]]:
         with self._lock:
             return [future for job in jobs for future in self._unfinished.pop(job, ())]
-
-
-def _unstarted(futures: Iterable[JobFuture[Any]]) -> set[int]:
-    return {future.job for future in futures if not (future.running() or future.done())}
 
 
 def _cancel_unstarted(connection: Connection, ids: set[int]) -> set[int]:

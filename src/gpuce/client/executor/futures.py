@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuce.api.types import JobView
@@ -43,7 +43,17 @@ class JobFuture(Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         if not self.done():
             self._follower.stay_at_exit()
-        super().add_done_callback(fn)
+        super().add_done_callback(partial(self._call_back, fn))
+
+    @staticmethod
+    def _call_back(callback: Callable[[Future[T]], object], future: Any) -> None:
+        try:
+            callback(future)
+        except BaseException as error:
+            if isinstance(error, Exception) or not future._follower.is_this_thread():
+                raise
+            # `Future` logs only an Exception. Any other would end the thread, and no future would finish.
+            raise RuntimeError("a callback cannot end the executor's thread") from error
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]} job={self.job}>"
@@ -76,30 +86,22 @@ def value_of(job: JobView, reply: bytes, log_tail: Callable[[], str | None]) -> 
     raise JobFailed(f"{ending}. Its log ends:\n{tail}" if (tail := log_tail()) else ending, job["id"])
 
 
-# Each future gets one of these three, once. It logs its callbacks' exceptions, but for one that would end the thread.
-
-
 def finish(future: JobFuture[Any], outcome: Callable[[], Any]) -> None:
     """With what `outcome` returns or raises."""
     try:
         value = outcome()
     except BaseException as error:
         # These frames would keep the reply in memory.
-        fail(future, error.with_traceback(None))
+        future.set_exception(error.with_traceback(None))
     else:
-        with suppress(SystemExit):
-            future.set_result(value)
-
-
-def fail(future: JobFuture[Any], error: BaseException) -> None:
-    with suppress(SystemExit):
-        future.set_exception(error)
+        future.set_result(value)
 
 
 def finish_cancelled(future: JobFuture[Any]) -> None:
     if future.running():
-        fail(future, CancelledError(f"job {future.job} was cancelled"))
+        future.set_exception(CancelledError(f"job {future.job} was cancelled"))
         return
-    with suppress(SystemExit):
+    try:
         Future.cancel(future)
-    future.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
+    finally:
+        future.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.

@@ -65,14 +65,19 @@ def main(number: int) -> None:
     for name, lines in surroundings["sources"].items():
         linecache.cache[name] = 0, None, lines, name
     sys.excepthook = traceback.print_exception  # The built-in one knows only files.
-    most_bytes = surroundings["most_bytes"]
+    most_bytes, pid = surroundings["most_bytes"], os.getpid()
+
+    def answer(raised: tuple[str, str] | None, value: object) -> None:
+        if os.getpid() == pid:  # A child that the call has forked may come this way too.
+            _reply(reply, most_bytes, raised, value)
+
     try:
         function, calls = _load_call(payload, number)
         values = [function(*arguments) for arguments in calls]
-        _reply(reply, most_bytes, None, values if surroundings["in_chunks"] else values[0])
+        answer(None, values if surroundings["in_chunks"] else values[0])
     except BaseException as error:
         summary = traceback.format_exception_only(error)[0].strip()
-        _reply(reply, most_bytes, (summary, traceback.format_exc()), error)
+        answer((summary, traceback.format_exc()), error)
         raise
 
 
@@ -158,7 +163,7 @@ def callers_class(name: str, copy: bytes) -> Any:
     found: object = sys.modules["__main__"]
     for part in name.split("."):
         found = getattr(found, part, None)
-    return found if isinstance(found, type) else pickle.loads(copy)
+    return found if isinstance(found, type) and found.__module__ == "__main__" else pickle.loads(copy)
 
 
 def rebuilt_error(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
