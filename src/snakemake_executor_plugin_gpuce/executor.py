@@ -65,7 +65,8 @@ class RuleExecutor(RemoteExecutor):
         if jobs := sorted(self._unfinished):
             self._client.cancel(jobs)
             # Snakemake is about to unlock its folder, in which they may still be writing.
-            self._client.wait(jobs)
+            while jobs:
+                jobs = sorted(set(jobs) - self._endings(jobs).keys())
 
     def _submit(self, job: JobExecutorInterface, line: str) -> gpuce.Job:
         options = {"name": _name_of(job), "on": self.executor_settings.on}

@@ -9,3 +9,10 @@ MOST_BYTES = 2 << 30
 PAST_THE_LIMIT = (
     f"is past the limit of {MOST_BYTES >> 30} GiB; keep large data in files, and pass their paths"
 )
+# The parameter that tells a sweep's job which call to make, where the caller has labels that say more.
+HIDDEN_CALL = "gpuce.call"
+
+
+def labels_among(params: dict[str, str]) -> dict[str, str]:
+    """The parameters that people are shown."""
+    return {name: value for name, value in params.items() if name != HIDDEN_CALL}
