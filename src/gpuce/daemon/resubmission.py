@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission
+from gpuce.model.payloads import CALL_PREFIX
 from gpuce.model.placeholders import expand, expand_folder, names_in
 from gpuce.model.sandbox import Sandbox, scheme_of
 from gpuce.queue.records import SubmissionRecord
@@ -72,6 +73,9 @@ class _JobFileDraft:
                     self.options.pop(name, None)
             self.options["on"] = ",".join(submission.places)
         self.remarks: list[str] = []
+        if f"/{CALL_PREFIX}" in (self._spec.payload or ""):
+            # That file has gone, and anyone may since have put a program there.
+            self.refuse("it is a function call of gpuce.Executor; `gpuce retry` runs a failed one again")
         self._check_script()
         if self._spec.sandbox is not None:
             self._check_sandbox(self._spec.sandbox, submission.owner.remote)

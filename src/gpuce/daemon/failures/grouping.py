@@ -13,6 +13,7 @@ from gpuce.daemon.access import Caller
 from gpuce.daemon.failures.logfiles import Testimony
 from gpuce.daemon.failures.shortage import GpuShortage
 from gpuce.model.job import StoredJob
+from gpuce.model.payloads import labels_among
 from gpuce.model.states import State
 
 # The ids of all the jobs, failed or not, that have each value of each parameter.
@@ -42,7 +43,7 @@ class FailedJob(NamedTuple):
 
     @classmethod
     def seen_by(cls, caller: Caller, job: StoredJob, testimony: Testimony | None) -> FailedJob:
-        reason, params = (job.reason, job.params) if caller.may_see(job) else (None, {})
+        reason, params = (job.reason, labels_among(job.params)) if caller.may_see(job) else (None, {})
         return cls(job, job.id, job.state, job.reason_code, reason, params, testimony)
 
     @property
