@@ -12,6 +12,7 @@ from gpuce.daemon.usageview import usage_view
 from gpuce.home import Home
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob
+from gpuce.model.payloads import labels_among
 from gpuce.queue.life import outcome
 from gpuce.shepherd.files import LogStart
 from gpuce.targets.described import options_of
@@ -55,7 +56,7 @@ def job_view(job: StoredJob, home: Home, receipts: Sequence[Receipt], host: str 
         "stdout_path": None if on_terminal and not spec.stdout else stdout,
         "stderr_path": None if on_terminal and not spec.stderr else stderr,
         "sweep": submission.id if submission.sweep else None,
-        "params": job.params,
+        "params": labels_among(job.params),
         "priority": spec.priority,
         "attempts": job.attempts,
         "node": last.get("node"),
