@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import select
 
 from gpuce.agent.dispatch import Agent
 from gpuce.api import streams
@@ -13,6 +14,7 @@ from gpuce.model.errors import Unreachable
 
 # Its reader or writer has gone. A terminal says so with EIO.
 _ENDED = errno.EPIPE, errno.ECONNRESET, errno.EIO
+_PLENTY, _MILLISECONDS_FOR_MORE = 1 << 17, 2
 
 
 class AgentStreams:
@@ -30,12 +32,19 @@ class AgentStreams:
         return name
 
     def _read(self, params: OneStream) -> bytes:
+        descriptor, data, waiting = self._descriptor(params), b"", select.poll()
+        waiting.register(descriptor, select.POLLIN)
         try:
-            return os.read(self._descriptor(params), streams.LARGEST_PIECE)
+            data = os.read(descriptor, streams.LARGEST_PIECE)
+            # A socket holds far less than a round trip can carry, so a writer that had filled it may go on.
+            while _PLENTY <= len(data) < streams.LARGEST_PIECE and waiting.poll(_MILLISECONDS_FOR_MORE):
+                if not (more := os.read(descriptor, streams.LARGEST_PIECE - len(data))):
+                    break
+                data += more
         except OSError as error:
             if error.errno not in _ENDED:
                 raise
-            return b""
+        return data
 
     def _write(self, params: StreamPiece) -> bool:
         try:
