@@ -6,10 +6,10 @@ count of jobs may be off.
 """
 
 import contextlib
-import os
 import re
 from collections import Counter, defaultdict
 from datetime import datetime
+from pathlib import PurePath
 from typing import NamedTuple
 
 from gpuce.testing.driver import eventually
@@ -106,12 +106,12 @@ class Allocations:
             yield f"shepherds are left: {left}"
 
     def _records(self):
-        """Of alice's allocations that started, by Slurm's number for each."""
+        """Of the user's allocations that started, by Slurm's number for each."""
         path = re.search(r"JobCompLoc += (.*)", self._slurm.admin("scontrol", "show", "config"))[1]
-        records = {}
+        home, records = self._gpuce.environ["GPUCE_HOME"], {}
         for line in self._slurm.admin("cat", path).splitlines():
             row = dict(word.split("=", 1) for word in line.split() if "=" in word)
-            if row["UserId"].startswith("alice(") and row["NodeList"] not in ("", "(null)"):
+            if row["WorkDir"].startswith(home) and row["NodeList"] not in ("", "(null)"):
                 in_array = "ArrayTaskId" in row and f"{row['ArrayJobId']}_{row['ArrayTaskId']}"
                 lasted = datetime.fromisoformat(row["EndTime"]) - datetime.fromisoformat(row["StartTime"])
                 records[row["JobId"]] = Record(
@@ -122,7 +122,8 @@ class Allocations:
     def _overcrowding(self):
         listings = self._listings.read_text().splitlines()
         # A batch's folder is in its sweep's.
-        counts = [count for one in listings for count in Counter(map(os.path.dirname, one.split())).values()]
+        sweeps = (Counter(PurePath(folder).parent for folder in one.split()) for one in listings)
+        counts = [count for one in sweeps for count in one.values()]
         if max(counts, default=0) != self._most:
             yield f"a sweep with --pack {self._most} had up to {max(counts, default=0)} allocations at once"
 

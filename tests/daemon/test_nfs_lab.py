@@ -1,10 +1,15 @@
-"""A state folder on Linux's NFS server, shared by two login nodes and a node of Slurm."""
+"""A state folder on Linux's NFS server, shared by two login nodes and two nodes of Slurm."""
 
 import contextlib
+import random
 import subprocess
+import time
 
 import pytest
 
+from benchmarks import slurm_campaign as campaign
+from benchmarks.campaign_allocations import Allocations, starts_in
+from benchmarks.campaign_user import at_work
 from gpuce.testing.driver import Driver, eventually
 from tests.support import jobs, lab
 
@@ -164,6 +169,31 @@ def test_a_command_says_that_it_waits_for_a_stalled_server(login, cluster):
         said = submit.stderr.readline()
     assert "waiting for" in said and gpuce.environ["GPUCE_HOME"] in said
     assert gpuce.finish(int(submit.communicate()[0]))["state"] == "succeeded"
+
+
+def test_packed_sweeps_keep_their_promises_with_takers_on_two_clients(login, cluster):
+    gpuce, pack, seconds = login("login1", pretend="0"), 3, 3600
+    gpuce.environ["GPUCE_CONFIG"] = str(gpuce.folder / "config.toml")
+    gpuce.configure('[targets.slurm]\npatience = "10s"\n')
+    (trace := gpuce.folder.parent / "trace").touch()
+    trace.chmod(0o666)
+    allocations = Allocations(cluster, gpuce, trace, pack, on=lambda node: ("on", node, "root"))
+    user = campaign.packing_user(gpuce, None, trace, 1, pack, seconds, "--queue", "wide")
+    faults, chance, due = ["scancel", "daemon", "shepherd", "preemption"], random.Random(1), 8
+
+    def has_struck(fault):
+        return gpuce.kill_daemon() is None if fault == "daemon" else allocations.strike(fault, chance)
+
+    for numbers in campaign.sweeps(800, 100):
+        with at_work([user], [numbers]) as busy:
+            while busy():
+                time.sleep(0.2)
+                if faults and len(starts_in(trace)) >= due and has_struck(faults[0]):
+                    faults, due = faults[1:], len(starts_in(trace)) + 8
+        if not faults:
+            break
+    assert campaign.packed_untruths(user, trace, allocations, seconds) == []
+    assert not faults and {start.node for start in starts_in(trace)} == {"node1", "node2"}
 
 
 @pytest.fixture

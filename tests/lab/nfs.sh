@@ -2,7 +2,7 @@
 # Linux's NFS server, and two login nodes whose /home is on it, in one guest kernel. See guest.sh and common.sh.
 # Each node has its own name, address, processes, boot id, /run, /tmp and NFS client, with its own caches and locks.
 #
-#   STATE_DIR/on HOST USER CMD...   HOST is server, login1 or login2; USER is root, alice or bob
+#   STATE_DIR/on HOST USER CMD...   HOST is server, login1, login2 or a node; USER is root, alice or bob
 #   STATE_DIR/run CMD...            as root on the server, where the export is /export
 #   STATE_DIR/urun CMD...           as alice on login1
 #
@@ -13,12 +13,13 @@
 #   run setquota -u alice 0 20M 0 0 /export         gives a quota
 #   on login1 root cat /proc/self/mountstats        counts operations
 #
-# WITH_SLURM=1 adds a third client, node1, as the one node of a Slurm with four declared GPUs and no accounting.
+# WITH_SLURM=1 adds a third client, node1, as the one node of a Slurm's usual partition, with four declared GPUs and no
+# accounting. The partition `wide` also has node2, a fourth client, and `urgent` preempts the jobs on either.
 . "$(dirname "$0")/guest.sh"
 
 first_boot() {
     printf '%s\n' '127.0.0.1 localhost' '198.51.100.1 server' '198.51.100.11 login1' '198.51.100.12 login2' \
-        '198.51.100.21 node1' >/etc/hosts
+        '198.51.100.21 node1' '198.51.100.22 node2' >/etc/hosts
     cat >/usr/local/bin/on <<'END'
 #!/bin/bash
 host=$1 user=$2; shift 2
@@ -50,7 +51,7 @@ start_node() {  # NAME ADDRESS
 }
 
 start_slurm() {
-    start_node node1 198.51.100.21
+    start_node node1 198.51.100.21; start_node node2 198.51.100.22
     mkdir -p /etc/slurm /etc/lab/{ctld,spool,dev}; mungekey -c -k /etc/lab/munge.key
     for name in 0 1 2 3; do mknod -m 666 /etc/lab/dev/nvidia$name c 1 3; done
     echo 'Name=gpu Type=a100 File=/etc/lab/dev/nvidia[0-3]' >/etc/slurm/gres.conf
@@ -58,16 +59,20 @@ start_slurm() {
         SlurmdSpoolDir=/etc/lab/spool MailProg=/bin/true MpiDefault=none ProctrackType=proctrack/linuxproc \
         TaskPlugin=task/none SelectType=select/cons_tres DefMemPerCPU=100 SlurmdParameters=config_overrides ReturnToService=2 KillWait=5 \
         SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1 GresTypes=gpu \
-        'NodeName=node1 CPUs=8 RealMemory=8000 Gres=gpu:a100:4' \
+        JobCompType=jobcomp/filetxt JobCompLoc=/etc/lab/jobcomp.txt PreemptType=preempt/partition_prio PreemptMode=CANCEL \
+        'NodeName=node[1-2] CPUs=8 RealMemory=8000 Gres=gpu:a100:4' \
+        'PartitionName=wide Nodes=node[1-2] LLN=YES' 'PartitionName=urgent Nodes=node[1-2] PriorityTier=9' \
         'PartitionName=gpu Nodes=node1 Default=YES MaxTime=1-00:00:00 State=UP' >/etc/slurm/slurm.conf
-    for name in server login1 login2 node1; do
+    for name in server login1 login2 node1 node2; do
         on $name root sh -c 'mkdir -p /run/munge; munged --force --key-file /etc/lab/munge.key --log-file /run/munge/log'
     done
     on server root slurmctld
     # slurmd looks for cgroups even when it uses none.
-    on node1 root sh -ec "mount -t tmpfs tmpfs /sys/fs/cgroup; mkdir /sys/fs/cgroup/systemd
-        mount -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd; slurmd"
-    wait_for 120 '[ "$(sinfo -h -t idle -o %D)" = 1 ]'
+    for name in node1 node2; do
+        on $name root sh -ec "mount -t tmpfs tmpfs /sys/fs/cgroup; mkdir /sys/fs/cgroup/systemd
+            mount -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd; slurmd"
+    done
+    wait_for 120 '[ "$(sinfo -h -p wide -t idle -o %D)" = 2 ]'
 }
 
 as_init() {
