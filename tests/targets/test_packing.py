@@ -29,7 +29,7 @@ def allocation(serial=1, **fields):
 
 def add_batch(folder, tag, jobs, is_last=True):
     (folder / tag).mkdir()
-    orders = ({"job": job, "files": f"{folder}/{job}.1"} for job in jobs)
+    orders = ({"job": job, "token": f"t.{job}.1", "files": f"{folder}/{job}.1"} for job in jobs)
     (folder / tag / "orders").write_text("".join(json.dumps(order) + "\n" for order in orders))
     packfolder.add_batch(f"{folder}/pack", jobs[0], tag, is_last)
 

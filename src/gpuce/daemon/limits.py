@@ -38,6 +38,11 @@ def within_limits(spec: JobSpec, owner: Principal, settings: Settings, shared: b
             raise Refused(f"the site allows {who} jobs of up to {format_duration(limit.time)}")
     longest = limits.longest_job(owner)
     if spec.pack and longest:
+        if (spec.time or 0) >= longest:
+            raise Refused(
+                f"the site allows allocations of up to {format_duration(longest)}, "
+                "so a packed job's --time must be shorter; lower it, or leave out --pack"
+            )
         # A job with no limit of its own has its allocation's.
         return replace(spec, pack_time=longest) if longest < wanted_seconds(spec) else spec
     return spec if spec.time or not longest else replace(spec, time=longest)

@@ -12,6 +12,7 @@ from itertools import islice
 from math import ceil, inf
 from typing import Any, Literal, NamedTuple
 
+from gpuce.model.allocation import Allocation
 from gpuce.model.job import StoredJob, Wait
 from gpuce.model.units import counted, format_duration, format_size
 from gpuce.queue.dependencies import Prerequisites
@@ -139,9 +140,8 @@ class Admission:
             return Wait("disk_full", self._disk.held[job.submission.owner.uid])
         drain = self._site.planned_drains.get(target.name)
         if drain and time.time() + (job.spec.time or inf) + job.spec.grace > drain.at:
-            return Wait(
-                "drained", f"{target.name} {drain}, and only a job whose --time ends sooner can start"
-            )
+            which = "an allocation whose --pack-time" if isinstance(job, Allocation) else "a job whose --time"
+            return Wait("drained", f"{target.name} {drain}, and only {which} ends sooner can start")
         return target.obstacle(job)
 
     def _limit(self, job: StoredJob, target: Target[Any], planned: Load) -> tuple[float, Wait | None]:

@@ -47,6 +47,10 @@ _Step = Callable[[], Awaitable[None]]
 
 async def recover(queue: Queue) -> None:
     await _compare_submissions(queue)
+    # An allocation outlasts its last job.
+    for name in {allocation.spec.target for allocation in queue.allocations}:
+        if not queue.targets.is_known(name):
+            queue.targets.missed.add(name)
     steps, noted = [], await _notes_of_lost_attempts(queue)
     first_ids = sorted({*queue.store.tallies.submissions(UNFINISHED), *noted})
     await _revise_as_noted(queue, first_ids)

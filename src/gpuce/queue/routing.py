@@ -187,7 +187,9 @@ class Router:
         is_free = job.state is State.WAITING and not (job.blocked or job.cancelling)
         if not (is_new and is_free and _is_as_dealt(job)):
             return False
-        return job.life is None or (job.native_id is not None and not self._is_awaited_there(job))
+        if job.life is None:
+            return True
+        return (job.native_id is not None or job.life.packed) and not self._is_awaited_there(job)
 
     def _is_awaited_there(self, job: StoredJob) -> bool:
         """A host that has been handed a job's dependant must have that job too."""

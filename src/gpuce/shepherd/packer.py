@@ -39,6 +39,8 @@ class Packer:
         self._waiting = WaitingOrders(order["pack"]["folder"])
         self._taker = files.Taker(shepherd.node, os.getpid(), allocation=order["pack"]["serial"])
         self._last: Receipt | None = None
+        # The daemon leaves word when an operator changes the allocation's limit.
+        self._told_limit: int | None = None
         self.clock = AllocationClock(order, self._node)
 
     def run(self) -> None:
@@ -97,7 +99,8 @@ class Packer:
 
     def _has_time_for(self, order: Order) -> bool:
         seconds = order["spec"].get("time")
-        if not self.clock.has_room_for(seconds):
+        before, self._told_limit = self._told_limit, files.read_limit(self._order["files"])
+        if self._told_limit != before or not self.clock.has_room_for(seconds):
             self.clock.ask()
         if (fits := self.clock.has_room_for(seconds)) or self._last is not None:
             return fits

@@ -202,6 +202,13 @@ def _make_consistent(store: sqlite3.Connection) -> int:
     """Returns how many jobs it held. One that has run after all is found by the next daemon, from its files."""
     store.execute("DELETE FROM jobs WHERE NOT json_valid(coalesce(life, '0'))")
     store.execute("DELETE FROM jobs WHERE revision != '' AND NOT json_valid(revision)")
+    # The next daemon finds a sweep's allocations from their files, as far as it knows of no later one.
+    store.execute("""
+        DELETE FROM allocations WHERE submission NOT IN (SELECT id FROM submissions) OR submission IN (
+            SELECT submission FROM allocations
+            WHERE life IS NOT NULL AND NOT (json_valid(life) AND json_valid(details) AND json_valid(contents))
+        )
+    """)
     store.execute("DELETE FROM identities WHERE NOT json_valid(document)")
     store.execute("UPDATE submissions SET outline = NULL WHERE NOT json_valid(coalesce(outline, '0'))")
     return hold_waiting_jobs(store, "held when the store was repaired; `gpuce release` lets it start")

@@ -23,10 +23,13 @@ _CARRY_OVER_LINES = "INSERT INTO main.unjournalled (line) SELECT line FROM later
 _CARRY_OVER_JOBS = """
     CREATE TEMP TABLE newer AS SELECT id FROM later.submissions
         WHERE whole AND id >= coalesce((SELECT value + 0 FROM main.meta WHERE name = 'next_id'), 1);
-    CREATE TEMP TABLE carried AS SELECT id FROM later.jobs WHERE submission IN newer OR (
-        life IS NOT NULL AND (SELECT json_extract(document, '$.tag') FROM later.submissions WHERE id = submission)
-            = (SELECT json_extract(document, '$.tag') FROM main.submissions WHERE id = submission AND whole)
-    );
+    CREATE TEMP TABLE in_both AS SELECT id FROM later.submissions AS new
+        WHERE id IN (
+            SELECT submission FROM later.jobs WHERE life IS NOT NULL UNION SELECT submission FROM later.allocations
+        ) AND json_extract(document, '$.tag')
+            = (SELECT json_extract(document, '$.tag') FROM main.submissions WHERE id = new.id AND whole);
+    CREATE TEMP TABLE carried AS SELECT id FROM later.jobs
+        WHERE submission IN newer OR (life IS NOT NULL AND submission IN in_both);
     -- A key that has been used again since a purge stays with its newer submission.
     UPDATE main.submissions SET key = key || '.' || id
         WHERE key IN (SELECT key FROM later.submissions WHERE id IN newer);
@@ -36,8 +39,10 @@ _CARRY_OVER_JOBS = """
     INSERT INTO main.jobs SELECT * FROM later.jobs WHERE id IN carried;
     INSERT OR REPLACE INTO main.attempts SELECT * FROM later.attempts WHERE job IN carried;
     INSERT OR REPLACE INTO main.events SELECT * FROM later.events WHERE job IN carried;
+    DELETE FROM main.allocations WHERE submission IN in_both
+        AND submission IN (SELECT submission FROM later.allocations);
     INSERT OR REPLACE INTO main.allocations SELECT * FROM later.allocations
-        WHERE submission IN (SELECT submission FROM later.jobs WHERE id IN carried);
+        WHERE submission IN newer OR submission IN in_both;
     INSERT OR IGNORE INTO main.chores SELECT * FROM later.chores WHERE subject IN carried OR subject IN newer
 """
 

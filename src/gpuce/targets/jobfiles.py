@@ -18,7 +18,7 @@ from gpuce.home import Home
 from gpuce.model.context import Context
 from gpuce.model.errors import GpuceError, Refused
 from gpuce.model.job import StoredJob, Submission
-from gpuce.shepherd import files
+from gpuce.shepherd import files, packfolder
 from gpuce.system import disk, export, owners
 
 STREAMS = "stdout", "stderr"
@@ -34,6 +34,8 @@ _LONGEST_CONTEXT = 64 << 20
 _MOST_LISTED = 2_000_000
 # Up to here, trying each name that an attempt's files may have is quicker than listing a folder.
 _FEW_ATTEMPTS = 20
+# An owner can give a job any serial.
+_MOST_ORDERS = 2000
 
 
 def has_folder(submission: Submission) -> bool:
@@ -107,12 +109,22 @@ def marks(submission: Submission, home: Home, first_id: int) -> dict[int, int]:
 
 def remove(jobs: Iterable[StoredJob], home: Home) -> None:
     for job in jobs:
+        if job.spec.pack or (job.submission.places and job.serial > job.attempts):
+            _bar_orders(job, home)
         if has_folder(job.submission):
             export.remove_folder(home.job_folder(job.id), job.submission.owner.uid)
             continue
         for name in _possible_names(job, home):
             with suppress(OSError):
                 os.unlink(prefix_of(job, home) + name)
+
+
+def _bar_orders(job: StoredJob, home: Home) -> None:
+    """A job that is packed, or was before it was moved, has orders among those of the jobs that stay."""
+    for serial in range(max(job.serial - _MOST_ORDERS, 0) + 1, job.serial + 1):
+        with suppress(OSError):
+            folder = home.submission_folder(job.submission.id)
+            packfolder.bar_for_good(folder, job.id, serial, files_of(job, home, serial))
 
 
 def remove_variables(submission: Submission, home: Home) -> None:

@@ -83,6 +83,9 @@ class Followers:
             every = [*self._target.allocations.values(), *self._target.attempts.values()]
             for uid, attempts in by_owner(every).items():
                 self._rounds.start(uid, self.of(attempts[0].job.submission).look_after, attempts)
+            # A sweep whose last attempts have been taken back has still to be forgotten.
+            for uid in self.packs.owners:
+                self._rounds.start(uid, self.packs.follow, uid)
 
     async def _poll(self, poller: Poller, attempts: list[ScheduledAttempt]) -> None:
         answers = await poller.poll([self.of(one.job.submission).watch(one) for one in attempts])

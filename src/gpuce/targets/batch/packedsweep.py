@@ -16,12 +16,22 @@ from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob
-from gpuce.model.life import Acknowledged, Ended, Missing, NeverStarted, Phase, Running, Started, Suspended
+from gpuce.model.life import (
+    Acknowledged,
+    Ended,
+    Held,
+    Missing,
+    NeverStarted,
+    Phase,
+    Running,
+    Started,
+    Suspended,
+)
 from gpuce.model.states import State
 from gpuce.shepherd.packer import may_be_schedulers_doing
 from gpuce.system.slices import in_slices
 from gpuce.targets import workspaces
-from gpuce.targets.batch import packfiles, packing
+from gpuce.targets.batch import packfiles, packing, taskfiles
 from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.packfiles import Sight
@@ -37,11 +47,11 @@ WithFiles = Callable[..., Awaitable[Any]]
 _INTERVALS_BETWEEN_SEARCHES = 6
 # An allocation keeps its place in the scheduler's queue for this long, in case a job is about to be tried again.
 _SURPLUS_SECONDS = 1.0
-_NOT_NEEDED = "no job is left for it"
+_NOT_NEEDED, _HAS_STUCK_JOB = "no job is left for it", "its job did not stop when it was asked to"
 
 
 class PackedSweep:
-    """None of it need survive the daemon."""
+    """Its part on one target. None of it need survive the daemon."""
 
     def __init__(
         self, first_id: int, target: Target[BatchHandle], cluster: Cluster, with_files: WithFiles
@@ -49,12 +59,12 @@ class PackedSweep:
         self._first_id, self._target, self._cluster, self._with_files = first_id, target, cluster, with_files
         self._ledger = target.queue.allocations
         self.attempts: list[ScheduledAttempt] = []
-        # Those that any allocation may take, by pack, as of the last round.
+        # Those that any allocation may take, by pack, as of the last look.
         self.waiting: dict[str, list[ScheduledAttempt]] = {}
         self.setbacks: dict[str, Setbacks] = defaultdict(Setbacks)
         # Those whose orders are being written.
         self.offering: set[ScheduledAttempt] = set()
-        # Those of which a shepherd has left word, and those to stop, with whether by force.
+        # Those whose files the next round is to read, and those to stop, with whether by force.
         self.noted: set[ScheduledAttempt] = set()
         self.to_stop: dict[ScheduledAttempt, bool] = {}
         # The serial of the allocation that has taken each. None if its mark does not say.
@@ -66,7 +76,7 @@ class PackedSweep:
 
     @property
     def allocations(self) -> list[Allocation]:
-        return self._ledger.of(self._first_id)
+        return [one for one in self._ledger.of(self._first_id) if one.spec.target == self._target.name]
 
     @property
     def is_over(self) -> bool:
@@ -78,13 +88,24 @@ class PackedSweep:
         live = (one for one in self.allocations if is_with_scheduler(one) and not one.cancelling)
         return [one for one in live if one.pack == pack and one.serial not in busy]
 
+    def may_ask_for(self, pack: str) -> bool:
+        """Whether the pack's earlier allocations leave hope for another now."""
+        own, setbacks = [one for one in self.allocations if one.pack == pack], self.setbacks[pack]
+        # How one has ended counts only once it has been settled.
+        if any(one.life is None for one in own) or time.monotonic() < setbacks.pause_ends:
+            return False
+        return not setbacks.is_hopeless or any(map(self._has_taken_a_job, own))
+
     def allocation_of(self, attempt: ScheduledAttempt) -> Allocation | None:
         serial = self._takers.get(attempt)
         return next((one for one in self.allocations if one.serial == serial), None)
 
-    def has_innocent_job(self, allocation: StoredJob) -> bool:
-        """Whether cancelling the allocation would end a job that is not to be stopped."""
-        inside = (one.life for one, serial in self._takers.items() if serial == allocation.serial)
+    def is_needed_after_all(self, allocation: StoredJob) -> bool:
+        """One that is being stopped for want of jobs may have taken one at the last moment."""
+        stop = allocation.life and allocation.life.stop
+        if stop is None or stop.reason != _NOT_NEEDED:
+            return False
+        inside = (one.life for one, serial in self._takers.items() if serial in (allocation.serial, None))
         return any(life is not None and life.stop is None for life in inside)
 
     def recount(self) -> None:
@@ -92,43 +113,56 @@ class PackedSweep:
         self._takers = {one: serial for one, serial in self._takers.items() if one.life is not None}
         waiting = defaultdict(list)
         for one in self.attempts:
-            if one.life is not None and one.life.phase is Phase.QUEUED and one.life.stop is None:
+            life = one.life
+            if life and life.phase is Phase.QUEUED and life.stop is None and one not in self.noted:
                 waiting[one.handle.get("pack", "")].append(one)
         self.waiting = dict(waiting)
 
     async def take_back(self, attempts: Sequence[ScheduledAttempt]) -> list[ScheduledAttempt]:
         """Returns those that no allocation had taken, and that now none can. They are still open."""
         sights = await self._look(attempts, set(attempts))
-        await self._interpret([sight for sight in sights if not sight.taker.void])
+        # An allocation may have ended meanwhile, so only a round can tell what has become of the others.
+        async for sight in in_slices(sight for sight in sights if not sight.taker.void):
+            sight.attempt.report(Running())
+        self.noted.update(attempts)
+        self.recount()
         return [sight.attempt for sight in sights if sight.taker.void]
 
     async def follow(self) -> None:
         """One round. No allocation ends during it, since its owner's follower sees to both."""
         ended = [one for one in self.allocations if one.life is None]
         patience = _INTERVALS_BETWEEN_SEARCHES * self._cluster.settings.poll_interval
-        if searching := bool(ended) or time.monotonic() > self._searched_at + patience:
-            self._searched_at = time.monotonic()
-        noted, stops, self.noted, self.to_stop = self.noted, self.to_stop, set(), {}
-        lives = [(one, one.life) for one in self.attempts if one.life and one not in self.offering]
-        # The orders of one that is still only offered may never have been written, so it is offered anew.
-        to_bar = {one for one, life in lives if life.phase is Phase.OFFERED or one in stops}
-        chosen = [
-            one for one, life in lives if searching or one in noted or one in to_bar or life.clocks.given_up
-        ]
-        try:
-            await self._interpret(await self._look(chosen, to_bar))
-        except GpuceError as error:
-            log.warning("cannot read the files of jobs on %s: %s", self._cluster.name, error)
-            self._searched_at = -inf
-            if not self._cluster.site.home.system:
-                return
-            # On a shared site, an owner whose files hang must still have their allocations stopped and charged.
-            await self._give_up_unread(stops)
-        self.recount()
+        due, stops, self.noted, self.to_stop = self.noted, self.to_stop, set(), {}
+        if ended or time.monotonic() > self._searched_at + patience:
+            self._searched_at, due = time.monotonic(), set(self.attempts)
+        if due or stops:
+            try:
+                await self._bar_further_jobs(ended)
+                await self._read(sorted({*due, *stops} - self.offering, key=lambda one: one.job.id), stops)
+            except GpuceError as error:
+                log.warning("cannot read the files of jobs on %s: %s", self._cluster.name, error)
+                self._searched_at = -inf
+                if not self._cluster.site.home.system:
+                    return
+                # On a shared site, an owner whose files hang must still have their allocations stopped and charged.
+                await self._give_up_unread(stops)
+            self.recount()
         for allocation in ended:
             self._settle(allocation)
         self._steer([attempt for attempt, force in stops.items() if force and attempt.life is not None])
         await self._fail_hopeless()
+
+    async def _bar_further_jobs(self, ended: Sequence[Allocation]) -> None:
+        """A node that its scheduler has given up may still reach the state folder."""
+        if cut_off := [one for one in ended if one.receipt.get("cause") in ("node_failure", "lost")]:
+            held = [self._target.allocations[one.token] for one in cut_off]
+            await self._with_files(cut_off[0], taskfiles.ask_to_stop, held)
+
+    async def _read(self, attempts: Sequence[ScheduledAttempt], stops: Collection[ScheduledAttempt]) -> None:
+        lives = {one: one.life for one in attempts if one.life is not None}
+        # The orders of one that is still only offered may never have been written, so it is offered anew.
+        to_bar = {one for one, life in lives.items() if life.phase is Phase.OFFERED or one in stops}
+        await self._interpret(await self._look(list(lives), to_bar))
 
     async def _look(
         self, attempts: Sequence[ScheduledAttempt], to_bar: Collection[ScheduledAttempt]
@@ -139,24 +173,28 @@ class PackedSweep:
         return cast(list[Sight], found)
 
     async def _give_up_unread(self, stops: Collection[ScheduledAttempt]) -> None:
-        """A mark that is still to be made cannot keep these from running. Their allocations' end does."""
-        if stops:
-            for allocation in self.allocations:
+        """With no mark to keep these from running, no allocation may be left, nor a job that calls for one."""
+        if not stops:
+            return
+        for allocation in self.allocations:
+            if allocation.life is not None:
                 self._target.queue.cancel(allocation, _NOT_NEEDED)
-        is_over = not any(one.life for one in self.allocations)
-        async for attempt in in_slices(stops if is_over else ()):
-            attempt.report(Ended({"cause": "cancelled", "message": "its files do not answer"}))
+        all_stop = all(one.life.stop for one in self.attempts if one.life)
+        if all_stop and not any(one.life for one in self.allocations):
+            async for attempt in in_slices(self.attempts):
+                attempt.report(Ended({"cause": "cancelled", "message": "its files do not answer"}))
 
     async def _interpret(self, sights: Sequence[Sight]) -> None:
         allocations = {one.serial: one for one in self.allocations}
-        last_serial, any_runs = (
-            self._ledger.last_serial(self._first_id),
-            any(one.life for one in self.allocations),
-        )
-        async for attempt, taker, receipt in in_slices(sights):
+        last_serial = self._ledger.last_serial(self._first_id)
+        any_runs = any(one.life for one in allocations.values())
+        async for attempt, taker, receipt, was_void in in_slices(sights):
             if (life := attempt.life) is None:
                 continue
             if taker.void:
+                if was_void and (life.phase is Phase.QUEUED or life.from_files):
+                    # A store from a backup does not know of a cancel, so the job must not start by itself.
+                    attempt.report(Held("held, since it may have been cancelled"))
                 attempt.report(NeverStarted())
                 continue
             serial = self._takers[attempt] = taker.allocation
@@ -184,9 +222,12 @@ class PackedSweep:
             attempt.report(
                 Acknowledged(allocation.native_id, f"taken by an allocation on {self._cluster.name}")
             )
-        if allocation.serial not in self._in_use and not allocation.contents.jobs:
+        if not self._has_taken_a_job(allocation):
             self._in_use.add(allocation.serial)
             self.setbacks.pop(allocation.pack, None)
+
+    def _has_taken_a_job(self, allocation: Allocation) -> bool:
+        return bool(allocation.contents.jobs) or allocation.serial in self._in_use
 
     async def _left_behind(self, attempt: ScheduledAttempt, receipt: Receipt) -> Receipt:
         """All that is known of an attempt whose shepherd has gone."""
@@ -206,9 +247,11 @@ class PackedSweep:
     def _settle(self, allocation: Allocation) -> None:
         batch = self._target.allocations[allocation.token].handle["batch"]
         stopped = self._stopped.pop(allocation.serial, None)
-        took_none = not allocation.contents.jobs and allocation.serial not in self._in_use
         was_accepted = bool(allocation.receipt)
-        if took_none and was_accepted and allocation.pack in self.waiting and stopped != _NOT_NEEDED:
+        if self._has_taken_a_job(allocation):
+            # Whatever kept others from starting beside it, one may start in its place.
+            self.setbacks.pop(allocation.pack, None)
+        elif was_accepted and allocation.pack in self.waiting and stopped != _NOT_NEEDED:
             before = self.setbacks[allocation.pack]
             self.setbacks[allocation.pack] = before.after(
                 allocation, batch, time.monotonic(), stopped is not None
@@ -225,9 +268,10 @@ class PackedSweep:
         ]
         self._surplus_since = min(self._surplus_since, time.monotonic()) if surplus else inf
         unwanted = surplus if time.monotonic() > self._surplus_since + _SURPLUS_SECONDS else []
-        for allocation in *unwanted, *filter(None, map(self.allocation_of, forced)):
-            if allocation.life is not None:
-                queue.cancel(allocation, _NOT_NEEDED)
+        for reason, some in (_HAS_STUCK_JOB, map(self.allocation_of, forced)), (_NOT_NEEDED, unwanted):
+            for allocation in some:
+                if allocation is not None and allocation.life is not None:
+                    queue.cancel(allocation, reason)
         self._stopped |= {
             one.serial: one.life.stop.reason for one in allocations if one.life and one.life.stop
         }
@@ -247,7 +291,6 @@ class PackedSweep:
                     continue
                 async for attempt in in_slices(barred):
                     attempt.report(Ended({**(setbacks.fault or {})}))
-                self.recount()
 
 
 def is_with_scheduler(allocation: Allocation) -> bool:

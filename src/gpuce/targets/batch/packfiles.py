@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpuce.model.attempt import Receipt
 from gpuce.model.job import StoredJob
 from gpuce.model.receipts import checked
+from gpuce.model.states import State
 from gpuce.shepherd import files, packfolder
 from gpuce.system import disk
 from gpuce.targets import jobfiles
@@ -25,13 +26,16 @@ class Sight(NamedTuple):
     taker: files.Taker
     # Without `ended_at`, it is progress.
     receipt: Receipt
+    # It was void before this look.
+    was_void: bool = False
 
 
-def offer(cluster: Cluster, jobs: list[StoredJob], is_last: bool) -> None:
-    """From now on, an allocation may take their attempts."""
+def offer(cluster: Cluster, jobs: list[StoredJob], is_last: bool, open_batches: Collection[str]) -> None:
+    """From now on, an allocation may take their attempts, and those of the other `open_batches` alone."""
     batch, _ = batchfolder.fill(cluster, jobs)
     disk.sync_folder(batch.folder)
     folder = pack_folder(os.path.dirname(batch.folder), pack_of(jobs[0].submission))
+    packfolder.remove_batches(folder, but=open_batches)
     packfolder.add_batch(folder, jobs[0].id, batch.tag, is_last)
 
 
@@ -44,10 +48,8 @@ def look(
     sights = []
     for attempt in attempts:
         try:
-            if attempt in to_bar:
-                _bar(cluster, attempt)
-            if (taker := files.taker(attempt.files)) is not None:
-                sights.append(Sight(attempt, taker, {} if taker.void else _receipt_of(attempt)))
+            if sight := _sight(cluster, attempt, attempt in to_bar):
+                sights.append(sight)
         except OSError:
             if not cluster.site.home.system:
                 raise
@@ -56,11 +58,23 @@ def look(
     return sights
 
 
-def _bar(cluster: Cluster, attempt: ScheduledAttempt) -> None:
-    jobfiles.provide(attempt.job, cluster.site.home)
-    if not files.void(attempt.files) and attempt.life is not None and attempt.life.stop is not None:
+def _sight(cluster: Cluster, attempt: ScheduledAttempt, bar: bool) -> Sight | None:
+    life, taker = attempt.life, files.taker(attempt.files)
+    if taker == files.VOID:
+        return Sight(attempt, files.VOID, {}, was_void=True)
+    if taker is None and attempt.job.state in (State.RUNNING, State.SUSPENDED):
+        taker = files.Taker()  # Its mark has been deleted.
+    if taker is None and bar:
+        jobfiles.provide(attempt.job, cluster.site.home)
+        if files.void(attempt.files):
+            return Sight(attempt, files.VOID, {})
+        taker = files.taker(attempt.files)
+    if taker is None:
+        return None
+    if bar and life is not None and life.stop is not None:
         with suppress(OSError):  # Its allocation is cancelled if it does not stop.
             files.ask_to_cancel(attempt.files)
+    return Sight(attempt, taker, _receipt_of(attempt))
 
 
 def _receipt_of(attempt: ScheduledAttempt) -> Receipt:

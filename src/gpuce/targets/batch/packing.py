@@ -18,9 +18,9 @@ _TRIES = 3
 _INTERRUPTIONS = "timeout", "preempted", "node_failure", "cancelled", "terminated"
 
 
-def most_at_once(spec: JobSpec) -> int:
+def most_at_once(spec: JobSpec, on_other_targets: int = 0) -> int:
     assert spec.pack is not None
-    return min(spec.pack, spec.max_running or spec.pack)
+    return min(spec.pack, spec.max_running - on_other_targets) if spec.max_running else spec.pack
 
 
 def ending_inside(receipt: Receipt, allocation: Receipt, target: str) -> Receipt:

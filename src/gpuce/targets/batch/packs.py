@@ -9,12 +9,19 @@ from itertools import groupby
 from gpuce.model.allocation import Allocation
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission, Wait
-from gpuce.model.life import NeverStarted, Queued
+from gpuce.model.life import NeverStarted, Phase, Queued
 from gpuce.model.states import State
 from gpuce.model.units import counted, format_duration
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch import packfiles, packing, taskfiles
-from gpuce.targets.batch.attempts import BatchHandle, ScheduledAttempt, pack_of, terms_of
+from gpuce.targets.batch.attempts import (
+    BatchHandle,
+    ScheduledAttempt,
+    allowed_time,
+    is_packed,
+    pack_of,
+    terms_of,
+)
 from gpuce.targets.batch.batches import MAX_ARRAY
 from gpuce.targets.batch.cluster import Cluster
 from gpuce.targets.batch.packedsweep import PackedSweep, WithFiles, is_with_scheduler
@@ -51,6 +58,13 @@ class Packs:
         sweep = self._if_known(submission)
         return sweep is not None and len(sweep.waiting.get(pack_of(submission), ())) >= MAX_ARRAY
 
+    def recover(self, attempt: ScheduledAttempt) -> None:
+        """For an allocation too, whose sweep may have no attempt left."""
+        sweep = self.of(attempt.job.submission)
+        if is_packed(attempt):
+            sweep.attempts.append(attempt)
+            sweep.noted.add(attempt)
+
     def expect(self, attempts: Sequence[ScheduledAttempt]) -> None:
         """They have just been opened, and are about to be offered."""
         sweep = self.of(attempts[0].job.submission)
@@ -60,7 +74,8 @@ class Packs:
     async def offer(self, attempts: list[ScheduledAttempt]) -> None:
         jobs = [attempt.job for attempt in attempts]
         is_last = not self._queue.ready_from(jobs[-1], 1)
-        await self._cluster.call_for(jobs[0], packfiles.offer, self._cluster, jobs, is_last)
+        batches = {one.handle["batch"] for one in self.of(jobs[0].submission).attempts if one.life}
+        await self._cluster.call_for(jobs[0], packfiles.offer, self._cluster, jobs, is_last, batches)
         async for attempt in in_slices(attempts):
             attempt.report(Queued(f"waiting for an allocation on {self._cluster.name}"))
 
@@ -68,6 +83,7 @@ class Packs:
         """With or without success."""
         sweep = self.of(attempts[0].job.submission)
         sweep.offering.difference_update(attempts)
+        sweep.noted.update(one for one in attempts if one.life and one.life.phase is Phase.OFFERED)
         sweep.recount()
 
     def withdraw(self, submission: Submission) -> None:
@@ -85,10 +101,8 @@ class Packs:
         for sweep in list(self._sweeps.get(uid, {}).values()):
             for pack, waiting in sweep.waiting.items():
                 job = waiting[0].job
-                room = packing.most_at_once(job.spec) - len(self._at_scheduler(job.submission))
-                count = min(room, len(waiting) - len(sweep.free(pack)))
-                setbacks = sweep.setbacks[pack]
-                if count > 0 and not setbacks.is_hopeless and time.monotonic() >= setbacks.pause_ends:
+                count = min(self._room(job.submission), len(waiting) - len(sweep.free(pack)))
+                if count > 0 and sweep.may_ask_for(pack):
                     yield self._next(job, pack, count)
 
     def explain(self, job: StoredJob) -> Wait:
@@ -120,9 +134,6 @@ class Packs:
             barred += await self.of(some[0].job.submission).take_back(some)
         return barred
 
-    def has_innocent_job(self, allocation: Allocation) -> bool:
-        return self.of(allocation.submission).has_innocent_job(allocation)
-
     async def change_time_limit(self, attempts: Sequence[ScheduledAttempt], seconds: float) -> None:
         for attempt in attempts:
             self._check_room(attempt, seconds)
@@ -136,7 +147,7 @@ class Packs:
             raise Refused(
                 f"job {job.id} runs for as long as its allocation does, so it cannot be given a --time"
             )
-        room = self._started_at(allocation) + (allocation.spec.time or 0) - started_at
+        room = self._started_at(allocation) + (allowed_time(allocation) or 0) - started_at
         if seconds > max(room, job.spec.time):
             raise Refused(
                 f"the allocation of job {job.id} has room for a --time of {format_duration(int(room))}"
@@ -147,6 +158,12 @@ class Packs:
 
     def _if_known(self, submission: Submission) -> PackedSweep | None:
         return self._sweeps.get(submission.owner.uid, {}).get(submission.id)
+
+    def _room(self, submission: Submission) -> int:
+        """Each target has its own `--pack`, and all share the sweep's `--max-running`."""
+        every = filter(is_with_scheduler, self._queue.allocations.of(submission.id))
+        elsewhere, spec = sum(one.spec.target != self._target.name for one in every), submission.spec
+        return packing.most_at_once(spec, elsewhere) - len(self._at_scheduler(submission))
 
     def _at_scheduler(self, submission: Submission) -> list[Allocation]:
         """Those that count towards its `--pack`. Another queue hands a long sweep over as several submissions."""

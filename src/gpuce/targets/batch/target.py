@@ -163,16 +163,18 @@ class BatchTarget(Target[BatchHandle]):
         job = attempt.job
         if is_packed(attempt):
             self._packs.of(job.submission).to_stop[attempt] = force
-        # An allocation that is no longer needed may have taken a job at the last moment.
-        elif not (isinstance(job, Allocation) and job.cancelling and self._packs.has_innocent_job(job)):
+        elif not (isinstance(job, Allocation) and self._packs.of(job.submission).is_needed_after_all(job)):
             self._followers.of(job.submission).stop(attempt, force)
 
     def recover(self, attempt: ScheduledAttempt) -> None:
         if is_packed(attempt) or isinstance(attempt.job, Allocation):
-            self._packs.of(attempt.job.submission).attempts += [attempt] * is_packed(attempt)
+            self._packs.recover(attempt)
 
     def give_up(self, attempt: ScheduledAttempt) -> None:
-        self._expect_news(attempt.job.submission)  # The scheduler gets a last chance.
+        if is_packed(attempt):
+            self._packs.of(attempt.job.submission).noted.add(attempt)
+        else:
+            self._expect_news(attempt.job.submission)  # The scheduler gets a last chance.
 
     def _expect_news(self, submission: Submission) -> None:
         self._followers.poller(submission).expect_news()
@@ -264,7 +266,7 @@ class BatchTarget(Target[BatchHandle]):
 
     async def details(self, job: StoredJob) -> list[str]:
         if job.spec.pack and job.state is State.WAITING:
-            job = next(iter(self.queue.allocations.of(job.submission.id)), job)
+            job = next(iter(self._packs.of(job.submission).allocations), job)
         await self._followers.of(job.submission).await_news(job)
         if job.state is not State.WAITING or job.native_id is None or job.stale:
             return []
