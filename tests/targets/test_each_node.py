@@ -56,6 +56,9 @@ def test_a_plug_ins_nodes_share_a_log_a_receipt_and_one_record(gpuce):
     gpuce("apel", "--site=S", "--records=accelerators", "--out", "out")
     (message,) = [path.read_text() for path in (gpuce.folder / "out").rglob("*") if path.is_file()]
     assert [record["Count"] for record in json.loads(message)["UsageRecords"]] == [2]
+    gpuce("apel", "--site=S", "--records=jobs", "--out", "jobs")
+    (message,) = [path.read_text() for path in (gpuce.folder / "jobs").rglob("*") if path.is_file()]
+    assert {"NodeCount: 2", "Processors: 2"} <= set(message.splitlines())
 
 
 def test_the_job_has_the_ending_of_the_node_that_failed_first(gpuce):

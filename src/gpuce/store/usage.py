@@ -56,7 +56,8 @@ def rows_of(job: StoredJob, target: str, kind: str, receipt: Receipt) -> list[tu
         queue=spec.queue,
         vo=owner.vo,
         subject=owner.subject,
-        cpus=spec.cpus and spec.cpus * spec.nodes,
+        # A job that names no CPUs still has one on each of its nodes.
+        cpus=(spec.cpus or 1) * spec.nodes if spec.cpus or spec.nodes > 1 else None,
         nodes=spec.nodes,
         cpu_seconds=receipt.get("cpu_seconds"),
         host_memory_bytes=receipt.get("host_memory_bytes"),
