@@ -1,10 +1,11 @@
 """Packed sweeps on the stand-in schedulers."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
+from gpuce.system import export
 from gpuce.testing.driver import eventually
 from tests.support.jobs import host_folder, lines, open_gate, starts, states
 from tests.support.packing import GATED
@@ -41,9 +42,18 @@ def running(gpuce, job):
     return gpuce.reach(job, "running")
 
 
-def at_scheduler(cluster):
-    with cluster.opened():
-        return [job for job in cluster.jobs if job.state != "ended"]
+@contextmanager
+def allocation_left_open(gpuce):
+    """The scheduler does not say that it has ended until the daemon has been stopped."""
+    qstat = "../cluster/bin/qstat"
+    real = (gpuce.folder / qstat).read_text()
+    gpuce.write(qstat, "#!/bin/sh\necho cannot connect to server >&2; exit 1\n", 0o755)
+    try:
+        yield
+        gpuce("daemon", "stop")
+    finally:
+        gpuce.write(qstat, real, 0o755)
+    gpuce("ls")
 
 
 def charged(gpuce, jobs):
@@ -97,27 +107,23 @@ def test_each_of_two_targets_has_allocations_of_its_own(gpuce):
 @pytest.mark.slow
 def test_a_job_that_waits_for_its_turn_is_moved_to_an_idle_target(gpuce, cluster):
     gpuce("drain", "other")
-    first, moved = packed(gpuce, 2, 1, on="torque,other")
-    running(gpuce, first)
+    # Both targets list the one card that is free, which only one of these jobs can have where it is.
+    jobs = packed(gpuce, 3, 1, on="torque,other")
+    running(gpuce, jobs[0])
     gpuce("undrain", "other")
-    # The card that is free counts for both targets, so this takes as long as a job is given to start.
-    assert eventually(lambda: starts(gpuce, moved), timeout=200) and gpuce.show(moved)["target"] == "other"
+    assert running(gpuce, jobs[2])["target"] == "other"
     open_gate(gpuce)
-    gpuce("wait", first, moved)
-    assert (starts(gpuce, first), starts(gpuce, moved)) == (1, 1)
+    gpuce("wait", *jobs)
+    assert [starts(gpuce, job) for job in jobs] == [1] * 3
 
 
 def test_an_allocation_that_outlasts_its_jobs_and_the_daemon_is_charged(gpuce):
     jobs = packed(gpuce, 2, 1)
     running(gpuce, jobs[0])
-    real = (gpuce.folder / "../cluster/bin/qstat").read_text()
-    gpuce.write("../cluster/bin/qstat", "#!/bin/sh\necho cannot connect to server >&2; exit 1\n", 0o755)
-    open_gate(gpuce)
-    gpuce("wait", *jobs)
-    gpuce("purge", jobs[0])
-    gpuce("daemon", "stop")
-    gpuce.write("../cluster/bin/qstat", real, 0o755)
-    gpuce("ls")
+    with allocation_left_open(gpuce):
+        open_gate(gpuce)
+        gpuce("wait", *jobs)
+        gpuce("purge", jobs[0])
     charged(gpuce, 2)
 
 
@@ -125,16 +131,12 @@ def test_an_allocation_that_outlasts_its_jobs_and_the_daemon_is_charged(gpuce):
 def test_a_key_is_free_once_its_sweep_is_purged_although_an_allocation_is_open(gpuce):
     jobs = packed(gpuce, 2, 1, "--key", "k")
     running(gpuce, jobs[0])
-    real = (gpuce.folder / "../cluster/bin/qstat").read_text()
-    gpuce.write("../cluster/bin/qstat", "#!/bin/sh\necho cannot connect to server >&2; exit 1\n", 0o755)
-    open_gate(gpuce)
-    gpuce("wait", *jobs)
-    gpuce("purge", *jobs)
-    again = gpuce.submit("--gpus", 0, "--key", "k", "true")
-    gpuce("wait", again)
-    gpuce("daemon", "stop")
-    gpuce.write("../cluster/bin/qstat", real, 0o755)
-    gpuce("ls")
+    with allocation_left_open(gpuce):
+        open_gate(gpuce)
+        gpuce("wait", *jobs)
+        gpuce("purge", *jobs)
+        again = gpuce.submit("--gpus", 0, "--key", "k", "true")
+        gpuce("wait", again)
     charged(gpuce, 3)
     eventually(lambda: not list(gpuce.home.glob(f"submissions/*/{jobs[0]}")), "its files to go")
     assert gpuce.submit("--gpus", 0, "--key", "k", "true") == again
@@ -142,12 +144,10 @@ def test_a_key_is_free_once_its_sweep_is_purged_although_an_allocation_is_open(g
 
 @pytest.mark.slow
 def test_refusals_beside_an_allocation_that_works_fail_no_job(gpuce, cluster):
-    gpuce.configure(f"[targets.torque]\n{QUICK}max_array = 1\nmax_queued = 1\n")
+    reconfigure(cluster, limit=1)
     jobs = packed(gpuce, 3, 2)
     running(gpuce, jobs[0])
     reconfigure(cluster, refusal="one job at a time")
-    gpuce.configure(f"[targets.torque]\n{QUICK}max_array = 1\n")
-    gpuce("ls")
     eventually(lambda: len(list(gpuce.home.glob("submissions/*/*/g*/script"))) >= 4, "three refusals")
     with cluster.opened():
         del cluster.site["refusal"]
@@ -161,6 +161,7 @@ def test_a_job_that_was_cancelled_after_a_backup_is_held_once_that_is_restored(g
     running(gpuce, first)
     gpuce("backup", "backup.zip")
     gpuce("cancel", cancelled)
+    gpuce.reach(cancelled, "cancelled")
     open_gate(gpuce)
     gpuce("wait", *jobs, status=1)
     charged(gpuce, 2)
@@ -189,6 +190,10 @@ def test_an_allocation_whose_row_is_damaged_is_found_again_after_a_repair(gpuce)
 
 @pytest.mark.slow
 def test_a_sweep_waits_for_the_schedulers_limit_on_jobs_and_for_other_jobs(gpuce, cluster):
+    reconfigure(cluster, limit=0)
+    assert "refused" in gpuce.refusal(
+        "submit", "--on", "torque", "--pack", 2, "--param", "n=1,2", "echo", "{n}"
+    )
     reconfigure(cluster, limit=1)
     before = packed(gpuce, 3, 2, "--gpus", 0)
     after = packed(gpuce, 3, 2, "--gpus", 0, "--after-each", f"sweep:{before[0]}")
@@ -198,16 +203,21 @@ def test_a_sweep_waits_for_the_schedulers_limit_on_jobs_and_for_other_jobs(gpuce
 
 
 @pytest.mark.slow
-def test_an_owners_forgeries_neither_keep_an_allocation_nor_change_its_charge(folder):
-    with site_with(folder, "torque") as (site, owner, cluster):
-        first, second = packed(owner, 2, 1, "--gpus", 0, "--grace", "1s")
+def test_a_site_stops_and_charges_an_allocation_on_its_export_whatever_its_owner_forges(folder):
+    export.prepare(shared := f"{folder}/export")
+    with site_with(folder, "torque", f'[system]\nshared_folder = "{shared}"\n') as (site, owner, cluster):
+        first, second = packed(owner, 2, 1, "--grace", "1s")
         running(owner, first)
-        forge_receipt(owner, second, seconds=1e8, devices=[{"kind": "gpu"}] * 50)
+        # No listing has shown so early a start, so only the scheduler's record can give it.
+        with cluster.opened():
+            cluster.jobs[0].started_at -= 100
+        forge_receipt(owner, second, seconds=1e6, devices=[{"kind": "gpu"}] * 50)
         owner.execute("rm", files_of(owner, first) + ".taken")
         site.root("cancel", first, second, status=None)
         assert owner.finish(first)["state"] == "cancelled"
-        eventually(lambda: not at_scheduler(cluster), "the allocation to end")
-        (run,) = eventually(
-            lambda: site.root.json("usage", "correct", "--on", "torque")["runs"], "the charge"
+        total = eventually(
+            lambda: (total := site.root.json("usage")["total"])["jobs"] and total, "the charge"
         )
-        assert site.root.json("usage")["total"]["gpu_hours"] == 0, run
+        with cluster.opened():
+            (allocation,) = cluster.jobs
+        assert round(3600 * total["gpu_hours"]) == int(allocation.ended_at) - int(allocation.started_at)

@@ -92,7 +92,7 @@ class PackedSweep:
         """Whether the pack's earlier allocations leave hope for another now."""
         own, setbacks = [one for one in self.allocations if one.pack == pack], self.setbacks[pack]
         # How one has ended counts only once it has been settled.
-        if any(one.life is None for one in own) or time.monotonic() < setbacks.pause_ends:
+        if any(one.life is None and one.receipt for one in own) or time.monotonic() < setbacks.pause_ends:
             return False
         return not setbacks.is_hopeless or any(map(self._has_taken_a_job, own))
 
@@ -132,7 +132,8 @@ class PackedSweep:
         """One round. No allocation ends during it, since its owner's follower sees to both."""
         ended = [one for one in self.allocations if one.life is None]
         patience = _INTERVALS_BETWEEN_SEARCHES * self._cluster.settings.poll_interval
-        due, stops, self.noted, self.to_stop = self.noted, self.to_stop, set(), {}
+        due, self.noted = self.noted, set()
+        stops = {one: self.to_stop.pop(one) for one in self.to_stop.keys() - self.offering}
         if ended or time.monotonic() > self._searched_at + patience:
             self._searched_at, due = time.monotonic(), set(self.attempts)
         if due or stops:
@@ -192,12 +193,16 @@ class PackedSweep:
             if (life := attempt.life) is None:
                 continue
             if taker.void:
-                if was_void and (life.phase is Phase.QUEUED or life.from_files):
+                is_foreseen = (
+                    life.stop or life.recall or (life.phase is Phase.OFFERED and not life.from_files)
+                )
+                if was_void and not is_foreseen:
                     # A store from a backup does not know of a cancel, so the job must not start by itself.
                     attempt.report(Held("held, since it may have been cancelled"))
                 attempt.report(NeverStarted())
                 continue
-            serial = self._takers[attempt] = taker.allocation
+            # Its owner may have changed its mark since.
+            serial = self._takers[attempt] = self._takers.get(attempt) or taker.allocation
             allocation = allocations.get(serial or 0)
             self._note_taking(attempt, allocation)
             is_known = serial is not None and serial <= last_serial
