@@ -102,7 +102,7 @@ class PackedSweep:
 
     def is_needed_after_all(self, allocation: StoredJob) -> bool:
         """One that is being stopped for want of jobs may have taken one at the last moment."""
-        stop = allocation.life and allocation.life.stop
+        stop = allocation.life.stop if allocation.life else None
         if stop is None or stop.reason != _NOT_NEEDED:
             return False
         inside = (one.life for one, serial in self._takers.items() if serial in (allocation.serial, None))
