@@ -7,6 +7,7 @@ import pytest
 
 from gpuce.system import export
 from gpuce.testing.driver import eventually
+from tests.support.hosts import StandinHosts
 from tests.support.jobs import host_folder, lines, open_gate, starts, states
 from tests.support.packing import GATED
 from tests.support.schedulers import lsf, pbs
@@ -200,6 +201,23 @@ def test_a_sweep_waits_for_the_schedulers_limit_on_jobs_and_for_other_jobs(gpuce
     open_gate(gpuce)
     gpuce("wait", *before, *after)
     assert [starts(gpuce, job) for job in before + after] == [1] * 6
+
+
+@pytest.mark.slow
+def test_through_a_host_it_is_the_hosts_target_that_packs(folder, nvml_library, cluster):
+    with closing(StandinHosts(folder, nvml_library)) as hosts:
+        cluster.install()
+        (hosts["box"].home / ".profile").write_text(f"PATH={folder}/cluster/bin:$PATH\n")
+        hosts["box"].there.configure(f"[targets.torque]\n{QUICK}")
+        hosts.add("box", on="torque")
+        hosts.connect("box")
+        jobs = packed(hosts.laptop, 6, 2, "--gpus", 0, on="box", line="echo $0 $GPUCE_JOB_ID | tee out.$0")
+        assert list(map(hosts.laptop.output, jobs)) == [f"{job} {job}\n" for job in jobs]
+        hosts.laptop("output", jobs[-1])
+        assert (hosts.laptop.folder / "out.6").read_text() == "6 6\n"
+        charged(hosts["box"].there, 6)
+        with cluster.opened():
+            assert len(cluster.jobs) <= 2
 
 
 @pytest.mark.slow
