@@ -54,17 +54,18 @@ class GpuceLauncher(Launcher):
         folder = Path(str(self._config.hydra.sweep.dir))
         folder.mkdir(parents=True, exist_ok=True)
         runs = [self._compose(overrides, n) for n, overrides in enumerate(job_overrides, initial_job_idx)]
-        futures = self._queue(runs)
+        sweeps: list[str] = []
         try:
-            log.info(f"Launched {len(runs)} jobs with gpuce, into {folder}")
+            futures = self._queue(runs, sweeps)
+            log.info(f"Launched {len(runs)} job{'s' * (len(runs) != 1)} with gpuce, into {folder}")
             for run, future in zip(runs, futures, strict=True):
                 overrides = " ".join(_overrides(run))
                 log.info(f"\t#{run.hydra.job.num} is job {future.job} : {overrides}")
             outcomes = list(map(_outcome, runs, futures))
         except KeyboardInterrupt:
-            left = " ".join(str(future.job) for future in futures if not future.done())
-            log.warning(f"The jobs go on. To stop them: gpuce cancel {left}")
-            raise
+            if sweeps:
+                log.warning(f"The jobs go on. To stop them: gpuce cancel {' '.join(sweeps)}")
+            sys.exit(130)  # A traceback would bury that.
         _bring_back([future.job for future in futures])
         return outcomes
 
@@ -75,8 +76,8 @@ class GpuceLauncher(Launcher):
             run.hydra.job.num = number
         return run
 
-    def _queue(self, runs: list[DictConfig]) -> list[gpuce.JobFuture[JobReturn]]:
-        """Runs that have the same options are one sweep. If any are refused, none is left in the queue."""
+    def _queue(self, runs: list[DictConfig], sweeps: list[str]) -> list[gpuce.JobFuture[JobReturn]]:
+        """Runs that have the same options are one sweep, which is added to `sweeps`. A refusal cancels them all."""
         alike = defaultdict(list)
         for run in runs:
             alike[repr(_options(run))].append(run)
@@ -86,6 +87,7 @@ class GpuceLauncher(Launcher):
             for group in alike.values():
                 pool = gpuce.Executor(**_options(group[0]))
                 queued = pool.sweep(function, group, params=_parameters(group))
+                sweeps.append(f"sweep:{queued[0].job}")
                 pool.shutdown(wait=False)
                 futures |= {run.hydra.job.num: future for run, future in zip(group, queued, strict=True)}
         except gpuce.GpuceError as error:
@@ -106,9 +108,9 @@ def _overrides(config: DictConfig, of: str = "task") -> list[str]:
 
 
 def _parameters(runs: list[DictConfig]) -> list[dict[str, str]]:
-    """The overrides, for `gpuce ls` and `gpuce why`. The executor has a use of its own for the name `call`."""
+    """The overrides, for `gpuce ls` and `gpuce why`."""
     rows = [dict(one.lstrip("+").partition("=")[::2] for one in _overrides(run)) for run in runs]
-    names = dict.fromkeys(name for row in rows for name in row if name != "call")
+    names = dict.fromkeys(name for row in rows for name in row)
     return [{name: row.get(name, "") for name in names} for row in rows]
 
 
@@ -133,6 +135,8 @@ def _runner(
         main = sys.modules["__main__"]
         main.__spec__ = None
         vars(main).pop("__file__", None)
+        if os.path.isfile(sys.argv[0]):  # A spawned child imports it, to find the script's functions.
+            main.__file__ = os.path.abspath(sys.argv[0])
         returned = run_job(
             hydra_context=context,
             task_function=task,

@@ -26,6 +26,13 @@ class RuleExecutor(RemoteExecutor):
             raise WorkflowError("--executor gpuce does not take --immediate-submit")
         self._client = gpuce.Client()
         self._shares_folders = cache(self._client.shares_folders)
+        if target := self.executor_settings.on:
+            try:
+                self._check(
+                    target
+                )  # Now, since Snakemake removes a job's old outputs before it submits the job.
+            except gpuce.GpuceError as error:
+                raise WorkflowError(f"--gpuce-on: {error}") from None
         # Snakemake's own list is empty during a status check, so a Ctrl-C then would find nothing to cancel.
         self._unfinished: set[int] = set()
         # Ctrl-C cannot come between a submission and its note in that set, since it only strikes the main thread.
@@ -68,12 +75,15 @@ class RuleExecutor(RemoteExecutor):
             while jobs:
                 jobs = sorted(set(jobs) - self._endings(jobs).keys())
 
+    def _check(self, target: str | None) -> None:
+        if not self._shares_folders(target):
+            where = target or "the default target"
+            raise gpuce.Refused(f"Snakemake needs this machine's folders, which jobs on {where} do not see")
+
     def _submit(self, job: JobExecutorInterface, line: str) -> gpuce.Job:
         options = {"name": _name_of(job), "on": self.executor_settings.on}
         options |= job_options(dict(job.resources.items()), job.threads)
-        if not self._shares_folders(options["on"]):
-            where = options["on"] or "the default target"
-            raise gpuce.Refused(f"Snakemake needs this machine's folders, which jobs on {where} do not see")
+        self._check(options["on"])
         variables = [f"{name}={value}" for name, value in self.envvars().items()]
         options["env"] = [*variables, options["env"]] if "env" in options else variables
         queued = self._client.submit(["bash", "-c", line], **options)

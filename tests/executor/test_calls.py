@@ -25,7 +25,8 @@ def test_a_scripts_calls_run_here_under_its_python_and_their_files_are_private_a
 
 
 def test_a_clean_environment_keeps_the_python_and_a_sandbox_keeps_the_modules(gpuce):
-    folder, python = make_calls(gpuce, clean_env=True, output="*")
+    gpuce.configure("[defaults]\nclean_env = true")
+    folder, python = make_calls(gpuce, output="*")
     assert folder.endswith("/work") and python == sys.executable
 
 
@@ -219,3 +220,20 @@ def test_a_class_that_a_later_caller_has_imported_under_the_same_name_is_not_tak
     gpuce.execute(sys.executable, "-c", first)
     later = "import gpuce; from pathlib import Path; print(type(gpuce.Executor().future(1).result()))"
     assert gpuce.execute(sys.executable, "-c", later).stdout == "<class '__main__.Path'>\n"
+
+
+def test_a_call_may_use_plain_pickle_on_what_its_script_defines(gpuce):
+    script = """
+import functools, multiprocessing, pickle, gpuce
+class Net: pass
+def logged(function):
+    return functools.wraps(function)(lambda x: function(x))
+@logged
+def square(x): return x * x
+def train():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.map(square, [3]), pickle.dumps(Net())
+squares, saved = gpuce.Executor().submit(train).result()
+print(squares, type(pickle.loads(saved)) is Net)
+"""
+    assert gpuce.execute(sys.executable, "-", input=script).stdout == "[9] True\n"

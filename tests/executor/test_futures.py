@@ -83,7 +83,11 @@ def test_maps_timeout_counts_from_its_call_and_cancels_what_has_not_started(make
 def test_a_sweep_has_a_future_and_labels_for_each_call(pool, client):
     bad, good = pool.sweep(divmod, [1, 7], [0, 2], params=[{"by": 0}, {"by": 2}])
     assert isinstance(bad.exception(), ZeroDivisionError) and good.result() == (3, 1)
-    assert client.job(good.job).params == {"call": "1", "by": "2"}
+    assert client.job(good.job).params == {"by": "2"}
+    (failures,) = client.why_all("sweep:1")["failures"]
+    assert [(one["name"], one["values"]) for one in failures["params"]] == [("by", ["0"])]
+    with pytest.raises(Refused, match="it is a function call"):
+        client.job_file(good.job)
     with pytest.raises(Refused, match="each of the 2 calls"):
         pool.sweep(abs, [1, 2], params=[{}])
 
@@ -218,7 +222,11 @@ def test_futures_fail_once_their_jobs_can_no_longer_be_asked_about(pool, monkeyp
 
 
 def test_wrong_options_are_refused_before_any_call():
-    for options, complaint in ({"gpu": 1}, "did you mean gpus"), ({"time": "soon"}, "time"):
+    for options, complaint in (
+        ({"gpu": 1}, "did you mean gpus"),
+        ({"time": "soon"}, "time"),
+        ({"max_workers": 2}, "max_running limits"),
+    ):
         with pytest.raises(Refused, match=complaint):
             Executor(**options)
 

@@ -53,6 +53,23 @@ def main(config):
 
 main()
 """
+PICKLING_APP = """
+import multiprocessing, pickle
+import hydra
+
+class Net: pass
+
+def square(x):
+    return x * x
+
+@hydra.main(version_base=None, config_path=".", config_name="config")
+def main(config):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(square, [config.x]), type(pickle.loads(pickle.dumps(Net()))) is Net)
+
+if __name__ == "__main__":
+    main()
+"""
 
 
 def with_app(driver):
@@ -115,7 +132,7 @@ def test_runs_go_on_after_ctrl_c_with_the_config_and_the_snapshot_that_they_were
         assert any("#1 is job 3" in line for line in multirun.stdout)
         multirun.send_signal(signal.SIGINT)
         said = multirun.stdout.read()
-    assert multirun.returncode != 0 and "The jobs go on. To stop them: gpuce cancel 2 3" in said
+    assert multirun.returncode == 130 and "The jobs go on. To stop them: gpuce cancel sweep:2" in said
     gpuce.write("config.yaml", CONFIG.replace("early", "late"))
     gpuce("cancel", first)
     assert [gpuce.finish(job)["state"] for job in (2, 3)] == ["succeeded"] * 2
@@ -126,6 +143,12 @@ def test_a_run_that_starts_its_script_again_gets_that_run_and_no_new_multirun(gp
     gpuce.write("app.py", RESTARTING_APP)
     gpuce.execute("python", "app.py", "--config-name", "config", *MULTIRUN[2:], "x=5,6", "word='a ${x}'")
     assert [gpuce.output(job["id"]) for job in jobs(gpuce)] == [f"0 {x} a {x}\n1 {x} a {x}\n" for x in (5, 6)]
+
+
+def test_a_run_may_pickle_and_spawn_what_its_script_defines(gpuce):
+    gpuce.write("app.py", PICKLING_APP)
+    gpuce.execute(*MULTIRUN, "x=3")
+    assert gpuce.output(1) == "[9] True\n"
 
 
 def test_the_optuna_sweeper_gets_each_value_and_goes_on_after_a_crash(gpuce):

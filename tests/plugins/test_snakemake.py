@@ -213,3 +213,10 @@ def test_immediate_submit_is_refused(gpuce):
     gpuce.write("Snakefile", GATED)
     said = gpuce.execute(*SNAKEMAKE, "--immediate-submit", "--notemp", status=1).stderr
     assert "--executor gpuce does not take --immediate-submit" in said
+
+
+def test_a_misspelt_target_is_refused_before_any_old_output_is_removed(gpuce):
+    gpuce.write("Snakefile", GATED)
+    old = gpuce.write("a.txt", "")
+    said = gpuce.execute(*SNAKEMAKE, "--forceall", "--gpuce-on", "slrum", status=1).stderr
+    assert "--gpuce-on: " in said and "slrum" in said and old.exists()

@@ -2,6 +2,9 @@
 
 # A payload's name among the files that are copied or sent, and a reply's among the outputs that can be fetched.
 PAYLOAD, REPLY = ".gpuce-payload", ".gpuce-reply"
+# It names the caller's Python.
+# A job inherits it just where it shares the caller's folders: not on a host, in a container or by file transfer.
+PYTHON = "GPUCE_PYTHON"
 # How the temporary file of an executor's call is named.
 CALL_PREFIX = "gpuce-call-"
 # Of either.

@@ -6,7 +6,7 @@ import json
 import os
 from contextlib import suppress
 
-from gpuce.model.payloads import REPLY
+from gpuce.model.payloads import PYTHON, REPLY
 from gpuce.shepherd.steps import Failure, Step
 from gpuce.system.context import CHANGES
 
@@ -30,6 +30,10 @@ class Payload(Step):
         self._reply = reply
         attempt.folders += [payload, reply]
         paths = {"GPUCE_PAYLOAD": payload, "GPUCE_REPLY": reply}
+        spec, context = attempt.order["spec"], attempt.context
+        if "clean_env" in spec and "image" not in spec and PYTHON not in context.get("named", {}):
+            # Even so, a function is to be called by its caller's Python.
+            paths |= {PYTHON: python} if (python := context["environ"].get(PYTHON)) else {}
         # Jobs that this one submits are not to inherit them.
         changes = {**json.loads(attempt.variables[CHANGES] or "{}"), **dict.fromkeys(paths, (None, None))}
         attempt.variables.update({**paths, CHANGES: json.dumps(changes, separators=(",", ":"))})

@@ -24,11 +24,10 @@ from gpuce.client import Client, Job, _canonical, _ids, _plain
 from gpuce.client.executor.following import FutureFollower
 from gpuce.client.executor.futures import JobFailed, JobFuture
 from gpuce.client.executor.pickling import Chunk, write_payload
-from gpuce.client.executor.runner import PYTHON
 from gpuce.client.executor.zipapp import COMMAND
 from gpuce.formats.options import parse_options
 from gpuce.model.errors import Forbidden, Refused
-from gpuce.model.payloads import CALL_PREFIX
+from gpuce.model.payloads import CALL_PREFIX, HIDDEN_CALL, PYTHON
 from gpuce.submitting import submission
 
 __all__ = ["Executor", "JobFailed", "JobFuture"]
@@ -36,8 +35,6 @@ __all__ = ["Executor", "JobFailed", "JobFuture"]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The parameter that tells a sweep's job which of the payload's calls is its own.
-_CALL = "call"
 _ONLY_FOR_SWEEPS = "pack", "pack_time", "max_running"
 
 
@@ -49,6 +46,8 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, *, client: Client | None = None, **options: Unpack[JobOptions]) -> None:
+        if "max_workers" in dict(options):
+            raise Refused("there are no workers, since each call is a job; max_running limits a map's jobs")
         self._client, self._options = client or Client(), _canonical(options)
         parse_options(self._options)
         if "payload" in self._options:
@@ -155,12 +154,14 @@ class Executor(concurrent.futures.Executor):
             payload = cast(BinaryIO, temporary.file)
             if not (count := write_payload(payload, function, chunks, in_chunks, cwd)):
                 return []
+            # This parameter tells a sweep's job which of the payload's calls is its own.
+            call = HIDDEN_CALL if rows and any(rows) else "call"
             request = submission(
                 {**self._client._environ(), PYTHON: sys.executable},
-                command=[*COMMAND, f"{{{_CALL}}}" if is_sweep else "0"],
+                command=[*COMMAND, f"{{{call}}}" if is_sweep else "0"],
                 options={**self._options_for(function, payload, is_sweep), "payload": temporary.name},
-                params={_CALL: f"0..{count - 1}"} if is_sweep and rows is None else None,
-                table=None if rows is None else _numbered(rows, count),
+                params={call: f"0..{count - 1}"} if is_sweep and rows is None else None,
+                table=None if rows is None else _numbered(rows, count, call),
                 spelling={"payload": "an Executor's call"},
             )
             with self._submitting, self._client._connect() as connection:
@@ -175,8 +176,6 @@ class Executor(concurrent.futures.Executor):
         options: Options = {"name": _name_of(function), **self._options}
         if not is_sweep:
             options = {name: value for name, value in options.items() if name not in _ONLY_FOR_SWEEPS}
-        if options.get("clean_env") and "image" not in options:
-            options["env"] = [f"{PYTHON}={sys.executable}", *options.get("env", ())]
         if "key" in options:
             # Another call under the same key must not get this one's result.
             payload.seek(0)
@@ -213,7 +212,7 @@ def _chunks(iterables: tuple[Iterable[Any], ...], size: int) -> Iterator[Chunk]:
         yield chunk
 
 
-def _numbered(rows: list[dict[str, Value]], count: int) -> list[dict[str, Value]]:
-    if len(rows) != count or not all(isinstance(row, dict) and _CALL not in row for row in rows):
-        raise Refused(f"params needs a dictionary for each of the {count:,} calls, without the key {_CALL!r}")
-    return [{_CALL: number, **row} for number, row in enumerate(rows)]
+def _numbered(rows: list[dict[str, Value]], count: int, call: str) -> list[dict[str, Value]]:
+    if len(rows) != count or not all(isinstance(row, dict) and call not in row for row in rows):
+        raise Refused(f"params needs a dictionary for each of the {count:,} calls, without the key {call!r}")
+    return [{call: number, **row} for number, row in enumerate(rows)]

@@ -11,6 +11,8 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Iterable
+from types import FunctionType
 from typing import Any, BinaryIO, TypedDict
 
 import cloudpickle
@@ -18,8 +20,6 @@ import cloudpickle
 # This module's name in a job, which may import gpuce itself.
 NAME = "gpuce_runner"
 PLACE_BYTES = 8
-# A job inherits it just where it shares the caller's folders: not on a host, in a container or by file transfer.
-PYTHON = "GPUCE_PYTHON"
 
 
 class Surroundings(TypedDict):
@@ -85,14 +85,27 @@ def _part(payload: str, number: int) -> Any:
     with open(payload, "rb") as file:
         file.seek(int.from_bytes(file.read(PLACE_BYTES)) + number * PLACE_BYTES)
         file.seek(int.from_bytes(file.read(PLACE_BYTES)))
-        return pickle.load(file)
+        unpickler = pickle.Unpickler(file)
+        part = unpickler.load()
+    _publish(unpickler.memo.copy().values())
+    return part
+
+
+def _publish(loaded: Iterable[object]) -> None:
+    """Plain pickle, as in `torch.save` or a `Pool`, looks in `__main__` for what the caller's script defines."""
+    for one in loaded:
+        if type(one) is FunctionType or issubclass(type(one), type):
+            defined: Any = one
+            if defined.__module__ == "__main__" and defined.__qualname__.isidentifier():
+                # A wrapper comes before the function whose name it has taken.
+                vars(sys.modules["__main__"]).setdefault(defined.__qualname__, defined)
 
 
 def _search_path(caller: Surroundings, ours: list[str]) -> list[str]:
     # In a copy of the project, its modules lie where they did, as seen from the job's folder.
     in_copy = [os.path.abspath(os.path.relpath(entry, caller["cwd"])) for entry in caller["own_path"]]
     first = [] if os.getcwd() == caller["cwd"] else list(filter(_is_ours, in_copy))
-    if sys.executable == caller["python"] == os.environ.get(PYTHON):
+    if sys.executable == caller["python"] == os.environ.get("GPUCE_PYTHON"):
         return list(dict.fromkeys([*first, *caller["path"], *ours]))
     return [*first, *filter(_is_ours, caller["own_path"]), *ours]
 

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from gpuce.client.executor import runner
-from gpuce.client.executor.runner import PYTHON
+from gpuce.model.payloads import PYTHON
 
 _VERSION = "{}.{}".format(*sys.version_info)
 COMMAND = (
