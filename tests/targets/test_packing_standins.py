@@ -1,6 +1,7 @@
 """Packed sweeps on the stand-in schedulers."""
 
 import sqlite3
+import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -93,6 +94,20 @@ def test_a_cancelled_job_does_not_run_once_it_has_been_purged(gpuce, options):
     open_gate(gpuce)
     gpuce("wait", first, last)
     assert [starts(gpuce, job) for job in (first, purged, last)] == [1, 0, 1]
+
+
+@pytest.mark.slow
+def test_a_sites_time_limit_and_a_planned_drain_are_held_against_the_allocation(folder):
+    with site_with(folder, "torque", '[limits]\ntime = "2h"\n') as (site, owner, _):
+        sweep = "submit", "--on", "torque", "--pack", 2, "--param", "n=1,2"
+        assert "walltime=02:0" in owner(*sweep, "--dry-run", "echo", "{n}").stdout
+        assert "--time must be shorter" in owner.refusal(*sweep, "--time", "2h", "echo", "{n}")
+        in_an_hour = time.strftime("%Y-%m-%dT%H:%M+00:00", time.gmtime(time.time() + 3600))
+        site.root("drain", "torque", "--at", in_an_hour)
+        jobs = packed(owner, 2, 1, "--time", "1m", line="true")
+        eventually(lambda: "whose --pack-time ends sooner" in owner.show(jobs[0])["reason"], "its reason")
+        owner("update", *jobs, "--pack-time", "10m")
+        owner("wait", *jobs)
 
 
 def test_each_of_two_targets_has_allocations_of_its_own(gpuce):

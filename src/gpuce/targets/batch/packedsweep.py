@@ -27,7 +27,7 @@ from gpuce.model.life import (
     Started,
     Suspended,
 )
-from gpuce.model.states import State
+from gpuce.model.states import UNSTARTED, State
 from gpuce.shepherd.packer import may_be_schedulers_doing
 from gpuce.system.slices import in_slices
 from gpuce.targets import workspaces
@@ -105,7 +105,9 @@ class PackedSweep:
         stop = allocation.life.stop if allocation.life else None
         if stop is None or stop.reason != _NOT_NEEDED:
             return False
-        inside = (one.life for one, serial in self._takers.items() if serial in (allocation.serial, None))
+        # A mark that was made on a full disk names no allocation, so it may be any that has started.
+        own = {allocation.serial} if allocation.state in UNSTARTED else {allocation.serial, None}
+        inside = (one.life for one, serial in self._takers.items() if serial in own)
         return any(life is not None and life.stop is None for life in inside)
 
     def recount(self) -> None:
