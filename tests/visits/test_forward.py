@@ -1,7 +1,9 @@
 """`gpuce forward` to a job on this machine."""
 
+import os
 import random
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +13,7 @@ import pytest
 from gpuce.system import loopback
 from gpuce.testing.driver import eventually
 from tests.support import needs
-from tests.support.visiting import address_of, answer_for, echoing, greeted, started, waiting_job
+from tests.support.visiting import ECHO, address_of, answer_for, echoing, greeted, started, waiting_job
 
 
 def echoed(port, data):
@@ -83,6 +85,7 @@ def test_a_port_that_cannot_be_had_is_refused(gpuce):
     own = eventually(lambda: gpuce.show(job)["port"], "its port")
     assert "is the job's own on this machine" in gpuce.refusal("forward", job, "--port", own)
     assert "up to 65535" in gpuce.refusal("forward", job, "--port", 65536)
+    assert "always its $GPUCE_PORT" in gpuce.refusal("forward", job, "--port", "8888:8888")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "it is in use" in gpuce.refusal("forward", job, "--port", taken.getsockname()[1])
 
@@ -93,6 +96,29 @@ def test_the_port_answers_no_other_user(gpuce, make_driver):
         port = address_of(forward)["port"]
         assert (answer_for(stranger, port), answer_for(gpuce, port)) == ("", "1hello")
         assert any("turned away a connection" in line for line in forward.stderr)
+
+
+def test_another_users_server_on_the_jobs_port_is_sent_nothing(gpuce, make_driver):
+    stranger = make_driver(prefix=needs.as_user(1))
+    job = gpuce.submit(*echoing("gate"))
+    with started(gpuce, "forward", job, "--json") as forward:
+        address = address_of(forward)
+        pretence = "env", "GPUCE_ATTEMPT=X", f"GPUCE_PORT={address['job_port']}", sys.executable, "-ISc", ECHO
+        with stranger.spawn(*pretence) as squatter:
+            try:
+                eventually(lambda: list(loopback.servers(address["job_port"])) == [("127.0.0.1", 1)])
+                connection = socket.create_connection(("127.0.0.1", address["port"]))
+                assert any("to listen on its $GPUCE_PORT" in line for line in forward.stderr)
+            finally:
+                squatter.kill()
+        with connection:
+            gpuce.write("gate", "")
+            assert connection.recv(1) == b"1"
+
+
+def test_a_server_is_found_at_whichever_address_it_has():
+    with socket.create_server(("127.0.0.7", 0)) as server:
+        assert ("127.0.0.7", os.geteuid()) in loopback.servers(server.getsockname()[1])
 
 
 @pytest.mark.parametrize("linux", [True, False])

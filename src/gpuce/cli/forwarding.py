@@ -13,6 +13,7 @@ from itertools import count
 from gpuce.cli.output import note
 from gpuce.cli.visiting import Stay, Visitor
 from gpuce.model.errors import GpuceError, Refused, Unreachable
+from gpuce.model.visits import JOB_PORTS
 from gpuce.system import door, loopback
 from gpuce.system.splicing import SocketEnd
 
@@ -66,7 +67,8 @@ class Forwarder:
 
     def _open(self, theirs: int, is_here: bool) -> ForwardedPort:
         """The job's own number is best, since the links that its server prints then work as they are."""
-        if self._port is None and not is_here and 0 < theirs < 1 << 16:
+        # A host that could name any port could stand in for a service of ours, such as a database.
+        if self._port is None and not is_here and theirs in JOB_PORTS:
             with suppress(Refused):
                 self._port = ForwardedPort(theirs)
         self._port = self._port or ForwardedPort(0)
@@ -86,9 +88,9 @@ class ForwardedPort:
         try:
             self._listener = socket.create_server((loopback.ADDRESS, number), backlog=socket.SOMAXCONN)
         except OSError as error:
-            why = "it is in use" if error.errno == errno.EADDRINUSE else "only root may have it"
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
+            why = "it is in use" if error.errno == errno.EADDRINUSE else "only root may have it"
             raise Refused(
                 f"cannot listen on port {number}, since {why}; choose another with --port"
             ) from None

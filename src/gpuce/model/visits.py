@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+# What a job's `GPUCE_PORT` is chosen from.
+JOB_PORTS = range(20000, 29000)
+
 
 class VisitCommand(TypedDict):
     """Its strands are numbered as its descriptors are."""

@@ -18,6 +18,7 @@ from gpuce.model.device import Device
 from gpuce.model.placeholders import ARRAY_JOB, expand
 from gpuce.model.users import user_name
 from gpuce.model.variables import referred_to, unset_warning
+from gpuce.model.visits import JOB_PORTS
 from gpuce.shepherd import answers
 from gpuce.shepherd.steps import Failure
 from gpuce.system.context import CHANGES
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from gpuce.shepherd.attempt import Attempt
 
 # Below the range from which the kernel picks ports for outgoing connections.
-_PORTS = range(20000, 29000)
 # What a job may get from gpuce, beside its vendor's masks.
 OWN_NAMES = (
     *("GPUCE_JOB_ID", "GPUCE_ATTEMPT", "GPUCE_PORT", "GPUCE_RESULT", "GPUCE_DONE", "GPUCE_DEADLINE"),
@@ -47,8 +47,8 @@ class Port:
         self._claim: socket.socket | None = None
 
     def free(self) -> int | None:
-        for _ in _PORTS:
-            port = _PORTS[self._number % len(_PORTS)]
+        for _ in JOB_PORTS:
+            port = JOB_PORTS[self._number % len(JOB_PORTS)]
             self._claim = self._claim or claims.take(f"port/{port}")
             if self._claim is not None and _can_bind(port):
                 return port

@@ -6,12 +6,15 @@ command that runs `relay` on the node.
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import signal
 import socket
 import threading
 import time
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuce.system import tree
@@ -24,10 +27,11 @@ OPENED, SHUT = b"\0gpuce: door open\0", b"\0gpuce: door shut\0"
 # Each try costs the scheduler a step, so the relay waits a little for a job that is just starting.
 _RELAYS_PATIENCE = 10.0
 _PIECE = 1 << 18
+_BACKLOG = 128
 
 
 def name_of(token: str, which: str) -> str:
-    """Anyone on the node can list these, so it does not give the attempt's token away."""
+    """It is no secret, since anyone on the node can list these."""
     return f"{zlib.crc32(token.encode()):08x}.{token.partition('.')[2]}.{which}"
 
 
@@ -40,11 +44,16 @@ def place() -> str:
 
 
 def listen(name: str) -> socket.socket:
-    """It does not block. Raises OSError if the name is taken."""
+    """It does not block. Anyone can take a name first, and then it has one that starts so and cannot be foreseen."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
-        listener.bind(_address(name))
-        listener.listen()
+        try:
+            listener.bind(_address(name))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            listener.bind(_address(f"{name}/{os.urandom(8).hex()}"))
+        listener.listen(_BACKLOG)
     except OSError:
         listener.close()
         raise
@@ -54,18 +63,23 @@ def listen(name: str) -> socket.socket:
 def admit(listener: socket.socket) -> socket.socket | None:
     """The next of our own user's connections, if one is waiting. Anyone else's is closed, even root's."""
     with suppress(OSError):
-        while not _is_own(visitor := listener.accept()[0]):
+        # No more than can have been waiting, or a stream of strangers would keep the shepherd from its job.
+        for _ in range(_BACKLOG + 1):
+            if _is_own(visitor := listener.accept()[0]):
+                return visitor
             visitor.close()
-        return visitor
     return None
 
 
 def knock(name: str) -> socket.socket | None:
     """None unless a process of our own user's listens there."""
-    door = socket.socket(socket.AF_UNIX)
-    if door.connect_ex(_address(name)) == 0 and _is_own(door):
-        return door
-    door.close()
+    for candidate in _names_like(name):
+        # A stranger's socket might never answer.
+        door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        if door.connect_ex(_address(candidate)) == 0 and _is_own(door):
+            door.setblocking(True)
+            return door
+        door.close()
     return None
 
 
@@ -95,6 +109,13 @@ def _copy_input(door: socket.socket) -> None:
             door.sendall(data)
     with suppress(OSError):
         door.shutdown(socket.SHUT_RDWR)
+
+
+def _names_like(name: str) -> Iterator[str]:
+    """Those that `listen` may have taken for it."""
+    yield name
+    with suppress(OSError), open("/proc/self/net/unix", encoding="latin-1") as table:
+        yield from set(re.findall(rf"/({re.escape(name)}/[0-9a-f]{{16}})$", table.read(), re.M))
 
 
 def _address(name: str) -> str:

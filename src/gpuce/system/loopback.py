@@ -1,4 +1,4 @@
-"""Whose a TCP connection on this machine's loopback is. Unlike a Unix socket's, its other end does not say."""
+"""Whose a TCP connection or server on this machine is. Unlike a Unix socket's, its other end does not say."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuce.system.portability import is_linux
@@ -18,6 +19,8 @@ _HEADER = struct.Struct("=IHHII")
 _QUESTION = struct.Struct("=BBxxI36sIII")
 _ANSWER = struct.Struct("=4x4s56xII")
 _LSOF_SECONDS = 10
+_LISTENING = "0A"
+_OF_ANY = {"0.0.0.0": ADDRESS, "::": "::1"}
 
 
 def is_own(connection: socket.socket) -> bool:
@@ -30,6 +33,21 @@ def is_own(connection: socket.socket) -> bool:
         return _by_lsof(theirs, ours)
     except (OSError, subprocess.SubprocessError):
         return False
+
+
+def servers(port: int) -> Iterator[tuple[str, int]]:
+    """For each socket that listens on it, an address that reaches it, and its uid. For Linux."""
+    for family, table in (socket.AF_INET, "tcp"), (socket.AF_INET6, "tcp6"):
+        with suppress(OSError), open(f"/proc/self/net/{table}") as rows:
+            rows.readline()
+            for _, local, _, state, _, _, _, uid, *_ in map(str.split, rows):
+                if state != _LISTENING:
+                    break  # Those come first, and the rest are slow to list.
+                digits, _, number = local.partition(":")
+                if int(number, 16) == port:
+                    words = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
+                    host = socket.inet_ntop(family, struct.pack(f"={len(words)}I", *words))
+                    yield _OF_ANY.get(host, host), int(uid)
 
 
 def _by_kernel(theirs: tuple[str, int], ours: tuple[str, int]) -> bool:

@@ -15,15 +15,21 @@ from gpuce.model.errors import Refused
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.description = (
         "Bring a job's $GPUCE_PORT to this machine's loopback, for your own programs only, and print its\n"
-        "address. Waits for the job to start, and goes on until it has ended."
+        "address. The job's server must listen on that port. Waits for the job to start, and goes on until\n"
+        "it has ended."
     )
     parser.examples("gpuce forward 12", "gpuce forward 12 --port 8888")
     parser.add_argument("id", metavar="ID", help="one of your jobs")
-    parser.add_argument("--port", type=int, metavar="N", help="default: the job's own number, if it is free")
+    parser.add_argument(
+        "--port", metavar="N", help="the port here; default: the job's own number, if it is free"
+    )
     parser.add_json()
     parsed = parser.parse(arguments)
-    if not 0 <= (parsed.port or 0) <= 65535:
-        raise Refused(f"--port takes a number up to 65535, or 0 for any that is free, not {parsed.port}")
+    if parsed.port is not None and not (parsed.port.isdecimal() and float(parsed.port) <= 65535):
+        raise Refused(
+            f"--port takes this machine's port, up to 65535 or 0 for any that is free, not {parsed.port}; "
+            "the job's is always its $GPUCE_PORT"
+        )
 
     from gpuce.cli.forwarding import Forwarder
     from gpuce.cli.visiting import Visitor
@@ -37,6 +43,6 @@ def main(parser: Parser, arguments: list[str]) -> int:
         sys.stdout.flush()
 
     visitor = Visitor(open_connection(), parsed.id)
-    has_run = Forwarder(visitor, parsed.port, announce).until_the_end()
+    has_run = Forwarder(visitor, None if parsed.port is None else int(parsed.port), announce).until_the_end()
     note(state_in_words(visitor.job))
     return 0 if has_run else 1

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from gpuce.model.users import user_name
 from gpuce.model.visits import FromVisit, ToVisit
 from gpuce.shepherd.steps import Failure
-from gpuce.system import door
+from gpuce.system import door, loopback
 from gpuce.system.splicing import SocketEnd
 from gpuce.system.strands import Braid, Strand
 
@@ -51,8 +52,10 @@ def _carry(port: int, braid: Braid, strand: Strand, number: int) -> None:
 
 
 def _connect(port: int) -> socket.socket | None:
-    """A server may listen on either loopback, or on its node's own address alone."""
-    for host in "127.0.0.1", "::1", os.uname().nodename:
-        with suppress(OSError, UnicodeError):
-            return socket.create_connection((host, port))
+    """Any user of the node can listen on the port, and would be sent the owner's cookies and tokens."""
+    for host, uid in loopback.servers(port):
+        # A container's server may be root's, or have one of the uids that name nobody.
+        if uid in (0, os.geteuid()) or user_name(uid) == str(uid):
+            with suppress(OSError):
+                return socket.create_connection((host, port))
     return None
