@@ -156,11 +156,13 @@ def test_behind_a_login_node_slurm_gives_a_shell_and_a_pipe(real_hosts_and_slurm
 
 
 @pytest.mark.lab
-def test_behind_a_login_node_a_silent_link_ends_a_job_that_has_our_terminal(real_hosts_and_slurm):
+def test_behind_a_login_node_a_silent_link_ends_an_interactive_job(real_hosts_and_slurm):
     login, laptop = real_hosts_and_slurm.add("login", on="slurm"), real_hosts_and_slurm.laptop
-    words = "--on", "login", "--env", "GPUCE_TERMINAL_WAIT=25s", "--", "sh", "-c", shells.IDLE
+    words = "--on", "login", "--env", "GPUCE_TERMINAL_WAIT=25s", "--env", "PS1=ready", "--", "sh"
     with shells.typed(laptop, *words) as keyboard:
         keyboard.expect("ready")
+        keyboard.type("echo a''sleep; exec sleep 900\r")
+        keyboard.expect("asleep")
         login.cut()
         job = login.there.finish(1)
         login.mend()

@@ -149,10 +149,27 @@ def test_a_retry_does_not_run_on_what_is_left_of_a_pipe(plug_in):
 def test_a_killed_run_leaves_no_interactive_job(plug_in, waits):
     if waits:
         plug_in.write("full", "")
-    with typed(plug_in, "--", "sh", "-c", IDLE) as keyboard:
+    with typed(plug_in, "--env", "PS1=ready", "--", "sh") as keyboard:
         keyboard.expect("job 1 is waiting" if waits else "ready")
         os.killpg(keyboard.process.pid, signal.SIGKILL)
         assert plug_in.finish(1)["state"] == "cancelled"
+
+
+def test_a_training_run_outlasts_its_terminal_and_then_reads_the_end_of_its_input(plug_in):
+    script = "echo ready; cat; echo trained"
+    with typed(plug_in, "--env", "GPUCE_TERMINAL_WAIT=5s", "--", "sh", "-c", script) as keyboard:
+        keyboard.expect("ready")
+        os.killpg(keyboard.process.pid, signal.SIGKILL)
+        assert plug_in.output(1) == "ready\ntrained\n"
+    assert "input, since its `gpuce run` was out of touch for 5s" in plug_in.show(1)["warnings"][0]
+
+
+@pytest.mark.parametrize("enters", [True, False])
+def test_the_list_of_a_while_read_loop_is_left_to_the_loop(draft, enters):
+    gpuce = with_plug_in(draft, enters)
+    gpuce.write("rates", "0.1\n0.2\n")
+    loop = 'while read rate; do "$@" run -- echo $rate; done <rates'
+    assert gpuce.execute("sh", "-c", loop, "sh", *gpuce.program).stdout == "0.1\n0.2\n"
 
 
 def test_a_job_that_is_not_reached_ends_if_it_needs_input_and_otherwise_runs_without(plug_in):
@@ -202,9 +219,10 @@ def test_slurm_gives_a_shell_and_a_pipe_and_takes_no_step_without_input(on_slurm
 
 @pytest.mark.lab
 def test_on_slurm_a_program_can_start_steps_and_a_killed_run_frees_its_cards(on_slurm):
-    with typed(on_slurm, "--", "sh", "-c", f"srun echo in-a-step; {IDLE}") as keyboard:
+    with typed(on_slurm, "--env", "PS1=ready", "--", "sh") as keyboard:
         keyboard.expect("ready")
-        assert "in-a-step" in keyboard.shown()
+        keyboard.type("srun echo in-a-''step\r")
+        keyboard.expect("in-a-step")
         os.killpg(keyboard.process.pid, signal.SIGKILL)
         assert on_slurm.finish(1)["state"] == "cancelled"
     eventually(lambda: not on_slurm.execute("squeue", "--noheader").stdout)

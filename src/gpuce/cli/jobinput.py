@@ -23,7 +23,6 @@ _PIECE = 1 << 18
 _LOOK_SECONDS, _RAREST_LOOK = 0.25, 1.0
 # Each try at a job's door costs its scheduler a step.
 _LONGEST_PAUSE = 30.0
-_END_KEY = b"\x04"
 
 
 class JobInput:
@@ -31,7 +30,7 @@ class JobInput:
 
     def __init__(self, connection: Connection, job: int) -> None:
         self._connection, self._job = connection, job
-        self._has_keys, self._errors_too = has_keys(), os.isatty(2)
+        self._has_keys, self._is_typed, self._errors_too = has_keys(), os.isatty(0), os.isatty(2)
         self._name = os.urandom(8).hex()
         self.has_joined = False
         self._closed = threading.Event()
@@ -137,7 +136,7 @@ class JobInput:
                 if not os.isatty(0):
                     self._terminal_is_gone = True
                     return
-                piece = _END_KEY  # It was typed during a break, when our terminal was not raw.
+                piece = runinput.END_KEY  # It was typed during a break, when our terminal was not raw.
             with self._input:
                 self._piece = piece
                 self._input.notify_all()
@@ -149,6 +148,7 @@ class JobInput:
             "terminal": self._has_keys,
             "errors_too": self._errors_too,
             "size": size,
+            "typed": self._is_typed,
             "taken": self._taken,
             "caller": self._name,
         }

@@ -32,7 +32,8 @@ def has_data() -> bool | None:
     with suppress(OSError):
         status = os.fstat(0)
         if stat.S_ISREG(status.st_mode):
-            return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
+            # One that has been read from is another's, such as the list of a `while read` loop.
+            return status.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
         if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
             return status.st_rdev != os.stat(os.devnull).st_rdev
         if not select.select([0], [], [], 0)[0]:

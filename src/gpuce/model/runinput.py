@@ -19,6 +19,7 @@ HELLO, SIZE, INPUT = 1, 2, 3
 # ends in the log; and that this attempt needs `run` no more.
 TAKEN, OUTPUT, OVER = 4, 5, 6
 
+END_KEY = b"\x04"
 HEARTBEAT_SECONDS = 1.0
 WAIT_VARIABLE = "GPUCE_TERMINAL_WAIT"
 _DEFAULT_WAIT, _SHORTEST_WAIT = "2m", 3 * HEARTBEAT_SECONDS
@@ -29,6 +30,8 @@ class TerminalGreeting(TypedDict):
     terminal: bool
     errors_too: bool
     size: tuple[int, int]
+    # The input comes from a keyboard, so there is no whole of which the job could miss a part.
+    typed: bool
     # How much input has been taken so far, by any attempt.
     taken: int
     # Random. A second `run` with the same key is not given the first one's job.

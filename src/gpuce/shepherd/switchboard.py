@@ -22,6 +22,8 @@ _MOST_LAST_PIECES = 256
 _TURN_SECONDS = 0.25
 # After the program's end, how long a slow `run` may keep the job. It finds the rest in the log.
 _PARTING_SECONDS = 5.0
+# How long a job that can do without input keeps its cards idle for `run` to come.
+_FIRST_PATIENCE = 30.0
 
 
 class _Caller:
@@ -37,11 +39,12 @@ class Switchboard:
     def __init__(
         self, listener: socket.socket, log: int, patience: float, is_needed: bool, wake: Callable[[], None]
     ) -> None:
-        self.patience, self._is_needed = patience, is_needed
+        self._full_patience, self._is_needed = patience, is_needed
+        self.patience = patience if is_needed else min(patience, _FIRST_PATIENCE)
         # The first caller's. Once it is set, so is `programs_end`.
         self.greeting: TerminalGreeting | None = None
         self.programs_end: int | None = None
-        # Nobody was heard for that long, and nobody will be let in any more.
+        # Nobody was heard for that long, and whoever calls now is told that it is too late.
         self.lost = False
         self.log_fault: str | None = None
         self._listener, self._log, self._wake = listener, log, wake
@@ -59,7 +62,7 @@ class Switchboard:
     @property
     def is_relied_on(self) -> bool:
         """The program must not take the loss of `run` for the end of its input."""
-        return self._is_needed or self._has_terminal or self._received > 0
+        return self._is_needed or bool(self._received and self.greeting and not self.greeting["typed"])
 
     def close(self) -> None:
         """Once the job's processes have gone."""
@@ -71,11 +74,8 @@ class Switchboard:
 
     def _work(self) -> None:
         with self._listener:
-            while not (self._is_over or self.lost):
+            while not self._is_over:
                 self._turn()
-        # A program that is being stopped may have last words.
-        while self._has_terminal and not self._is_over:
-            self._turn()
         for _ in range(_MOST_LAST_PIECES * self._has_terminal):
             if not self._pass_output():
                 break
@@ -89,8 +89,7 @@ class Switchboard:
         reads = self._has_terminal and not (caller and len(caller.unsent) > _PIECE)
         waiting = select.poll()
         waiting.register(self._closing, select.POLLIN)
-        if not self.lost:
-            waiting.register(self._listener, select.POLLIN)
+        waiting.register(self._listener, select.POLLIN)
         if caller:
             waiting.register(caller.socket, select.POLLIN | select.POLLOUT * bool(caller.unsent))
         if own is not None:
@@ -98,7 +97,7 @@ class Switchboard:
         ready = dict(waiting.poll(_TURN_SECONDS * 1000))
         # A longer turn was a suspension or a stalled file server, which `run` is not to blame for.
         self._silence += min(time.monotonic() - before, 2 * _TURN_SECONDS)
-        if not self.lost and (connection := door.admit(self._listener)):
+        if connection := door.admit(self._listener):
             self._hang_up()
             self._caller = _Caller(connection)
         self._listen()
@@ -107,7 +106,9 @@ class Switchboard:
             self._pass_output()
         self._flush()
         self._is_over |= self._closing in ready
-        if self._silence > self.patience and not (self.lost or self._is_over):
+        if self.lost:
+            self._end_typing()
+        elif self._silence > self.patience and not self._is_over:
             self._give_up()
 
     def _listen(self) -> None:
@@ -127,7 +128,7 @@ class Switchboard:
                 self._take(number, body)
 
     def _welcome(self, caller: _Caller, greeting: TerminalGreeting) -> None:
-        caller.is_welcome = greeting["caller"] == (self.greeting or greeting)["caller"]
+        caller.is_welcome = not self.lost and greeting["caller"] == (self.greeting or greeting)["caller"]
         if not caller.is_welcome:
             caller.unsent += frames.pack(runinput.OVER)
         elif self.greeting is None:
@@ -137,7 +138,7 @@ class Switchboard:
                 self.programs_end, self._own_end = os.pipe()
             os.set_blocking(self._own_end, False)
             self._has_terminal, self._received = greeting["terminal"], greeting["taken"]
-            self.greeting = greeting
+            self.greeting, self.patience = greeting, self._full_patience
             self._wake()
 
     def _take(self, offset: int, data: bytes) -> None:
@@ -160,6 +161,15 @@ class Switchboard:
         if self._own_end is not None and not self._has_terminal:
             os.close(self._own_end)
             self._own_end = None
+
+    def _end_typing(self) -> None:
+        """A terminal has no lasting end, so a program that reads it gets Ctrl-D again and again. Any other goes on."""
+        if self._has_terminal and not self.is_relied_on and self._silence > _TURN_SECONDS:
+            assert self.programs_end is not None
+            self._silence, unread = 0, select.poll()
+            unread.register(self.programs_end, select.POLLIN)
+            if not (self._unwritten or unread.poll(0)):
+                self._unwritten = runinput.END_KEY
 
     def _pass_output(self) -> bool:
         """Whether there was any."""

@@ -1,4 +1,4 @@
-"""The step that gives a batch job the input of its `run`, on a terminal or a pipe, and ends a job that has lost it."""
+"""The step that gives a batch job the input of its `run`, and ends an interactive job that has lost it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class GivingInput(Step):
         self.tick()
         if not (greeting := board.greeting):
             return
-        if greeting["taken"] and not greeting["terminal"]:
+        if greeting["taken"] and not greeting["typed"]:
             raise Failure("cancelled", "an earlier attempt has had its input, which cannot be given again")
         attempt.streams[0] = board.programs_end
         if greeting["terminal"]:
@@ -56,7 +56,7 @@ class GivingInput(Step):
             if board.is_relied_on:
                 self.attempt.supervisor.stop("cancelled", gone)
             else:
-                self.attempt.warn(f"it had no input, since {gone}")
+                self.attempt.warn(f"it had no {'more ' * bool(board.greeting)}input, since {gone}")
         return inf
 
     def end(self) -> None:

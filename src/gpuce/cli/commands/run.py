@@ -14,7 +14,6 @@ from gpuce.cli.jobflags import parse_job
 from gpuce.cli.lifeline import Lifeline
 from gpuce.cli.output import note, warn
 from gpuce.cli.owninput import run_input
-from gpuce.cli.ownstreams import has_keys
 from gpuce.cli.parsing import Parser, command, duration
 from gpuce.connections.opening import open_connection
 from gpuce.connections.ssh.destination import SCHEME
@@ -68,7 +67,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         if accepted["target"] == "local" and not connection.url:
             job.run_here()
             return job.exit_status(accepted["warnings"])
-        if offer == "needed" or has_keys():
+        if offer == "needed":
             guard.enter_context(closing(Lifeline(accepted["id"])))
         from gpuce.cli import elsewhere
 
