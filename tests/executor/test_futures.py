@@ -299,3 +299,12 @@ def test_a_job_that_is_purged_just_before_its_reply_is_read_is_said_to_be(pool, 
     monkeypatch.setattr("gpuce.client.executor.following.read_reply", purging)
     with pytest.raises(JobFailed, match="job 1 was purged before its result"):
         pool.submit(abs, 1).result()
+
+
+def test_ctrl_c_leaves_a_with_block_at_once_and_the_job_goes_on(pool, gpuce):
+    with pytest.raises(KeyboardInterrupt), pool:
+        future = pool.submit(gated(), "go")
+        raise KeyboardInterrupt
+    assert not future.done()
+    gpuce.write("go", "")
+    assert future.result() == "go"

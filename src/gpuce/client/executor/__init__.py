@@ -131,6 +131,10 @@ class Executor(concurrent.futures.Executor):
         if wait:
             self._follower.join()
 
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # The standard's workers would have had the Ctrl-C too, but jobs may go on for days.
+        self.shutdown(wait=kind is not KeyboardInterrupt)
+
     def _begin(self) -> None:
         """Also in a forked child, which has none of its parent's threads, and must leave that one's jobs alone."""
         self._follower = FutureFollower(self._client._connect)
