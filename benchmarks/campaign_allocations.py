@@ -48,8 +48,8 @@ class Allocations:
 
     def __init__(self, slurm, gpuce, trace, most, on=lambda node: ()):
         self._slurm, self._gpuce, self._trace, self._most, self._on = slurm, gpuce, trace, most, on
-        # Slurm's own numbers of those that were harmed.
-        self._struck = set()
+        # The ids of those that were harmed, and the node of each that is to be left to its time-out.
+        self._struck, self._stopped = set(), {}
         self._listings = gpuce.write("listings", "", 0o666)
         (gpuce.folder / "bin").mkdir()
         gpuce.write("bin/sbatch", SBATCH.format(listings=self._listings), 0o755)
@@ -60,8 +60,10 @@ class Allocations:
         listed = self._slurm.admin("squeue", "--user=alice", "--noheader", "--array", "--format=%A %i")
         ids = dict(map(str.split, listed.splitlines()))
         at_work = {start.allocation: start for start in starts_in(self._trace) if start.allocation in ids}
-        if fault == "scancel" and ids:
-            native_id = chance.choice(sorted(ids.values()))
+        if fault == "scancel":
+            if not (candidates := sorted(set(ids.values()) - self._struck)):
+                return False
+            native_id = chance.choice(candidates)
             self._slurm.admin("scancel", native_id, check=False)
             self._struck.add(native_id)
             return True
@@ -69,20 +71,20 @@ class Allocations:
             return False
         victim = chance.choice(unharmed)
         if fault == "preemption":
+            if victim.node in map(self._stopped.get, ids.values()):
+                return False
             urgent = "--partition=urgent", f"--nodelist={victim.node}", "--exclusive", "--mem=0"
             self._slurm.admin("sbatch", *urgent, "--output=/dev/null", "--chdir=/", "--wrap=true")
             return True
+        # One that was not stopped would end by itself, long before Slurm next looks at its time limits.
+        line = f"kill -{'STOP' if fault == 'time-out' else 'KILL'} {victim.shepherd} && echo hit"
+        if not self._slurm.admin(*self._on(victim.node), "sh", "-c", line, check=False):
+            return False
         self._struck.add(native_id := ids[victim.allocation])
         if fault == "time-out":
-            # It would end by itself long before Slurm next looks at its limits.
-            self._signal(victim, "STOP")
+            self._stopped[native_id] = victim.node
             self._slurm.admin("scontrol", "update", f"JobId={native_id}", "EndTime=now+5", check=False)
-        else:
-            self._signal(victim, "KILL")
         return True
-
-    def _signal(self, victim, name):
-        self._slurm.admin(*self._on(victim.node), "kill", f"-{name}", victim.shepherd, check=False)
 
     def untruths(self, user, jobs, cut_short, seconds):
         """`jobs` has each by its number. Those `cut_short` are not shown as they ended, nor as the user cancelled."""

@@ -22,14 +22,15 @@ def test_held_hours_are_used_wasted_or_unmeasured(accounts):
     accounts.imported(accounts.run(2, hours=3, user="bob", model="K20m", target="old"))
     report = accounts.json("usage")
     assert [list(row.values()) for row in report["rows"]] == [
-        ["alice", 1, 8, 2, 6, 0, 0.25, 3],
-        ["bob", 1, 3, None, None, 3, None, None],
+        ["alice", 1, 8, 2, 6, 0, 0, 0.25, 3],
+        ["bob", 1, 3, None, None, 0, 3, None, None],
     ]
     assert report["total"] == {
         "jobs": 2,
         "gpu_hours": 11,
         "used_gpu_hours": 2,
         "wasted_gpu_hours": 6,
+        "idle_gpu_hours": 0,
         "unmeasured_gpu_hours": 3,
         "mean_utilization": 0.25,
         "energy_kwh": 3,
