@@ -185,6 +185,7 @@ def test_on_a_shared_card_only_the_jobs_own_processes_count(standin, monkeypatch
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sampler, "_spare", [])
     order = {
+        "token": "tag.1.1",
         "spec": {"share": True, "gpu_mem": int(gibibytes * 2**30)},
         "devices": [Device("nvidia", 0, standin.uuids[0], memory_bytes=40 << 30)._asdict()],
         "settings": {"devices": {}, "meter": {"interval": 0.05}},

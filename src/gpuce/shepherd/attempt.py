@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpuce.devices import claims
 from gpuce.devices.machine import Machine
@@ -29,6 +29,8 @@ from gpuce.shepherd.steps import Failure, Step, steps_for
 from gpuce.shepherd.supervisor import Supervisor
 from gpuce.system import context, disk
 
+if TYPE_CHECKING:
+    from gpuce.shepherd.containers import Container
 # Above the descriptors that shell scripts redirect, and below the smallest usual limit.
 _CLAIM_DESCRIPTOR = 180
 _SAVE_SECONDS = 30.0
@@ -91,6 +93,8 @@ class Attempt:
         self.child_setup: list[Callable[[], None]] = []
         # Runs the job's own program, as opposed to those of its steps.
         self.launch: Callable[[list[str]], int] = self.execute
+        # The step that has the program in a container, which a visitor must enter too.
+        self.container: Container | None = None
         self.receipt: Receipt = {"node": shepherd.node, "started_at": time.time(), "warnings": []}
         self.supervisor = Supervisor(shepherd.events, order, self.tick, self.warn)
         self.answers = Answers(order["files"])

@@ -185,6 +185,8 @@ class Meter(Step):
             self._ours = (self._ours & listed) | {
                 *self.attempt.supervisor.processes(),
                 *tree.visitors(os.getpid()),
+                # An engine starts a visitor's command away from us.
+                *(pid for pid in listed if tree.inherited_mark(pid) == self.attempt.order["token"]),
             }
             self._placed |= listed
         # From inside a PID namespace, the driver's numbers name no process.
