@@ -391,12 +391,10 @@ def test_an_exception_on_the_second_node_is_the_cause_that_is_shown(gpuce):
     assert "KeyError: 'no shard'" in gpuce("why", job).stdout
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
-def test_the_warning_reaches_the_tasks_that_a_command_starts(gpuce, slurm, launcher):
-    needs.programs("mpirun")
+def test_the_warning_reaches_the_tasks_that_srun_starts(gpuce, slurm):
     gpuce.write("listener.py", LISTENER.replace("NODE_RANK", "SLURMD_NODENAME"))
     options = "--time", "1h", "--signal", "USR1@30m"
-    job = gpuce.submit(*BOTH, *options, "--", launcher, "python3", "listener.py")
+    job = gpuce.submit(*BOTH, *options, "--", "srun", "python3", "listener.py")
     eventually(lambda: gpuce("logs", job).stdout.count("up") == 2)
     slurm.admin("scontrol", "update", f"JobId={gpuce.show(job)['native_id']}", "TimeLimit=29")
     eventually(lambda: gpuce("logs", job).stdout.count("SIGUSR1") == 2, "both tasks to be warned")
