@@ -1,5 +1,7 @@
 """`--pack` on the real Slurm."""
 
+import os
+
 import pytest
 
 from gpuce.testing.driver import eventually
@@ -95,6 +97,17 @@ class TestSlurm(PackingContract):
         assert gpuce.finish(first)["reason"] == "reached its time limit of 20s"
         self.running(gpuce, second)
         assert "has room for a --time" in gpuce("update", second, "--time", "59m50s", status=None).stderr
+
+    def test_an_allocation_whose_limit_is_lowered_takes_no_job_that_no_longer_fits(self, gpuce, slurm):
+        first, second = self.packed(gpuce, 2, 1, "--time", "30m", "--pack-time", "1h")
+        native_id = self.running(gpuce, first)["native_id"]
+        slurm.admin("scontrol", "update", f"JobId={native_id}", "TimeLimit=20")
+        eventually(
+            lambda: any("0.1.limit" in names for _, _, names in os.walk(gpuce.home)), "word of the limit"
+        )
+        open_gate(gpuce)
+        gpuce("wait", first, second)
+        assert gpuce.show(second)["native_id"] != native_id
 
     def test_a_store_that_is_lost_runs_nothing_twice_and_charges_the_allocation(self, gpuce):
         jobs = self.packed(gpuce, 3, 1)
