@@ -233,6 +233,8 @@ def test_through_a_host_it_is_the_hosts_target_that_packs(folder, nvml_library, 
         charged(hosts["box"].there, 6)
         with cluster.opened():
             assert len(cluster.jobs) <= 2
+        later = packed(hosts.laptop, 2, 1, "--gpus", 0, on="box", line="echo $0 $GPUCE_JOB_ID")
+        assert list(map(hosts.laptop.output, later)) == ["1 7\n", "2 8\n"]
 
 
 @pytest.mark.slow

@@ -37,6 +37,15 @@ class Allocation(StoredJob, kw_only=True):
     receipt: Receipt = field(default_factory=Receipt)
     contents: Contents = Contents()
 
+    @property
+    def known_id(self) -> int:
+        """It is none of the jobs that a laptop has numbered."""
+        return self.id
+
+    @property
+    def known_attempt(self) -> int:
+        return self.attempts
+
     @classmethod
     def after(cls, serial: int, submission: Submission, seconds: float, pack: str = "") -> Allocation:
         """One that is yet to be opened, and will then have the next serial."""
