@@ -53,7 +53,7 @@ def test_a_caller_that_falls_silent_is_lost_and_that_is_not_the_end_of_the_input
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_job_that_was_only_offered_a_keyboard_reads_the_end_of_it_as_often_as_it_asks(folder, terminal):
-    piece = frames.pack(runinput.INPUT, 0, b"stray\n")
+    piece = frames.pack(runinput.INPUT, 0, b"stray\n" + b"half a li" * terminal)
     with switchboard(folder, 0.1, piece, terminal=terminal, typed=True) as (board, _, name):
         assert [os.read(board.programs_end, 100) for _ in range(3)] == [b"stray\n", b"", b""]
         assert not board.is_relied_on

@@ -155,6 +155,17 @@ def test_a_killed_run_leaves_no_interactive_job(plug_in, waits):
         assert plug_in.finish(1)["state"] == "cancelled"
 
 
+def test_a_shell_that_is_stopped_is_told_why_and_does_not_sit_out_its_grace(plug_in):
+    with typed(plug_in, "--grace", "1h", "--env", "PS1=ready", "--", "sh") as keyboard:
+        keyboard.expect("ready")
+        keyboard.type("touch half")
+        keyboard.expect("touch half")
+        plug_in("cancel", 1)
+        keyboard.expect("the job is being stopped")
+        assert plug_in.finish(1)["state"] == "cancelled"
+    assert not (plug_in.folder / "half").exists()
+
+
 def test_a_training_run_outlasts_its_terminal_and_then_reads_the_end_of_its_input(plug_in):
     script = "echo ready; cat; echo trained"
     with typed(plug_in, "--env", "GPUCE_TERMINAL_WAIT=5s", "--", "sh", "-c", script) as keyboard:

@@ -23,6 +23,7 @@ _PIECE = 1 << 18
 _LOOK_SECONDS, _RAREST_LOOK = 0.25, 1.0
 # Each try at a job's door costs its scheduler a step.
 _LONGEST_PAUSE = 30.0
+_END_KEY = b"\x04"
 
 
 class JobInput:
@@ -136,7 +137,7 @@ class JobInput:
                 if not os.isatty(0):
                     self._terminal_is_gone = True
                     return
-                piece = runinput.END_KEY  # It was typed during a break, when our terminal was not raw.
+                piece = _END_KEY  # It was typed during a break, when our terminal was not raw.
             with self._input:
                 self._piece = piece
                 self._input.notify_all()

@@ -19,7 +19,6 @@ HELLO, SIZE, INPUT = 1, 2, 3
 # ends in the log; and that this attempt needs `run` no more.
 TAKEN, OUTPUT, OVER = 4, 5, 6
 
-END_KEY = b"\x04"
 HEARTBEAT_SECONDS = 1.0
 WAIT_VARIABLE = "GPUCE_TERMINAL_WAIT"
 _DEFAULT_WAIT, _SHORTEST_WAIT = "2m", 3 * HEARTBEAT_SECONDS

@@ -24,6 +24,8 @@ _TURN_SECONDS = 0.25
 _PARTING_SECONDS = 5.0
 # How long a job that can do without input keeps its cards idle for `run` to come.
 _FIRST_PATIENCE = 30.0
+# Ctrl-U and Ctrl-D. Without the first, a shell would run a line that was half typed.
+_LAST_KEYS = b"\x15\x04"
 
 
 class _Caller:
@@ -53,6 +55,7 @@ class Switchboard:
         self._has_terminal = False
         self._received, self._unwritten, self._unlogged = 0, b"", b""
         self._silence = 0.0
+        self._is_stopping, self._notice = False, b""
         # The input has been given whole, or the program has ended.
         self._is_over = False
         self._closing, self._close = os.pipe()
@@ -63,6 +66,12 @@ class Switchboard:
     def is_relied_on(self) -> bool:
         """The program must not take the loss of `run` for the end of its input."""
         return self._is_needed or bool(self._received and self.greeting and not self.greeting["typed"])
+
+    def note_stop(self, why: str) -> None:
+        """A shell ignores SIGTERM, and would keep the cards through the grace without a word."""
+        if self._is_needed and self._has_terminal and not self._is_stopping:
+            self._notice = f"\r\ngpuce: the job is being stopped: {why}\r\n".encode()
+            self._is_stopping = True
 
     def close(self) -> None:
         """Once the job's processes have gone."""
@@ -104,11 +113,14 @@ class Switchboard:
         self._pass_input()
         if reads:
             self._pass_output()
+        if notice := self._notice:
+            self._notice = b""
+            self._tell(runinput.OUTPUT, self._keep(notice), notice)
         self._flush()
         self._is_over |= self._closing in ready
-        if self.lost:
+        if self._is_stopping or (self.lost and not self.is_relied_on):
             self._end_typing()
-        elif self._silence > self.patience and not self._is_over:
+        elif self._silence > self.patience and not (self.lost or self._is_over):
             self._give_up()
 
     def _listen(self) -> None:
@@ -164,12 +176,12 @@ class Switchboard:
 
     def _end_typing(self) -> None:
         """A terminal has no lasting end, so a program that reads it gets Ctrl-D again and again. Any other goes on."""
-        if self._has_terminal and not self.is_relied_on and self._silence > _TURN_SECONDS:
+        if self._has_terminal and self._silence > _TURN_SECONDS:
             assert self.programs_end is not None
             self._silence, unread = 0, select.poll()
             unread.register(self.programs_end, select.POLLIN)
             if not (self._unwritten or unread.poll(0)):
-                self._unwritten = runinput.END_KEY
+                self._unwritten = _LAST_KEYS
 
     def _pass_output(self) -> bool:
         """Whether there was any."""

@@ -57,6 +57,8 @@ class GivingInput(Step):
                 self.attempt.supervisor.stop("cancelled", gone)
             else:
                 self.attempt.warn(f"it had no {'more ' * bool(board.greeting)}input, since {gone}")
+        if board and self.attempt.supervisor.cause:
+            board.note_stop(self.attempt.supervisor.message or "")
         return inf
 
     def end(self) -> None:
