@@ -9,6 +9,7 @@ from gpuce.testing.driver import eventually
 from tests.support import lab
 from tests.support.jobs import kill, lines
 from tests.support.visiting import address_of, answer_for, echoing, started, use_a_shell
+from tests.targets.owned import alice_of, site_on
 
 pytestmark = pytest.mark.lab
 
@@ -84,3 +85,20 @@ def test_a_packed_job_is_entered_and_its_visitor_does_not_last_into_the_next(gpu
 def test_a_job_on_each_node_is_entered_on_its_first(gpuce):
     job = gpuce.submit(*ON, "--nodes", 2, "--each-node", "--", "sleep", 900)
     assert gpuce("attach", "--wait", job, "printenv", "NODE_RANK").stdout == "0\n"
+
+
+def test_under_the_system_daemon_and_cgroups_a_command_has_the_jobs_own_cards(folder, slurm, standin):
+    standin.resize(4)
+    for index in range(4):
+        standin.set(index, device=slurm.folder / f"dev/n1/nvidia{index}", minor=index)
+    look = f"for node in {slurm.folder}/dev/n1/nvidia?; do cat $node 2>&1 | grep -c 'No such device'; done; id -un"
+    cgroups = "TaskPlugin=task/cgroup", "ProctrackType=proctrack/cgroup", "PartitionName=only Nodes=n1"
+    with slurm.changed(*cgroups), site_on(folder, slurm, "slurm", environ=standin.environ) as site:
+        alice = alice_of(site, slurm)
+        job = alice.submit(*ON, "--queue", "only", "--gpus", 2, *echoing())
+        assert alice("attach", "--wait", job, "--", "sh", "-c", look).stdout.split() == [*"1100", "alice"]
+        assert "only its owner" in site.root.refusal("attach", job, "--", "true")
+        with started(alice, "forward", job, "--json") as forward:
+            assert answer_for(alice, address_of(forward)["port"]) == "1hello"
+            alice("cancel", job)
+            assert forward.wait() == 0
