@@ -1,8 +1,12 @@
 """One Hydra application and one Snakefile run unchanged here and on Slurm, each run on a card of its own."""
 
+import json
+import sys
+
 import pytest
 
 from tests.support import lab, needs, system, workflows
+from tests.support.containers import Box
 
 # Each run notes its card, and then holds it until all have one. Two jobs that shared a card would note the same.
 HOLD = """
@@ -90,3 +94,38 @@ def test_hydras_runs_can_be_packed(make_driver, slurm, tools):
     gpuce.execute(*COMMANDS["hydra"].format(target="slurm").split(), "hydra.launcher.pack=1")
     first, second = gpuce.json("ls", "--all")
     assert first["native_id"] == second["native_id"] and second["state"] == "succeeded"
+
+
+@pytest.fixture(scope="module")
+def containers(slurm):
+    slurm.admin("bash", lab.SCRIPTS / "containers.sh", slurm.folder, "rootless")
+    return slurm
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("tool", COMMANDS)
+def test_in_a_container(make_driver, containers, standin, tools, tool):
+    box = Box(containers, make_driver, "podman", standin.environ)
+    gpuce = workflows.with_tools(box.gpuce, tools)
+    borrowed = {
+        "/usr",
+        sys.prefix,
+        sys.base_prefix,
+        tools.parent,
+        lab.CACHE / "workflows",
+        workflows.CHECKOUT,
+    }
+    box.configure(
+        f'[defaults]\nruntime = "podman"\nimage = "{box.options[-1]}"\nenv = ["PATH={tools}:/usr/bin:/bin"]\n'
+        f"mount = {json.dumps([f'{path}:ro' for path in borrowed])}\n"
+    )
+    gpuce.write("app.py", APP.replace("hold(config.seed, 2)", "open('done', 'w')"))
+    gpuce.write("hold.py", HOLD)
+    gpuce.write("Snakefile", 'rule it:\n    output: "done"\n    shell: "touch done"\n')
+    gpuce.execute(
+        *COMMANDS[tool].format(target="local").split(), *["hydra.launcher.gpus=0"] * (tool == "hydra")
+    )
+    assert (gpuce.folder / "done").exists()
+    assert {(job["image"], job["state"]) for job in gpuce.json("ls", "--all")} == {
+        (box.options[-1], "succeeded")
+    }
