@@ -18,6 +18,7 @@ from itertools import dropwhile
 
 from gpuce.api.handover import GIVEN_BACK
 from gpuce.home import Home
+from gpuce.model.allocation import Allocation
 from gpuce.model.errors import GpuceError
 from gpuce.model.job import StoredJob, Submission
 from gpuce.model.states import FINAL, UNFINISHED, State
@@ -162,7 +163,10 @@ async def _compare_attempts(queue: Queue, submission: Submission, notes: list[Op
             # Its owner may have made it up, to be rid of the open one. If not, its mark stops a second run.
             continue
         if found.job.state not in FINAL and found.serial > found.job.serial:
-            log.warning("job %d has an attempt that the store had lost", found.job.id)
+            if isinstance(found.job, Allocation):
+                log.warning("sweep %d has an allocation that the store had lost", submission.id)
+            else:
+                log.warning("job %d has an attempt that the store had lost", found.job.id)
             if found.job.spec.target != target.name:
                 queue.ledger.revise(found.job, submission, "moved")
             queue.adopt(found, target)

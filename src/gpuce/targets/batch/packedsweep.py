@@ -15,7 +15,6 @@ from typing import Any, cast
 from gpuce.model.allocation import Allocation
 from gpuce.model.attempt import Receipt
 from gpuce.model.errors import GpuceError
-from gpuce.model.job import StoredJob
 from gpuce.model.life import (
     Acknowledged,
     Ended,
@@ -96,17 +95,21 @@ class PackedSweep:
             return False
         return not setbacks.is_hopeless or any(map(self._has_taken_a_job, own))
 
+    def has_started(self, allocation: Allocation) -> bool:
+        """Its jobs' files show that before its scheduler does."""
+        return allocation.state not in UNSTARTED or self._has_taken_a_job(allocation)
+
     def allocation_of(self, attempt: ScheduledAttempt) -> Allocation | None:
         serial = self._takers.get(attempt)
         return next((one for one in self.allocations if one.serial == serial), None)
 
-    def is_needed_after_all(self, allocation: StoredJob) -> bool:
+    def is_needed_after_all(self, allocation: Allocation) -> bool:
         """One that is being stopped for want of jobs may have taken one at the last moment."""
         stop = allocation.life.stop if allocation.life else None
         if stop is None or stop.reason != _NOT_NEEDED:
             return False
         # A mark that was made on a full disk names no allocation, so it may be any that has started.
-        own = {allocation.serial} if allocation.state in UNSTARTED else {allocation.serial, None}
+        own = {allocation.serial, None} if self.has_started(allocation) else {allocation.serial}
         inside = (one.life for one, serial in self._takers.items() if serial in own)
         return any(life is not None and life.stop is None for life in inside)
 

@@ -10,7 +10,6 @@ from gpuce.model.allocation import Allocation
 from gpuce.model.errors import Refused
 from gpuce.model.job import StoredJob, Submission, Wait
 from gpuce.model.life import NeverStarted, Phase, Queued
-from gpuce.model.states import State
 from gpuce.model.units import counted, format_duration
 from gpuce.system.slices import in_slices
 from gpuce.targets.batch import packfiles, packing, taskfiles
@@ -110,7 +109,7 @@ class Packs:
         attempt = self._target.attempts.get(job.id)
         pack = attempt.handle.get("pack", "") if attempt else pack_of(job.submission)
         own = [one for one in self._at_scheduler(job.submission) if one.native_id is not None]
-        if running := sum(one.state in (State.RUNNING, State.SUSPENDED) for one in own):
+        if running := sum(self.of(one.submission).has_started(one) for one in own):
             return Wait("queued", f"waiting for its turn in {counted(running, 'allocation')} on {name}")
         if own:
             return Wait(
