@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import resource
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ from gpuce.model.context import Context
 CHANGES = "GPUCE_CHANGES"
 _LIMITS = "AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"
 _UNLIMITED = 1 << 64
+# The umask is read by setting it, so two threads that submit at once could leave it changed.
+_reading_umask = threading.Lock()
 
 
 def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
@@ -29,8 +32,8 @@ def outside_job(environ: Mapping[str, str]) -> dict[str, str]:
 
 def capture() -> Context:
     """This process's, without its variables."""
-    umask = os.umask(0o077)
-    os.umask(umask)
+    with _reading_umask:
+        os.umask(umask := os.umask(0o077))
     return {
         "umask": umask,
         "nice": os.getpriority(os.PRIO_PROCESS, 0),
