@@ -15,7 +15,7 @@ def follower_with(command_timeout):
         settings=SimpleNamespace(command_timeout=command_timeout),
         call_for=lambda job, work: work(),
     )
-    return Follower(None, cluster, 1, None)
+    return Follower(None, cluster, 1, None, None)
 
 
 def test_work_that_comes_during_other_work_has_its_turn():
