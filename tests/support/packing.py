@@ -76,7 +76,7 @@ class PackingContract:
         assert round(held) == 2 * seconds
         assert idle > 0 and abs(idle + sum(job["usage"]["gpu_seconds"] for job in shown) - held) < 0.01
         assert total["wasted_gpu_hours"] >= total["idle_gpu_hours"]
-        assert "IDLE" in gpuce("usage").stdout
+        assert total["mean_utilization"] is None and "IDLE" in gpuce("usage").stdout
         (only,) = gpuce.json("usage", "correct", "--on", self.target)["runs"]
         assert only["run"]["id"] == native_id
 

@@ -51,7 +51,7 @@ class TestSlurm(PackingContract):
         assert "--time=1-00:00:00" in asked("--time", "20h")
         assert "does not fit in an allocation of 1d" in gpuce.refusal(*SWEEP, "--time", "1d", "true")
         assert "longer --pack-time" in gpuce.refusal(*SWEEP, "--time", "2h", "--pack-time", "1h", "true")
-        assert "allows at most" in gpuce.refusal(*SWEEP, "--pack-time", "2d", "true")
+        assert "a lower --pack-time" in gpuce.refusal(*SWEEP, "--pack-time", "2d", "true")
 
     def test_a_request_that_slurm_refuses_leaves_no_job(self, gpuce):
         assert "Invalid feature" in gpuce.refusal(*SWEEP, "--constraint", "hopper", "true")

@@ -41,6 +41,8 @@ class Sums(NamedTuple):
     def figures(self) -> dict[str, Any]:
         """Held hours are used, wasted or unmeasured."""
         known = self.measured > 0
+        # An allocation's idle time says nothing of how busy its jobs were. The margin is for rounding.
+        has_readings = self.measured > self.idle * 1.000001
         return {
             "jobs": self.jobs,
             "gpu_hours": _hours(self.held),
@@ -48,7 +50,7 @@ class Sums(NamedTuple):
             "wasted_gpu_hours": _hours(self.measured - self.used) if known else None,
             "idle_gpu_hours": _hours(self.idle),
             "unmeasured_gpu_hours": _hours(self.held - self.measured),
-            "mean_utilization": round(self.used / self.measured, 4) if known else None,
+            "mean_utilization": round(self.used / self.measured, 4) if has_readings else None,
             "energy_kwh": None if self.energy is None else round(self.energy / 3.6e6, 9),
         }
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from gpuce.api.options import flag
@@ -44,7 +45,8 @@ def check(
     try:
         scheduler, shell = cluster.session(environ)
         asked = _as_asked(cluster, scheduler, shell, spec)
-        words = _words(cluster, scheduler, shell, asked)
+        with _blaming_pack_time(spec):
+            words = _words(cluster, scheduler, shell, asked)
         cluster.require_witness(words)
     except GpuceError as error:
         if not dry_run or isinstance(error, Refused):
@@ -71,6 +73,17 @@ def check(
     return Approval(
         terms=terms, pool=pool, warnings=tuple(warnings), node_adds_variables=scheduler.runs_shepherd
     ), scheduler
+
+
+@contextmanager
+def _blaming_pack_time(spec: JobSpec) -> Iterator[None]:
+    """A scheduler takes an allocation's limit for a job's."""
+    try:
+        yield
+    except Refused as error:
+        if not spec.pack:
+            raise
+        raise Refused(str(error).replace("--time", "--pack-time")) from None
 
 
 def _as_asked(cluster: Cluster, scheduler: Scheduler, shell: Shell | None, spec: JobSpec) -> JobSpec:

@@ -113,7 +113,7 @@ class BatchTarget(Target[BatchHandle]):
             len(first) < len(handed)
         )
         if submission.spec.pack:
-            rest += f"# these allocations, and others after them, run {counted(len(jobs), 'job')}\n"
+            rest += "# the sweep's jobs run in allocations like this\n"
         request = "\n".join(request_comments(jobs[0], self.site.home))
         # A manifest in JSON has no comments, and stays usable as it is.
         is_json = handover.text.lstrip().startswith("{")
