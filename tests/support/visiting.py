@@ -68,10 +68,10 @@ def address_of(forward):
     return json.loads(line)
 
 
-def use_a_shell(driver, *words):
+def use_a_shell(driver, *words, first=""):
     """What any attached shell must do. It runs the command that has these words."""
     with at_keyboard(driver, *driver.program, *words, size=(100, 30)) as keyboard:
-        keyboard.type("echo $TERM $(stty size)\n")
+        keyboard.type(f"{first}echo $TERM $(stty size)\n")
         keyboard.expect("xterm-256color 30 100")
         keyboard.resize(120, 40)
         keyboard.type("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.05; done; echo re''sized\n")

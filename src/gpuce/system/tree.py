@@ -107,6 +107,11 @@ def visitors(shepherd: int) -> list[int]:
     return descendants(pid for pid in helpers if _parent_of(pid) == shepherd)
 
 
+def visitors_mark(token: str, helper: int) -> str:
+    """For a visitor's command in a container, where whatever has the attempt's own mark is the job's program."""
+    return f"{token}+{helper}"
+
+
 def survivors(token: str, session: int | None) -> list[int]:
     """The living processes of an attempt whose shepherd is gone: those with its mark or in its session."""
     found = [pid for pid in _all() if _mark_of(pid) == token or (session and session_of(pid) == session)]
@@ -182,10 +187,13 @@ def sleeps_among(pids: list[int]) -> list[tuple[str, ...]]:
 
 
 def inherited_mark(pid: int | None) -> str | None:
-    """Its own or its nearest ancestor's, since a process that sets its title overwrites its variables."""
+    """Its own or its nearest ancestor's, since a process that sets its title overwrites its variables.
+
+    A visitor's counts as its attempt's.
+    """
     while pid and not is_service(pid):
         if mark := _mark_of(pid):
-            return mark
+            return mark.partition("+")[0]
         pid = _parent_of(pid)
     return None
 

@@ -24,7 +24,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.examples("gpuce attach 12", "gpuce attach 12 -- nvidia-smi", "gpuce attach --wait 12")
     parser.add_argument("id", metavar="ID", help="one of your jobs")
     parser.add_argument("--wait", action="store_true", help="wait for a job that is still in the queue")
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="default: your shell")
+    rest = parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="default: your shell"
+    )
+    rest.required = False
     parsed = parser.parse(_options_first(arguments))
     words = parsed.words[parsed.words[:1] == ["--"] :]
 
@@ -35,11 +38,6 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
     visitor = Visitor(open_connection(), parsed.id)
     job = visitor.job["id"]
-    if visitor.job["image"]:
-        raise Refused(
-            f"job {job} runs in a container (--image), which `attach` cannot enter; "
-            "`gpuce forward` reaches a server in it"
-        )
     with visitor.stay(patient=parsed.wait) as stay:
         if stay is None:
             raise Refused(state_in_words(visitor.job))

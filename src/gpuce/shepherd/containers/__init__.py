@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from shutil import rmtree
 from typing import TypedDict
@@ -35,6 +36,8 @@ from gpuce.system.context import CHANGES
 
 _SAMPLE_SECONDS = 1.0
 _ANSWERS_STEM = f"{ANSWERS}/job"
+# The node's shell need not be in the image.
+_ITS_SHELL = 'for shell in "$SHELL" bash sh; do command -v "$shell" >/dev/null && exec "$shell"; done'
 _SIGNALLED = range(129, 128 + signal.NSIG)
 
 
@@ -51,6 +54,8 @@ class _Removal(TypedDict):
 
 
 class Container(Step):
+    # A visitor may keep the runtime from removing it.
+    has_had_visitors = False
     _undo: Undo | None = None
     _keeper: Keeper | None = None
     _cpu_seconds = 0.0
@@ -71,7 +76,16 @@ class Container(Step):
             "scratch": self._plan.scratch,
         }
         self._undo = Undo(attempt, remove_container, self._facts)
-        attempt.launch = self._run
+        attempt.launch, attempt.container = self._run, self
+
+    def let_in(
+        self, words: list[str], variables: Mapping[str, str], terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
+        """In a visit's helper: the command that runs these words or a shell in the container, and its environment."""
+        tree.become_subreaper(not self._runtime.leaves_services)
+        with suppress(ValueError):  # A visitor's command is to be hung up on, and not killed.
+            self.attempt.child_setup.remove(tree.die_with_parent)
+        return self._runtime.beside(self._plan, words or ["/bin/sh", "-c", _ITS_SHELL], variables, terminal)
 
     def tick(self) -> float:
         # The runtime reaps the container's processes, so their CPU time is known only while they live.
@@ -172,7 +186,7 @@ class Container(Step):
             tree.become_subreaper()
             attempt.child_setup.remove(tree.die_with_parent)
             supervisor.outside, supervisor.keeper = list, None
-        if supervisor.cause is None and 0 <= status < 125:
+        if supervisor.cause is None and 0 <= status < 125 and not self.has_had_visitors:
             self._facts["name"] = None  # The runtime has seen it to its end, and removed it.
         limit, began = plan.limits and plan.limits["memory"], attempt.receipt["started_at"] or 0
         if supervisor.cause is None and limit and runtime.ran_out_of_memory(plan, began - 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 from gpuce.shepherd.containers.runtime import ANSWERS, ContainerPlan, Mount, Runtime, is_path, mount_options
 
@@ -58,6 +59,14 @@ class Apptainer(Runtime):
             *entry,
             *plan.command,
         ], environ
+
+    def beside(
+        self, plan: ContainerPlan, words: list[str], variables: Mapping[str, str], terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
+        # Only an instance can be joined. But all that a container can write is in the folders that it is given.
+        return self.command(
+            plan._replace(entrypoint="", command=words, variables={**plan.variables, **variables})
+        )
 
     def explain(self, plan: ContainerPlan) -> str | None:
         # It makes folders there once it has the image.

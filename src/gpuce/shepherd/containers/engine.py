@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from abc import abstractmethod
+from collections.abc import Mapping
 
 from gpuce.model.attempt import CgroupLimits
 from gpuce.shepherd.containers.keeper import shell_for
@@ -24,12 +26,25 @@ _SYNONYMS = {"--net": "--network", "-u": "--user"}
 _LONGEST_LINE = 16_000
 # Seconds between tries at a container that is still being made or removed.
 PAUSES = 0.1, 0.5, 2, 5, 10
+# Before a visitor's `exec`. The image may still be on its way.
+_AWAIT_START = """
+until [ "$({engine} container inspect --format='{{{{.State.Running}}}}' {name})" = true ]; do
+    sleep 0.5
+done </dev/null 2>/dev/null
+"""
+_CLEAR_AT_END = """
+(trap '' HUP; first=/proc/$({engine} container inspect --format='{{{{.State.Pid}}}}' {name})
+while [ -d $first ] && [ -d /proc/$$ ]; do sleep 0.2; done
+[ -d $first ] || {engine} rm --force --volumes {name}) </dev/null >/dev/null 2>&1 &
+"""
 
 
 class Engine(Runtime):
     # The folders that loaders always search: Debian's and Ubuntu's, and Red Hat's.
     library_folders = ("/usr/lib", "/usr/lib64")
     failure_status = 125
+    # Whether a container whose program has ended is kept, and its `run` held up, while an `exec` is open.
+    waits_for_visitors = False
 
     @abstractmethod
     def own_options(self) -> list[str]:
@@ -79,6 +94,16 @@ class Engine(Runtime):
         command = [*self.program, "run", "--rm", f"--name={plan.name}", *options, *self.run_options]
         environ = {**self.environ, **{name: plan.variables[name] for name in awkward}}
         return [*command, "--", reference(plan.image), *plan.command], environ
+
+    def beside(
+        self, plan: ContainerPlan, words: list[str], variables: Mapping[str, str], terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
+        options = ["--interactive", *["--tty"] * terminal]
+        options += [f"--env={name}={value}" for name, value in variables.items()]
+        script = _AWAIT_START + _CLEAR_AT_END * self.waits_for_visitors + 'exec "$@"'
+        script = script.format(engine=shlex.join(self.program), name=shlex.quote(plan.name))
+        entering = [*self.program, "exec", *options, plan.name, *words]
+        return ["/bin/sh", "-c", script, "gpuce", *entering], self.environ
 
     def explain(self, plan: ContainerPlan) -> str | None:
         works, complaint = self.ask("version")

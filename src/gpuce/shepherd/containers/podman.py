@@ -12,6 +12,7 @@ class Podman(Engine):
     name = "podman"
     # One process keeps a user's namespace alive for all their containers.
     leaves_services = True
+    waits_for_visitors = True
 
     def own_options(self) -> list[str]:
         # The container's root is whoever runs Podman. Groups such as `render` may be what opens a device.

@@ -100,6 +100,12 @@ class Runtime(ABC):
         """The command that runs the container to its end, and that command's environment."""
 
     @abstractmethod
+    def beside(
+        self, plan: ContainerPlan, words: list[str], variables: Mapping[str, str], terminal: bool
+    ) -> tuple[list[str], dict[str, str]]:
+        """The same for a visitor's command, with the container's files and devices, and these further variables."""
+
+    @abstractmethod
     def explain(self, plan: ContainerPlan) -> str | None:
         """After its `failure_status`: why the container could not start, if that can be seen."""
 

@@ -49,6 +49,8 @@ class Visits(Step):
 
     def tick(self) -> float:
         while self._listener and (visitor := door.admit(self._listener)):
+            if self.attempt.container:
+                self.attempt.container.has_had_visitors = True
             with visitor, suppress(OSError):  # The owner has used up their processes.
                 helper = self._start_helper(visitor)
                 self._helpers = {pid: self._helpers[pid] for pid in self._living()}
@@ -65,7 +67,7 @@ class Visits(Step):
             time.sleep(0.005)
         # Stopped, it starts nothing more, and what it has started stays beneath it.
         tree.send(late := self._living(), signal.SIGSTOP)
-        kill_beneath(late)
+        kill_started_by(late, self.attempt)
         tree.send(late, signal.SIGKILL)
         for pid in late:
             os.waitpid(pid, 0)
@@ -101,12 +103,16 @@ class Visits(Step):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def living_beneath(helpers: list[int]) -> list[int]:
-    return [pid for pid in tree.descendants(helpers) if tree.birth(pid) is not None]
+def started_by(helpers: list[int], attempt: Attempt) -> list[int]:
+    """Those that still live."""
+    found = [pid for pid in tree.descendants(helpers) if tree.birth(pid) is not None]
+    for helper in helpers if attempt.container else ():
+        found += tree.Marked(tree.visitors_mark(attempt.order["token"], helper)).processes()
+    return list(dict.fromkeys(found))
 
 
-def kill_beneath(helpers: list[int]) -> None:
+def kill_started_by(helpers: list[int], attempt: Attempt) -> None:
     """Returns once all have gone, since only then are their cards free."""
-    while left := living_beneath(helpers):
+    while left := started_by(helpers, attempt):
         tree.send(left, signal.SIGKILL)
         time.sleep(0.005)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from gpuce.model.visits import FromVisit, ToVisit, VisitCommand
 from gpuce.shepherd.program import not_started
 from gpuce.shepherd.spawn import spawn
-from gpuce.shepherd.steps import Failure
+from gpuce.system import tree
 from gpuce.system.strands import PIECE, Braid, Strand
 from gpuce.system.terminals import open_terminal, resize
 
@@ -30,9 +30,8 @@ _MOST_LEFT_OVER = 2 << 20
 class Guest:
     def __init__(self, attempt: Attempt, braid: Braid, wanted: VisitCommand) -> None:
         """Starts it, or raises Failure."""
-        if "image" in attempt.order["spec"]:
-            raise Failure("not_started", "a command beside the job would be outside its container")
         self._attempt, self._braid = attempt, braid
+        self._mark = tree.visitors_mark(attempt.order["token"], os.getpid())
         self._status: int | None = None
         self._exited, self._tell_of_exit = os.pipe()
         # For each standard stream, our end and the command's.
@@ -72,8 +71,13 @@ class Guest:
 
     def _start(self, wanted: VisitCommand, streams: list[int]) -> int:
         attempt = self._attempt
-        environ = {**attempt.environment(), **wanted["variables"]}
-        command = wanted["words"] or [_shell(environ)]
+        if attempt.container:
+            variables = {**wanted["variables"], tree.MARK: self._mark}
+            has_terminal = self._terminal is not None
+            command, environ = attempt.container.let_in(wanted["words"], variables, has_terminal)
+        else:
+            environ = {**attempt.environment(), **wanted["variables"]}
+            command = wanted["words"] or [_shell(environ)]
         options = {
             **dict(zip(("stdin", "stdout", "stderr"), streams)),
             "cwd": attempt.cwd,
@@ -99,8 +103,10 @@ class Guest:
 
     def _signal(self, number: int) -> None:
         if self._status is None:
+            # An engine's `exec` passes no signal on.
+            contained = tree.Marked(self._mark).processes() if self._attempt.container else []
             with suppress(OSError):
-                os.killpg(self.pid, number)
+                os.killpg(os.getpgid(contained[0]) if contained else self.pid, number)
 
     def _own(self, descriptor: int) -> int:
         return os.dup(descriptor) if descriptor == self._terminal else descriptor

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from gpuce.model.visits import FromVisit, ToVisit
 from gpuce.shepherd.steps import Failure
-from gpuce.shepherd.visits import NOTICE_SECONDS, kill_beneath, living_beneath
+from gpuce.shepherd.visits import NOTICE_SECONDS, kill_started_by, started_by
 from gpuce.shepherd.visits.command import Guest
 from gpuce.shepherd.visits.port import serve_port
 from gpuce.system import tree
@@ -42,7 +42,7 @@ class VisitHelper:
 
     def serve(self) -> None:
         threading.Thread(target=self._attend, daemon=True).start()
-        while not self._visitor_has_left or living_beneath([os.getpid()]):
+        while not self._visitor_has_left or started_by([os.getpid()], self._attempt):
             if os.getppid() != self._shepherd or _await_signal() == signal.SIGTERM:
                 self._see_out()
                 return
@@ -80,10 +80,10 @@ class VisitHelper:
         own, kill_at = [os.getpid()], time.monotonic() + NOTICE_SECONDS
         self._say({"over": True})
         for number in signal.SIGHUP, signal.SIGCONT:
-            tree.send(living_beneath(own), number)
-        while living_beneath(own) and time.monotonic() < kill_at:
+            tree.send(started_by(own, self._attempt), number)
+        while started_by(own, self._attempt) and time.monotonic() < kill_at:
             time.sleep(0.005)
-        kill_beneath(own)
+        kill_started_by(own, self._attempt)
         self._braid.flush(NOTICE_SECONDS / 2)
 
     def _say(self, message: FromVisit) -> None:
