@@ -403,6 +403,38 @@ def test_the_warning_reaches_the_tasks_that_srun_starts(gpuce, slurm):
     assert gpuce.finish(job)["state"] == "cancelled"
 
 
+def tasks_listening(user, *words, count=2):
+    user.write("listener.py", LISTENER.replace("NODE_RANK", "SLURMD_NODENAME"))
+    job = user.submit(*BOTH[:-1], *words)
+    eventually(lambda: user("logs", job).stdout.count("up") == count, "the tasks to be up")
+    return job
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        (("--", "srun", "python3", "listener.py"), 2),
+        (("--each-node", "--", "sh", "-c", "srun python3 listener.py; echo went on"), 2),
+        (("--each-node", "--", "sh", "-c", ": $NODE_RANK; srun --overlap python3 listener.py"), 4),
+    ],
+)
+def test_the_tasks_of_srun_get_one_sigterm_and_their_grace(gpuce, words, count):
+    job = tasks_listening(gpuce, "--grace", "2m", *words, count=count)
+    gpuce("cancel", job)
+    eventually(lambda: gpuce("logs", job).stdout.count("SIGTERM") >= count, "the tasks' SIGTERM")
+    gpuce.write("save", "")
+    assert gpuce.finish(job)["state"] == "cancelled"
+    first, second = said(gpuce, job)
+    assert sorted(first + second) == sorted(["up", "SIGTERM", "saved"] * count)
+
+
+def test_tasks_that_outlast_the_grace_are_killed(gpuce):
+    job = tasks_listening(gpuce, "--grace", "1s", "--", "srun", "python3", "listener.py")
+    gpuce("cancel", job)
+    shown = gpuce.finish(job)
+    assert shown["state"] == "cancelled" and "outlasted the grace of 1s: srun" in " ".join(shown["warnings"])
+
+
 def test_attach_and_forward_go_to_the_first_node(gpuce):
     job = gpuce.submit(*BOTH, *echoing())
     assert gpuce("attach", "--wait", job, "printenv", "SLURMD_NODENAME").stdout == "n1\n"

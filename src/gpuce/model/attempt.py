@@ -181,6 +181,7 @@ class NodeLauncherJson(TypedDict):
 class BatchAllocation(_AllocationFields, total=False):
     # The `Scheduler`'s attributes of these names.
     limit_command: str | None
+    task_stopper: tuple[str, str] | None
     starts_bare: bool
     # A variable that may give the time at which the scheduler will end the job, in seconds since 1970.
     end_variable: str

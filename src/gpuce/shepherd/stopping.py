@@ -13,13 +13,24 @@ from gpuce.system import tree
 _LINGER = 0.25
 
 
+def _terminate(pids: list[int]) -> None:
+    tree.send(pids, SIGTERM)
+
+
 class Stop:
     """Making one sends the first signals. `go_on` must then be called often, until `finished`.
 
     `main_process` is a process whose end would take the others with it, as a container's first one does.
+    `terminate` may send some of the signals in a way of its own.
     """
 
-    def __init__(self, pids: list[int], main_process: int | None = None) -> None:
+    def __init__(
+        self,
+        pids: list[int],
+        main_process: int | None = None,
+        terminate: Callable[[list[int]], None] = _terminate,
+    ) -> None:
+        self._terminate = terminate
         savers, wrappers, paused = recipients.first_to_stop(tree.snapshot(pids))
         self._paused = [process.pid for process in paused if process.pid != main_process]
         held = self._paused + [process.pid for process in wrappers + paused if process.pid == main_process]
@@ -29,7 +40,7 @@ class Stop:
         self._signalled, self._earlier = set(first), set(pids)
         self._saving_at = time.monotonic()
         tree.send(held, SIGSTOP)
-        tree.send(first, SIGTERM)
+        terminate(first)
         # The job may be suspended.
         tree.send([pid for pid in pids if pid not in held], SIGCONT)
 
@@ -51,5 +62,5 @@ class Stop:
         elif not self.finished and time.monotonic() >= self._saving_at + _LINGER:
             self.finished, pids = True, list_pids()
             rest = recipients.last_to_stop(tree.snapshot(pids), self._signalled, self._earlier)
-            tree.send([process.pid for process in rest], SIGTERM)
+            self._terminate([process.pid for process in rest])
             tree.send(pids, SIGCONT)

@@ -15,6 +15,7 @@ from gpuce.shepherd import leftovers
 from gpuce.shepherd.events import ECHOES, Event, Events
 from gpuce.shepherd.recipients import to_warn
 from gpuce.shepherd.sleeps import SleepWatch
+from gpuce.shepherd.starters import TaskStarters
 from gpuce.shepherd.stopping import Stop
 from gpuce.system import tree
 from gpuce.system.snapshot import list_names
@@ -75,6 +76,7 @@ class Supervisor:
         self._began = time.monotonic()
         self._warn_before: float = before
         self._stop: Stop | None = None
+        self._starters = TaskStarters(order)
         self._kill_at = inf
         self._killing = False
         self._suspended_at: float | None = None
@@ -202,7 +204,8 @@ class Supervisor:
         if self._kill_at == inf:
             self._kill_at = time.monotonic() + self._grace
             contained = self.outside()
-            self._stop = Stop(contained or self.processes(), main_process=contained[0] if contained else None)
+            main_process = contained[0] if contained else None
+            self._stop = Stop(contained or self.processes(), main_process, self._starters.terminate)
             self._suspended_at = None
 
     def _kill(self) -> None:
@@ -210,7 +213,8 @@ class Supervisor:
         if not self._killing and (names := list_names(tree.snapshot(processes))):
             self._killing = True
             self._warn(f"gpuce killed what outlasted the grace of {format_duration(self._grace)}: {names}")
-        tree.send(processes, signal.SIGKILL)
+        spared = self._starters.ending_their_tasks()
+        tree.send([pid for pid in processes if pid not in spared], signal.SIGKILL)
 
     def _keep_time(self) -> None:
         now = time.monotonic()

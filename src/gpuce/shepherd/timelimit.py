@@ -6,16 +6,14 @@ scheduler before it acts on the limit.
 
 from __future__ import annotations
 
-import os
 import re
-import signal
-import subprocess
 import time
 from collections.abc import Mapping
 from math import inf
 from typing import NamedTuple
 
 from gpuce.model.units import MAX_SECONDS
+from gpuce.shepherd.asking import output_of
 from gpuce.shepherd.background import Background
 
 # Schedulers count whole minutes, so a job's own limit may be this much shorter than theirs.
@@ -25,8 +23,6 @@ _ANSWER_SECONDS = 10
 _AS_GOOD_AS_NEVER = 364 * 86400
 # An answer stands for this long.
 _FRESH_SECONDS = 1.0
-# The name keeps the command from being taken for one of the job's processes.
-_AS_A_SERVICE = "printf gpuce-asker >/proc/$$/comm\n{}\nexit"
 
 
 class LimitReport(NamedTuple):
@@ -60,7 +56,7 @@ class Asker:
     """Runs a scheduler's `limit_command` without keeping the supervisor waiting."""
 
     def __init__(self, command: str, environ: Mapping[str, str]) -> None:
-        self._command = ["/bin/sh", "-c", _AS_A_SERVICE.format(command)]
+        self._command = command
         self._environ = environ
         self._asking = Background()
         self._answer: LimitReport | None = None
@@ -88,23 +84,8 @@ class Asker:
 
     def _ask(self) -> None:
         try:
-            limit, used, *_ = *map(seconds_in, self._output().split()), None, None
+            output = output_of(self._command, self._environ, _ANSWER_SECONDS)
+            limit, used, *_ = *map(seconds_in, output.split()), None, None
             self._answer = LimitReport(limit, used) if limit else None
         finally:
             self._answered_at = time.monotonic()
-
-    def _output(self) -> str:
-        with subprocess.Popen(
-            self._command,
-            env=self._environ,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as process:
-            try:
-                return process.communicate(timeout=_ANSWER_SECONDS)[0].decode(errors="replace")
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                return ""

@@ -49,6 +49,7 @@ def make_batch(
         "inbox": cluster.inbox(first.submission.owner.uid) if scheduler.shared_folder else None,
         "device_wait": float(cluster.settings.device_wait),
         "limit_command": scheduler.limit_command,
+        "task_stopper": scheduler.task_stopper,
         "starts_bare": scheduler.starts_bare,
     }
     if first.spec.each_node:

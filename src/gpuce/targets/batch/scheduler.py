@@ -233,6 +233,9 @@ class Scheduler(ABC):
     # Shell text by which a job asks for its own `Status.time_limit`, on its node. It prints that, and may add
     # the time used, each as seconds or `[[DAYS-]HOURS:]MINUTES:SECONDS`. The limit may be `UNLIMITED`.
     limit_command: str | None = None
+    # Its program that starts tasks and would kill them on SIGTERM, and shell text that sends them SIGTERM instead.
+    # That gets the pids of the job's such programs on its node, and prints those whose tasks it has found.
+    task_stopper: tuple[str, str] | None = None
     # It has a `set_time_limit`. That needs a `limit_command`, by which a shepherd learns of the change.
     sets_time_limits: bool = False
     # It has an `entry`, so `attach` and `forward` work.

@@ -28,6 +28,7 @@ from gpuce.targets.slurm import deadline, eachnode, entering, judging, listings,
 from gpuce.targets.slurm.commands import UNREACHED, config, on, plain
 from gpuce.targets.slurm.exported import write_exported
 from gpuce.targets.slurm.settings import SlurmSettings
+from gpuce.targets.slurm.stopping import TASK_STOPPER
 
 _T = TypeVar("_T")
 
@@ -62,6 +63,7 @@ class Slurm(Scheduler):
     lists_many_users = True
     assignment = Assignment(share_variable="SLURM_SHARDS_ON_NODE", node_variable="SLURMD_NODENAME")
     node_launcher = eachnode.LAUNCHER
+    task_stopper = TASK_STOPPER
     starts_bare = True
     sets_time_limits = True
     enters_jobs = True
