@@ -50,6 +50,8 @@ def test_a_plug_ins_nodes_share_a_log_a_receipt_and_one_record(gpuce):
     assert sorted(gpuce.output(job).splitlines()) == ["[b] b 1", "a 0"]
     shown = gpuce.show(job)
     assert [gpu["node"] for gpu in shown["gpus"]] == ["a", "b"] and shown["result"] == {"loss": 1}
+    rows = [line.split() for line in gpuce("show", job).stdout.splitlines()]
+    assert ["nodes", "a", "b"] in [row[-3:] for row in rows] and ["device", "b"] not in rows
     assert shown["usage"]["gpu_seconds"] == pytest.approx(
         2 * shown["usage"]["devices"][0]["seconds"], abs=1e-5
     )

@@ -90,6 +90,14 @@ def _commit(job: JobHistory) -> str | None:
     return git["commit"] + ", with changes" * bool(git["dirty"]) if git else None
 
 
+def _nodes(job: JobHistory) -> str:
+    """The others are known only by their devices."""
+    names = list(dict.fromkeys(filter(None, [job["node"], *(gpu.get("node") for gpu in job["gpus"])])))
+    if len(names) > 1:
+        return f"nodes {_option(names)}"
+    return "first " * (job["request"].get("nodes", 1) > 1) + f"node {job['node']}"
+
+
 def _facts(job: JobHistory) -> list[tuple[str, str | None]]:
     seconds = elapsed(job)
     request = [
@@ -103,7 +111,7 @@ def _facts(job: JobHistory) -> list[tuple[str, str | None]]:
         job.get("host") and f"in the queue of {job['host']}",
         native,
         job["queue"] and f"queue {job['queue']}",
-        job["node"] and f"node {job['node']}",
+        job["node"] and _nodes(job),
     ]
     params = " ".join(f"{name}={value}" for name, value in job["params"].items())
     name = job["name"] and f" ({job['name']})"  # Another user's is private.
@@ -125,6 +133,7 @@ def _facts(job: JobHistory) -> list[tuple[str, str | None]]:
         *(
             ("device", "  ".join(str(value) for value in gpu.values() if value is not None))
             for gpu in job["gpus"]
+            if gpu["index"] is not None or gpu["uuid"] or gpu["model"]
         ),
         ("attempts", str(job["attempts"]) if job["attempts"] > 1 else None),
         *((f"attempt {one['number']}", _attempt(one)) for one in attempts if len(attempts) > 1),
