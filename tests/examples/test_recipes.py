@@ -99,6 +99,11 @@ def test_jobs_run_in_the_active_environment_or_in_one_that_is_named(gpuce):
     assert [Path(prefix).resolve() for prefix in prefixes] == [gpuce.folder / ".venv", conda]
 
 
+def cut_short(gpuce, job):
+    seconds = int(gpuce.show(job)["usage"]["gpu_seconds"]) + 3
+    return gpuce("update", job, "--time", f"{seconds}s", status=None).returncode == 0
+
+
 def test_gromacs_replicas_go_on_from_their_checkpoints_after_a_time_limit(gpuce):
     needs.programs("gmx")
     needs.cpus(2)
@@ -113,9 +118,9 @@ def test_gromacs_replicas_go_on_from_their_checkpoints_after_a_time_limit(gpuce)
 
     # Their day is cut short. The drain keeps the next attempts back until each has been given an end to reach.
     gpuce("drain", "local", "--reason", "the test")
-    gpuce("update", *replicas, "--time", "1s")
     saved = {}
     for job in replicas:
+        eventually(lambda job=job: cut_short(gpuce, job), "a limit that it has not passed yet")
         gpuce.reach(job, "waiting")
         log = (gpuce.folder / f"replica{job}.log").read_text()
         saved[job] = int(re.findall(r"Writing checkpoint, step (\d+)", log)[-1])
