@@ -94,14 +94,19 @@ def test_jobs_run_in_the_active_environment_or_in_one_that_is_named(gpuce):
     conda = lab.oldest_python().parents[1]
     (gpuce.folder / "mamba/envs").mkdir(parents=True)
     (gpuce.folder / "mamba/envs/train").symlink_to(conda)
+    gpuce.environ["PATH"] += f":{Path(shutil.which('micromamba')).parent}"
     gpuce.environ["MAMBA_ROOT_PREFIX"] = str(gpuce.folder / "mamba")
     prefixes = [run(gpuce, block).strip() for block in commands(gpuce, "Conda and virtual environments")]
     assert [Path(prefix).resolve() for prefix in prefixes] == [gpuce.folder / ".venv", conda]
 
 
 def cut_short(gpuce, job):
-    seconds = int(gpuce.show(job)["usage"]["gpu_seconds"]) + 3
-    return gpuce("update", job, "--time", f"{seconds}s", status=None).returncode == 0
+    """A limit that the job has passed by the time that it arrives is refused, so each try leaves more room."""
+    for room in 3, 6, 12, 24, 48:
+        seconds = int(gpuce.show(job)["usage"]["gpu_seconds"]) + room
+        if not (tried := gpuce("update", job, "--time", f"{seconds}s", status=None)).returncode:
+            return
+    pytest.fail(tried.stderr)
 
 
 def test_gromacs_replicas_go_on_from_their_checkpoints_after_a_time_limit(gpuce):
@@ -120,7 +125,7 @@ def test_gromacs_replicas_go_on_from_their_checkpoints_after_a_time_limit(gpuce)
     gpuce("drain", "local", "--reason", "the test")
     saved = {}
     for job in replicas:
-        eventually(lambda job=job: cut_short(gpuce, job), "a limit that it has not passed yet")
+        cut_short(gpuce, job)
         gpuce.reach(job, "waiting")
         log = (gpuce.folder / f"replica{job}.log").read_text()
         saved[job] = int(re.findall(r"Writing checkpoint, step (\d+)", log)[-1])

@@ -1,7 +1,9 @@
 """A user's script that makes calls with `gpuce.Executor`, for the tests of each kind of target."""
 
 import json
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 # No file of gpuce's holds these bytes, unless it is a payload or a reply.
@@ -42,4 +44,10 @@ def make_calls(gpuce, **options):
 
 
 def files_with_the_secret(folder):
-    return [path for path in Path(folder).rglob("*") if path.is_file() and SECRET in path.read_bytes()]
+    """A daemon may be deleting other files and folders meanwhile, at which `rglob` would raise."""
+    found = []
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with suppress(FileNotFoundError):
+            if path.is_file() and SECRET in path.read_bytes():
+                found.append(path)
+    return found

@@ -29,7 +29,9 @@ class PackingContract:
 
     def running(self, gpuce, job):
         lines(gpuce, f"started.{job}")
-        return gpuce.reach(job, "running")
+        gpuce.reach(job, "running")
+        # It may have started before the scheduler's command had answered.
+        return eventually(lambda: (shown := gpuce.show(job))["native_id"] and shown, "its allocation's id")
 
     def charged(self, gpuce, jobs):
         """The report, once it has that many jobs and every allocation has left."""
