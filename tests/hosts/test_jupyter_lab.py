@@ -28,7 +28,7 @@ cell = {"code": "import os; print(os.environ['GPUCE_JOB_ID'], os.environ['SLURM_
 channels.send(json.dumps({"channel": "shell", "header": header, "parent_header": {}, "metadata": {}, "content": cell}))
 printed = ""
 while not printed.endswith("\\n"):
-    if (message := json.loads(channels.recv()))["msg_type"] == "stream":
+    if (message := json.loads(channels.recv()))["content"].get("name") == "stdout":
         printed += message["content"]["text"]
 print(printed)
 """

@@ -62,6 +62,11 @@ def started(driver, *words):
             process.kill()
 
 
+def says(process, words):
+    """Reads its standard error up to these words. On a slow machine, a delay may be mentioned first."""
+    return any(words in line for line in process.stderr)
+
+
 def address_of(forward):
     line = forward.stdout.readline()
     assert line, forward.stderr.read()

@@ -101,7 +101,8 @@ def test_ctrl_z_does_not_leave_a_program_stopped_and_ctrl_c_gives_its_signal(plu
 
 
 def test_on_a_terminal_a_job_is_warned_stopped_and_judged_as_any_other(plug_in):
-    with typed(plug_in, "--", "sh", "-c", "sleep 900 &") as keyboard:
+    # The program's own first `sleep` must not pass for that of a loop which watches the cards.
+    with typed(plug_in, "--", "sh", "-c", "sleep 900 & sleep 0.3; kill $!; wait; sleep 900 &") as keyboard:
         keyboard.status()
     assert plug_in.show(1)["reason_code"] == "left_running"
     with typed(plug_in, "--", "./missing") as keyboard:
@@ -133,7 +134,8 @@ def test_a_pager_further_down_the_pipeline_keeps_its_keys(plug_in):
     line = f"""("$@" run -- sh -c '{job}') | ({pager} | tr a-z A-Z; touch paged)"""
     with at_keyboard(plug_in, "sh", "-c", line, "sh", *plug_in.program) as keyboard:
         keyboard.type("one\r")
-        keyboard.expect("got-one\r\npaging")
+        keyboard.expect("got-one\r\n")
+        keyboard.expect("paging")
         keyboard.type("key")
         keyboard.expect("key")
         plug_in.write("typed", "")

@@ -1,7 +1,9 @@
 """`gpuce attach` beside a job on this machine."""
 
 import random
+import re
 import signal
+import sys
 
 import psutil
 import pytest
@@ -11,10 +13,17 @@ from tests.support import jobs
 from tests.support.jobs import alive, gated, lines, open_gate
 from tests.support.keyboard import at_keyboard
 from tests.support.metered import OFTEN, showing
-from tests.support.visiting import started, use_a_shell, waiting_job
+from tests.support.visiting import says, started, use_a_shell, waiting_job
 
 # Notes its pid, and then outlasts every signal that it can.
 STUBBORN = 'trap "" HUP TERM INT; echo $$ >> visitors; exec sleep 900'
+# gpuce, with a completion that waits for the queue however slow the machine is.
+PATIENT = """
+from gpuce.cli import main
+from gpuce.cli.completing import lookups
+lookups.PATIENCE_SECONDS = 90
+main()
+"""
 
 
 @pytest.fixture
@@ -35,7 +44,8 @@ def test_a_command_has_the_jobs_devices_folder_and_variables(gpuce, job):
     script = "echo $GPUCE_JOB_ID $GPUCE_GPU_UUIDS $SECRET $(pwd -P) ${OURS-unset}; echo aside >&2; exit 3"
     result = gpuce("attach", other, "--", "sh", "-c", script, status=3, env={"OURS": "1"})
     assert result.stdout == f"{other} {shown['gpus'][0]['uuid']} other {gpuce.folder}/elsewhere unset\n"
-    assert result.stderr == "aside\n"
+    # Only a slow machine has delays to mention.
+    assert re.sub("gpuce: waiting for .*\n", "", result.stderr) == "aside\n"
 
 
 def test_input_and_output_are_any_bytes_and_statuses_are_a_shells(gpuce, job):
@@ -80,6 +90,7 @@ def test_a_lost_client_hangs_up_on_its_shell(gpuce, job):
 def test_all_that_was_attached_has_gone_before_the_next_job_has_the_card(gpuce, standin):
     standin.resize(1)
     first = gpuce.submit("--grace", "1h", *gated())
+    jobs.started(gpuce, first)
     # The command returns, and what it left goes on.
     gpuce(
         "attach",
@@ -131,6 +142,7 @@ def test_what_it_does_on_a_shared_card_is_the_jobs_use(gpuce, standin):
     standin.resize(1)
     gpuce.configure(OFTEN)
     job = gpuce.submit("--share", "--gpu-mem", "8G", *gated())
+    jobs.started(gpuce, job)
     with started(gpuce, "attach", job, "--", "sh", "-c", "echo $$ >> visitors; exec sleep 900"):
         standin.occupy(0, pid=visitors(gpuce)[0].pid, mem=2048)
         showing(gpuce, job, lambda shown: shown["usage"]["peak_memory_bytes"] == 2 << 30, "its memory")
@@ -142,7 +154,7 @@ def test_a_job_that_does_not_run_is_refused_unless_it_is_waited_for(gpuce):
     job = waiting_job(gpuce, *gated())
     assert f"job {job} is waiting" in (said := gpuce.refusal("attach", job)) and "--wait" in said
     with started(gpuce, "attach", job, "--wait", "--", "touch", "gate") as attached:
-        assert f"job {job} is waiting" in attached.stderr.readline()
+        assert says(attached, f"job {job} is waiting")
         gpuce.write("turn", "")
         gpuce.reach(job, "succeeded")
     assert f"job {job} has succeeded" in gpuce.refusal("attach", job)
@@ -164,7 +176,8 @@ def test_the_shell_completes_a_running_jobs_id_and_then_a_program(gpuce, job):
     waiting = waiting_job(gpuce, "--", "true")
 
     def offered(*words):
-        return [line.split()[0] for line in gpuce("completion", "--", *words).stdout.splitlines()]
+        listing = gpuce.execute(sys.executable, "-c", PATIENT, "completion", "--", *words).stdout
+        return [line.split()[0] for line in listing.splitlines()]
 
     assert str(job) in (ids := offered("attach", "")) and str(waiting) not in ids
     assert offered("attach", str(job), "--", "nvid") == ["programs"]

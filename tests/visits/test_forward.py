@@ -13,7 +13,7 @@ import pytest
 from gpuce.system import loopback
 from gpuce.testing.driver import eventually
 from tests.support import needs
-from tests.support.visiting import ECHO, address_of, answer_for, echoing, greeted, started, waiting_job
+from tests.support.visiting import ECHO, address_of, answer_for, echoing, greeted, says, started, waiting_job
 
 
 def echoed(port, data):
@@ -58,11 +58,11 @@ def test_many_connections_at_once_keep_their_bytes_although_one_is_never_read(gp
 def test_it_waits_for_the_job_and_its_server_and_goes_on_to_the_next_attempt(gpuce):
     job = waiting_job(gpuce, "--retries", 1, *echoing("gate"))
     with started(gpuce, "forward", job, "--port", 0) as forward:
-        assert f"job {job} is waiting" in forward.stderr.readline()
+        assert says(forward, f"job {job} is waiting")
         gpuce.write("turn", "")
         port = int(forward.stdout.readline().strip("/\n").rpartition(":")[2])
         with socket.create_connection(("127.0.0.1", port)) as early:
-            assert any("to listen on its $GPUCE_PORT" in line for line in forward.stderr)
+            assert says(forward, "to listen on its $GPUCE_PORT")
             gpuce.write("gate", "")
             assert early.recv(1) == b"1"
             early.sendall(b"fail")
@@ -74,7 +74,7 @@ def test_it_waits_for_the_job_and_its_server_and_goes_on_to_the_next_attempt(gpu
 def test_it_fails_if_the_job_never_runs(gpuce):
     job = waiting_job(gpuce, "--", "true")
     with started(gpuce, "forward", job) as forward:
-        forward.stderr.readline()
+        assert says(forward, f"job {job} is waiting")
         gpuce("cancel", job)
         assert (forward.wait(), forward.stdout.read()) == (1, "")
     assert f"job {job} was cancelled" in gpuce.refusal("forward", job)
@@ -95,7 +95,7 @@ def test_the_port_answers_no_other_user(gpuce, make_driver):
     with started(gpuce, "forward", gpuce.submit(*echoing()), "--json") as forward:
         port = address_of(forward)["port"]
         assert (answer_for(stranger, port), answer_for(gpuce, port)) == ("", "1hello")
-        assert any("turned away a connection" in line for line in forward.stderr)
+        assert says(forward, "turned away a connection")
 
 
 def test_another_users_server_on_the_jobs_port_is_sent_nothing(gpuce, make_driver):
@@ -108,7 +108,7 @@ def test_another_users_server_on_the_jobs_port_is_sent_nothing(gpuce, make_drive
             try:
                 eventually(lambda: list(loopback.servers(address["job_port"])) == [("127.0.0.1", 1)])
                 connection = socket.create_connection(("127.0.0.1", address["port"]))
-                assert any("to listen on its $GPUCE_PORT" in line for line in forward.stderr)
+                assert says(forward, "to listen on its $GPUCE_PORT")
             finally:
                 squatter.kill()
         with connection:

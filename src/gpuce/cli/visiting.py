@@ -111,7 +111,7 @@ class Visitor:
                 self._tell(f"waiting for the program of job {self._id} to start", "starting")
             self._connection.wait([self._id], min(0.05 + waited / 10, 3))
 
-    def _knock(self) -> Passage | None:
+    def _knock(self, is_second_try: bool = False) -> Passage | None:
         target, far_id = self.job["target"], self.job["native_id"] or ""
         host = self._host(target)
         try:
@@ -124,10 +124,12 @@ class Visitor:
         except Unreachable:
             raise
         except GpuceError:
-            # A scheduler turns down a job that has just ended.
-            if self.has_ended() or self.job["state"] == "waiting":
-                return None
-            raise
+            if is_second_try:
+                raise
+        # A scheduler turns down a job that has just ended, and may know that long before our queue does.
+        if self.has_ended() or self.job["state"] == "waiting":
+            return None
+        return self._knock(is_second_try=True)
 
     def _host(self, target: str) -> Connection | None:
         """Our daemon has handed the job over, and we go to its host ourselves."""

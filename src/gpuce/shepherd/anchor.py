@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from gpuce.system import tree
+from gpuce.system.descriptors import close_all_but
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def anchored(group: int) -> Iterator[None]:
             tree.name_this_process("gpuce-anchor")
             tree.die_with_parent()
             os.setpgid(0, group)
-            os.closerange(0, os.sysconf("SC_OPEN_MAX"))
+            close_all_but(())
             while os.getppid() == shepherd:
                 signal.pause()
         finally:

@@ -13,6 +13,7 @@ import termios
 from contextlib import suppress
 
 from gpuce.system import tree
+from gpuce.system.descriptors import close_all_but
 
 # A stop sends SIGTERM to the program itself.
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
@@ -29,7 +30,7 @@ _OF_A_TERMINAL = {
 
 def lead_session() -> None:
     """Between fork and exec. It returns only in a further child, and this process ends as that one does."""
-    tree.name_this_process("gpuce-terminal")
+    tree.name_this_process(tree.LEADER)
     tree.die_with_parent()
     os.setsid()
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
@@ -43,7 +44,7 @@ def lead_session() -> None:
         os.tcsetpgrp(0, os.getpid())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    close_all_but((0, 1, 2))
     status = _wait_for(program)
     with suppress(OSError):
         os.tcsetpgrp(0, os.getpid())

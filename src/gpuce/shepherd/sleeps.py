@@ -24,11 +24,11 @@ class SleepWatch:
         self._look_at = self._began + _SHORTEST
 
     def tick(self, list_pids: Callable[[], list[int]]) -> float:
-        """`list_pids` gives the program first. Returns the seconds until the next look."""
+        """`list_pids` gives the program, or its leader, first. Returns the seconds until the next look."""
         now = time.monotonic()
         if now >= self._look_at:
             spent = time.thread_time()
-            self.seen.update(tree.sleeps_among(list_pids()[1:]))
+            self.seen.update(tree.sleeps_among([pid for pid in list_pids()[1:] if not tree.is_led(pid)]))
             spent = time.thread_time() - spent
             longest = max(_LONGEST, spent / _SHARE)
             self._look_at = now + max(min((now - self._began) / 4, longest), _SHORTEST)

@@ -52,11 +52,7 @@ class GivingInput(Step):
 
     def tick(self) -> float:
         if (board := self._board) and board.lost:
-            gone = f"its `gpuce run` was out of touch for {format_duration(board.patience)}"
-            if board.is_relied_on:
-                self.attempt.supervisor.stop("cancelled", gone)
-            else:
-                self.attempt.warn(f"it had no {'more ' * bool(board.greeting)}input, since {gone}")
+            self._note_loss(board)
         if board and self.attempt.supervisor.cause:
             board.note_stop(self.attempt.supervisor.message or "")
         return inf
@@ -70,8 +66,18 @@ class GivingInput(Step):
         if board := self._board:
             self._board = None
             board.close()
+            # The program may have read the end of its input, and exited, since the last tick.
+            if board.lost and not board.is_relied_on:
+                self._note_loss(board)
             if board.log_fault:
                 attempt.warn(f"some of its output is not in its log: {board.log_fault}")
+
+    def _note_loss(self, board: Switchboard) -> None:
+        gone = f"its `gpuce run` was out of touch for {format_duration(board.patience)}"
+        if board.is_relied_on:
+            self.attempt.supervisor.stop("cancelled", gone)
+        else:
+            self.attempt.warn(f"it had no {'more ' * bool(board.greeting)}input, since {gone}")
 
     def _take_terminal(self) -> None:
         """In a child. The command of `attach` is set up as the program is, but has streams of its own."""

@@ -18,7 +18,7 @@ _ANY = 0xFFFFFFFF
 _HEADER = struct.Struct("=IHHII")
 _QUESTION = struct.Struct("=BBxxI36sIII")
 _ANSWER = struct.Struct("=4x4s56xII")
-_LSOF_SECONDS = 10
+_LSOF_SECONDS = 60
 _LISTENING = "0A"
 _OF_ANY = {"0.0.0.0": ADDRESS, "::": "::1"}
 

@@ -18,6 +18,8 @@ from gpuce.system.snapshot import Snapshot
 MARK = "GPUCE_MARK"
 # The name of a shepherd's child beneath which `gpuce attach` runs a command.
 VISIT = "gpuce-visit"
+# The name of the parent of a program that is on a terminal of its shepherd's.
+LEADER = "gpuce-terminal"
 _SERVICES = (
     b"gpuce-daemon",
     b"gpuce-shepherd",
@@ -178,6 +180,11 @@ def session_of(pid: int) -> int | None:
 
 def words(pid: int) -> list[str]:
     return os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")
+
+
+def is_led(pid: int) -> bool:
+    """Whether it is the program beneath a `LEADER`."""
+    return _read(f"/proc/{_parent_of(pid)}/comm").strip() == LEADER.encode()
 
 
 def sleeps_among(pids: list[int]) -> list[tuple[str, ...]]:

@@ -18,6 +18,7 @@ from gpuce.shepherd.visits import NOTICE_SECONDS, kill_started_by, started_by
 from gpuce.shepherd.visits.command import Guest
 from gpuce.shepherd.visits.port import serve_port
 from gpuce.system import tree
+from gpuce.system.descriptors import close_all_but
 from gpuce.system.splicing import SocketEnd
 from gpuce.system.strands import Braid
 
@@ -103,9 +104,6 @@ def _leave_the_shepherd(kept: list[int]) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for standard in 0, 1, 2:
         os.dup2(nowhere, standard)
-    for descriptor in map(int, os.listdir("/proc/thread-self/fd")):
-        if descriptor > 2 and descriptor not in kept:
-            with suppress(OSError):  # It was the listing's own.
-                os.close(descriptor)
+    close_all_but([0, 1, 2, *kept])
     tree.become_subreaper()
     tree.die_with_parent(signal.SIGTERM)
