@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 from gpuce.model.attempt import TransferSection
 from gpuce.model.units import format_duration
 from gpuce.system import tree
+from gpuce.system.descriptors import close_all_but
 
 if TYPE_CHECKING:
     from gpuce.shepherd.supervisor import Supervisor
@@ -62,8 +63,7 @@ def _become_copier(report: IO[str], environ: Mapping[str, str]) -> None:
     tree.name_this_process("gpuce-copier")
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
-    os.closerange(3, report.fileno())
-    os.closerange(report.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+    close_all_but({0, 1, 2, report.fileno()})
     os.environ.clear()
     os.environ.update(environ)
 
