@@ -26,7 +26,7 @@ def test_work_that_comes_during_other_work_has_its_turn():
 
     async def test():
         follower = follower_with(600)
-        await asyncio.gather(*(follower._with_files(None, work) for _ in range(3)))
+        await asyncio.gather(*(follower.with_files(None, work) for _ in range(3)))
 
     steps = []
     asyncio.run(test())
@@ -42,7 +42,7 @@ def test_nothing_more_is_begun_on_files_that_hang():
         follower = follower_with(0.01)
         for _ in range(2):
             with pytest.raises(GpuceError, match="do not answer"):
-                await follower._with_files(None, hang)
+                await follower.with_files(None, hang)
 
     begun = []
     asyncio.run(test())
