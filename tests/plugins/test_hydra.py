@@ -152,10 +152,11 @@ def test_a_run_may_pickle_and_spawn_what_its_script_defines(gpuce):
 
 
 def test_the_optuna_sweeper_gets_each_value_and_goes_on_after_a_crash(gpuce):
-    sweeper = "n_trials=4", "n_jobs=2", "max_failure_rate=0.5", "direction=minimize"
+    # This seed draws 4, 14, 9 and 1. With a grid, the sweeper itself fails if the crash happens to come last.
+    sweeper = "n_trials=4", "n_jobs=2", "max_failure_rate=0.5", "direction=minimize", "sampler.seed=9"
     options = (
         "hydra/sweeper=optuna",
-        "hydra/sweeper/sampler=grid",
+        "hydra/sweeper/sampler=random",
         *(f"hydra.sweeper.{one}" for one in sweeper),
     )
     gpuce.execute(*MULTIRUN, *options, "x=choice(1,4,14,9)")
