@@ -241,7 +241,8 @@ def test_so_do_both_when_a_shepherd_is_killed(gpuce, rank):
 
 
 def test_a_job_does_not_wait_for_a_node_whose_whole_task_is_killed(gpuce):
-    line = '[ $NODE_RANK = 0 ] && exec sleep 900; both="$(ps -o ppid= $PPID) $PPID"; kill -STOP $both; kill -KILL $both'
+    # The shepherd goes first, since the end of its parent may wake it, and it would then report that.
+    line = '[ $NODE_RANK = 0 ] && exec sleep 900; both="$PPID $(ps -o ppid= $PPID)"; kill -STOP $both; kill -KILL $both'
     shown = gpuce.finish(gpuce.submit(*BOTH, "--", "sh", "-c", line))
     assert shown["state"] == "failed" and re.search("lost touch.*n2.*Killed", shown["reason"])
 
